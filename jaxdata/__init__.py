@@ -1,0 +1,40 @@
+"""A fast, reproducible image input pipeline for JAX. docs/api.md lists all that is public."""
+
+import importlib
+from typing import Any
+
+from jaxdata import ops, stats
+from jaxdata.device.prefetch import prefetch
+from jaxdata.errors import DataError
+from jaxdata.pipeline import Pipeline
+from jaxdata.plan.shuffle import BlockShuffle
+from jaxdata.sources.fields import from_arrays
+from jaxdata.sources.loading import load
+from jaxdata.sources.mixing import mix
+from jaxdata.sources.saved import save
+from jaxdata.sources.source import Source, concat
+from jaxdata.stream import Stream
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BlockShuffle",
+    "DataError",
+    "Pipeline",
+    "Source",
+    "Stream",
+    "concat",
+    "from_arrays",
+    "load",
+    "mix",
+    "ops",
+    "prefetch",
+    "save",
+    "stats",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "datasets":  # It loads TensorFlow.
+        return importlib.import_module("jaxdata.datasets")
+    raise AttributeError(f"module 'jaxdata' has no attribute {name!r}")

@@ -1,0 +1,63 @@
+"""What the commands and the launch scripts share."""
+
+import contextlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from absl import flags
+
+from jaxdata import lazy
+from jaxdata.sources.loading import load
+from jaxdata.sources.source import Source
+
+
+def define_data_flags(values: flags.FlagValues, default: str | None = None) -> None:
+    """Defines --data, --split and --options."""
+    spec = "'sample', 'tfds:NAME', or a path, glob or URL."
+    flags.DEFINE_string("data", default, spec, flag_values=values)
+    flags.DEFINE_string("split", None, "The split, where there are several.", flag_values=values)
+    options = 'Options of jd.load as JSON, such as \'{"image_key": "x"}\'.'
+    flags.DEFINE_string("options", "{}", options, flag_values=values)
+
+
+def required(values: flags.FlagValues, name: str) -> Any:
+    """The value of a flag that has no default."""
+    if not values[name].value:
+        raise ValueError(f"--{name} is required. See --help for examples.")
+    return values[name].value
+
+
+def load_options(values: flags.FlagValues) -> dict[str, Any]:
+    """The value of --options."""
+    with contextlib.suppress(json.JSONDecodeError):
+        if isinstance(options := json.loads(values.options), dict):
+            return options
+    raise ValueError(
+        f'--options must be a JSON object such as \'{{"labels": "y.npy"}}\'; found {values.options}'
+    )
+
+
+def load_source(values: flags.FlagValues) -> Source:
+    """The source that the data flags name."""
+    return load(required(values, "data"), values.split, **load_options(values))
+
+
+@contextlib.contextmanager
+def reported(program: str) -> Iterator[None]:
+    """Runs a command without TensorFlow's start-up noise, and ends a mistake with one message."""
+    lazy.quiet = True
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    for name in ("absl", "tensorflow"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    try:
+        yield
+    except (ValueError, TypeError, OSError, ImportError, MemoryError, flags.Error) as error:
+        if os.environ.get("JAXDATA_TRACEBACK"):
+            raise
+        sys.exit(f"{program}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

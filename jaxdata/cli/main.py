@@ -1,0 +1,37 @@
+"""Finds the subcommand, parses its flags, and turns a user's mistake into one message."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from absl import flags
+
+from jaxdata.cli.common import reported
+
+COMMANDS = {
+    "bench": "measure how fast a data set streams",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The entry point. Returns the exit status."""
+    name, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("--help", "-h", "help"):
+        lines = [f"  {command:8} {purpose}" for command, purpose in COMMANDS.items()]
+        print("Usage: jaxdata COMMAND [--help] [flags]\n", *lines, sep="\n")
+        print("\nExample:\n  jaxdata bench --data=sample")
+        return 0
+    if name not in COMMANDS:
+        print(f"jaxdata: no command {name!r}. Choose from {', '.join(COMMANDS)}.", file=sys.stderr)
+        return 2
+    command = importlib.import_module(f"jaxdata.cli.{name}")
+    values = flags.FlagValues()
+    command.define_flags(values)
+    if {"--help", "-h"} & set(arguments):
+        print(command.__doc__, "Flags:", values.get_help(include_special_flags=True), sep="\n")
+        return 0
+    with reported(f"jaxdata {name}"):
+        if stray := values([name, *arguments])[1:]:
+            raise ValueError(f"unexpected argument {stray[0]!r}. Flags are written --name=value.")
+        command.run(values)
+    return 0

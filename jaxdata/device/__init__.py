@@ -1,0 +1,1 @@
+"""Getting batches onto devices."""

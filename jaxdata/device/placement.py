@@ -1,0 +1,115 @@
+"""Which rows of a batch each device holds, and how they get there."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.profiler import TraceAnnotation
+from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxdata.ops.base import Batch
+
+
+def split_over(devices: Any) -> NamedSharding:
+    """One slice of the first dimension for each device, in the form that `pmap` takes as it is."""
+    return NamedSharding(Mesh(np.array(devices), ("i",)), P("i"))
+
+
+def row_sharding(sharding: Any, batch_size: int) -> NamedSharding:
+    """Checks a user's sharding of batches. By default, rows are split over all devices."""
+    if isinstance(sharding, SingleDeviceSharding):
+        (sharding,) = sharding.device_set
+    if sharding is None or isinstance(sharding, jax.Device):
+        sharding = split_over(jax.devices() if sharding is None else [sharding])
+    if not isinstance(sharding, NamedSharding):
+        raise TypeError(f"sharding must be a NamedSharding or a device, found {sharding!r}.")
+    if any(axis is not None for axis in tuple(sharding.spec)[1:]):
+        raise ValueError(
+            f"sharding has {sharding.spec}, but only the rows of a batch can be split. "
+            f"Use P({sharding.spec[0]!r}) and reshard the images inside your step."
+        )
+    sharding = sharding.update(spec=P(*tuple(sharding.spec)[:1]))
+    ways = math.prod(sharding.mesh.shape[axis] for axis in row_axes(sharding))
+    if batch_size % ways:
+        raise ValueError(
+            f"batch_size={batch_size} does not divide among {ways} devices. Use a multiple of {ways}."
+        )
+    return sharding
+
+
+def row_axes(sharding: NamedSharding) -> tuple[str, ...]:
+    """The mesh axes that split the rows."""
+    axes = sharding.spec[0] if len(sharding.spec) else None
+    return () if axes is None else axes if isinstance(axes, tuple) else (axes,)
+
+
+class Placement:
+    """Sends this host's rows to its devices, and runs the device ops there.
+
+    The ops run as a program of this host alone, with no communication, so a thread can launch
+    them in any order relative to the user's collectives.
+    """
+
+    def __init__(
+        self, starts: dict[Any, int], rows: int, on_device: Callable[[Batch], Batch] | None
+    ) -> None:
+        """`starts` has the first slot of each local device, which holds `rows` from there on."""
+        blocks = sorted(set(starts.values()))
+        self.slots = (np.array(blocks)[:, None] + np.arange(rows)).ravel()
+        self.host_dims = (len(blocks), rows)
+        self._devices = list(starts)
+        self._blocks = [blocks.index(start) for start in starts.values()]
+        self._local = split_over(self._devices)
+        self._ops = on_device and jax.jit(
+            jax.shard_map(
+                on_device, mesh=self._local.mesh, in_specs=P("i"), out_specs=P("i"), check_vma=False
+            )
+        )
+
+    def deliver(
+        self, batches: Iterator[tuple[Batch, np.ndarray]], whole: tuple[NamedSharding, int] | None
+    ) -> Iterator[tuple[Batch, np.ndarray]]:
+        """Batches of `[local devices, rows, ...]`, or of the `whole` sharding and batch size."""
+        while True:
+            with TraceAnnotation("jaxdata/host"):
+                batch, seconds = next(batches, (None, None))
+            if batch is None or seconds is None:
+                return
+            read, decode, augment = seconds.tolist()
+            began = time.perf_counter()
+            with TraceAnnotation("jaxdata/transfer", read=read, decode=decode, augment=augment):
+                batch = jax.block_until_ready(
+                    {k: self._put(x, bool(whole)) for k, x in batch.items()}
+                )
+            sent = time.perf_counter()
+            if self._ops:
+                with TraceAnnotation("jaxdata/augment"):
+                    batch = jax.block_until_ready(self._ops(batch))
+            augment += time.perf_counter() - sent
+            if whole:
+                batch = {name: _assemble(local, *whole) for name, local in batch.items()}
+            yield batch, np.array([read, decode, augment, sent - began])
+
+    def _put(self, blocks: np.ndarray, flat: bool) -> jax.Array:
+        if self._blocks != list(range(len(blocks))):
+            shards = [blocks[b] if flat else blocks[b : b + 1] for b in self._blocks]
+            shape = (len(shards) * len(shards[0]), *shards[0].shape[1:])
+            on_devices = jax.device_put(shards, self._devices)
+            return jax.make_array_from_single_device_arrays(shape, self._local, on_devices)
+        return jax.device_put(
+            blocks.reshape(-1, *blocks.shape[2:]) if flat else blocks, self._local
+        )
+
+
+def _assemble(local: jax.Array, sharding: NamedSharding, batch_size: int) -> jax.Array:
+    """The same buffers, as parts of one global array."""
+    if local.sharding == sharding:
+        return local
+    shards = [shard.data for shard in local.addressable_shards]
+    return jax.make_array_from_single_device_arrays(
+        (batch_size, *local.shape[1:]), sharding, shards
+    )

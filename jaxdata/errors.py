@@ -1,0 +1,43 @@
+"""The errors that bad input raises, and the argument checks that every layer shares."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+
+class DataError(ValueError):
+    """Data that jaxdata cannot use. The message names the file, field, value and fix."""
+
+
+class MissingFileError(DataError, FileNotFoundError):
+    """A path that leads to nothing."""
+
+
+class NoSuchSplitError(DataError):
+    """A split that the data does not have."""
+
+
+def whole_number(name: str, value: Any, low: int = 0, high: int = 2**31 - 1) -> int:
+    """Returns `value` as an int, or says what `name` must be instead."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, found {value!r}.")
+    number = operator.index(value)
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, found {number}.")
+    return number
+
+
+def number_between(name: str, value: Any, low: float = 0.0, high: float = 1.0) -> float:
+    """Returns `value` as a float, or says what `name` must be instead."""
+    if isinstance(value, bool | str) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, found {value!r}.")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name} must be from {low} to {high}, found {value!r}.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    """Returns `value`, or lists the choices for `name`."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; found {value!r}.")
+    return value

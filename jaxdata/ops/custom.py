@@ -1,0 +1,101 @@
+"""Users' own functions as ops."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+
+from jaxdata.errors import whole_number
+from jaxdata.ops.base import Batch, Context, Op, factory
+from jaxdata.plan.draws import Draws
+from jaxdata.plan.schedule import BOOKKEEPING
+
+Function = Callable[[Any, Batch], Batch]
+
+
+def as_ops(where: str, ops: Iterable[Op | Function]) -> tuple[Op, ...]:
+    """Checks a list of ops. A plain function in it runs on one example at a time."""
+    if isinstance(ops, Op | str) or not isinstance(ops, Iterable):
+        raise TypeError(f"{where} must be a list of ops, such as [ops.flip()]; found {ops!r}.")
+    ops = tuple(ops)
+    for op in ops:
+        if getattr(op, "is_factory", False):
+            raise TypeError(
+                f"{where} holds ops.{op.__name__} itself. Call it: ops.{op.__name__}(...)."
+            )  # type: ignore[union-attr]
+        if not (isinstance(op, Op) or callable(op)):
+            raise TypeError(
+                f"{where} holds {op!r}. Give an op or a function (key, example) -> example."
+            )
+    return tuple(op if isinstance(op, Op) else per_example(op) for op in ops)
+
+
+@factory
+def per_example(function: Function) -> Op:
+    """What a plain function in a list of ops becomes."""
+
+    def apply(draws: Draws, batch: Batch, _: Context) -> Batch:
+        return _merged(batch, jax.vmap(function)(_keys(draws), batch))
+
+    return Op(apply=apply)
+
+
+@factory
+def per_batch(function: Function, *, group: int | None = None) -> Op:
+    """Runs the JAX function `(key, batch) -> batch` on fields of shape `[rows, ...]`.
+
+    It sees all the rows on a device. If it combines rows or draws from its key, give a `group`:
+    it then sees that many adjacent rows at a time, and the device count cannot change its result.
+    """
+    group = None if group is None else whole_number("group", group, 1)
+
+    def apply(draws: Draws, batch: Batch, _: Context) -> Batch:
+        size = group or len(draws.key)
+        grouped = jax.vmap(function)(_keys(draws)[::size], in_groups(batch, size))
+        for name, values in _fields(grouped).items():
+            if values.shape[1:2] != (size,):
+                raise ValueError(
+                    f"it returned {name!r} with shape {values.shape[1:]} for {size} rows."
+                )
+        return _merged(batch, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), grouped))
+
+    return Op(apply=apply)
+
+
+@factory
+def tensorflow(function: Function) -> Op:
+    """Runs the TensorFlow function `(seed, example) -> example` in the host's graph.
+
+    `seed` is an int32 `[2]` for the `tf.random.stateless_*` functions.
+    """
+    if not callable(function):
+        raise TypeError(f"give a function (seed, example) -> example; found {function!r}.")
+    return Op(tensorflow=lambda seed, example: _merged({}, function(seed, example)))
+
+
+def in_groups(tree: Any, size: int) -> Any:
+    """Reshapes `[rows, ...]` to `[groups, size, ...]`."""
+    rows = len(jax.tree.leaves(tree)[0])
+    if rows % size:
+        raise ValueError(
+            f"it works on groups of {size} rows, and a batch or a device's share of it has {rows}. "
+            "Change the batch size, or pass a group= that divides it."
+        )
+    return jax.tree.map(lambda x: x.reshape(rows // size, size, *x.shape[1:]), tree)
+
+
+def _keys(draws: Draws) -> jax.Array:
+    return jax.random.wrap_key_data(draws.bits("key", (2,)), impl="threefry2x32")
+
+
+def _fields(result: Any) -> Batch:
+    if not isinstance(result, Mapping) or not all(hasattr(x, "shape") for x in result.values()):
+        raise ValueError(
+            f"it returned {type(result).__name__}. Return a flat dict of arrays, such as "
+            "{**example, 'image': new_image}."
+        )
+    return {name: values for name, values in result.items() if name not in BOOKKEEPING}
+
+
+def _merged(batch: Batch, result: Any) -> Batch:
+    return _fields(result) | {name: batch[name] for name in BOOKKEEPING if name in batch}

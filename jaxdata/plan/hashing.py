@@ -1,0 +1,33 @@
+"""Counter-based random bits. Every constant here is part of what a seed means: change none."""
+
+import hashlib
+
+import numpy as np
+
+from jaxdata.plan.backend import Array, Backend
+
+GOLDEN = np.uint32(0x9E3779B9)
+
+
+def words(*parts: object) -> np.ndarray:
+    """Two uint32 words that are unrelated for different `parts`."""
+    digest = hashlib.sha256("/".join(map(str, parts)).encode()).digest()
+    return np.frombuffer(digest[:8], "<u4").astype(np.uint32)
+
+
+def scramble(xp: Backend, x: Array) -> Array:
+    """A bijection of uint32 in which every input bit reaches every output bit.
+
+    The shifts and multipliers are those of Chris Wellons's lowbias32.
+    """
+    x = (x ^ xp.right_shift(x, 16)) * np.uint32(0x7FEB352D)
+    x = (x ^ xp.right_shift(x, 15)) * np.uint32(0x846CA68B)
+    return x ^ xp.right_shift(x, 16)
+
+
+def scale_to(xp: Backend, bits: Array, bound: Array) -> Array:
+    """`bits * bound // 2**32`: uniform bits to a uniform number below `bound`, without 64 bits."""
+    a, b = xp.right_shift(bits, 16), bits & 0xFFFF
+    c, d = xp.right_shift(bound, 16), bound & 0xFFFF
+    middle = a * d + xp.right_shift(b * d, 16)
+    return a * c + xp.right_shift(middle, 16) + xp.right_shift(b * c + (middle & 0xFFFF), 16)

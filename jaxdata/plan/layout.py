@@ -1,0 +1,58 @@
+"""Which source fills which slot of a batch. The answer is the same at every step."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def quotas(weights: Sequence[float], repeats: Sequence[int], size: int) -> tuple[int, ...]:
+    """Slots per source: whole repeat groups that add up to `size`, nearest to the weights."""
+    reach = max(repeats)
+    best: dict[int, tuple[float, tuple[int, ...]]] = {0: (0.0, ())}
+    for place, (weight, repeat) in enumerate(zip(weights, repeats, strict=True)):
+        ideal = weight * size
+        if 0 < ideal < 0.5:
+            raise ValueError(
+                f"Source {place} has weight {weight:g}, which is {ideal:.2g} rows of a batch of "
+                f"{size}. Raise its weight or the batch size."
+            )
+        near = round(ideal / repeat)
+        groups = range(max(1, near - reach), near + reach + 1) if weight else range(1)
+        grown: dict[int, tuple[float, tuple[int, ...]]] = {}
+        for total, (error, counts) in best.items():
+            for count in (group * repeat for group in groups):
+                # Rounded, so that float noise never decides between two equally good answers.
+                option = (round(error + (count - ideal) ** 2, 6), (*counts, count))
+                grown[total + count] = min(option, grown.get(total + count, option))
+        best = grown
+    if size not in best:
+        raise ValueError(
+            f"A batch of {size} cannot be filled with whole groups of repeat={tuple(repeats)} from "
+            f"every source. Choose a larger batch_size that the repeats divide."
+        )
+    return best[size][1]
+
+
+def arrange(counts: Sequence[int], repeats: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """For each slot: its source, and which of that source's examples in this batch it shows."""
+    ideal = _spread(np.array(counts))
+    centres = [
+        np.flatnonzero(ideal == place).reshape(-1, repeat).mean(axis=1)
+        for place, repeat in enumerate(repeats)
+    ]
+    order = np.argsort(np.concatenate(centres), kind="stable")
+    source = np.repeat(np.arange(len(counts)), [len(c) for c in centres])[order]
+    rank = np.concatenate([np.arange(len(c)) for c in centres])[order]
+    copies = np.array(repeats)[source]
+    return np.repeat(source, copies), np.repeat(rank, copies)
+
+
+def _spread(counts: np.ndarray) -> np.ndarray:
+    """Sources for `counts.sum()` slots, as evenly interleaved as they can be."""
+    if np.count_nonzero(counts) > 2 and counts.sum() % 2 == 0:
+        # No order of three sources is even in every window, so make the halves even instead.
+        half = counts // 2
+        half[np.flatnonzero(counts % 2)[::2]] += 1
+        return np.concatenate([_spread(half), _spread(counts - half)])
+    centres = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
+    return np.repeat(np.arange(len(counts)), counts)[np.argsort(centres, kind="stable")]

@@ -1,0 +1,94 @@
+"""`load`: from a spec to the module that reads its format.
+
+A format's module has `recognises(path)` and `load(path, split, **options)`.
+"""
+
+import glob
+import inspect
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxdata.errors import DataError, MissingFileError
+from jaxdata.sources import cifar, idx, npy, npz, sample, saved, sniff, tfds
+from jaxdata.sources.source import Source, concat
+from jaxdata.storage import remote
+
+Spec = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+_FORMATS = (saved, npz, npy, idx, cifar)
+
+
+def load(
+    spec: Spec,
+    split: str | None = None,
+    *,
+    class_names: Sequence[str] | None = None,
+    **options: Any,
+) -> Source:
+    """Opens `"sample"`, `"tfds:NAME"`, or a path, glob, list of paths or URL.
+
+    Data with several splits gives "train" by default. docs/formats.md lists each format's options.
+
+    >>> load("sample", split="test")
+    Source(sample (test): 1000 rows; image uint8 [28, 28, 1], label int32 [])
+    """
+    if not isinstance(spec, str | os.PathLike | list | tuple):
+        raise TypeError(f"load needs a path or name, found {type(spec).__name__}. See from_arrays.")
+    if not isinstance(split, str | None):
+        raise TypeError(f"split must be a name such as 'train', found {split!r}.")
+    if isinstance(spec, str) and spec == "sample":
+        source = _call(sample.load, spec, split, options)
+    elif isinstance(spec, str) and spec.startswith("tfds:"):
+        source = _call(tfds.load, spec.removeprefix("tfds:"), split, options)
+    else:
+        source = concat([_call(_format(path).load, path, split, options) for path in expand(spec)])
+    return source if class_names is None else Source(source._tables, source._indices, class_names)
+
+
+def expand(spec: Spec) -> list[Path]:
+    """The local files and folders that a spec names."""
+    if isinstance(spec, list | tuple):
+        if not spec:
+            raise DataError("The list of paths is empty. Give at least one.")
+        return [path for item in spec for path in expand(item)]
+    text = os.path.expanduser(spec)  # type: ignore[arg-type]
+    if not text:
+        raise DataError("The path is empty. Give a file, folder, glob or URL.")
+    if remote.is_url(text):
+        return remote.stage(text)
+    if os.path.exists(text) or not glob.has_magic(text):
+        return [sniff.existing(Path(text))]
+    matches = sorted(glob.glob(text, recursive=True), key=_natural)
+    if not matches:
+        raise MissingFileError(f"No file matches {text}. Check the pattern and the working folder.")
+    return [sniff.existing(Path(match)) for match in matches]
+
+
+def _natural(text: str) -> list[Any]:
+    """Sorts part-2 before part-10."""
+    parts = re.split(r"([0-9]+)", text)
+    return [[int(part) if place % 2 else part for place, part in enumerate(parts)], text]
+
+
+def _format(path: Path) -> Any:
+    for module in _FORMATS:
+        if module.recognises(path):
+            return module
+    found = "a folder" if path.is_dir() else f"a file that starts with {sniff.head(path)[:8]!r}"
+    raise DataError(
+        f"{path} is {found}, in no format that jaxdata reads (see docs/formats.md). "
+        "For data in parts, give a glob such as 'folder/part-*.npz'."
+    )
+
+
+def _call(
+    read: Callable[..., Source], target: Any, split: str | None, options: dict[str, Any]
+) -> Source:
+    parameters = inspect.signature(read).parameters.values()
+    known = ["class_names", *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)]
+    if unknown := [name for name in options if name not in known]:
+        raise DataError(f"{target}: this format has no option {unknown[0]!r}. It has {known}.")
+    return read(target, split, **options)

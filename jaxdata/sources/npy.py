@@ -1,0 +1,82 @@
+"""NumPy's `.npy` files, mapped in place."""
+
+import math
+import os
+import tokenize
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from jaxdata.errors import DataError
+from jaxdata.sources import sniff
+from jaxdata.sources.fields import make_table
+from jaxdata.sources.source import Source
+from jaxdata.sources.split_names import refuse_split
+from jaxdata.storage import cache
+
+
+class Header(NamedTuple):
+    """What a `.npy` header says, and its own size in bytes."""
+
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def check(self, name: str, available: int) -> None:
+        """Raises unless `available` bytes hold this header and its numbers."""
+        if self.dtype.kind not in "biuf":
+            raise DataError(
+                f"{name} has dtype {self.dtype}, and only arrays of numbers are read (never "
+                "pickled objects). Save it again as one numeric array."
+            )
+        if min(self.shape, default=0) < 0 or available < self.size + self.nbytes:
+            raise DataError(
+                f"{name} is cut off: shape {self.shape} needs {self.size + self.nbytes} bytes, "
+                f"found {available}. Copy or write the file again."
+            )
+
+    def view(self, data: np.ndarray) -> np.ndarray:
+        """The array in the bytes that follow the header."""
+        flat = data[: self.nbytes].view(self.dtype)
+        return flat.reshape(self.shape, order="F" if self.fortran else "C")
+
+
+def read_header(name: str, file: IO[bytes]) -> Header:
+    """Reads from the start of a `.npy` file up to its data."""
+    try:
+        short = np.lib.format.read_magic(file) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if short else np.lib.format.read_array_header_2_0
+        return Header(*read(file), file.tell())
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+        raise DataError(f"{name} is cut off or not NumPy data ({error}). Write it again.") from None
+
+
+def map_file(path: Path) -> np.ndarray:
+    """The bytes of a file, read-only."""
+    return np.asarray(np.memmap(path, np.uint8, "r"))
+
+
+def map_array(path: Path) -> np.ndarray:
+    """The array in a `.npy` file."""
+    with open(sniff.existing(path), "rb") as file:
+        header = read_header(str(path), file)
+    header.check(str(path), path.stat().st_size)
+    return header.view(map_file(path)[header.size :])
+
+
+def recognises(path: Path) -> bool:
+    return path.suffix.lower() == ".npy" or sniff.head(path).startswith(b"\x93NUMPY")
+
+
+def load(path: Path, split: str | None, *, labels: str | os.PathLike[str] | None = None) -> Source:
+    refuse_split(path, split)
+    files = {"image": path} | ({} if labels is None else {"label": Path(labels).expanduser()})
+    arrays = {field: map_array(file) for field, file in files.items()}
+    name = " with ".join(map(str, files.values()))
+    return Source([make_table(name, arrays, lambda: cache.identity(list(files.values())))])

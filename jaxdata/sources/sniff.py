@@ -1,0 +1,40 @@
+"""First looks at a path, for telling formats apart."""
+
+import os
+from pathlib import Path
+
+from jaxdata.errors import MissingFileError
+
+
+def existing(path: Path) -> Path:
+    """Returns `path` if there is something there."""
+    if not path.exists():
+        raise MissingFileError(
+            f"{path} does not exist. Give a file, folder, glob or URL, 'tfds:NAME' or 'sample'."
+        )
+    return path
+
+
+def head(path: Path) -> bytes:
+    """The first 512 bytes of a file; nothing for a folder."""
+    if not path.is_file():
+        return b""
+    with open(path, "rb") as file:
+        return file.read(512)
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder is one that systems and tools leave among the user's."""
+    return name.startswith((".", "~$")) or name.lower() in _SYSTEM
+
+
+def visible(folder: Path) -> list[Path]:
+    """The sorted entries of a folder that are not hidden; nothing for a file."""
+    names = sorted(os.listdir(folder)) if folder.is_dir() else []
+    return [folder / name for name in names if not is_hidden(name)]
+
+
+_SYSTEM = {
+    *("__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "lost+found"),
+    *("$recycle.bin", "system volume information"),
+}

@@ -1,0 +1,107 @@
+"""The JSON file that makes a folder a store. docs/formats.md describes it."""
+
+import dataclasses
+import json
+import math
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxdata.errors import DataError
+
+VERSION = 1
+MANIFEST = "jaxdata.json"
+JOURNAL = "jaxdata.partial.json"
+LOCK = "jaxdata.lock"
+SCRATCH = "jaxdata.tmp"
+DATA_FILE = re.compile(r"jaxdata-[0-9a-f]{16}-\d+\.bin")
+MAX_BYTES = 64 << 20
+_DTYPE = re.compile(r"\|[biu]1|<[iuf][248]")
+
+
+class DamagedError(DataError):
+    """A store whose files are not what its manifest says."""
+
+
+@dataclasses.dataclass
+class Entry:
+    """One array: a file of raw C-order values."""
+
+    file: str
+    dtype: str
+    shape: list[int]
+    crc32: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@dataclasses.dataclass
+class Manifest:
+    """A store's arrays, and whatever JSON its writer keeps with them."""
+
+    arrays: dict[str, Entry]
+    meta: dict[str, Any]
+
+
+def is_ours(name: str) -> bool:
+    """Whether a store may hold a file of this name."""
+    return name in (MANIFEST, JOURNAL, LOCK, SCRATCH) or bool(DATA_FILE.fullmatch(name))
+
+
+def storable(dtype: np.dtype) -> bool:
+    """Whether arrays of this type can be kept: booleans, and little-endian integers and floats."""
+    return bool(_DTYPE.fullmatch(dtype.str))
+
+
+def write(path: Path, manifest: Manifest) -> None:
+    """Replaces `path` in one step."""
+    body = dataclasses.asdict(manifest)
+    document = {"format": "jaxdata", "version": VERSION, "crc32": _checksum(body), **body}
+    with open(path.with_name(SCRATCH), "w", encoding="utf-8") as file:
+        json.dump(document, file, indent=1)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(path.with_name(SCRATCH), path)
+
+
+def read(path: Path) -> Manifest:
+    """Parses and checks `path`."""
+    if path.stat().st_size > MAX_BYTES:
+        raise damaged(path, f"it is over the limit of {MAX_BYTES >> 20} MiB")
+    try:
+        document = json.loads(path.read_bytes())
+        newer = document["format"] == "jaxdata" and document["version"] > VERSION
+        if not newer:
+            body = {"arrays": document["arrays"], "meta": dict(document["meta"])}
+            if document["crc32"] != _checksum(body) or document["version"] != VERSION:
+                raise ValueError("its checksum does not match")
+            return Manifest({k: _entry(v) for k, v in body["arrays"].items()}, body["meta"])
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise damaged(path, f"{type(error).__name__}: {error}") from None
+    raise DataError(
+        f"{path}: format version {document['version']} is newer than this jaxdata reads "
+        f"({VERSION}). Upgrade jaxdata."
+    )
+
+
+def damaged(path: Path, cause: str) -> DamagedError:
+    """The error for a file of a store."""
+    return DamagedError(f"{path} is damaged ({cause}). Restore it, or save or pack the data again.")
+
+
+def _entry(fields: dict[str, Any]) -> Entry:
+    entry = Entry(**fields)
+    sound = all(type(n) is int and 0 <= n < 2**62 for n in entry.shape) and len(entry.shape) <= 32
+    if not (sound and DATA_FILE.fullmatch(entry.file) and _DTYPE.fullmatch(entry.dtype)):
+        raise ValueError(f"not a valid array: {fields}")
+    return entry
+
+
+def _checksum(body: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(body, sort_keys=True).encode())

@@ -1,0 +1,148 @@
+"""Writes a store so that a reader sees the old one or the new one, never a part of either."""
+
+import contextlib
+import os
+import secrets
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from jaxdata.errors import DataError
+from jaxdata.storage import manifest
+from jaxdata.storage.manifest import JOURNAL, LOCK, MANIFEST, Entry, Manifest
+
+
+class Writer:
+    """Appends to arrays in files of fresh names. Nothing refers to them until the commit."""
+
+    def __init__(self, path: Path, job: str | None) -> None:
+        self.path = path
+        self.meta: dict[str, Any] = {}
+        self._job = job
+        self._arrays: dict[str, Entry] = {}
+        self._generation = secrets.token_hex(8)
+
+    def length(self, name: str) -> int:
+        """How many rows the array has so far."""
+        return self._arrays[name].shape[0] if name in self._arrays else 0
+
+    def append(self, name: str, rows: np.ndarray) -> None:
+        """Adds rows to the end of an array. An array of no dimensions can be given once."""
+        rows = np.asarray(rows, rows.dtype.newbyteorder("<"), order="C")
+        if not manifest.storable(rows.dtype):
+            raise DataError(
+                f"{self.path}: {name!r} has dtype {rows.dtype}, which cannot be stored. "
+                "Convert it to booleans, integers or floats."
+            )
+        entry = self._arrays.get(name)
+        if entry is None:
+            file = f"jaxdata-{self._generation}-{len(self._arrays)}.bin"
+            entry = self._arrays[name] = Entry(file, rows.dtype.str, list(rows.shape))
+        elif (entry.dtype, entry.shape[1:]) == (rows.dtype.str, list(rows.shape[1:])):
+            entry.shape[0] += len(rows)
+        else:
+            raise DataError(
+                f"{self.path}: rows of {name!r} change from {np.dtype(entry.dtype)} "
+                f"{tuple(entry.shape[1:])} to {rows.dtype} {rows.shape[1:]}. Make all rows alike."
+            )
+        raw = rows.reshape(-1).view(np.uint8).data
+        with open(self.path / entry.file, "ab") as out:
+            out.write(raw)
+        entry.crc32 = zlib.crc32(raw, entry.crc32)
+
+    def checkpoint(self) -> None:
+        """Records the arrays and `meta`, so that the same job can continue from here."""
+        self._record(JOURNAL, {"job": self._job, "meta": self.meta})
+
+    def _record(self, name: str, meta: dict[str, Any]) -> None:
+        for entry in self._arrays.values():
+            with open(self.path / entry.file, "ab") as file:
+                os.fsync(file.fileno())
+        manifest.write(self.path / name, Manifest(self._arrays, meta))
+
+    def _resume(self) -> None:
+        try:
+            journal = manifest.read(self.path / JOURNAL)
+            files = {self.path / entry.file: entry.nbytes for entry in journal.arrays.values()}
+            whole = all(file.stat().st_size >= size for file, size in files.items())
+        except (FileNotFoundError, DataError):
+            return
+        if self._job is None or journal.meta.get("job") != self._job or not whole:
+            return
+        for file, size in files.items():
+            os.truncate(file, size)
+        self._arrays, self.meta = journal.arrays, journal.meta["meta"]
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Holds the folder against other writers. The system frees the lock of a killed process."""
+    path.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(path / LOCK):
+        yield
+
+
+@contextlib.contextmanager
+def writing(path: Path, job: str | None = None) -> Iterator[Writer]:
+    """Writes or replaces the store in `path`. With a `job`, continues from its last checkpoint."""
+    refuse_foreign(path)
+    with locked(path), writing_locked(path, job) as writer:
+        yield writer
+
+
+@contextlib.contextmanager
+def writing_locked(path: Path, job: str | None = None) -> Iterator[Writer]:
+    """`writing`, for a caller that holds the lock."""
+    writer = Writer(path, job)
+    writer._resume()
+    try:
+        writer.checkpoint()
+        _sweep(path)
+        yield writer
+        writer._record(MANIFEST, writer.meta)
+        job = None
+    except OSError as error:
+        if error.filename is None and error.errno:  # A full disk does not say which one.
+            error.filename = str(path)
+        raise
+    finally:
+        if job is None:
+            (path / JOURNAL).unlink(missing_ok=True)
+            _sweep(path)
+
+
+def refuse_foreign(path: Path) -> None:
+    """Raises unless `path` is absent, empty or holds a store and nothing else."""
+    if not path.exists():
+        return
+    if not path.is_dir():
+        raise DataError(
+            f"{path} is a file, and jaxdata keeps its data in a folder. Choose another path."
+        )
+    foreign = sorted(
+        name for name in os.listdir(path) if not manifest.is_ours(name) and name != ".DS_Store"
+    )
+    if foreign:
+        raise DataError(
+            f"{path} holds {foreign[0]!r}, which jaxdata did not write, so it is left alone. "
+            "Choose a new or empty folder."
+        )
+
+
+def _sweep(path: Path) -> None:
+    """Removes the data files that neither the manifest nor the journal names."""
+    keep: set[str] = set()
+    for name in (MANIFEST, JOURNAL):
+        try:
+            keep.update(entry.file for entry in manifest.read(path / name).arrays.values())
+        except FileNotFoundError:
+            continue
+        except DataError:
+            return  # Unreadable, so any file may be the only copy of something.
+    for name in os.listdir(path):
+        if manifest.DATA_FILE.fullmatch(name) and name not in keep:
+            (path / name).unlink()

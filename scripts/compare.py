@@ -1,0 +1,111 @@
+"""Measures jaxdata beside the usual recipe, the bare limit and the peers that are installed.
+
+Example:
+  python scripts/compare.py --cifar=tfds:cifar10 --ffcv_python=envs/ffcv/bin/python
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from absl import app, flags
+from contenders import inputs
+from contenders.race import Contender, race
+
+import jaxdata as jd
+from jaxdata.cli import common
+
+FLAGS = flags.FLAGS
+flags.DEFINE_string("cifar", None, "Small images, in any form that jd.load reads.")
+flags.DEFINE_integer(
+    "rows", 50_000, "They are repeated or cut to this many rows.", lower_bound=1024
+)
+flags.DEFINE_integer("extra_rows", 1_000_000, "Rows of the mapped npz in the mix.", lower_bound=1)
+flags.DEFINE_float("seconds", 1.0, "Length of one measurement.", lower_bound=0.01)
+flags.DEFINE_integer("rounds", 7, "Measurements of each contender.", lower_bound=1)
+flags.DEFINE_string("scratch", None, "Where to make the data. Default: the temporary folder.")
+flags.DEFINE_list("only", [], "Run only the contenders whose names contain one of these.")
+flags.DEFINE_bool("json", False, "Print JSON.")
+for peer in ("ffcv", "grain"):
+    flags.DEFINE_string(f"{peer}_python", sys.executable, f"A Python that has {peer} installed.")
+
+Target = tuple[str, str, float | None]
+Suite = tuple[list[Contender], list[Target]]
+
+
+def small_images(scratch: Path) -> Suite:
+    """Shuffle, pad 4, crop and flip, at batch 1024."""
+    source = jd.load(FLAGS.cifar)
+    real = inputs.tiled_npz(source, FLAGS.rows, scratch / "real.npz")
+    extra = inputs.tiled_npz(source, FLAGS.extra_rows, scratch / "extra.npz")
+    one = {"path": real, "batch_size": 1024}
+    alone = {"paths": [real], "weights": [1], "batch_size": 1024}
+    mixed = {"paths": [real, extra], "weights": [0.3, 0.7], "batch_size": 1024}
+    beton = {**one, "out": str(scratch / "small.beton")}
+    contenders = [
+        Contender("per-example recipe", "with_tfdata", "recipe", one),
+        Contender("bare gather", "with_tfdata", "bare_gather", one),
+        Contender("Grain", "with_grain", "small", one, FLAGS.grain_python, "grain"),
+        Contender("FFCV", "with_ffcv", "small", beton, FLAGS.ffcv_python, "ffcv"),
+        Contender("jaxdata as_numpy", "with_jaxdata", "small", alone),
+        Contender("jaxdata mixed 30/70", "with_jaxdata", "small", mixed),
+        Contender("jaxdata load_extra", "with_jaxdata", "load_extra", one),
+    ]
+    return contenders, [
+        ("jaxdata as_numpy", "per-example recipe", 40),
+        ("jaxdata as_numpy", "FFCV", 8),
+        ("jaxdata as_numpy", "Grain", None),
+        ("jaxdata as_numpy", "bare gather", 0.5),
+        ("jaxdata mixed 30/70", "per-example recipe", 20),
+        ("jaxdata load_extra", "per-example recipe", 8),
+    ]
+
+
+SUITES = {"cifar": small_images}
+
+
+def run_suite(contenders: list[Contender], targets: list[Target]) -> dict[str, Any]:
+    chosen = [c for c in contenders if any(part in c.name for part in FLAGS.only or [""])]
+    rates = race(chosen, FLAGS.seconds, FLAGS.rounds)
+    ratios = [
+        {
+            "of": a,
+            "to": b,
+            "ratio": rates[a]["per_second"] / rates[b]["per_second"],
+            "target": target,
+        }
+        for a, b, target in targets
+        if a in rates and b in rates
+    ]
+    return {"rates": rates, "ratios": ratios}
+
+
+def show(result: dict[str, Any]) -> None:
+    print(f"\n{'':40}{'images/s':>12}{'images/CPU-s':>14}")
+    for name, rate in result["rates"].items():
+        print(f"{name:40}{rate['per_second']:>12,.0f}{rate['per_cpu_second']:>14,.0f}")
+    for row in result["ratios"]:
+        verdict = "met" if row["ratio"] >= (row["target"] or 0) else "MISSED"
+        target = f" (target {row['target']}x: {verdict})" if row["target"] else ""
+        print(f"{row['of']} / {row['to']}: {row['ratio']:.2f}x{target}")
+
+
+def main(_: list[str]) -> None:
+    with common.reported("compare"):
+        suites = {name: make for name, make in SUITES.items() if FLAGS[name].value}
+        if not suites:
+            raise ValueError(f"Give at least one of {', '.join('--' + name for name in SUITES)}.")
+        results = {}
+        for name, make in suites.items():
+            with tempfile.TemporaryDirectory(dir=FLAGS.scratch) as scratch:
+                results[name] = run_suite(*make(Path(scratch)))
+            if not FLAGS.json:
+                show(results[name])
+        if FLAGS.json:
+            print(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    app.run(main)

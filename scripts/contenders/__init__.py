@@ -1,0 +1,1 @@
+"""The pipelines that compare.py measures, and the harness that runs them."""

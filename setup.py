@@ -1,0 +1,83 @@
+"""Builds jaxdata, with its small library of tf.data kernels."""
+
+import os
+import platform
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).parent
+COMPILER = (os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc").split()[0]
+HAS_COMPILER = shutil.which(COMPILER) is not None
+
+
+class BuildKernels(build_ext):
+    """The library has no Python in it, so it has one name, and any C compiler can build it."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + ".so"
+
+    def build_extension(self, ext: Extension) -> None:
+        compiler = [COMPILER] if HAS_COMPILER else [sys.executable, "-m", "ziglang", "cc"]
+        # TensorFlow itself needs AVX on x86-64, so SSE4.1 is always there.
+        vectors = ["-march=x86-64", "-msse4.1"] if platform.machine() == "x86_64" else []
+        if not HAS_COMPILER:
+            vectors = ["-march=x86_64_v2"] if vectors else ["-mcpu=baseline"]
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        flags = ["-std=gnu11", "-O2", "-Wall", "-shared", "-fPIC", "-fvisibility=hidden", *vectors]
+        self.spawn([*compiler, *flags, *ext.sources, "-o", str(target), "-ldl"])
+
+
+def kernel_files(pattern: str) -> list[str]:
+    return sorted(
+        str(path.relative_to(ROOT)) for path in ROOT.glob(f"jaxdata/host/kernels/{pattern}")
+    )
+
+
+EXTRAS = {
+    "train": ["optax>=0.2.5", "orbax-checkpoint>=0.11.30"],
+    "remote": ["gcsfs", "s3fs"],
+}
+
+setup(
+    name="jaxdata",
+    version="0.1.0",
+    description="A fast, reproducible image input pipeline for JAX",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=find_packages(include=["jaxdata*"]),
+    package_data={"jaxdata": ["py.typed", "sample/*"]},
+    ext_modules=[
+        Extension("jaxdata.host.libkernels", kernel_files("*.c"), depends=kernel_files("*.h"))
+    ],
+    cmdclass={"build_ext": BuildKernels},
+    setup_requires=[] if HAS_COMPILER else ["ziglang"],
+    install_requires=[
+        "absl-py>=2.1",
+        "chex>=0.1.90",
+        "filelock>=3.13",
+        "fsspec[http]>=2024.6",
+        "importlib_resources",  # TFDS imports it without declaring it.
+        "jax>=0.10",
+        "numpy>=2.0",
+        "pillow>=10.2",
+        "platformdirs>=4",
+        "psutil>=5.9",
+        "tensorflow>=2.20",
+        "tensorflow-datasets>=4.9.9",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        **EXTRAS,
+        "all": sorted({package for packages in EXTRAS.values() for package in packages}),
+        "dev": ["mypy", "pytest", "pytest-xdist", "ruff"],
+    },
+    entry_points={"console_scripts": ["jaxdata = jaxdata.cli.main:main"]},
+)
