@@ -41,6 +41,9 @@ def kernel_files(pattern: str) -> list[str]:
 
 EXTRAS = {
     "train": ["optax>=0.2.5", "orbax-checkpoint>=0.11.30"],
+    "hdf5": ["h5py>=3.11"],
+    "tables": ["pyarrow>=17"],
+    "kmeans": ["scikit-learn>=1.5"],
     "remote": ["gcsfs", "s3fs"],
 }
 
@@ -70,6 +73,8 @@ setup(
         "pillow>=10.2",
         "platformdirs>=4",
         "psutil>=5.9",
+        "scipy>=1.13",
+        "simplejpeg>=1.8",
         "tensorflow>=2.20",
         "tensorflow-datasets>=4.9.9",
         "tqdm>=4.66",

@@ -98,7 +98,9 @@ def train_streamed(
             batch = next(stream)
             if FLAGS.audit:
                 audit(step, batch)
-            state, loss = step_fn(state, batch)
+            previous, (state, loss) = state, step_fn(state, batch)
+            # Staying one step ahead of the devices keeps them busy, and the wait share truthful.
+            jax.block_until_ready(previous)
             if (step + 1) % FLAGS.checkpoint_every == 0 or step + 1 == FLAGS.steps:
                 yield state, loss, stream.state()
     print(f"The loop waited for input {stream.stats()['wait_share']:.1%} of the time.")

@@ -57,7 +57,10 @@ def run(values: flags.FlagValues) -> None:
     devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
     report |= {"batch_size": values.batch_size, "devices": devices}
     lazy.tensorflow()  # The import is not part of any stage.
-    stages = {"host": pipeline.as_numpy, "device": pipeline.for_jit}
+    stages: dict[str, Any] = {
+        "host": pipeline.as_numpy,
+        "device": lambda: map(jax.block_until_ready, pipeline.for_jit()),
+    }
     report["stages"] = {
         name: _stage(make, values.batch_size, seconds) for name, make in stages.items()
     }

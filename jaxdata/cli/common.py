@@ -51,7 +51,7 @@ def reported(program: str) -> Iterator[None]:
     """Runs a command without TensorFlow's start-up noise, and ends a mistake with one message."""
     lazy.quiet = True
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    for name in ("absl", "tensorflow"):
+    for name in ("absl", "tensorflow", "jax._src.xla_bridge"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
         yield

@@ -10,6 +10,7 @@ from jaxdata.cli.common import reported
 
 COMMANDS = {
     "bench": "measure how fast a data set streams",
+    "prepare": "fill the cache ahead of a job",
 }
 
 

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxdata.ops.base import Batch
+from jaxdata.stream import STAGES
 
 
 def split_over(devices: Any) -> NamedSharding:
@@ -64,35 +65,43 @@ class Placement:
         self._devices = list(starts)
         self._blocks = [blocks.index(start) for start in starts.values()]
         self._local = split_over(self._devices)
-        self._ops = on_device and jax.jit(
-            jax.shard_map(
-                on_device, mesh=self._local.mesh, in_specs=P("i"), out_specs=P("i"), check_vma=False
-            )
-        )
+        self._ops: Callable[[Batch], Batch] = dict
+        if on_device:
+            rows_only = {"in_specs": P("i"), "out_specs": P("i"), "check_vma": False}
+            self._ops = jax.jit(jax.shard_map(on_device, mesh=self._local.mesh, **rows_only))  # type: ignore[call-overload]
 
     def deliver(
         self, batches: Iterator[tuple[Batch, np.ndarray]], whole: tuple[NamedSharding, int] | None
     ) -> Iterator[tuple[Batch, np.ndarray]]:
         """Batches of `[local devices, rows, ...]`, or of the `whole` sharding and batch size."""
+        costs = None
         while True:
             with TraceAnnotation("jaxdata/host"):
                 batch, seconds = next(batches, (None, None))
             if batch is None or seconds is None:
                 return
-            read, decode, augment = seconds.tolist()
-            began = time.perf_counter()
-            with TraceAnnotation("jaxdata/transfer", read=read, decode=decode, augment=augment):
-                batch = jax.block_until_ready(
-                    {k: self._put(x, bool(whole)) for k, x in batch.items()}
-                )
-            sent = time.perf_counter()
-            if self._ops:
-                with TraceAnnotation("jaxdata/augment"):
-                    batch = jax.block_until_ready(self._ops(batch))
-            augment += time.perf_counter() - sent
+            if costs is None:
+                costs = self._time_stages(batch, bool(whole))
+            # Nothing waits for the device: that would wait for the training steps queued on it too.
+            with TraceAnnotation("jaxdata/transfer", **dict(zip(STAGES, seconds, strict=False))):
+                batch = self._transfer(batch, bool(whole))
+            with TraceAnnotation("jaxdata/augment"):
+                batch = self._ops(batch)
             if whole:
                 batch = {name: _assemble(local, *whole) for name, local in batch.items()}
-            yield batch, np.array([read, decode, augment, sent - began])
+            yield batch, costs + np.append(seconds, 0)
+
+    def _time_stages(self, batch: Batch, flat: bool) -> np.ndarray:
+        """Seconds of each of the STAGES on the device, measured before training keeps it busy."""
+        jax.block_until_ready(self._ops(self._transfer(batch, flat)))  # Compiles.
+        began = time.perf_counter()
+        batch = jax.block_until_ready(self._transfer(batch, flat))
+        sent = time.perf_counter()
+        jax.block_until_ready(self._ops(batch))
+        return np.array([0, 0, time.perf_counter() - sent, sent - began])
+
+    def _transfer(self, batch: Batch, flat: bool) -> Batch:
+        return {name: self._put(blocks, flat) for name, blocks in batch.items()}
 
     def _put(self, blocks: np.ndarray, flat: bool) -> jax.Array:
         if self._blocks != list(range(len(blocks))):

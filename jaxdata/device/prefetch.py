@@ -30,15 +30,13 @@ def prefetch(batches: Iterable[Any], sharding: Any = None) -> Stream:
             f"sharding must be a jax.sharding.Sharding or a device, found {sharding!r}."
         )
     origin = (batches._step, batches._fingerprint) if isinstance(batches, Stream) else ()
-    return Stream(Background(_transfer(iter(batches), sharding)), *origin)
+    return Stream(Background(_transfer(iter(batches), sharding, reused=not origin)), *origin)
 
 
-def _transfer(batches: Iterator[Any], sharding: Sharding) -> Iterator[Timed]:
-    # On the CPU a jax.Array can be the NumPy buffer itself, whatever device_put is told.
-    shares_memory = next(iter(sharding.device_set)).platform == "cpu"
-
+def _transfer(batches: Iterator[Any], sharding: Sharding, reused: bool) -> Iterator[Timed]:
     def put(leaf: Any) -> jax.Array:
-        array = np.array(leaf) if shares_memory else np.asarray(leaf)
+        # A transfer reads its buffer later, and on the CPU a jax.Array can be that very buffer.
+        array = np.array(leaf) if reused else np.asarray(leaf)
         _refuse_overflow(array)
         target = sharding
         if isinstance(sharding, jax.NamedSharding):
@@ -51,8 +49,7 @@ def _transfer(batches: Iterator[Any], sharding: Sharding) -> Iterator[Timed]:
     for batch in batches:
         got = time.perf_counter()
         with TraceAnnotation("jaxdata/transfer"):
-            # Waiting here is what lets the iterable overwrite its buffers for the next batch.
-            batch = jax.block_until_ready(jax.tree.map(put, batch))
+            batch = jax.tree.map(put, batch)
         yield batch, np.array([got - asked, 0, 0, time.perf_counter() - got])
         asked = time.perf_counter()
 

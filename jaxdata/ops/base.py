@@ -32,7 +32,7 @@ class Op:
 
     apply: in JAX, on a batch with one leading dimension.
     window: anywhere; says which pixels to copy, given the height and width.
-    resample: anywhere; says which pixels to resize, given each image's height and width.
+    resample: anywhere; says which pixels to resize, given each image's uint32 height and width.
     tensorflow: in the tf.data graph, on one example.
     """
 

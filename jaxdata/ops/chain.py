@@ -6,8 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 
 from jaxdata.ops.base import JAX, Batch, Context, Op, Run, field
+from jaxdata.ops.resample import resample
 from jaxdata.ops.window import compose, copy_window
 from jaxdata.plan.draws import Draws
 
@@ -45,8 +47,13 @@ def run_flat(
                 batch = op.apply(draws.within(place), batch, context)
                 continue
             image = field(batch, "image")
-            height, width = image.shape[-3:-1]
-            batch = {**batch, "image": copy_window(image, compose(draws, run, height, width))}
+            size = image.shape[-3:-1]
+            if op.resample:
+                sizes = (jnp.full(len(image), n, jnp.uint32) for n in size)
+                image = resample(image, op.resample(draws.within(place), *sizes))
+            else:
+                image = copy_window(image, compose(draws, run, *size))
+            batch = {**batch, "image": image}
     return batch
 
 

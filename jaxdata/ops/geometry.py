@@ -1,21 +1,64 @@
 """Pads, crops and flips. They run on the host or the device, with the same pixels."""
 
-from jaxdata.errors import number_between, whole_number
-from jaxdata.ops.base import Op, factory
-from jaxdata.ops.window import Span
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdata.errors import number_between, one_of, whole_number
+from jaxdata.ops.base import Op, factory, on_image
+from jaxdata.ops.window import Span, compose, copy_window
 from jaxdata.plan.draws import Draws
 
 MAX_SIDE = 2**14
+Size = int | Sequence[int]
 
 
 @factory
-def pad_crop(pad: int) -> Op:
-    """Pads `[H, W, C]` with `pad` zeros on each side, and crops back to `[H, W, C]` at random."""
+def pad_crop(pad: int, *, mode: str = "zero") -> Op:
+    """Pads `[H, W, C]` by `pad` on each side, and crops back to `[H, W, C]` at random.
+
+    `mode` is "zero", or "reflect", which runs on the device only.
+    """
     pad = whole_number("pad", pad, 0, MAX_SIDE)
 
     def window(draws: Draws, height: int, width: int) -> tuple[Span, Span]:
         top, left = (draws.below(name, 2 * pad + 1) - pad for name in ("top", "left"))
         return Span(height, top), Span(width, left)
+
+    def reflected(draws: Draws, image: jax.Array) -> jax.Array:
+        crop = Op(window=lambda _, height, width: _random(draws, height, width, image.shape[-3:-1]))
+        padded = _reflect(image, pad)
+        return copy_window(padded, compose(draws, [(0, crop)], *padded.shape[-3:-1]))
+
+    return Op(window=window) if _is_zero(mode) else on_image(reflected)
+
+
+@factory
+def pad(pad: int, *, mode: str = "zero") -> Op:
+    """Adds `pad` pixels to each side of `[H, W, C]`: "zero", or "reflect" on the device only."""
+    pad = whole_number("pad", pad, 0, MAX_SIDE)
+    if _is_zero(mode):
+        return Op(window=lambda _, h, w: (Span(h + 2 * pad, -pad), Span(w + 2 * pad, -pad)))
+    return on_image(lambda _, image: _reflect(image, pad))
+
+
+@factory
+def random_crop(size: Size) -> Op:
+    """A uniformly placed `size` (one number, or height and width) of `[H, W, C]`."""
+    wanted = height_and_width(size)
+    return Op(window=lambda draws, height, width: _random(draws, height, width, wanted))
+
+
+@factory
+def center_crop(size: Size) -> Op:
+    """The middle `size` of `[H, W, C]`. An odd margin is halved to the even number, as in timm."""
+    wanted = height_and_width(size)
+
+    def window(draws: Draws, height: int, width: int) -> tuple[Span, ...]:
+        margins = _margins(height, width, wanted)
+        return tuple(Span(n, round(margin / 2)) for n, margin in zip(wanted, margins, strict=True))
 
     return Op(window=window)
 
@@ -24,11 +67,49 @@ def pad_crop(pad: int) -> Op:
 def flip(*, probability: float = 0.5) -> Op:
     """Mirrors `[H, W, C]` left to right, each example on its own."""
     probability = number_between("probability", probability)
-    return Op(
-        window=lambda draws, height, width: (Span(height), _mirror(draws, width, probability))
+    return Op(window=lambda draws, h, w: (Span(h), _mirror(draws, w, probability)))
+
+
+@factory
+def vertical_flip(*, probability: float = 0.5) -> Op:
+    """Mirrors `[H, W, C]` top to bottom, each example on its own."""
+    probability = number_between("probability", probability)
+    return Op(window=lambda draws, h, w: (_mirror(draws, h, probability), Span(w)))
+
+
+def height_and_width(size: Size) -> tuple[int, int]:
+    """Checks a `size` argument."""
+    if np.shape(size) not in ((), (2,)):
+        raise ValueError(f"size must be one number or (height, width), found {size!r}.")
+    height, width = (
+        whole_number("size", n, 1, MAX_SIDE) for n in np.broadcast_to(size, 2).tolist()
+    )
+    return height, width
+
+
+def _is_zero(mode: str) -> bool:
+    return one_of("mode", mode, ("zero", "reflect")) == "zero"
+
+
+def _reflect(image: jax.Array, pad: int) -> jax.Array:
+    return jnp.pad(image, [(0, 0)] * (image.ndim - 3) + [(pad, pad), (pad, pad), (0, 0)], "reflect")
+
+
+def _margins(height: int, width: int, size: Sequence[int]) -> tuple[int, int]:
+    if size[0] > height or size[1] > width:
+        raise ValueError(
+            f"it cannot cut {size[0]}x{size[1]} from images of {height}x{width}. Pad or resize first."
+        )
+    return height - size[0], width - size[1]
+
+
+def _random(draws: Draws, height: int, width: int, size: Sequence[int]) -> tuple[Span, Span]:
+    down, across = _margins(height, width, size)
+    return Span(size[0], draws.below("top", down + 1)), Span(
+        size[1], draws.below("left", across + 1)
     )
 
 
 def _mirror(draws: Draws, size: int, probability: float) -> Span:
-    flipped = draws.xp.astype(draws.chance("flip", probability), "int32")
+    flipped = draws.xp.astype(draws.chance("flip", probability), np.int32)
     return Span(size, flipped * (size - 1), 1 - 2 * flipped)

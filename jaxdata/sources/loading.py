@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from jaxdata.errors import DataError, MissingFileError
-from jaxdata.sources import cifar, idx, npy, npz, sample, saved, sniff, tfds
+from jaxdata.sources import cifar, delimited, idx, npy, npz, sample, saved, sniff, tfds
 from jaxdata.sources.source import Source, concat
 from jaxdata.storage import remote
 
 Spec = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-_FORMATS = (saved, npz, npy, idx, cifar)
+_FORMATS = (saved, npz, npy, idx, cifar, delimited)
 
 
 def load(

@@ -1,0 +1,37 @@
+"""Four CPU devices, a cache of the test's own, and no network."""
+
+import os
+import socket
+from pathlib import Path
+
+os.environ["JAX_PLATFORMS"] = os.environ.get("JAXDATA_TEST_PLATFORM", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path_factory, monkeypatch):
+    path = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("JAXDATA_CACHE", str(path))
+    return path
+
+
+@pytest.fixture(autouse=True)
+def no_network(monkeypatch):
+    resolve = socket.getaddrinfo
+
+    def local_only(host, *args, **kwargs):
+        assert host in ("127.0.0.1", "localhost", None), f"a test looked up {host}"
+        return resolve(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", local_only)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real images, which may not be redistributed."""
+    if not os.environ.get("JAXDATA_TEST_DATA"):
+        pytest.skip("set JAXDATA_TEST_DATA to the folder of real test data")
+    return Path(os.environ["JAXDATA_TEST_DATA"])
