@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from jaxdata import ops, stats
+from jaxdata import ops, splits, stats
 from jaxdata.device.prefetch import prefetch
 from jaxdata.errors import DataError
 from jaxdata.pipeline import Pipeline
@@ -30,6 +30,7 @@ __all__ = [
     "ops",
     "prefetch",
     "save",
+    "splits",
     "stats",
 ]
 

@@ -1,0 +1,114 @@
+"""Folds for novelty detection: made here or read from files, then given their roles."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdata.errors import DataError, number_between, whole_number
+from jaxdata.sources import folds as fold_files
+from jaxdata.sources.source import Source, as_sources, concat
+from jaxdata.splits.rows import even_counts, labels_of, random_state, stratified
+
+
+class Roles(NamedTuple):
+    """The three disjoint sets of one run."""
+
+    train: Source
+    validation: Source
+    test: Source
+
+
+def kfold(source: Source, count: int, *, seed: int) -> list[Source]:
+    """`count` shuffled folds that hold every row, each with its share of every class."""
+    labels, count = labels_of(source), whole_number("count", count, 2)
+    if count > len(labels):
+        raise ValueError(
+            f"{source._name} has {len(labels)} rows, too few for {count} folds. Use fewer."
+        )
+    parts = stratified(labels, even_counts(len(labels), count), random_state("kfold", seed))
+    return [source.subset(rows) for rows in parts]
+
+
+def load_folds(folder: str | os.PathLike[str]) -> list[Source]:
+    """The files `data_fold_0.pkl`, `data_fold_1.pkl`, ... of a folder. None of their code runs."""
+    return [fold_files.load_fold(path) for path in fold_files.find(folder)]
+
+
+def novelty(
+    folds: Sequence[Source],
+    *,
+    test_fold: int,
+    inliers: int | Iterable[int] | None = None,
+    outlier_share: float | None = None,
+    seed: int = 0,
+) -> Roles:
+    """`(train, validation, test)`. The lowest fold other than `test_fold` validates.
+
+    Args:
+      folds: Three or more, from `kfold` or `load_folds`.
+      test_fold: The place of the fold to test on.
+      inliers: The classes to train on. The other two sets keep their outliers. Default: all.
+      outlier_share: The share of outliers in validation and test. Rows of the kind that there is
+        too much of are left out; none is repeated.
+      seed: Decides which rows `outlier_share` leaves out.
+
+    >>> import jaxdata as jd
+    >>> folds = kfold(jd.load("sample", "test"), 5, seed=0)
+    >>> set(novelty(folds, test_fold=0, inliers=[3]).train["label"].tolist())
+    {3}
+    """
+    folds = as_sources("novelty", folds)
+    if len(folds) < 3:
+        raise ValueError(
+            f"Found {len(folds)} fold(s). Give 3 or more: to train, validate and test."
+        )
+    test_fold = whole_number("test_fold", test_fold, 0, len(folds) - 1)
+    validation_fold, *rest = (place for place in range(len(folds)) if place != test_fold)
+    train = concat([folds[place] for place in rest])
+    if inliers is None:
+        if outlier_share is not None:
+            raise ValueError("outlier_share needs inliers=, the classes that are not outliers.")
+        return Roles(train, folds[validation_fold], folds[test_fold])
+
+    classes = _classes(inliers, train)
+    held_out = []
+    for place in (validation_fold, test_fold):
+        fold = folds[place]
+        if outlier_share is not None:
+            share = number_between("outlier_share", outlier_share)
+            fold = _with_share(fold, place, classes, share, random_state("outliers", seed, place))
+        held_out.append(fold)
+    return Roles(train.subset(np.isin(labels_of(train), classes)), *held_out)
+
+
+def _classes(inliers: int | Iterable[int], train: Source) -> list[int]:
+    given = inliers if isinstance(inliers, Iterable) and not isinstance(inliers, str) else [inliers]
+    classes = [whole_number("Each of inliers", label) for label in given]
+    present = np.unique(labels_of(train))
+    if not classes or not np.isin(classes, present).all():
+        raise DataError(
+            f"Found inliers={classes}, but the training folds of {train._name} hold the classes "
+            f"{np.array2string(present, threshold=20)}. Choose one or more of those."
+        )
+    return classes
+
+
+def _with_share(
+    fold: Source, place: int, classes: list[int], share: float, random: np.random.RandomState
+) -> Source:
+    """The most rows of `fold` among which outliers have `share`, to the nearest row."""
+    inside = np.isin(labels_of(fold), classes)
+    inliers, outliers = (random.permutation(np.flatnonzero(mask)) for mask in (inside, ~inside))
+    found = f"{len(inliers)} inliers and {len(outliers)} outliers"
+    if len(outliers) * (1 - share) > len(inliers) * share:
+        outliers = outliers[: round(len(inliers) * share / (1 - share))]
+    elif share:
+        inliers = inliers[: round(len(outliers) * (1 - share) / share)]
+    if (share > 0 and not len(outliers)) or (share < 1 and not len(inliers)):
+        raise DataError(
+            f"Fold {place} of {fold._name} has {found}, too few for outlier_share={share:g}. "
+            "Use fewer folds, other inliers or a share nearer to 0.5."
+        )
+    return fold.subset(np.sort(np.concatenate([inliers, outliers])))
