@@ -1,21 +1,41 @@
 """Ops for a pipeline's `host` and `device` lists. Images are `[H, W, C]` throughout."""
 
+from jaxdata.ops.color import blur, color_jitter, grayscale
 from jaxdata.ops.custom import per_batch, tensorflow
+from jaxdata.ops.erasing import cutout, random_erasing
 from jaxdata.ops.geometry import center_crop, flip, pad, pad_crop, random_crop, vertical_flip
+from jaxdata.ops.labels import one_hot
+from jaxdata.ops.mixing import cutmix, mixup
+from jaxdata.ops.policies import augmix, auto_augment, rand_augment
 from jaxdata.ops.resizing import random_resized_crop, resize, resize_center_crop
 from jaxdata.ops.scaling import normalize, to_float
+from jaxdata.ops.standardizing import standardize
+from jaxdata.ops.views import aug_splits
 
 __all__ = [
+    "aug_splits",
+    "augmix",
+    "auto_augment",
+    "blur",
     "center_crop",
+    "color_jitter",
+    "cutmix",
+    "cutout",
     "flip",
+    "grayscale",
+    "mixup",
     "normalize",
+    "one_hot",
     "pad",
     "pad_crop",
     "per_batch",
+    "rand_augment",
     "random_crop",
+    "random_erasing",
     "random_resized_crop",
     "resize",
     "resize_center_crop",
+    "standardize",
     "tensorflow",
     "to_float",
     "vertical_flip",

@@ -1,0 +1,128 @@
+"""Colour jitter, grayscale and blur, as torchvision does them to Pillow images. Device only."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdata.errors import number_between, whole_number
+from jaxdata.ops import pixels
+from jaxdata.ops.arguments import least_and_most
+from jaxdata.ops.base import Op, factory, per_row, require_float
+from jaxdata.ops.hue import turn_hue
+from jaxdata.ops.sampling import ranking
+from jaxdata.ops.views import ImageFunction, on_each_view
+from jaxdata.plan.draws import Draws
+
+Amount = float | Sequence[float]
+_MAX_FACTOR = 255
+
+
+@factory
+def color_jitter(
+    brightness: Amount = 0,
+    contrast: Amount = 0,
+    saturation: Amount = 0,
+    hue: Amount = 0,
+    *,
+    probability: float = 1.0,
+) -> Op:
+    """Changes these four of uint8 `[H, W, C]` by random amounts, in a random order.
+
+    A number `v` means factors from `1 - v` to `1 + v`, or for the hue `-v` to `v` of a full turn.
+    A pair gives the least and the most.
+    """
+    ranges = {
+        "brightness": _around("brightness", brightness, 1, 0, _MAX_FACTOR),
+        "contrast": _around("contrast", contrast, 1, 0, _MAX_FACTOR),
+        "saturation": _around("saturation", saturation, 1, 0, _MAX_FACTOR),
+        "hue": _around("hue", hue, 0, -0.5, 0.5),
+    }
+    names = [name for name in ranges if ranges[name] != ((0, 0) if name == "hue" else (1, 1))]
+
+    def jitter(draws: Draws, image: jax.Array) -> jax.Array:
+        pixels.require_photo(image)
+        if not names:
+            return image
+        amounts = jnp.stack([draws.uniform(name, *ranges[name]) for name in names], axis=1)
+        order = ranking(draws, "order", np.ones(len(names)))
+        turns = (order.T, jnp.take_along_axis(amounts, order, axis=1).T)
+        return jax.lax.scan(lambda x, turn: (_adjust(x, names, *turn), None), image, turns)[0]
+
+    return _sometimes(jitter, probability)
+
+
+@factory
+def grayscale(*, probability: float = 1.0) -> Op:
+    """Puts the luma in every channel of uint8 or float `[H, W, C]`."""
+
+    def grey(_: Draws, image: jax.Array) -> jax.Array:
+        pixels.require_grey_or_rgb(image)
+        if image.dtype == jnp.uint8 or image.shape[-1] == 1:
+            return jnp.broadcast_to(pixels.luma(image), image.shape)
+        require_float(image)
+        luma = (image * (np.array(pixels.LUMA, np.float32) / 2**16)).sum(axis=-1, keepdims=True)
+        return jnp.broadcast_to(luma.astype(image.dtype), image.shape)
+
+    return _sometimes(grey, probability)
+
+
+@factory
+def blur(*, sigma: Amount = (0.1, 2.0), kernel_size: int = 23, probability: float = 1.0) -> Op:
+    """A Gaussian blur of uint8 or float `[H, W, C]`, mirrored at the border.
+
+    `sigma` is one number of pixels, or the least and the most of a uniform draw.
+    """
+    least, most = least_and_most("sigma", sigma if np.ndim(sigma) else (sigma, sigma), 1e-3, 1e3)
+    reach, odd = divmod(whole_number("kernel_size", kernel_size, 1, 255), 2)
+    if not odd:
+        raise ValueError(f"kernel_size must be odd, found {kernel_size}. Use {kernel_size + 1}.")
+
+    def blurred(draws: Draws, image: jax.Array) -> jax.Array:
+        if image.dtype != jnp.uint8:
+            require_float(image)
+        offsets = np.arange(-reach, reach + 1, dtype=np.float32)
+        weights = jax.nn.softmax(
+            -0.5 * (offsets / draws.uniform("sigma", least, most)[:, None]) ** 2
+        )
+        x = image
+        for axis in (2, 1):
+            shifted = enumerate(pixels.neighbours(x, axis, reach, "reflect"))
+            # Fused, the two passes would read kernel_size**2 pixels for each result.
+            x = jax.lax.optimization_barrier(sum(per_row(weights[:, i], x) * y for i, y in shifted))
+        return (jnp.rint(x) if image.dtype == jnp.uint8 else x).astype(image.dtype)
+
+    return _sometimes(blurred, probability)
+
+
+def _sometimes(function: ImageFunction, probability: float) -> Op:
+    probability = number_between("probability", probability)
+
+    def gated(draws: Draws, image: jax.Array) -> jax.Array:
+        chosen = per_row(draws.chance("apply", probability), image)
+        return jnp.where(chosen, function(draws, image), image)
+
+    return on_each_view(gated)
+
+
+def _adjust(image: jax.Array, names: list[str], which: jax.Array, amount: jax.Array) -> jax.Array:
+    """Changes the property `names[which[n]]` of row n."""
+    chosen = {name: per_row(which == place, image) for place, name in enumerate(names)}
+    base = jnp.zeros((), jnp.uint8)
+    for name, make in (("contrast", pixels.mean_luma), ("saturation", pixels.luma)):
+        if name in chosen:
+            base = jnp.where(chosen[name], make(image), base)
+    result = pixels.blend(base, image, amount)
+    if "hue" in chosen:
+        steps = (255 * amount).astype(jnp.int32)
+        turned = turn_hue(image, steps) if image.shape[-1] == 3 else image
+        result = jnp.where(chosen["hue"], turned, result)
+    return result
+
+
+def _around(name: str, amount: Amount, centre: int, low: float, high: float) -> tuple[float, float]:
+    if np.ndim(amount):
+        return least_and_most(name, amount, low, high)
+    reach = number_between(name, amount, 0, high - centre)
+    return max(centre - reach, low), centre + reach

@@ -1,0 +1,95 @@
+"""Ops that blank out boxes. Device only."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxdata.errors import number_between, one_of, whole_number
+from jaxdata.ops.arguments import true_or_false
+from jaxdata.ops.base import Batch, Context, Op, factory, field, per_row, require_float
+from jaxdata.ops.geometry import MAX_SIDE
+from jaxdata.ops.sampling import normal
+from jaxdata.ops.views import each_view, on_each_view
+from jaxdata.plan.draws import Draws
+
+_ATTEMPTS = 10
+_AREA = (0.02, 1 / 3)
+_LOG_ASPECT = -math.log(0.3)
+Edges = tuple[jax.Array, jax.Array]
+
+
+@factory
+def cutout(length: int) -> Op:
+    """Sets a square of `[H, W, C]` to 0. Its centre is uniform, and the border clips it."""
+    length = whole_number("length", length, 1, MAX_SIDE)
+
+    def cut(draws: Draws, image: jax.Array) -> jax.Array:
+        top = draws.below("row", image.shape[1]) - length // 2
+        left = draws.below("column", image.shape[2]) - length // 2
+        box = in_box(image, (top, top + length), (left, left + length))
+        return jnp.where(box, jnp.zeros((), image.dtype), image)
+
+    return on_each_view(cut)
+
+
+@factory
+def random_erasing(
+    *, probability: float = 0.25, mode: str = "const", count: int = 1, split: bool = False
+) -> Op:
+    """Overwrites 1 to `count` boxes of normalized `[H, W, C]`, as timm does.
+
+    `mode` is "const" for 0, "rand" for one normal colour a box, or "pixel" for normal noise.
+    `split` spares view 0 under aug splits, and otherwise the first half of the global batch.
+    """
+    probability = number_between("probability", probability)
+    one_of("mode", mode, ("const", "rand", "pixel"))
+    count = whole_number("count", count, 1, 64)
+    split = true_or_false("split", split)
+
+    def erase(draws: Draws, image: jax.Array) -> jax.Array:
+        require_float(image)
+        boxes = (1 + draws.below("count", count)) * draws.chance("apply", probability)
+        paint = normal(draws, "noise", image.shape[1:]) if mode == "pixel" else jnp.zeros(())
+        for number in range(count):
+            own = draws.within(number)
+            if mode == "rand":
+                paint = normal(own, "colour", (1, 1, image.shape[-1]))
+            box = in_box(image, *_box(own, image.shape[1:3], boxes, number < boxes))
+            image = jnp.where(box, paint.astype(image.dtype), image)
+        return image
+
+    def apply(draws: Draws, batch: Batch, context: Context) -> Batch:
+        image = field(batch, "image")
+        erased = each_view(erase, draws, image)
+        if split:
+            first_half = draws.slot < context.batch_size // 2
+            spared = jnp.arange(image.shape[1])[None] == 0 if image.ndim == 5 else first_half
+            erased = jnp.where(per_row(spared, image), image, erased)
+        return {**batch, "image": erased}
+
+    return Op(apply=apply)
+
+
+def in_box(image: jax.Array, rows: Edges, columns: Edges) -> jax.Array:
+    """A mask for `[N, ..., H, W, C]`, true from each `[N]` first edge up to the second."""
+    y, x = jnp.arange(image.shape[-3])[:, None, None], jnp.arange(image.shape[-2])[:, None]
+    top, bottom, left, right = (per_row(edge, image) for edge in (*rows, *columns))
+    return (top <= y) & (y < bottom) & (left <= x) & (x < right)
+
+
+def _box(draws: Draws, size: tuple[int, ...], boxes: jax.Array, wanted: jax.Array) -> list[Edges]:
+    """The first of several attempts that fits; empty if none does, or for rows not `wanted`."""
+    share = draws.uniform("area", *_AREA, (_ATTEMPTS,)) / jnp.maximum(boxes, 1)[:, None]
+    aspect = jnp.exp(draws.uniform("aspect", -_LOG_ASPECT, _LOG_ASPECT, (_ATTEMPTS,)))
+    area = share * math.prod(size)
+    sides = [jnp.rint(jnp.sqrt(x)).astype(jnp.int32) for x in (area * aspect, area / aspect)]
+    fits = (sides[0] < size[0]) & (sides[1] < size[1]) & wanted[:, None]
+    first = fits & (jnp.cumsum(fits, axis=1) == 1)
+    edges = []
+    for name, attempts, whole in zip(("top", "left"), sides, size, strict=True):
+        side = (attempts * first).sum(axis=1)
+        start = draws.below(name, whole - side + 1)
+        edges.append((start, start + side))
+    # Worked out once for each row, not again for each pixel.
+    return jax.lax.optimization_barrier(edges)

@@ -1,0 +1,61 @@
+"""From class numbers to the distributions that a loss takes. Device only."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdata.errors import number_between, whole_number
+from jaxdata.ops.base import Batch, Context, Op, factory, field
+from jaxdata.plan.draws import Draws
+
+Smoothing = float | Sequence[float]
+
+
+@factory
+def one_hot(num_classes: int, *, smoothing: Smoothing = 0.0) -> Op:
+    """Replaces the integer `label` with float32 `[num_classes]`.
+
+    A share `smoothing` is spread over all classes: one number, or one for each source of a mix.
+    """
+    targets = Targets(num_classes, smoothing)
+
+    def apply(_: Draws, batch: Batch, context: Context) -> Batch:
+        label = field(batch, "label")
+        if label.ndim != 1:
+            raise ValueError(
+                f"it needs one class number a row, found {label.dtype}{list(label.shape[1:])}. "
+                "Encode the labels only once; mixup and cutmix do it too."
+            )
+        return {**batch, "label": targets(batch, context)}
+
+    return Op(apply=apply)
+
+
+class Targets:
+    """Makes smoothed float32 `[N, num_classes]` from class numbers or from distributions."""
+
+    def __init__(self, num_classes: int, smoothing: Smoothing) -> None:
+        self._classes = whole_number("num_classes", num_classes, 1)
+        self._by_source = bool(np.ndim(smoothing))
+        self._shares = [number_between("smoothing", s) for s in np.atleast_1d(smoothing).tolist()]
+
+    def __call__(self, batch: Batch, context: Context) -> jax.Array:
+        label = field(batch, "label")
+        if label.ndim == 1 and jnp.issubdtype(label.dtype, jnp.integer):
+            label = label.astype(jnp.int32)[:, None] == jnp.arange(self._classes)
+        elif label.shape[1:] != (self._classes,):
+            raise ValueError(
+                f"it found labels of {label.dtype}{list(label.shape[1:])}. Give one integer a "
+                f"row, or a distribution over num_classes={self._classes}."
+            )
+        share = jnp.array(self._shares, jnp.float32)
+        if self._by_source:
+            if len(share) != len(context.repeats):
+                raise ValueError(
+                    f"smoothing has {len(share)} entries for {len(context.repeats)} source(s). "
+                    "Give one number, or one for each source."
+                )
+            share = share[field(batch, "_source")][:, None]
+        return label.astype(jnp.float32) * (1 - share) + share / self._classes

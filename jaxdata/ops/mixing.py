@@ -1,0 +1,140 @@
+"""Mixup and CutMix, on uint8 or float images. Device only."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxdata.errors import number_between
+from jaxdata.ops.arguments import least_and_most, true_or_false
+from jaxdata.ops.base import Batch, Context, Op, factory, field, per_row, require_float
+from jaxdata.ops.erasing import Edges, in_box
+from jaxdata.ops.labels import Smoothing, Targets
+from jaxdata.ops.pairing import Pairing
+from jaxdata.ops.sampling import beta, concentration
+from jaxdata.ops.views import require_image
+from jaxdata.plan.draws import Draws
+
+Shares = tuple[float, float]
+
+
+@factory
+def mixup(
+    *,
+    num_classes: int,
+    alpha: float = 1.0,
+    cutmix_alpha: float = 0.0,
+    cutmix_minmax: Sequence[float] | None = None,
+    probability: float = 1.0,
+    switch_probability: float = 0.5,
+    mode: str = "batch",
+    correct_lambda: bool = True,
+    smoothing: Smoothing = 0.0,
+    group: int | None = None,
+) -> Op:
+    """Blends `[H, W, C]` with another row's, and makes `label` float32 `[num_classes]` to match.
+
+    A row keeps a share lambda ~ Beta(alpha, alpha) of itself. With `cutmix_alpha` or
+    `cutmix_minmax`, it gets `cutmix` instead with `switch_probability`. `mode` says who shares a
+    draw: the "batch", a "pair", or no one ("elem"). Partners come from the same `group` of
+    adjacent slots; a row whose partner is padding or the same example is left unmixed.
+    """
+    alpha, cutmix_alpha = (
+        concentration(name, value) if number_between(name, value, 0, 1e4) else 0
+        for name, value in (("alpha", alpha), ("cutmix_alpha", cutmix_alpha))
+    )
+    minmax = _shares("cutmix_minmax", cutmix_minmax)
+    cuts = bool(cutmix_alpha or minmax)
+    if not (alpha or cuts):
+        raise ValueError("alpha and cutmix_alpha are both 0. Raise one, or use ops.one_hot.")
+    probability = number_between("probability", probability)
+    switch = number_between("switch_probability", switch_probability)
+    corrected = true_or_false("correct_lambda", correct_lambda)
+    pairing, targets = Pairing(mode, group), Targets(num_classes, smoothing)
+
+    def apply(draws: Draws, batch: Batch, context: Context) -> Batch:
+        image, label = field(batch, "image"), targets(batch, context)
+        if image.dtype != jnp.uint8:
+            require_float(image)
+        other_image, other_label = pairing.partners((image, label), context)
+        draws = pairing.draws(draws, context)
+        mixed = pairing.allowed(batch, context) & draws.chance("apply", probability)
+        cut = mixed & draws.chance("cut", switch if alpha and cuts else float(cuts))
+        kept = jnp.ones(len(image), jnp.float32)
+        if alpha:
+            kept = jnp.where(mixed & ~cut, beta(draws, "lambda", alpha), kept)
+            image = _blend(image, other_image, jax.lax.optimization_barrier(kept))
+        if cuts:
+            require_image(image)
+            box, outside = _box(draws, image.shape[-3:-1], cutmix_alpha, minmax, corrected)
+            image = jnp.where(per_row(cut, image) & in_box(image, *box), other_image, image)
+            kept = jnp.where(cut, outside, kept)
+        return {**batch, "image": image, "label": _blend(label, other_label, kept)}
+
+    return Op(apply=apply)
+
+
+@factory
+def cutmix(
+    *,
+    num_classes: int,
+    alpha: float = 1.0,
+    minmax: Sequence[float] | None = None,
+    probability: float = 1.0,
+    mode: str = "batch",
+    correct_lambda: bool = True,
+    smoothing: Smoothing = 0.0,
+    group: int | None = None,
+) -> Op:
+    """Fills a box of `[H, W, C]` from another row, and makes `label` float32 `[num_classes]`.
+
+    The box covers `1 - lambda` of the image until the border clips it; `correct_lambda` weighs
+    the labels by what is left. With `minmax`, each side is instead a share of the image's within
+    that range, and the box lies inside. The other options are those of `mixup`.
+    """
+    return mixup.__wrapped__(  # type: ignore[attr-defined]
+        num_classes=num_classes,
+        alpha=0,
+        cutmix_alpha=concentration("alpha", alpha),
+        cutmix_minmax=_shares("minmax", minmax),
+        probability=probability,
+        mode=mode,
+        correct_lambda=correct_lambda,
+        smoothing=smoothing,
+        group=group,
+    )
+
+
+def _shares(name: str, pair: Sequence[float] | None) -> Shares | None:
+    return None if pair is None else least_and_most(name, pair, 0, 1)
+
+
+def _blend(own: jax.Array, other: jax.Array, kept: jax.Array) -> jax.Array:
+    kept = per_row(kept, own)
+    mixed = kept * own.astype(jnp.float32) + (1 - kept) * other.astype(jnp.float32)
+    mixed = jnp.rint(mixed) if own.dtype == jnp.uint8 else mixed
+    # Padding may have become NaN in an earlier op, and 0 * NaN would spread it.
+    return jnp.where(kept < 1, mixed.astype(own.dtype), own)
+
+
+def _box(
+    draws: Draws, size: tuple[int, ...], alpha: float, minmax: Shares | None, corrected: bool
+) -> tuple[list[Edges], jax.Array]:
+    """CutMix's box, and the weight of the row's own label."""
+    kept = beta(draws, "cut lambda", alpha or 1.0)
+    edges = []
+    for name, whole in zip(("rows", "columns"), size, strict=True):
+        if minmax:
+            least, most = (int(share * whole) for share in minmax)
+            side = least + draws.below(f"{name}/side", max(most - least, 1))
+            start = draws.below(name, whole - side)
+            edges.append((start, start + side))
+        else:
+            half = (whole * jnp.sqrt(1 - kept)).astype(jnp.int32) // 2
+            centre = draws.below(name, whole)
+            edges.append((jnp.maximum(centre - half, 0), jnp.minimum(centre + half, whole)))
+    if corrected or minmax:
+        (top, bottom), (left, right) = edges
+        kept = 1 - ((bottom - top) * (right - left)).astype(jnp.float32) / (size[0] * size[1])
+    # Worked out once for each row, not again for each pixel.
+    return jax.lax.optimization_barrier((edges, kept))

@@ -1,0 +1,28 @@
+"""Scaling by each image's own statistics. Device only."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxdata.ops.base import Op, factory, require_float
+from jaxdata.ops.views import on_each_view
+from jaxdata.plan.draws import Draws
+
+
+@factory
+def standardize() -> Op:
+    """Gives float `[H, W, C]` mean 0 and deviation 1, as `tf.image.per_image_standardization`.
+
+    The divisor is at least `1 / sqrt(H * W * C)`, and a flat image becomes 0.
+    """
+
+    def scale(_: Draws, image: jax.Array) -> jax.Array:
+        require_float(image)
+        x = image.astype(jnp.float32)
+        x = x - x[:, :1, :1, :1]  # A flat image is now exactly 0, however its mean would round.
+        x = x - x.mean(axis=(1, 2, 3), keepdims=True)
+        variance = jnp.square(x).mean(axis=(1, 2, 3), keepdims=True)
+        return (x / jnp.sqrt(jnp.maximum(variance, 1 / math.prod(x.shape[1:])))).astype(image.dtype)
+
+    return on_each_view(scale)

@@ -1,0 +1,89 @@
+"""Aug splits: several views of each row, on an axis between the rows and the height."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxdata.errors import whole_number
+from jaxdata.ops.base import Batch, Context, Op, factory, field, on_image
+from jaxdata.ops.chain import run_flat
+from jaxdata.ops.custom import Function, as_ops
+from jaxdata.plan.draws import Draws
+from jaxdata.plan.hashing import scramble
+
+ImageFunction = Callable[[Draws, jax.Array], jax.Array]
+_CHANGE_LABELS = ("cutmix(", "mixup(", "one_hot(")
+
+
+@factory
+def aug_splits(count: int, ops: Sequence[Op | Function]) -> Op:
+    """Turns `[H, W, C]` into `[count, H, W, C]`: the image as it is, then views made by `ops`.
+
+    Each view has its own draws. The other fields stay one to a row.
+    """
+    count = whole_number("count", count, 2, 64)
+    inner = as_ops("ops", ops)
+    for op in inner:
+        if op.tensorflow:
+            raise ValueError(f"{op} runs in TensorFlow, and views are made in JAX. Use a JAX op.")
+        if op.name.startswith(_CHANGE_LABELS):
+            raise ValueError(f"{op} changes the label, which views share. Put it after aug_splits.")
+
+    def apply(draws: Draws, batch: Batch, context: Context) -> Batch:
+        clean = field(batch, "image")
+        if clean.ndim != 4:
+            raise ValueError(f"it needs [H, W, C], found {clean.shape[1:]}. Split only once.")
+
+        def view(key: jax.Array) -> jax.Array:
+            made = run_flat(inner, Draws(draws.xp, key, draws.scope), batch, context)
+            _require_same_fields(batch, made)
+            return made["image"]
+
+        others = jax.vmap(view, 1, 1)(_view_keys(draws, count - 1))
+        return {**batch, "image": jnp.concatenate([clean[:, None], others], axis=1)}
+
+    return Op(apply=apply)
+
+
+def on_each_view(function: ImageFunction) -> Op:
+    """A device op from a function of `[N, H, W, C]`. Under aug splits each view draws anew."""
+    return on_image(lambda draws, image: each_view(function, draws, image))
+
+
+def each_view(function: ImageFunction, draws: Draws, image: jax.Array) -> jax.Array:
+    """Applies a function of `[N, H, W, C]` to that, or to `[N, views, H, W, C]`."""
+    require_image(image)
+    if image.ndim == 4:
+        return function(draws, image)
+    keys = _view_keys(draws, image.shape[1]).reshape(-1, 2)
+    flat = image.reshape(-1, *image.shape[2:])
+    return function(Draws(draws.xp, keys, draws.scope), flat).reshape(image.shape)
+
+
+def require_image(image: jax.Array) -> None:
+    """For ops that need to know which axes are the height and the width."""
+    if image.ndim not in (4, 5):
+        raise ValueError(
+            f"it needs images of [H, W, C] or [views, H, W, C], found {image.shape[1:]}. "
+            "Reshape them first; a grey image is [H, W, 1]."
+        )
+
+
+def _view_keys(draws: Draws, count: int) -> jax.Array:
+    """uint32 `[N, count, 2]`: each view's key has its own word for the step, and the row's slot."""
+    first = draws.shared_by(draws.slot * 0).bits("views", (count,))
+    return jnp.stack([first, draws.slot[:, None] ^ scramble(draws.xp, first)], axis=-1)
+
+
+def _require_same_fields(before: Batch, after: Batch) -> None:
+    for name in sorted(before.keys() | after.keys()):
+        old, new = (
+            f"{b[name].dtype}{list(b[name].shape[1:])}" if name in b else "nothing"
+            for b in (before, after)
+        )
+        if old != new:
+            raise ValueError(
+                f"its ops turn {name!r} from {old} into {new}, unlike the clean view. "
+                "Put that op before or after aug_splits."
+            )
