@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from jaxdata import ops, splits, stats
+from jaxdata import federated, ops, splits, stats
 from jaxdata.device.prefetch import prefetch
 from jaxdata.errors import DataError
 from jaxdata.pipeline import Pipeline
@@ -24,6 +24,7 @@ __all__ = [
     "Source",
     "Stream",
     "concat",
+    "federated",
     "from_arrays",
     "load",
     "mix",

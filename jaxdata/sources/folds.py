@@ -17,7 +17,7 @@ _NAME = re.compile(r"data_fold_(0|[1-9][0-9]*)\.pkl")
 
 
 def find(folder: str | os.PathLike[str]) -> list[Path]:
-    """The fold files of a folder, by number. A gap would shift the later folds, so it is refused."""
+    """The fold files of a folder, by number. A gap, which would shift later folds, is refused."""
     folder = Path(folder).expanduser()
     matches = (_NAME.fullmatch(path.name) for path in sniff.visible(folder))
     numbers = sorted(int(match[1]) for match in matches if match)

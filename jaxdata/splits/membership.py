@@ -81,7 +81,7 @@ def _counts(sizes: Sequence[int] | Sequence[float], total: int) -> list[int]:
         counts = [whole_number("Each of sizes", value) for value in values]
         if sum(counts) > total:
             raise ValueError(
-                f"sizes={counts} add up to {sum(counts)}, but there are {total} rows. Ask for fewer."
+                f"sizes={counts} add up to {sum(counts)}, but there are {total} rows. Lower them."
             )
         return counts
     if any(value for value, is_count in zip(values, whole, strict=True) if is_count):

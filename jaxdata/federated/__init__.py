@@ -1,0 +1,6 @@
+"""Federated data: clients from a file, and the cohort of clients that trains in each round."""
+
+from jaxdata.federated.clients import Clients, load_clients
+from jaxdata.federated.cohorts import Cohorts
+
+__all__ = ["Clients", "Cohorts", "load_clients"]

@@ -1,0 +1,70 @@
+"""`Clients`: one source, cut into a run of rows for each client."""
+
+import itertools
+import os
+import types
+from collections.abc import Iterator, Mapping
+
+from jaxdata.errors import DataError
+from jaxdata.sources import clients as hdf5
+from jaxdata.sources.loading import expand
+from jaxdata.sources.source import Source
+from jaxdata.splits.rows import random_state
+
+
+class Clients(Mapping[str, Source]):
+    """A read-only mapping from client id to source. `load_clients` makes one."""
+
+    def __init__(self, union: Source, sizes: Mapping[str, int]) -> None:
+        self._union, self._sizes = union, dict(sizes)
+        self._ends = dict(zip(sizes, itertools.accumulate(sizes.values()), strict=True))
+
+    @property
+    def union(self) -> Source:
+        """The rows of all clients, in the order of their ids."""
+        return self._union
+
+    @property
+    def sizes(self) -> Mapping[str, int]:
+        """How many rows each client has."""
+        return types.MappingProxyType(self._sizes)
+
+    def shuffled_ids(self, *, seed: int) -> list[str]:
+        """Every id, in one fixed order that the seed decides."""
+        ids = list(self)
+        return [ids[place] for place in random_state("clients", seed).permutation(len(ids))]
+
+    def __getitem__(self, client: str) -> Source:
+        if client not in self._sizes:
+            raise KeyError(
+                f"{self._union._name} has no client {client!r}. Its ids are strings such as "
+                f"{list(itertools.islice(self, 3))}."
+            )
+        end = self._ends[client]
+        return self._union.subset(slice(end - self._sizes[client], end))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sizes)
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __repr__(self) -> str:
+        return f"Clients({len(self)} of {self._union})"
+
+
+def load_clients(path: str | os.PathLike[str]) -> Clients:
+    """The clients of one HDF5 file in TensorFlow Federated's layout, such as fed_cifar100's.
+
+    The file is converted once into the cache. Ids are sorted as strings, as TFF sorts them.
+    Training and test clients have a file each, and equal ids in the two are different clients.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"load_clients needs the path of one HDF5 file, found {path!r}.")
+    paths = expand(path)
+    if len(paths) != 1:
+        raise DataError(
+            f"{path} names {len(paths)} files: {[file.name for file in paths[:4]]}. Each has "
+            "clients of its own, so load one at a time."
+        )
+    return Clients(*hdf5.load(paths[0]))

@@ -1,0 +1,164 @@
+"""`Cohorts`: the data of each federated round as a pure function of `(seed, round)`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata.errors import whole_number
+from jaxdata.federated.rounds import RoundPlan
+from jaxdata.ops.base import Batch, Context
+from jaxdata.ops.custom import as_ops
+from jaxdata.pipeline import MAX_BATCH_SIZE
+from jaxdata.reader import Reader
+from jaxdata.sources.source import Source, concat
+from jaxdata.splits.rows import checked_seed
+
+_PER_CLIENT = ("_client", "_size")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cohorts:
+    """A frozen description of federated rounds, checked in full when it is built.
+
+    A cohort is a dict. The clients' fields, `_index` (row in its client), `_source` (0), `_mask`
+    and `_key` are `[clients_per_round, steps, batch_size, ...]`. `_client` (place in `ids`) and
+    `_size` (rows that the client has) are `[clients_per_round]`.
+
+    Attributes:
+      clients: A mapping from id to source, or a list of sources. Some may be empty.
+      clients_per_round: Different clients in each cohort.
+      batch_size: Rows in a local batch.
+      steps: Local batches for each client. Default: enough for the largest client's `epochs`.
+      epochs: The most passes that a client makes in a round; padding follows. None fills all steps.
+      seed: Decides the clients, their rows and every random draw.
+      shuffle: True draws clients and rows afresh in each round. False takes each client once, in
+        order, and pads the last cohort with the client -1.
+      host: Ops that `at` runs.
+      device: Ops that `on_device` runs.
+
+    >>> import jaxdata as jd
+    >>> clients = jd.splits.iid(jd.load("sample"), 50, seed=0)
+    >>> Cohorts(clients, clients_per_round=10, steps=5, batch_size=20).at(7)["image"].shape
+    (10, 5, 20, 28, 28, 1)
+    """
+
+    clients: Mapping[Any, Source] | Sequence[Source] = dataclasses.field(repr=False)
+    _: dataclasses.KW_ONLY
+    clients_per_round: int
+    batch_size: int
+    steps: int | None = None
+    epochs: int | None = 1
+    seed: int = 0
+    shuffle: bool = True
+    host: Sequence[Any] = ()
+    device: Sequence[Any] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.shuffle, bool | np.bool_):
+            raise TypeError(f"shuffle must be True or False, found {self.shuffle!r}.")
+        checked = {
+            "clients_per_round": whole_number("clients_per_round", self.clients_per_round, 1),
+            "batch_size": whole_number("batch_size", self.batch_size, 1, MAX_BATCH_SIZE),
+            "steps": None if self.steps is None else whole_number("steps", self.steps, 1),
+            "epochs": None if self.epochs is None else whole_number("epochs", self.epochs, 1),
+            "seed": checked_seed(self.seed),
+            "host": as_ops("host", self.host),
+            "device": as_ops("device", self.device),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        _ = self._reader, self._plan
+
+    @property
+    def ids(self) -> tuple[Any, ...]:
+        """The id that each value of `_client` stands for: a mapping's keys, or a list's places."""
+        return self._ids
+
+    @property
+    def rounds(self) -> int | None:
+        """How many rounds show every client once under `shuffle=False`; otherwise None."""
+        return None if self.shuffle else math.ceil(len(self._ids) / self.clients_per_round)
+
+    def at(self, round: int) -> Batch:
+        """The NumPy cohort of any round, after the host ops."""
+        plan = self._plan
+        number = whole_number("round", round, 0, (self.rounds or 2**31) - 1)
+        clients, index = plan.draw(number)
+        mask = index >= 0
+        rows = {
+            "_index": np.where(mask, index + self._starts[clients, None], -1).ravel(),
+            "_source": np.zeros(index.size, np.int32),
+            "_mask": mask.ravel(),
+            "_key": plan.keys(number).reshape(-1, 2),
+        }
+        flat = self._reader.read(rows) | {"_index": index.ravel()}
+        cohort = {name: x.reshape(plan.shape + x.shape[1:]) for name, x in flat.items()}
+        return cohort | {"_client": clients, "_size": np.where(clients < 0, 0, plan.sizes[clients])}
+
+    def on_device(self, cohort: Batch) -> Batch:
+        """The device ops as a pure function of a cohort, one client of it, or one local batch.
+
+        Ops see one local batch at a time, so those that combine rows never mix two clients.
+        """
+        rows = {name: values for name, values in cohort.items() if name not in _PER_CLIENT}
+        return {**cohort, **self._on_local_batches(rows)}
+
+    @functools.cached_property
+    def _on_local_batches(self) -> Any:
+        def apply(rows: Batch) -> Batch:
+            run: Any = self._reader.on_device
+            for _ in range(np.ndim(rows.get("_key")) - 2):
+                run = jax.vmap(run)
+            return run(rows)
+
+        return jax.jit(apply)
+
+    @functools.cached_property
+    def _sources(self) -> dict[Any, Source]:
+        found = self.clients
+        if isinstance(found, Mapping | list | tuple):
+            sources = dict(found.items() if isinstance(found, Mapping) else enumerate(found))
+            if sources and all(isinstance(source, Source) for source in sources.values()):
+                return sources
+        raise TypeError(
+            f"clients must be a list or a mapping of one or more sources, found {found!r:.200}. "
+            "Make one with jd.federated.load_clients or a function of jd.splits."
+        )
+
+    @functools.cached_property
+    def _ids(self) -> tuple[Any, ...]:
+        return tuple(self._sources)
+
+    @functools.cached_property
+    def _reader(self) -> Reader:
+        union = concat(list(self._sources.values()))
+        return Reader([union], self.host, self.device, Context(self.batch_size, (1,)))
+
+    @functools.cached_property
+    def _starts(self) -> np.ndarray:
+        """Each client's first row in the union."""
+        return np.cumsum(self._plan.sizes, dtype=np.int32) - self._plan.sizes
+
+    @functools.cached_property
+    def _plan(self) -> RoundPlan:
+        sizes = np.array([len(source) for source in self._sources.values()], np.int32)
+        if self.shuffle and self.clients_per_round > len(sizes):
+            raise ValueError(
+                f"clients_per_round={self.clients_per_round}, but there are {len(sizes)} clients "
+                "and none is drawn twice in a round. Ask for fewer."
+            )
+        if self.steps is None and self.epochs is None:
+            raise ValueError("With epochs=None a client never runs out of rows, so give steps=.")
+        steps = self.steps or math.ceil(int(sizes.max()) * (self.epochs or 1) / self.batch_size)
+        shape = (self.clients_per_round, steps, self.batch_size)
+        if math.prod(shape) > MAX_BATCH_SIZE:
+            raise ValueError(
+                f"A cohort of [clients_per_round, steps, batch_size] = {list(shape)} has over "
+                f"{MAX_BATCH_SIZE} rows. Lower one of the three."
+            )
+        return RoundPlan(sizes, shape, self.seed, self.shuffle, self.epochs)

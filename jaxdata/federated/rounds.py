@@ -1,0 +1,64 @@
+"""Round -> clients, rows and keys. The order of the draws is part of what a seed means."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxdata.plan.backend import NUMPY
+from jaxdata.plan.draws import row_keys
+from jaxdata.splits.rows import random_state
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RoundPlan:
+    """Which client and which of its rows fill each slot of `[clients, steps, batch]`."""
+
+    sizes: np.ndarray
+    shape: tuple[int, int, int]
+    seed: int
+    shuffle: bool
+    epochs: int | None
+
+    def draw(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """The round's clients, int32 `[clients]`, and their rows, int32 `[clients, steps * batch]`.
+
+        A client is a place in the list, and its rows run epoch after epoch. Padding is -1.
+        """
+        random = random_state("cohort", self.seed, number)
+        count, total = self.shape[0], len(self.sizes)
+        if self.shuffle:
+            places = _sample(random, total, count)
+        else:
+            places = np.arange(number * count, (number + 1) * count)
+        clients = np.where(places < total, places, -1).astype(np.int32)
+        return clients, self._rows(clients, random)
+
+    def _rows(self, clients: np.ndarray, random: np.random.RandomState) -> np.ndarray:
+        slots = self.shape[1] * self.shape[2]
+        rows = np.full((len(clients), slots), -1, np.int32)
+        for filled, client in zip(rows, clients, strict=True):
+            size = int(self.sizes[client]) if client >= 0 else 0
+            used = slots if self.epochs is None else min(slots, size * self.epochs)
+            for start in range(0, used, size) if size else ():
+                count = min(size, used - start)
+                epoch = _sample(random, size, count) if self.shuffle else np.arange(count)
+                filled[start : start + count] = epoch
+        return rows
+
+    def keys(self, number: int) -> np.ndarray:
+        """uint32 `[clients * steps, batch, 2]`. To the ops, each local batch is a step."""
+        clients, steps, batch = self.shape
+        step = np.arange(clients * steps, dtype=np.uint32)[:, None]
+        # The round goes in the seed, since counting local batches over all rounds would overflow.
+        return row_keys(NUMPY, self.seed << 32 | number, step, np.arange(batch, dtype=np.uint32))
+
+
+def _sample(random: np.random.RandomState, size: int, count: int) -> np.ndarray:
+    """`count` different numbers below `size`, in random order, at a cost that `count` sets."""
+    if size <= max(16 * count, 1024):
+        return random.permutation(size)[:count]
+    drawn = np.empty(0, np.int64)
+    while len(drawn) < count:
+        drawn = np.concatenate([drawn, random.randint(size, size=count + 16, dtype=np.int64)])
+        drawn = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
+    return drawn[:count]
