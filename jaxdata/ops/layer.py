@@ -84,7 +84,7 @@ def _looked_up(image: jax.Array, chosen: Chosen, choice: Choice, _: Style) -> ja
         return (choice.magnitude * most / 10).astype(jnp.int32)[:, None, None]
 
     def posterize(bits: jax.Array) -> jax.Array:
-        return LEVELS & -(256 >> jnp.clip(bits, 0, 8))
+        return -(256 >> jnp.clip(bits, 0, 8)) & LEVELS
 
     def solarize(threshold: jax.Array) -> jax.Array:
         return jnp.where(threshold > LEVELS, LEVELS, 255 - LEVELS)
@@ -98,7 +98,7 @@ def _looked_up(image: jax.Array, chosen: Chosen, choice: Choice, _: Style) -> ja
         "PosterizeOriginal": lambda: posterize(4 + scaled(4)),
         "Solarize": lambda: solarize(scaled(256)),
         "SolarizeIncreasing": lambda: solarize(256 - scaled(256)),
-        "SolarizeAdd": lambda: LEVELS + (LEVELS < 128) * jnp.minimum(scaled(110), 128),
+        "SolarizeAdd": lambda: jnp.minimum(scaled(110), 128) * (LEVELS < 128) + LEVELS,
     }
     return lookup.look_up(image, _pick(chosen, lambda name: tables[name]()))
 

@@ -13,16 +13,16 @@ _MOST_STEPS = 55  # Spans with more whole steps than this divide 510, so their f
 
 def look_up(image: jax.Array, table: jax.Array) -> jax.Array:
     """Sends each level through the table of its row and channel."""
-    flat = jnp.broadcast_to(table, (len(image), image.shape[-1], 256)).astype(jnp.uint8).ravel()
-    return jnp.take(flat, _cells(image), mode="clip")
+    tables = jnp.broadcast_to(table, (len(image), image.shape[-1], 256)).astype(jnp.uint8)
+    return jax.vmap(functools.partial(jnp.take, mode="clip"))(tables, _cells(image))
 
 
 def equalize(image: jax.Array, wanted: jax.Array) -> jax.Array:
     """The table that flattens each channel's histogram; the identity for rows not `wanted`."""
-    size = len(image) * image.shape[-1] * 256
+    empty = jnp.zeros(image.shape[-1] * 256, jnp.int32)
     # The other rows point past the end, which spares a GPU their atomic additions.
-    cells = jnp.where(wanted[:, None, None, None], _cells(image), size)
-    counts = jnp.zeros(size, jnp.int32).at[cells.ravel()].add(1, mode="drop")
+    cells = jnp.where(wanted[:, None], _cells(image).reshape(len(image), -1), len(empty))
+    counts = jax.vmap(lambda row: empty.at[row].add(1, mode="drop"))(cells)
     counts = counts.reshape(len(image), -1, 256)
     below = jnp.cumsum(counts, axis=-1) - counts
     step = jnp.where(counts > 0, below, 0).max(axis=-1, keepdims=True) // 255
@@ -54,7 +54,5 @@ def _shortfalls() -> np.ndarray:
 
 
 def _cells(image: jax.Array) -> jax.Array:
-    """Each pixel's place in a flat `[N, C, 256]`."""
-    rows, channels = len(image), image.shape[-1]
-    starts = 256 * jnp.arange(rows * channels, dtype=jnp.int32).reshape(rows, 1, 1, channels)
-    return starts + image.astype(jnp.int32)
+    """Each pixel's place in a flat `[C, 256]`."""
+    return image.astype(jnp.int32) + 256 * jnp.arange(image.shape[-1], dtype=jnp.int32)

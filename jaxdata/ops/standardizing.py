@@ -20,7 +20,8 @@ def standardize() -> Op:
     def scale(_: Draws, image: jax.Array) -> jax.Array:
         require_float(image)
         x = image.astype(jnp.float32)
-        x = x - x[:, :1, :1, :1]  # A flat image is now exactly 0, however its mean would round.
+        corner = x[:, :1, :1, :1]
+        x = jnp.where(x == corner, 0, x - corner)  # A flat image is 0, however its mean rounds.
         x = x - x.mean(axis=(1, 2, 3), keepdims=True)
         variance = jnp.square(x).mean(axis=(1, 2, 3), keepdims=True)
         return (x / jnp.sqrt(jnp.maximum(variance, 1 / math.prod(x.shape[1:])))).astype(image.dtype)
