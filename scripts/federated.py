@@ -67,7 +67,7 @@ def train_client(params: model.Params, batches: Batch) -> tuple[model.Params, ja
         params = jax.tree.map(lambda p, g: p - FLAGS.learning_rate * g, params, gradients)
         return params, loss * batch["_mask"].sum()
 
-    # XLA's CPU convolutions are many times slower inside a loop.
+    # XLA's CPU convolutions are several times slower inside a loop.
     params, losses = jax.lax.scan(step, params, batches, unroll=jax.default_backend() == "cpu")
     return params, losses.sum()
 

@@ -112,7 +112,7 @@ class Cohorts:
     def _on_local_batches(self) -> Any:
         def apply(rows: Batch) -> Batch:
             run: Any = self._reader.on_device
-            for _ in range(np.ndim(rows.get("_key")) - 2):
+            for _ in range(np.ndim(rows.get("_key", ())) - 2):
                 run = jax.vmap(run)
             return run(rows)
 
