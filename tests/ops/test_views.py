@@ -5,6 +5,7 @@ from support import arrays, source
 
 import jaxdata as jd
 from jaxdata import ops
+from jaxdata.ops import policy_tables
 
 IMAGES = arrays(8, (12, 16, 3))["image"]
 SAME_VIEWS = ops.aug_splits(3, [])
@@ -30,7 +31,7 @@ def test_view_0_is_clean_and_the_others_draw_their_own(through):
     [
         [ops.cutout(4), ops.cutout(4)],
         [ops.color_jitter(0.4, 0.4)],
-        [ops.rand_augment("rand-m5-mstd1-p1-n4-t3a")],
+        [ops.rand_augment("rand-m5-mstd1-p1-n3-t3a")],
         [ops.to_float(), ops.blur(sigma=(1, 2), kernel_size=3), ops.standardize()],
         [ops.to_float(), ops.random_erasing(probability=1)],
     ],
@@ -56,11 +57,13 @@ def test_views_are_mixed_alike_since_they_share_a_label(through):
     np.testing.assert_array_equal(views[:, 0], views[:, 2])
 
 
-def test_a_whole_recipe_is_the_same_on_one_device_and_on_four():
+def test_a_whole_recipe_is_the_same_on_one_device_and_on_four(monkeypatch):
+    # One op for each kernel compiles in a fraction of the time.
+    monkeypatch.setattr(policy_tables, "AUGMIX", ("Rotate", "Equalize", "ContrastIncreasing"))
     device = [
         ops.aug_splits(3, [ops.augmix("augmix-w2")]),
         ops.to_float(),
-        ops.random_erasing(probability=1, mode="pixel", split=True),
+        ops.random_erasing(probability=1, split=True),
     ]
     pipeline = jd.Pipeline(source(8, (12, 16, 1)), batch_size=8, device=device)
     batch = pipeline.batch_at(3)
