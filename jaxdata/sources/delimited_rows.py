@@ -159,7 +159,7 @@ class Parser:
             if column in layout.margins:
                 fix = cell and "The first rows leave this column empty; fill them in, or empty it"
             elif not NUMBER.fullmatch(cell):
-                fix = "Write a number there, or leave the column out with skip_columns="
+                fix = "Write a number with no unit or thousands separator, or pass skip_columns="
             elif (mark := "," if layout.decimal == "." else ".") in cell:
                 fix = f"If {mark!r} is the decimal mark of the whole file, pass decimal={mark!r}"
             else:

@@ -9,7 +9,7 @@ from jaxdata.shelf import Shelf
 
 def test_the_models_learn_and_the_attack_beats_chance(tmp_path):
     pytest.importorskip("optax")
-    flags = ["--pool=400", "--shadows=2", "--steps=120", "--batch_size=32", f"--shelf={tmp_path}"]
+    flags = ["--pool=400", "--shadows=2", "--steps=80", "--batch_size=32", f"--shelf={tmp_path}"]
     printed = python("scripts/shadow_models.py", *flags).stdout
     unseen = [float(share) for share in re.findall(r"([\d.]+)% on the rest", printed)]
     assert len(unseen) == 3 and min(unseen) > 55
