@@ -3,12 +3,15 @@
 import importlib
 from typing import Any
 
-from jaxdata import federated, ops, splits, stats
+from jaxdata import federated, ops, recipes, splits, stats
 from jaxdata.device.prefetch import prefetch
+from jaxdata.device.resident import Resident
 from jaxdata.errors import DataError
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.shuffle import BlockShuffle
+from jaxdata.shelf import Shelf
 from jaxdata.sources.fields import from_arrays
+from jaxdata.sources.kmeans import kmeans_labels
 from jaxdata.sources.loading import load
 from jaxdata.sources.mixing import mix
 from jaxdata.sources.saved import save
@@ -21,15 +24,19 @@ __all__ = [
     "BlockShuffle",
     "DataError",
     "Pipeline",
+    "Resident",
+    "Shelf",
     "Source",
     "Stream",
     "concat",
     "federated",
     "from_arrays",
+    "kmeans_labels",
     "load",
     "mix",
     "ops",
     "prefetch",
+    "recipes",
     "save",
     "splits",
     "stats",

@@ -17,6 +17,10 @@ class NoSuchSplitError(DataError):
     """A split that the data does not have."""
 
 
+class UnsplitError(DataError):
+    """A split that is asked of data in one piece."""
+
+
 def whole_number(name: str, value: Any, low: int = 0, high: int = 2**31 - 1) -> int:
     """Returns `value` as an int, or says what `name` must be instead."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):

@@ -1,20 +1,19 @@
-"""`Reader`: sources and host ops, checked together. It turns planned rows into NumPy batches."""
+"""`Reader`: sources and ops, checked together. It turns planned rows into NumPy batches."""
 
 import functools
 import importlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
 from jaxdata.errors import DataError
-from jaxdata.ops.base import Batch, Context, Op
+from jaxdata.ops.base import Batch, Context, Op, Run
 from jaxdata.ops.chain import blamed_on, run_ops, runs
 from jaxdata.sources.source import Source, require_same_spec
-from jaxdata.sources.table import FieldSpec
+from jaxdata.sources.table import ENCODED_IMAGE, FieldSpec, Spec
 
-Spec = dict[str, FieldSpec]
 _BOOKKEEPING = {
     "_index": FieldSpec((), np.dtype(np.int32)),
     "_source": FieldSpec((), np.dtype(np.int32)),
@@ -36,12 +35,8 @@ class Reader:
     ) -> None:
         self.sources, self.host, self.device, self.context = sources, host, device, context
         _check_placement(host, device)
-        for source in sources:
-            if not len(source):
-                raise DataError(f"{source._name} is empty: it has 0 rows. Give it at least one.")
-            require_same_spec(sources[0]._name, sources[0].spec, source._name, source.spec)
         self.runs = list(runs(host))
-        self.specs = [sources[0].spec]
+        self.specs = [_common_spec(sources, resized=bool(host and host[0].resample))]
         for run in self.runs:
             self.specs.append(self._after(run, self.specs[-1]))
         self.on_device = jax.jit(lambda batch: run_ops(device, batch, context, len(host)))
@@ -49,65 +44,90 @@ class Reader:
 
     def check_device_share(self, rows: int) -> None:
         """Raises unless the device ops work on this many rows at a time."""
-        jax.eval_shape(self.on_device, self.abstract_batch(rows))
+        jax.eval_shape(self.on_device, _abstract_batch(self.specs[-1], rows))
 
     @property
     def needs_graph(self) -> bool:
         """Whether only TensorFlow can do the host's work."""
-        return any(op.tensorflow for op in self.host)
+        return self.specs[0].get("image") == ENCODED_IMAGE or any(op.tensorflow for op in self.host)
 
     @functools.cached_property
     def stages(self) -> Any:
         """The host's work as TensorFlow ops."""
         return host_module("stages").Stages(self.sources, self.runs, self.specs)
 
-    def abstract_batch(self, rows: int, spec: Spec | None = None) -> Batch:
-        """Shapes and dtypes of a batch; by default, one after the host ops."""
-        fields = (spec or self.specs[-1]) | _BOOKKEEPING
-        return {
-            k: jax.ShapeDtypeStruct((rows, *shape), dtype) for k, (shape, dtype) in fields.items()
-        }
-
     def read(self, rows: Batch) -> Batch:
         """The batch for the bookkeeping fields of `[N]` rows, at once and with no stream."""
         if self.needs_graph:
             return self._read_in_graph(rows)
-        size = len(rows["_index"])
-        batch = {k: np.zeros((size, *shape), dtype) for k, (shape, dtype) in self.specs[0].items()}  # type: ignore[arg-type]
+        batch: Batch = {}
         for place, source in enumerate(self.sources):
-            here = np.flatnonzero(rows["_mask"] & (rows["_source"] == place))
+            here = rows["_mask"] & (rows["_source"] == place)
             for name, values in source[rows["_index"][here]].items():
-                batch[name][here] = values
+                if here.all():
+                    batch[name] = values
+                elif here.any() or name not in batch:
+                    empty = np.zeros((len(here), *values.shape[1:]), values.dtype)
+                    batch.setdefault(name, empty)[here] = values
         if self.host:
-            batch["image"] = np.array(self._host_twins(batch["image"], rows["_key"]))
+            twins = self._host_twins({"image": batch["image"], "_key": rows["_key"]})
+            batch["image"] = np.array(twins["image"])
         return batch | rows
+
+    def explain(self, rows: Batch, message: str) -> NoReturn:
+        """Raises for a batch that failed in the graph, naming the image at fault if there is one."""
+        for place, index in zip(rows["_source"], rows["_index"], strict=True):
+            self.sources[place][max(index, 0)]
+        names = ", ".join(source._name for source in self.sources)
+        raise DataError(
+            f"A batch of {names} failed. Check the data with `jaxdata verify`.\n{message}"
+        )
 
     @functools.cached_property
     def _host_twins(self) -> Any:
-        return jax.jit(
-            lambda image, key: run_ops(self.host, {"image": image, "_key": key}, self.context)[
-                "image"
-            ]
-        )
+        return jax.jit(functools.partial(run_ops, self.host, context=self.context))
 
     @functools.cached_property
     def _read_in_graph(self) -> Any:
-        return host_module("graph").reader(self.stages)
+        return host_module("running").reader(self.stages, self.explain)
 
-    def _after(self, run: Any, spec: Spec) -> Spec:
+    def _after(self, run: Run, spec: Spec) -> Spec:
         ops = [op for _, op in run]
         if ops[0].tensorflow:
             with blamed_on(run):
-                return host_module("stages").result_spec(ops[0], spec)
+                return host_module("functions").result_spec(ops[0], spec)
         image = spec.get("image")
-        if image and (image.dtype != np.uint8 or len(image.shape) != 3):
+        if image == ENCODED_IMAGE:  # The result of a resize does not depend on the size.
+            spec = spec | {"image": image._replace(shape=(8, 8, 3))}
+        elif image and (image.dtype != np.uint8 or len(image.shape) != 3):
             raise ValueError(
                 f"On the host, {ops[0]} needs uint8 [H, W, C]; found {image}. Move it to device=."
             )
-        batch = jax.eval_shape(
-            lambda b: run_ops(ops, b, self.context), self.abstract_batch(1, spec)
-        )
+        batch = jax.eval_shape(lambda b: run_ops(ops, b, self.context), _abstract_batch(spec, 1))
         return {name: FieldSpec(batch[name].shape[1:], batch[name].dtype) for name in spec}
+
+
+def _abstract_batch(spec: Spec, rows: int) -> Batch:
+    fields = spec | _BOOKKEEPING
+    return {k: jax.ShapeDtypeStruct((rows, *shape), dtype) for k, (shape, dtype) in fields.items()}
+
+
+def _common_spec(sources: Sequence[Source], resized: bool) -> Spec:
+    """The rows of all the sources. RGB images may differ in size if the first op resizes them."""
+    specs = [source.spec for source in sources]
+    images = {spec.get("image") for spec in specs}
+    if resized and len(images) > 1 and all(image and image.shape[2:] == (3,) for image in images):
+        specs = [spec | {"image": ENCODED_IMAGE} for spec in specs]
+    for source, spec in zip(sources, specs, strict=True):
+        if not len(source):
+            raise DataError(f"{source._name} is empty: it has 0 rows. Give it at least one.")
+        if spec.get("image") == ENCODED_IMAGE and not resized:
+            raise ValueError(
+                f"{source._name} holds encoded images of any size, so the first host op must fix "
+                "one: ops.random_resized_crop, ops.resize_center_crop or ops.resize."
+            )
+        require_same_spec(sources[0]._name, specs[0], source._name, spec)
+    return specs[0]
 
 
 def _check_placement(host: Sequence[Op], device: Sequence[Op]) -> None:

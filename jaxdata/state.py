@@ -8,6 +8,7 @@ from jaxdata.plan.schedule import STEP_LIMIT
 
 VERSION = 1
 Fingerprint = dict[str, str]
+Start = int | Mapping[str, Any]
 
 
 def make_state(step: int, fingerprint: Fingerprint) -> dict[str, Any]:

@@ -2,78 +2,93 @@
 
 Examples:
   python scripts/train.py --data=sample --extra=extra.npz --workdir=runs/first
+  python scripts/train.py --data=sample --resident
+  python scripts/train.py --data=packs/train --eval_data=packs/val --size=128
   python scripts/train.py --flagfile=my_run.flags
 """
 
 import hashlib
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 import model
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 from absl import app, flags
+from checkpoints import Checkpoints
 
 import jaxdata as jd
 from jaxdata import ops
 from jaxdata.cli import common
-from jaxdata.errors import NoSuchSplitError
+from jaxdata.sources.loading import load_for
 
 FLAGS = flags.FLAGS
 common.define_data_flags(FLAGS, "sample")
 flags.DEFINE_string("eval_data", None, "Data to evaluate on. Default: --data.")
-flags.DEFINE_string("eval_split", None, "Its split. Default: test or val; if neither, all of it.")
+flags.DEFINE_string(
+    "eval_split", None, "Its split. Default: validation or test, or else all of it."
+)
 flags.DEFINE_string("extra", None, "Generated data to mix in: a path, glob or URL.")
 flags.DEFINE_float("extra_share", 0.7, "Its share of each batch.", lower_bound=0, upper_bound=0.99)
 flags.DEFINE_integer("repeat", 1, "Augmented copies of each real example.", lower_bound=1)
 flags.DEFINE_integer("pad", 2, "Padding before the random crop.", lower_bound=0)
+flags.DEFINE_integer("size", 64, "The crop of images that vary in size.", lower_bound=1)
 flags.DEFINE_integer("batch_size", 256, "Rows in the global batch.", lower_bound=1)
 flags.DEFINE_integer("steps", 400, "The step to train up to.", lower_bound=1)
 flags.DEFINE_float("learning_rate", 3e-3, "Adam's peak rate.", lower_bound=0)
 flags.DEFINE_integer("seed", 0, "Seed of the data and the weights.")
+flags.DEFINE_bool("resident", False, "Keep the data on the devices, and run whole epochs in scan.")
 flags.DEFINE_string("workdir", None, "Where to keep checkpoints. A run resumes from the last one.")
 flags.DEFINE_integer("checkpoint_every", 100, "Steps between checkpoints.", lower_bound=1)
-flags.DEFINE_string("audit", None, "A file to append a hash of each device's batch to, each step.")
+flags.DEFINE_string("audit", None, "A file to append a hash of each device's streamed batch to.")
+flags.DEFINE_bool("distributed", False, "Join the other hosts of a TPU pod or a Slurm job.")
+flags.DEFINE_string("coordinator_address", None, "Elsewhere: HOST:PORT of process 0.")
+flags.DEFINE_integer("num_processes", None, "With --coordinator_address: how many there are.")
+flags.DEFINE_integer("process_id", None, "With --coordinator_address: which one this is.")
 
 State = dict[str, Any]
+Progress = Iterator[tuple[int, State, jax.Array]]
+"""At each checkpoint: the steps done, and the replicated state and loss."""
 
 
-def load_eval() -> jd.Source:
-    spec, options = FLAGS.eval_data or FLAGS.data, common.load_options(FLAGS)
-    *guesses, last = [FLAGS.eval_split] if FLAGS.eval_split else ["test", "val", None]
-    for split in guesses:
-        try:
-            return jd.load(spec, split, **options)
-        except NoSuchSplitError:
-            continue
-    if last is None and not FLAGS.eval_data:
-        print("There is no test split and no --eval_data, so the accuracy is on the training data.")
-    return jd.load(spec, last, **options)
+def join_hosts() -> None:
+    if FLAGS.coordinator_address:
+        place = FLAGS.coordinator_address, FLAGS.num_processes, FLAGS.process_id
+        if None in place:
+            raise ValueError("--coordinator_address needs --num_processes and --process_id.")
+        jax.distributed.initialize(*place, cluster_detection_method="deactivate")
+    elif FLAGS.distributed:
+        jax.distributed.initialize()
 
 
 def make_pipelines() -> tuple[jd.Pipeline, jd.Pipeline, int]:
     """The training and evaluation pipelines, and the number of classes."""
-    real, test = (s.select("image", "label") for s in (common.load_source(FLAGS), load_eval()))
+    spec, options = FLAGS.eval_data or FLAGS.data, common.load_options(FLAGS)
+    real = common.load_source(FLAGS).select("image", "label")
+    test = (
+        jd.load(spec, FLAGS.eval_split, **options)
+        if FLAGS.eval_split
+        else load_for(spec, train=False, **options)
+    )
+    test = test.select("image", "label")
+    print(f"Training on {real}\nEvaluating on {test}")
     sources, weights, repeat = [real], [1.0], [FLAGS.repeat]
     if FLAGS.extra:
         sources.append(jd.load(FLAGS.extra).select("image", "label"))
         weights, repeat = [1 - FLAGS.extra_share, FLAGS.extra_share], [FLAGS.repeat, 1]
-    device = [ops.to_float(), ops.normalize(*jd.stats.HALF)]
+    crop, centre = ops.pad_crop(FLAGS.pad), []
+    if any(None in source.spec["image"].shape for source in (real, test)):
+        crop, centre = ops.random_resized_crop(FLAGS.size), [ops.resize_center_crop(FLAGS.size)]
+    shared = {
+        "batch_size": FLAGS.batch_size,
+        "device": [ops.to_float(), ops.normalize(*jd.stats.HALF)],
+    }
     train = jd.Pipeline(
-        jd.mix(sources, weights),
-        batch_size=FLAGS.batch_size,
-        seed=FLAGS.seed,
-        repeat=repeat,
-        host=[ops.pad_crop(FLAGS.pad), ops.flip()],
-        device=device,
+        jd.mix(sources, weights), seed=FLAGS.seed, repeat=repeat, host=[crop, ops.flip()], **shared
     )
-    evaluation = jd.Pipeline(
-        test, batch_size=FLAGS.batch_size, shuffle=False, epochs=1, device=device
-    )
+    evaluation = jd.Pipeline(test, shuffle=False, epochs=1, host=centre, **shared)
     return train, evaluation, 1 + max(int(s["label"].max()) for s in (*sources, test))
 
 
@@ -88,22 +103,34 @@ def update(state: State, batch: dict[str, jax.Array]) -> tuple[State, jax.Array]
     return {"params": optax.apply_updates(state["params"], changes), "moments": moments}, loss
 
 
-def train_streamed(
-    train: jd.Pipeline, state: State, start: Any
-) -> Iterator[tuple[State, Any, Any]]:
-    """Yields the replicated state, the loss and the stream's state at each checkpoint."""
+def train_streamed(train: jd.Pipeline, state: State, first: int) -> Progress:
     step_fn = jax.pmap(update, axis_name="i")
-    with train.for_pmap(start=start) as stream:
-        for step in range(stream.state()["step"], FLAGS.steps):
-            batch = next(stream)
+    with train.for_pmap(start=first) as stream:
+        for step, batch in zip(range(first + 1, FLAGS.steps + 1), stream, strict=False):
             if FLAGS.audit:
-                audit(step, batch)
+                audit(step - 1, batch)
             previous, (state, loss) = state, step_fn(state, batch)
             # Staying one step ahead of the devices keeps them busy, and the wait share truthful.
             jax.block_until_ready(previous)
-            if (step + 1) % FLAGS.checkpoint_every == 0 or step + 1 == FLAGS.steps:
-                yield state, loss, stream.state()
+            if step % FLAGS.checkpoint_every == 0 or step == FLAGS.steps:
+                yield step, state, loss
     print(f"The loop waited for input {stream.stats()['wait_share']:.1%} of the time.")
+
+
+def train_resident(train: jd.Pipeline, state: State, first: int) -> Progress:
+    def epochs(state: State, data: jd.Resident, steps: jax.Array) -> tuple[State, jax.Array]:
+        state, losses = jax.lax.scan(lambda s, step: update(s, data.batch_at(step)), state, steps)
+        return state, losses[-1]
+
+    run_epochs = jax.pmap(epochs, axis_name="i", in_axes=(0, None, None))
+    data = train.resident(for_pmap=True)
+    assert not isinstance(train.data, jd.Source)
+    per_epoch = -(-len(train.data.sources[0]) * FLAGS.repeat // train.quotas[0])
+    stride = per_epoch * max(FLAGS.checkpoint_every // per_epoch, 1)
+    for start in range(first, FLAGS.steps, stride):
+        stop = min(start + stride, FLAGS.steps)
+        state, loss = run_epochs(state, data, np.arange(start, stop, dtype=np.int32))
+        yield stop, state, loss
 
 
 def audit(step: int, batch: dict[str, jax.Array]) -> None:
@@ -114,42 +141,38 @@ def audit(step: int, batch: dict[str, jax.Array]) -> None:
             log.write(f"{step} {first + device} {hashlib.sha256(content).hexdigest()}\n")
 
 
-def evaluate(evaluation: jd.Pipeline, params: model.Params) -> tuple[int, int]:
+def evaluate(evaluation: jd.Pipeline, params: model.Params) -> np.ndarray:
     """Correct rows and all rows, over all hosts."""
-    score = jax.pmap(lambda p, batch: jax.lax.psum(model.score(p, batch), "i"), axis_name="i")
-    hits, rows = sum(np.asarray(score(params, batch))[0] for batch in evaluation.for_pmap())
-    return hits, rows
+
+    def score(params: model.Params, batch: dict[str, jax.Array]) -> jax.Array:
+        return jax.lax.psum(model.score(params, batch), "i")
+
+    if FLAGS.resident:
+        data = evaluation.resident(for_pmap=True)
+        at = jax.pmap(lambda p, d, step: score(p, d.batch_at(step)), "i", in_axes=(0, None, None))
+        scores = [at(params, data, step) for step in range(evaluation.steps or 0)]
+    else:
+        mapped = jax.pmap(score, "i")
+        scores = [np.asarray(mapped(params, batch)) for batch in evaluation.for_pmap()]
+    return np.sum(scores, axis=0)[0]
 
 
 def run() -> None:
+    join_hosts()
     train, evaluation, classes = make_pipelines()
     params = model.init(jax.random.key(FLAGS.seed), train.batch_at(0)["image"].shape[1:], classes)
-    state = jax.device_get({"params": params, "moments": optimizer().init(params)})
-    start: Any = 0
-    first = 0
-    manager = None
-    if FLAGS.workdir:
-        options = ocp.CheckpointManagerOptions(max_to_keep=2, enable_async_checkpointing=False)
-        manager = ocp.CheckpointManager(Path(FLAGS.workdir).absolute(), options=options)
-        if first := manager.latest_step() or 0:
-            wanted = {"state": ocp.args.StandardRestore(state), "stream": ocp.args.JsonRestore()}
-            saved = manager.restore(first, args=ocp.args.Composite(**wanted))
-            state, start = saved["state"], saved["stream"]
-            print(f"Resumed at step {first}")
-
-    replicated = jax.pmap(lambda _, x: x, in_axes=(0, None))(
-        np.zeros(jax.local_device_count()), state
-    )
+    checkpoints = Checkpoints(FLAGS.workdir, train)
+    first, state = checkpoints.restore({"params": params, "moments": optimizer().init(params)})
+    state = jax.pmap(lambda _, x: x, in_axes=(0, None))(np.zeros(jax.local_device_count()), state)
     began = time.perf_counter()
-    for replicated, loss, position in train_streamed(train, replicated, start):  # noqa: B020
-        step = position["step"]
+    for step, latest, loss in (train_resident if FLAGS.resident else train_streamed)(
+        train, state, first
+    ):
+        state = latest
+        checkpoints.save(step, jax.tree.map(lambda x: np.asarray(x)[0, ...], state))
         print(f"step {step}: loss {np.asarray(loss)[0]:.3f}", flush=True)
-        if manager:
-            state = jax.tree.map(lambda x: np.asarray(x)[0, ...], replicated)
-            items = {"state": ocp.args.StandardSave(state), "stream": ocp.args.JsonSave(position)}
-            manager.save(step, args=ocp.args.Composite(**items))
     rate = max(FLAGS.steps - first, 0) * FLAGS.batch_size / (time.perf_counter() - began)
-    hits, rows = evaluate(evaluation, replicated["params"])
+    hits, rows = evaluate(evaluation, state["params"])
     print(f"Accuracy: {hits / rows:.1%} ({hits} of {rows} rows)")
     print(f"Throughput: {rate:,.0f} images/s of training, start-up included")
 

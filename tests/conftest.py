@@ -29,6 +29,16 @@ def no_network(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", local_only)
 
 
+@pytest.fixture
+def offline_tfds(monkeypatch):
+    """TFDS reaches Google Cloud Storage from C++, where `no_network` cannot see it."""
+
+    def refuse(path):
+        raise AssertionError(f"TFDS looked for {path}")
+
+    monkeypatch.setattr("tensorflow_datasets.core.utils.gcs_utils.exists", refuse)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of real images, which may not be redistributed."""

@@ -3,8 +3,12 @@
 Examples:
   jaxdata bench --data=sample
   jaxdata bench --data='generated/part-*.npz' --batch_size=4096 --json
+  jaxdata bench --data=packs/train --step_ms=100
 """
 
+import collections
+import importlib.util
+import itertools
 import json
 import resource
 import sys
@@ -17,7 +21,7 @@ import psutil
 from absl import flags
 
 from jaxdata import lazy, ops, stats
-from jaxdata.cli import common
+from jaxdata.cli import example
 from jaxdata.cli.measure import measure
 from jaxdata.errors import number_between
 from jaxdata.pipeline import Pipeline
@@ -33,8 +37,13 @@ _COLUMNS = {
 
 
 def define_flags(values: flags.FlagValues) -> None:
-    common.define_data_flags(values)
-    flags.DEFINE_integer("batch_size", 1024, "Rows in a batch.", flag_values=values)
+    example.define_flags(values, "1024, or 256 for images that vary in size")
+    flags.DEFINE_bool(
+        "resident",
+        True,
+        "Also time Pipeline.resident(), where the data allows it.",
+        flag_values=values,
+    )
     flags.DEFINE_float("seconds", 2.0, "How long to time each stage.", flag_values=values)
     step = "Length of a pretend training step, to see how long such a loop would wait."
     flags.DEFINE_float("step_ms", 10.0, step, flag_values=values)
@@ -45,26 +54,30 @@ def run(values: flags.FlagValues) -> None:
     seconds = number_between("--seconds", values.seconds, 0.01, 3600)
     step_ms = number_between("--step_ms", values.step_ms, 0, 60_000)
     began = time.perf_counter()
-    source = common.load_source(values)
-    report: dict[str, Any] = {"data": repr(source), "open_seconds": time.perf_counter() - began}
-    images = "image" in source.spec
-    pipeline = Pipeline(
-        source,
-        batch_size=values.batch_size,
-        host=[ops.pad_crop(4), ops.flip()] if images else [],
-        device=[ops.to_float(), ops.normalize(*stats.HALF)] if images else [],
-    )
+    data = example.load_data(values)
+    report: dict[str, Any] = {"open_seconds": time.perf_counter() - began}
+    encoded = any(map(example.varies, data.sources))
+    normalized = [ops.to_float(), ops.normalize(*stats.HALF)]
+    pipeline = example.make_pipeline(values, data, 256 if encoded else 1024, normalized)
+    size = pipeline.batch_size
     devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
-    report |= {"batch_size": values.batch_size, "devices": devices}
-    lazy.tensorflow()  # The import is not part of any stage.
-    stages: dict[str, Any] = {
-        "host": pipeline.as_numpy,
-        "device": lambda: map(jax.block_until_ready, pipeline.for_jit()),
-    }
-    report["stages"] = {
-        name: _stage(make, values.batch_size, seconds) for name, make in stages.items()
-    }
-    report["loop"] = {"step_ms": step_ms, **_loop(pipeline.for_jit(), step_ms, seconds)}
+    report |= {"data": " + ".join(map(repr, data.sources)), "batch_size": size, "devices": devices}
+    stages = report["stages"] = {}
+    notes = report["notes"] = []
+    if importlib.util.find_spec("tensorflow"):
+        lazy.tensorflow()  # The import is not part of any stage.
+        stages["host"] = _stage(pipeline.as_numpy, size, seconds)
+        stages["device"] = _stage(
+            lambda: map(jax.block_until_ready, pipeline.for_jit()), size, seconds
+        )
+        report["loop"] = {"step_ms": step_ms, **_loop(pipeline.for_jit(), step_ms, seconds)}
+    else:
+        notes.append("Streams are not measured: TensorFlow is not installed.")
+    if values.resident and not encoded:
+        try:
+            stages["resident"] = _stage(lambda: resident_batches(pipeline), size, seconds)
+        except MemoryError as error:
+            notes.append(str(error))
     print(json.dumps(report, indent=1) if values.json else _table(report))
 
 
@@ -85,6 +98,15 @@ def _stage(make: Callable[[], Iterator[Any]], batch_size: int, seconds: float) -
     }
 
 
+def resident_batches(pipeline: Pipeline) -> Iterator[Any]:
+    """Ready batches, with a few more under way so that the device is never idle."""
+    resident, batch_at = pipeline.resident(), jax.jit(lambda data, step: data.batch_at(step))
+    pending = collections.deque(batch_at(resident, step) for step in range(2))
+    for step in itertools.count(len(pending)):
+        pending.append(batch_at(resident, step))
+        yield jax.block_until_ready(pending.popleft())
+
+
 def _loop(stream: Stream, step_ms: float, seconds: float) -> dict[str, Any]:
     with stream:
         next(stream)
@@ -96,7 +118,6 @@ def _loop(stream: Stream, step_ms: float, seconds: float) -> dict[str, Any]:
 
 
 def _table(report: dict[str, Any]) -> str:
-    loop = report["loop"]
     lines = [
         report["data"],
         f"Opened in {report['open_seconds']:.2f} s. Batch {report['batch_size']} on {report['devices']}.\n",
@@ -106,8 +127,12 @@ def _table(report: dict[str, Any]) -> str:
         lines.append(
             f"{name:8}" + "".join(f"{stage[k]:>18{form}}" for k, (_, form) in _COLUMNS.items())
         )
-    lines.append(
-        f"\nA loop of {loop['step_ms']:g} ms steps waits {loop['wait_share']:.1%} of the time. "
-        f"Slowest stage: {loop['slowest_stage']}.\n{loop['advice']}"
-    )
-    return "\n".join(lines)
+    if loop := report.get("loop"):
+        total = sum(loop["stage_seconds"].values()) or 1
+        shares = ", ".join(f"{k} {x / total:.0%}" for k, x in loop["stage_seconds"].items())
+        lines += [
+            f"\nA loop of {loop['step_ms']:g} ms steps waits {loop['wait_share']:.1%} of the time.",
+            f"Slowest stage: {loop['slowest_stage']} ({shares}).",
+            loop["advice"],
+        ]
+    return "\n".join(lines + report["notes"])

@@ -10,6 +10,9 @@ from jaxdata.cli.common import reported
 
 COMMANDS = {
     "bench": "measure how fast a data set streams",
+    "pack": "write a data set in jaxdata's own format",
+    "show": "describe a data set, and draw a batch of it",
+    "verify": "check files against their checksums",
     "prepare": "fill the cache ahead of a job",
 }
 

@@ -1,19 +1,21 @@
 """The tf.data graph: steps -> planned rows -> batches."""
 
-from collections.abc import Callable, Iterator
+import math
 from typing import Any
 
 import numpy as np
 
-from jaxdata.host.memory import to_numpy
-from jaxdata.host.runtime import CPUS, TENSORFLOW, tf
+from jaxdata.host.runtime import TENSORFLOW, tf, time_after
 from jaxdata.host.stages import Stages
 from jaxdata.ops.base import Batch
+from jaxdata.parallel import CPUS
 from jaxdata.plan.schedule import BOOKKEEPING, Plan
+from jaxdata.plan.shuffle import BlockShuffle
 
 # Rows planned in one call. A call for each batch would cost more than reading the batch.
 _PLANNED_ROWS = 32768
 _PLANNED_STEPS = 128
+_BYTES_IN_FLIGHT = 64 << 20
 _as_is = tf.autograph.experimental.do_not_convert
 
 
@@ -24,14 +26,17 @@ class Graph:
         self, stages: Stages, plan: Plan, slots: np.ndarray, dims: tuple[int, ...]
     ) -> None:
         self._stages, self._dims, self._end = stages, dims, plan.steps
-        self._stride = steps = min(max(_PLANNED_ROWS // len(slots), 1), _PLANNED_STEPS, plan.steps)
+        self._stride = min(max(_PLANNED_ROWS // len(slots), 1), _PLANNED_STEPS, plan.steps)
+        # A host with a part of the batch would read ahead mostly other hosts' rows.
+        reads_ahead = isinstance(plan.shuffle, BlockShuffle) and len(slots) == plan.batch_size
 
-        def plan_steps(first: Any) -> Batch:
-            rows = plan.rows(TENSORFLOW, tf.cast(first + np.arange(steps), tf.uint32), slots)
-            drawn = stages.draw(tf.reshape(rows["_key"], (-1, 2)))
-            return rows | {k: tf.reshape(x, (steps, len(slots), -1)) for k, x in drawn.items()}
+        def plan_rows(first: Any) -> Batch:
+            steps = tf.cast(first + np.arange(self._stride), tf.uint32)
+            ahead = {"_ahead": plan.rows_ahead(TENSORFLOW, steps, slots)} if reads_ahead else {}
+            return plan.rows(TENSORFLOW, steps, slots) | ahead
 
-        self._plan_steps = tf.function(plan_steps, jit_compile=True, autograph=False)
+        self._rows = tf.function(plan_rows, jit_compile=True, autograph=False)
+        self._draw = tf.function(stages.draw, jit_compile=True, autograph=False)
 
     def dataset(self, start: int) -> Any:
         """The dataset of `batches` from step `start` on."""
@@ -40,71 +45,57 @@ class Graph:
             planned = firsts.map(self._plan_steps).prefetch(1).unbatch()
             return batches(self._stages, planned.take(max(self._end - start, 0)), self._dims)
 
+    @_as_is
+    def _plan_steps(self, first: Any) -> Batch:
+        rows = self._rows(first)
+        drawn = self._draw(tf.reshape(rows["_key"], (-1, 2)), self._stages.sizes(rows))
+        return rows | {
+            name: tf.reshape(x, (*rows["_index"].shape, -1)) for name, x in drawn.items()
+        }
 
-def batches(stages: Stages, planned: Any, batch_dims: tuple[int, ...]) -> Any:
+
+def batches(stages: Stages, planned: Any, dims: tuple[int, ...]) -> Any:
     """The dataset of `(batch, seconds)`: the seconds spent to read, decode and augment it."""
 
-    def fill(rows: Batch) -> tuple[Batch, Any]:
+    @_as_is
+    def fill(rows: Batch, decoded: Any = None) -> tuple[Batch, Any]:
         began = tf.timestamp()
         with tf.control_dependencies([began]):
-            batch, done = stages.read(rows, list(stages.specs[0]))
-        read = _time_after(batch)
-        batch = stages.augment(batch, rows, done)
-        seconds = tf.stack([read - began, 0.0, _time_after([batch, read]) - read])
+            batch, done = stages.read(rows)
+            ahead = stages.read_ahead(rows["_source"], rows["_ahead"]) if "_ahead" in rows else []
+        read = time_after([batch, ahead, began])
+        if decoded:
+            batch["image"] = decoded[0]
+        with tf.control_dependencies([read]):
+            batch = stages.augment(batch, rows, done)
+        seconds = tf.stack([read - began, 0.0, time_after([batch, read]) - read])
+        if decoded:
+            times = tf.reduce_sum(decoded[1] - decoded[1][:, :1], axis=0)
+            seconds += times[1:] - times[:-1]
         batch |= {name: rows[name] for name in BOOKKEEPING}
-        return {
-            k: tf.reshape(x, batch_dims + tuple(x.shape[1:])) for k, x in batch.items()
-        }, seconds
+        return {k: tf.reshape(x, dims + tuple(x.shape[1:])) for k, x in batch.items()}, seconds
 
-    return planned.map(_as_is(fill), num_parallel_calls=min(CPUS + 1, 8), deterministic=True)
+    size = math.prod(dims)
+    row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in stages.specs[-1].values())
+    calls = min(CPUS + 1, 8, max(2, _BYTES_IN_FLIGHT // max(size * row_bytes, 1)))
+    if stages.decodes:
+        planned = tf.data.Dataset.zip(planned, _decoded(stages, planned, size))
+    return planned.map(fill, num_parallel_calls=calls, deterministic=True)
+
+
+def _decoded(stages: Stages, planned: Any, size: int) -> Any:
+    """The images of each batch after the first run, decoded on all cores, and their clock times."""
+
+    @_as_is
+    def decode(source: Any, index: Any, how: Any) -> tuple[Any, Any]:
+        image, times = stages.decode(source, index, how)
+        return image, tf.stack([*times, time_after(image)])
+
+    rows = planned.map(_as_is(lambda rows: (rows["_source"], rows["_index"], rows["_drawn0"])))
+    images = rows.unbatch().map(decode, num_parallel_calls=4 * CPUS, deterministic=True)
+    return images.batch(size, drop_remainder=True)
 
 
 def without_timings(dataset: Any) -> Any:
     """A dataset of `batches`, as users get it."""
     return dataset.map(_as_is(lambda batch, seconds: batch))
-
-
-def reader(stages: Stages) -> Callable[[Batch], Batch]:
-    """A function from the bookkeeping fields of `[N]` rows to their batch, in NumPy."""
-
-    @tf.function(autograph=False)
-    def read(rows: Batch) -> Batch:
-        planned = tf.data.Dataset.from_tensors(rows | stages.draw(rows["_key"]))
-        return batches(stages, planned, tuple(rows["_index"].shape)).get_single_element()[0]
-
-    def read_numpy(rows: Batch) -> Batch:
-        return tf.nest.map_structure(to_numpy, read(tf.nest.map_structure(tf.constant, rows)))
-
-    return read_numpy
-
-
-def numpy_batches(dataset: Any) -> Iterator[tuple[Batch, np.ndarray]]:
-    """Starts a dataset of `batches`. Its threads end when the returned iterator is dropped."""
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    options.experimental_optimization.apply_default_optimizations = False
-    names = sorted(dataset.element_spec[0])
-    specs = tf.nest.flatten(dataset.element_spec)
-    kinds = {"output_types": [s.dtype for s in specs], "output_shapes": [s.shape for s in specs]}
-    # These raw ops are what `iter(dataset)` runs, less 170 us of Python for each batch.
-    with tf.device("CPU"):
-        iterator = tf.raw_ops.AnonymousIteratorV3(**kinds)
-        variant = tf.data.experimental.to_variant(dataset.with_options(options))
-        tf.raw_ops.MakeIterator(dataset=variant, iterator=iterator)
-
-    def pull() -> Iterator[tuple[Batch, np.ndarray]]:
-        while True:
-            try:
-                *fields, seconds = map(
-                    to_numpy, tf.raw_ops.IteratorGetNext(iterator=iterator, **kinds)
-                )
-            except tf.errors.OutOfRangeError:
-                return
-            yield dict(zip(names, fields, strict=True)), seconds
-
-    return pull()
-
-
-def _time_after(tensors: Any) -> Any:
-    with tf.control_dependencies(tf.nest.flatten(tensors)):
-        return tf.timestamp()

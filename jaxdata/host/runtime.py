@@ -1,6 +1,5 @@
 """TensorFlow, the compiled kernels, and the plan's backend for both."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +7,6 @@ from jaxdata import lazy
 from jaxdata.plan.backend import Backend
 
 tf = lazy.tensorflow()
-
-CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 TENSORFLOW = Backend(
     asarray=tf.convert_to_tensor,
@@ -40,3 +37,15 @@ def _load_kernels() -> Any:
 
 
 kernels = _load_kernels()
+
+
+def shaped(tensor: Any, shape: tuple) -> Any:
+    """Tells TensorFlow the shape of a kernel's result."""
+    tensor.set_shape(shape)
+    return tensor
+
+
+def time_after(tensors: Any) -> Any:
+    """The clock, read once the tensors are ready."""
+    with tf.control_dependencies(tf.nest.flatten(tensors)):
+        return tf.timestamp()

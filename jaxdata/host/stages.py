@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata.host import functions
 from jaxdata.host.memory import address_table
-from jaxdata.host.runtime import TENSORFLOW, kernels, tf
-from jaxdata.ops.base import Batch, Op, Run
+from jaxdata.host.runtime import TENSORFLOW, kernels, shaped, tf, time_after
+from jaxdata.ops.base import Batch, Run
 from jaxdata.ops.window import compose
 from jaxdata.plan.draws import Draws
-from jaxdata.plan.schedule import BOOKKEEPING
+from jaxdata.sources import records
 from jaxdata.sources.source import Source
-from jaxdata.sources.table import FieldSpec
+from jaxdata.sources.table import Spec
 
-Spec = dict[str, FieldSpec]
+_RAW = 0  # What the kernels call the kind of a row of plain pixels.
 
 
 class Stages:
@@ -26,79 +27,95 @@ class Stages:
     ) -> None:
         self.runs, self.specs = runs, specs
         self.tables = {field: address_table(sources, field) for field in specs[0]}
+        self.decodes = "image" in specs[0] and None in specs[0]["image"].shape
+        self._image_tables = [table for source in sources for table in source._tables]
+        self._fills: dict[int, Sequence[int]] = {}
 
-    def draw(self, key: Any) -> Batch:
-        """The windows of `[N]` rows. They need only keys, so the plan draws them for many steps."""
-        return {
-            f"_window{number}": compose(Draws(TENSORFLOW, key), run, *spec["image"].shape[:2]).table  # type: ignore[arg-type]
-            for number, (run, spec) in enumerate(zip(self.runs, self.specs, strict=False))
-            if run[0][1].window
+    def sizes(self, rows: Batch) -> Any:
+        """uint32 `[N, 2]`: the height and width of each row's image, where those vary."""
+        if not self.decodes:
+            return ()
+        sizes = kernels.jaxdata_sizes(self.tables["image"], rows["_source"], rows["_index"])
+        return shaped(sizes, (math.prod(rows["_index"].shape), 2))
+
+    def draw(self, key: Any, sizes: Any) -> Batch:
+        """The windows and boxes of `[N]` rows. They need no pixels, so many steps are drawn at once."""
+        draws, drawn = Draws(TENSORFLOW, key), {}
+        for number, (run, spec) in enumerate(zip(self.runs, self.specs, strict=False)):
+            place, op = run[0]
+            if op.window:
+                drawn[f"_drawn{number}"] = compose(draws, run, *spec["image"].shape[:2]).table
+            elif op.resample:
+                height, width = spec["image"].shape[:2]
+                known = (
+                    (key[:, 0] * 0 + height, key[:, 0] * 0 + width)
+                    if height
+                    else tf.unstack(sizes, axis=1)
+                )
+                how = op.resample(draws.within(place), *known)
+                drawn[f"_drawn{number}"], self._fills[number] = how.table, how.fill
+        return drawn
+
+    def read_ahead(self, source: Any, index: Any) -> list[Any]:
+        """Ops that have the system start reading rows from disk."""
+        return [kernels.jaxdata_advise(table, source, index) for table in self.tables.values()]
+
+    def read(self, rows: Batch) -> tuple[Batch, int]:
+        """Gathers all but images that need decoding. Also tells how many runs that takes care of."""
+        windowed = bool(self.runs and self.runs[0][0][1].window)
+        source, index, batch = rows["_source"], rows["_index"], {}
+        for field in self.specs[0].keys() - ({"image"} if self.decodes else set()):
+            fused = windowed and field == "image"
+            shape, dtype = self.specs[fused][field]
+            shape = (index.shape[0], *shape)
+            window = rows["_drawn0"] if fused else np.empty(0, np.int32)
+            gathered = kernels.jaxdata_gather(
+                self.tables[field], source, index, window, shape, dtype=dtype
+            )
+            batch[field] = shaped(gathered, shape)
+        return batch, int(windowed or self.decodes)
+
+    def decode(self, source: Any, index: Any, how: Any) -> tuple[Any, list[Any]]:
+        """One image after the first run, and the times before and after it was read and decoded."""
+        shape = self.specs[1]["image"].shape
+        times = [tf.timestamp()]
+        with tf.control_dependencies(times):
+            data, kind, box, patch = kernels.jaxdata_open(
+                self.tables["image"], source, index, how, shape[:2]
+            )
+        times.append(time_after(data))
+        data, kind, box = shaped(data, ()), shaped(kind, ()), shaped(box, (4,))
+        decoders = {
+            _RAW: lambda: tf.reshape(tf.io.decode_raw(data, tf.uint8), [box[2], box[3], 3]),
+            # The default method is up to 4 levels off Pillow's pixels.
+            records.JPEG: lambda: tf.io.decode_and_crop_jpeg(
+                data, box, 3, dct_method="INTEGER_ACCURATE"
+            ),
+            records.PNG: lambda: tf.io.decode_png(data, 3),
         }
-
-    def read(self, rows: Batch, fields: Sequence[str]) -> tuple[Batch, int]:
-        """Gathers `fields`. Also returns how many runs that did: the first, if it is a window."""
-        fused = "_window0" in rows
-        batch = {}
-        for field in fields:
-            windowed = fused and field == "image"
-            shape, dtype = self.specs[windowed][field]
-            window = rows["_window0"] if windowed else np.empty(0, np.int32)
-            batch[field] = self.gather(field, rows, shape, dtype, window)
-        return batch, int(fused)
-
-    def gather(self, field: str, rows: Batch, shape: tuple, dtype: np.dtype, window: Any) -> Any:
-        """One field of the planned rows, as it is stored or through a window."""
-        source, index = rows["_source"], rows["_index"]
-        shape = (math.prod(index.shape), *shape)
-        table = self.tables[field]
-        return _shaped(
-            kernels.jaxdata_gather(table, source, index, window, shape, dtype=dtype), shape
-        )
+        with tf.control_dependencies(times):
+            if all(table.all_jpeg for table in self._image_tables):
+                pixels = decoders[records.JPEG]()
+            else:
+                pixels = tf.switch_case(tf.minimum(kind, 2), list(decoders.values()))
+        times.append(time_after(pixels))
+        with tf.control_dependencies(times):
+            return shaped(
+                kernels.jaxdata_resize(pixels, patch, shape[:2], self._fills[0]), shape
+            ), times
 
     def augment(self, batch: Batch, rows: Batch, done: int) -> Batch:
         """Applies the runs from number `done` on."""
         for number in range(done, len(self.runs)):
-            place, op = self.runs[number][0]
+            (place, op), spec = self.runs[number][0], self.specs[number + 1]
+            if op.tensorflow:
+                batch = functions.map_examples(op, place, batch, rows, spec)
+                continue
+            image, drawn = batch["image"], rows[f"_drawn{number}"]
+            shape = (image.shape[0], *spec["image"].shape)
             if op.window:
-                shape = (batch["image"].shape[0], *self.specs[number + 1]["image"].shape)
-                image = kernels.jaxdata_window(batch["image"], rows[f"_window{number}"], shape)
-                batch = {**batch, "image": _shaped(image, shape)}
+                image = kernels.jaxdata_window(image, drawn, shape)
             else:
-                batch = _map_examples(op, place, batch, rows, self.specs[number + 1])
+                image = kernels.jaxdata_resize(image, drawn, shape[1:3], self._fills[number])
+            batch = {**batch, "image": shaped(image, shape)}
         return batch
-
-
-def result_spec(op: Op, spec: Spec) -> Spec:
-    """The row that a TensorFlow op makes of a row of `spec`."""
-    example = {name: tf.TensorSpec(shape, dtype) for name, (shape, dtype) in spec.items()}
-    example |= {name: tf.TensorSpec((), tf.int32) for name in ("_index", "_source")}
-    traced = tf.function(op.tensorflow).get_concrete_function(tf.TensorSpec([2], tf.int32), example)
-    calls = traced.graph.as_graph_def()
-    nodes = [*calls.node, *(node for f in calls.library.function for node in f.node_def)]
-    if any("PyFunc" in node.op for node in nodes):
-        raise ValueError(
-            "it calls back into Python, which stalls the graph. Use TensorFlow ops only."
-        )
-    result = {}
-    for name, tensor in traced.structured_outputs.items():
-        dtype = np.dtype(tensor.dtype.as_numpy_dtype)
-        if not tensor.shape.is_fully_defined() or dtype.kind not in "biuf" or dtype.itemsize > 4:
-            raise ValueError(
-                f"it returned {name!r} as {tensor.dtype.name} {tensor.shape}. Every field needs a "
-                "fixed shape (see tf.ensure_shape) and numbers of at most 32 bits."
-            )
-        result[name] = FieldSpec(tuple(tensor.shape), dtype)
-    return result
-
-
-def _map_examples(op: Op, place: int, batch: Batch, rows: Batch, spec: Spec) -> Batch:
-    function = tf.function(op.tensorflow)
-    seeds = tf.bitcast(Draws(TENSORFLOW, rows["_key"]).within(place).bits("key", (2,)), tf.int32)
-    examples = batch | {name: rows[name] for name in BOOKKEEPING[:2]}
-    signature = {name: tf.TensorSpec(shape, dtype) for name, (shape, dtype) in spec.items()}
-    return tf.map_fn(lambda pair: function(*pair), (seeds, examples), fn_output_signature=signature)
-
-
-def _shaped(tensor: Any, shape: tuple) -> Any:
-    tensor.set_shape(shape)
-    return tensor

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxdata.plan import layout
-from jaxdata.plan.backend import Array, Backend
+from jaxdata.plan.backend import NUMPY, Array, Backend
 from jaxdata.plan.draws import row_keys
 from jaxdata.plan.hashing import scramble, words
 from jaxdata.plan.shuffle import BlockShuffle, Key, block_order, permute, permute_blocks
@@ -53,6 +53,7 @@ class Plan:
         )
         salt = salts[source, np.where(mode[source] == "reseed", host, 0)]
         self.steps, last_mask = _ending(epochs, sizes[0], strides[0], source, rank, host)
+        self.pads = epochs is not None
         self._slots = {
             "slot": np.arange(batch_size, dtype=np.uint32),
             "source": source.astype(np.int32),
@@ -84,6 +85,10 @@ class Plan:
             "_mask": mask,
             "_key": row_keys(xp, self.seed, step, table["slot"]),
         }
+
+    def rows_at(self, step: int, slots: np.ndarray) -> dict[str, np.ndarray]:
+        """`rows` for one step, in NumPy."""
+        return {k: x[0] for k, x in self.rows(NUMPY, np.array([step], np.uint32), slots).items()}
 
     def rows_ahead(self, xp: Backend, steps: Array, slots: Array) -> Array:
         """Under a block shuffle, the rows to read from disk now, in sequence, for the next window."""

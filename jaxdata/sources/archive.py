@@ -29,7 +29,7 @@ def is_tar(path: Path) -> bool:
 def members(path: Path) -> Iterator[Member]:
     """Each regular file's name, and a function that reads it until the next one is asked for."""
     budget = MAX_MEMBER_BYTES + MAX_RATIO * path.stat().st_size
-    with _guard(path, lambda: tarfile.open(path, tarinfo=_StrictInfo)) as tar:  # noqa: SIM115
+    with _guard(path, lambda: tarfile.open(path, tarinfo=_StrictInfo)) as tar:
         while info := _guard(path, tar.next):
             tar.members.clear()  # Or memory grows with the archive.
             budget -= info.size + tarfile.BLOCKSIZE

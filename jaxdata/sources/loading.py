@@ -1,24 +1,41 @@
 """`load`: from a spec to the module that reads its format.
 
-A format's module has `recognises(path)` and `load(path, split, **options)`.
+A format's module has `recognises(path)` and `load(path, split, **options)`; or, if its shards go
+into the cache together, `load_all(paths, split, **options)`.
 """
 
+import contextlib
 import glob
 import inspect
+import itertools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxdata.errors import DataError, MissingFileError
-from jaxdata.sources import cifar, delimited, idx, npy, npz, sample, saved, sniff, tfds
+from jaxdata.errors import DataError, MissingFileError, NoSuchSplitError, UnsplitError
+from jaxdata.sources import (
+    cifar,
+    delimited,
+    folder,
+    hdf5,
+    idx,
+    npy,
+    npz,
+    parquet,
+    sample,
+    saved,
+    sniff,
+    tfds,
+    webdataset,
+)
 from jaxdata.sources.source import Source, concat
 from jaxdata.storage import remote
 
 Spec = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-_FORMATS = (saved, npz, npy, idx, cifar, delimited)
+_FORMATS = (saved, npz, npy, hdf5, idx, cifar, parquet, webdataset, folder, delimited)
 
 
 def load(
@@ -44,8 +61,26 @@ def load(
     elif isinstance(spec, str) and spec.startswith("tfds:"):
         source = _call(tfds.load, spec.removeprefix("tfds:"), split, options)
     else:
-        source = concat([_call(_format(path).load, path, split, options) for path in expand(spec)])
+        source = concat(list(_read(expand(spec), split, options)))
     return source if class_names is None else Source(source._tables, source._indices, class_names)
+
+
+def load_for(spec: Spec, *, train: bool, **options: Any) -> Source:
+    """The split to train on or to evaluate on; or all of the data, if it has no splits."""
+    # ImageNet has both, and its test split has no labels.
+    *guesses, last = ["train"] if train else ["validation", "test"]
+    try:
+        for split in guesses:
+            with contextlib.suppress(NoSuchSplitError):
+                return load(spec, split, **options)
+        return load(spec, last, **options)
+    except UnsplitError:
+        return load(spec, **options)
+
+
+def is_name(spec: str) -> bool:
+    """Whether a spec names a data set rather than files."""
+    return spec == "sample" or spec.startswith("tfds:")
 
 
 def expand(spec: Spec) -> list[Path]:
@@ -57,6 +92,12 @@ def expand(spec: Spec) -> list[Path]:
     text = os.path.expanduser(spec)  # type: ignore[arg-type]
     if not text:
         raise DataError("The path is empty. Give a file, folder, glob or URL.")
+    if (braces := re.search(r"\{(\d{1,9})\.\.(\d{1,9})\}", text)) and not os.path.exists(text):
+        numbers = range(int(braces[1]), int(braces[2]) + 1)
+        parts = (
+            f"{text[: braces.start()]}{n:0{len(braces[1])}}{text[braces.end() :]}" for n in numbers
+        )
+        return [path for part in parts for path in expand(part)] or expand([])
     if remote.is_url(text):
         return remote.stage(text)
     if os.path.exists(text) or not glob.has_magic(text):
@@ -71,6 +112,14 @@ def _natural(text: str) -> list[Any]:
     """Sorts part-2 before part-10."""
     parts = re.split(r"([0-9]+)", text)
     return [[int(part) if place % 2 else part for place, part in enumerate(parts)], text]
+
+
+def _read(paths: list[Path], split: str | None, options: dict[str, Any]) -> Iterator[Source]:
+    for module, group in itertools.groupby(paths, _format):
+        if hasattr(module, "load_all"):
+            yield _call(module.load_all, list(group), split, options)
+        else:
+            yield from (_call(module.load, path, split, options) for path in group)
 
 
 def _format(path: Path) -> Any:
@@ -90,5 +139,6 @@ def _call(
     parameters = inspect.signature(read).parameters.values()
     known = ["class_names", *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)]
     if unknown := [name for name in options if name not in known]:
+        target = sniff.title(target) if isinstance(target, list) else target
         raise DataError(f"{target}: this format has no option {unknown[0]!r}. It has {known}.")
     return read(target, split, **options)

@@ -1,13 +1,16 @@
 """Sources in the project's own format: saved, packed or cached."""
 
+import functools
+import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxdata.errors import DataError
+from jaxdata.parallel import ordered_map
 from jaxdata.sources import fields, records
 from jaxdata.sources.source import Source, as_sources
 from jaxdata.sources.split_names import refuse_split
@@ -18,6 +21,7 @@ from jaxdata.storage.reader import Store, is_store, open_store
 from jaxdata.storage.writer import Writer, writing
 
 BLOB = "_bytes"
+_USUAL_IMAGE_BYTES = 128 << 10
 
 
 def save(source: Source, path: str | os.PathLike[str]) -> None:
@@ -27,21 +31,34 @@ def save(source: Source, path: str | os.PathLike[str]) -> None:
         write_source(out, source)
 
 
-def write_source(out: Writer, source: Source) -> None:
-    """Copies every row, in bounded memory. Encoded images keep their bytes."""
+def write_source(
+    out: Writer, source: Source, encode: Callable[[int], tuple[records.Record, bytes]] | None = None
+) -> None:
+    """Copies the rows that `out` lacks, in bounded memory.
+
+    Encoded images keep their bytes, unless `encode` makes new ones from a row's number.
+    """
     describe(out, source.class_names)
-    encoded = source.spec.get("image") == ENCODED_IMAGE
-    plain = [name for name in source.spec if not (encoded and name == "image")]
+    if encode is None and source.spec.get("image") == ENCODED_IMAGE:
+        encode = functools.partial(_encoded_row, source)
+    plain = [name for name in source.spec if not (encode and name == "image")]
     view = source.select(*plain) if plain else None
-    row_bytes = sum(array.nbytes for array in view[:1].values()) if view else 0
-    with progress(f"Writing {out.path}", len(source)) as bar:
-        runs = fields.chunks(len(source), row_bytes + encoded * 2**17)
-        for rows in runs if len(source) else [slice(0)]:
-            if encoded:
-                append_encoded(out, encoded_rows(source, rows))
-            for name, values in view[rows].items() if view is not None else ():
-                out.append(name, values)
-            bar.update(rows.stop - (rows.start or 0))
+    row_bytes = sum(array.nbytes for array in view[:1].values()) if view is not None else 0
+    done = out.length(next(iter(source.spec)))
+    images = ordered_map(encode, range(done, len(source))) if encode else iter(())
+    runs = list(
+        fields.chunks(len(source) - done, row_bytes + (_USUAL_IMAGE_BYTES if encode else 0))
+    )
+    with progress(f"Writing {out.path}", len(source), done=done) as bar:
+        for run in runs or [slice(0, 0)]:
+            count = run.stop - run.start
+            if encode:
+                append_encoded(out, list(itertools.islice(images, count)))
+            if view is not None:
+                for name, values in view[done + run.start : done + run.stop].items():
+                    out.append(name, values)
+            out.checkpoint_now_and_then()
+            bar.update(count)
 
 
 def describe(out: Writer, class_names: Sequence[str] | None) -> None:
@@ -49,14 +66,10 @@ def describe(out: Writer, class_names: Sequence[str] | None) -> None:
     out.meta.update(kind="source", class_names=None if class_names is None else list(class_names))
 
 
-def encoded_rows(source: Source, rows: slice) -> list[tuple[records.Record, bytes]]:
-    """The records and encoded bytes of some rows, read from their files where need be."""
-    places = zip(*source._locate(source._resolve(rows)), strict=True)
-    stored = (source._tables[which].encoded(row) for which, row in places)
-    return [
-        (record._replace(file_size=0, file_mtime_ns=0), records.contents(record, data))
-        for record, data in stored
-    ]
+def _encoded_row(source: Source, row: int) -> tuple[records.Record, bytes]:
+    (which,), (local,) = source._locate(source._resolve([row]))
+    record, stored = source._tables[which].encoded(local)
+    return record._replace(file_size=0, file_mtime_ns=0), records.contents(record, stored)
 
 
 def append_encoded(out: Writer, images: Sequence[tuple[records.Record, bytes]]) -> None:
@@ -94,7 +107,7 @@ def from_store(store: Store, name: str) -> Source:
         np.uint8,
     ):
         raise manifest.damaged(store.path, "its image index has the wrong shape")
-    return Source([Table(name, arrays, blob)], class_names=store.meta.get("class_names"))
+    return Source([Table(name, arrays, blob, store)], class_names=store.meta.get("class_names"))
 
 
 def cached_source(kind: str, name: str, key: object, build: Callable[[Writer], None]) -> Source:
@@ -107,18 +120,6 @@ def cached_source(kind: str, name: str, key: object, build: Callable[[Writer], N
             raise DataError(f"{name} is empty: it has 0 rows. Check the path and the split.")
 
     return from_store(cache.cached(kind, key, build_source), name)
-
-
-def batched(items: Iterable[Any], size: int) -> Iterable[list[Any]]:
-    """Lists of up to `size` items."""
-    batch = []
-    for item in items:
-        batch.append(item)
-        if len(batch) == size:
-            yield batch
-            batch = []
-    if batch:
-        yield batch
 
 
 def recognises(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """First looks at a path, for telling formats apart."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from jaxdata.errors import MissingFileError
@@ -32,6 +33,11 @@ def visible(folder: Path) -> list[Path]:
     """The sorted entries of a folder that are not hidden; nothing for a file."""
     names = sorted(os.listdir(folder)) if folder.is_dir() else []
     return [folder / name for name in names if not is_hidden(name)]
+
+
+def title(paths: Sequence[Path]) -> str:
+    """A name for the files of one source."""
+    return str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
 
 
 _SYSTEM = {

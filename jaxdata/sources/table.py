@@ -1,24 +1,27 @@
 """`Table`: the arrays of one file, checked and in their final types."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata.sources import records
+from jaxdata.storage.reader import Store
 
 
 class FieldSpec(NamedTuple):
     """One row of a field."""
 
-    shape: tuple[int | None, ...]
+    shape: tuple[Any, ...]
     dtype: np.dtype
 
     def __str__(self) -> str:
         return f"{self.dtype} [{', '.join('?' if n is None else str(n) for n in self.shape)}]"
 
 
+Spec = dict[str, FieldSpec]
 ENCODED_IMAGE = FieldSpec((None, None, 3), np.dtype(np.uint8))
 
 
@@ -31,12 +34,14 @@ def describe_spec(spec: Mapping[str, FieldSpec]) -> str:
 class Table:
     """Arrays of one length, each row contiguous.
 
-    With a `blob`, images are encoded, and `arrays["image"]` holds their records.
+    With a `blob`, images are encoded, and `arrays["image"]` holds their records. `store` is
+    what the arrays were mapped from, if they are saved or cached.
     """
 
     name: str
     arrays: dict[str, np.ndarray]
     blob: np.ndarray | None = None
+    store: Store | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.arrays.values())))
@@ -48,10 +53,18 @@ class Table:
             for name, array in self.arrays.items()
         }
 
+    @functools.cached_property
+    def all_jpeg(self) -> bool:
+        """Whether every image is an encoded JPEG."""
+        return (
+            self.blob is not None
+            and records.PNG not in records.Record(*self.arrays["image"].T).kind
+        )  # type: ignore[operator]
+
     def select(self, fields: Sequence[str]) -> "Table":
         """A table of some of the fields."""
         arrays = {name: self.arrays[name] for name in fields}
-        return Table(self.name, arrays, self.blob if "image" in fields else None)
+        return Table(self.name, arrays, self.blob if "image" in fields else None, self.store)
 
     def take(self, field: str, rows: np.ndarray) -> np.ndarray:
         """A copy of the rows. Encoded images come decoded, in an array of objects."""

@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxdata import lazy
 from jaxdata.errors import DataError, NoSuchSplitError
-from jaxdata.sources import saved
+from jaxdata.parallel import batched
+from jaxdata.sources import encoded, saved
 from jaxdata.sources.source import Source
 from jaxdata.storage import cache
 from jaxdata.storage.progress import progress
@@ -26,10 +27,12 @@ def load(
     data_dir: str | os.PathLike[str] | None = None,
     image_key: str = "image",
     label_key: str | None = "label",
+    skip_damaged: bool = False,
 ) -> Source:
     tf = lazy.tensorflow()
     tfds = importlib.import_module("tensorflow_datasets")
-    builder = _prepared(tfds, name, data_dir)
+    # TFDS itself reads the variable only when it is imported.
+    builder = _prepared(tfds, name, data_dir or os.environ.get("TFDS_DATA_DIR"))
     splits = builder.info.splits
     split = split or ("train" if len(splits) > 1 else next(iter(splits)))
     title = f"tfds:{name} ({split})"
@@ -44,13 +47,20 @@ def load(
         raise DataError(f"{title} is empty: it has 0 rows. Choose a larger slice.")
     features = builder.info.features
     keys = _choose_keys(title, tfds, features, image_key, label_key)
+    varying = None in features[image_key].shape
 
     def build(out: Writer) -> None:
         saved.describe(out, getattr(features[label_key], "names", None) if label_key else None)
+        skip = {image_key: tfds.decode.SkipDecoding()} if varying else {}
+        chunks = _chunks(tfds, builder, split, list(keys.values()), skip)
+        named = ({field: chunk[key] for field, key in keys.items()} for chunk in chunks)
+        if varying:
+            encoded.write_examples(out, title, _examples(title, named), rows, skip_damaged)
+            return
         with progress(f"Reading {title}", rows) as bar:
-            for chunk in _chunks(tfds, builder, split, list(keys.values())):
-                saved.append_fields(out, title, {field: chunk[key] for field, key in keys.items()})
-                bar.update(len(chunk[image_key]))
+            for chunk in named:
+                saved.append_fields(out, title, chunk)
+                bar.update(len(chunk["image"]))
 
     files = sorted(builder.data_path.iterdir())
     if os.path.isdir(builder.data_dir):
@@ -58,11 +68,12 @@ def load(
     else:
         identity = [[str(file), file.stat().length, file.stat().mtime] for file in files]
     try:
-        return saved.cached_source("tfds", title, [identity, split, keys], build)
+        source = saved.cached_source("tfds", title, [identity, split, keys, skip_damaged], build)
     except tf.errors.OpError as error:
         raise DataError(
             f"{builder.data_dir} is cut off or damaged ({error.message}). Delete and prepare it again."
         ) from None
+    return encoded.finish(source, grey=True)
 
 
 def _prepared(tfds: Any, name: str, data_dir: str | os.PathLike[str] | None) -> Any:
@@ -104,15 +115,23 @@ def _choose_keys(
     return keys
 
 
-def _chunks(tfds: Any, builder: Any, split: str, keys: list[str]) -> Iterator[dict[str, Any]]:
+def _examples(title: str, chunks: Iterator[dict[str, Any]]) -> Iterator[encoded.Example]:
+    rows = (dict(zip(c, row, strict=True)) for c in chunks for row in zip(*c.values(), strict=True))
+    for number, row in enumerate(rows):
+        yield f"{title}, row {number}", row.pop("image"), row
+
+
+def _chunks(
+    tfds: Any, builder: Any, split: str, keys: list[str], skip: dict[str, Any]
+) -> Iterator[dict[str, Any]]:
     """The examples in stored order, so that a slice of a split is that slice of the whole."""
-    decoders = tfds.decode.PartialDecoding(dict.fromkeys(keys, True))
+    decoders = tfds.decode.PartialDecoding(dict.fromkeys(keys, True), decoders=skip)
     if builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD):
         config = tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
         dataset = builder.as_dataset(split=split, read_config=config, decoders=decoders)
         yield from dataset.batch(_CHUNK_ROWS).as_numpy_iterator()
     else:
-        for examples in saved.batched(
+        for examples in batched(
             builder.as_data_source(split=split, decoders=decoders), _CHUNK_ROWS
         ):
-            yield {key: np.array([example[key] for example in examples]) for key in keys}
+            yield {key: [example[key] for example in examples] for key in keys}

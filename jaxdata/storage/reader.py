@@ -23,11 +23,13 @@ class Store:
     path: Path
     arrays: dict[str, np.ndarray]
     meta: dict[str, Any]
+    version: str
+    """Differs between any two writes."""
 
 
 def is_store(path: Path) -> bool:
     """Whether `path` is a store, finished or not."""
-    return (path / MANIFEST).is_file() or (path / JOURNAL).is_file()
+    return any((path / name).is_file() for name in (MANIFEST, JOURNAL, manifest.LOCK))
 
 
 def open_store(path: Path, *, verify: bool = False) -> Store:
@@ -36,11 +38,13 @@ def open_store(path: Path, *, verify: bool = False) -> Store:
         raise DataError(
             f"{path} is unfinished: its writer was stopped. Run the same command again."
         )
+    if not (path / MANIFEST).exists() and is_store(path):
+        raise manifest.damaged(path / MANIFEST, "the file is missing")
     while True:
         seen = manifest.read(path / MANIFEST)
         try:
             arrays = {name: _map(path / e.file, e, verify) for name, e in seen.arrays.items()}
-            return Store(path, arrays, seen.meta)
+            return Store(path, arrays, seen.meta, " ".join(e.file for e in seen.arrays.values()))
         except FileNotFoundError as error:
             # Either a writer has just replaced the store, or a file is really gone.
             if manifest.read(path / MANIFEST) == seen:

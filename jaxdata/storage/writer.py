@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +23,7 @@ class Writer:
     def __init__(self, path: Path, job: str | None) -> None:
         self.path = path
         self.meta: dict[str, Any] = {}
-        self._job = job
+        self._job, self._due = job, 0.0
         self._arrays: dict[str, Entry] = {}
         self._generation = secrets.token_hex(8)
 
@@ -57,6 +58,12 @@ class Writer:
     def checkpoint(self) -> None:
         """Records the arrays and `meta`, so that the same job can continue from here."""
         self._record(JOURNAL, {"job": self._job, "meta": self.meta})
+
+    def checkpoint_now_and_then(self) -> None:
+        """`checkpoint`, if there is a job to continue and the last one is a second old."""
+        if self._job is not None and time.monotonic() > self._due:
+            self.checkpoint()
+            self._due = time.monotonic() + 1
 
     def _record(self, name: str, meta: dict[str, Any]) -> None:
         for entry in self._arrays.values():

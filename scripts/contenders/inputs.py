@@ -1,5 +1,7 @@
 """Benchmark data of realistic size, made from a few real images."""
 
+import itertools
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -23,3 +25,23 @@ def tiled_npz(source: jd.Source, rows: int, path: Path) -> str:
                 for done in range(0, rows, len(array)):
                     file.write(array[: rows - done].tobytes())
     return str(path)
+
+
+def tiled_folder(folder: Path, files: int, path: Path) -> str:
+    """Copies the JPEGs of class folders over and over, up to `files` separate files."""
+    originals = sorted(f for f in folder.glob("*/*") if f.suffix.lower() in (".jpg", ".jpeg"))
+    if not originals:
+        raise ValueError(f"{folder} has no class folders with JPEG files in them.")
+    for number, original in zip(range(files), itertools.cycle(originals), strict=False):
+        (path / original.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(original, path / original.parent.name / f"{number}.jpg")
+    return str(path)
+
+
+def warm(folder: Path) -> None:
+    """Brings every file into the page cache, so that no contender is timed on the disk."""
+    buffer = bytearray(16 << 20)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -33,7 +33,7 @@ class Contender:
 
 
 def race(
-    contenders: Sequence[Contender], seconds: float, rounds: int
+    contenders: Sequence[Contender], seconds: float, rounds: int, before_round: Callable[[], None]
 ) -> dict[str, dict[str, float]]:
     """Median images per second and per CPU-second of each contender that is installed."""
     with contextlib.ExitStack() as stack:
@@ -47,6 +47,7 @@ def race(
             _answer(contender.name, *workers[contender.name])
         rates: dict[str, list[list[float]]] = {name: [] for name in workers}
         for _ in range(rounds):
+            before_round()
             for name, (process, log) in workers.items():
                 _wait_for_quiet([worker for worker, _ in workers.values()])
                 print(seconds, file=process.stdin, flush=True)

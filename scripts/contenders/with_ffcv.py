@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from ffcv.fields import IntField, RGBImageField, decoders
 from ffcv.loader import Loader, OrderOption
 from ffcv.transforms import RandomHorizontalFlip, RandomTranslate
 from ffcv.writer import DatasetWriter
+from PIL import Image
 
 WORKERS = len(os.sched_getaffinity(0))
 
@@ -30,3 +32,20 @@ def _endless(path: str, image: list[Any], batch_size: int) -> Iterable[Any]:
     pipelines = {"image": image, "label": [decoders.IntDecoder()]}
     loader = Loader(path, batch_size, WORKERS, order=OrderOption.RANDOM, pipelines=pipelines)
     return itertools.chain.from_iterable(itertools.repeat(loader))
+
+
+class _Files:
+    def __init__(self, folder: str) -> None:
+        self.files = sorted(Path(folder).glob("*/*"))
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, row: int) -> tuple[np.ndarray, int]:
+        return np.asarray(Image.open(self.files[row]).convert("RGB")), row
+
+
+def jpeg(path: str, out: str, batch_size: int) -> Iterable[Any]:
+    _write(out, _Files(path), RGBImageField(write_mode="jpg", max_resolution=500, jpeg_quality=90))
+    image = [decoders.RandomResizedCropRGBImageDecoder((224, 224)), RandomHorizontalFlip()]
+    return _endless(out, image, batch_size)

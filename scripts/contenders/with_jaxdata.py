@@ -3,8 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 import jaxdata as jd
 from jaxdata import ops
+from jaxdata.cli.bench import resident_batches
 
 
 def small(paths: list[str], weights: list[float], batch_size: int) -> Iterable[Any]:
@@ -14,3 +17,36 @@ def small(paths: list[str], weights: list[float], batch_size: int) -> Iterable[A
 
 def load_extra(path: str, batch_size: int) -> Iterable[Any]:
     return jd.datasets.load_extra([8, batch_size // 8], path).as_numpy_iterator()
+
+
+def resident(path: str, batch_size: int) -> Iterable[Any]:
+    pipeline = jd.Pipeline(jd.load(path), batch_size=batch_size, host=[ops.pad_crop(4), ops.flip()])
+    return resident_batches(pipeline)
+
+
+def jpeg(path: str, antialias: bool, batch_size: int) -> Iterable[Any]:
+    host = [ops.random_resized_crop(224, antialias=antialias), ops.flip()]
+    return jd.Pipeline(jd.load(path), batch_size=batch_size, host=host).as_numpy()
+
+
+def decode_only(path: str, batch_size: int) -> Iterable[Any]:
+    """The limit: TensorFlow decodes the tiles under such crops, cut out beforehand, and that is all."""
+    from jaxdata.host.runtime import kernels, tf
+
+    source = jd.load(path)
+    pipeline = jd.Pipeline(source, batch_size=len(source), host=[ops.random_resized_crop(224)])
+    stages, rows = (
+        pipeline._runner.reader.stages,
+        pipeline._runner.plan().rows_at(0, np.arange(len(source))),
+    )
+    drawn = stages.draw(tf.constant(rows["_key"]), stages.sizes(rows))["_drawn0"]
+    opened = [
+        kernels.jaxdata_open(stages.tables["image"], 0, i, drawn[n], (224, 224))
+        for n, i in enumerate(rows["_index"])
+    ]
+    crops = tf.data.Dataset.from_tensor_slices(([o.data for o in opened], [o.box for o in opened]))
+
+    def decode(data: Any, box: Any) -> Any:
+        return tf.io.decode_and_crop_jpeg(data, box, 3, dct_method="INTEGER_ACCURATE")[0, 0]
+
+    return crops.repeat().map(decode, num_parallel_calls=16).batch(batch_size).prefetch(2)

@@ -96,7 +96,11 @@ static void add_op(const char *name, void (*compute)(void *, Context *), const c
 #define ROWS "<table: int64", "<source: int32", "<index: int32"
 #define OPS(X)                                                                            \
   X(Gather, gather, ROWS, "<window: int32", "<shape: int64", ">rows: dtype", "=dtype: type") \
-  X(Window, window, "<images: uint8", "<window: int32", "<shape: int64", ">result: uint8")
+  X(Window, window, "<images: uint8", "<window: int32", "<shape: int64", ">result: uint8") \
+  X(Resize, resize, "<images: uint8", "<how: int32", "<size: int32", "<fill: int32", ">result: uint8") \
+  X(Sizes, sizes, ROWS, ">sizes: uint32") \
+  X(Advise, advise, ROWS, ">done: int32") \
+  X(Open, open, ROWS, "<how: int32", "<size: int32", ">data: string", ">kind: int32", ">box: int32", ">patch: int32")
 
 #define ENTRY(Name, name, ...) \
   static void name##_entry(void *state, Context *context) { run(name##_kernel, context); }

@@ -27,4 +27,4 @@ bool output_string(Context *, int index, const void *data, size_t size);
 
 extern const char OUT_OF_MEMORY[], BAD_ARGUMENTS[];
 
-Kernel gather_kernel, window_kernel;
+Kernel gather_kernel, window_kernel, resize_kernel, sizes_kernel, advise_kernel, open_kernel;

@@ -1,0 +1,66 @@
+"""The pipeline that `bench` and `show` build around a user's data."""
+
+from typing import Any
+
+from absl import flags
+
+from jaxdata import ops
+from jaxdata.cli import common
+from jaxdata.errors import number_between
+from jaxdata.pipeline import Pipeline
+from jaxdata.sources.loading import load
+from jaxdata.sources.mixing import Mix, mix
+from jaxdata.sources.source import Source
+
+
+def define_flags(values: flags.FlagValues, batch_size: str) -> None:
+    """Defines the data flags, and those of the mix and the batch."""
+    common.define_data_flags(values)
+    flags.DEFINE_string("extra", None, "A second source to mix in.", flag_values=values)
+    flags.DEFINE_float("extra_share", 0.7, "Its share of each batch.", flag_values=values)
+    flags.DEFINE_integer(
+        "batch_size", None, f"Rows in a batch. Default: {batch_size}.", flag_values=values
+    )
+    flags.DEFINE_integer("size", 224, "The crop of images that vary in size.", flag_values=values)
+    flags.DEFINE_integer(
+        "pad", 4, "The padding before the crop of other images.", flag_values=values
+    )
+    flags.DEFINE_integer(
+        "repeat", 1, "Augmented copies of each --data example.", flag_values=values
+    )
+    flags.DEFINE_integer("seed", 0, "The pipeline's seed.", flag_values=values)
+
+
+def load_data(values: flags.FlagValues) -> Mix:
+    """The sources that the flags name."""
+    source = common.load_source(values)
+    if not values.extra:
+        return mix([source], [1])
+    share, extra = number_between("--extra_share", values.extra_share), load(values.extra)
+    shared = [name for name in source.spec if name in extra.spec] or list(source.spec)
+    return mix([source.select(*shared), extra.select(*shared)], [1 - share, share])
+
+
+def varies(source: Source) -> bool:
+    """Whether the source has images of any size."""
+    return "image" in source.spec and None in source.spec["image"].shape
+
+
+def make_pipeline(
+    values: flags.FlagValues, data: Mix, batch_size: int, device: Any = ()
+) -> Pipeline:
+    """Shuffles; and crops and flips, if there are images."""
+    crop = (
+        ops.random_resized_crop(values.size)
+        if any(map(varies, data.sources))
+        else ops.pad_crop(values.pad)
+    )
+    images = "image" in data.sources[0].spec
+    return Pipeline(
+        data,
+        batch_size=batch_size if values.batch_size is None else values.batch_size,
+        seed=values.seed,
+        repeat=[values.repeat, 1][: len(data.sources)],
+        host=[crop, ops.flip()] if images else [],
+        device=device if images else [],
+    )

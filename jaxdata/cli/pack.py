@@ -1,0 +1,48 @@
+"""Writes a data set in jaxdata's own format. If it is stopped, the same command continues it.
+
+Without --max_side and --quality the pixels stay as they are. With either, images are stored as
+JPEGs in tiles, so that a crop decodes only the tiles beneath it.
+
+Examples:
+  jaxdata pack --data=imagenet --split=train --out=packs/train --max_side=500 --quality=90
+  jaxdata pack --data='shards/train-*.tar' --out=packs/train --skip_damaged
+"""
+
+from pathlib import Path
+
+from absl import flags
+
+from jaxdata.cli import common
+from jaxdata.errors import whole_number
+from jaxdata.sources import encoded, loading
+from jaxdata.sources.packing import pack
+from jaxdata.storage.writer import refuse_foreign
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    common.define_data_flags(values)
+    flags.DEFINE_string("out", None, "The folder to write.", flag_values=values)
+    flags.DEFINE_integer(
+        "max_side", None, "Shrink larger images to this long side.", flag_values=values
+    )
+    flags.DEFINE_integer("quality", None, "JPEG quality; 90 with --max_side.", flag_values=values)
+    flags.DEFINE_bool(
+        "skip_damaged", False, "Leave out damaged images, and list them.", flag_values=values
+    )
+
+
+def run(values: flags.FlagValues) -> None:
+    out = Path(common.required(values, "out")).expanduser()
+    for name, most in (("max_side", 65_000), ("quality", 100)):
+        if values[name].value is not None:
+            whole_number(f"--{name}", values[name].value, 1, most)
+    refuse_foreign(out)
+    options = common.load_options(values) | ({"skip_damaged": True} if values.skip_damaged else {})
+    source = loading.load(common.required(values, "data"), values.split, **options)
+    if any(table.store and table.store.path.resolve() == out.resolve() for table in source._tables):
+        raise ValueError(f"--out={out} is the data itself. Choose another folder.")
+    pack(source, out, max_side=values.max_side, quality=values.quality)
+    for line in encoded.skipped(source):
+        print(f"Skipped: {line}")
+    size = sum(file.stat().st_size for file in out.iterdir())
+    print(f"Packed {len(source):,} rows into {out} ({size / 1e6:,.1f} MB)")

@@ -1,0 +1,91 @@
+"""Prints what a data set holds, and draws the augmented batch of one step.
+
+Examples:
+  jaxdata show --data=sample
+  jaxdata show --data=tfds:cifar10 --extra=extra.npz --batch_size=1024 --step=51200 --out=jump.png
+"""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+from absl import flags
+
+from jaxdata.cli import example, picture
+from jaxdata.pipeline import Pipeline
+from jaxdata.plan.schedule import STEP_LIMIT
+from jaxdata.sources import fields
+from jaxdata.sources.mixing import Mix
+from jaxdata.sources.source import Source
+
+_MEASURED_BYTES = 256 << 20
+_MEASURED_ENCODED_IMAGES = 256
+_LISTED_CLASSES = 20
+_CHARTED_STEPS = 48
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    example.define_flags(values, "64")
+    flags.DEFINE_integer("step", 0, "The step to draw.", flag_values=values)
+    flags.DEFINE_string("out", "batch.png", "The PNG file to write.", flag_values=values)
+
+
+def run(values: flags.FlagValues) -> None:
+    out = Path(values.out).expanduser()
+    if out.suffix.lower() != ".png" or (out.exists() and not picture.is_ours(out)):
+        raise ValueError(
+            f"--out={out} must end in .png, and be new or an earlier picture of this command."
+        )
+    data = example.load_data(values)
+    pipeline = example.make_pipeline(values, data, 64)
+    batch = pipeline.batch_at(values.step)
+    for source in data.sources:
+        print(source, *_balance(source), *_moments(source), sep="\n  ")
+    names = next((source.class_names for source in data.sources if source.class_names), None)
+    title = f"Step {values.step} of seed {values.seed}, batch size {pipeline.batch_size}"
+    titles = [source._name for source in data.sources]
+    labels = _labels(pipeline, data, values.step) if "label" in batch else None
+    picture.save(picture.draw(title, batch, titles, names, labels, values.step), out)
+    print(f"Wrote {out}")
+
+
+def _balance(source: Source) -> list[str]:
+    if "label" not in source.spec:
+        return []
+    labels, counts = np.unique(source["label"], return_counts=True)
+    lines = [f"{len(labels)} classes, with {counts.min():,} to {counts.max():,} rows each"]
+    if len(labels) <= _LISTED_CLASSES:
+        for label, count in zip(labels, counts, strict=True):
+            name = picture.class_name(source.class_names, label)
+            lines.append(f"{label:>5} {name:<16}{count:>10,} {count / len(source):>6.1%}")
+    return lines
+
+
+def _moments(source: Source) -> list[str]:
+    if "image" not in source.spec:
+        return []
+    shape = source.spec["image"].shape
+    most = (
+        _MEASURED_ENCODED_IMAGES
+        if example.varies(source)
+        else _MEASURED_BYTES // np.prod(shape) + 1
+    )
+    rows = np.linspace(0, len(source) - 1, min(len(source), most), dtype=int)
+    counts = np.zeros((shape[2], 256))
+    for run in fields.chunks(len(rows), _MEASURED_BYTES // most):
+        images = source.select("image")[rows[run]]["image"]
+        for pixels in images if example.varies(source) else [images]:
+            counts += [np.bincount(c, minlength=256) for c in pixels.reshape(-1, shape[2]).T]
+    shares, levels = counts / counts.sum(axis=1, keepdims=True), np.arange(256) / 255
+    mean = shares @ levels
+    deviation = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(axis=1))
+    basis = "" if len(rows) == len(source) else f" (from {len(rows):,} evenly spaced rows)"
+    return [f"mean {mean.round(4).tolist()}, deviation {deviation.round(4).tolist()}{basis}"]
+
+
+def _labels(pipeline: Pipeline, data: Mix, first: int) -> np.ndarray:
+    """`[steps, batch]`, read without the images."""
+    data = Mix(tuple(source.select("label") for source in data.sources), data.weights)
+    alone = dataclasses.replace(pipeline, data=data, host=(), device=())
+    steps = range(first, min(first + _CHARTED_STEPS, STEP_LIMIT))
+    return np.array([alone.batch_at(step)["label"] for step in steps])

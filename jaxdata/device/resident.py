@@ -1,0 +1,102 @@
+"""`Resident`: a pipeline whose data lives on the devices."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxdata.device.placement import row_axes
+from jaxdata.errors import whole_number
+from jaxdata.ops.base import JAX, Batch, Context, Op, per_row
+from jaxdata.ops.chain import run_ops
+from jaxdata.plan.schedule import Plan
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """All that `batch_at` needs but the data. `offsets` are where each source's rows begin."""
+
+    plan: Plan
+    ops: tuple[Op, ...]
+    context: Context
+    shapes: dict[str, tuple]
+    offsets: np.ndarray
+    sharding: NamedSharding
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["_data"], meta_fields=["_program"]
+)
+@dataclasses.dataclass(frozen=True, eq=False)
+class Resident:
+    """A pytree with a copy of the data on each device. Pass it to your function as an argument."""
+
+    _data: dict[str, jax.Array]
+    _program: Program
+
+    def __repr__(self) -> str:
+        return f"Resident({', '.join(self._data)}; batches of {self._program.plan.batch_size})"
+
+    def batch_at(self, step: Any, *, axis_name: Any = None) -> Batch:
+        """The batch of `step`, which may be traced, with the host and device ops done.
+
+        In `jit` or outside any transform, it is the global batch. Inside `pmap` or `shard_map`, it
+        is this device's rows; `axis_name` tells which axes split them, if not the sharding's own.
+        """
+        program = self._program
+        if isinstance(step, int | np.integer):
+            step = np.uint32(whole_number("step", step, 0, program.plan.steps - 1))
+        if jnp.shape(step) or not jnp.issubdtype(jnp.result_type(step), jnp.integer):
+            raise TypeError(f"step must be one integer, found {jax.typeof(step)}.")
+        if _is_traced(step) and not _is_traced(self._data):
+            raise ValueError(
+                "The resident data would be compiled into your function as a constant. "
+                "Pass the Resident as an argument (with in_axes=None under pmap)."
+            )
+        mapped = jax.sharding.get_abstract_mesh().manual_axes
+        if axis_name is None and mapped:
+            own = row_axes(program.sharding)
+            axis_name = (
+                own if set(program.sharding.mesh.axis_names) <= set(mapped) else tuple(mapped)
+            )
+        if axis_name is None:
+            return _global_batch(program, self._data, step)
+        return _device_rows(program, axis_name, self._data, step)
+
+
+def _is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _global_batch(program: Program, data: Batch, step: jax.Array) -> Batch:
+    mesh, spec = program.sharding.mesh, program.sharding.spec
+    rows = functools.partial(_device_rows, program, row_axes(program.sharding))
+    return jax.shard_map(rows, mesh=mesh, in_specs=P(), out_specs=spec, check_vma=False)(data, step)
+
+
+def _device_rows(program: Program, axes: Any, data: Batch, step: jax.Array) -> Batch:
+    axes = axes if isinstance(axes, tuple) else (axes,)
+    ways, size = math.prod(map(jax.lax.axis_size, axes)), program.plan.batch_size
+    if size % ways:
+        raise ValueError(f"batch_size={size} does not divide among the {ways} devices of {axes}.")
+    slots: Any = np.arange(size // ways)
+    if ways > 1:
+        slots = jax.lax.axis_index(axes) * len(slots) + slots
+    steps = jnp.asarray(step).astype(jnp.uint32)[None]
+    # Without the barrier, XLA may fuse the plan into the gather and redo it for every pixel.
+    planned = jax.lax.optimization_barrier(program.plan.rows(JAX, steps, slots))
+    batch = {name: values[0] for name, values in planned.items()}
+    row = jnp.asarray(program.offsets)[batch["_source"]] + batch["_index"]
+    for name, shape in program.shapes.items():
+        values = jnp.take(data[name], row, axis=0, mode="clip")
+        if program.plan.pads:
+            values = jnp.where(per_row(batch["_mask"], values), values, jnp.zeros((), values.dtype))
+        batch[name] = values.reshape(-1, *shape)
+    return run_ops(program.ops, batch, program.context)

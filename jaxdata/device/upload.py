@@ -1,0 +1,74 @@
+"""Copies sources to the devices, a few rows at a time."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxdata.sources.fields import chunks
+from jaxdata.sources.source import MAX_ROWS, Source
+from jaxdata.storage.progress import progress
+
+
+def upload(sources: Sequence[Source], mesh: Mesh) -> dict[str, jax.Array]:
+    """Each field of the sources end to end, as `[rows, values]`, whole on every device.
+
+    Flat rows keep accelerators from padding the few channels of an image to a whole tile.
+    """
+    rows, spec = sum(map(len, sources)), sources[0].spec
+    widths = {name: math.prod(field.shape) for name, field in spec.items()}
+    row_bytes = sum(widths[name] * field.dtype.itemsize for name, field in spec.items())
+    _require_room(rows, row_bytes, mesh.local_devices)
+    copies = [
+        {name: jnp.zeros((rows, widths[name]), spec[name].dtype, device=device) for name in spec}
+        for device in mesh.local_devices
+    ]
+    done = 0
+    with progress("Uploading", rows) as bar:
+        for source in sources:
+            for run in chunks(len(source), row_bytes):
+                chunk = {
+                    name: values.reshape(len(values), -1) for name, values in source[run].items()
+                }
+                # Waiting keeps one chunk on the host, not a queue of all of them.
+                copies = jax.block_until_ready([_insert(copy, chunk, done) for copy in copies])
+                done += run.stop - run.start
+                bar.update(run.stop - run.start)
+    everywhere = NamedSharding(mesh, P())
+    return {
+        name: jax.make_array_from_single_device_arrays(
+            (rows, widths[name]), everywhere, [copy[name] for copy in copies]
+        )
+        for name in spec
+    }
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _insert(whole: Any, chunk: Any, start: jax.Array) -> Any:
+    return jax.tree.map(
+        lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, start, 0), whole, chunk
+    )
+
+
+def _require_room(rows: int, row_bytes: int, devices: Sequence[Any]) -> None:
+    free = min(_free_bytes(device, len(devices)) for device in devices)
+    if rows * row_bytes > free or rows > MAX_ROWS:
+        raise MemoryError(
+            f"resident() needs {rows * row_bytes / 1e9:,.2f} GB on each device ({rows:,} rows of "
+            f"{row_bytes:,} bytes), and {devices[0].device_kind} has {free / 1e9:,.2f} GB free. "
+            "Use a subset, or stream the data with for_jit() or for_pmap()."
+        )
+
+
+def _free_bytes(device: Any, devices: int) -> float:
+    if device.platform == "cpu":
+        return psutil.virtual_memory().available / devices
+    stats = device.memory_stats() or {}
+    return stats.get("bytes_limit", np.inf) - stats.get("bytes_in_use", 0)

@@ -1,0 +1,151 @@
+// Finds an image's bytes, and works out how little of them a crop needs decoded.
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "resize.h"
+#include "table.h"
+#include "tensorflow.h"
+#include "tiles.h"
+
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#endif
+
+enum { RAW, JPEG, TILED_JPEG, PNG };
+
+// `sources/records.py` describes it.
+typedef struct {
+  int64_t offset, length, height, width, kind, orientation, file_size, file_mtime_ns;
+} Record;
+
+static const char DAMAGED[] = "jaxdata: an image or its index entry is damaged";
+
+// Returns the bytes that a row points to. A row of fixed-size pixels counts as a RAW record.
+static const uint8_t *find(const int64_t *table, int source, int index, Record *record) {
+  const Part *part;
+  const uint8_t *row = locate(table, source, index, &part);
+  if (!row) return NULL;
+  *record = (Record){0, part->row_bytes, part->height, part->width, RAW, 1, 0, 0};
+  if (!part->blob) return row;
+  memcpy(record, row, sizeof *record);
+  bool sound = record->offset >= 0 && record->length > 0 && record->length <= part->blob_size &&
+               record->offset <= part->blob_size - record->length && record->kind >= JPEG &&
+               record->kind <= PNG && record->orientation >= 1 && record->orientation <= 8 &&
+               record->height > 0 && record->height < 65536 && record->width > 0 &&
+               record->width < 65536 && record->file_size >= 0;
+  return sound ? (const uint8_t *)part->blob + record->offset : NULL;
+}
+
+// (table, source [N], index [N]) -> [N, 2]: each image's height and width.
+const char *sizes_kernel(Context *context) {
+  Tensor table = input(context, 0), sources = input(context, 1), indices = input(context, 2);
+  if (sources.count != indices.count) return BAD_ARGUMENTS;
+  uint32_t *sizes = output(context, 0, (int64_t[]){indices.count, 2}, 2).data;
+  if (!sizes) return OUT_OF_MEMORY;
+  for (int64_t i = 0; i < indices.count; i++) {
+    Record record;
+    if (!find(table.data, ((int32_t *)sources.data)[i], ((int32_t *)indices.data)[i], &record))
+      record.height = record.width = 1;
+    sizes[2 * i] = record.height, sizes[2 * i + 1] = record.width;
+  }
+  return NULL;
+}
+
+// (table, source [N], index [N]) -> [0]: asks the system to start reading these rows from disk.
+const char *advise_kernel(Context *context) {
+  Tensor table = input(context, 0), sources = input(context, 1), indices = input(context, 2);
+  if (sources.count != indices.count) return BAD_ARGUMENTS;
+  uintptr_t page = sysconf(_SC_PAGESIZE), first = 0, end = 0;
+  for (int64_t i = 0; i <= indices.count; i++) {
+    Record record = {0};
+    uintptr_t at = i == indices.count ? 0 : (uintptr_t)find(table.data, ((int32_t *)sources.data)[i],
+                                                            ((int32_t *)indices.data)[i], &record);
+    // Linux reads no more than its read-ahead size, at least 128 KiB, for one request.
+    if (at != end || end - first >= 128 << 10) {
+      if (first) madvise((void *)(first & -page), end - (first & -page), MADV_WILLNEED);
+      first = at;
+    }
+    end = at ? at + record.length : 0;
+  }
+  output(context, 0, (int64_t[]){0}, 1);
+  return NULL;
+}
+
+// Returns the file's bytes, to be freed, or NULL if it is not as it was listed.
+static uint8_t *read_file(const uint8_t *stored, Record record) {
+  char *path = strndup((const char *)stored, record.length);
+  int file = path ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+  free(path);
+  if (file < 0) return NULL;
+  struct stat s;
+  bool same = !fstat(file, &s) && s.st_size == record.file_size &&
+              s.st_mtim.tv_sec * 1000000000L + s.st_mtim.tv_nsec == record.file_mtime_ns;
+  uint8_t *data = same ? malloc(s.st_size) : NULL;
+  for (int64_t done = 0; data && done < s.st_size;) {
+    ssize_t got = read(file, data + done, s.st_size - done);
+    if (got > 0)
+      done += got;
+    else if (got == 0 || errno != EINTR)
+      free(data), data = NULL;
+  }
+  close(file);
+  return data;
+}
+
+// The pixels to decode along one upright axis, as stored. Moves `axis` to count from their start.
+static Range decoded(Axis *axis, int filter, int size, int64_t whole, bool reversed) {
+  enum { MARGIN = 2 };  // Chroma is interpolated from its neighbours.
+  Range range = needed(*axis, filter, size);
+  range = (Range){clamp(range.first - MARGIN, 0, whole), clamp(range.end + MARGIN, 0, whole)};
+  axis->start -= range.first;
+  return reversed ? (Range){whole - range.end, whole - range.first} : range;
+}
+
+// (table, source, index, Resample, size [2]) -> bytes, kind, the Box to decode, a PatchResample.
+const char *open_kernel(Context *context) {
+  Tensor table = input(context, 0), how = input(context, 3), size = input(context, 4);
+  int source = *(int32_t *)input(context, 1).data, index = *(int32_t *)input(context, 2).data;
+  if (how.bytes != sizeof(Resample) || size.count != 2) return BAD_ARGUMENTS;
+  Record record;
+  // Padding goes through the decoder as a corner of row 0, and the resize makes it black.
+  const uint8_t *data = find(table.data, source, index < 0 ? 0 : index, &record);
+  if (!data) return DAMAGED;
+  int32_t *kind = output(context, 1, NULL, 0).data;
+  Box *box = output(context, 2, (int64_t[]){4}, 1).data;
+  PatchResample *patch = output(context, 3, (int64_t[]){sizeof *patch / 4}, 1).data;
+  if (!kind || !box || !patch) return OUT_OF_MEMORY;
+  *kind = record.kind == TILED_JPEG ? JPEG : record.kind;
+  *box = (Box){0, 0, record.height, record.width};
+  *patch = (PatchResample){*(Resample *)how.data, index < 0 ? 0 : record.orientation};
+  if (*kind == JPEG) {
+    const int32_t *out = size.data;
+    int filter = patch->how.filter, code = record.orientation;
+    Range y = decoded(&patch->how.y, filter, out[0], record.height, UPRIGHT[code].rows);
+    Range x = decoded(&patch->how.x, filter, out[1], record.width, UPRIGHT[code].columns);
+    *box = (Box){y.first, x.first, y.end - y.first, x.end - x.first};
+    if (UPRIGHT[code].transpose) *box = (Box){box->left, box->top, box->width, box->height};
+  }
+
+  size_t length = record.length;
+  uint8_t *owned = NULL;
+  if (record.file_size) {
+    static __thread char message[4200];
+    if (!(owned = read_file(data, record))) {
+      snprintf(message, sizeof message, "jaxdata: %.*s is not as it was listed", (int)length, data);
+      return message;
+    }
+    length = record.file_size;
+  } else if (record.kind == TILED_JPEG) {
+    if (!(owned = malloc(length))) return OUT_OF_MEMORY;
+    length = cut_tiles(owned, data, length, box);
+  }
+  bool stored = length && output_string(context, 0, owned ? owned : data, length);
+  free(owned);
+  return stored ? NULL : DAMAGED;
+}

@@ -1,0 +1,57 @@
+// What `resize.c` and `open.c` share. `ops/resample.py` describes the method.
+#pragma once
+
+#include <stdint.h>
+
+enum { BICUBIC = 1, NO_ANTIALIAS = 2 };
+
+typedef struct {
+  int32_t start, length, scaled, offset;
+} Axis;
+
+// A row of Resample.table.
+typedef struct {
+  Axis y, x;
+  int32_t filter;
+} Resample;
+
+// A Resample of a decoded patch, which still needs its EXIF orientation. 0 stands for a black image.
+typedef struct {
+  Resample how;
+  int32_t orientation;
+} PatchResample;
+
+typedef struct {
+  int64_t first, end;
+} Range;
+
+static inline int64_t clamp(int64_t x, int64_t low, int64_t high) {
+  return x < low ? low : x > high ? high : x;
+}
+
+// In units of 1 / (2 * scaled) input pixels.
+static inline int64_t radius(Axis axis, int filter) {
+  return 2L * (filter & NO_ANTIALIAS || axis.scaled > axis.length ? axis.scaled : axis.length);
+}
+
+// The input pixels, counted from `axis.start`, that the scaled pixel `place` depends on.
+static inline Range support(Axis axis, int filter, int64_t place) {
+  int64_t centre = (2 * place + 1) * axis.length, step = 2L * axis.scaled;
+  int64_t reach = radius(axis, filter) * (filter & BICUBIC ? 2 : 1);
+  int64_t low = centre - reach + axis.scaled, high = centre + reach + axis.scaled - 1;
+  return (Range){low < 0 ? 0 : low / step, clamp(high / step, 0, axis.length)};
+}
+
+// The input pixels, counted from the image's edge, that an output of `size` depends on.
+static inline Range needed(Axis axis, int filter, int64_t size) {
+  int64_t first = clamp(axis.offset, 0, axis.scaled - 1);
+  int64_t last = clamp(axis.offset + size - 1, 0, axis.scaled - 1);
+  return (Range){axis.start + support(axis, filter, first).first,
+                 axis.start + support(axis, filter, last).end};
+}
+
+// For each EXIF orientation: transpose the stored pixels? Then reverse rows? Columns?
+static const struct {
+  char transpose, rows, columns;
+} UPRIGHT[9] = {{0, 0, 0}, {0, 0, 0}, {0, 0, 1}, {0, 1, 1}, {0, 1, 0},
+                {1, 0, 0}, {1, 0, 1}, {1, 1, 1}, {1, 1, 0}};

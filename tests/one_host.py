@@ -1,0 +1,71 @@
+"""One of the two processes of `test_hosts.py`."""
+
+import dataclasses
+import sys
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import assert_same, source
+
+import jaxdata as jd
+from jaxdata import ops
+
+
+def check_shards(batch, expected):
+    for name, array in batch.items():
+        assert array.shape == expected[name].shape
+        for shard in array.addressable_shards:
+            np.testing.assert_array_equal(shard.data, expected[name][shard.index])
+
+
+def main(me):
+    data = jd.mix([source(50), source(70, seed=1)], [0.3, 0.7])
+    on_host = jd.Pipeline(data, batch_size=16, repeat=(2, 1), host=[ops.pad_crop(2), ops.flip()])
+    pipeline = dataclasses.replace(on_host, host=on_host.host[:1], device=on_host.host[1:])
+    expected = on_host.batch_at(5)
+
+    mesh = Mesh(np.array(jax.devices())[[2, 0, 3, 1]].reshape(2, 2), ("a", "b"))
+    for spec, rows_read in [(P("a"), 16), (P("b"), 8), (P(("a", "b")), 8)]:
+        sharding, fresh = NamedSharding(mesh, spec), dataclasses.replace(pipeline)
+        with fresh.for_jit(sharding, start=5) as stream:
+            batch = next(stream)
+        check_shards(batch, expected)
+        assert jax.jit(lambda b: b["label"].sum())(batch) == expected["label"].sum()
+        assert [
+            len(kept.slots) for kept in fresh._runner._kept.values() if hasattr(kept, "slots")
+        ] == [rows_read]
+    check_shards(jax.jit(lambda r: r.batch_at(5))(pipeline.resident(sharding)), expected)
+
+    mine = {name: x.reshape(2, 2, 4, *x.shape[1:])[me] for name, x in expected.items()}
+    assert_same(next(pipeline.for_pmap(start=5)), mine)
+    mapped = jax.pmap(lambda _, r: r.batch_at(5), in_axes=(0, None))
+    assert_same(mapped(np.zeros(2), pipeline.resident(for_pmap=True)), mine)
+    check_shards(next(jd.prefetch(on_host.as_numpy(start=5))), expected)
+
+    count = jax.pmap(lambda b: jax.lax.psum(jax.nn.one_hot(b["_index"], 19).sum(0), "i"), "i")
+    evaluation = jd.Pipeline(source(19), batch_size=16, shuffle=False, epochs=1)
+    assert sum(np.asarray(count(batch))[0] for batch in evaluation.for_pmap()).tolist() == [1] * 19
+
+    for changes, start, named in [
+        ({"seed": me}, 0, "seed"),
+        ({"data": source(9, seed=me), "repeat": 1}, 0, "data"),
+        ({}, me, "start"),
+    ]:
+        with pytest.raises(ValueError, match=f"disagrees .* on {named}"):
+            dataclasses.replace(pipeline, **changes).for_jit(start=start)
+    print("all checks passed")
+
+
+if __name__ == "__main__":
+    address, count, number = (argument.partition("=")[2] for argument in sys.argv[1:])
+    jax.distributed.initialize(
+        address,
+        int(count),
+        int(number),
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
+    main(int(number))

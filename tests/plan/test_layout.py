@@ -1,0 +1,39 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from jaxdata.plan import layout
+
+
+def test_quotas_are_the_best_that_whole_groups_allow():
+    random = np.random.default_rng(0)
+    for _ in range(100):
+        weights, repeats = random.dirichlet([8, 8, 8]), [*random.integers(1, 5, 2).tolist(), 1]
+        size = int(random.integers(30, 60))
+        firsts = itertools.product(*(range(r, size, r) for r in repeats[:2]))
+        options = np.array([(a, b, size - a - b) for a, b in firsts if a + b < size])
+        best = ((options - weights * size) ** 2).sum(axis=1).min()
+        found = np.array(layout.quotas(weights, repeats, size))
+        assert found.sum() == size and not (found % repeats).any()
+        assert ((found - weights * size) ** 2).sum() == pytest.approx(best)
+
+
+@pytest.mark.parametrize("sources", [2, 3, 5])
+@pytest.mark.parametrize("most", [1, 2, 4])
+def test_each_device_is_near_its_share(sources, most):
+    random = np.random.default_rng(sources)
+    for size in (256, 768, 1024) * 8:
+        repeats = [most, *random.integers(1, most + 1, sources - 2).tolist(), 1]
+        counts = layout.quotas(random.dirichlet([5] * sources), repeats, size)
+        source, rank = layout.arrange(counts, repeats)
+        for place, (count, repeat) in enumerate(zip(counts, repeats, strict=True)):
+            assert (
+                rank[source == place].tolist() == np.repeat(range(count // repeat), repeat).tolist()
+            )
+            assert (np.diff(np.flatnonzero(source == place).reshape(-1, repeat)) == 1).all()
+            for devices in (2, 3, 4, 6, 8, 16, 32):
+                if size % devices == 0:
+                    held = (source == place).reshape(devices, -1).sum(axis=1)
+                    tight = sources == 2 or (most == 1 and devices % 3)
+                    assert np.abs(held - count / devices).max() <= most * (1 if tight else 2)

@@ -1,0 +1,130 @@
+"""CIFAR's archives and MNIST's idx files."""
+
+import gzip
+import os
+import pickle
+import shutil
+import struct
+
+import numpy as np
+import pytest
+from support import arrays, assert_same
+
+import jaxdata as jd
+
+TRAIN, TEST = arrays(10, (32, 32, 3)), arrays(4, (32, 32, 3), seed=1)
+NAMES = [f"class_{n}" for n in range(10)]
+
+
+def write_cifar(folder, hundred, binary, protocol=2):
+    folder.mkdir(parents=True)
+    files = {"train": TRAIN, "test": TEST}
+    if not hundred:
+        files = {
+            f"data_batch_{n + 1}": {k: x[2 * n :][:2] for k, x in TRAIN.items()} for n in range(5)
+        }
+        files["test_batch"] = TEST
+    for name, data in files.items():
+        planes = np.stack(
+            [image[..., c].ravel() for image in data["image"] for c in range(3)]
+        ).reshape(-1, 3072)
+        labels = (
+            {b"coarse_labels": data["label"] // 5, b"fine_labels": data["label"]}
+            if hundred
+            else {b"labels": data["label"]}
+        )
+        if binary:
+            np.column_stack([*labels.values(), planes]).astype(np.uint8).tofile(
+                folder / f"{name}.bin"
+            )
+        else:
+            batch = {b"data": planes, **{key: values.tolist() for key, values in labels.items()}}
+            (folder / name).write_bytes(pickle.dumps(batch, protocol))
+    if binary:
+        (folder / ("fine_label_names.txt" if hundred else "batches.meta.txt")).write_text(
+            "\n".join(NAMES) + "\n\n"
+        )
+    else:
+        meta = {"fine_label_names" if hundred else "label_names": NAMES}
+        (folder / ("meta" if hundred else "batches.meta")).write_bytes(pickle.dumps(meta, protocol))
+    return folder
+
+
+@pytest.mark.parametrize("hundred", [False, True])
+@pytest.mark.parametrize("binary, protocol", [(True, 2), (False, 2), (False, 4), (False, 5)])
+def test_cifar_packed_and_unpacked(tmp_path, hundred, binary, protocol):
+    folder = write_cifar(tmp_path / "target" / "cifar-batches", hundred, binary, protocol)
+    packed = shutil.make_archive(tmp_path / "cifar", "gztar", folder.parent, folder.name)
+    for path in (folder, folder.parent, packed):
+        for split, data in (("train", TRAIN), ("test", TEST)):
+            loaded = jd.load(path, split)
+            assert_same(loaded[:], data | ({"coarse_label": data["label"] // 5} if hundred else {}))
+            assert loaded.class_names == tuple(NAMES)
+
+
+def test_a_python_2_pickle(tmp_path):
+    """The opcodes that the published files use, where pixels are a Python 2 `str`."""
+    pixels = TEST["image"][0].transpose(2, 0, 1).tobytes()
+    (tmp_path / "test_batch").write_bytes(
+        b"\x80\x02}(U\x04datacnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R"
+        b"(K\x01K\x01M\x00\x0c\x86cnumpy\ndtype\nU\x02u1K\x00K\x01\x87R"
+        b"(K\x03U\x01|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb\x89T\x00\x0c\x00\x00"
+        + pixels + b"tbU\x06labels]K\x07au."
+    )  # fmt: skip
+    assert_same(jd.load(tmp_path, "test")[0], {"image": TEST["image"][0], "label": np.int32(7)})
+
+
+def test_a_pickle_cannot_run_code(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (tmp_path / "test_batch").write_bytes(pickle.dumps({"data": Trap()}))
+    with pytest.raises(jd.DataError, match="test_batch.*mkdir, which is never run"):
+        jd.load(tmp_path, "test")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_incomplete_cifar_is_named(tmp_path):
+    folder = write_cifar(tmp_path / "cifar", False, True)
+    packed = shutil.make_archive(tmp_path / "cifar", "gztar", tmp_path, "cifar")
+    os.truncate(packed, os.path.getsize(packed) - 5000)
+    os.truncate(folder / "test_batch.bin", 5000)
+    (folder / "data_batch_3.bin").unlink()
+    for path, split, message in [
+        (packed, "train", "cifar.tar.gz is cut off"),
+        (folder, "test", "test_batch.bin is cut off"),
+        (folder, "train", "data_batch_3.bin is missing"),
+    ]:
+        with pytest.raises(jd.DataError, match=message):
+            jd.load(path, split)
+
+
+def write_idx(path, values):
+    content = struct.pack(f">{values.ndim + 1}I", 0x800 + values.ndim, *values.shape)
+    content += values.astype(np.uint8).tobytes()
+    path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_idx(tmp_path, suffix):
+    data = arrays(5, (6, 7, 1))
+    images, labels = (
+        tmp_path / f"t10k-{name}-ubyte{suffix}" for name in ("images-idx3", "labels-idx1")
+    )
+    write_idx(images, data["image"][..., 0])
+    write_idx(labels, data["label"])
+    assert_same(jd.load(tmp_path, "test")[:], data)
+    assert_same(jd.load(images)[:], data)
+    write_idx(labels, data["label"][:4])
+    with pytest.raises(jd.DataError, match="5 images, but .* 4 labels"):
+        jd.load(images)
+    os.truncate(images, 100)
+    with pytest.raises(jd.DataError, match="idx3-ubyte.* is cut off"):
+        jd.load(images)
+
+
+def test_the_official_mnist_test_files(real_data):
+    mnist = jd.load(real_data / "mnist", "test")
+    assert (len(mnist), mnist["label"][:5].tolist()) == (10_000, [7, 2, 1, 0, 4])
+    assert mnist["image"].mean() / 255 == pytest.approx(0.1325, abs=1e-4)

@@ -1,0 +1,173 @@
+import os
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import scipy.io
+from image_support import assert_images, encode, picture, write
+
+import jaxdata as jd
+from jaxdata.sources import images, listing
+
+
+def tree(root, *names):
+    return [write(root / name, seed) for seed, name in enumerate(names)]
+
+
+def test_classes_and_files_are_sorted_and_clutter_is_ignored(tmp_path):
+    files = tree(
+        tmp_path, "ant/b.JPEG", "ant/deep/er/a.Jpg", "train/1.png", "zébra/10.jpg", "zébra/9.jpg"
+    )
+    (tmp_path / "bee").mkdir()
+    for clutter in (
+        "ant/._b.JPEG",
+        "ant/Thumbs.db",
+        "ant/notes.txt",
+        ".cache/x.jpg",
+        "__MACOSX/ant/b.jpg",
+    ):
+        (tmp_path / clutter).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / clutter).write_text("not an image")
+    source = jd.load(tmp_path)
+    assert source.class_names == ("ant", "bee", "train", "zébra")
+    assert source["label"].tolist() == [0, 0, 2, 3, 3]
+    assert_images(source, files)
+
+
+def test_one_class_map_for_all_splits(tmp_path):
+    tree(tmp_path, "train/a/0.jpg", "train/c/0.jpg", "val/b/0.jpg", "val/c/0.jpg")
+    for source, labels in [
+        (jd.load(tmp_path), [0, 2]),
+        (jd.load(tmp_path, "val"), [1, 2]),
+        (jd.load(tmp_path, "validation"), [1, 2]),
+        (jd.load(tmp_path / "val"), [1, 2]),
+    ]:
+        assert (source.class_names, source["label"].tolist()) == (("a", "b", "c"), labels)
+    first = jd.load(tmp_path, "val", first_classes=2)
+    assert (first.class_names, first["label"].tolist()) == (("a", "b"), [1])
+    with pytest.raises(jd.DataError, match=r"no split 'test'.*\['train', 'val'\]"):
+        jd.load(tmp_path, "test")
+
+
+def test_the_listing_is_cached_and_only_changes_are_read_again(tmp_path, monkeypatch):
+    files = tree(tmp_path, "a/0.jpg", "a/sub/1.jpg", "b/2.jpg")
+    jd.load(tmp_path)
+    read, examine = [], images.examine
+    monkeypatch.setattr(
+        images, "examine", lambda name, data: read.append(name) or examine(name, data)
+    )
+    assert_images(jd.load(tmp_path), files)
+    assert not read
+    write(files[0], 9)
+    assert_images(jd.load(tmp_path), files)
+    monkeypatch.setattr(listing, "WATCHED_FILES", 0)
+    files.insert(2, write(tmp_path / "a/sub/3.jpg", 3))
+    assert_images(jd.load(tmp_path), files)
+    files.append(write(tmp_path / "c/4.jpg", 4))
+    files.pop(1).unlink()
+    assert_images(jd.load(tmp_path), files)
+    assert [os.path.basename(name) for name in read] == ["0.jpg", "3.jpg", "4.jpg"]
+
+
+def test_small_images_of_one_size_become_plain_arrays(tmp_path):
+    pixels = [picture(32, 32, seed) for seed in range(3)]
+    (tmp_path / "a").mkdir()
+    for number, image in enumerate(pixels):
+        (tmp_path / f"a/{number}.png").write_bytes(encode(image, "PNG"))
+    np.testing.assert_array_equal(jd.load(tmp_path)["image"], np.array(pixels), strict=True)
+
+
+SYNSETS = ["n03", "n01", "n02", "n03"]
+NAMES = [f"ILSVRC2012_val_{n:08}" for n in (1, 2, 3, 4)]
+LABEL_FILES = {
+    "synsets": "\n".join(SYNSETS),
+    "numbers": "".join(
+        f"{name}.JPEG {int(s[1:]) - 1}\n" for name, s in zip(NAMES, SYNSETS, strict=True)
+    ),
+    "kaggle": "ImageId,PredictionString\n"
+    + "".join(
+        f"{n},{s} 1 2 3 4 {s} 5 6 7 8 \n" for n, s in zip(NAMES[::-1], SYNSETS[::-1], strict=True)
+    ),
+    "devkit": "1\n2\n3\n1\n",
+}
+
+
+@pytest.mark.parametrize("form", LABEL_FILES)
+def test_the_flat_validation_folder(tmp_path, form):
+    tree(tmp_path, *(f"train/{synset}/0.jpg" for synset in SYNSETS[:3]))
+    files = tree(tmp_path / "val", *(f"{name}.JPEG" for name in NAMES[1:]))
+    labels = tmp_path / "ILSVRC2012_validation_ground_truth.txt"
+    labels.write_bytes(LABEL_FILES[form].replace("\n", "\r\n").encode("utf-8-sig"))
+    if form == "devkit":
+        with pytest.raises(jd.DataError, match="need .*meta.mat"):
+            jd.load(tmp_path, "val", labels=labels)
+        rows = np.array(
+            [(1, "n03"), (2, "n01"), (3, "n02")], [("ILSVRC2012_ID", "O"), ("WNID", "O")]
+        )
+        scipy.io.savemat(tmp_path / "meta.mat", {"synsets": rows})
+    source = jd.load(tmp_path, "val", labels=labels)
+    assert (source["label"].tolist(), source.class_names) == ([0, 1, 2], ("n01", "n02", "n03"))
+    assert_images(jd.load(tmp_path, "val", labels=labels, first_classes=2), files[:2])
+    with pytest.raises(jd.DataError, match="labels="):
+        jd.load(tmp_path, "val")
+
+
+def test_imagenets_real_validation_labels(tmp_path, real_data):
+    tree(tmp_path, "ILSVRC2012_val_00000001.JPEG", "ILSVRC2012_val_00000002.JPEG")
+    source = jd.load(tmp_path, labels=real_data / "imagenet_labels/validation_synsets.txt")
+    assert source["label"].tolist() == [65, 970]
+    assert (
+        list(source.class_names) == (real_data / "imagenet_labels/synsets.txt").read_text().split()
+    )
+
+
+def huge_png():
+    header = b"IHDR" + struct.pack(">IIBBBBB", 60_000, 60_000, 8, 2, 0, 0, 0)
+    return (
+        b"\x89PNG\r\n\x1a\n\0\0\0\r"
+        + header
+        + struct.pack(">I", zlib.crc32(header))
+        + b"\0\0\0\0IDAT"
+    )
+
+
+JPEG, PNG, WEBP = (encode(picture(300, 200), kind) for kind in ("JPEG", "PNG", "WEBP"))
+BAD = {
+    "cut jpeg": (JPEG[:-200], "cut off or damaged"),
+    "cut and closed jpeg": (JPEG[:-2000] + b"\xff\xd9", "cut off or damaged"),
+    "holed jpeg": (JPEG[:3000] + JPEG[5000:], "cut off or damaged"),
+    "zeroed jpeg": (JPEG[:3000] + bytes(2000) + JPEG[5000:], "cut off or damaged"),
+    "cut png": (PNG[:-200], "cut off or damaged"),
+    "flipped png": (PNG[:-30] + bytes([PNG[-30] ^ 1]) + PNG[-29:], "cut off or damaged"),
+    "cut webp": (WEBP[:-200], "cut off or damaged"),
+    "empty": (b"", "not an image"),
+    "postscript": (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not an image"),
+    "huge": (huge_png(), "limit is 80,000,000 pixels"),
+}
+
+
+@pytest.mark.parametrize("fault", BAD)
+def test_a_bad_image_is_named_or_skipped_on_request(tmp_path, fault, caplog):
+    good = tree(tmp_path, "a/0.jpg", "b/2.jpg")
+    (tmp_path / "a/1.jpg").write_bytes(BAD[fault][0])
+    with pytest.raises(jd.DataError, match=rf"a/1\.jpg .*{BAD[fault][1]}"):
+        jd.load(tmp_path)
+    source = jd.load(tmp_path, skip_damaged=True)
+    assert_images(source, good)
+    assert source["label"].tolist() == [0, 1] and "a/1.jpg" in caplog.text
+
+
+def test_harmless_padding_is_no_damage(tmp_path):
+    for number, data in enumerate([JPEG + b"trailer", JPEG[:-2] + bytes(500) + b"\xff\xd9"]):
+        (tmp_path / f"{number}.jpg").write_bytes(data)
+    assert_images(jd.load(tmp_path), [JPEG, JPEG])
+
+
+def test_a_loop_of_links_and_an_empty_folder_are_named(tmp_path):
+    (tmp_path / "a").mkdir()
+    with pytest.raises(jd.DataError, match="is empty"):
+        jd.load(tmp_path)
+    (tmp_path / "a/again").symlink_to(tmp_path / "a")
+    with pytest.raises(jd.DataError, match="again links back"):
+        jd.load(tmp_path)

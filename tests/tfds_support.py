@@ -1,0 +1,48 @@
+"""Builds TFDS data sets on disk, with TFDS's own writer."""
+
+from unittest import mock
+
+
+def build_tfds(data_dir, name, splits, shape, file_format="tfrecord", encoding="png"):
+    """`splits` maps each name to its examples. Returns them in the order that TFDS reads them."""
+    import tensorflow_datasets as tfds
+
+    features = {
+        "image": tfds.features.Image(shape=shape, encoding_format=encoding),
+        "label": tfds.features.ClassLabel(names=list("abcdefghij")),
+        "id": tfds.features.Text(),
+    }
+
+    class Local(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        VERSION = tfds.core.Version("3.0.2")
+
+        def _info(self):
+            return tfds.core.DatasetInfo(
+                builder=self, features=tfds.features.FeaturesDict(features)
+            )
+
+        def _split_generators(self, manager):
+            return {split: self._generate_examples(rows) for split, rows in splits.items()}
+
+        def _generate_examples(self, rows):
+            for number, row in enumerate(rows):
+                yield number, {**row, "id": str(number)}
+
+    Local.name = name
+    with mock.patch("tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled", True):
+        builder = Local(data_dir=data_dir, file_format=file_format)
+        config = tfds.download.DownloadConfig(try_download_gcs=False, num_shards=2)
+        builder.download_and_prepare(download_config=config)
+    if file_format != "tfrecord":
+        return {
+            split: [int(row["id"]) for row in builder.as_data_source(split)] for split in splits
+        }
+    one_by_one = tfds.ReadConfig(interleave_cycle_length=1)
+    return {
+        split: [int(row["id"].numpy()) for row in builder.as_dataset(split, read_config=one_by_one)]
+        for split in splits
+    }
+
+
+def examples(fields):
+    return [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
