@@ -2,9 +2,12 @@
 
 Example:
   python scripts/compare.py --cifar=tfds:cifar10 --ffcv_python=envs/ffcv/bin/python
+  python scripts/compare.py --jpeg=imagenet/train --dali_python=envs/dali/bin/python
 """
 
+import importlib
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -16,19 +19,21 @@ from contenders.race import Contender, race
 
 import jaxdata as jd
 from jaxdata.cli import common
+from jaxdata.sources.packing import pack
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string("cifar", None, "Small images, in any form that jd.load reads.")
-flags.DEFINE_integer(
-    "rows", 50_000, "They are repeated or cut to this many rows.", lower_bound=1024
-)
+flags.DEFINE_string("jpeg", None, "Class folders of JPEG files, such as ImageNet's.")
+flags.DEFINE_string("clients", None, "Small images, to fill a file of 500 federated clients with.")
+flags.DEFINE_integer("files", 1024, "The JPEGs are repeated or cut to this many.", lower_bound=256)
+flags.DEFINE_integer("rows", 50_000, "--cifar is repeated or cut to this many.", lower_bound=1024)
 flags.DEFINE_integer("extra_rows", 1_000_000, "Rows of the mapped npz in the mix.", lower_bound=1)
 flags.DEFINE_float("seconds", 1.0, "Length of one measurement.", lower_bound=0.01)
 flags.DEFINE_integer("rounds", 7, "Measurements of each contender.", lower_bound=1)
 flags.DEFINE_string("scratch", None, "Where to make the data. Default: the temporary folder.")
 flags.DEFINE_list("only", [], "Run only the contenders whose names contain one of these.")
 flags.DEFINE_bool("json", False, "Print JSON.")
-for peer in ("ffcv", "grain"):
+for peer in ("ffcv", "grain", "dali"):
     flags.DEFINE_string(f"{peer}_python", sys.executable, f"A Python that has {peer} installed.")
 
 Target = tuple[str, str, float | None]
@@ -52,6 +57,7 @@ def small_images(scratch: Path) -> Suite:
         Contender("jaxdata as_numpy", "with_jaxdata", "small", alone),
         Contender("jaxdata mixed 30/70", "with_jaxdata", "small", mixed),
         Contender("jaxdata load_extra", "with_jaxdata", "load_extra", one),
+        Contender("jaxdata resident", "with_jaxdata", "resident", one),
     ]
     return contenders, [
         ("jaxdata as_numpy", "per-example recipe", 40),
@@ -60,15 +66,55 @@ def small_images(scratch: Path) -> Suite:
         ("jaxdata as_numpy", "bare gather", 0.5),
         ("jaxdata mixed 30/70", "per-example recipe", 20),
         ("jaxdata load_extra", "per-example recipe", 8),
+        ("jaxdata resident", "per-example recipe", 20),
     ]
 
 
-SUITES = {"cifar": small_images}
+def jpegs(scratch: Path) -> Suite:
+    """Random resized crop to 224 and flip, at batch 128. Packs have long side 500 and quality 90."""
+    folder = inputs.tiled_folder(Path(FLAGS.jpeg), FLAGS.files, scratch / "files")
+    pack(jd.load(folder), scratch / "pack", max_side=500, quality=90)
+    files, packed = ({"path": path, "batch_size": 128} for path in (folder, str(scratch / "pack")))
+    beton = {**files, "out": str(scratch / "jpeg.beton")}
+    contenders = [
+        Contender("FFCV packed", "with_ffcv", "jpeg", beton, FLAGS.ffcv_python, "ffcv"),
+        Contender("DALI files", "with_dali", "jpeg", files, FLAGS.dali_python, "nvidia.dali"),
+        Contender("decode only", "with_jaxdata", "decode_only", packed),
+        Contender("jaxdata packed", "with_jaxdata", "jpeg", {**packed, "antialias": True}),
+        Contender(
+            "jaxdata packed, no antialias", "with_jaxdata", "jpeg", {**packed, "antialias": False}
+        ),
+        Contender("jaxdata files", "with_jaxdata", "jpeg", {**files, "antialias": True}),
+    ]
+    return contenders, [
+        ("jaxdata packed", "FFCV packed", 2),
+        ("jaxdata packed, no antialias", "FFCV packed", 3),
+        ("jaxdata files", "DALI files", 1),
+        ("jaxdata packed", "decode only", None),
+        ("jaxdata packed, no antialias", "decode only", None),
+    ]
 
 
-def run_suite(contenders: list[Contender], targets: list[Target]) -> dict[str, Any]:
+def cohorts(scratch: Path) -> Suite:
+    """Cohorts of 10 clients x 5 steps x 20, cropped and flipped."""
+    with_clients = importlib.import_module("contenders.with_clients")
+    options = {
+        "path": with_clients.tiled_clients(jd.load(FLAGS.clients), scratch / "clients.h5"),
+        "batch_size": 1000,
+    }
+    contenders = [
+        Contender("per-client tf.data", "with_clients", "per_client_tfdata", options),
+        Contender("jaxdata cohorts", "with_clients", "cohorts", options),
+    ]
+    return contenders, [("jaxdata cohorts", "per-client tf.data", 10)]
+
+
+SUITES = {"cifar": small_images, "jpeg": jpegs, "clients": cohorts}
+
+
+def run_suite(scratch: Path, contenders: list[Contender], targets: list[Target]) -> dict[str, Any]:
     chosen = [c for c in contenders if any(part in c.name for part in FLAGS.only or [""])]
-    rates = race(chosen, FLAGS.seconds, FLAGS.rounds)
+    rates = race(chosen, FLAGS.seconds, FLAGS.rounds, lambda: inputs.warm(scratch))
     ratios = [
         {
             "of": a,
@@ -100,7 +146,8 @@ def main(_: list[str]) -> None:
         results = {}
         for name, make in suites.items():
             with tempfile.TemporaryDirectory(dir=FLAGS.scratch) as scratch:
-                results[name] = run_suite(*make(Path(scratch)))
+                os.environ["JAXDATA_CACHE"] = os.path.join(scratch, "cache")
+                results[name] = run_suite(Path(scratch), *make(Path(scratch)))
             if not FLAGS.json:
                 show(results[name])
         if FLAGS.json:

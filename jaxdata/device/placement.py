@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.profiler import TraceAnnotation
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
 from jaxdata.ops.base import Batch
@@ -22,7 +22,11 @@ def split_over(devices: Any) -> NamedSharding:
 
 def row_sharding(sharding: Any, batch_size: int) -> NamedSharding:
     """Checks a user's sharding of batches. By default, rows are split over all devices."""
-    if isinstance(sharding, SingleDeviceSharding):
+    if (
+        isinstance(sharding, Sharding)
+        and not isinstance(sharding, NamedSharding)
+        and sharding.num_devices == 1
+    ):
         (sharding,) = sharding.device_set
     if sharding is None or isinstance(sharding, jax.Device):
         sharding = split_over(jax.devices() if sharding is None else [sharding])

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.profiler import TraceAnnotation
 from jax.sharding import PartitionSpec as P
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding
 
 from jaxdata.device.background import Background
 from jaxdata.device.placement import split_over
@@ -24,7 +24,7 @@ def prefetch(batches: Iterable[Any], sharding: Any = None) -> Stream:
     if sharding is None:
         sharding = split_over(jax.devices())
     elif isinstance(sharding, jax.Device):
-        sharding = SingleDeviceSharding(sharding)
+        sharding = split_over([sharding])
     if not isinstance(sharding, Sharding):
         raise TypeError(
             f"sharding must be a jax.sharding.Sharding or a device, found {sharding!r}."

@@ -51,7 +51,7 @@ def write_checked(
         except images.BadImageError as error:
             if not skip_damaged:
                 raise
-            return str(error).rpartition("). ")[0] + ")"
+            return error.args[0]
 
     skipped = out.meta.setdefault("skipped", [])
     with progress(f"Checking {title}", total, " images") as bar:

@@ -33,6 +33,9 @@ _HARMLESS_STRAY_BYTES = 16
 class BadImageError(DataError):
     """An image that is damaged, or past a limit."""
 
+    def __str__(self) -> str:
+        return f"{self.args[0]}. Replace it, or pass skip_damaged=True (to pack: --skip_damaged)."
+
 
 def examine(name: str, data: bytes) -> tuple[Record, bytes]:
     """The image's record, and `data` itself or the PNG that stands in for it."""
@@ -50,14 +53,11 @@ def examine(name: str, data: bytes) -> tuple[Record, bytes]:
     except Image.DecompressionBombError as error:
         raise BadImageError(
             f"{name} is too large ({error}): the limit is {MAX_PIXELS:,} pixels and {MAX_SIDE:,} "
-            "a side. Shrink it, or pass skip_damaged=True (--skip_damaged to `jaxdata pack`)."
+            "a side"
         ) from None
     except _FAULTS as error:
         cause = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise BadImageError(
-            f"{name} is cut off or damaged ({cause}). Replace it, or pass skip_damaged=True "
-            "(--skip_damaged to `jaxdata pack`)."
-        ) from None
+        raise BadImageError(f"{name} is cut off or damaged ({cause})") from None
     if orientation > 4:
         height, width = width, height
     return Record(0, len(data), height, width, kind, orientation), data

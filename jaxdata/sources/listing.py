@@ -145,8 +145,7 @@ def _examine(path: bytes, stamp: tuple[int, int]) -> tuple[Record, bytes]:
     name = os.fsdecode(path)
     if not os.path.isfile(path) or stamp[0] > images.MAX_FILE_BYTES:
         raise images.BadImageError(
-            f"{name} cannot be read (a broken link, or over {images.MAX_FILE_BYTES >> 20} MiB). "
-            "Replace it, or pass skip_damaged=True."
+            f"{name} is a broken link, or over the limit of {images.MAX_FILE_BYTES >> 20} MiB"
         )
     data = Path(name).read_bytes()
     record, kept = images.examine(name, data)

@@ -125,13 +125,13 @@ def _chunks(
     tfds: Any, builder: Any, split: str, keys: list[str], skip: dict[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """The examples in stored order, so that a slice of a split is that slice of the whole."""
-    decoders = tfds.decode.PartialDecoding(dict.fromkeys(keys, True), decoders=skip)
     if builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD):
+        decoders = tfds.decode.PartialDecoding(dict.fromkeys(keys, True), decoders=skip)
         config = tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
         dataset = builder.as_dataset(split=split, read_config=config, decoders=decoders)
         yield from dataset.batch(_CHUNK_ROWS).as_numpy_iterator()
     else:
         for examples in batched(
-            builder.as_data_source(split=split, decoders=decoders), _CHUNK_ROWS
+            builder.as_data_source(split=split, decoders=skip or None), _CHUNK_ROWS
         ):
             yield {key: [example[key] for example in examples] for key in keys}
