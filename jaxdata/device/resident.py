@@ -90,8 +90,7 @@ def _device_rows(program: Program, axes: Any, data: Batch, step: jax.Array) -> B
     if ways > 1:
         slots = jax.lax.axis_index(axes) * len(slots) + slots
     steps = jnp.asarray(step).astype(jnp.uint32)[None]
-    # Without the barrier, XLA may fuse the plan into the gather and redo it for every pixel.
-    planned = jax.lax.optimization_barrier(program.plan.rows(JAX, steps, slots))
+    planned = program.plan.rows(JAX, steps, slots)
     batch = {name: values[0] for name, values in planned.items()}
     row = jnp.asarray(program.offsets)[batch["_source"]] + batch["_index"]
     for name, shape in program.shapes.items():

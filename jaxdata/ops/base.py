@@ -14,8 +14,16 @@ from jaxdata.plan.backend import Array, Backend
 from jaxdata.plan.draws import Draws
 
 Batch = dict[str, Any]
-JAX = Backend.like_numpy(jnp)
 _P = ParamSpec("_P")
+
+
+def _loop(count: int, body: Callable[..., tuple], state: tuple) -> tuple:
+    # Two turns: few kernel launches on a GPU, yet a real loop, whose result XLA must store. Fully
+    # unrolled, the shuffle is fused into the gather on the CPU and redone for every line of pixels.
+    return jax.lax.fori_loop(0, count, lambda _, s: body(*s), state, unroll=count // 2)
+
+
+JAX = dataclasses.replace(Backend.like_numpy(jnp), loop=_loop)
 
 
 @dataclasses.dataclass(frozen=True)

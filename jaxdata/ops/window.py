@@ -53,15 +53,17 @@ def compose(draws: Draws, run: Run, height: int, width: int) -> Window:
 def copy_window(image: jax.Array, window: Window) -> jax.Array:
     """The JAX twin of the host's kernel, on `[N, ..., H, W, C]`."""
 
-    def one(pixels: jax.Array, table: jax.Array) -> jax.Array:
-        inside = []
-        for axis, size, (start, step, low, high) in (
-            (-3, window.height, table[:4]),
-            (-2, window.width, table[4:]),
-        ):
-            place = jnp.arange(size, dtype=jnp.int32)
-            pixels = jnp.take(pixels, start + step * place, axis=axis, mode="clip")
-            inside.append((low <= place) & (place < high))
-        return jnp.where((inside[0][:, None] & inside[1])[..., None], pixels, 0)
+    def along(pixels: jax.Array, size: int, span: jax.Array) -> tuple[jax.Array, jax.Array]:
+        place = jnp.arange(size, dtype=jnp.int32)
+        taken = jnp.take(pixels, span[0] + span[1] * place, axis=-2, mode="clip")
+        return taken, (span[2] <= place) & (place < span[3])
 
-    return jax.vmap(one)(image, window.table)
+    def one(pixels: jax.Array, table: jax.Array) -> jax.Array:
+        pixels, columns = along(pixels, window.width, table[4:])
+        # As `[H, W * C]`, rows are copied whole and masked in wide vectors.
+        lines, rows = along(pixels.reshape(*pixels.shape[:-2], -1), window.height, table[:4])
+        lines = jnp.where(rows[:, None] & jnp.repeat(columns, pixels.shape[-1]), lines, 0)
+        return lines.reshape(*lines.shape[:-1], *pixels.shape[-2:])
+
+    # Without the barrier, XLA fuses the random draws into the copy and redoes them for every pixel.
+    return jax.vmap(one)(image, jax.lax.optimization_barrier(window.table))
