@@ -19,7 +19,7 @@ def batched(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
 def ordered_map(
     function: Callable[[Any], Any], items: Iterable[Any], group: int = 16
 ) -> Iterator[Any]:
-    """`map` in threads, `group` items to a task. Unlike `Executor.map`, it reads only a little ahead."""
+    """`map` in threads, `group` items to a task. It reads only a little ahead."""
     pool = concurrent.futures.ThreadPoolExecutor(CPUS)
     pending: collections.deque[concurrent.futures.Future] = collections.deque()
     try:

@@ -75,7 +75,7 @@ class Reader:
         return batch | rows
 
     def explain(self, rows: Batch, message: str) -> NoReturn:
-        """Raises for a batch that failed in the graph, naming the image at fault if there is one."""
+        """Raises for a batch that failed in the graph, naming the image at fault, if any."""
         for place, index in zip(rows["_source"], rows["_index"], strict=True):
             self.sources[place][max(index, 0)]
         names = ", ".join(source._name for source in self.sources)

@@ -38,7 +38,7 @@ class Runner:
         )
 
     def fingerprint(self, plan: Plan) -> Fingerprint:
-        """Everything that decides the batches. Saved states hold this, so its wording is a format."""
+        """All that decides the batches. Saved states hold this, so its wording is a format."""
         reader, shuffle, modes = self.reader, plan.shuffle, ", ".join(self._planning["per_host"])
         settings = {
             "data": ", ".join(
@@ -83,7 +83,7 @@ class Runner:
         return host_module("running").stream(self.dataset(plan, slots, dims, step), explain)
 
     def deliver(self, starts: dict[Any, int], rows: int, start: Start, sharding: Any) -> Stream:
-        """A stream on the devices of `starts`: global with a `sharding`, and otherwise for `pmap`."""
+        """A stream on the devices of `starts`: global with a `sharding`, or else for `pmap`."""
         plan, reader = self.plan(), self.reader
         step = self.begin(
             plan, start, together=sharding is None or not sharding.is_fully_addressable
@@ -118,7 +118,7 @@ class Runner:
             offsets=np.cumsum([0, *map(len, reader.sources)], dtype=np.int32),
             sharding=sharding,
         )
-        mesh = (split_over(jax.local_devices()) if host_local else sharding).mesh
+        mesh: Any = (split_over(jax.local_devices()) if host_local else sharding).mesh
         return Resident(upload(reader.sources, mesh), self._once((plan, sharding), make))
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:

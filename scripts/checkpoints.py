@@ -1,6 +1,6 @@
 """Keeps a model's state with its place in the data, through orbax."""
 
-from pathlib import Path
+import os
 from typing import Any
 
 import jax
@@ -18,7 +18,9 @@ class Checkpoints:
             options = ocp.CheckpointManagerOptions(
                 max_to_keep=2, enable_async_checkpointing=False, cleanup_tmp_directories=True
             )
-            self._manager = ocp.CheckpointManager(Path(workdir).absolute(), options=options)
+            self._manager = ocp.CheckpointManager(
+                workdir if "://" in workdir else os.path.abspath(workdir), options=options
+            )
 
     def restore(self, fresh: Any) -> tuple[int, Any]:
         """The step to go on from, and the state in NumPy: the last saved, or else `fresh`."""

@@ -71,7 +71,7 @@ def small_images(scratch: Path) -> Suite:
 
 
 def jpegs(scratch: Path) -> Suite:
-    """Random resized crop to 224 and flip, at batch 128. Packs have long side 500 and quality 90."""
+    """Random resized crop to 224 and flip, at batch 128. Packs: long side 500, quality 90."""
     folder = inputs.tiled_folder(Path(FLAGS.jpeg), FLAGS.files, scratch / "files")
     pack(jd.load(folder), scratch / "pack", max_side=500, quality=90)
     files, packed = ({"path": path, "batch_size": 128} for path in (folder, str(scratch / "pack")))

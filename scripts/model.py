@@ -11,9 +11,10 @@ Params = dict[str, Any]
 
 
 def init(key: jax.Array, shape: tuple[int, ...], classes: int) -> Params:
-    """Weights for `[H, W, C]` images: as many stride-2 convolutions as bring them to 8x8 or less."""
+    """Weights for `[H, W, C]` images: stride-2 convolutions down to 8x8 or less, and a head."""
     height, width, channels = shape
-    he, convolutions = jax.nn.initializers.he_normal(), []
+    he = jax.nn.initializers.he_normal()
+    convolutions: list[Params] = []
     while not convolutions or max(height, width) > 8:
         out = min(2 * channels, 128) if convolutions else 32
         key, use = jax.random.split(key)

@@ -32,7 +32,9 @@ from jaxdata.storage.writer import writing
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string("cifar", "sample", "Small images, in any form that jd.load reads.")
-flags.DEFINE_string("jpeg", None, "Class folders of JPEG files, for the checks 'folder' and 'pack'.")
+flags.DEFINE_string(
+    "jpeg", None, "Class folders of JPEG files, for the checks 'folder' and 'pack'."
+)
 flags.DEFINE_list("checks", ["npz", "hosts", "soak"], "Any of npz, folder, pack, hosts and soak.")
 flags.DEFINE_float("shrink", 1, "Divides every size, for a quick trial.", lower_bound=1)
 flags.DEFINE_string("scratch", None, "Where to make the data. Default: the temporary folder.")
@@ -69,7 +71,11 @@ def report(what: str, path: object, runs: int = 3) -> None:
     command = [sys.executable, __file__, f"--probe={path}", f"--shrink={FLAGS.shrink}"]
     results = [json.loads(subprocess.check_output(command)) for _ in range(runs)]
     rows, opened, first, memory = np.median(results, axis=0)
-    print(f"{what}, {rows:,.0f} rows: opens in {opened:.2f} s, first batch at {first:.2f} s, {memory:,.0f} MB private", flush=True)
+    print(
+        f"{what}, {rows:,.0f} rows: "
+        f"opens in {opened:.2f} s, first batch at {first:.2f} s, {memory:,.0f} MB private",
+        flush=True,
+    )
 
 
 def check_npz(scratch: Path) -> None:
@@ -79,7 +85,11 @@ def check_npz(scratch: Path) -> None:
 
 def check_folder(scratch: Path) -> None:
     """Hard links to shrunken copies, so that a million files take no room and little time."""
-    originals = sorted(Path(inputs.tiled_folder(Path(common.required(FLAGS, "jpeg")), 128, scratch / "few")).glob("*/*"))
+    originals = sorted(
+        Path(inputs.tiled_folder(Path(common.required(FLAGS, "jpeg")), 128, scratch / "few")).glob(
+            "*/*"
+        )
+    )
     for file in originals:
         with Image.open(file) as image:
             image.thumbnail((64, 64))
@@ -114,8 +124,12 @@ def check_hosts(scratch: Path) -> None:
     for copies, hosts, share in [(1, 1, 256), (1000, 1, 256), (1000, 256, 256), (1000, 256, 1024)]:
         pipeline = jd.Pipeline(jd.concat([real] * copies), batch_size=hosts * share, host=AUGMENT)
         name = f"{copies * len(real):,} rows, one host of {hosts}, {share} rows each"
-        streams[name] = pipeline.as_numpy(start=10**6, process_index=hosts // 2, process_count=hosts)
-    rounds = [[rate(stream, 1, 1 / FLAGS.shrink)[1] for stream in streams.values()] for _ in range(8)]
+        streams[name] = pipeline.as_numpy(
+            start=10**6, process_index=hosts // 2, process_count=hosts
+        )
+    rounds = [
+        [rate(stream, 1, 1 / FLAGS.shrink)[1] for stream in streams.values()] for _ in range(8)
+    ]
     for name, rates in zip(streams, zip(*rounds[1:], strict=True), strict=True):
         print(f"{name}: {1e6 / statistics.median(rates):,.0f} us of CPU a batch", flush=True)
 
@@ -135,10 +149,19 @@ def check_soak(scratch: Path) -> None:
         for batch in itertools.islice(stream, steps):
             unready += not batch["image"].is_ready()
             time.sleep(0.01)
-    print(f"Steps of 10 ms wait {stream.stats()['wait_share']:.2%} of the time; {unready} of {steps} batches were not yet normalized")
+    print(
+        f"Steps of 10 ms wait {stream.stats()['wait_share']:.2%} of the time; "
+        f"{unready} of {steps} batches were not yet normalized"
+    )
 
 
-CHECKS = {"npz": check_npz, "folder": check_folder, "pack": check_pack, "hosts": check_hosts, "soak": check_soak}
+CHECKS = {
+    "npz": check_npz,
+    "folder": check_folder,
+    "pack": check_pack,
+    "hosts": check_hosts,
+    "soak": check_soak,
+}
 
 
 def main(_: list[str]) -> None:

@@ -16,7 +16,7 @@ pytestmark = needs_tensorflow
 
 STREAMING = """
 import time, jaxdata as jd
-pipeline = jd.Pipeline(jd.load("sample"), batch_size=1024, host=[jd.ops.flip()], device=[jd.ops.to_float()])
+pipeline = jd.recipes.mnist("sample", batch_size=1024)
 streams = [pipeline.for_jit(), pipeline.as_numpy(), iter(pipeline.as_dataset())]
 for stream in streams:
     next(stream)

@@ -42,7 +42,7 @@ def test_all_but_streams_works_without_tensorflow_and_without_warnings():
         sys.modules["tensorflow"] = sys.modules["tensorflow_datasets"] = None
         import jax, jaxdata as jd
         pipeline = jd.recipes.mnist("sample", batch_size=4)
-        assert not jax._src.xla_bridge.backends_are_initialized()  # jax.distributed can still start.
+        assert not jax._src.xla_bridge.backends_are_initialized()  # For jax.distributed.
         batch = pipeline.on_device(pipeline.batch_at(0))
         assert (pipeline.resident().batch_at(0)["image"] == batch["image"]).all()
         next(jd.prefetch([batch]))

@@ -120,7 +120,8 @@ def _loop(stream: Stream, step_ms: float, seconds: float) -> dict[str, Any]:
 def _table(report: dict[str, Any]) -> str:
     lines = [
         report["data"],
-        f"Opened in {report['open_seconds']:.2f} s. Batch {report['batch_size']} on {report['devices']}.\n",
+        f"Opened in {report['open_seconds']:.2f} s. "
+        f"Batch {report['batch_size']} on {report['devices']}.\n",
         " " * 8 + "".join(f"{title:>18}" for title, _ in _COLUMNS.values()),
     ]
     for name, stage in report["stages"].items():

@@ -9,6 +9,7 @@ Examples:
 """
 
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
@@ -37,7 +38,9 @@ def run(values: flags.FlagValues) -> None:
         if values[name].value is not None:
             whole_number(f"--{name}", values[name].value, 1, most)
     refuse_foreign(out)
-    options = common.load_options(values) | ({"skip_damaged": True} if values.skip_damaged else {})
+    options: dict[str, Any] = common.load_options(values) | (
+        {"skip_damaged": True} if values.skip_damaged else {}
+    )
     source = loading.load(common.required(values, "data"), values.split, **options)
     if any(table.store and table.store.path.resolve() == out.resolve() for table in source._tables):
         raise ValueError(f"--out={out} is the data itself. Choose another folder.")

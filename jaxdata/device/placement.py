@@ -41,7 +41,8 @@ def row_sharding(sharding: Any, batch_size: int) -> NamedSharding:
     ways = math.prod(sharding.mesh.shape[axis] for axis in row_axes(sharding))
     if batch_size % ways:
         raise ValueError(
-            f"batch_size={batch_size} does not divide among {ways} devices. Use a multiple of {ways}."
+            f"batch_size={batch_size} does not divide among {ways} devices. "
+            f"Use a multiple of {ways}."
         )
     return sharding
 

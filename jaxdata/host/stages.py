@@ -39,7 +39,7 @@ class Stages:
         return shaped(sizes, (math.prod(rows["_index"].shape), 2))
 
     def draw(self, key: Any, sizes: Any) -> Batch:
-        """The windows and boxes of `[N]` rows. They need no pixels, so many steps are drawn at once."""
+        """The windows and boxes of `[N]` rows. Many steps are drawn at once."""
         draws, drawn = Draws(TENSORFLOW, key), {}
         for number, (run, spec) in enumerate(zip(self.runs, self.specs, strict=False)):
             place, op = run[0]
@@ -61,7 +61,7 @@ class Stages:
         return [kernels.jaxdata_advise(table, source, index) for table in self.tables.values()]
 
     def read(self, rows: Batch) -> tuple[Batch, int]:
-        """Gathers all but images that need decoding. Also tells how many runs that takes care of."""
+        """Gathers all but images that need decoding. Also tells how many runs are then done."""
         windowed = bool(self.runs and self.runs[0][0][1].window)
         source, index, batch = rows["_source"], rows["_index"], {}
         for field in self.specs[0].keys() - ({"image"} if self.decodes else set()):

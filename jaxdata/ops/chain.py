@@ -21,8 +21,9 @@ def runs(ops: Sequence[Op], first: int = 0) -> Iterator[Run]:
     the border between the two lists changes none.
     """
     placed = enumerate(ops, first)
-    for windows, run in itertools.groupby(placed, lambda pair: pair[1].window is not None):
-        yield from [list(run)] if windows else ([pair] for pair in run)
+    for windows, group in itertools.groupby(placed, lambda pair: pair[1].window is not None):
+        run = list(group)
+        yield from [run] if windows else ([pair] for pair in run)
 
 
 def run_ops(ops: Sequence[Op], batch: Batch, context: Context, first: int = 0) -> Batch:

@@ -20,9 +20,8 @@ def as_ops(where: str, ops: Iterable[Op | Function]) -> tuple[Op, ...]:
     ops = tuple(ops)
     for op in ops:
         if getattr(op, "is_factory", False):
-            raise TypeError(
-                f"{where} holds ops.{op.__name__} itself. Call it: ops.{op.__name__}(...)."
-            )  # type: ignore[union-attr]
+            name = getattr(op, "__name__", "")
+            raise TypeError(f"{where} holds ops.{name} itself. Call it: ops.{name}(...).")
         if not (isinstance(op, Op) or callable(op)):
             raise TypeError(
                 f"{where} holds {op!r}. Give an op or a function (key, example) -> example."

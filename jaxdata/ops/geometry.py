@@ -98,7 +98,8 @@ def _reflect(image: jax.Array, pad: int) -> jax.Array:
 def _margins(height: int, width: int, size: Sequence[int]) -> tuple[int, int]:
     if size[0] > height or size[1] > width:
         raise ValueError(
-            f"it cannot cut {size[0]}x{size[1]} from images of {height}x{width}. Pad or resize first."
+            f"it cannot cut {size[0]}x{size[1]} from images of {height}x{width}. "
+            "Pad or resize first."
         )
     return height - size[0], width - size[1]
 

@@ -44,7 +44,7 @@ def resample(image: jax.Array, how: Resample) -> jax.Array:
             (-3, how.height, table[:4], "oj,...jwc->...owc"),
         ):
             place = jnp.arange(size, dtype=jnp.int32) + spans[3]
-            weights = _weights(place, pixels.shape[axis], *spans[:3], table[8])
+            weights = _weights(place, pixels.shape[axis], spans[0], spans[1], spans[2], table[8])
             # Every partial sum is a whole number below 2**24, so float32 is exact.
             x = jnp.einsum(formula, weights.astype(jnp.float32), x, precision="highest") / _WHOLE
             x = jnp.clip(jnp.floor(x + 0.5), 0, 255) if levels else x

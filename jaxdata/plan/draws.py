@@ -67,6 +67,6 @@ class Draws:
     def uniform(
         self, name: str, low: Array = 0.0, high: Array = 1.0, shape: tuple[int, ...] = ()
     ) -> Array:
-        """Uniform float32; strictly inside (0, 1) before scaling. Not for host ops: floats round."""
+        """Uniform float32, inside (0, 1) before scaling. Not for host ops: floats round."""
         steps = self.xp.astype(self.xp.right_shift(self.bits(name, shape), 9), np.float32)
         return low + (high - low) * ((steps + 0.5) * 2.0**-23)

@@ -91,7 +91,7 @@ class Plan:
         return {k: x[0] for k, x in self.rows(NUMPY, np.array([step], np.uint32), slots).items()}
 
     def rows_ahead(self, xp: Backend, steps: Array, slots: Array) -> Array:
-        """Under a block shuffle, the rows to read from disk now, in sequence, for the next window."""
+        """Under a block shuffle, the rows to read now, in sequence, for the next window."""
         assert isinstance(self.shuffle, BlockShuffle)
         table = self._tables(xp, slots)
         size = table["size"]

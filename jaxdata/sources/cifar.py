@@ -88,7 +88,8 @@ def _binary(name: str, data: bytes, labels: tuple[str, ...]) -> tuple[np.ndarray
     width = len(labels) + _PIXELS
     if len(data) % width:
         raise DataError(
-            f"{name} is cut off: {len(data)} bytes are not whole records of {width}. Fetch it again."
+            f"{name} is cut off: {len(data)} bytes are not whole records of {width}. "
+            "Fetch it again."
         )
     rows = np.frombuffer(data, np.uint8).reshape(-1, width)
     return rows[:, len(labels) :], {field: rows[:, place] for place, field in enumerate(labels)}

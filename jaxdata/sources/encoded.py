@@ -43,7 +43,7 @@ def write_checked(
     total: int | None,
     skip_damaged: bool,
 ) -> None:
-    """Writes the image and fields that `check` makes of each item. Lists what it skips in `meta`."""
+    """Writes the image and fields that `check` makes of each item. `meta` lists those skipped."""
 
     def attempt(item: Any) -> Any:
         try:

@@ -47,9 +47,7 @@ def load(
     else:
         listing = Listing(folder, [""], skip_damaged)
         known = names if classes is not None or not _subfolders(folder) else []
-        label, known = label_files.read_labels(
-            Path(labels).expanduser(), listing.file_names(), known
-        )
+        label, known = label_files.read_labels(Path(labels).expanduser(), listing.files(), known)
         whole = encoded.finish(
             _labelled(listing, label, _first(known, keep, path) if known else None), grey=False
         )

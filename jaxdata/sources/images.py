@@ -73,7 +73,7 @@ def _check(image: Image.Image, data: bytes) -> int | None:
     if image.format in ("JPEG", "MPO"):
         plain = image.mode in ("RGB", "L")
         try:
-            # At an eighth of the size, all the data is still read. Unlike Pillow, it tells of faults.
+            # An eighth of the size still takes all the data. Unlike Pillow, this tells of faults.
             simplejpeg.decode_jpeg(data, "GRAY" if plain else "CMYK", min_height=1, min_width=1)
         except ValueError as error:
             stray = _STRAY.search(str(error))

@@ -1,7 +1,6 @@
 """The label files of ImageNet's flat validation folder, told apart by their content."""
 
 import importlib
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,9 +22,9 @@ def read_classes(path: Path) -> list[str]:
 def read_labels(
     path: Path, files: Sequence[str], classes: list[str]
 ) -> tuple[np.ndarray, list[str]]:
-    """The int32 label of each file, and the class names: `classes`, or those in the file, sorted."""
+    """Each file's label, and the class names: `classes`, or those in the file, sorted."""
     lines = _lines(path)
-    stems = [os.path.splitext(file)[0] for file in files]
+    stems = [Path(file).stem for file in files]
     if lines[0][1][:2] == ["ImageId", "PredictionString"]:
         lines = [(number, words[:2]) for number, words in lines[1:]]
     width = len(lines[0][1]) if lines else 0
@@ -83,9 +82,7 @@ def _places_by_order(path: Path, stems: list[str], count: int) -> list[int]:
 
 
 def _places_by_name(path: Path, stems: list[str], names: list[str]) -> list[int]:
-    places = {
-        os.path.splitext(os.path.basename(name))[0]: place for place, name in enumerate(names)
-    }
+    places = {Path(name).stem: place for place, name in enumerate(names)}
     if len(places) < len(names) or len(set(stems)) < len(stems):
         raise DataError(f"{path} or its folder has one file name twice. Make the names distinct.")
     if missing := [stem for stem in stems if stem not in places]:
@@ -98,7 +95,8 @@ def _devkit_synsets(path: Path, ids: list[str]) -> list[str]:
     if not meta.is_file():
         raise DataError(
             f"{path} holds bare numbers. In ImageNet's devkit those are not the usual class "
-            f"numbers, and need {meta} beside them. For class numbers, put the file name before each."
+            f"numbers, and need {meta} beside them. "
+            "For class numbers, put the file name before each."
         )
     scipy_io = importlib.import_module("scipy.io")
     try:

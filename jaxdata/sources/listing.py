@@ -17,8 +17,8 @@ from jaxdata.storage.reader import Store, open_store
 from jaxdata.storage.writer import Writer
 
 MAX_DEPTH = 32
-# Up to this many files, opening looks at every one. Beyond it, at the folders alone: they show files
-# that come and go, and a file that was overwritten is noticed when it is read.
+# Up to this many files, opening looks at every one. Beyond it, at the folders alone: they show
+# files that come and go, and a file that was overwritten is noticed when it is read.
 WATCHED_FILES = 100_000
 
 
@@ -37,10 +37,10 @@ class Listing:
         self.folder_of_row = store.arrays["folder"]
         self._arrays = store.arrays
 
-    def file_names(self) -> list[str]:
-        """Each row's file name."""
+    def files(self) -> list[str]:
+        """Each row's path."""
         paths = _paths(self._arrays["files"])
-        return [os.path.basename(os.fsdecode(paths[n])) for n in self._arrays["file"].tolist()]
+        return [os.fsdecode(paths[n]) for n in self._arrays["file"].tolist()]
 
     def _fresh(self, store: Store) -> bool:
         watched = (

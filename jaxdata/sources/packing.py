@@ -23,7 +23,8 @@ def pack(source: Source, path: Path, *, max_side: int | None, quality: int | Non
     image = source.spec.get("image")
     if tiled and (image is None or image.shape[2] != 3):
         raise DataError(
-            f"{source._name}: tiles need RGB images, found {image}. Leave out --max_side and --quality."
+            f"{source._name}: tiles need RGB images, found {image}. "
+            "Leave out --max_side and --quality."
         )
 
     def in_tiles(row: int) -> tuple[records.Record, bytes]:

@@ -71,7 +71,8 @@ def _columns(path: Path, names: list[str], asked: dict[str, str | None]) -> dict
         choices = [key] if key else _USUAL[field]
         if not (found := [name for name in choices if name in names]):
             raise DataError(
-                f"{path} has no column {choices[0]!r}; it has {names}. Name the right one with {field}_key=."
+                f"{path} has no column {choices[0]!r}; it has {names}. "
+                f"Name the right one with {field}_key=."
             )
         columns[field] = found[0]
     if "coarse_label" in names and columns.get("label") == "fine_label":

@@ -25,7 +25,7 @@ _USUAL_IMAGE_BYTES = 128 << 10
 
 
 def save(source: Source, path: str | os.PathLike[str]) -> None:
-    """Writes `source` to the folder `path`, for `load` to map. Replaces an earlier save atomically."""
+    """Writes the folder `path`, for `load` to map. Replaces an earlier save atomically."""
     as_sources("save", [source])
     with writing(Path(path).expanduser()) as out:
         write_source(out, source)

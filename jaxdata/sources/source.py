@@ -158,7 +158,8 @@ def as_sources(caller: str, sources: Any) -> tuple[Source, ...]:
     found = (None,) if isinstance(sources, Source | str) else tuple(sources)
     if not found or not all(isinstance(source, Source) for source in found):
         raise TypeError(
-            f"{caller} needs a list of sources, such as [jd.load(a), jd.load(b)]; found {sources!r}."
+            f"{caller} needs a list of sources, such as [jd.load(a), jd.load(b)]; "
+            f"found {sources!r}."
         )
     return found
 

@@ -56,10 +56,9 @@ class Table:
     @functools.cached_property
     def all_jpeg(self) -> bool:
         """Whether every image is an encoded JPEG."""
-        return (
-            self.blob is not None
-            and records.PNG not in records.Record(*self.arrays["image"].T).kind
-        )  # type: ignore[operator]
+        if self.blob is None:
+            return False
+        return records.PNG not in self.arrays["image"][:, records.Record._fields.index("kind")]
 
     def select(self, fields: Sequence[str]) -> "Table":
         """A table of some of the fields."""

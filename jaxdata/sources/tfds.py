@@ -71,7 +71,8 @@ def load(
         source = saved.cached_source("tfds", title, [identity, split, keys, skip_damaged], build)
     except tf.errors.OpError as error:
         raise DataError(
-            f"{builder.data_dir} is cut off or damaged ({error.message}). Delete and prepare it again."
+            f"{builder.data_dir} is cut off or damaged ({error.message}). "
+            "Delete and prepare it again."
         ) from None
     return encoded.finish(source, grey=True)
 

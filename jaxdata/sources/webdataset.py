@@ -72,7 +72,8 @@ def _examples(
             text = sample.get(label_key) or b""
             if not re.fullmatch(rb"\s*(-1|\d{1,9})\s*", text):
                 raise DataError(
-                    f"{name}: field {label_key!r} must be a class number, found {text[:40]!r} among "
+                    f"{name}: "
+                    f"field {label_key!r} must be a class number, found {text[:40]!r} among "
                     f"{list(sample)}. Name the right one with label_key=, or None for no labels."
                 )
             others["label"] = int(text)

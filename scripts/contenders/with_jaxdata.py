@@ -30,7 +30,7 @@ def jpeg(path: str, antialias: bool, batch_size: int) -> Iterable[Any]:
 
 
 def decode_only(path: str, batch_size: int) -> Iterable[Any]:
-    """The limit: TensorFlow decodes the tiles under such crops, cut out beforehand, and that is all."""
+    """The limit: nothing but decoding the tiles under such crops, cut out beforehand."""
     from jaxdata.host.runtime import kernels, tf
 
     source = jd.load(path)

@@ -32,12 +32,14 @@ static inline void shuffle(uint8_t *to, const uint8_t *from, __m128i order) {
 }
 #endif
 
-static inline void copy_mirrored(uint8_t *to, const uint8_t *from, int64_t pixels, int64_t channels) {
+static inline void copy_mirrored(uint8_t *to, const uint8_t *from, int64_t pixels,
+                                 int64_t channels) {
   int64_t size = pixels * channels;
 #ifdef __SSSE3__
   if (channels == 3 && size > 16) {
     // Five pixels a move. The spare byte of each move is wrong, and is overwritten later.
-    shuffle(to + size - 16, from, _mm_setr_epi8(0, 12, 13, 14, 9, 10, 11, 6, 7, 8, 3, 4, 5, 0, 1, 2));
+    shuffle(to + size - 16, from,
+            _mm_setr_epi8(0, 12, 13, 14, 9, 10, 11, 6, 7, 8, 3, 4, 5, 0, 1, 2));
     int64_t i = 0;
     for (; i + 16 <= size; i += 15)
       shuffle(to + i, from + size - i - 16,

@@ -64,8 +64,9 @@ const char *advise_kernel(Context *context) {
   uintptr_t page = sysconf(_SC_PAGESIZE), first = 0, end = 0;
   for (int64_t i = 0; i <= indices.count; i++) {
     Record record = {0};
-    uintptr_t at = i == indices.count ? 0 : (uintptr_t)find(table.data, ((int32_t *)sources.data)[i],
-                                                            ((int32_t *)indices.data)[i], &record);
+    uintptr_t at = i == indices.count ? 0
+                                      : (uintptr_t)find(table.data, ((int32_t *)sources.data)[i],
+                                                        ((int32_t *)indices.data)[i], &record);
     // Linux reads no more than its read-ahead size, at least 128 KiB, for one request.
     if (at != end || end - first >= 128 << 10) {
       if (first) madvise((void *)(first & -page), end - (first & -page), MADV_WILLNEED);

@@ -64,7 +64,8 @@ static inline __m128i levels(__m128i a, __m128i b, __m128i c, __m128i d) {
 }
 
 static inline __m128i rgb_pixel(const uint8_t *from, const int16_t *weights, int taps) {
-  const __m128i by_channel = _mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1);
+  const __m128i by_channel =
+      _mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1);
   __m128i sum = _mm_set1_epi32(WHOLE / 2);
   for (int k = 0; k < taps; k += 2) {
     __m128i two = _mm_shuffle_epi8(_mm_loadl_epi64((const __m128i *)(from + 3 * k)), by_channel);
@@ -75,7 +76,7 @@ static inline __m128i rgb_pixel(const uint8_t *from, const int16_t *weights, int
 
 // Four pixels a turn. Returns how many it did.
 static inline __attribute__((always_inline)) int rgb_across(uint8_t *to, const uint8_t *from,
-                                                           Filter f, int taps, int size) {
+                                                            Filter f, int taps, int size) {
   const __m128i tight = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1);
   int i = 0;
 #define PIXEL(n) rgb_pixel(from + 3 * f.first[i + n], f.weights + (i + n) * taps, taps)
@@ -160,7 +161,8 @@ static const char *resize(uint8_t *to, int height, int width, int channels, View
     if (in.across == channels)
       memcpy(copy, from, count * channels);
     else
-      for (int64_t i = 0; i < count; i++) memcpy(copy + i * channels, from + i * in.across, channels);
+      for (int64_t i = 0; i < count; i++)
+        memcpy(copy + i * channels, from + i * in.across, channels);
     across(lines + (row - rows.first) * line, copy, x, width, channels);
   }
   for (int64_t i = 0; enough && i < height; i++)
@@ -169,18 +171,22 @@ static const char *resize(uint8_t *to, int height, int width, int channels, View
   return enough ? NULL : OUT_OF_MEMORY;
 }
 
-static void fill_outside(uint8_t *to, int height, int width, int channels, Resample how, Tensor fill) {
-  int64_t left = clamp(-how.x.offset, 0, width), right = clamp(how.x.scaled - how.x.offset, 0, width);
+static void fill_outside(uint8_t *to, int height, int width, int channels, Resample how,
+                         Tensor fill) {
+  int64_t left = clamp(-how.x.offset, 0, width),
+          right = clamp(how.x.scaled - how.x.offset, 0, width);
   for (int64_t y = 0; y < height; y++, to += (int64_t)width * channels) {
     bool inside = y + how.y.offset >= 0 && y + how.y.offset < how.y.scaled;
     for (int64_t x = 0; x < width; x++) {
       if (inside && x == left && (x = right) == width) break;
-      for (int c = 0; c < channels; c++) to[x * channels + c] = ((int32_t *)fill.data)[c % fill.count];
+      for (int c = 0; c < channels; c++)
+        to[x * channels + c] = ((int32_t *)fill.data)[c % fill.count];
     }
   }
 }
 
-// (images [N, H, W, C] or [H, W, C], Resamples or PatchResamples, size [2], fill) -> resized images.
+// (images [N, H, W, C] or [H, W, C], Resamples or PatchResamples, size [2], fill) -> resized
+// images.
 const char *resize_kernel(Context *context) {
   Tensor images = input(context, 0), table = input(context, 1);
   Tensor size = input(context, 2), fill = input(context, 3);

@@ -15,7 +15,8 @@ typedef struct {
   int32_t filter;
 } Resample;
 
-// A Resample of a decoded patch, which still needs its EXIF orientation. 0 stands for a black image.
+// A Resample of a decoded patch, which still needs its EXIF orientation. 0 stands for a black
+// image.
 typedef struct {
   Resample how;
   int32_t orientation;

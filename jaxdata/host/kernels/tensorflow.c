@@ -7,31 +7,31 @@
 const char OUT_OF_MEMORY[] = "jaxdata: out of memory";
 const char BAD_ARGUMENTS[] = "jaxdata: a kernel was given arguments that do not fit each other";
 
-#define API(X)                                                                              \
-  X(void *, NewStatus, void)                                                                \
-  X(void, DeleteStatus, void *)                                                             \
-  X(void, SetStatus, void *, int, const char *)                                             \
-  X(void *, NewOpDefinitionBuilder, const char *)                                           \
-  X(void, OpDefinitionBuilderAddAttr, void *, const char *)                                 \
-  X(void, OpDefinitionBuilderAddInput, void *, const char *)                                \
-  X(void, OpDefinitionBuilderAddOutput, void *, const char *)                               \
-  X(void, OpDefinitionBuilderSetShapeInferenceFunction, void *, void (*)(void *, void *))   \
-  X(void, ShapeInferenceContextSetUnknownShape, void *, void *)                             \
-  X(void, RegisterOpDefinition, void *, void *)                                             \
+#define API(X)                                                                                 \
+  X(void *, NewStatus, void)                                                                   \
+  X(void, DeleteStatus, void *)                                                                \
+  X(void, SetStatus, void *, int, const char *)                                                \
+  X(void *, NewOpDefinitionBuilder, const char *)                                              \
+  X(void, OpDefinitionBuilderAddAttr, void *, const char *)                                    \
+  X(void, OpDefinitionBuilderAddInput, void *, const char *)                                   \
+  X(void, OpDefinitionBuilderAddOutput, void *, const char *)                                  \
+  X(void, OpDefinitionBuilderSetShapeInferenceFunction, void *, void (*)(void *, void *))      \
+  X(void, ShapeInferenceContextSetUnknownShape, void *, void *)                                \
+  X(void, RegisterOpDefinition, void *, void *)                                                \
   X(void *, NewKernelBuilder, const char *, const char *, void *, void (*)(void *, Context *), \
-    void *)                                                                                 \
-  X(void, RegisterKernelBuilder, const char *, void *, void *)                              \
-  X(void, OpKernelContext_Failure, Context *, void *)                                       \
-  X(void, GetInput, Context *, int, void **, void *)                                        \
-  X(int, ExpectedOutputDataType, Context *, int)                                            \
-  X(size_t, DataTypeSize, int)                                                              \
-  X(void *, AllocateOutput, Context *, int, int, const int64_t *, int, size_t, void *)      \
-  X(void *, TensorData, void *)                                                             \
-  X(size_t, TensorByteSize, void *)                                                         \
-  X(int64_t, TensorElementCount, void *)                                                    \
-  X(int, NumDims, void *)                                                                   \
-  X(int64_t, Dim, void *, int)                                                              \
-  X(void, DeleteTensor, void *)                                                             \
+    void *)                                                                                    \
+  X(void, RegisterKernelBuilder, const char *, void *, void *)                                 \
+  X(void, OpKernelContext_Failure, Context *, void *)                                          \
+  X(void, GetInput, Context *, int, void **, void *)                                           \
+  X(int, ExpectedOutputDataType, Context *, int)                                               \
+  X(size_t, DataTypeSize, int)                                                                 \
+  X(void *, AllocateOutput, Context *, int, int, const int64_t *, int, size_t, void *)         \
+  X(void *, TensorData, void *)                                                                \
+  X(size_t, TensorByteSize, void *)                                                            \
+  X(int64_t, TensorElementCount, void *)                                                       \
+  X(int, NumDims, void *)                                                                      \
+  X(int64_t, Dim, void *, int)                                                                 \
+  X(void, DeleteTensor, void *)                                                                \
   X(void, StringCopy, void *, const void *, size_t)
 
 #define DECLARE(result, name, ...) static result (*name)(__VA_ARGS__);
@@ -42,8 +42,8 @@ static Tensor unwrap(void *handle, void *status) {
   Tensor tensor = {0};
   DeleteStatus(status);
   if (!handle) return tensor;
-  tensor = (Tensor){TensorData(handle), TensorElementCount(handle), TensorByteSize(handle),
-                    NumDims(handle), {0}};
+  tensor = (Tensor){
+      TensorData(handle), TensorElementCount(handle), TensorByteSize(handle), NumDims(handle), {0}};
   for (int i = 0; i < tensor.rank && i < 4; i++) tensor.dims[i] = Dim(handle, i);
   DeleteTensor(handle);
   return tensor;
@@ -94,13 +94,15 @@ static void add_op(const char *name, void (*compute)(void *, Context *), const c
 }
 
 #define ROWS "<table: int64", "<source: int32", "<index: int32"
-#define OPS(X)                                                                            \
+#define OPS(X)                                                                               \
   X(Gather, gather, ROWS, "<window: int32", "<shape: int64", ">rows: dtype", "=dtype: type") \
-  X(Window, window, "<images: uint8", "<window: int32", "<shape: int64", ">result: uint8") \
-  X(Resize, resize, "<images: uint8", "<how: int32", "<size: int32", "<fill: int32", ">result: uint8") \
-  X(Sizes, sizes, ROWS, ">sizes: uint32") \
-  X(Advise, advise, ROWS, ">done: int32") \
-  X(Open, open, ROWS, "<how: int32", "<size: int32", ">data: string", ">kind: int32", ">box: int32", ">patch: int32")
+  X(Window, window, "<images: uint8", "<window: int32", "<shape: int64", ">result: uint8")   \
+  X(Resize, resize, "<images: uint8", "<how: int32", "<size: int32", "<fill: int32",         \
+    ">result: uint8")                                                                        \
+  X(Sizes, sizes, ROWS, ">sizes: uint32")                                                    \
+  X(Advise, advise, ROWS, ">done: int32")                                                    \
+  X(Open, open, ROWS, "<how: int32", "<size: int32", ">data: string", ">kind: int32",        \
+    ">box: int32", ">patch: int32")
 
 #define ENTRY(Name, name, ...) \
   static void name##_entry(void *state, Context *context) { run(name##_kernel, context); }

@@ -1,5 +1,5 @@
-// A JPEG with restart markers is a grid of segments that decode on their own. Any rectangle of them,
-// under the same header with a new size and with the markers numbered afresh, is a JPEG too.
+// A JPEG with restart markers is a grid of segments that decode on their own. Any rectangle of
+// them, under the same header with a new size and with the markers numbered afresh, is a JPEG too.
 #include "tiles.h"
 
 #include <string.h>
@@ -37,7 +37,8 @@ size_t cut_tiles(uint8_t *to, const uint8_t *jpeg, size_t size, Box *box) {
   int left = box->left / tile_width, right = (box->left + box->width - 1) / tile_width + 1;
   box->top -= top * tile_height, box->left -= left * tile_width;
   memcpy(to, jpeg, header);
-  write16(to + frame + 5, (bottom * tile_height < height ? bottom * tile_height : height) - top * tile_height);
+  write16(to + frame + 5,
+          (bottom * tile_height < height ? bottom * tile_height : height) - top * tile_height);
   write16(to + frame + 7, (right - left) * tile_width);
 
   uint8_t *out = to + header;
