@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxdata.errors import number_between, one_of, whole_number
+from jaxdata.ops.arguments import least_and_most, true_or_false
 from jaxdata.ops.base import Op, factory
 from jaxdata.ops.geometry import MAX_SIDE, Size, height_and_width
 from jaxdata.ops.resample import BICUBIC, BILINEAR, NO_ANTIALIAS, Resample
@@ -34,7 +35,10 @@ def random_resized_crop(
     `interpolation` is "bilinear", "bicubic" or "random" (either, for each image).
     """
     out = height_and_width(size)
-    scale, ratio = _range("scale", scale, 1e-4, 1), _range("ratio", ratio, 1 / 15, 15)
+    scale, ratio = (
+        least_and_most("scale", scale, 1e-4, 1),
+        least_and_most("ratio", ratio, 1 / 15, 15),
+    )
     _check_filter(interpolation, antialias)
     quantiles = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
     sides = _fixed(np.sqrt(scale[0] + quantiles * (scale[1] - scale[0])))
@@ -134,8 +138,7 @@ def resize(size: Size, *, interpolation: str = "bilinear", antialias: bool = Tru
 
 def _check_filter(interpolation: str, antialias: bool) -> None:
     one_of("interpolation", interpolation, ("bilinear", "bicubic", "random"))
-    if not isinstance(antialias, bool | np.bool_):
-        raise TypeError(f"antialias must be True or False, found {antialias!r}.")
+    true_or_false("antialias", antialias)
 
 
 def _table(draws: Draws, spans: list[Array], interpolation: str, antialias: bool) -> Array:
@@ -145,12 +148,6 @@ def _table(draws: Draws, spans: list[Array], interpolation: str, antialias: bool
     return xp.stack(
         [kind * 0 + xp.astype(xp.asarray(x), np.int32) for x in (*spans, kind)], axis=-1
     )
-
-
-def _range(name: str, pair: Sequence[float], low: float, high: float) -> tuple[float, float]:
-    if np.shape(pair) != (2,) or pair[0] > pair[1]:
-        raise ValueError(f"{name} must be (least, most), found {pair!r}.")
-    return number_between(name, pair[0], low, high), number_between(name, pair[1], low, high)
 
 
 def _fixed(values: np.ndarray) -> np.ndarray:
