@@ -65,7 +65,7 @@ def load_extra(
     dims, path = _dims(batch_sizes), os.fspath(path_npz)
     if path in _DOWNLOADS and not os.path.exists(path):
         path = str(remote.stage_once(_DOWNLOADS[path]))
-    return _dataset(load(path), dims, is_training, drop_remainder, 1, "reseed")
+    return _dataset(load(path, fields=[]), dims, is_training, drop_remainder, 1, "reseed")
 
 
 def load_dummy_data(batch_sizes: Sequence[int], is_training: bool = True, **unused: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.device.placement import row_sharding
+from jaxdata.device.placement import row_sharding, split_over
 from jaxdata.device.resident import Resident
 from jaxdata.errors import one_of, whole_number
 from jaxdata.ops.base import Batch, Context
@@ -133,7 +133,9 @@ class Pipeline:
 
     def for_pmap(self, *, start: Start = 0) -> Stream:
         """Prefetched batches of `[local devices, per device, ...]`, with the device ops done."""
-        (rows,) = row_sharding(None, self.batch_size).shard_shape((self.batch_size,))
+        (rows,) = row_sharding(split_over(jax.devices()), self.batch_size).shard_shape(
+            (self.batch_size,)
+        )
         first = jax.process_index() * jax.local_device_count()
         starts = {device: place * rows for place, device in enumerate(jax.local_devices(), first)}
         return self._runner.deliver(starts, rows, start, None)

@@ -39,7 +39,7 @@ class Reader:
         self.specs = [_common_spec(sources, resized=bool(host and host[0].resample))]
         for run in self.runs:
             self.specs.append(self._after(run, self.specs[-1]))
-        self.on_device = jax.jit(lambda batch: run_ops(device, batch, context, len(host)))
+        self.on_device = jax.jit(self._device_ops)
         self.check_device_share(context.batch_size)
 
     def check_device_share(self, rows: int) -> None:
@@ -82,6 +82,17 @@ class Reader:
         raise DataError(
             f"A batch of {names} failed. Check the data with `jaxdata verify`.\n{message}"
         )
+
+    def _device_ops(self, batch: Batch) -> Batch:
+        apply = functools.partial(run_ops, self.device, context=self.context, first=len(self.host))
+        sharding = jax.typeof(batch.get("_key", 0)).sharding
+        if all(axis is None for axis in sharding.spec):
+            return apply(batch)
+        # On explicit mesh axes every op would have to state its sharding. Rows are independent.
+        rows = jax.P(*tuple(sharding.spec)[:-1])
+        return jax.shard_map(
+            apply, mesh=sharding.mesh, in_specs=rows, out_specs=rows, check_vma=False
+        )(batch)
 
     @functools.cached_property
     def _host_twins(self) -> Any:

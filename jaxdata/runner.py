@@ -119,7 +119,8 @@ class Runner:
             sharding=sharding,
         )
         mesh: Any = (split_over(jax.local_devices()) if host_local else sharding).mesh
-        return Resident(upload(reader.sources, mesh), self._once((plan, sharding), make))
+        with jax.set_mesh(None):  # The upload works on one device at a time.
+            return Resident(upload(reader.sources, mesh), self._once((plan, sharding), make))
 
     def _once(self, key: Any, make: Callable[[], Any]) -> Any:
         if key not in self._kept:

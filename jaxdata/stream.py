@@ -1,7 +1,7 @@
 """`Stream`: the iterator that every way out of a pipeline returns."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -95,6 +95,14 @@ class Stream:
         batches, self._batches = self._batches, None
         if close := getattr(batches, "close", None):
             close()
+
+    def _with_seconds(self) -> Generator[Timed, None, None]:
+        """The remaining batches, for a stream that takes this one over."""
+        with self:
+            before = self._stage_seconds.copy()
+            for batch in self:
+                yield batch, self._stage_seconds - before
+                before = self._stage_seconds.copy()
 
     def __enter__(self) -> Self:
         return self

@@ -88,7 +88,9 @@ def jobs() -> dict[str, Job]:
     resident = jd.recipes.cifar10(small, batch_size=size, dtype=jnp.bfloat16).resident(device)
     batch_at, copy = jax.jit(lambda data, step: data.batch_at(step)), jax.jit(jnp.copy)
     # A batch reads a byte and writes two for each value; copying a byte and a half moves as much.
-    same_bytes = jax.device_put(np.resize(small[:size]["image"], size * 3072 * 3 // 2), device)
+    # Several buffers in turn, so that they do not stay in the device's cache.
+    moved = np.resize(small[:size]["image"], size * 3072 * 3 // 2)
+    same_bytes = [jax.device_put(moved.copy(), device) for _ in range(CALLS)]
 
     policy = ops.rand_augment("rand-m9-mstd0.5-inc1-n2", fill=(124, 116, 104))
     scaling = [ops.to_float(jnp.bfloat16), ops.normalize(*jd.stats.IMAGENET)]
@@ -106,7 +108,7 @@ def jobs() -> dict[str, Job]:
         "resident crop + flip + normalize (H100 target: 20,000,000)": repeated(
             lambda s: batch_at(resident, s), size
         ),
-        "device copy of the same bytes": repeated(lambda _: copy(same_bytes), size),
+        "device copy of the same bytes": repeated(lambda s: copy(same_bytes[s % CALLS]), size),
         "RandAugment + erasing + Mixup, 224 px (H100 target: 50,000)": repeated(
             lambda s: augment.on_device(on_device[s % CALLS]), large
         ),

@@ -1,4 +1,5 @@
 import gc
+import itertools
 import signal
 import subprocess
 import sys
@@ -96,3 +97,20 @@ def test_tensorflow_is_told_to_leave_the_gpus_alone(monkeypatch):
     monkeypatch.setattr(lazy.tensorflow().config, "set_visible_devices", lambda *a: calls.append(a))
     lazy.tensorflow.__wrapped__()
     assert calls == [([], "GPU")]
+
+
+def test_private_memory_grows_with_neither_the_file_nor_the_epochs(tmp_path):
+    def private_mb():
+        memory = psutil.Process().memory_info()
+        return (memory.rss - memory.shared) / 1e6
+
+    for rows in (1000, 100_000):  # 3 MB and 300 MB
+        image = np.broadcast_to(arrays(1, (32, 32, 3))["image"], (rows, 32, 32, 3))
+        np.savez(tmp_path / f"{rows}.npz", image=image, label=np.zeros(rows, int))
+    used = []
+    for rows in (1000, 100_000):
+        pipeline = jd.Pipeline(jd.load(tmp_path / f"{rows}.npz"), batch_size=256, host=[ops.flip()])
+        with pipeline.as_numpy() as stream:
+            for _ in range(2):
+                used.append(max(private_mb() for _ in itertools.islice(stream, 1500)))
+    assert max(used) - used[0] < 100

@@ -47,7 +47,7 @@ CASES = {
 }
 DIGESTS = {
     "mix": "e58787b00de662c1",
-    "last batch": "642e8c898404184a",
+    "last batch": "edac4d28ae9704ab",
     "hosts": "6bfcc0249f219114",
     "blocks": "ff90b2d70281cf13",
     "crops": "6ed9d6082bd28fca",

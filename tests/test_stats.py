@@ -39,7 +39,9 @@ def test_the_slowest_stage_is_named(tmp_path):
         (jd.load(tmp_path), ops.resize(8, antialias=False), "decode"),
         (source(4), ops.tensorflow(heavy), "augment"),
     ]:
-        with jd.Pipeline(data, batch_size=2, epochs=8, host=[op]).as_numpy() as stream:
+        with jd.prefetch(
+            jd.Pipeline(data, batch_size=4, epochs=16, host=[op]).as_numpy()
+        ) as stream:
             list(stream)
         assert stream.stats()["slowest_stage"] == stage
 

@@ -7,12 +7,15 @@ Examples:
   jaxdata verify --data='generated/part-*.npz'
 """
 
+import shutil
+
 from absl import flags
 
 from jaxdata.cli import common
 from jaxdata.errors import DataError
 from jaxdata.sources import loading, npz
-from jaxdata.storage import cache, manifest
+from jaxdata.sources.specs import expand
+from jaxdata.storage import cache, manifest, remote
 from jaxdata.storage.reader import is_store, open_store
 
 
@@ -29,7 +32,7 @@ def run(values: flags.FlagValues) -> None:
         if not values.data:
             return
     spec = common.required(values, "data")
-    paths = [] if loading.is_name(spec) else loading.expand(spec)
+    paths = [] if loading.is_name(spec) else expand(spec)
     if not paths or not all(is_store(path) or npz.recognises(path) for path in paths):
         print(f"{spec} has no checksums of its own. It loads: {common.load_source(values)}")
         return
@@ -52,3 +55,9 @@ def _verify_cache() -> None:
         except manifest.DamagedError:
             file.unlink(missing_ok=True)
             print(f"Damaged, and will be rebuilt when next used: {file.parent}")
+    for entry in sorted(cache.root().glob("remote-*/whole")):
+        if remote.is_intact(entry, verify=True):
+            print(f"OK: {entry}")
+        else:
+            shutil.rmtree(entry)
+            print(f"Damaged, and will be fetched when next used: {entry}")

@@ -20,6 +20,12 @@ def split_over(devices: Any) -> NamedSharding:
     return NamedSharding(Mesh(np.array(devices), ("i",)), P("i"))
 
 
+def over_all_devices() -> NamedSharding:
+    """The default: rows split over the mesh of `jax.set_mesh`, or else over all devices."""
+    mesh = jax.sharding.get_mesh()
+    return split_over(jax.devices()) if mesh.empty else NamedSharding(mesh, P(mesh.axis_names))
+
+
 def row_sharding(sharding: Any, batch_size: int) -> NamedSharding:
     """Checks a user's sharding of batches. By default, rows are split over all devices."""
     if (
@@ -29,7 +35,7 @@ def row_sharding(sharding: Any, batch_size: int) -> NamedSharding:
     ):
         (sharding,) = sharding.device_set
     if sharding is None or isinstance(sharding, jax.Device):
-        sharding = split_over(jax.devices() if sharding is None else [sharding])
+        sharding = over_all_devices() if sharding is None else split_over([sharding])
     if not isinstance(sharding, NamedSharding):
         raise TypeError(f"sharding must be a NamedSharding or a device, found {sharding!r}.")
     if any(axis is not None for axis in tuple(sharding.spec)[1:]):

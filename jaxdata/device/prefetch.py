@@ -1,7 +1,8 @@
 """`prefetch`: the delivery stage alone."""
 
+import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -11,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 from jax.sharding import Sharding
 
 from jaxdata.device.background import Background
-from jaxdata.device.placement import split_over
-from jaxdata.stream import Stream, Timed
+from jaxdata.device.placement import over_all_devices, split_over
+from jaxdata.stream import STAGES, Stream, Timed
 
 
 def prefetch(batches: Iterable[Any], sharding: Any = None) -> Stream:
@@ -22,36 +23,53 @@ def prefetch(batches: Iterable[Any], sharding: Any = None) -> Stream:
     several hosts, each gives its own part of the global batch. The iterable may reuse its buffers.
     """
     if sharding is None:
-        sharding = split_over(jax.devices())
+        sharding = over_all_devices()
     elif isinstance(sharding, jax.Device):
         sharding = split_over([sharding])
     if not isinstance(sharding, Sharding):
         raise TypeError(
             f"sharding must be a jax.sharding.Sharding or a device, found {sharding!r}."
         )
-    origin = (batches._step, batches._fingerprint) if isinstance(batches, Stream) else ()
-    return Stream(Background(_transfer(iter(batches), sharding, reused=not origin)), *origin)
+    if not isinstance(batches, Stream):
+        return Stream(Background(_transfer(_timed(iter(batches)), sharding)))
+    timed = _transfer(batches._with_seconds(), sharding)
+    return Stream(Background(timed), batches._step, batches._fingerprint)
 
 
-def _transfer(batches: Iterator[Any], sharding: Sharding, reused: bool) -> Iterator[Timed]:
-    def put(leaf: Any) -> jax.Array:
+def _timed(batches: Iterator[Any]) -> Generator[Timed, None, None]:
+    asked = time.perf_counter()
+    for batch in batches:
         # A transfer reads its buffer later, and on the CPU a jax.Array can be that very buffer.
-        array = np.array(leaf) if reused else np.asarray(leaf)
+        yield jax.tree.map(np.array, batch), np.array([time.perf_counter() - asked])
+        asked = time.perf_counter()
+
+
+def _transfer(batches: Generator[Timed, None, None], sharding: Sharding) -> Iterator[Timed]:
+    def put(path: Any, leaf: Any) -> jax.Array:
+        array = np.asarray(leaf)
         _refuse_overflow(array)
         target = sharding
         if isinstance(sharding, jax.NamedSharding):
             target = sharding.update(spec=P(*tuple(sharding.spec)[: array.ndim]))
-        if target.is_fully_addressable:
-            return jax.device_put(array, target)
-        return jax.make_array_from_process_local_data(target, array)
+        try:
+            if target.is_fully_addressable:
+                return jax.device_put(array, target)
+            return jax.make_array_from_process_local_data(target, array)
+        except ValueError as error:
+            raise ValueError(
+                f"batch{jax.tree_util.keystr(path)} of shape {array.shape} does not fit the "
+                f"sharding over {target.num_devices} devices. Make its first dimension a multiple "
+                f"of that, or pass one device as sharding=. ({error})"
+            ) from None
 
-    asked = time.perf_counter()
-    for batch in batches:
-        got = time.perf_counter()
-        with TraceAnnotation("jaxdata/transfer"):
-            batch = jax.tree.map(put, batch)
-        yield batch, np.array([got - asked, 0, 0, time.perf_counter() - got])
-        asked = time.perf_counter()
+    with contextlib.closing(batches):
+        for batch, before in batches:
+            began, seconds = time.perf_counter(), np.zeros(len(STAGES))
+            with TraceAnnotation("jaxdata/transfer"):
+                batch = jax.tree.map_with_path(put, batch)
+            seconds[: len(before)] = before
+            seconds[-1] += time.perf_counter() - began
+            yield batch, seconds
 
 
 def _refuse_overflow(array: np.ndarray) -> None:

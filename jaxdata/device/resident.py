@@ -54,20 +54,35 @@ class Resident:
             step = np.uint32(whole_number("step", step, 0, program.plan.steps - 1))
         if jnp.shape(step) or not jnp.issubdtype(jnp.result_type(step), jnp.integer):
             raise TypeError(f"step must be one integer, found {jax.typeof(step)}.")
-        if _is_traced(step) and not _is_traced(self._data):
+        if any(len(values) != program.offsets[-1] for values in self._data.values()):
+            raise ValueError(
+                "The resident data was split, and each device needs all of it. Pass it with "
+                "in_specs=P() to shard_map, or in_axes=None to pmap."
+            )
+        if not _is_traced(self._data) and _is_traced([step, jax.lax.iota(np.int32, 1)]):
             raise ValueError(
                 "The resident data would be compiled into your function as a constant. "
                 "Pass the Resident as an argument (with in_axes=None under pmap)."
             )
-        mapped = jax.sharding.get_abstract_mesh().manual_axes
-        if axis_name is None and mapped:
-            own = row_axes(program.sharding)
-            axis_name = (
-                own if set(program.sharding.mesh.axis_names) <= set(mapped) else tuple(mapped)
-            )
+        axis_name = _mapped_axes(program.sharding) if axis_name is None else axis_name
         if axis_name is None:
             return _global_batch(program, self._data, step)
         return _device_rows(program, axis_name, self._data, step)
+
+
+def _mapped_axes(sharding: NamedSharding) -> tuple[str, ...] | None:
+    """The axes that split the rows, if this is inside `pmap` or `shard_map`."""
+    mapped, own = set(jax.sharding.get_abstract_mesh().manual_axes), set(sharding.mesh.axis_names)
+    if not mapped:
+        return None
+    if own <= mapped:
+        return row_axes(sharding)
+    if len(mapped) > 1 or mapped <= own - set(row_axes(sharding)):
+        raise ValueError(
+            f"It is not clear which of the mapped axes {sorted(mapped)} split the rows. "
+            "Pass axis_name= to batch_at, or this mesh's sharding to resident()."
+        )
+    return tuple(mapped)
 
 
 def _is_traced(tree: Any) -> bool:
@@ -81,6 +96,7 @@ def _global_batch(program: Program, data: Batch, step: jax.Array) -> Batch:
     return jax.shard_map(rows, mesh=mesh, in_specs=P(), out_specs=spec, check_vma=False)(data, step)
 
 
+@jax.numpy_rank_promotion("allow")
 def _device_rows(program: Program, axes: Any, data: Batch, step: jax.Array) -> Batch:
     axes = axes if isinstance(axes, tuple) else (axes,)
     ways, size = math.prod(map(jax.lax.axis_size, axes)), program.plan.batch_size

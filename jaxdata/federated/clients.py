@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 
 from jaxdata.errors import DataError
 from jaxdata.sources import clients as hdf5
-from jaxdata.sources.loading import expand
 from jaxdata.sources.source import Source
+from jaxdata.sources.specs import expand
 from jaxdata.splits.rows import random_state
 
 

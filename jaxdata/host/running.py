@@ -33,7 +33,8 @@ def stream(
         tf.raw_ops.MakeIterator(dataset=variant, iterator=iterator)
 
     def pull(iterator: Any) -> Iterator[tuple[Batch, np.ndarray]]:
-        done = 0
+        # Named now: if this is closed as Python exits, the module's names are gone.
+        done, ended, failed = 0, tf.errors.OutOfRangeError, tf.errors.InvalidArgumentError
         try:
             while True:
                 *fields, seconds = map(
@@ -41,9 +42,9 @@ def stream(
                 )
                 yield dict(zip(names, fields, strict=True)), seconds
                 done += 1
-        except tf.errors.OutOfRangeError:
+        except ended:
             return
-        except tf.errors.InvalidArgumentError as error:
+        except failed as error:
             message = error.message
         del iterator  # A traceback would keep it running.
         explain(done, message)

@@ -37,6 +37,7 @@ def run_ops(ops: Sequence[Op], batch: Batch, context: Context, first: int = 0) -
     return jax.tree.map(lambda x: x.reshape((*leading, *x.shape[1:])), flat)
 
 
+@jax.numpy_rank_promotion("allow")
 def run_flat(
     ops: Sequence[Op], draws: Draws, batch: Batch, context: Context, first: int = 0
 ) -> Batch:

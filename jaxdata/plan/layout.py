@@ -49,10 +49,19 @@ def arrange(counts: Sequence[int], repeats: Sequence[int]) -> tuple[np.ndarray, 
 
 def _spread(counts: np.ndarray) -> np.ndarray:
     """Sources for `counts.sum()` slots, as evenly interleaved as they can be."""
-    if np.count_nonzero(counts) > 2 and counts.sum() % 2 == 0:
-        # No order of three sources is even in every window, so make the halves even instead.
+    size = int(counts.sum())
+    if np.count_nonzero(counts) <= 2:
+        centres = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
+        return np.repeat(np.arange(len(counts)), counts)[np.argsort(centres, kind="stable")]
+    # No order of three sources is even in every window. Halves can be, and their halves.
+    if size & (size - 1) == 0:
         half = counts // 2
         half[np.flatnonzero(counts % 2)[::2]] += 1
         return np.concatenate([_spread(half), _spread(counts - half)])
-    centres = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
-    return np.repeat(np.arange(len(counts)), counts)[np.argsort(centres, kind="stable")]
+    # Otherwise keep every prefix within one row: of the sources not ahead, take the one due first.
+    quota, taken, order = counts.tolist(), [0] * len(counts), []
+    for filled in range(1, size + 1):
+        behind = (s for s, count in enumerate(quota) if taken[s] * size < filled * count)
+        order.append(min(behind, key=lambda s: (taken[s] + 1) / quota[s]))
+        taken[order[-1]] += 1
+    return np.array(order)

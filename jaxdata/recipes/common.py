@@ -3,6 +3,7 @@
 from typing import Any
 
 from jaxdata.pipeline import Pipeline
+from jaxdata.plan.shuffle import BlockShuffle
 from jaxdata.sources.loading import Spec, load_for
 from jaxdata.sources.mixing import Mix
 from jaxdata.sources.source import Source
@@ -10,7 +11,9 @@ from jaxdata.sources.source import Source
 Data = Source | Mix | Spec
 
 
-def pipeline(data: Data, train: bool, **options: Any) -> Pipeline:
+def pipeline(
+    data: Data, train: bool, shuffle: bool | BlockShuffle = True, **options: Any
+) -> Pipeline:
     """An endless shuffled pipeline on the training split, or one pass over the other."""
     source = data if isinstance(data, Source | Mix) else load_for(data, train=train)
-    return Pipeline(source, shuffle=bool(train), epochs=None if train else 1, **options)
+    return Pipeline(source, shuffle=train and shuffle, epochs=None if train else 1, **options)

@@ -10,6 +10,7 @@ from jaxdata import ops
 from jaxdata.ops.base import Op
 from jaxdata.ops.geometry import Size
 from jaxdata.pipeline import Pipeline
+from jaxdata.plan.shuffle import BlockShuffle
 from jaxdata.recipes.common import Data, pipeline
 from jaxdata.stats import IMAGENET
 
@@ -21,12 +22,15 @@ def imagenet(
     train: bool = True,
     size: int = 224,
     seed: int = 0,
+    shuffle: bool | BlockShuffle = True,
     dtype: Any = jnp.float32,
 ) -> Pipeline:
     """Random resized crop, flip, normalization with `stats.IMAGENET`, and Cutout of 16."""
     host = [ops.random_resized_crop(size), ops.flip()] if train else [ops.resize_center_crop(size)]
     device = [ops.to_float(dtype), ops.normalize(*IMAGENET), *([ops.cutout(16)] if train else [])]
-    return pipeline(data, train, batch_size=batch_size, seed=seed, host=host, device=device)
+    return pipeline(
+        data, train, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
+    )
 
 
 def timm_imagenet(
@@ -55,6 +59,7 @@ def timm_imagenet(
     crop_mode: str = "center",
     trim: int = 0,
     seed: int = 0,
+    shuffle: bool | BlockShuffle = True,
     dtype: Any = jnp.float32,
 ) -> Pipeline:
     """The steps of timm's `create_loader`, in its order. docs/moving.md maps its names to these.
@@ -96,6 +101,7 @@ def timm_imagenet(
     return pipeline(
         data,
         train,
+        shuffle,
         batch_size=batch_size,
         seed=seed,
         repeat=repeat if train else 1,

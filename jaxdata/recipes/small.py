@@ -1,5 +1,6 @@
 """Recipes for small images."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jaxdata.pipeline import Pipeline
 from jaxdata.recipes.common import Data, pipeline
 from jaxdata.sources.loading import Spec, load_for
 from jaxdata.sources.mixing import mix
-from jaxdata.sources.source import Source
+from jaxdata.sources.source import Source, require_labels_below
 
 
 def cifar10(
@@ -61,11 +62,12 @@ def deepmind(
     extra: Source | Spec,
     *,
     batch_size: int = 1024,
-    num_classes: int = 10,
+    num_classes: int | None = None,
     extra_share: float = 0.7,
     repeat: int = 1,
     smoothing: float = 0.1,
     cutmix: bool = False,
+    group: int = 16,
     held_out: int = 1024,
     seed: int = 0,
 ) -> TrainAndValidation:
@@ -73,7 +75,7 @@ def deepmind(
 
     Images stay in [0, 1] for the attack, and training labels are one-hot. Only real examples are
     repeated, and all hosts read the same ones; only generated rows get label smoothing. The first
-    `held_out` real examples are kept for early stopping.
+    `held_out` real examples are kept for early stopping. CutMix pairs rows within `group` slots.
     """
     real, extra = (
         (data if isinstance(data, Source) else load_for(data, train=True)).select("image", "label")
@@ -81,7 +83,11 @@ def deepmind(
     )
     held_out = whole_number("held_out", held_out, 0, len(real) - 1)
     share = number_between("extra_share", extra_share)
-    targets = ops.cutmix if cutmix else ops.one_hot
+    if num_classes is None:
+        num_classes = len(real.class_names or ()) or 1 + int(real["label"].max())
+    for source in (real, extra):
+        require_labels_below(source, num_classes, "num_classes allows")
+    targets: Any = functools.partial(ops.cutmix, group=group) if cutmix else ops.one_hot
     train = Pipeline(
         mix([real.subset(slice(held_out, None)), extra], [1 - share, share]),
         batch_size=batch_size,

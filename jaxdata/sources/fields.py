@@ -71,7 +71,7 @@ def _shaped(name: str, field: str, values: Any) -> np.ndarray:
     if field == "image":
         if array.ndim not in (3, 4):
             raise refuse(f"has shape {shape}", "Reshape it to [N, H, W, C], or [N, H, W] if grey")
-        if array.ndim == 4 and shape[1] in (1, 3) and shape[2] > 4 and shape[3] > 16:
+        if array.ndim == 4 and _channels_first(*shape[1:]):
             raise refuse(f"has shape {shape}, with channels first", "Use .transpose(0, 2, 3, 1)")
         return array if array.ndim == 4 else array[..., None]
     if field in LABELS:
@@ -81,6 +81,17 @@ def _shaped(name: str, field: str, values: Any) -> np.ndarray:
             )
         return array.reshape(len(array))
     return array
+
+
+def _channels_first(channels: int, height: int, width: int) -> bool:
+    return channels in (1, 3, 4) and min(height, width) > 4 and (width == height or width > 16)
+
+
+def _to_levels(sample: np.ndarray) -> str:
+    """The expression that suits the range of some float pixels."""
+    if sample.max() > 8:
+        return "image"
+    return "(image + 1) * 127.5" if sample.min() < -0.25 else "image * 255"
 
 
 def _target(name: str, field: str, array: np.ndarray) -> tuple[np.dtype, tuple[int, int] | None]:
@@ -93,9 +104,10 @@ def _target(name: str, field: str, array: np.ndarray) -> tuple[np.dtype, tuple[i
         )
     if field == "image":
         if kind not in "iu":
+            levels = _to_levels(array[:64]) if kind == "f" else "image * 255"
             raise DataError(
-                f"{found}. Pixels must be uint8 from 0 to 255; for floats in [0, 1], use "
-                "np.round(image * 255).astype(np.uint8)."
+                f"{found}. Pixels must be uint8 from 0 to 255. If that is their scale, use "
+                f"np.round({levels}).clip(0, 255).astype(np.uint8)."
             )
         return np.dtype(np.uint8), None if dtype == np.uint8 else (0, 255)
     if field in LABELS:
@@ -125,6 +137,7 @@ def _typed(
             raise DataError(
                 f"{name}: field {field!r} holds {part[tuple(at)]} in row {rows.start + at[0]}. "
                 f"Its values must be from {bounds[0]} to {bounds[1]}; rescale or renumber them."
+                + ("" if field in ("image", *LABELS) else " An npz leaves it out with fields=[].")
             )
         return part
 

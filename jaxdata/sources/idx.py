@@ -2,7 +2,6 @@
 
 import gzip
 import math
-import os
 import re
 import struct
 import zlib
@@ -14,6 +13,7 @@ import numpy as np
 from jaxdata.errors import DataError
 from jaxdata.sources import fields, saved, sniff
 from jaxdata.sources.source import Source
+from jaxdata.sources.specs import Spec, expand
 from jaxdata.sources.split_names import choose_split, refuse_split
 from jaxdata.storage import cache
 from jaxdata.storage.writer import Writer
@@ -27,13 +27,13 @@ def recognises(path: Path) -> bool:
     return named or sniff.head(path).startswith(b"\0\0\x08\x03") or bool(_splits(path))
 
 
-def load(path: Path, split: str | None, *, labels: str | os.PathLike[str] | None = None) -> Source:
+def load(path: Path, split: str | None, *, labels: Spec | None = None) -> Source:
     if path.is_dir():
         splits = _splits(path)
         path = splits[choose_split(path, split, splits)]
     else:
         refuse_split(path, split)
-    files = [path, _labels_beside(path) if labels is None else sniff.existing(Path(labels))]
+    files = [path, _labels_beside(path) if labels is None else _only(labels)]
 
     def build(out: Writer) -> None:
         for field, rank, file in zip(("image", "label"), (3, 1), files, strict=True):
@@ -48,7 +48,14 @@ def load(path: Path, split: str | None, *, labels: str | os.PathLike[str] | None
     return saved.cached_source("idx", str(path), cache.identity(files), build)
 
 
+def _only(labels: Spec) -> Path:
+    if len(files := expand(labels)) > 1:
+        raise DataError(f"labels= names {len(files)} files. Give the one of these images.")
+    return files[0]
+
+
 def _splits(folder: Path) -> dict[str, Path]:
+    folder = folder / "raw" if (folder / "raw").is_dir() else folder  # As torchvision keeps them.
     files = sorted(folder.glob("*idx3-ubyte*"), reverse=True) if folder.is_dir() else []
     matches = ((_IMAGES.fullmatch(f.name), f) for f in files if f.is_file() and f.name[0] != ".")
     return {match[1].replace("t10k", "test"): file for match, file in matches if match}

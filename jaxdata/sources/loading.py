@@ -5,16 +5,16 @@ into the cache together, `load_all(paths, split, **options)`.
 """
 
 import contextlib
-import glob
 import inspect
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxdata.errors import DataError, MissingFileError, NoSuchSplitError, UnsplitError
+import numpy as np
+
+from jaxdata.errors import DataError, NoSuchSplitError, UnsplitError
 from jaxdata.sources import (
     cifar,
     delimited,
@@ -30,10 +30,8 @@ from jaxdata.sources import (
     tfds,
     webdataset,
 )
-from jaxdata.sources.source import Source, concat
-from jaxdata.storage import remote
-
-Spec = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+from jaxdata.sources.source import Source, concat, require_labels_below
+from jaxdata.sources.specs import Spec, expand
 
 _FORMATS = (saved, npz, npy, hdf5, idx, cifar, parquet, webdataset, folder, delimited)
 
@@ -62,7 +60,13 @@ def load(
         source = _call(tfds.load, spec.removeprefix("tfds:"), split, options)
     else:
         source = concat(list(_read(expand(spec), split, options)))
-    return source if class_names is None else Source(source._tables, source._indices, class_names)
+    if class_names is None:
+        return source
+    names = class_names.tolist() if isinstance(class_names, np.ndarray) else class_names
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"class_names must be a list of strings, found {class_names!r:.80}.")
+    require_labels_below(source, len(names), "class_names has")
+    return Source(source._tables, source._indices, names)
 
 
 def load_for(spec: Spec, *, train: bool, **options: Any) -> Source:
@@ -83,39 +87,12 @@ def is_name(spec: str) -> bool:
     return spec == "sample" or spec.startswith("tfds:")
 
 
-def expand(spec: Spec) -> list[Path]:
-    """The local files and folders that a spec names."""
-    if isinstance(spec, list | tuple):
-        if not spec:
-            raise DataError("The list of paths is empty. Give at least one.")
-        return [path for item in spec for path in expand(item)]
-    text = os.path.expanduser(spec)  # type: ignore[arg-type]
-    if not text:
-        raise DataError("The path is empty. Give a file, folder, glob or URL.")
-    if (braces := re.search(r"\{(\d{1,9})\.\.(\d{1,9})\}", text)) and not os.path.exists(text):
-        numbers = range(int(braces[1]), int(braces[2]) + 1)
-        parts = (
-            f"{text[: braces.start()]}{n:0{len(braces[1])}}{text[braces.end() :]}" for n in numbers
-        )
-        return [path for part in parts for path in expand(part)] or expand([])
-    if remote.is_url(text):
-        return remote.stage(text)
-    if os.path.exists(text) or not glob.has_magic(text):
-        return [sniff.existing(Path(text))]
-    matches = sorted(glob.glob(text, recursive=True), key=_natural)
-    if not matches:
-        raise MissingFileError(f"No file matches {text}. Check the pattern and the working folder.")
-    return [sniff.existing(Path(match)) for match in matches]
-
-
-def _natural(text: str) -> list[Any]:
-    """Sorts part-2 before part-10."""
-    parts = re.split(r"([0-9]+)", text)
-    return [[int(part) if place % 2 else part for place, part in enumerate(parts)], text]
-
-
 def _read(paths: list[Path], split: str | None, options: dict[str, Any]) -> Iterator[Source]:
     for module, group in itertools.groupby(paths, _format):
+        if "labels" in options and len(paths) > 1 and module is not npy:
+            raise DataError(
+                f"labels= cannot serve {sniff.title(paths)}. Load each, and concat them."
+            )
         if hasattr(module, "load_all"):
             yield _call(module.load_all, list(group), split, options)
         else:

@@ -1,8 +1,10 @@
 """NumPy's `.npy` files, mapped in place."""
 
+import errno
+import functools
 import math
-import os
 import tokenize
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -12,6 +14,7 @@ from jaxdata.errors import DataError
 from jaxdata.sources import sniff
 from jaxdata.sources.fields import make_table
 from jaxdata.sources.source import Source
+from jaxdata.sources.specs import Spec, expand
 from jaxdata.sources.split_names import refuse_split
 from jaxdata.storage import cache
 
@@ -59,7 +62,13 @@ def read_header(name: str, file: IO[bytes]) -> Header:
 
 def map_file(path: Path) -> np.ndarray:
     """The bytes of a file, read-only."""
-    return np.asarray(np.memmap(path, np.uint8, "r"))
+    try:
+        return np.asarray(np.memmap(path, np.uint8, "r"))
+    except OSError as error:
+        if error.errno == errno.EMFILE:
+            fix = "Each mapped part keeps a file open; raise the limit with `ulimit -n`"
+            raise OSError(error.errno, fix, str(path)) from None
+        raise
 
 
 def map_array(path: Path) -> np.ndarray:
@@ -74,9 +83,23 @@ def recognises(path: Path) -> bool:
     return path.suffix.lower() == ".npy" or sniff.head(path).startswith(b"\x93NUMPY")
 
 
-def load(path: Path, split: str | None, *, labels: str | os.PathLike[str] | None = None) -> Source:
-    refuse_split(path, split)
-    files = {"image": path} | ({} if labels is None else {"label": Path(labels).expanduser()})
-    arrays = {field: map_array(file) for field, file in files.items()}
-    name = " with ".join(map(str, files.values()))
-    return Source([make_table(name, arrays, lambda: cache.identity(list(files.values())))])
+def load_all(paths: Sequence[Path], split: str | None, *, labels: Spec | None = None) -> Source:
+    refuse_split(paths[0], split)
+    parts = [{"image": map_array(path)} for path in paths]
+    files = [] if labels is None else expand(labels)
+    columns = [map_array(file) for file in files]
+    if len(files) == 1 < len(paths):
+        ends = np.cumsum([len(np.atleast_1d(part["image"])) for part in parts])
+        files, columns = files * len(paths), np.split(np.atleast_1d(columns[0]), ends[:-1])
+    if files and len(files) != len(paths):
+        raise DataError(
+            f"{sniff.title(paths)}: labels= names {len(files)} files for {len(paths)} of images. "
+            "Give one for each, or one for all rows."
+        )
+    tables = []
+    for place, part in enumerate(parts):
+        inputs = [paths[place], *files[place : place + 1]]
+        arrays = part | ({"label": columns[place]} if files else {})
+        name = " with ".join(map(str, inputs))
+        tables.append(make_table(name, arrays, functools.partial(cache.identity, inputs)))
+    return Source(tables)

@@ -5,7 +5,7 @@ import lzma
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -29,11 +29,16 @@ def recognises(path: Path) -> bool:
 
 
 def load(
-    path: Path, split: str | None, *, image_key: str = "image", label_key: str | None = "label"
+    path: Path,
+    split: str | None,
+    *,
+    image_key: str = "image",
+    label_key: str | None = "label",
+    fields: Sequence[str] | None = None,
 ) -> Source:
     with _opened(path) as archive:
         members = {i.filename[:-4]: i for i in archive.infolist() if i.filename.endswith(".npy")}
-        keys = _choose_keys(path, archive, members, split, image_key, label_key)
+        keys = _choose_keys(path, archive, members, split, image_key, label_key, fields)
         whole = npy.map_file(path)
         arrays = {field: _array(path, whole, archive, members[key]) for field, key in keys.items()}
     identity = [_identity(members[key]) for key in keys.values()]
@@ -68,6 +73,7 @@ def _choose_keys(
     split: str | None,
     image_key: str,
     label_key: str | None,
+    fields: Sequence[str] | None,
 ) -> dict[str, str]:
     """The member that each field comes from."""
     keras = [key[2:] for key in members if key.startswith("x_")]
@@ -85,6 +91,12 @@ def _choose_keys(
                 f"{path} has no key {key!r}; it has {list(members)}. "
                 f"Name the right one with {field}_key={hint}."
             )
+    if fields is not None:
+        if isinstance(fields, str) or not set(fields) <= members.keys():
+            raise DataError(
+                f"{path}: fields={fields!r} must be a list of its keys, {list(members)}."
+            )
+        return {key: key for key in fields} | keys
     if image_key == "image":  # Other numbers with one entry per row come along.
         rows = _header(path, archive, members["image"]).shape[:1]
         for key in sorted(members.keys() - {"image", "label", label_key}):

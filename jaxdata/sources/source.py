@@ -180,7 +180,23 @@ def common_class_names(sources: Sequence[Source]) -> tuple[str, ...] | None:
                 f"{name} and {first_name} name their classes differently: {found}. Use one class "
                 "map for both, or load one with class_names= if the labels do mean the same."
             )
+    for source in sources if named else ():
+        if source.class_names is None:
+            require_labels_below(source, len(named[0][1]), f"{named[0][0]} has")
     return named[0][1] if named else None
+
+
+def require_labels_below(source: Source, count: int, why: str) -> None:
+    """Raises if a row's label is not one of `count` classes."""
+    # The tables can be read in place; a view has to be gathered only if they hold a larger label.
+    beyond = "label" in source.spec and any(
+        t.arrays["label"].max(initial=-1) >= count for t in source._tables
+    )
+    if beyond and (largest := source["label"].max(initial=-1)) >= count:
+        raise DataError(
+            f"{source._name}: field 'label' holds {largest}, but {why} only {count} classes. "
+            "Use data and classes that belong together."
+        )
 
 
 def require_same_spec(
@@ -191,7 +207,8 @@ def require_same_spec(
         shared = ", ".join(repr(field) for field in first if field in spec)
         raise DataError(
             f"{name} has the fields {list(spec)}, but {first_name} has {list(first)}. "
-            f"Keep the ones they share with source.select({shared})."
+            f"Keep the ones they share with source.select({shared}); "
+            "for npz parts, load them with fields=[]."
         )
     for field in first:
         if first[field] != spec[field]:

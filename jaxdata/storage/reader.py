@@ -56,15 +56,19 @@ def _map(path: Path, entry: Entry, verify: bool) -> np.ndarray:
     if size != entry.nbytes:
         raise manifest.damaged(path, f"it has {size} bytes, not {entry.nbytes}")
     raw = np.asarray(np.memmap(path, np.uint8, "r")) if size else np.empty(0, np.uint8)
-    if (verify or size <= CHECKED_ON_OPEN) and _checksum(path, raw) != entry.crc32:
+    if (verify or size <= CHECKED_ON_OPEN) and checksum(path) != entry.crc32:
         raise manifest.damaged(path, "its checksum does not match")
     return raw.view(entry.dtype).reshape(entry.shape)
 
 
-def _checksum(path: Path, raw: np.ndarray) -> int:
-    crc, step = 0, 64 << 20
-    with progress(f"Checking {path.name}", len(raw), "B") as bar:
-        for start in range(0, len(raw), step):
-            crc = zlib.crc32(raw[start : start + step].data, crc)
-            bar.update(min(step, len(raw) - start))
+def checksum(path: Path) -> int:
+    """The CRC-32 of a file."""
+    crc = 0
+    with (
+        open(path, "rb") as file,
+        progress(f"Checking {path.name}", path.stat().st_size, "B") as bar,
+    ):
+        while data := file.read(1 << 20):
+            crc = zlib.crc32(data, crc)
+            bar.update(len(data))
     return crc

@@ -1,6 +1,7 @@
 """Copies files at URLs into the cache, through fsspec."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -11,7 +12,8 @@ from urllib.parse import urlsplit
 import fsspec
 
 from jaxdata.errors import DataError, MissingFileError
-from jaxdata.storage import cache, writer
+from jaxdata.storage import cache, reader, writer
+from jaxdata.storage.names import natural
 from jaxdata.storage.progress import progress
 
 # What file systems say about a file's content. Other details, such as access times, drift.
@@ -19,6 +21,9 @@ _VERSION_KEYS = (
     *("size", "mtime", "created", "updated", "generation", "md5Hash", "crc32c", "etag", "ETag"),
     *("LastModified", "Last-Modified", "last_modified", "Content-MD5", "Digest"),
 )
+
+
+_CHECKSUMS = ".jaxdata-checksums.json"
 
 
 def is_url(spec: str) -> bool:
@@ -35,7 +40,9 @@ def stage(url: str) -> list[Path]:
             f"{url}: {error}. The 'remote' extra of jaxdata adds gs://, s3:// and https://."
         ) from None
     web = urlsplit(url).scheme in ("http", "https")
-    matches = sorted(system.glob(path)) if not web and re.search(r"[*?[]", path) else [path]
+    matches = (
+        sorted(system.glob(path), key=natural) if not web and re.search(r"[*?[]", path) else [path]
+    )
     try:
         if not matches:
             raise FileNotFoundError(url)
@@ -50,9 +57,9 @@ def stage(url: str) -> list[Path]:
 def stage_once(url: str) -> Path:
     """`stage` for one file that never changes, so that later runs need no network."""
     link = cache.entry_path("link", url)
-    if not link.exists():
+    if not (link.exists() and is_intact(link.resolve().parent)):
         (file,) = stage(url)
-        link.unlink(missing_ok=True)  # A link to a copy that was deleted.
+        link.unlink(missing_ok=True)  # A link to a copy that is gone or damaged.
         with contextlib.suppress(FileExistsError):
             link.symlink_to(file.relative_to(link.parent))
     return link.resolve()
@@ -71,10 +78,10 @@ def _stage_one(system: Any, path: str, web: bool) -> Path:
     entry = cache.entry_path("remote", [system.unstrip_protocol(path), key])
     name = PurePosixPath(urlsplit(path).path if web else path).name
     target = entry / "whole" / (name.strip(".") or "data")
-    if _complete(target, files):
+    if is_intact(entry / "whole"):
         return target
     with cache.explained(), writer.locked(entry):
-        if not _complete(target, files):
+        if not is_intact(entry / "whole"):
             for folder in ("partial", "whole"):
                 shutil.rmtree(entry / folder, ignore_errors=True)
             _download(system, files, entry / "partial" / target.name)
@@ -82,12 +89,18 @@ def _stage_one(system: Any, path: str, web: bool) -> Path:
     return target
 
 
-def _complete(target: Path, files: dict[str, tuple[str, dict[str, Any]]]) -> bool:
-    return target.exists() and all(_sound(target / name, info) for name, info in files.values())
-
-
-def _sound(file: Path, info: dict[str, Any]) -> bool:
-    return file.is_file() and info.get("size") in (None, file.stat().st_size)
+def is_intact(folder: Path, *, verify: bool = False) -> bool:
+    """Whether a staged copy is as it arrived. Large files are read only to `verify`."""
+    try:
+        for name, (size, crc32) in json.loads((folder / _CHECKSUMS).read_bytes()).items():
+            read = verify or size <= reader.CHECKED_ON_OPEN
+            if (folder / name).stat().st_size != size or (
+                read and reader.checksum(folder / name) != crc32
+            ):
+                return False
+    except (OSError, ValueError, TypeError, AttributeError):
+        return False
+    return True
 
 
 def _download(system: Any, files: dict[str, tuple[str, dict[str, Any]]], target: Path) -> None:
@@ -104,7 +117,12 @@ def _download(system: Any, files: dict[str, tuple[str, dict[str, Any]]], target:
                 hooks={"bar": lambda _, value, before=before: bar.update(before + value - bar.n)}
             )
             system.get_file(name, str(file), callback=callback)
-            if not _sound(file, info):
+            if info.get("size") not in (None, file.stat().st_size):
                 raise DataError(
                     f"{name}: received {file.stat().st_size} of {info['size']} bytes. Try again."
                 )
+    copies = (target / relative for relative, _ in files.values())
+    sums = {
+        str(f.relative_to(target.parent)): [f.stat().st_size, reader.checksum(f)] for f in copies
+    }
+    (target.parent / _CHECKSUMS).write_text(json.dumps(sums))

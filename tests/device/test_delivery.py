@@ -130,3 +130,14 @@ def test_prefetch_keeps_the_state_of_a_stream(pipeline):
     with jd.prefetch(pipeline.as_numpy(start=2)) as stream:
         assert_same(next(stream), pipeline.batch_at(2))
         assert stream.state() == pipeline.as_numpy(start=3).state()
+
+
+@needs_tensorflow
+def test_for_jit_follows_the_context_mesh(pipeline):
+    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"))), pipeline.for_jit() as stream:
+        assert_close(jax.jit(lambda batch: batch)(next(stream)), expected(pipeline, 0))
+
+
+def test_prefetch_names_a_field_that_does_not_divide():
+    with pytest.raises(ValueError, match=r"batch\['x'\] of shape \(10,\).*4 devices"):
+        next(jd.prefetch([{"x": np.zeros(10)}]))

@@ -130,3 +130,25 @@ def test_data_that_cannot_fit_is_refused_with_the_sizes(monkeypatch):
     data = jd.concat([source(1000, (32, 32, 3))] * 100)
     with pytest.raises(MemoryError, match=r"0.31 GB on each device \(100,000 rows.*0.10 GB free"):
         jd.Pipeline(data, batch_size=4).resident()
+
+
+def test_misuse_inside_transforms_is_refused(pipeline):
+    resident = dataclasses.replace(pipeline, data=source(64), repeat=1).resident()
+    mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model"))
+    with pytest.raises(ValueError, match="as a constant"):
+        jax.jit(lambda: resident.batch_at(3))()
+    for in_specs, message in [(P("data"), r"in_specs=P\(\)"), (P(), "axis_name=")]:
+        with pytest.raises(ValueError, match=message):
+            jax.shard_map(
+                lambda d: d.batch_at(3), mesh=mesh, in_specs=in_specs, out_specs=P("data")
+            )(resident)
+
+
+def test_under_a_context_mesh_with_explicit_axes_and_strict_ranks():
+    expected = (pipeline := make("augmented")).on_device(pipeline.batch_at(3))
+    mesh = jax.make_mesh((4,), ("x",))
+    sharded = jax.device_put(pipeline.batch_at(3), NamedSharding(mesh, P("x")))
+    assert_same(jax.jit(pipeline.on_device)(sharded), expected)
+    with jax.set_mesh(mesh), jax.numpy_rank_promotion("raise"):
+        assert_same(batch_at(make("augmented").resident(), 3), expected)
+        assert_same(jax.jit(pipeline.on_device)(sharded), expected)

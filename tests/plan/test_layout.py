@@ -35,5 +35,5 @@ def test_each_device_is_near_its_share(sources, most):
             for devices in (2, 3, 4, 6, 8, 16, 32):
                 if size % devices == 0:
                     held = (source == place).reshape(devices, -1).sum(axis=1)
-                    tight = sources == 2 or (most == 1 and devices % 3)
+                    tight = sources == 2 or (most == 1 and size % 3)
                     assert np.abs(held - count / devices).max() <= most * (1 if tight else 2)

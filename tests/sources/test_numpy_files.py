@@ -130,3 +130,35 @@ def test_real_cifar_files(real_data):
             jd.load(path)[:],
             {k: x if k == "image" else x.astype(np.int32) for k, x in stored.items()},
         )
+
+
+def test_npy_parts_get_their_own_labels_in_numeric_order_from_any_url(tmp_path):
+    for part in range(15):
+        for name, values in DATA.items():
+            np.save(tmp_path / f"{name}-{part}.npy", values[2 * part :][:2])
+    np.save(tmp_path / "all.npy", DATA["label"])
+    for folder in (tmp_path, tmp_path.as_uri()):
+        for labels in ("label-*.npy", "all.npy"):
+            assert_same(jd.load(f"{folder}/image-*.npy", labels=f"{folder}/{labels}")[:], DATA)
+    for labels, message in [
+        ("label-0.npy", "differ in length"),
+        ("label-1*.npy", "6 files for 15"),
+    ]:
+        with pytest.raises(jd.DataError, match=message):
+            jd.load(tmp_path / "image-*.npy", labels=tmp_path / labels)
+
+
+def test_a_damaged_copy_of_a_url_is_fetched_again(tmp_path, cache_dir):
+    np.savez(tmp_path / "a.npz", **DATA)
+    jd.load((tmp_path / "a.npz").as_uri())
+    with open(next(cache_dir.rglob("a.npz")), "r+b") as copy:
+        copy.seek(1000)
+        copy.write(bytes(100))
+    assert_same(jd.load((tmp_path / "a.npz").as_uri())[:], DATA)
+
+
+def test_an_unwanted_key_can_be_left_out(tmp_path):
+    np.savez(tmp_path / "a.npz", **DATA, seed=np.arange(30) + 2**40)
+    with pytest.raises(jd.DataError, match=r"'seed'.*fields=\[\]"):
+        jd.load(tmp_path / "a.npz")
+    assert_same(jd.load(tmp_path / "a.npz", fields=[])[:], DATA)

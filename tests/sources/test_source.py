@@ -88,3 +88,24 @@ def test_class_maps_must_agree():
     renamed = jd.load("sample", class_names=list("abcdefghij"))
     with pytest.raises(jd.DataError, match="label 0 is 'a' against 'T-shirt/top'"):
         jd.mix([jd.load("sample"), renamed], [1, 1])
+
+
+def test_class_names_must_be_strings_that_cover_the_labels():
+    with pytest.raises(TypeError, match="list of strings"):
+        jd.load("sample", class_names="names.txt")
+    with pytest.raises(jd.DataError, match="holds 9, but class_names has only 2"):
+        jd.load("sample", class_names=["a", "b"])
+    hundred = source(500, (28, 28, 1), classes=100)
+    with pytest.raises(jd.DataError, match="holds 99, but sample"):
+        jd.mix([jd.load("sample"), hundred], [1, 1])
+    assert len(jd.concat([jd.load("sample"), hundred.subset(hundred["label"] < 10)])) > 3000
+
+
+@pytest.mark.parametrize("low, high", [(0, 1), (-1, 1), (0, 255)])
+def test_the_advice_for_float_pixels_restores_them(low, high):
+    pixels = arrays(4)["image"]
+    image = low + pixels / 255 * (high - low)
+    with pytest.raises(jd.DataError) as caught:
+        jd.from_arrays(image=image)
+    advice = str(caught.value).rpartition(" use ")[2].rstrip(".")
+    np.testing.assert_array_equal(eval(advice), pixels)

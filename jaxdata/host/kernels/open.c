@@ -99,6 +99,14 @@ static uint8_t *read_file(const uint8_t *stored, Record record) {
   return data;
 }
 
+static const char *changed(const uint8_t *path, int length) {
+  static __thread char message[4200];
+  snprintf(message, sizeof message, "jaxdata: %.*s is not as it was listed", length, path);
+  for (char *c = message; *c; c++)
+    if (*c & 0x80) *c = '?';  // Python needs UTF-8, and a path can be any bytes.
+  return message;
+}
+
 // The pixels to decode along one upright axis, as stored. Moves `axis` to count from their start.
 static Range decoded(Axis *axis, int filter, int size, int64_t whole, bool reversed) {
   enum { MARGIN = 2 };  // Chroma is interpolated from its neighbours.
@@ -136,11 +144,7 @@ const char *open_kernel(Context *context) {
   size_t length = record.length;
   uint8_t *owned = NULL;
   if (record.file_size) {
-    static __thread char message[4200];
-    if (!(owned = read_file(data, record))) {
-      snprintf(message, sizeof message, "jaxdata: %.*s is not as it was listed", (int)length, data);
-      return message;
-    }
+    if (!(owned = read_file(data, record))) return changed(data, length);
     length = record.file_size;
   } else if (record.kind == TILED_JPEG) {
     if (!(owned = malloc(length))) return OUT_OF_MEMORY;
