@@ -8,17 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from jaxdata.errors import DataError, whole_number
-from jaxdata.sources import encoded, images, label_files, sniff
+from jaxdata.sources import encoded, label_files
+from jaxdata.sources.folder_layout import class_folders, find_split, has_images, is_test, subfolders
 from jaxdata.sources.listing import Listing
 from jaxdata.sources.source import Source
-from jaxdata.sources.split_names import choose_split, refuse_split
 from jaxdata.sources.table import Table
-
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "dev", "eval"}
 
 
 def recognises(path: Path) -> bool:
-    return path.is_dir() and bool(_subfolders(path) or _has_images(path))
+    return path.is_dir() and bool(subfolders(path) or has_images(path))
 
 
 def load(
@@ -30,56 +28,54 @@ def load(
     first_classes: int | None = None,
     skip_damaged: bool = False,
 ) -> Source:
-    folder, siblings = _find_split(path, split)
-    found = sorted({name for sibling in siblings for name in _subfolders(sibling)})
-    if isinstance(classes, str | os.PathLike):
-        classes = label_files.read_classes(Path(classes))
-    names = list(found if classes is None else classes)
-    if len(set(names)) < len(names):
-        raise DataError("classes names a class twice. List each one once.")
+    folder, splits = find_split(path, split, labels is not None)
+    inside, by_split = subfolders(folder), class_folders(splits)
+    found = sorted({name for names in by_split.values() for name in names})
+    names = found if classes is None else _given_classes(classes, {*found, *inside})
     keep = None if first_classes is None else whole_number("first_classes", first_classes, 1)
-    if labels is None and _subfolders(folder):
-        source = _by_folder(folder, _first(names, keep, path), skip_damaged)
-    elif labels is None:
-        if keep or (names and not folder.name.lower().startswith("test")):
-            raise DataError(f"{folder} has no class folders. Name its label file with labels=.")
-        source = Source([Listing(folder, [""], skip_damaged).table])
-    else:
+    if labels is not None:
+        # Subfolders are not known to be classes if no other split has them, or all is in one.
+        unsure = list(by_split) == [folder] or (len(found) == 1 and inside == found)
+        known = [] if classes is None and unsure else names
         listing = Listing(folder, [""], skip_damaged)
-        known = names if classes is not None or not _subfolders(folder) else []
-        label, known = label_files.read_labels(Path(labels).expanduser(), listing.files(), known)
+        label, known = label_files.read_labels(Path(labels).expanduser(), listing.listed(), known)
+        label = label[listing.listed_of_row]
         whole = encoded.finish(
             _labelled(listing, label, _first(known, keep, path) if known else None), grey=False
         )
-        return whole if keep is None else whole.subset(label < keep)
+        return whole if keep is None else whole.subset((label >= 0) & (label < keep))
+    if set(inside) & set(names):
+        if left_out := sorted(set(inside) - set(names)):
+            logging.getLogger("jaxdata").warning(
+                "Left out %d folder(s) of %s that classes= does not name: %s",
+                *(len(left_out), folder, _some(left_out)),
+            )
+        source = _by_folder(folder, _first(names, keep, path), skip_damaged)
+    elif keep or (names and not is_test(folder)) or folder in by_split:
+        if not inside:
+            raise DataError(f"{folder} has no class folders. Name its label file with labels=.")
+        raise DataError(
+            f"{folder} has the folders {_some(inside)}, and none is among the classes "
+            f"({_some(names)}). Name its label file with labels=, or its classes with classes=."
+        )
+    else:
+        source = Source([Listing(folder, [""], skip_damaged).table])
     return encoded.finish(source, grey=False)
 
 
-def _subfolders(folder: Path) -> list[str]:
-    with os.scandir(folder) as entries:
-        return sorted(e.name for e in entries if e.is_dir() and not sniff.is_hidden(e.name))
+def _given_classes(classes: Sequence[str] | str | os.PathLike[str], folders: set[str]) -> list[str]:
+    if isinstance(classes, str | os.PathLike):
+        classes = label_files.read_classes(Path(classes).expanduser(), folders)
+    names = list(classes)
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise DataError(f"classes names {twice!r} twice. List each class once.")
+    return names
 
 
-def _has_images(folder: Path) -> bool:
-    with os.scandir(folder) as entries:
-        names = (entry.name for entry in entries if not entry.is_dir())
-        return any(n.lower().endswith(images.SUFFIXES) and not sniff.is_hidden(n) for n in names)
-
-
-def _find_split(root: Path, split: str | None) -> tuple[Path, list[Path]]:
-    """The folder to read, and the folders of all the splits, which share one class map."""
-    inside = _subfolders(root)
-    splits = [name for name in inside if name.lower() in _SPLITS or name == split]
-    # A lone "train" among other folders is a class: the vehicle.
-    if splits and (split is not None or len(splits) > 1 or splits == inside):
-        return root / choose_split(root, split, splits), [root / name for name in splits]
-    refuse_split(root, split)
-    here = root.absolute()
-    if here.name.lower() not in _SPLITS:
-        return root, [root]
-    return root, [
-        here.parent / name for name in _subfolders(here.parent) if name.lower() in _SPLITS
-    ]
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 10} more" if len(names) > 10 else ""
+    return ", ".join(map(repr, names[:10])) + more
 
 
 def _first(names: list[str], count: int | None, root: Path) -> list[str]:
@@ -89,12 +85,12 @@ def _first(names: list[str], count: int | None, root: Path) -> list[str]:
 
 
 def _by_folder(folder: Path, names: list[str], skip_damaged: bool) -> Source:
-    if _has_images(folder):
+    if has_images(folder):
         logging.getLogger("jaxdata").warning(
             "Images directly in %s have no class and are left out.", folder
         )
     numbers = {name: number for number, name in enumerate(names)}
-    present = [name for name in _subfolders(folder) if name in numbers]
+    present = [name for name in subfolders(folder) if name in numbers]
     listing = Listing(folder, present, skip_damaged)
     label = np.array([numbers[name] for name in present], np.int32)[listing.folder_of_row]
     return _labelled(listing, label, names)

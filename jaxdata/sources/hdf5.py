@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxdata import lazy
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, UnsplitError
 from jaxdata.sources import fields, npy, sniff
 from jaxdata.sources.source import Source
-from jaxdata.sources.split_names import choose_split, refuse_split
+from jaxdata.sources.split_names import choose_split, is_split, refuse_split
 from jaxdata.storage import cache
 from jaxdata.storage.progress import progress
 from jaxdata.storage.writer import Writer
@@ -53,6 +53,15 @@ def _choose_keys(
     if splits and not image_key:
         split = choose_split(path, split, splits)
         keys = {"image": f"{split}_img", "label": label_key or f"{split}_labels"}
+    elif splits and image_key:
+        own = image_key.removesuffix("_img")
+        if split is not None and not (own in splits and is_split(own, split)):
+            raise UnsplitError(
+                f"{path}: image_key={image_key!r} is not the images of split={split!r}; the "
+                f"splits are {splits}. Give only one of the two."
+            )
+        usual = f"{own}_labels" if f"{own}_labels" in names else "label"
+        keys = {"image": image_key, "label": label_key or usual}
     else:
         refuse_split(path, split)
         keys = {"image": image_key or "image", "label": label_key or "label"}
@@ -71,7 +80,9 @@ def _array(path: Path, dataset: Any, identity: Any) -> np.ndarray:
         )
     if not dataset.size:
         return np.empty(dataset.shape, dataset.dtype)
-    if (offset := dataset.id.get_offset()) is not None:
+    # A dataset that was never written can have an offset, and no bytes there.
+    written = dataset.id.get_storage_size() == dataset.nbytes
+    if written and (offset := dataset.id.get_offset()) is not None:
         header = npy.Header(dataset.shape, False, dataset.dtype, offset)
         header.check(name, path.stat().st_size)
         return header.view(npy.map_file(path)[offset:])

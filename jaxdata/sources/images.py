@@ -4,15 +4,13 @@ Ordinary JPEGs and 8-bit PNGs are kept as they are. Anything else becomes a PNG 
 """
 
 import io
-import re
 import struct
 
 import numpy as np
-import simplejpeg
 from PIL import Image
 
 from jaxdata.errors import DataError
-from jaxdata.sources import records
+from jaxdata.sources import jpeg_faults, records
 from jaxdata.sources.records import Record
 
 MAX_PIXELS = 80_000_000
@@ -23,11 +21,11 @@ SUFFIXES = (
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".avif"),
 )
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
-_FAULTS = (OSError, SyntaxError, ValueError, EOFError, IndexError, KeyError, struct.error)
+_FAULTS = (
+    *(OSError, SyntaxError, ValueError, EOFError, IndexError, KeyError, struct.error),
+    RuntimeError,  # From the AVIF decoder.
+)
 _ORIENTATION = 0x0112
-_DAMAGE = re.compile(r"premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
-_STRAY = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
-_HARMLESS_STRAY_BYTES = 16
 
 
 class BadImageError(DataError):
@@ -72,26 +70,13 @@ def _check(image: Image.Image, data: bytes) -> int | None:
     """Decodes all of a JPEG or PNG. Returns its kind if TensorFlow gives the same pixels."""
     if image.format in ("JPEG", "MPO"):
         plain = image.mode in ("RGB", "L")
-        try:
-            # An eighth of the size still takes all the data. Unlike Pillow, this tells of faults.
-            simplejpeg.decode_jpeg(data, "GRAY" if plain else "CMYK", min_height=1, min_width=1)
-        except ValueError as error:
-            stray = _STRAY.search(str(error))
-            if _DAMAGE.search(str(error)) or (stray and not _is_padding(data, int(stray[1]))):
-                raise
-            return None
-        return records.JPEG if plain else None
+        clean = jpeg_faults.is_clean(data, "GRAY" if plain else "CMYK")
+        return records.JPEG if clean and plain else None
     if image.format == "PNG":
         Image.open(io.BytesIO(data)).verify()
         image.load()
         return records.PNG if data[24:26] in (b"\x08\x00", b"\x08\x02") else None
     return None
-
-
-def _is_padding(data: bytes, count: int) -> bool:
-    """Encoders pad their data with a few bytes or a run of one. More is the trace of damage."""
-    end = data.rfind(b"\xff\xd9")
-    return count <= _HARMLESS_STRAY_BYTES or len(set(data[end - count : end])) == 1
 
 
 def _orientation(image: Image.Image) -> int:

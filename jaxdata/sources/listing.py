@@ -35,12 +35,17 @@ class Listing:
             str(root), {"image": store.arrays["image"]}, store.arrays[saved.BLOB], store
         )
         self.folder_of_row = store.arrays["folder"]
+        self.listed_of_row = store.arrays["file"]
         self._arrays = store.arrays
 
     def files(self) -> list[str]:
         """Each row's path."""
-        paths = _paths(self._arrays["files"])
-        return [os.fsdecode(paths[n]) for n in self._arrays["file"].tolist()]
+        paths = self.listed()
+        return [paths[n] for n in self.listed_of_row.tolist()]
+
+    def listed(self) -> list[str]:
+        """Every path, with those of skipped images. `listed_of_row` has each row's place here."""
+        return [os.fsdecode(path) for path in _paths(self._arrays["files"])]
 
     def _fresh(self, store: Store) -> bool:
         watched = (

@@ -1,15 +1,15 @@
 """Hugging Face's parquet files, copied once into the cache."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxdata import lazy
 from jaxdata.errors import DataError
-from jaxdata.sources import encoded, saved, sniff
+from jaxdata.sources import encoded, folder_layout, saved, shards, sniff
 from jaxdata.sources.source import Source
-from jaxdata.sources.split_names import files_of_split
 from jaxdata.storage import cache
 from jaxdata.storage.writer import Writer
 
@@ -18,7 +18,8 @@ _USUAL = {"image": ("image", "img"), "label": ("label", "fine_label", "labels")}
 
 def recognises(path: Path) -> bool:
     if path.is_dir():
-        return bool(_files(path))
+        files = _files(path)
+        return bool(files) and not _describe_images(path, files)
     return path.suffix.lower() == ".parquet" or sniff.head(path).startswith(b"PAR1")
 
 
@@ -30,7 +31,7 @@ def load_all(
     label_key: str | None = "",
     skip_damaged: bool = False,
 ) -> Source:
-    files = files_of_split(paths, split, _files)
+    files = shards.of_split(paths, split, _files)
     title = sniff.title(files)
     asked = {"image": image_key} | ({} if label_key is None else {"label": label_key})
 
@@ -43,13 +44,15 @@ def load_all(
 
 
 def _files(folder: Path) -> list[Path]:
-    """Those in the folder, or else one level down, as in a clone of a data set's repository."""
-    inner = [p for p in sniff.visible(folder) if p.is_dir()]
-    # Among many subfolders, this is a set of class folders, and they are slow to search.
-    for places in ([folder], inner if len(inner) <= 8 else []):
-        if found := [f for place in places for f in sorted(place.glob("[!.]*.parquet"))]:
-            return found
-    return []
+    return shards.find(folder, (".parquet",))
+
+
+def _describe_images(folder: Path, files: list[Path]) -> bool:
+    """Whether the files are notes in a folder of images. Numbered ones are always shards."""
+    if any(re.search(r"(^|-)\d+(-|$)", file.stem) for file in files):
+        return False
+    notes = all(file.stem.lower() == "metadata" for file in files)
+    return (notes and folder_layout.has_images(folder)) or folder_layout.has_images_below(folder)
 
 
 def _examples(path: Path, asked: dict[str, str | None], out: Writer) -> Iterator[encoded.Example]:

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxdata.errors import DataError
-from jaxdata.sources import archive, encoded, images, saved, sniff
+from jaxdata.sources import archive, encoded, folder_layout, images, saved, shards, sniff
 from jaxdata.sources.source import Source
-from jaxdata.sources.split_names import files_of_split
 from jaxdata.storage import cache
 from jaxdata.storage.writer import Writer
 
@@ -16,8 +15,7 @@ from jaxdata.storage.writer import Writer
 def recognises(path: Path) -> bool:
     if not path.is_dir():
         return archive.is_tar(path)
-    entries = sniff.visible(path)
-    return any(map(_is_shard, entries)) and not any(entry.is_dir() for entry in entries)
+    return bool(_files(path)) and not folder_layout.has_images_below(path)
 
 
 def load_all(
@@ -28,19 +26,19 @@ def load_all(
     label_key: str | None = "cls",
     skip_damaged: bool = False,
 ) -> Source:
-    shards = files_of_split(paths, split, lambda folder: filter(_is_shard, sniff.visible(folder)))
-    title = sniff.title(shards)
+    files = shards.of_split(paths, split, _files)
+    title = sniff.title(files)
 
     def build(out: Writer) -> None:
-        examples = (e for shard in shards for e in _examples(shard, image_key, label_key))
+        examples = (e for shard in files for e in _examples(shard, image_key, label_key))
         encoded.write_examples(out, title, examples, None, skip_damaged)
 
-    key = [cache.identity(shards), image_key, label_key, skip_damaged]
+    key = [cache.identity(files), image_key, label_key, skip_damaged]
     return encoded.finish(saved.cached_source("webdataset", title, key, build), grey=True)
 
 
-def _is_shard(path: Path) -> bool:
-    return path.name.lower().endswith(archive.SUFFIXES)
+def _files(folder: Path) -> list[Path]:
+    return shards.find(folder, archive.SUFFIXES)
 
 
 def _parts(shard: Path, wanted: Sequence[str]) -> Iterator[tuple[str, str, bytes | None]]:

@@ -156,3 +156,45 @@ def test_tfds_images_of_any_size_keep_their_bytes(tmp_path, offline_tfds, file_f
     source = jd.load("tfds:photos", data_dir=tmp_path)
     assert source["label"].tolist() == order
     assert source._tables[0].blob.tobytes() == b"".join(JPEGS[n] for n in order)
+
+
+def test_hdf5_keys_that_name_a_split(tmp_path):
+    path, data = tmp_path / "x.h5", arrays(4)
+    with h5py.File(path, "w", userblock_size=512) as file:
+        file["val_img"], file["val_labels"] = data["image"], data["label"]
+        file.create_dataset("train_img", (4, 8, 8, 3), "u1", fillvalue=7)
+        file["train_labels"] = data["label"]
+    for split in (None, "validation"):
+        assert_same(jd.load(path, split, image_key="val_img")[:], data)
+    with pytest.raises(jd.DataError, match="'val_img' is not the images of split='train'"):
+        jd.load(path, "train", image_key="val_img")
+    assert (jd.load(path)["image"] == 7).all()
+
+
+@pytest.mark.parametrize("name", ["{}/{}.tar", "{}-{}.tar", "imagenet_{}_{}.tar"])
+def test_shards_load_by_split_in_numeric_order(tmp_path, name):
+    for label, place in enumerate([("train", 1), ("train", 2), ("train", 10), ("val", 0)]):
+        path = tmp_path / name.format(*place)
+        path.parent.mkdir(exist_ok=True)
+        write_tar(path, samples([label]))
+    assert jd.load(tmp_path)["label"].tolist() == [0, 1, 2]
+    assert jd.load(tmp_path, "val")["label"].tolist() == [3]
+
+
+@pytest.mark.parametrize("name", ["{}-0.parquet", "{}/0000.parquet"])
+def test_parquet_splits_go_by_their_whole_names(tmp_path, name):
+    splits = ["train", "test", "test_ood", "hard_test", "extra"]
+    (tmp_path / "default").mkdir()
+    for label, split in enumerate(splits):
+        write_parquet(tmp_path / "default" / name.format(split), JPEGS[:1], [label])
+    for label, split in enumerate(splits):
+        assert jd.load(tmp_path, split)["label"].tolist() == [label]
+
+
+def test_parquet_configs_are_not_joined(tmp_path):
+    for config in ("full", "160px"):
+        write_parquet(tmp_path / config / "train-0.parquet", JPEGS[:1], [0])
+    with pytest.raises(jd.DataError, match=r"\['160px', 'full'\]"):
+        jd.load(tmp_path, "train")
+    assert len(jd.load(tmp_path / "full", "train")) == 1
+    assert len(jd.load(tmp_path / "*/*.parquet", "train")) == 2

@@ -8,6 +8,7 @@ import scipy.io
 from image_support import assert_images, encode, picture, write
 
 import jaxdata as jd
+from jaxdata.errors import UnsplitError
 from jaxdata.sources import images, listing
 
 
@@ -171,3 +172,99 @@ def test_a_loop_of_links_and_an_empty_folder_are_named(tmp_path):
     (tmp_path / "a/again").symlink_to(tmp_path / "a")
     with pytest.raises(jd.DataError, match="again links back"):
         jd.load(tmp_path)
+
+
+def labels_of(source):
+    return source.class_names, source["label"].tolist()
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("filename,label\n1.jpg,2\n2.jpg,10", (None, [2, 10])),
+        ("id,breed\n1,b\n2,a", (("a", "b"), [1, 0])),
+        ("label\nb\na", (("a", "b"), [1, 0])),
+        ("gone.jpg,a\n1.jpg,b\n2.jpg,c", (("a", "b", "c"), [1, 2])),
+        ("1.jpg,-1\n2.jpg,5", (None, [-1, 5])),
+        ("1.jpg,-1\n2.jpg,a", (("a",), [-1, 0])),
+    ],
+)
+def test_headers_and_minus_one_are_not_classes(tmp_path, text, expected):
+    tree(tmp_path, "1.jpg", "2.jpg")
+    (tmp_path / "labels.csv").write_text(text)
+    assert labels_of(jd.load(tmp_path, labels=tmp_path / "labels.csv")) == expected
+
+
+def test_labels_by_order_count_skipped_images(tmp_path):
+    tree(tmp_path, "a.jpg", "b.jpg", "c.jpg")[1].write_bytes(JPEG[:-200])
+    (tmp_path / "labels.txt").write_text("x\ny\nz")
+    source = jd.load(tmp_path, labels=tmp_path / "labels.txt", skip_damaged=True)
+    assert labels_of(source) == (("x", "y", "z"), [0, 2])
+    files = listing.Listing(tmp_path, [""], True).files()
+    assert [os.path.basename(file) for file in files] == ["a.jpg", "c.jpg"]
+
+
+def test_a_zeroed_tail_is_not_padding(real_data):
+    data = (real_data / "imagenet/n01775062/n01775062_wolf_spider.JPEG").read_bytes()
+    half = len(data) // 2
+    images.examine("padded", data[:-2] + bytes(half) + data[-2:])
+    with pytest.raises(jd.DataError, match="cut off or damaged"):
+        images.examine("zeroed", data[:half] + bytes(half - 2) + data[-2:])
+
+
+@pytest.mark.parametrize("marker", [b"\xff\xdb", b"\xff\xd0"])
+def test_a_harmless_warning_hides_no_damage(marker):
+    data = encode(picture(300, 200), restart_marker_rows=int(marker == b"\xff\xd0"))
+    data = data.replace(marker, bytes(12) + marker, 1)
+    images.examine("whole", data)
+    with pytest.raises(jd.DataError, match="cut off or damaged"):
+        images.examine("cut", data[: len(data) // 2] + b"\xff\xd9")
+
+
+def test_a_damaged_avif_is_a_bad_image():
+    data = encode(picture(48, 64), "AVIF")
+    start = data.index(b"mdat") + 4
+    for bad in (data[:start] + b"\xff" * (len(data) - start), data.replace(b"av1C", b"xxxx")):
+        with pytest.raises(jd.DataError, match="cut off or damaged"):
+            images.examine("x.avif", bad)
+
+
+@pytest.mark.parametrize("val", [["images/0.jpg", "images/1.jpg"], ["0.jpg", "thumbs/1.jpg"]])
+def test_folders_that_train_lacks_are_not_classes(tmp_path, val):
+    tree(tmp_path, *(f"train/n0{n}/images/0.jpg" for n in (1, 2, 3)), "test/images/0.jpg")
+    tree(tmp_path / "val", *val)
+    (labels := tmp_path / "labels.txt").write_text("0.jpg n03\n1.jpg n02")
+    names = ("n01", "n02", "n03")
+    assert labels_of(jd.load(tmp_path, "train")) == (names, [0, 1, 2])
+    assert labels_of(jd.load(tmp_path, "val", labels=labels)) == (names, [2, 1])
+    assert labels_of(jd.load(tmp_path / "val", labels=labels)) == (names, [2, 1])
+    assert list(jd.load(tmp_path, "test").spec) == ["image"]
+    with pytest.raises(jd.DataError, match="none is among the classes.*labels="):
+        jd.load(tmp_path, "val")
+
+
+def test_splits_are_told_from_classes_by_structure(tmp_path):
+    tree(tmp_path, "x/train/a/0.jpg", "x/train/b/0.jpg", "y/car/0.jpg", "y/train/0.jpg")
+    (tmp_path / "x/devkit").mkdir()
+    assert labels_of(jd.load(tmp_path / "x")) == (("a", "b"), [0, 1])
+    assert labels_of(jd.load(tmp_path / "y")) == (("car", "train"), [0, 1])
+    for split in ("train", "car"):
+        with pytest.raises(UnsplitError):
+            jd.load(tmp_path / "y", split)
+
+
+def test_a_file_of_classes(tmp_path, monkeypatch, caplog):
+    tree(tmp_path / "dogs", "golden retriever/0.jpg", "pug/0.jpg", "cat/0.jpg")
+    (tmp_path / "classes.txt").write_text("pug\ngreat dane\ngolden retriever\n")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    source = jd.load(tmp_path / "dogs", classes="~/classes.txt")
+    assert labels_of(source) == (("pug", "great dane", "golden retriever"), [2, 0])
+    assert "does not name: 'cat'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "extra", ["metadata.parquet", "train/metadata.parquet", "train.tar", "devkit/kit.tar.gz"]
+)
+def test_a_stray_table_or_tar_leaves_an_image_folder_one(tmp_path, extra):
+    tree(tmp_path, "train/a/0.jpg", "train/b/0.jpg", extra)
+    assert labels_of(jd.load(tmp_path, "train")) == (("a", "b"), [0, 1])
