@@ -3,9 +3,10 @@
 import collections
 import csv
 import dataclasses
+import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,17 +77,16 @@ def line_blocks(path: Path, encoding: str, size: int) -> Iterator[tuple[int, lis
 def find_layout(path: Path, options: Options) -> Layout:
     """Looks at the first lines, and refuses what they leave in doubt."""
     try:
-        delimiter, rows = _head(path, options)
+        delimiter, rows, start = _head(path, options)
     except (csv.Error, UnicodeError, LookupError) as error:
         raise DataError(f"{path} cannot be read ({error}). Check it, and encoding=.") from None
-    start = next(place for place, row in enumerate(rows) if _is_data(row.filled))
     widths = collections.Counter(len(row.cells) for row in rows[start:] if len(row.cells) > 1)
     width = max(widths, key=widths.__getitem__, default=1)
     if width > MAX_COLUMNS:
         raise DataError(
             f"{path} has {width:,} columns, over the limit of {MAX_COLUMNS:,}. Save it as .npz."
         )
-    rows = _without_titles(path, rows, start, width)
+    rows = _without_titles(path, rows, start, width, options)
     held = [c for c in range(width) if any(any(row.cells[c : c + 1]) for row in rows)]
     columns = list(range(held[0], held[-1] + 1)) if held else []
     names, first_line = [""] * width, rows[0].line
@@ -103,8 +103,8 @@ def find_layout(path: Path, options: Options) -> Layout:
     )
 
 
-def _head(path: Path, options: Options) -> tuple[str, list[Row]]:
-    """The delimiter, and the first rows that hold anything. At least one is a row of numbers."""
+def _head(path: Path, options: Options) -> tuple[str, list[Row], int]:
+    """The delimiter, the first rows that hold anything, and which is the first row of numbers."""
     blocks = line_blocks(path, options.encoding, 1 << 16)
     below = itertools.islice((line for _, run in blocks for line in run), options.skip_rows, None)
     lines, size = [], 0
@@ -119,32 +119,69 @@ def _head(path: Path, options: Options) -> tuple[str, list[Row]]:
             f"{path} is not {options.encoding} text: it holds zero bytes. Save it as CSV in "
             "UTF-8, or name its encoding, such as encoding='utf-16'."
         )
-    if delimiter := _any_data(lines, options.delimiter):
+    if delimiter := _any_data(lines, options.delimiter, options.skip_columns):
         reader, rows, above = csv.reader(lines, delimiter=delimiter), [], options.skip_rows
         for cells in reader:
             row = Row(above + 1, options.skip_rows + reader.line_num, [c.strip() for c in cells])
             rows += [row] if "".join(cells).strip(BLANK) else []
             above = row.last_line
-        if any(_is_data(row.filled) for row in rows):
-            return delimiter, rows
+        read = _cells_to_read([row.cells for row in rows], options.skip_columns)
+        for start, row in enumerate(rows):
+            if _is_data(read(row.cells)):
+                return delimiter, rows, start
     found = next((line.strip() for line in lines if line.strip(BLANK)), None)
     raise DataError(
         f"{path} has no row of numbers in its first {options.skip_rows + len(lines)} lines"
         + (f", which start with {found[:60]!r}" if found else "")
         + ". A row is a label and its features, all numbers, with commas, semicolons or tabs "
-        "between them. Check the file, or pass delimiter= or skip_rows=."
+        "between them. Check the file, or pass delimiter=, skip_rows= or skip_columns=."
     )
 
 
-def _any_data(lines: list[str], delimiter: str | None = None) -> str | None:
+def _any_data(
+    lines: list[str], delimiter: str | None = None, skip: Sequence[int | str] = ()
+) -> str | None:
     """The delimiter of the first row of numbers. Commas come last, as they can be decimal marks."""
+
+    def split(line: str, mark: str) -> list[str]:
+        cells = next(csv.reader([line], delimiter=mark)) if mark in line else []
+        return [cell.strip() for cell in cells]
+
+    @functools.cache
+    def reader(mark: str) -> Callable[[list[str]], list[str]]:
+        return _cells_to_read([split(line, mark) for line in lines] if skip else [], skip)
+
     for line in lines:
         for candidate in delimiter or "\t;|,":
-            cells = next(csv.reader([line], delimiter=candidate)) if candidate in line else []
-            filled = [cell.strip() for cell in cells if cell.strip()]
+            filled = reader(candidate)(split(line, candidate)) if candidate in line else []
             if len(filled) > 1 and any(map(NUMBER.fullmatch, filled)) and _is_data(filled):
                 return candidate
     return None
+
+
+def _cells_to_read(
+    rows: list[list[str]], skip: Sequence[int | str]
+) -> Callable[[list[str]], list[str]]:
+    """A function from a row's cells to those that are filled and not skipped.
+
+    The header is not known yet, so this goes by the commonest width, and refuses nothing.
+    """
+    rows = [cells for cells in rows if sum(map(bool, cells)) > 1] if skip else []
+    widths = collections.Counter(map(len, reversed(rows)))  # Titles lose a tie.
+    width = max(widths, key=widths.__getitem__, default=0)
+    rows = [cells for cells in rows if len(cells) == width]
+    held = [c for c in range(width) if any(cells[c] for cells in rows)]
+    columns = range(held[0], held[-1] + 1) if held else range(0)
+    skipped = {columns[c] for c in skip if isinstance(c, int) and -len(columns) <= c < len(columns)}
+    if named := {column for column in skip if isinstance(column, str)}:
+        headers = ([cell.lstrip("# ") for cell in cells] for cells in rows)
+        names = next(filter(named.issubset, headers), [])
+        skipped |= {c for c, name in enumerate(names) if name in named}
+    if len(columns) - len(skipped) < 2:  # Not a table under this delimiter.
+        skipped = set()
+    return lambda cells: [
+        cell for c, cell in enumerate(cells) if cell and not (c in skipped and len(cells) == width)
+    ]
 
 
 def _is_data(filled: list[str]) -> bool:
@@ -154,10 +191,20 @@ def _is_data(filled: list[str]) -> bool:
     return wordless or any(numbers[:1]) or 2 * sum(numbers) > len(numbers)
 
 
-def _without_titles(path: Path, rows: list[Row], start: int, width: int) -> list[Row]:
+def _without_titles(
+    path: Path, rows: list[Row], start: int, width: int, options: Options
+) -> list[Row]:
     for place, row in enumerate(rows[:start]):
-        if len(row.cells) == width and len(row.filled) > max(1, len(rows[start].filled) // 2):
+        number = any(map(NUMBER.fullmatch, row.filled))
+        crowded = len(row.filled) > max(1, len(rows[start].filled) // 2)
+        if len(row.cells) == width and (number or crowded):
             return rows[place:]
+        if number and options.header is False:
+            raise DataError(
+                f"{path}, line {row.line} holds a number, but has {len(row.cells)} cells where the "
+                f"rows below have {width}. If it is an example, correct it; if it is a title, "
+                f"pass skip_rows={row.last_line}."
+            )
     if start and len(rows[start - 1].filled) > max(1, width // 2):
         raise _unlike(path, rows[start - 1], width)
     return rows[start:]

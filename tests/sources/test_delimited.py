@@ -66,6 +66,8 @@ def test_forms_of_one_table_agree(load, form, header, name):
         ("4,0,1,1\n3,1,0,0\n8,1,1,0", {"first_label": 1}),
         ("ann,3,0,1,1\nbo,2,1,0,0\ncy,7,1,1,0", {"skip_columns": [0]}),
         ("label,0,1,2\n" + ROWS, {"header": True}),
+        ("Purchases,,,\n" + ROWS, {"header": False}),
+        ("Purchases, 2024\n" + ROWS, {"header": False, "skip_rows": 1}),
         ("2024\n" + ROWS, {"skip_rows": 1}),
         (ROWS.replace(",", " "), {"delimiter": " "}),
         (ROWS.encode("utf-16"), {"encoding": "utf-16"}),
@@ -81,6 +83,12 @@ def test_options(load, text, options):
     [
         (ROWS + "\n1,0,1\n", {}, "line 5 has 3 cells, but the table has 4"),
         ("1,0\n" + ROWS, {}, "line 1 has 2 cells"),
+        ("NA,1,,\n" + ROWS, {}, "line 1, column 1 holds 'NA'.*skip_rows=1"),
+        ("abc,,,1\n" + ROWS, {}, "line 1, column 1 holds 'abc'.*skip_rows=1"),
+        ("NA,1,,\n" + ROWS, {"header": False}, "line 1, column 1 holds 'NA'"),
+        ("abc,,,1\n" + ROWS, {"header": False}, "line 1, column 1 holds 'abc'"),
+        ("l,0\n" + ROWS, {"header": False}, "line 1 holds a number.*skip_rows=1"),
+        ("Title\n\nl,0\n" + ROWS, {"header": False}, "line 3 holds a number.*skip_rows=3"),
         ("1 0 1 1\n" + ROWS, {}, "line 1 has 1 cells"),
         ("Title\n\n" + HEADER + ROWS + "1,0,x,1", {}, r"line 7, column 3 \('tea'\) holds 'x'"),
         (ROWS * 40 + "1,0,,1\n" + ROWS, {}, "line 121, column 3 holds nothing"),
@@ -113,6 +121,16 @@ def test_options(load, text, options):
 def test_faults_are_named(load, small_blocks, text, options, message):
     with pytest.raises(jd.DataError, match=f"table.csv.*{message}"):
         load(text, **options)
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if form != "floats"])
+@pytest.mark.parametrize(
+    ("header", "skip"),
+    [("id,name,y,a\n", ["id", "name"]), ("id,name,y,a\n", [0, 1]), ("", [0, -3])],
+)
+def test_skipped_columns_do_not_count_against_a_row(load, form, header, skip):
+    found = load(FORMS[form](header + "u1,bob,1,0\nu2,al,2,1\n"), skip_columns=skip)
+    assert_same(found[:], {"label": np.int32([1, 2]), "features": np.uint8([[0], [1]])})
 
 
 def test_limits(load):
