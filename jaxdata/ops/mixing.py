@@ -36,8 +36,8 @@ def mixup(
 
     A row keeps a share lambda ~ Beta(alpha, alpha) of itself. With `cutmix_alpha` or
     `cutmix_minmax`, it gets `cutmix` instead with `switch_probability`. `mode` says who shares a
-    draw: the "batch", a "pair", or no one ("elem"). Partners come from the same `group` of
-    adjacent slots; a row whose partner is padding or the same example is left unmixed.
+    draw: the "batch", a "pair", or no one ("elem"). Partners are drawn at each step within a
+    `group` of adjacent slots, never padding or the same example; a row left over stays unmixed.
     """
     alpha, cutmix_alpha = (
         concentration(name, value) if number_between(name, value, 0, 1e4) else 0
@@ -56,9 +56,10 @@ def mixup(
         image, label = field(batch, "image"), targets(batch, context)
         if image.dtype != jnp.uint8:
             require_float(image)
-        other_image, other_label = pairing.partners((image, label), context)
-        draws = pairing.draws(draws, context)
-        mixed = pairing.allowed(batch, context) & draws.chance("apply", probability)
+        partners = pairing.partners(draws, batch, context)
+        other_image, other_label = partners.of((image, label))
+        draws = pairing.draws(draws, partners)
+        mixed = partners.found & draws.chance("apply", probability)
         cut = mixed & draws.chance("cut", switch if alpha and cuts else float(cuts))
         kept = jnp.ones(len(image), jnp.float32)
         if alpha:

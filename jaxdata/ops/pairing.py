@@ -1,6 +1,6 @@
-"""Which two rows are mixed. It goes by slots alone, so the device count cannot change it."""
+"""Which two rows are mixed. It is drawn by step and group, whatever the device count."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,27 @@ from jaxdata.ops.custom import in_groups
 from jaxdata.plan.draws import Draws
 
 
-class Pairing:
-    """Pairs the first half of each group of adjacent slots with the second half.
+class Partners(NamedTuple):
+    """One step's pairs. A row that has no partner is its own."""
 
-    Copies of an example are adjacent, so half a group of at least the repeat keeps them apart.
-    """
+    places: jax.Array  # int32 [groups, size]: where in its group each row's partner is.
+
+    @property
+    def found(self) -> jax.Array:
+        """bool `[N]`: whether a row has a partner."""
+        return (self.places != jnp.arange(self.places.shape[1])).ravel()
+
+    def of(self, tree: Any) -> Any:
+        """The arrays `[N, ...]` with each row in its partner's place."""
+
+        def swap(x: jax.Array) -> jax.Array:
+            return jax.vmap(lambda rows, at: rows[at])(x, self.places).reshape(-1, *x.shape[2:])
+
+        return jax.tree.map(swap, in_groups(tree, self.places.shape[1]))
+
+
+class Pairing:
+    """Pairs rows at random within each group of adjacent slots, afresh at every step."""
 
     def __init__(self, mode: str, group: int | None) -> None:
         if mode == "half":
@@ -28,8 +44,8 @@ class Pairing:
         if self._group and self._group % 2:
             raise ValueError(f"group must be even, found {group}. Use {self._group + 1}.")
 
-    def partners(self, tree: Any, context: Context) -> Any:
-        """The arrays `[N, ...]` with each row in its partner's place."""
+    def partners(self, draws: Draws, batch: Batch, context: Context) -> Partners:
+        """As many pairs of different examples as each group can make, with no padding in them."""
         least = 2 * max(context.repeats)
         size = self._group or 1 << (least - 1).bit_length()
         if size < least:
@@ -37,26 +53,33 @@ class Pairing:
                 f"group={size} would pair copies of one example under repeat={least // 2}. "
                 f"Use a group of at least {least}."
             )
+        rows = in_groups([field(batch, name) for name in ("_mask", "_index", "_source")], size)
+        lots = draws.shared_by(draws.slot // size).bits("partners", (size,))[::size]
+        # Worked out once for each row, not again for each pixel.
+        return Partners(jax.lax.optimization_barrier(jax.vmap(_match)(lots, *rows)))
 
-        def swap(x: jax.Array) -> jax.Array:
-            halves = x.reshape(len(x), 2, size // 2, *x.shape[2:])
-            return halves[:, ::-1].reshape(-1, *x.shape[2:])
-
-        return jax.tree.map(swap, in_groups(tree, size))
-
-    def allowed(self, batch: Batch, context: Context) -> jax.Array:
-        """Whether a row and its partner are both real, and different examples.
-
-        One example can meet itself where an epoch ends, or when a source is tiny.
-        """
-        own = [field(batch, name) for name in ("_mask", "_index", "_source")]
-        other = self.partners(own, context)
-        return own[0] & other[0] & ((own[1] != other[1]) | (own[2] != other[2]))
-
-    def draws(self, draws: Draws, context: Context) -> Draws:
+    def draws(self, draws: Draws, partners: Partners) -> Draws:
         """Draws that are the same for the whole batch, for a pair, or for no two rows."""
         if self._mode == "batch":
             return draws.shared_by(draws.slot * 0)
         if self._mode == "pair":
-            return draws.shared_by(jnp.minimum(draws.slot, self.partners(draws.slot, context)))
+            return draws.shared_by(jnp.minimum(draws.slot, partners.of(draws.slot)))
         return draws
+
+
+def _match(lots: jax.Array, mask: jax.Array, index: jax.Array, source: jax.Array) -> jax.Array:
+    """The place of each row's partner in one group, given a random number for each row.
+
+    The examples line up at random, with their copies together and the padding last, and the first
+    half of the line meets the second. Copies meet only where one example fills over half of the
+    line, and then every other row is already taken.
+    """
+    same = (index[:, None] == index) & (source[:, None] == source)
+    first_copy = same.argmax(axis=1)
+    line = jnp.lexsort((lots, first_copy, lots[first_copy], ~mask))
+    rank, count = jnp.argsort(line), mask.sum()
+    half = (count + 1) // 2
+    opposite = jnp.where(rank < half, rank + half, rank - half)
+    other = line[jnp.minimum(opposite, len(line) - 1)]
+    paired = mask & (opposite < count) & (first_copy[other] != first_copy)
+    return jnp.where(paired, other, jnp.arange(len(line)))

@@ -14,7 +14,8 @@ from jaxdata.plan.draws import Draws
 def standardize() -> Op:
     """Gives float `[H, W, C]` mean 0 and deviation 1, as `tf.image.per_image_standardization`.
 
-    The divisor is at least `1 / sqrt(H * W * C)`, and a flat image becomes 0.
+    The divisor is at least `1 / (255 * sqrt(H * W * C))`, which is TensorFlow's floor for pixels
+    from 0 to 255 on the scale of `to_float`. A flat image becomes 0.
     """
 
     def scale(_: Draws, image: jax.Array) -> jax.Array:
@@ -24,6 +25,7 @@ def standardize() -> Op:
         x = jnp.where(x == corner, 0, x - corner)  # A flat image is 0, however its mean rounds.
         x = x - x.mean(axis=(1, 2, 3), keepdims=True)
         variance = jnp.square(x).mean(axis=(1, 2, 3), keepdims=True)
-        return (x / jnp.sqrt(jnp.maximum(variance, 1 / math.prod(x.shape[1:])))).astype(image.dtype)
+        floor = 1 / (255**2 * math.prod(x.shape[1:]))
+        return (x / jnp.sqrt(jnp.maximum(variance, floor))).astype(image.dtype)
 
     return on_each_view(scale)

@@ -18,6 +18,17 @@ def numbered(rows):
     return jd.from_arrays(image=arrays(rows)["image"], label=np.arange(rows, dtype=np.int32))
 
 
+def partners_in(label):
+    """Each row's partner, or itself, where the class of a row is its place."""
+    others = np.array(label) * (1 - np.eye(*label.shape))
+    return np.where(others.any(axis=1), others.argmax(axis=1), np.arange(len(label)))
+
+
+def by_place(rows):
+    """An op that makes each row's label its place in the batch."""
+    return ops.per_batch(lambda _, batch: {**batch, "label": jax.numpy.arange(rows)})
+
+
 def test_smoothing_can_differ_by_source():
     data = jd.mix([source(8), source(8, seed=1)], [0.5, 0.5])
     pipeline = jd.Pipeline(data, batch_size=8, device=[ops.one_hot(10, smoothing=(0, 0.1))])
@@ -91,9 +102,10 @@ def test_modes_share_draws_on_one_device_and_on_four(mode, distinct):
         split = on_four(jax.tree.map(lambda x: x.reshape(4, 4, *x.shape[1:]), batch))
         assert_same(jax.tree.map(lambda x: np.array(x).reshape(16, *x.shape[2:]), split), whole)
         kept = whole["label"].diagonal()
-        np.testing.assert_allclose(whole["label"][np.arange(16), np.arange(16) ^ 2], 1 - kept)
+        other = partners_in(whole["label"])
+        np.testing.assert_allclose(whole["label"][np.arange(16), other], 1 - kept)
         assert len(set(kept)) == distinct
-        assert mode == "elem" or (kept == kept[np.arange(16) ^ 2]).all()
+        assert mode == "elem" or (kept == kept[other]).all()
         seen |= set(kept)
     assert len(seen) == 6 * distinct
 
@@ -107,6 +119,45 @@ def test_every_row_meets_another_example_under_repeats(repeat):
     assert ((pipeline.on_device(pipeline.batch_at(0))["label"] > 0).sum(axis=1) == 2).all()
 
 
+@pytest.mark.parametrize("repeat", [1, (2, 1)])
+def test_real_rows_meet_in_a_mix_with_a_large_group(repeat):
+    data = jd.mix([source(500), source(500, seed=1)], [0.3, 0.7])
+    device = [by_place(160), ops.cutmix(num_classes=160, minmax=(0.4, 0.6), group=16)]
+    pipeline = jd.Pipeline(data, batch_size=160, repeat=repeat, device=device)
+    rows, met, seen = np.arange(160), [], []
+    for step in range(30):
+        batch = pipeline.batch_at(step)
+        other = partners_in(pipeline.on_device(batch)["label"])
+        example, real = 2 * batch["_index"] + batch["_source"], batch["_source"] == 0
+        assert (other[other] == rows).all() and (other // 16 == rows // 16).all()
+        assert (example[other] != example).all()
+        met.append(real[other][real].mean())
+        seen += map(tuple, other.reshape(10, 16) % 16)
+    assert 0.17 < np.mean(met) < 0.33
+    assert len(set(seen)) > 290
+
+
+@pytest.mark.parametrize(
+    ("sizes", "weights", "repeat", "epochs"),
+    [((1, 9), (0.75, 0.25), 1, None), ((2, 3), (0.5, 0.5), (3, 1), None)]
+    + [((rows, 9), (0.5, 0.5), (2, 1), 1) for rows in (1, 3)],
+)
+def test_no_group_could_make_more_pairs(sizes, weights, repeat, epochs):
+    data = jd.mix([source(rows) for rows in sizes], weights)
+    device = [by_place(24), ops.mixup(num_classes=24, alpha=8, group=12)]
+    pipeline = jd.Pipeline(data, batch_size=24, repeat=repeat, epochs=epochs, device=device)
+    for step in range(epochs or 10):
+        batch = pipeline.batch_at(step)
+        mask, example = batch["_mask"], 2 * batch["_index"] + batch["_source"]
+        other = np.where(mask, partners_in(pipeline.on_device(batch)["label"]), np.arange(24))
+        paired = other != np.arange(24)
+        assert mask[other][paired].all() and (example[other] != example)[paired].all()
+        for group in slice(12), slice(12, 24):
+            copies = np.unique(example[group][mask[group]], return_counts=True)[1]
+            most = min(copies.sum() // 2, copies.sum() - copies.max(initial=0))
+            assert paired[group].sum() == 2 * most
+
+
 def test_an_example_never_meets_itself(through):
     device = [ops.cutout(3), ops.mixup(num_classes=2)]
     image = arrays(1)["image"]
@@ -118,8 +169,9 @@ def test_padding_is_never_mixed_in(through):
     images = arrays(5)["image"]
     op = ops.mixup(num_classes=5, alpha=8, group=8)
     found = through([op], images, batch_size=8, epochs=1)
-    assert (found["label"][:5] > 0).sum(axis=1).tolist() == [2, 1, 1, 1, 2]
-    np.testing.assert_array_equal(found["image"][1:4], images[1:4])
+    alone = (found["label"][:5] > 0).sum(axis=1) == 1
+    assert alone.sum() == 1
+    np.testing.assert_array_equal(found["image"][:5][alone], images[alone])
     assert not found["image"][5:].any()
 
 
