@@ -2,8 +2,10 @@
 
 Branching would cost every op for every row. Instead an op is only a setting of a warp, a lookup
 table, a blend or a blur, and each of those runs once, if the policy has an op that needs it.
+A CPU gains nothing from such lockstep, so there each row runs only the kernel of its own op.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -38,13 +40,35 @@ class Style(NamedTuple):
 
 def apply_layer(image: jax.Array, names: Sequence[str], choice: Choice, style: Style) -> jax.Array:
     """Applies the op `names[choice.op[n]]` to row n of uint8 `[N, H, W, C]`."""
+    paths = {"cpu": _row_by_row, "default": _all_at_once}
+    bound: dict[str, Any] = {
+        k: functools.partial(path, tuple(names), style) for k, path in paths.items()
+    }
+    return jax.lax.platform_dependent(image, choice, **bound)
+
+
+def _all_at_once(
+    names: Sequence[str], style: Style, image: jax.Array, choice: Choice, kernels: Any = None
+) -> jax.Array:
     result = image
-    for family, kernel in _KERNELS:
+    for family, kernel in kernels or _KERNELS:
         chosen = {name: choice.op == i for i, name in enumerate(names) if name in family}
         if chosen:
             rows = jnp.stack(list(chosen.values())).any(axis=0)
             result = jnp.where(per_row(rows, image), kernel(image, chosen, choice, style), result)
     return result
+
+
+def _row_by_row(names: Sequence[str], style: Style, image: jax.Array, choice: Choice) -> jax.Array:
+    used = [pair for pair in _KERNELS if set(names) & set(pair[0])]
+    branches = [functools.partial(_all_at_once, names, style, kernels=[pair]) for pair in used]
+    branch_of = jnp.array([0, *(1 + [name in f for f, _ in used].index(True) for name in names)])
+
+    def one(row: tuple[jax.Array, Choice]) -> jax.Array:
+        alone = jax.tree.map(lambda x: x[None], row)
+        return jax.lax.switch(branch_of[row[1].op - SKIP], [lambda x, _: x, *branches], *alone)[0]
+
+    return jax.lax.map(one, (image, choice))
 
 
 Chosen = dict[str, jax.Array]

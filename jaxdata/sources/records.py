@@ -52,8 +52,8 @@ def contents(record: Record, stored: bytes) -> bytes:
             if (stat.st_size, stat.st_mtime_ns) == (record.file_size, record.file_mtime_ns):
                 return file.read()
         cause = "it has changed"
-    except OSError as error:
-        cause = str(error.strerror)
+    except (OSError, ValueError) as error:
+        cause = str(getattr(error, "strerror", error))
     raise DataError(
         f"{path} is not as it was listed ({cause}). Touch its folder and load the source again."
     )
@@ -64,13 +64,13 @@ def decode(record: Record, stored: bytes, name: str) -> np.ndarray:
     data = contents(record, stored)
     try:
         pixels = np.array(Image.open(io.BytesIO(data), formats=("JPEG", "PNG")).convert("RGB"))
-    except (OSError, SyntaxError, ValueError) as error:
+        # Tiles pad the width, so the stored image can be wider than the real one.
+        return upright(pixels, record.orientation)[:, : record.width]
+    except (OSError, SyntaxError, ValueError, KeyError, Image.DecompressionBombError) as error:
         name = os.fsdecode(stored) if record.file_size else name
         raise DataError(
             f"{name} is damaged ({error}). Restore it, or pack the data again."
         ) from None
-    # Tiles pad the width, so the stored image can be wider than the real one.
-    return upright(pixels, record.orientation)[:, : record.width]
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:

@@ -53,7 +53,8 @@ def _parts(shard: Path, wanted: Sequence[str]) -> Iterator[tuple[str, str, bytes
 def _examples(
     shard: Path, image_key: str | None, label_key: str | None
 ) -> Iterator[encoded.Example]:
-    image_keys = [image_key] if image_key else [suffix[1:] for suffix in images.SUFFIXES]
+    label_key = label_key and label_key.lower()
+    image_keys = [image_key.lower()] if image_key else [suffix[1:] for suffix in images.SUFFIXES]
     for key, group in itertools.groupby(
         _parts(shard, [*image_keys, label_key or ""]), lambda p: p[0]
     ):
