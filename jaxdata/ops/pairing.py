@@ -24,8 +24,17 @@ class Partners(NamedTuple):
     def of(self, tree: Any) -> Any:
         """The arrays `[N, ...]` with each row in its partner's place."""
 
+        def gather(x: jax.Array) -> jax.Array:
+            return jax.vmap(lambda rows, at: rows[at])(x, self.places)
+
+        def fenced(x: jax.Array) -> jax.Array:
+            # XLA's CPU backend ignores barriers, and would redo the ops before this inside the
+            # gather, a value at a time. It does not fuse across a branch.
+            return jax.lax.cond(self.found.any(), gather, lambda same: same, x)
+
         def swap(x: jax.Array) -> jax.Array:
-            return jax.vmap(lambda rows, at: rows[at])(x, self.places).reshape(-1, *x.shape[2:])
+            swapped = jax.lax.platform_dependent(x, cpu=fenced, default=gather)
+            return swapped.reshape(-1, *x.shape[2:])
 
         return jax.tree.map(swap, in_groups(tree, self.places.shape[1]))
 
