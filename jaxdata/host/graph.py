@@ -84,14 +84,15 @@ def batches(stages: Stages, planned: Any, dims: tuple[int, ...]) -> Any:
 
 
 def _decoded(stages: Stages, planned: Any, size: int) -> Any:
-    """The images of each batch after the first run, decoded on all cores, and their clock times."""
+    """The images of each batch after `decoded_runs`, decoded on all cores, and their clock times."""
 
     @_as_is
-    def decode(source: Any, index: Any, how: Any) -> tuple[Any, Any]:
-        image, times = stages.decode(source, index, how)
+    def decode(*row: Any) -> tuple[Any, Any]:
+        image, times = stages.decode(*row)
         return image, tf.stack([*times, time_after(image)])
 
-    rows = planned.map(_as_is(lambda rows: (rows["_source"], rows["_index"], rows["_drawn0"])))
+    needed = ["_source", "_index", *(f"_drawn{n}" for n in range(stages.decoded_runs))]
+    rows = planned.map(_as_is(lambda rows: tuple(rows[name] for name in needed)))
     images = rows.unbatch().map(decode, num_parallel_calls=4 * CPUS, deterministic=True)
     return images.batch(size, drop_remainder=True)
 

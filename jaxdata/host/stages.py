@@ -28,6 +28,8 @@ class Stages:
         self.runs, self.specs = runs, specs
         self.tables = {field: address_table(sources, field) for field in specs[0]}
         self.decodes = "image" in specs[0] and None in specs[0]["image"].shape
+        # A window after the resize is cut from each image while that is still in the cache.
+        self.decoded_runs = (1 + bool(runs[1:] and runs[1][0][1].window)) if self.decodes else 0
         self._image_tables = [table for source in sources for table in source._tables]
         self._fills: dict[int, Sequence[int]] = {}
 
@@ -73,10 +75,10 @@ class Stages:
                 self.tables[field], source, index, window, shape, dtype=dtype
             )
             batch[field] = shaped(gathered, shape)
-        return batch, int(windowed or self.decodes)
+        return batch, self.decoded_runs or int(windowed)
 
-    def decode(self, source: Any, index: Any, how: Any) -> tuple[Any, list[Any]]:
-        """One image after the first run, and the times before and after it was read and decoded."""
+    def decode(self, source: Any, index: Any, how: Any, *window: Any) -> tuple[Any, list[Any]]:
+        """One image after `decoded_runs`, and the times around its reading and decoding."""
         shape = self.specs[1]["image"].shape
         times = [tf.timestamp()]
         with tf.control_dependencies(times):
@@ -100,9 +102,11 @@ class Stages:
                 pixels = tf.switch_case(tf.minimum(kind, 2), list(decoders.values()))
         times.append(time_after(pixels))
         with tf.control_dependencies(times):
-            return shaped(
-                kernels.jaxdata_resize(pixels, patch, shape[:2], self._fills[0]), shape
-            ), times
+            image = kernels.jaxdata_resize(pixels, patch, shape[:2], self._fills[0])
+        if window:
+            shape = self.specs[2]["image"].shape
+            image = kernels.jaxdata_window(tf.expand_dims(image, 0), window[0], shape)
+        return shaped(image, shape), times
 
     def augment(self, batch: Batch, rows: Batch, done: int) -> Batch:
         """Applies the runs from number `done` on."""

@@ -13,8 +13,7 @@ from jaxdata.sources.source import Source
 from jaxdata.storage import cache
 from jaxdata.storage.writer import writing
 
-TILE_WIDTH = 32
-_MCU = 16  # The side of JPEG's coding unit, with chroma at half the resolution.
+TILE = 16  # The side of JPEG's coding unit, with chroma at half the resolution.
 
 
 def pack(source: Source, path: Path, *, max_side: int | None, quality: int | None) -> None:
@@ -47,11 +46,13 @@ def encode_tiles(
         pixels = np.asarray(
             Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC)
         )
-    padded = np.pad(pixels, [(0, 0), (0, -width % TILE_WIDTH), (0, 0)], "edge")
-    out = io.BytesIO()
-    Image.fromarray(padded).save(
-        out, "JPEG", quality=quality, subsampling="4:2:0", restart_marker_blocks=TILE_WIDTH // _MCU
-    )
+    padded = Image.fromarray(np.pad(pixels, [(0, 0), (0, -width % TILE), (0, 0)], "edge"))
+    options = {"quality": quality, "subsampling": "4:2:0", "restart_marker_blocks": 1}
+    try:
+        # Codes made for the image are shorter, and so are quicker to decode.
+        padded.save(out := io.BytesIO(), "JPEG", optimize=True, **options)
+    except OSError:  # Pillow's buffer for those is too small for an image of pure noise.
+        padded.save(out := io.BytesIO(), "JPEG", **options)
     return records.Record(0, out.tell(), height, width, records.TILED_JPEG), out.getvalue()
 
 

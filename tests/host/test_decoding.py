@@ -10,7 +10,7 @@ from support import assert_same, needs_tensorflow
 import jaxdata as jd
 from jaxdata import ops
 from jaxdata.sources import images
-from jaxdata.sources.packing import pack
+from jaxdata.sources.packing import encode_tiles, pack
 
 pytestmark = needs_tensorflow
 
@@ -136,3 +136,9 @@ def test_the_graph_has_no_python_in_it(folder):
     graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
     names = {node.op for function in graph.library.function for node in function.node_def}
     assert {"JaxdataOpen", "JaxdataGather"} <= names and not any("PyFunc" in name for name in names)
+
+
+def test_pure_noise_can_be_packed():
+    noise = 255 * np.random.default_rng(0).integers(0, 2, (600, 600, 3), np.uint8)
+    record, jpeg = encode_tiles(noise, None, 94)
+    assert len(jpeg) > 600 * 608 and pillow(jpeg).shape == (600, 608, 3) and record.width == 600

@@ -158,12 +158,15 @@ static const char *resize(uint8_t *to, int height, int width, int channels, View
   bool enough = y.first && x.first && copy && lines;
   for (int64_t row = rows.first; enough && row < rows.end; row++) {
     const uint8_t *from = in.origin + row * in.down + columns.first * in.across;
-    if (in.across == channels)
+    // An upright line that has enough of the image after it is filtered where it lies.
+    bool in_place = in.across == channels && in.down > 0 &&
+                    (in.height - 1 - row) * in.down >= (int64_t)x.taps * channels + SLACK;
+    if (!in_place && in.across == channels)
       memcpy(copy, from, count * channels);
-    else
+    else if (!in_place)
       for (int64_t i = 0; i < count; i++)
         memcpy(copy + i * channels, from + i * in.across, channels);
-    across(lines + (row - rows.first) * line, copy, x, width, channels);
+    across(lines + (row - rows.first) * line, in_place ? from : copy, x, width, channels);
   }
   for (int64_t i = 0; enough && i < height; i++)
     down(to + i * line, lines + y.first[i] * line, y.weights + i * y.taps, y.taps, line);
