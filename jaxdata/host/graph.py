@@ -84,7 +84,7 @@ def batches(stages: Stages, planned: Any, dims: tuple[int, ...]) -> Any:
 
 
 def _decoded(stages: Stages, planned: Any, size: int) -> Any:
-    """The images of each batch after `decoded_runs`, decoded on all cores, and their clock times."""
+    """Each batch of images after `decoded_runs`, decoded on all cores, and their clock times."""
 
     @_as_is
     def decode(*row: Any) -> tuple[Any, Any]:
