@@ -42,7 +42,8 @@ class Graph:
         """The dataset of `batches` from step `start` on."""
         with tf.device("CPU"):
             firsts = tf.data.Dataset.range(start, self._end, self._stride)
-            planned = firsts.map(self._plan_steps).prefetch(1).unbatch()
+            # One call runs ahead. `prefetch` would log warnings whenever a plan waits 10 s for use.
+            planned = firsts.map(self._plan_steps, num_parallel_calls=1).unbatch()
             return batches(self._stages, planned.take(max(self._end - start, 0)), self._dims)
 
     @_as_is

@@ -135,7 +135,8 @@ def _blended(image: jax.Array, chosen: Chosen, choice: Choice, _: Style) -> jax.
             return jnp.maximum(0.5 - 0.5 * level, 0)
         if name.endswith("Increasing"):
             return jnp.maximum(1 + 0.9 * choice.sign * level, 0.1)
-        return 0.1 + 1.8 * level
+        # 0.1 + 1.8 * level, in a form that is exactly 1 halfway, with or without fused multiplies.
+        return 1 + 0.18 * (choice.magnitude - 5)
 
     base = jnp.zeros((), jnp.uint8)  # Brightness.
     for starts, make in (

@@ -1,26 +1,119 @@
+"""Every policy op against Pillow."""
+
 import functools
 
 import jax
 import numpy as np
 import pytest
-from image_support import picture
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
-from jaxdata.ops import layer
+from jaxdata.ops import layer, lookup, pixels
+
+NAMES = (*layer.WARPS, *layer.LOOKUPS, *layer.BLENDS, *layer.BLURS)
+FILL = (124, 116, 104)
+MAGNITUDES = np.float32([9, 0, 1, 2.5, 3, 4.37, 5, 6, 7, 8.81, 10, 14])
+SIGNS = np.float32([1, -1] * 6)
+CUBIC = np.array([True, True, False, False] * 3)
 
 
-@pytest.mark.parametrize("interpolation", ["bilinear", "random"])
-def test_the_accelerators_path_gives_the_pixels_of_the_cpus(interpolation):
-    """The comparisons with Pillow take the path of the platform that they run on."""
-    names = (*layer.WARPS, *layer.LOOKUPS, *layer.BLENDS, *layer.BLURS)
-    op = np.tile(np.arange(layer.SKIP, len(names), dtype=np.int32), 3)
-    random = np.random.default_rng(0)
-    magnitude, sign, share, cubic = random.random((4, len(op)), np.float32)
-    choice = layer.Choice(op, 10 * magnitude, np.sign(sign - 0.5), share, cubic > 0.5)
-    images = np.array([picture(40, 33, seed) for seed in range(len(op))])
-    style = layer.Style(interpolation, (1, 2, 3))
-    together, alone = (
-        np.asarray(jax.jit(functools.partial(path, names, style))(images, choice), int)
-        for path in (layer._all_at_once, layer._row_by_row)
-    )
-    assert np.abs(together - alone).max() <= 1 and (together != alone).mean() < 1e-3
-    assert (alone != images).any(axis=(1, 2, 3))[op != layer.SKIP].mean() > 0.8
+def pillow(image, name, magnitude, sign, cubic):
+    level, (width, height) = magnitude / 10, image.size
+    signed = sign * level
+    how = {"resample": Image.BICUBIC if cubic else Image.BILINEAR}
+    how["fillcolor"] = FILL[: len(image.getbands())]
+    matrices = {
+        "ShearX": (1, 0.3 * signed, 0, 0, 1, 0),
+        "ShearY": (1, 0, 0, 0.3 * signed, 1, 0),
+        "TranslateXRel": (1, 0, 0.45 * signed * width, 0, 1, 0),
+        "TranslateYRel": (1, 0, 0, 0, 1, 0.45 * signed * height),
+    }
+    if name in matrices:
+        return image.transform(image.size, Image.AFFINE, matrices[name], **how)
+    if name.startswith("Posterize"):
+        bits = {"": 0, "Increasing": -4, "Original": 4}[name[9:]] + int(4 * level)
+        bits = min(-bits if "Increasing" in name else bits, 8)
+        return ImageOps.posterize(image, bits) if bits > 0 else image.point(lambda _: 0)
+    if enhancer := getattr(ImageEnhance, name.removesuffix("Increasing"), None):
+        rising = max(0.1, 1 + 0.9 * signed)
+        return enhancer(image).enhance(rising if "Increasing" in name else 0.1 + 1.8 * level)
+    capped = min(level, 1)
+    return {
+        "Rotate": lambda: image.rotate(30 * signed, **how),
+        "AutoContrast": lambda: ImageOps.autocontrast(image),
+        "Equalize": lambda: ImageOps.equalize(image),
+        "Invert": lambda: ImageOps.invert(image),
+        "Solarize": lambda: ImageOps.solarize(image, int(256 * capped)),
+        "SolarizeIncreasing": lambda: ImageOps.solarize(image, 256 - int(256 * capped)),
+        "SolarizeAdd": lambda: image.point(lambda v: v + min(128, int(110 * level)) * (v < 128)),
+        "Desaturate": lambda: ImageEnhance.Color(image).enhance(0.5 - 0.5 * capped),
+        "GaussianBlur": lambda: image.filter(ImageFilter.GaussianBlur(0.1 + 1.9 * capped)),
+        "GaussianBlurRand": lambda: image.filter(ImageFilter.GaussianBlur(0.025 + 1.5 * capped)),
+    }[name]()
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def apply(images, op, names=NAMES, interpolation="random"):
+    choice = layer.Choice(op, MAGNITUDES, SIGNS, np.full(12, 0.75, np.float32), CUBIC)
+    style = layer.Style(interpolation, FILL[: images.shape[-1]])
+    return layer.apply_layer(images, names, choice, style)
+
+
+def errors(images, name, found, cubic=CUBIC):
+    settings = zip(images, MAGNITUDES.tolist(), SIGNS.tolist(), cubic, strict=True)
+    expected = [pillow(Image.fromarray(x.squeeze()), name, *rest) for x, *rest in settings]
+    return abs(np.asarray(found).astype(int) - np.stack(expected).reshape(images.shape))
+
+
+@pytest.mark.parametrize("channels", [3, 1])
+@pytest.mark.parametrize("name", NAMES)
+def test_op_matches_pillow(photos, name, channels):
+    images = photos[..., :channels]
+    error = errors(images, name, apply(images, np.full(12, NAMES.index(name))))
+    if name in layer.WARPS:  # A sample exactly on the border may round to either side of it.
+        assert (error > 1).mean() < 1e-3
+        assert (error > 0).mean() < 0.05
+    else:
+        assert error.max() <= (0 if name in layer.LOOKUPS else 1)
+        assert (error > 0).mean() < 0.05
+
+
+def test_the_four_pixel_warp_matches_pillow(photos):
+    found = apply(photos, np.zeros(12, int), ("Rotate",), "bilinear")
+    error = errors(photos, "Rotate", found, [False] * 12)
+    assert error.max() <= 1
+    assert (error > 0).mean() < 0.01
+
+
+def test_each_row_gets_its_own_op_or_none(photos):
+    op = np.array([layer.SKIP, *range(0, 22, 2)])
+    found = apply(photos, op)
+    np.testing.assert_array_equal(found[0], photos[0])
+    for row in range(1, 12):
+        np.testing.assert_array_equal(found[row], apply(photos, np.full(12, op[row]))[row])
+
+
+def test_auto_contrast_is_exact_for_every_range():
+    low, high = np.triu_indices(256, 1)
+    ends = np.stack([low, high], axis=1).astype(np.uint8)[:, None, :, None]
+    found = np.asarray(jax.jit(lookup.auto_contrast)(ends))[:, 0]
+    scale, levels = 255 / (high - low)[:, None], np.arange(256)
+    expected = (levels * scale - low[:, None] * scale).astype(int)
+    present = (low[:, None] <= levels) & (levels <= high[:, None])
+    np.testing.assert_array_equal(found[present], expected[present])
+
+
+def test_the_mean_of_a_large_image_does_not_overflow():
+    assert jax.jit(pixels.mean_luma)(np.full((1, 3000, 3000, 1), 254, np.uint8)).item() == 254
+
+
+def test_kernels_that_no_op_uses_are_left_out():
+    def program(*names):
+        choice = layer.Choice(np.zeros(12, int), MAGNITUDES, SIGNS, MAGNITUDES / 14, CUBIC)
+        on_accelerators = functools.partial(layer._all_at_once, names, layer.Style("random", FILL))
+        return str(jax.make_jaxpr(on_accelerators)(images, choice))
+
+    images = np.zeros((12, 8, 8, 3), np.uint8)
+    assert "scatter" in program("Equalize")
+    assert "scatter" not in program("Invert", "Rotate")
+    assert "gather" not in program("Color", "Sharpness")
+    assert "cond[" not in program(*NAMES)
