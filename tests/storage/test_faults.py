@@ -44,6 +44,21 @@ def test_kill_9_at_random_moments_never_leaves_partial_data(kind, tmp_path):
     assert int(result.stdout) >= 5  # That many kills came before the write had finished.
 
 
+def test_a_worker_killed_while_it_draws_a_bar_does_not_block_its_parent():
+    program = """
+import os
+from jaxdata.storage.progress import progress
+
+bar = progress("before", 1)
+if not os.fork():
+    with bar.get_lock():
+        os.kill(os.getpid(), 9)
+os.wait()
+print(progress("after", 7).total)
+"""
+    assert python("-c", program, timeout=60).stdout == "7\n"
+
+
 def test_a_stopped_pack_is_refused_and_then_continued(tmp_path, monkeypatch):
     for seed in range(8):
         write(tmp_path / f"data/c/{seed}.jpg", seed)
