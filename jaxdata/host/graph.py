@@ -59,20 +59,19 @@ def batches(stages: Stages, planned: Any, dims: tuple[int, ...]) -> Any:
     """The dataset of `(batch, seconds)`: the seconds spent to read, decode and augment it."""
 
     @_as_is
-    def fill(rows: Batch, decoded: Any = None) -> tuple[Batch, Any]:
+    def fill(rows: Batch) -> tuple[Batch, Any]:
         began = tf.timestamp()
         with tf.control_dependencies([began]):
             batch, done = stages.read(rows)
             ahead = stages.read_ahead(rows["_source"], rows["_ahead"]) if "_ahead" in rows else []
         read = time_after([batch, ahead, began])
-        if decoded:
-            batch["image"] = decoded[0]
+        if stages.decodes:
+            batch["image"] = rows["_image"]
         with tf.control_dependencies([read]):
             batch = stages.augment(batch, rows, done)
         seconds = tf.stack([read - began, 0.0, time_after([batch, read]) - read])
-        if decoded:
-            times = tf.reduce_sum(decoded[1] - decoded[1][:, :1], axis=0)
-            seconds += times[1:] - times[:-1]
+        if stages.decodes:
+            seconds += rows["_seconds"]
         batch |= {name: rows[name] for name in BOOKKEEPING}
         return {k: tf.reshape(x, dims + tuple(x.shape[1:])) for k, x in batch.items()}, seconds
 
@@ -80,22 +79,43 @@ def batches(stages: Stages, planned: Any, dims: tuple[int, ...]) -> Any:
     row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in stages.specs[-1].values())
     calls = min(CPUS + 1, 8, max(2, _BYTES_IN_FLIGHT // max(size * row_bytes, 1)))
     if stages.decodes:
-        planned = tf.data.Dataset.zip(planned, _decoded(stages, planned, size))
+        planned = _with_images(stages, planned, size)
     return planned.map(fill, num_parallel_calls=calls, deterministic=True)
 
 
-def _decoded(stages: Stages, planned: Any, size: int) -> Any:
-    """Each batch of images after `decoded_runs`, decoded on all cores, and their clock times."""
+def _with_images(stages: Stages, planned: Any, size: int) -> Any:
+    """Adds `_image`, decoded on all cores straight into the batch, and the `_seconds` it took.
+
+    Each row goes to its thread with a ticket: a scalar that refers to its whole batch.
+    """
+    blank = tf.TensorSpec((size, *stages.specs[stages.decoded_runs]["image"].shape), tf.uint8)
+    spec = planned.element_spec | {"_image": blank}
+    needed = ["_source", "_index", *(f"_drawn{n}" for n in range(stages.decoded_runs))]
+
+    def batch_of(ticket: Any) -> Batch:
+        types, shapes = zip(*((s.dtype, s.shape) for s in spec.values()), strict=True)
+        values = tf.raw_ops.OptionalGetValue(
+            optional=ticket, output_types=types, output_shapes=shapes
+        )
+        return dict(zip(spec, values, strict=True))
 
     @_as_is
-    def decode(*row: Any) -> tuple[Any, Any]:
-        image, times = stages.decode(*row)
-        return image, tf.stack([*times, time_after(image)])
+    def hand_out(rows: Batch) -> tuple[Any, ...]:
+        rows = rows | {"_image": stages.blank(size)}
+        ticket = tf.raw_ops.OptionalFromValue(components=[rows[name] for name in spec])
+        return tf.fill([size], ticket), tf.range(size), *(rows[name] for name in needed)
 
-    needed = ["_source", "_index", *(f"_drawn{n}" for n in range(stages.decoded_runs))]
-    rows = planned.map(_as_is(lambda rows: tuple(rows[name] for name in needed)))
-    images = rows.unbatch().map(decode, num_parallel_calls=4 * CPUS, deterministic=True)
-    return images.batch(size, drop_remainder=True)
+    @_as_is
+    def decode(ticket: Any, *row: Any) -> tuple[Any, Any]:
+        return ticket, stages.decode(batch_of(ticket)["_image"], *row)
+
+    @_as_is
+    def collect(tickets: Any, seconds: Any) -> Batch:
+        return batch_of(tickets[0]) | {"_seconds": tf.reduce_sum(seconds, axis=0)}
+
+    rows = planned.map(hand_out).unbatch()
+    done = rows.map(decode, num_parallel_calls=4 * CPUS, deterministic=True)
+    return done.batch(size, drop_remainder=True).map(collect)
 
 
 def without_timings(dataset: Any) -> Any:

@@ -77,8 +77,15 @@ class Stages:
             batch[field] = shaped(gathered, shape)
         return batch, self.decoded_runs or int(windowed)
 
-    def decode(self, source: Any, index: Any, how: Any, *window: Any) -> tuple[Any, list[Any]]:
-        """One image after `decoded_runs`, and the times around its reading and decoding."""
+    def blank(self, size: int) -> Any:
+        """Room for `size` images after `decoded_runs`."""
+        shape = (size, *self.specs[self.decoded_runs]["image"].shape)
+        return shaped(kernels.jaxdata_blank(shape), shape)
+
+    def decode(
+        self, blank: Any, slot: Any, source: Any, index: Any, how: Any, window: Any = ()
+    ) -> Any:
+        """Writes one image into `blank`. Returns the seconds to read, decode and augment it."""
         shape = self.specs[1]["image"].shape
         times = [tf.timestamp()]
         with tf.control_dependencies(times):
@@ -103,10 +110,8 @@ class Stages:
         times.append(time_after(pixels))
         with tf.control_dependencies(times):
             image = kernels.jaxdata_resize(pixels, patch, shape[:2], self._fills[0])
-        if window:
-            shape = self.specs[2]["image"].shape
-            image = kernels.jaxdata_window(tf.expand_dims(image, 0), window[0], shape)
-        return shaped(image, shape), times
+        times.append(time_after(kernels.jaxdata_place(blank, slot, image, window)))
+        return tf.subtract(times[1:], times[:-1])
 
     def augment(self, batch: Batch, rows: Batch, done: int) -> Batch:
         """Applies the runs from number `done` on."""

@@ -166,3 +166,25 @@ const char *window_kernel(Context *context) {
   }
   return NULL;
 }
+
+// (shape) -> images with any content, for `place_kernel` to fill.
+const char *blank_kernel(Context *context) {
+  Tensor shape = input(context, 0);
+  return output(context, 0, shape.data, shape.count).data ? NULL : OUT_OF_MEMORY;
+}
+
+// (blank images, slot, image [H, W, C], window [8] or empty): writes the image into that slot.
+const char *place_kernel(Context *context) {
+  Tensor images = input(context, 0), image = input(context, 2), window = input(context, 3);
+  int32_t slot = *(int32_t *)input(context, 1).data;
+  Shape in = {image.dims[0], image.dims[1], image.dims[2]};
+  Shape out = {images.dims[1], images.dims[2], images.dims[3]};
+  if (images.rank != 4 || image.rank != 3 || in.channels != out.channels || slot < 0 ||
+      slot >= images.dims[0] || (window.count && window.count != 8))
+    return BAD_ARGUMENTS;
+  Span whole[] = {{0, 1, 0, out.height}, {0, 1, 0, out.width}};
+  uint8_t *to = (uint8_t *)images.data + slot * (images.bytes / images.dims[0]);
+  return copy_window(to, out, image.data, in, window.count ? window.data : whole, NULL)
+             ? NULL
+             : BAD_ARGUMENTS;
+}

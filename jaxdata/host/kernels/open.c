@@ -108,12 +108,15 @@ static const char *changed(const uint8_t *path, int length) {
 }
 
 // The pixels to decode along one upright axis, as stored. Moves `axis` to count from their start.
-static Range decoded(Axis *axis, int filter, int size, int64_t whole, bool reversed) {
+static Range decoded(Axis *axis, int filter, int size, int64_t whole, bool reversed, bool is_line) {
   enum { MARGIN = 2 };  // Chroma is interpolated from its neighbours.
   Range range = needed(*axis, filter, size);
   range = (Range){clamp(range.first - MARGIN, 0, whole), clamp(range.end + MARGIN, 0, whole)};
-  axis->start -= range.first;
-  return reversed ? (Range){whole - range.end, whole - range.first} : range;
+  if (reversed) range = (Range){whole - range.end, whole - range.first};
+  // The decoder starts a line at a block's edge, and would copy every line to start elsewhere.
+  if (is_line) range.first -= range.first % 16;
+  axis->start -= reversed ? whole - range.end : range.first;
+  return range;
 }
 
 // (table, source, index, Resample, size [2]) -> bytes, kind, the Box to decode, a PatchResample.
@@ -135,10 +138,12 @@ const char *open_kernel(Context *context) {
   if (*kind == JPEG) {
     const int32_t *out = size.data;
     int filter = patch->how.filter, code = record.orientation;
-    Range y = decoded(&patch->how.y, filter, out[0], record.height, UPRIGHT[code].rows);
-    Range x = decoded(&patch->how.x, filter, out[1], record.width, UPRIGHT[code].columns);
+    bool transposed = UPRIGHT[code].transpose;
+    Range y = decoded(&patch->how.y, filter, out[0], record.height, UPRIGHT[code].rows, transposed);
+    Range x =
+        decoded(&patch->how.x, filter, out[1], record.width, UPRIGHT[code].columns, !transposed);
     *box = (Box){y.first, x.first, y.end - y.first, x.end - x.first};
-    if (UPRIGHT[code].transpose) *box = (Box){box->left, box->top, box->width, box->height};
+    if (transposed) *box = (Box){box->left, box->top, box->width, box->height};
   }
 
   size_t length = record.length;

@@ -3,20 +3,11 @@
 
 #include <stdlib.h>
 #include <string.h>
-#ifdef __SSE4_1__
-#include <smmintrin.h>
-#endif
 
+#include "lines.h"
 #include "tensorflow.h"
 
-enum { UNIT = 1 << 12, SHIFT = 14, WHOLE = 1 << SHIFT, SLACK = 32 };
-
-// For each output pixel: `taps` weights, for the input pixels from `first` on.
-typedef struct {
-  int taps;
-  int32_t *first;
-  int16_t *weights;
-} Filter;
+enum { UNIT = 1 << 12 };
 
 static inline int weight(int t, int filter) {
   if (!(filter & BICUBIC)) return t < UNIT ? UNIT - t : 0;
@@ -29,7 +20,7 @@ static Filter make_filter(Axis axis, int filter, int size, int64_t origin) {
   int64_t r = radius(axis, filter), step = 2L * axis.scaled;
   int taps = (2 * r * (filter & BICUBIC ? 2 : 1) + step - 1) / step;
   taps += taps & 1;
-  Filter made = {taps, calloc(size, sizeof(int32_t) + taps * sizeof(int16_t)), NULL};
+  Filter made = {size, taps, calloc(size, sizeof(int32_t) + taps * sizeof(int16_t)), NULL};
   if (!made.first) return made;
   made.weights = (int16_t *)(made.first + size);
   for (int i = 0; i < size; i++) {
@@ -49,88 +40,6 @@ static Filter make_filter(Axis axis, int filter, int size, int64_t origin) {
   return made;
 }
 
-static inline uint8_t level(int sum) { return clamp((sum + WHOLE / 2) >> SHIFT, 0, 255); }
-
-#ifdef __SSE4_1__
-static inline __m128i weight_pair(const int16_t *weights) {
-  int32_t pair;
-  memcpy(&pair, weights, sizeof pair);
-  return _mm_set1_epi32(pair);
-}
-
-static inline __m128i levels(__m128i a, __m128i b, __m128i c, __m128i d) {
-  return _mm_packus_epi16(_mm_packs_epi32(_mm_srai_epi32(a, SHIFT), _mm_srai_epi32(b, SHIFT)),
-                          _mm_packs_epi32(_mm_srai_epi32(c, SHIFT), _mm_srai_epi32(d, SHIFT)));
-}
-
-static inline __m128i rgb_pixel(const uint8_t *from, const int16_t *weights, int taps) {
-  const __m128i by_channel =
-      _mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1);
-  __m128i sum = _mm_set1_epi32(WHOLE / 2);
-  for (int k = 0; k < taps; k += 2) {
-    __m128i two = _mm_shuffle_epi8(_mm_loadl_epi64((const __m128i *)(from + 3 * k)), by_channel);
-    sum = _mm_add_epi32(sum, _mm_madd_epi16(two, weight_pair(weights + k)));
-  }
-  return sum;
-}
-
-// Four pixels a turn. Returns how many it did.
-static inline __attribute__((always_inline)) int rgb_across(uint8_t *to, const uint8_t *from,
-                                                            Filter f, int taps, int size) {
-  const __m128i tight = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1);
-  int i = 0;
-#define PIXEL(n) rgb_pixel(from + 3 * f.first[i + n], f.weights + (i + n) * taps, taps)
-  for (; i + 4 <= size; i += 4)
-    _mm_storeu_si128((__m128i *)(to + 3 * i),
-                     _mm_shuffle_epi8(levels(PIXEL(0), PIXEL(1), PIXEL(2), PIXEL(3)), tight));
-  return i;
-}
-#endif
-
-// Filters one line. It may read and write up to SLACK bytes further than it needs to.
-static void across(uint8_t *to, const uint8_t *from, Filter f, int size, int channels) {
-  int i = 0;
-#ifdef __SSE4_1__
-  if (channels == 3)  // The usual counts get loops of their own, unrolled.
-    i = f.taps == 2   ? rgb_across(to, from, f, 2, size)
-        : f.taps == 4 ? rgb_across(to, from, f, 4, size)
-                      : rgb_across(to, from, f, f.taps, size);
-#endif
-  for (; i < size; i++)
-    for (int c = 0; c < channels; c++) {
-      int sum = 0;
-      for (int k = 0; k < f.taps; k++)
-        sum += f.weights[(int64_t)i * f.taps + k] * from[(int64_t)(f.first[i] + k) * channels + c];
-      to[i * channels + c] = level(sum);
-    }
-}
-
-// One output line from `taps` lines of `size` bytes.
-static void down(uint8_t *to, const uint8_t *from, const int16_t *weights, int taps, int64_t size) {
-  int64_t i = 0;
-#ifdef __SSE4_1__
-  for (; i + 16 <= size; i += 16) {
-    __m128i zero = _mm_setzero_si128(), a = _mm_set1_epi32(WHOLE / 2), b = a, c = a, d = a;
-    for (int k = 0; k < taps; k += 2) {
-      __m128i upper = _mm_loadu_si128((const __m128i *)(from + k * size + i));
-      __m128i lower = _mm_loadu_si128((const __m128i *)(from + (k + 1) * size + i));
-      __m128i left = _mm_unpacklo_epi8(upper, lower), right = _mm_unpackhi_epi8(upper, lower);
-      __m128i pair = weight_pair(weights + k);
-      a = _mm_add_epi32(a, _mm_madd_epi16(_mm_unpacklo_epi8(left, zero), pair));
-      b = _mm_add_epi32(b, _mm_madd_epi16(_mm_unpackhi_epi8(left, zero), pair));
-      c = _mm_add_epi32(c, _mm_madd_epi16(_mm_unpacklo_epi8(right, zero), pair));
-      d = _mm_add_epi32(d, _mm_madd_epi16(_mm_unpackhi_epi8(right, zero), pair));
-    }
-    _mm_storeu_si128((__m128i *)(to + i), levels(a, b, c, d));
-  }
-#endif
-  for (; i < size; i++) {
-    int sum = 0;
-    for (int k = 0; k < taps; k++) sum += weights[k] * from[k * size + i];
-    to[i] = level(sum);
-  }
-}
-
 // Stored pixels, seen upright: pixel (y, x) is at `origin + y * down + x * across`.
 typedef struct {
   const uint8_t *origin;
@@ -145,32 +54,41 @@ static View upright(const uint8_t *pixels, int64_t height, int64_t width, int ch
   return v;
 }
 
+// Part of an upright line, with `spare` readable bytes after it: where it lies, or else in `copy`.
+static const uint8_t *line_of(View in, int64_t row, Range columns, int channels, int64_t spare,
+                              uint8_t *copy) {
+  const uint8_t *from = in.origin + row * in.down + columns.first * in.across;
+  int64_t count = columns.end - columns.first;
+  if (in.across != channels)
+    for (int64_t i = 0; i < count; i++) memcpy(copy + i * channels, from + i * in.across, channels);
+  else if (in.down < 0 || (in.height - 1 - row) * in.down < spare)
+    memcpy(copy, from, count * channels);
+  else
+    return from;
+  return copy;
+}
+
 static const char *resize(uint8_t *to, int height, int width, int channels, View in, Resample how) {
   Range rows = needed(how.y, how.filter, height), columns = needed(how.x, how.filter, width);
   if (rows.first < 0 || rows.end > in.height || columns.first < 0 || columns.end > in.width)
     return "jaxdata: an image is smaller than its index says";
   Filter y = make_filter(how.y, how.filter, height, rows.first);
   Filter x = make_filter(how.x, how.filter, width, columns.first);
-  int64_t line = (int64_t)width * channels, count = columns.end - columns.first;
   // Both buffers have room for taps past their ends. Those have no weight.
-  uint8_t *copy = malloc((count + x.taps) * channels + SLACK);
-  uint8_t *lines = malloc((rows.end - rows.first + y.taps) * line + SLACK);
-  bool enough = y.first && x.first && copy && lines;
-  for (int64_t row = rows.first; enough && row < rows.end; row++) {
-    const uint8_t *from = in.origin + row * in.down + columns.first * in.across;
-    // An upright line that has enough of the image after it is filtered where it lies.
-    bool in_place = in.across == channels && in.down > 0 &&
-                    (in.height - 1 - row) * in.down >= (int64_t)x.taps * channels + SLACK;
-    if (!in_place && in.across == channels)
-      memcpy(copy, from, count * channels);
-    else if (!in_place)
-      for (int64_t i = 0; i < count; i++)
-        memcpy(copy + i * channels, from + i * in.across, channels);
-    across(lines + (row - rows.first) * line, in_place ? from : copy, x, width, channels);
+  int64_t line = (int64_t)width * channels, spare = (int64_t)x.taps * channels + SLACK;
+  int64_t copied = (columns.end - columns.first) * channels + spare;
+  uint8_t *copies = malloc(2 * copied);
+  uint8_t *lines = malloc((rows.end - rows.first + y.taps) * (line + SLACK));
+  bool enough = y.first && x.first && copies && lines;
+  for (int64_t row = rows.first; enough && row < rows.end; row += 2) {
+    int64_t next = clamp(row + 1, row, rows.end - 1);
+    const uint8_t *from[] = {line_of(in, row, columns, channels, spare, copies),
+                             line_of(in, next, columns, channels, spare, copies + copied)};
+    uint8_t *upper = lines + (row - rows.first) * (line + SLACK);
+    across((uint8_t *[]){upper, upper + line + SLACK}, from, x, channels);
   }
-  for (int64_t i = 0; enough && i < height; i++)
-    down(to + i * line, lines + y.first[i] * line, y.weights + i * y.taps, y.taps, line);
-  free(y.first), free(x.first), free(copy), free(lines);
+  for (int i = 0; enough && i < height; i++) down(to + i * line, lines, y, i, line);
+  free(y.first), free(x.first), free(copies), free(lines);
   return enough ? NULL : OUT_OF_MEMORY;
 }
 

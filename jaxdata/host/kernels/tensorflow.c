@@ -4,6 +4,8 @@
 #include <dlfcn.h>
 #include <string.h>
 
+#include "pool.h"
+
 const char OUT_OF_MEMORY[] = "jaxdata: out of memory";
 const char BAD_ARGUMENTS[] = "jaxdata: a kernel was given arguments that do not fit each other";
 
@@ -14,6 +16,7 @@ const char BAD_ARGUMENTS[] = "jaxdata: a kernel was given arguments that do not 
   X(void *, NewOpDefinitionBuilder, const char *)                                              \
   X(void, OpDefinitionBuilderAddAttr, void *, const char *)                                    \
   X(void, OpDefinitionBuilderAddInput, void *, const char *)                                   \
+  X(void, OpDefinitionBuilderSetIsStateful, void *, bool)                                      \
   X(void, OpDefinitionBuilderAddOutput, void *, const char *)                                  \
   X(void, OpDefinitionBuilderSetShapeInferenceFunction, void *, void (*)(void *, void *))      \
   X(void, ShapeInferenceContextSetUnknownShape, void *, void *)                                \
@@ -26,6 +29,9 @@ const char BAD_ARGUMENTS[] = "jaxdata: a kernel was given arguments that do not 
   X(int, ExpectedOutputDataType, Context *, int)                                               \
   X(size_t, DataTypeSize, int)                                                                 \
   X(void *, AllocateOutput, Context *, int, int, const int64_t *, int, size_t, void *)         \
+  X(void *, NewTensor, int, const int64_t *, int, void *, size_t,                              \
+    void (*)(void *, size_t, void *), void *)                                                  \
+  X(void, SetOutput, Context *, int, void *, void *)                                           \
   X(void *, TensorData, void *)                                                                \
   X(size_t, TensorByteSize, void *)                                                            \
   X(int64_t, TensorElementCount, void *)                                                       \
@@ -56,11 +62,17 @@ Tensor input(Context *context, int index) {
 }
 
 Tensor output(Context *context, int index, const int64_t *dims, int rank) {
+  enum { POOLED_BYTES = 1 << 20 };
   void *status = NewStatus();
   int type = ExpectedOutputDataType(context, index);
   size_t bytes = DataTypeSize(type);
   for (int i = 0; i < rank; i++) bytes *= dims[i];
-  return unwrap(AllocateOutput(context, index, type, dims, rank, bytes, status), status);
+  if (bytes < POOLED_BYTES)
+    return unwrap(AllocateOutput(context, index, type, dims, rank, bytes, status), status);
+  void *data = pool_take(bytes);
+  void *handle = data ? NewTensor(type, dims, rank, data, bytes, pool_give, NULL) : NULL;
+  if (handle) SetOutput(context, index, handle, status);
+  return unwrap(handle, status);
 }
 
 bool output_string(Context *context, int index, const void *data, size_t size) {
@@ -79,13 +91,15 @@ static void run(Kernel *kernel, Context *context) {
   DeleteStatus(status);
 }
 
-// `parts` are "<input", ">output" or "=attribute", in TensorFlow's own notation.
+// `parts` are "<input", ">output" or "=attribute", in TensorFlow's own notation. "!" marks an op
+// whose calls may be neither merged nor left out.
 static void add_op(const char *name, void (*compute)(void *, Context *), const char **parts) {
   void *op = NewOpDefinitionBuilder(name), *status = NewStatus();
   for (; *parts; parts++) {
     if (**parts == '<') OpDefinitionBuilderAddInput(op, *parts + 1);
     if (**parts == '>') OpDefinitionBuilderAddOutput(op, *parts + 1);
     if (**parts == '=') OpDefinitionBuilderAddAttr(op, *parts + 1);
+    if (**parts == '!') OpDefinitionBuilderSetIsStateful(op, true);
   }
   OpDefinitionBuilderSetShapeInferenceFunction(op, ShapeInferenceContextSetUnknownShape);
   RegisterOpDefinition(op, status);
@@ -99,6 +113,8 @@ static void add_op(const char *name, void (*compute)(void *, Context *), const c
   X(Window, window, "<images: uint8", "<window: int32", "<shape: int64", ">result: uint8")   \
   X(Resize, resize, "<images: uint8", "<how: int32", "<size: int32", "<fill: int32",         \
     ">result: uint8")                                                                        \
+  X(Blank, blank, "!", "<shape: int64", ">images: uint8")                                    \
+  X(Place, place, "!", "<images: uint8", "<slot: int32", "<image: uint8", "<window: int32")  \
   X(Sizes, sizes, ROWS, ">sizes: uint32")                                                    \
   X(Advise, advise, ROWS, ">done: int32")                                                    \
   X(Open, open, ROWS, "<how: int32", "<size: int32", ">data: string", ">kind: int32",        \

@@ -1,0 +1,119 @@
+// The inner loops of resizing. AVX2 does what it can, and plain C does the rest with the same sums.
+#include "lines.h"
+
+#include <stdbool.h>
+#include <string.h>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#include <immintrin.h>
+
+#define AVX2 __attribute__((target("avx2"))) static
+#define INLINE inline __attribute__((always_inline))
+
+static bool has_avx2;
+
+// TensorFlow needs AVX, so the system is known to keep the wide registers.
+__attribute__((constructor)) static void detect(void) {
+  unsigned a, b, c, d;
+  has_avx2 = __get_cpuid_count(7, 0, &a, &b, &c, &d) && b & bit_AVX2;
+}
+
+AVX2 INLINE __m256i weigh(__m256i sum, __m256i pairs, const int16_t *two_weights) {
+  int32_t both;
+  memcpy(&both, two_weights, sizeof both);
+  return _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi32(both)));
+}
+
+AVX2 INLINE __m256i levels(__m256i a, __m256i b, __m256i c, __m256i d) {
+  return _mm256_packus_epi16(
+      _mm256_packs_epi32(_mm256_srai_epi32(a, SHIFT), _mm256_srai_epi32(b, SHIFT)),
+      _mm256_packs_epi32(_mm256_srai_epi32(c, SHIFT), _mm256_srai_epi32(d, SHIFT)));
+}
+
+// Output pixel `i` of one line in each half of the vector.
+AVX2 INLINE __m256i rgb_pixel(const uint8_t *upper, const uint8_t *lower, Filter f, int taps,
+                              int64_t i) {
+  const __m256i by_channel = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1));
+  __m256i sum = _mm256_set1_epi32(WHOLE / 2);
+  for (int64_t k = 0, at = 3L * f.first[i]; k < taps; k += 2, at += 6) {
+    __m256i both = _mm256_inserti128_si256(
+        _mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)(upper + at))),
+        _mm_loadu_si128((const __m128i *)(lower + at)), 1);
+    sum = weigh(sum, _mm256_shuffle_epi8(both, by_channel), f.weights + i * taps + k);
+  }
+  return sum;
+}
+
+AVX2 INLINE int rgb_pixels(uint8_t *const to[2], const uint8_t *const from[2], Filter f, int taps) {
+  const __m256i tight = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1));
+  const uint8_t *upper = from[0], *lower = from[1];
+  uint8_t *to_upper = to[0], *to_lower = to[1];
+  int64_t i = 0;
+#define PIXEL(n) rgb_pixel(upper, lower, f, taps, i + n)
+  for (; i + 4 <= f.size; i += 4) {
+    __m256i four = _mm256_shuffle_epi8(levels(PIXEL(0), PIXEL(1), PIXEL(2), PIXEL(3)), tight);
+    _mm_storeu_si128((__m128i *)(to_upper + 3 * i), _mm256_castsi256_si128(four));
+    _mm_storeu_si128((__m128i *)(to_lower + 3 * i), _mm256_extracti128_si256(four, 1));
+  }
+  return i;
+}
+
+// Returns how many pixels it did. The usual numbers of taps get loops of their own, unrolled.
+AVX2 int wide_across(uint8_t *const to[2], const uint8_t *const from[2], Filter f) {
+  return f.taps == 2   ? rgb_pixels(to, from, f, 2)
+         : f.taps == 4 ? rgb_pixels(to, from, f, 4)
+                       : rgb_pixels(to, from, f, f.taps);
+}
+
+// Returns how many bytes it did.
+AVX2 int64_t wide_down(uint8_t *to, const uint8_t *from, const int16_t *weights, int taps,
+                       int64_t bytes) {
+  int64_t i = 0, stride = bytes + SLACK;
+  for (; i + 32 <= bytes; i += 32) {
+    __m256i zero = _mm256_setzero_si256(), a = _mm256_set1_epi32(WHOLE / 2), b = a, c = a, d = a;
+    for (int k = 0; k < taps; k += 2) {
+      __m256i upper = _mm256_loadu_si256((const __m256i *)(from + k * stride + i));
+      __m256i lower = _mm256_loadu_si256((const __m256i *)(from + (k + 1) * stride + i));
+      __m256i left = _mm256_unpacklo_epi8(upper, lower), right = _mm256_unpackhi_epi8(upper, lower);
+      a = weigh(a, _mm256_unpacklo_epi8(left, zero), weights + k);
+      b = weigh(b, _mm256_unpackhi_epi8(left, zero), weights + k);
+      c = weigh(c, _mm256_unpacklo_epi8(right, zero), weights + k);
+      d = weigh(d, _mm256_unpackhi_epi8(right, zero), weights + k);
+    }
+    _mm256_storeu_si256((__m256i *)(to + i), levels(a, b, c, d));
+  }
+  return i;
+}
+#endif
+
+static inline uint8_t weighted(const uint8_t *from, int64_t step, const int16_t *weights,
+                               int taps) {
+  int sum = WHOLE / 2;
+  for (int k = 0; k < taps; k++) sum += weights[k] * from[k * step];
+  return sum < 0 ? 0 : sum >> SHIFT > 255 ? 255 : sum >> SHIFT;
+}
+
+void across(uint8_t *const to[2], const uint8_t *const from[2], Filter f, int channels) {
+  int64_t i = 0;
+#ifdef __x86_64__
+  if (has_avx2 && channels == 3) i = wide_across(to, from, f);
+#endif
+  for (; i < f.size; i++)
+    for (int line = 0; line < 2; line++)
+      for (int c = 0; c < channels; c++)
+        to[line][i * channels + c] = weighted(from[line] + (int64_t)f.first[i] * channels + c,
+                                              channels, f.weights + i * f.taps, f.taps);
+}
+
+void down(uint8_t *to, const uint8_t *lines, Filter f, int place, int64_t bytes) {
+  const uint8_t *from = lines + f.first[place] * (bytes + SLACK);
+  const int16_t *weights = f.weights + (int64_t)place * f.taps;
+  int64_t i = 0;
+#ifdef __x86_64__
+  if (has_avx2) i = wide_down(to, from, weights, f.taps, bytes);
+#endif
+  for (; i < bytes; i++) to[i] = weighted(from + i, bytes + SLACK, weights, f.taps);
+}
