@@ -36,6 +36,9 @@ def on_two_hosts():
 CASES = {
     "mix": lambda: batch(MIX, repeat=(2, 1, 1)),
     "last batch": lambda: jd.Pipeline(MIX, batch_size=24, epochs=1).batch_at(2),
+    "searched mix": lambda: jd.Pipeline(
+        jd.mix([COUNTING] * 4, [47, 31, 13, 29]), batch_size=120
+    ).batch_at(0),
     "hosts": on_two_hosts,
     "blocks": lambda: batch(shuffle=jd.BlockShuffle(block=3, window=2)),
     "crops": lambda: batch(
@@ -47,7 +50,8 @@ CASES = {
 }
 DIGESTS = {
     "mix": "e58787b00de662c1",
-    "last batch": "edac4d28ae9704ab",
+    "last batch": "7a2db8368efca334",
+    "searched mix": "adea0768fe84ae7b",
     "hosts": "6bfcc0249f219114",
     "blocks": "ff90b2d70281cf13",
     "crops": "6ed9d6082bd28fca",

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxdata.plan.balance import balanced
+
 
 def quotas(weights: Sequence[float], repeats: Sequence[int], size: int) -> tuple[int, ...]:
     """Slots per source: whole repeat groups that add up to `size`, nearest to the weights."""
@@ -42,7 +44,10 @@ def arrange(counts: Sequence[int], repeats: Sequence[int]) -> tuple[np.ndarray, 
     ]
     order = np.argsort(np.concatenate(centres), kind="stable")
     source = np.repeat(np.arange(len(counts)), [len(c) for c in centres])[order]
-    rank = np.concatenate([np.arange(len(c)) for c in centres])[order]
+    if np.count_nonzero(counts) > 2:
+        source = balanced(source, np.array(repeats))
+    rank = np.empty_like(source)
+    rank[np.argsort(source, kind="stable")] = np.concatenate([np.arange(len(c)) for c in centres])
     copies = np.array(repeats)[source]
     return np.repeat(source, copies), np.repeat(rank, copies)
 
@@ -53,7 +58,7 @@ def _spread(counts: np.ndarray) -> np.ndarray:
     if np.count_nonzero(counts) <= 2:
         centres = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
         return np.repeat(np.arange(len(counts)), counts)[np.argsort(centres, kind="stable")]
-    # No order of three sources is even in every window. Halves can be, and their halves.
+    # A good start for `balanced`: even halves, and even halves of those.
     if size & (size - 1) == 0:
         half = counts // 2
         half[np.flatnonzero(counts % 2)[::2]] += 1

@@ -23,7 +23,7 @@ def test_quotas_are_the_best_that_whole_groups_allow():
 @pytest.mark.parametrize("most", [1, 2, 4])
 def test_each_device_is_near_its_share(sources, most):
     random = np.random.default_rng(sources)
-    for size in (256, 768, 1024) * 8:
+    for size in (60, 96, 256, 768, 1000, 1024) * 2:
         repeats = [most, *random.integers(1, most + 1, sources - 2).tolist(), 1]
         counts = layout.quotas(random.dirichlet([5] * sources), repeats, size)
         source, rank = layout.arrange(counts, repeats)
@@ -32,8 +32,15 @@ def test_each_device_is_near_its_share(sources, most):
                 rank[source == place].tolist() == np.repeat(range(count // repeat), repeat).tolist()
             )
             assert (np.diff(np.flatnonzero(source == place).reshape(-1, repeat)) == 1).all()
-            for devices in (2, 3, 4, 6, 8, 16, 32):
+            for devices in range(2, 513):
                 if size % devices == 0:
                     held = (source == place).reshape(devices, -1).sum(axis=1)
-                    tight = sources == 2 or (most == 1 and size % 3)
-                    assert np.abs(held - count / devices).max() <= most * (1 if tight else 2)
+                    assert np.abs(held * devices - count).max() <= most * devices
+
+
+def test_a_search_that_gives_up_leaves_slices_within_two_rows(monkeypatch):
+    monkeypatch.setattr("jaxdata.plan.balance._MOST_SWAPS", 0)
+    counts = (374, 610, 321, 231)
+    source, _ = layout.arrange(counts, [1] * 4)
+    held = [np.eye(4)[source].reshape(n, -1, 4).sum(axis=1) - np.divide(counts, n) for n in (8, 96)]
+    assert 1 < np.abs(np.concatenate(held)).max() < 2
