@@ -60,7 +60,7 @@ def batches(stages: Stages, planned: Any, dims: tuple[int, ...]) -> Any:
 
     @_as_is
     def fill(rows: Batch) -> tuple[Batch, Any]:
-        began = tf.timestamp()
+        began = time_after()
         with tf.control_dependencies([began]):
             batch, done = stages.read(rows)
             ahead = stages.read_ahead(rows["_source"], rows["_ahead"]) if "_ahead" in rows else []

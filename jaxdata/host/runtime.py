@@ -45,7 +45,7 @@ def shaped(tensor: Any, shape: tuple) -> Any:
     return tensor
 
 
-def time_after(tensors: Any) -> Any:
+def time_after(tensors: Any = ()) -> Any:
     """The clock, read once the tensors are ready."""
     with tf.control_dependencies(tf.nest.flatten(tensors)):
-        return tf.timestamp()
+        return shaped(kernels.jaxdata_clock(), ())

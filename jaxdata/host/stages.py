@@ -87,7 +87,7 @@ class Stages:
     ) -> Any:
         """Writes one image into `blank`. Returns the seconds to read, decode and augment it."""
         shape = self.specs[1]["image"].shape
-        times = [tf.timestamp()]
+        times = [time_after()]
         with tf.control_dependencies(times):
             data, kind, box, patch = kernels.jaxdata_open(
                 self.tables["image"], source, index, how, shape[:2]

@@ -17,6 +17,14 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Block spares[MOST_SPARES];  // the oldest first
 static int spare_count, taken_count;
 
+static void hold(void) { pthread_mutex_lock(&lock); }
+static void release(void) { pthread_mutex_unlock(&lock); }
+
+// A forked child can drop the batches that it inherits, so it must not inherit a held lock.
+__attribute__((constructor)) static void guard_forks(void) {
+  pthread_atfork(hold, release, release);
+}
+
 static Block remove_spare(int place) {
   Block block = spares[place];
   memmove(spares + place, spares + place + 1, (--spare_count - place) * sizeof block);
@@ -38,21 +46,21 @@ static void *fresh(size_t bytes) {
 }
 
 void *pool_take(size_t bytes) {
-  pthread_mutex_lock(&lock);
+  hold();
   int place = spare_count - 1;
   while (place >= 0 && spares[place].bytes != bytes) place--;
   void *data = place < 0 ? fresh(bytes) : remove_spare(place).data;
   taken_count += data != NULL;
-  pthread_mutex_unlock(&lock);
+  release();
   return data;
 }
 
 void pool_give(void *data, size_t bytes, void *unused) {
-  pthread_mutex_lock(&lock);
+  hold();
   if (spare_count == MOST_SPARES) drop_oldest();
   spares[spare_count++] = (Block){data, bytes};
   // A running stream always holds a batch, so none is running now.
   if (!--taken_count)
     while (spare_count) drop_oldest();
-  pthread_mutex_unlock(&lock);
+  release();
 }

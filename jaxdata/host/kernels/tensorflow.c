@@ -115,6 +115,7 @@ static void add_op(const char *name, void (*compute)(void *, Context *), const c
     ">result: uint8")                                                                        \
   X(Blank, blank, "!", "<shape: int64", ">images: uint8")                                    \
   X(Place, place, "!", "<images: uint8", "<slot: int32", "<image: uint8", "<window: int32")  \
+  X(Clock, clock, "!", ">seconds: double")                                                   \
   X(Sizes, sizes, ROWS, ">sizes: uint32")                                                    \
   X(Advise, advise, ROWS, ">done: int32")                                                    \
   X(Open, open, ROWS, "<how: int32", "<size: int32", ">data: string", ">kind: int32",        \
