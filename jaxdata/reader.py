@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -11,7 +12,7 @@ import numpy as np
 from jaxdata.errors import DataError
 from jaxdata.ops.base import Batch, Context, Op, Run
 from jaxdata.ops.chain import blamed_on, run_ops, runs
-from jaxdata.sources.source import Source, require_same_spec
+from jaxdata.sources.source import Source, require_labels_below, require_same_spec
 from jaxdata.sources.table import ENCODED_IMAGE, FieldSpec, Spec
 
 _BOOKKEEPING = {
@@ -41,6 +42,7 @@ class Reader:
             self.specs.append(self._after(run, self.specs[-1]))
         self.on_device = jax.jit(self._device_ops)
         self.check_device_share(context.batch_size)
+        _check_labels(sources, (*host, *device))
 
     def check_device_share(self, rows: int) -> None:
         """Raises unless the device ops work on this many rows at a time."""
@@ -139,6 +141,14 @@ def _common_spec(sources: Sequence[Source], resized: bool) -> Spec:
             )
         require_same_spec(sources[0]._name, specs[0], source._name, spec)
     return specs[0]
+
+
+def _check_labels(sources: Sequence[Source], ops: Sequence[Op]) -> None:
+    """A label past `num_classes` would become a target of all zeros."""
+    for op in itertools.takewhile(lambda op: not op.custom, ops):
+        if op.num_classes:
+            for source in sources:
+                require_labels_below(source, op.num_classes, f"{op} has")
 
 
 def _check_placement(host: Sequence[Op], device: Sequence[Op]) -> None:

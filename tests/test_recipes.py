@@ -55,7 +55,7 @@ def test_evaluation_never_falls_back_on_the_training_split(tmp_path):
 def test_deepminds_recipe_takes_its_classes_from_the_real_data():
     hundred = source(1500, classes=100)
     assert first(recipes.deepmind(hundred, hundred, batch_size=8).train)["label"].shape == (8, 100)
-    with pytest.raises(jd.DataError, match="holds 99, but num_classes allows only 10"):
+    with pytest.raises(jd.DataError, match=r"holds 99, but one_hot\(num_classes=10"):
         recipes.deepmind(source(1500), hundred)
 
 

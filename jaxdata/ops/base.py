@@ -42,12 +42,16 @@ class Op:
     window: anywhere; says which pixels to copy, given the height and width.
     resample: anywhere; says which pixels to resize, given each image's uint32 height and width.
     tensorflow: in the tf.data graph, on one example.
+
+    `num_classes` is a bound that the labels must keep to. A `custom` op may change any field.
     """
 
     apply: Callable[[Draws, Batch, Context], Batch] | None = None
     window: Callable[[Draws, int, int], Any] | None = None
     resample: Callable[[Draws, Array, Array], Any] | None = None
     tensorflow: Callable[[Any, Batch], Batch] | None = None
+    num_classes: int | None = None
+    custom: bool = False
     name: str = ""
 
     def __repr__(self) -> str:

@@ -36,7 +36,7 @@ def per_example(function: Function) -> Op:
     def apply(draws: Draws, batch: Batch, _: Context) -> Batch:
         return _merged(batch, jax.vmap(function)(_keys(draws), batch))
 
-    return Op(apply=apply)
+    return Op(apply=apply, custom=True)
 
 
 @factory
@@ -58,7 +58,7 @@ def per_batch(function: Function, *, group: int | None = None) -> Op:
                 )
         return _merged(batch, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), grouped))
 
-    return Op(apply=apply)
+    return Op(apply=apply, custom=True)
 
 
 @factory
@@ -69,7 +69,7 @@ def tensorflow(function: Function) -> Op:
     """
     if not callable(function):
         raise TypeError(f"give a function (seed, example) -> example; found {function!r}.")
-    return Op(tensorflow=lambda seed, example: _merged({}, function(seed, example)))
+    return Op(tensorflow=lambda seed, example: _merged({}, function(seed, example)), custom=True)
 
 
 def in_groups(tree: Any, size: int) -> Any:

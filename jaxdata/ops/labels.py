@@ -30,7 +30,7 @@ def one_hot(num_classes: int, *, smoothing: Smoothing = 0.0) -> Op:
             )
         return {**batch, "label": targets(batch, context)}
 
-    return Op(apply=apply)
+    return Op(apply=apply, num_classes=num_classes)
 
 
 class Targets:

@@ -72,7 +72,7 @@ def mixup(
             kept = jnp.where(cut, outside, kept)
         return {**batch, "image": image, "label": _blend(label, other_label, kept)}
 
-    return Op(apply=apply)
+    return Op(apply=apply, num_classes=num_classes)
 
 
 @factory

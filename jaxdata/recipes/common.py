@@ -4,9 +4,10 @@ from typing import Any
 
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.shuffle import BlockShuffle
-from jaxdata.sources.loading import Spec, load_for
+from jaxdata.sources.loading import load_for
 from jaxdata.sources.mixing import Mix
 from jaxdata.sources.source import Source
+from jaxdata.sources.specs import Spec
 
 Data = Source | Mix | Spec
 

@@ -9,9 +9,10 @@ from jaxdata import ops, stats
 from jaxdata.errors import number_between, whole_number
 from jaxdata.pipeline import Pipeline
 from jaxdata.recipes.common import Data, pipeline
-from jaxdata.sources.loading import Spec, load_for
+from jaxdata.sources.loading import load_for
 from jaxdata.sources.mixing import mix
-from jaxdata.sources.source import Source, require_labels_below
+from jaxdata.sources.source import Source
+from jaxdata.sources.specs import Spec
 
 
 def cifar10(
@@ -85,8 +86,6 @@ def deepmind(
     share = number_between("extra_share", extra_share)
     if num_classes is None:
         num_classes = len(real.class_names or ()) or 1 + int(real["label"].max())
-    for source in (real, extra):
-        require_labels_below(source, num_classes, "num_classes allows")
     targets: Any = functools.partial(ops.cutmix, group=group) if cutmix else ops.one_hot
     train = Pipeline(
         mix([real.subset(slice(held_out, None)), extra], [1 - share, share]),

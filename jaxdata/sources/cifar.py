@@ -40,10 +40,14 @@ def recognises(path: Path) -> bool:
             for (n, _), _ in zip(archive.members(path), range(16), strict=False)
         )
         return any(name in _DATA for name in first)
-    return _folder(path) is not None
+    return _folder(path) is not None or _is_lone_batch(path)
 
 
 def load(path: Path, split: str | None) -> Source:
+    if _is_lone_batch(path):
+        raise DataError(
+            f"{path} is one batch of CIFAR. Load its folder, {path.parent}, and choose with split=."
+        )
     split = choose_split(path, split, ("train", "test"))
     folder = _folder(path)
     inputs = [file for file in sniff.visible(folder) if file.name in _WANTED] if folder else [path]
@@ -58,6 +62,14 @@ def load(path: Path, split: str | None) -> Source:
 
     names = [file.name for file in inputs] if folder else None
     return saved.cached_source("cifar", str(path), [cache.identity(inputs), names, split], build)
+
+
+def _is_lone_batch(path: Path) -> bool:
+    # CIFAR-100's "train" and "test" could be anything, such as tables, but for their neighbour.
+    known = (v for v in _VARIANTS if path.name in (*v.train, v.test))
+    return path.is_file() and any(
+        "batch" in path.name or path.with_name(v.names).exists() for v in known
+    )
 
 
 def _folder(path: Path, depth: int = 2) -> Path | None:

@@ -9,7 +9,14 @@ import numpy as np
 
 from jaxdata.errors import DataError, whole_number
 from jaxdata.sources import encoded, label_files
-from jaxdata.sources.folder_layout import class_folders, find_split, has_images, is_test, subfolders
+from jaxdata.sources.folder_layout import (
+    class_folders,
+    class_names,
+    find_split,
+    has_images,
+    is_test,
+    subfolders,
+)
 from jaxdata.sources.listing import Listing
 from jaxdata.sources.source import Source
 from jaxdata.sources.table import Table
@@ -30,7 +37,7 @@ def load(
 ) -> Source:
     folder, splits = find_split(path, split, labels is not None)
     inside, by_split = subfolders(folder), class_folders(splits)
-    found = sorted({name for names in by_split.values() for name in names})
+    found = class_names(by_split)
     names = found if classes is None else _given_classes(classes, {*found, *inside})
     keep = None if first_classes is None else whole_number("first_classes", first_classes, 1)
     if labels is not None:

@@ -1,12 +1,14 @@
 """Which folders of a tree of images are splits, and which are classes."""
 
 import os
+import re
 from pathlib import Path
 
 from jaxdata.sources import images, sniff
 from jaxdata.sources.split_names import choose_split, refuse_split
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "dev", "eval"}
+_VARIANT = re.compile(rf"({'|'.join(_SPLITS)})[-_.\d].*", re.IGNORECASE)  # Such as val_v2.
 _SEARCH_DEPTH = 4
 
 
@@ -49,10 +51,14 @@ def find_split(root: Path, split: str | None, labelled: bool) -> tuple[Path, lis
         return root / choose_split(root, split, splits), [root / name for name in splits]
     refuse_split(root, split)
     here = root.absolute()
-    if here.name.lower() not in _SPLITS:
+    usual = here.name.lower() in _SPLITS
+    if not (usual or _VARIANT.fullmatch(here.name)):
         return root, [root]
-    beside = [name for name in subfolders(here.parent) if name.lower() in _SPLITS]
-    return root, [root if name == here.name else here.parent / name for name in beside]
+    names = (name for name in subfolders(here.parent) if name.lower() in _SPLITS)
+    beside = [here.parent / name for name in names if name != here.name]
+    if not (usual or any(set(inside) & set(subfolders(split)) for split in beside)):
+        return root, [root]
+    return root, sorted([root, *beside], key=lambda split: split.absolute().name)
 
 
 def _are_splits(root: Path, splits: list[str], inside: list[str]) -> bool:
@@ -65,6 +71,17 @@ def _are_splits(root: Path, splits: list[str], inside: list[str]) -> bool:
         return True
     others = (root / name for name in inside if name.lower() not in _SPLITS)
     return bool(usual) and not any(map(_holds_images, others))
+
+
+def class_names(by_split: dict[Path, list[str]]) -> list[str]:
+    """The usual splits' sorted classes, then any others, which thus shift no label."""
+    usual = {
+        name
+        for split, names in by_split.items()
+        if split.absolute().name.lower() in _SPLITS
+        for name in names
+    }
+    return sorted(set().union(*by_split.values()), key=lambda name: (name not in usual, name))
 
 
 def class_folders(splits: list[Path]) -> dict[Path, list[str]]:

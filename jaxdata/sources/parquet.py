@@ -9,7 +9,7 @@ from typing import Any
 from jaxdata import lazy
 from jaxdata.errors import DataError
 from jaxdata.sources import encoded, folder_layout, saved, shards, sniff
-from jaxdata.sources.source import Source
+from jaxdata.sources.source import Source, require_labels_below
 from jaxdata.storage import cache
 from jaxdata.storage.writer import Writer
 
@@ -40,7 +40,10 @@ def load_all(
         encoded.write_examples(out, title, examples, None, skip_damaged)
 
     key = [cache.identity(files), asked, skip_damaged]
-    return encoded.finish(saved.cached_source("parquet", title, key, build), grey=True)
+    source = saved.cached_source("parquet", title, key, build)
+    if source.class_names:
+        require_labels_below(source, len(source.class_names), "its metadata names")
+    return encoded.finish(source, grey=True)
 
 
 def _files(folder: Path) -> list[Path]:

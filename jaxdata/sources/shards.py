@@ -15,6 +15,8 @@ _MAX_FOLDERS = 32
 _MAX_IMAGES = 64
 _WORDS = ("train", "test", *VALIDATION)
 _COUNTER = re.compile(r"_(\d+|(shard|part|chunk|batch)\d*)(_.*)?$")
+# A word between a split's name and the shard's number, as in test-ood-0. A hash is none.
+_VARIANT = re.compile(r"(-(?!(shard|part|chunk|batch|[a-f]{6,})\b)[a-z]+(?=[-.]|$))+")
 
 
 def find(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
@@ -58,7 +60,10 @@ def of_split(
         return list(paths)
     wanted = (split or "train").lower()
     words = re.compile(rf"(?<![^-_.])({'|'.join(map(re.escape, (wanted, *_WORDS)))})(?![^-_.])")
-    names = [_split_of(file, path, words) for path, file in found]
+    parts = [_split_of(file, path, words) for path, file in found]
+    # test-ood is a split of its own beside test. With no plain train, train-images is train.
+    plain = {(start, name) for start, name, variant in parts if not variant}
+    names = [(start, name + variant * ((start, name) in plain)) for start, name, variant in parts]
     # What all the names start with, as in imagenet_train and imagenet_val, names the data set.
     shared = len({start for start, name in names if name}) == 1
     shared = shared and all(start + name != wanted for start, name in names)
@@ -73,16 +78,21 @@ def of_split(
     return [file for _, file in found]
 
 
-def _split_of(file: Path, given: Path, words: re.Pattern[str]) -> tuple[str, str]:
-    """The whole name of the file's split, cut in two before the word that shows it to be one."""
+def _split_of(file: Path, given: Path, words: re.Pattern[str]) -> tuple[str, str, str]:
+    """The name of the file's split, cut before the word that shows it is one; and its variant."""
     folder = file.parent.name.lower()
     below = given in file.parent.parents
     for text in (file.name.lower(), folder if below or words.fullmatch(folder) else ""):
         if word := words.search(text):
             start = re.split(r"[-.]", text[: word.start()])[-1]
             rest = re.split(r"[-.]", text[word.end() :])[0]
-            return re.sub(r"^\d+_", "", start), word[0] + _COUNTER.sub("", rest)
-    return "", ""
+            variant = _VARIANT.match(text, word.end() + len(rest))
+            return (
+                re.sub(r"^\d+_", "", start),
+                word[0] + _COUNTER.sub("", rest),
+                variant[0] if variant else "",
+            )
+    return "", "", ""
 
 
 def _refuse_configs(found: list[tuple[Path, Path]]) -> None:

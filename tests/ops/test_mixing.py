@@ -29,6 +29,21 @@ def by_place(rows):
     return ops.per_batch(lambda _, batch: {**batch, "label": jax.numpy.arange(rows)})
 
 
+@pytest.mark.parametrize("make", [ops.one_hot, ops.mixup, ops.cutmix])
+def test_labels_past_num_classes_are_refused_unless_a_users_op_comes_first(make):
+    def halve(_, example):
+        return {**example, "label": example["label"] // 2}
+
+    device = [ops.to_float(), make(num_classes=4)]
+    with pytest.raises(jd.DataError, match=r"holds 7, but \w+\(num_classes=4\) has only 4"):
+        jd.Pipeline(numbered(8), batch_size=4, device=device)
+    for fitting in (
+        jd.Pipeline(numbered(8), batch_size=4, device=[halve, *device]),
+        jd.Pipeline(numbered(8).subset(range(4)), batch_size=4, device=device),
+    ):
+        np.testing.assert_allclose(fitting.on_device(fitting.batch_at(0))["label"].sum(1), 1, 1e-6)
+
+
 def test_smoothing_can_differ_by_source():
     data = jd.mix([source(8), source(8, seed=1)], [0.5, 0.5])
     pipeline = jd.Pipeline(data, batch_size=8, device=[ops.one_hot(10, smoothing=(0, 0.1))])

@@ -62,6 +62,13 @@ def test_cifar_packed_and_unpacked(tmp_path, hundred, binary, protocol):
             assert loaded.class_names == tuple(NAMES)
 
 
+@pytest.mark.parametrize("hundred, name", [(False, "data_batch_1"), (True, "train")])
+def test_a_lone_cifar_batch_points_to_its_folder(tmp_path, hundred, name):
+    write_cifar(tmp_path / "cifar", hundred, binary=False)
+    with pytest.raises(jd.DataError, match="one batch of CIFAR. Load its folder"):
+        jd.load(tmp_path / "cifar" / name)
+
+
 def test_a_python_2_pickle(tmp_path):
     """The opcodes that the published files use, where pixels are a Python 2 `str`."""
     pixels = TEST["image"][0].transpose(2, 0, 1).tobytes()

@@ -183,12 +183,31 @@ def test_shards_load_by_split_in_numeric_order(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["{}-0.parquet", "{}/0000.parquet"])
 def test_parquet_splits_go_by_their_whole_names(tmp_path, name):
-    splits = ["train", "test", "test_ood", "hard_test", "extra"]
+    splits = ["train", "test", "test_ood", "hard_test", "test-hard", "extra"]
     (tmp_path / "default").mkdir()
     for label, split in enumerate(splits):
         write_parquet(tmp_path / "default" / name.format(split), JPEGS[:1], [label])
     for label, split in enumerate(splits):
         assert jd.load(tmp_path, split)["label"].tolist() == [label]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train-images-0", "train-images-1"),
+        ("train-0", "train-part-1"),
+        ("train-0a1b2c", "train-deface"),
+    ],
+)
+def test_words_that_name_no_other_split_leave_shards_in_theirs(tmp_path, names):
+    for label, name in enumerate([*names, "test-0"]):
+        write_parquet(tmp_path / f"{name}.parquet", JPEGS[:1], [label])
+    assert jd.load(tmp_path, "train")["label"].tolist() == [0, 1]
+
+
+def test_parquet_labels_past_the_files_own_classes_are_refused(tmp_path):
+    with pytest.raises(jd.DataError, match="a.parquet: field 'label' holds 6, but its metadata"):
+        jd.load(write_parquet(tmp_path / "a.parquet", JPEGS[:2], [5, 6]))
 
 
 def test_parquet_configs_are_not_joined(tmp_path):

@@ -36,6 +36,14 @@ def test_classes_and_files_are_sorted_and_clutter_is_ignored(tmp_path):
     assert_images(source, files)
 
 
+def test_a_further_split_shares_the_class_map_and_shifts_no_label(tmp_path):
+    tree(tmp_path, "train/b/0.jpg", "train/c/0.jpg", "val_v2/a/0.jpg", "val_v2/c/0.jpg")
+    for source in (jd.load(tmp_path / "val_v2"), jd.load(tmp_path, "val_v2")):
+        assert source.class_names == ("b", "c", "a") and source["label"].tolist() == [2, 1]
+    tree(tmp_path, "train_birds/x/0.jpg")
+    assert jd.load(tmp_path / "train_birds").class_names == ("x",)
+
+
 def test_one_class_map_for_all_splits(tmp_path):
     tree(tmp_path, "train/a/0.jpg", "train/c/0.jpg", "val/b/0.jpg", "val/c/0.jpg")
     for source, labels in [
