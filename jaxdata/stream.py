@@ -16,7 +16,8 @@ Timed = tuple[Any, np.ndarray]
 _ADVICE = {
     "read": "Keep the data on a local disk or in memory; for data larger than memory, use "
     "`jaxdata pack` and shuffle=BlockShuffle(); for small images, try Pipeline.resident().",
-    "decode": "Run `jaxdata pack --max_side=500 --quality=90`, or give the job more cores.",
+    "decode": "Give the job more cores, or, if the data is not in tiles yet, run "
+    "`jaxdata pack --max_side=500 --quality=90`.",
     "augment": "Move ops from host= to device=, replace ops.tensorflow() functions with built-in "
     "ops, or use lighter device ops.",
     "transfer": "Send fewer bytes (smaller crops, source.select() of fewer fields), or try "

@@ -106,16 +106,20 @@ def _with_images(stages: Stages, planned: Any, size: int) -> Any:
         return tf.fill([size], ticket), tf.range(size), *(rows[name] for name in needed)
 
     @_as_is
-    def decode(ticket: Any, *row: Any) -> tuple[Any, Any]:
-        return ticket, stages.decode(batch_of(ticket)["_image"], *row)
+    def decode(ticket: Any, slot: Any, *row: Any) -> tuple[Any, ...]:
+        return ticket, slot, stages.decode(batch_of(ticket)["_image"], slot, *row)
 
     @_as_is
-    def collect(tickets: Any, seconds: Any) -> Batch:
+    def collect(tickets: Any, slots: Any, seconds: Any) -> Batch:
+        # Unless it is fused with `map`, `batch` goes on from the row after one that failed.
+        tf.debugging.assert_equal(slots, tf.range(size), "An earlier image could not be decoded.")
         return batch_of(tickets[0]) | {"_seconds": tf.reduce_sum(seconds, axis=0)}
 
     rows = planned.map(hand_out).unbatch()
     done = rows.map(decode, num_parallel_calls=4 * CPUS, deterministic=True)
-    return done.batch(size, drop_remainder=True).map(collect)
+    fused = tf.data.Options()
+    fused.experimental_optimization.map_and_batch_fusion = True
+    return done.batch(size, drop_remainder=True).map(collect).with_options(fused)
 
 
 def without_timings(dataset: Any) -> Any:

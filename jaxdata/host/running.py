@@ -22,7 +22,6 @@ def stream(
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
-    options.experimental_optimization.map_and_batch_fusion = True
     names = sorted(dataset.element_spec[0])
     specs = tf.nest.flatten(dataset.element_spec)
     kinds = {"output_types": [s.dtype for s in specs], "output_shapes": [s.shape for s in specs]}

@@ -45,11 +45,21 @@ def test_kept_batches_never_change_and_reused_memory_never_shows(photos, encoded
     assert kept[22]["_mask"].sum() == 2 and not kept[22]["image"][2:].any()
 
 
-def test_a_batch_with_a_failed_image_is_never_delivered(photos, tmp_path):
+@pytest.mark.parametrize(
+    "optimization, delivered",
+    [({}, 4), ({"apply_default_optimizations": False}, 4), ({"map_and_batch_fusion": False}, 2)],
+)
+def test_a_batch_with_a_failed_image_is_never_delivered(photos, tmp_path, optimization, delivered):
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    for name, value in optimization.items():
+        setattr(options.experimental_optimization, name, value)
     pipeline = jd.Pipeline(photos, batch_size=2, shuffle=False, epochs=1, host=[ops.resize(8)])
-    expected = [pipeline.batch_at(step) for step in (0, 1, 3, 4)]
+    expected = [pipeline.batch_at(step) for step in (0, 1, 3, 4)[:delivered]]
     os.remove(tmp_path / "c/4.jpg")
-    for pair in itertools.zip_longest(pipeline.as_dataset().ignore_errors(), expected):
+    dataset = pipeline.as_dataset().with_options(options).ignore_errors()
+    for pair in itertools.zip_longest(dataset, expected):
         assert_same(*pair)
 
 

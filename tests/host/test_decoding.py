@@ -73,6 +73,17 @@ def test_tiled_decoding_equals_whole_decoding(tmp_path):
         assert_same(tiled, plain)
 
 
+@pytest.mark.parametrize("width", [2, 6, 104])
+def test_the_last_column_of_a_tiled_image_equals_whole_decoding(tmp_path, width):
+    noise = np.random.default_rng(0).integers(0, 256, (20, width, 3), np.uint8)
+    Image.fromarray(noise).save(tmp_path / "a.png")
+    Image.fromarray(picture(200, 200)).save(tmp_path / "b.png")
+    pack(jd.load(tmp_path), tmp_path / "pack", max_side=None, quality=90)
+    packed = jd.load(tmp_path / "pack")
+    pipeline = jd.Pipeline(packed, batch_size=1, shuffle=False, host=[ops.resize((20, width))])
+    np.testing.assert_array_equal(pipeline.batch_at(0)["image"][0], packed[0]["image"])
+
+
 def test_encoded_images_mix_resume_and_shard_like_any_others(folder):
     generated = jd.from_arrays(image=[picture(20, 20, s) for s in range(5)], label=[1] * 5)
     host = [ops.random_resized_crop(16), ops.pad_crop(2), ops.flip()]

@@ -142,6 +142,8 @@ const char *open_kernel(Context *context) {
     Range y = decoded(&patch->how.y, filter, out[0], record.height, UPRIGHT[code].rows, transposed);
     Range x =
         decoded(&patch->how.x, filter, out[1], record.width, UPRIGHT[code].columns, !transposed);
+    // The last column's chroma is interpolated from the padding, as in a whole decoding.
+    if (record.kind == TILED_JPEG) x.end += -x.end & 15;
     *box = (Box){y.first, x.first, y.end - y.first, x.end - x.first};
     if (transposed) *box = (Box){box->left, box->top, box->width, box->height};
   }
