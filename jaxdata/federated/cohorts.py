@@ -70,8 +70,7 @@ class Cohorts:
             "host": as_ops("host", self.host),
             "device": as_ops("device", self.device),
         }
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        vars(self).update(checked)  # The class is frozen.
         _ = self._reader, self._plan
 
     @property

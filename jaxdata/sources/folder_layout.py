@@ -8,7 +8,7 @@ from jaxdata.sources import images, sniff
 from jaxdata.sources.split_names import choose_split, refuse_split
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "dev", "eval"}
-_VARIANT = re.compile(rf"({'|'.join(_SPLITS)})[-_.\d].*", re.IGNORECASE)  # Such as val_v2.
+_NAMED = re.compile(rf"({'|'.join(_SPLITS)})([-_.\d].*)?", re.IGNORECASE)  # Also val_v2.
 _SEARCH_DEPTH = 4
 
 
@@ -48,17 +48,34 @@ def find_split(root: Path, split: str | None, labelled: bool) -> tuple[Path, lis
     inside = subfolders(root)
     splits = [name for name in inside if name.lower() in _SPLITS or name == split]
     if splits and ((labelled and split is not None) or _are_splits(root, splits, inside)):
-        return root / choose_split(root, split, splits), [root / name for name in splits]
-    refuse_split(root, split)
-    here = root.absolute()
-    usual = here.name.lower() in _SPLITS
-    if not (usual or _VARIANT.fullmatch(here.name)):
-        return root, [root]
-    names = (name for name in subfolders(here.parent) if name.lower() in _SPLITS)
-    beside = [here.parent / name for name in names if name != here.name]
-    if not (usual or any(set(inside) & set(subfolders(split)) for split in beside)):
-        return root, [root]
-    return root, sorted([root, *beside], key=lambda split: split.absolute().name)
+        folder = root / choose_split(root, split, splits)
+    else:
+        refuse_split(root, split)
+        folder = root
+        if not _NAMED.fullmatch(root.absolute().name):
+            return root, [root]
+    here, classes = folder.absolute(), set(subfolders(folder))
+    named = [here.parent / name for name in subfolders(here.parent) if _NAMED.fullmatch(name)]
+    beside = [other for other in _main_splits(named) if other != here]
+    related = [other for other in beside if classes.intersection(subfolders(other))]
+    # A name such as val_v2 is taken for a split's only if the folders have a class in common.
+    sure = related or folder != root or _is_usual(root)
+    others = [other for other in beside if other in related or (sure and _is_usual(other))]
+    return folder, sorted([folder, *others], key=lambda split: split.absolute().name)
+
+
+def _main_splits(named: list[Path]) -> list[Path]:
+    """The folders with a split's usual name, and one such as train2017 that stands in for train."""
+    training = [split for split in named if _is_train(split)]
+    return [split for split in named if _is_usual(split) or [split] == training]
+
+
+def _is_usual(folder: Path) -> bool:
+    return folder.absolute().name.lower() in _SPLITS
+
+
+def _is_train(folder: Path) -> bool:
+    return folder.absolute().name.lower().startswith("train")
 
 
 def _are_splits(root: Path, splits: list[str], inside: list[str]) -> bool:
@@ -74,14 +91,9 @@ def _are_splits(root: Path, splits: list[str], inside: list[str]) -> bool:
 
 
 def class_names(by_split: dict[Path, list[str]]) -> list[str]:
-    """The usual splits' sorted classes, then any others, which thus shift no label."""
-    usual = {
-        name
-        for split, names in by_split.items()
-        if split.absolute().name.lower() in _SPLITS
-        for name in names
-    }
-    return sorted(set().union(*by_split.values()), key=lambda name: (name not in usual, name))
+    """The sorted classes. Those that only a further split has come last, and so shift no label."""
+    usual = {name for split in _main_splits(list(by_split)) for name in by_split[split]}
+    return sorted(usual) + sorted(set().union(*by_split.values()) - usual)
 
 
 def class_folders(splits: list[Path]) -> dict[Path, list[str]]:
@@ -89,6 +101,6 @@ def class_folders(splits: list[Path]) -> dict[Path, list[str]]:
     inner = {split: names for split in splits if (names := subfolders(split))}
     if not inner:
         return {}
-    main = max(inner, key=lambda s: (s.name.lower().startswith("train"), len(inner[s])))
+    main = max(inner, key=lambda s: (_is_train(s), len(inner[s])))
     classes = set(inner[main])
     return {split: names for split, names in inner.items() if classes.intersection(names)}

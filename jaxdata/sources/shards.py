@@ -15,8 +15,8 @@ _MAX_FOLDERS = 32
 _MAX_IMAGES = 64
 _WORDS = ("train", "test", *VALIDATION)
 _COUNTER = re.compile(r"_(\d+|(shard|part|chunk|batch)\d*)(_.*)?$")
-# A word between a split's name and the shard's number, as in test-ood-0. A hash is none.
-_VARIANT = re.compile(r"(-(?!(shard|part|chunk|batch|[a-f]{6,})\b)[a-z]+(?=[-.]|$))+")
+# Words between a split's name and the shard's number, as in test-v2-0. A hash is not one.
+_VARIANT = re.compile(r"(-(?!((shard|part|chunk|batch)[\d_]*|[a-f\d]{6,})\b)[a-z]\w*)+")
 
 
 def find(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
@@ -86,12 +86,9 @@ def _split_of(file: Path, given: Path, words: re.Pattern[str]) -> tuple[str, str
         if word := words.search(text):
             start = re.split(r"[-.]", text[: word.start()])[-1]
             rest = re.split(r"[-.]", text[word.end() :])[0]
-            variant = _VARIANT.match(text, word.end() + len(rest))
-            return (
-                re.sub(r"^\d+_", "", start),
-                word[0] + _COUNTER.sub("", rest),
-                variant[0] if variant else "",
-            )
+            more = _VARIANT.match(text, word.end() + len(rest))
+            name, variant = (_COUNTER.sub("", part) for part in (rest, more[0] if more else ""))
+            return re.sub(r"^\d+_", "", start), word[0] + name, variant
     return "", "", ""
 
 

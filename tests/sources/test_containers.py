@@ -181,14 +181,27 @@ def test_shards_load_by_split_in_numeric_order(tmp_path, name):
     assert jd.load(tmp_path, "val")["label"].tolist() == [3]
 
 
-@pytest.mark.parametrize("name", ["{}-0.parquet", "{}/0000.parquet"])
+@pytest.mark.parametrize("name", ["{}-0.parquet", "ds-{}_0.parquet", "{}/0000.parquet"])
 def test_parquet_splits_go_by_their_whole_names(tmp_path, name):
-    splits = ["train", "test", "test_ood", "hard_test", "test-hard", "extra"]
+    splits = [
+        "train",
+        "test",
+        "test_ood",
+        "hard_test",
+        "test-hard",
+        "test-v2",
+        "test-near_ood",
+        "extra",
+    ]
     (tmp_path / "default").mkdir()
     for label, split in enumerate(splits):
-        write_parquet(tmp_path / "default" / name.format(split), JPEGS[:1], [label])
+        write_parquet(
+            tmp_path / "default" / name.format(split), JPEGS[label % 2 :][:1], [label // 2]
+        )
     for label, split in enumerate(splits):
-        assert jd.load(tmp_path, split)["label"].tolist() == [label]
+        found = jd.load(tmp_path, split)
+        assert found["label"].tolist() == [label // 2]
+        np.testing.assert_array_equal(found[0]["image"], pillow(JPEGS[label % 2]))
 
 
 @pytest.mark.parametrize(

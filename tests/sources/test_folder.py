@@ -44,6 +44,20 @@ def test_a_further_split_shares_the_class_map_and_shifts_no_label(tmp_path):
     assert jd.load(tmp_path / "train_birds").class_names == ("x",)
 
 
+@pytest.mark.parametrize("train, val", [("train_v1", "val"), ("train2017", "val2017")])
+def test_splits_with_no_plain_train_have_one_sorted_class_map(tmp_path, train, val):
+    tree(tmp_path, f"{train}/a/0.jpg", f"{train}/b/0.jpg", f"{train}/c/0.jpg", f"{val}/c/0.jpg")
+    for split, labels in ((train, [0, 1, 2]), (val, [2])):
+        for source in (jd.load(tmp_path / split), jd.load(tmp_path, split)):
+            assert source.class_names == ("a", "b", "c") and source["label"].tolist() == labels
+
+
+def test_versions_of_a_data_set_leave_each_others_classes_alone(tmp_path):
+    for kind in ("train", "test"):
+        tree(tmp_path, f"{kind}_1/b/0.jpg", f"{kind}_2/a/0.jpg", f"{kind}_2/b/0.jpg")
+    assert [jd.load(tmp_path / name).class_names for name in ("train_1", "test_1")] == [("b",)] * 2
+
+
 def test_one_class_map_for_all_splits(tmp_path):
     tree(tmp_path, "train/a/0.jpg", "train/c/0.jpg", "val/b/0.jpg", "val/c/0.jpg")
     for source, labels in [
