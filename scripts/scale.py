@@ -4,6 +4,7 @@ Example:
   python scripts/scale.py --cifar=tfds:cifar10 --jpeg=imagenet/train --checks=npz,hosts
 """
 
+import gc
 import itertools
 import json
 import os
@@ -35,7 +36,7 @@ flags.DEFINE_string("cifar", "sample", "Small images, in any form that jd.load r
 flags.DEFINE_string(
     "jpeg", None, "Class folders of JPEG files, for the checks 'folder' and 'pack'."
 )
-flags.DEFINE_list("checks", ["npz", "hosts", "soak"], "Any of npz, folder, pack, hosts and soak.")
+flags.DEFINE_list("checks", ["npz", "hosts", "soak"], "Of npz, folder, pack, cold, hosts and soak.")
 flags.DEFINE_float("shrink", 1, "Divides every size, for a quick trial.", lower_bound=1)
 flags.DEFINE_string("scratch", None, "Where to make the data. Default: the temporary folder.")
 flags.DEFINE_string("probe", None, "Only open and stream this path, and print the cost as JSON.")
@@ -118,6 +119,34 @@ def check_pack(scratch: Path) -> None:
         report("pack", scratch / "pack")
 
 
+def check_cold(scratch: Path) -> None:
+    """Both shuffles on a file that is dropped from the page cache before each round."""
+    path = inputs.tiled_npz(jd.load(FLAGS.cifar), sized(2_000_000), scratch / "cold.npz")
+    results: dict[bool | jd.BlockShuffle, list[list[float]]] = {True: [], jd.BlockShuffle(): []}
+    for seed, shuffle in itertools.product(range(3), results):
+        pipeline = jd.Pipeline(
+            jd.load(path), batch_size=1024, seed=seed, shuffle=shuffle, host=AUGMENT
+        )
+        with pipeline.as_numpy() as stream:
+            next(stream)  # Compiles.
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        batches, began, read = sized(200), time.perf_counter(), psutil.Process().io_counters()
+        with pipeline.as_numpy(start=sized(1000)) as stream:
+            used = sum(batch["image"].nbytes for batch in itertools.islice(stream, batches))
+            seconds = time.perf_counter() - began
+        fetched = psutil.Process().io_counters().read_bytes - read.read_bytes
+        results[shuffle].append([1024 * batches / seconds, fetched / used])
+        del pipeline, stream  # Pages that are still mapped would not be dropped.
+        gc.collect()
+    for shuffle, rounds in results.items():
+        per_second, waste = np.median(rounds, axis=0)
+        print(
+            f"shuffle={shuffle}: {per_second:,.0f} images/s, {waste:.1f} bytes read for each used"
+        )
+
+
 def check_hosts(scratch: Path) -> None:
     real = jd.load(inputs.tiled_npz(jd.load(FLAGS.cifar), sized(50_000), scratch / "real.npz"))
     streams = {}
@@ -159,6 +188,7 @@ CHECKS = {
     "npz": check_npz,
     "folder": check_folder,
     "pack": check_pack,
+    "cold": check_cold,
     "hosts": check_hosts,
     "soak": check_soak,
 }

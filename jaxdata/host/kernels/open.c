@@ -57,7 +57,7 @@ const char *sizes_kernel(Context *context) {
   return NULL;
 }
 
-// (table, source [N], index [N]) -> [0]: asks the system to start reading these rows from disk.
+// (table, source [N], index [N]): asks the system to start reading these rows from disk.
 const char *advise_kernel(Context *context) {
   Tensor table = input(context, 0), sources = input(context, 1), indices = input(context, 2);
   if (sources.count != indices.count) return BAD_ARGUMENTS;
@@ -74,7 +74,6 @@ const char *advise_kernel(Context *context) {
     }
     end = at ? at + record.length : 0;
   }
-  output(context, 0, (int64_t[]){0}, 1);
   return NULL;
 }
 

@@ -117,7 +117,7 @@ static void add_op(const char *name, void (*compute)(void *, Context *), const c
   X(Place, place, "!", "<images: uint8", "<slot: int32", "<image: uint8", "<window: int32")  \
   X(Clock, clock, "!", ">seconds: double")                                                   \
   X(Sizes, sizes, ROWS, ">sizes: uint32")                                                    \
-  X(Advise, advise, ROWS, ">done: int32")                                                    \
+  X(Advise, advise, "!", ROWS)                                                               \
   X(Open, open, ROWS, "<how: int32", "<size: int32", ">data: string", ">kind: int32",        \
     ">box: int32", ">patch: int32")
 
