@@ -5,7 +5,6 @@ docs/membership.md gives the rules.
 
 import dataclasses
 import re
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.errors import one_of, whole_number
-from jaxdata.sources import saved
+from jaxdata.sources import fields, saved
 from jaxdata.sources.delimited_layout import Options, find_layout
 from jaxdata.sources.delimited_rows import DTYPES, Parser
 from jaxdata.sources.source import Source
@@ -79,13 +78,12 @@ def _column(name: str, column: int | str) -> int | str:
 
 
 def _write(out: Writer, parser: Parser) -> None:
-    # The last row can widen the dtype, so the features wait on disk until all are parsed.
-    with tempfile.TemporaryFile(dir=cache.root()) as waiting:
-        count = 0
-        for features, labels in parser.blocks():
-            np.save(waiting, features)
-            out.append("label", labels)
-            count += 1
-        waiting.seek(0)
-        for _ in range(count):
-            out.append("features", np.load(waiting).astype(parser.dtype, copy=False))
+    dtype = None
+    for features, labels in parser.blocks():
+        if dtype and dtype != parser.dtype:  # These rows need a wider dtype than those before.
+            earlier = out.take_back("features")
+            for rows in fields.chunks(len(earlier), earlier[0].nbytes):
+                out.append("features", earlier[rows].astype(parser.dtype))
+        dtype = parser.dtype
+        out.append("label", labels)
+        out.append("features", features.astype(dtype, copy=False))

@@ -15,6 +15,8 @@ from jaxdata.storage.progress import progress
 
 BLOCK = 4 << 20
 THREADS = 3
+# pyarrow walks a block once for each column, which is quicker if the block stays in cache.
+_CACHED_BYTES = 1 << 20
 _INTEGERS = ("uint8", "int8", "uint16", "int16", "int32")
 DTYPES = (*_INTEGERS, "float32")
 _INT32 = np.iinfo(np.int32)
@@ -109,15 +111,16 @@ class Parser:
         text = "\n".join([*lines, ""]).encode(errors="replace")
         # Small integers are quicker to check than floats, but pyarrow takes 0x10 for one.
         plain = not any(mark in text for mark in (self._layout.decimal.encode(), b"x", b"X"))
-        for kind in ("int16", "float64") if plain else ("float64",):
+        integers = ("uint8", "int16") if self.dtype == "uint8" else ("int16",)
+        for kind in (*integers, "float64") if plain else ("float64",):
             try:
-                values = self._parse_as(text, kind)
+                values = self._parse_as(text, kind, max(map(len, lines), default=0))
             except self._arrow.ArrowInvalid:
                 continue
             return values if values.shape[1] == len(lines) else None
         return None
 
-    def _parse_as(self, text: bytes, kind: str) -> np.ndarray:
+    def _parse_as(self, text: bytes, kind: str, longest: int) -> np.ndarray:
         layout, arrow = self._layout, self._arrow
         wanted = [str(column) for column in (layout.label, *layout.features)]
         types = dict.fromkeys(wanted, arrow.type_for_alias(kind))
@@ -126,10 +129,12 @@ class Parser:
             arrow.BufferReader(text),
             self._csv.ReadOptions(
                 column_names=list(map(str, range(len(layout.names)))),
-                block_size=len(text) + 1,
+                block_size=max(_CACHED_BYTES, 4 * longest + 1),  # A line must fit.
                 use_threads=False,
             ),
-            self._csv.ParseOptions(delimiter=layout.delimiter),
+            self._csv.ParseOptions(
+                delimiter=layout.delimiter, quote_char='"' if b'"' in text else False
+            ),
             self._csv.ConvertOptions(
                 column_types=types,
                 include_columns=list(types),

@@ -55,6 +55,12 @@ class Writer:
             out.write(raw)
         entry.crc32 = zlib.crc32(raw, entry.crc32)
 
+    def take_back(self, name: str) -> np.ndarray:
+        """Removes an array that has rows, to write it anew. Its file lasts until the commit."""
+        entry = self._arrays.pop(name)
+        self._generation = secrets.token_hex(8)
+        return np.memmap(self.path / entry.file, entry.dtype, "r", shape=tuple(entry.shape))
+
     def checkpoint(self) -> None:
         """Records the arrays and `meta`, so that the same job can continue from here."""
         self._record(JOURNAL, {"job": self._job, "meta": self.meta})
