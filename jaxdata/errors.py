@@ -4,6 +4,8 @@ import operator
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 
 class DataError(ValueError):
     """Data that jaxdata cannot use. The message names the file, field, value and fix."""
@@ -45,3 +47,10 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; found {value!r}.")
     return value
+
+
+def true_or_false(name: str, value: Any) -> bool:
+    """Returns `value` as a bool, or says what `name` must be instead."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, found {value!r}.")
+    return bool(value)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.errors import whole_number
+from jaxdata.errors import true_or_false, whole_number
 from jaxdata.federated.rounds import RoundPlan
 from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.custom import as_ops
@@ -59,8 +59,7 @@ class Cohorts:
     device: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
-        if not isinstance(self.shuffle, bool | np.bool_):
-            raise TypeError(f"shuffle must be True or False, found {self.shuffle!r}.")
+        true_or_false("shuffle", self.shuffle)
         checked = {
             "clients_per_round": whole_number("clients_per_round", self.clients_per_round, 1),
             "batch_size": whole_number("batch_size", self.batch_size, 1, MAX_BATCH_SIZE),

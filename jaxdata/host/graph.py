@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.host.runtime import TENSORFLOW, tf, time_after
+from jaxdata.host.runtime import TENSORFLOW, kernels, tf, time_after
 from jaxdata.host.stages import Stages
 from jaxdata.ops.base import Batch
 from jaxdata.parallel import CPUS
@@ -101,7 +101,7 @@ def _with_images(stages: Stages, planned: Any, size: int) -> Any:
 
     @_as_is
     def hand_out(rows: Batch) -> tuple[Any, ...]:
-        rows = rows | {"_image": stages.blank(size)}
+        rows = rows | {"_image": kernels.jaxdata_blank(blank.shape.as_list())}
         ticket = tf.raw_ops.OptionalFromValue(components=[rows[name] for name in spec])
         return tf.fill([size], ticket), tf.range(size), *(rows[name] for name in needed)
 

@@ -77,15 +77,10 @@ class Stages:
             batch[field] = shaped(gathered, shape)
         return batch, self.decoded_runs or int(windowed)
 
-    def blank(self, size: int) -> Any:
-        """Room for `size` images after `decoded_runs`."""
-        shape = (size, *self.specs[self.decoded_runs]["image"].shape)
-        return shaped(kernels.jaxdata_blank(shape), shape)
-
     def decode(
         self, blank: Any, slot: Any, source: Any, index: Any, how: Any, window: Any = ()
     ) -> Any:
-        """Writes one image into `blank`. Returns the seconds to read, decode and augment it."""
+        """Writes one image after `decoded_runs` into `blank`. Returns each stage's seconds."""
         shape = self.specs[1]["image"].shape
         times = [time_after()]
         with tf.control_dependencies(times):

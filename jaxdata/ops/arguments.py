@@ -7,13 +7,6 @@ import numpy as np
 from jaxdata.errors import number_between
 
 
-def true_or_false(name: str, value: Any) -> bool:
-    """Returns `value` as a bool, or says what `name` must be instead."""
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, found {value!r}.")
-    return bool(value)
-
-
 def least_and_most(name: str, pair: Any, low: float, high: float) -> tuple[float, float]:
     """Returns `pair` as two floats in order, or says what `name` must be instead."""
     ends = [number_between(name, end, low, high) for end in np.ravel(pair).tolist()]

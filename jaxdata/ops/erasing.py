@@ -5,8 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxdata.errors import number_between, one_of, whole_number
-from jaxdata.ops.arguments import true_or_false
+from jaxdata.errors import number_between, one_of, true_or_false, whole_number
 from jaxdata.ops.base import Batch, Context, Op, factory, field, per_row, require_float
 from jaxdata.ops.geometry import MAX_SIDE
 from jaxdata.ops.sampling import normal

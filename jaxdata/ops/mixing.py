@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxdata.errors import number_between
-from jaxdata.ops.arguments import least_and_most, true_or_false
+from jaxdata.errors import number_between, true_or_false
+from jaxdata.ops.arguments import least_and_most
 from jaxdata.ops.base import Batch, Context, Op, factory, field, per_row, require_float
 from jaxdata.ops.erasing import Edges, in_box
 from jaxdata.ops.labels import Smoothing, Targets

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata.errors import number_between, one_of, whole_number
-from jaxdata.ops.arguments import least_and_most, true_or_false
+from jaxdata.errors import number_between, one_of, true_or_false, whole_number
+from jaxdata.ops.arguments import least_and_most
 from jaxdata.ops.base import Op, factory
 from jaxdata.ops.geometry import MAX_SIDE, Size, height_and_width
 from jaxdata.ops.resample import BICUBIC, BILINEAR, NO_ANTIALIAS, Resample

@@ -111,10 +111,11 @@ class Parser:
         text = "\n".join([*lines, ""]).encode(errors="replace")
         # Small integers are quicker to check than floats, but pyarrow takes 0x10 for one.
         plain = not any(mark in text for mark in (self._layout.decimal.encode(), b"x", b"X"))
+        longest = max(map(len, lines), default=0)
         integers = ("uint8", "int16") if self.dtype == "uint8" else ("int16",)
         for kind in (*integers, "float64") if plain else ("float64",):
             try:
-                values = self._parse_as(text, kind, max(map(len, lines), default=0))
+                values = self._parse_as(text, kind, longest)
             except self._arrow.ArrowInvalid:
                 continue
             return values if values.shape[1] == len(lines) else None
