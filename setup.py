@@ -51,6 +51,7 @@ EXTRAS = {
     "tables": ["pyarrow>=17"],
     "kmeans": ["scikit-learn>=1.5"],
     "remote": ["gcsfs>=2024.6", "s3fs>=2024.6"],
+    "ray": ["ray>=2.44"],
 }
 
 setup(
@@ -82,6 +83,7 @@ setup(
         "jax>=0.10",
         "ml_dtypes>=0.5.1",
         "numpy>=2.0",
+        "obstore>=0.12",
         "pillow>=11.3",  # Earlier wheels cannot decode AVIF.
         "platformdirs>=4",
         "psutil>=5.9.4",
@@ -104,6 +106,7 @@ setup(
             "flax",  # For an example in the manual.
             *("mypy", "packaging", "pytest", "pytest-xdist", "ruff", "setuptools", "uv"),
             *("flask", "flask-cors", "moto[s3]>=5.1", "s3fs"),  # An S3 server, and its client.
+            "ray",
         ],
     },
     entry_points={"console_scripts": ["jaxdata = jaxdata.cli.main:main"]},
