@@ -10,6 +10,7 @@ import numpy as np
 from jaxdata.codecs.records import row_checksum
 from jaxdata.data.columns import Column, FieldSpec, KernelLayout, as_summary
 from jaxdata.storage.byte_stores import ByteStore, Memory, mapped_file_of
+from jaxdata.storage.fetched import FetchedArray, FetchedBytes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,8 +29,13 @@ class Dense(Column):
     checksums: "Dense | None" = None
 
     @classmethod
-    def of(cls, name: str, array: np.ndarray, checksums: "Dense | None" = None) -> "Dense":
+    def of(
+        cls, name: str, array: np.ndarray | FetchedArray, checksums: "Dense | None" = None
+    ) -> "Dense":
         """Wraps an array. It is copied only if `can_share` is false of it."""
+        if isinstance(array, FetchedArray):
+            stride = math.prod(array.shape[1:]) * array.dtype.itemsize
+            return cls(name, array.store, array.offset, stride, array.shape, array.dtype, checksums)
         array = array if can_share(array) else np.ascontiguousarray(array)
         stride = array.strides[0] if len(array) > 1 else array[:1].nbytes
         if array.size and (file := mapped_file_of(array)):
@@ -38,6 +44,17 @@ class Dense(Column):
             )
         data = (array if stride else array[:1]).reshape(-1).view(np.uint8)
         return cls(name, Memory(data), 0, stride, array.shape, array.dtype, checksums)
+
+    @classmethod
+    def of_bytes(cls, name: str, store: ByteStore, size: int) -> "Dense":
+        """The first `size` bytes of a store, as the blob of an encoded column."""
+        return cls(name, store, 0, 1, (size,), np.dtype(np.uint8))
+
+    def span(self, first: int, count: int) -> bytes:
+        """The bytes of `count` adjacent rows, unchecked."""
+        if isinstance(self.store, FetchedBytes):
+            return self.store.read(self.offset + first * self.stride, count * self.stride)
+        return self.values[first : first + count].tobytes()
 
     @functools.cached_property
     def values(self) -> np.ndarray:

@@ -71,7 +71,7 @@ class Encoded(Column):
     def entry(self, row: int) -> EncodedImage:
         """A row as it is stored, so that a loose file is just its path. Nothing is checked."""
         record = Record(*self.index.values[row].tolist())
-        stored = self.blob.values[record.offset : record.offset + record.length].tobytes()
+        stored = self.blob.span(record.offset, record.length)
         checksum = 0 if self.checksums is None else int(self.checksums.values[row])
         return EncodedImage(record, stored, checksum)
 

@@ -23,6 +23,8 @@ class Format:
         `fields=`, `image_key=None` and an array for `labels=` if this has no such option.
       rank: Formats are tried by rising rank, so one that accepts almost anything has a high one.
       joins_paths: Whether `load` takes the list of all adjacent paths in this format at once.
+      streams: Whether `recognises` and `load` read files only through `storage.data_files`, so
+        that the format can be read from a bucket by range.
     """
 
     name: str
@@ -30,6 +32,7 @@ class Format:
     load: Callable[..., Source]
     rank: int = 50
     joins_paths: bool = False
+    streams: bool = False
 
 
 def checked_fields(name: object, fields: Any, available: Collection[str] | None) -> list[str]:

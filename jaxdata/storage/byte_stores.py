@@ -8,7 +8,7 @@ import os
 import weakref
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -31,8 +31,8 @@ class ByteStore(Protocol):
     """
 
     @property
-    def version(self) -> tuple[int, ...]:
-        """Numbers that are different if the bytes are."""
+    def version(self) -> tuple[Any, ...]:
+        """Values that are different if the bytes are."""
 
     def bytes_from(self, offset: int) -> np.ndarray:
         """The bytes from `offset` to the end as a read-only uint8 array, without a copy."""
@@ -78,14 +78,8 @@ class MappedFile:
                 self._stamp, self.grows = (min(up_to, self._stamp[0]), 0, 0), True
             self.size = self._stamp[0]
             length = max(self.size, 1)  # An empty mapping is an error.
-            address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-        if address == -1:
-            code = ctypes.get_errno()
-            fix = ". If the data has many parts, raise vm.max_map_count" * (code == errno.ENOMEM)
-            raise OSError(code, f"Cannot map the file ({os.strerror(code)}){fix}", str(path))
-        # Threads may still read the mapping while Python exits.
-        weakref.finalize(self, _libc.munmap, address, length).atexit = False
-        self._address = address
+            self._address = map_file(file, length)
+        _unmap_with(self, self._address, length)
 
     @classmethod
     def of_memmap(cls, array: np.memmap) -> "MappedFile":
@@ -166,6 +160,34 @@ class LooseFile(NamedTuple):
             f"{self.path} is not as it was listed ({cause}). "
             "Touch its folder and load the source again."
         )
+
+
+def map_file(
+    file: IO[bytes], length: int, address: int | None = None, flags: int = mmap.MAP_SHARED
+) -> int:
+    """Maps the start of an open file for reading, and returns the address."""
+    return _mapped(_libc.mmap(address, length, mmap.PROT_READ, flags, file.fileno(), 0), file.name)
+
+
+def reserve(owner: object, length: int) -> int:
+    """The address of `length` bytes of zeros. They take no memory, and last as long as `owner`."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    address = _mapped(_libc.mmap(None, length, mmap.PROT_READ, flags, -1, 0), None)
+    _unmap_with(owner, address, length)
+    return address
+
+
+def _mapped(address: int, path: object) -> int:
+    if address == -1:
+        code = ctypes.get_errno()
+        fix = ". If the data has many parts, raise vm.max_map_count" * (code == errno.ENOMEM)
+        raise OSError(code, f"Cannot map the file ({os.strerror(code)}){fix}", path and str(path))
+    return address
+
+
+def _unmap_with(owner: object, address: int, length: int) -> None:
+    # Threads may still read the mapping while Python exits.
+    weakref.finalize(owner, _libc.munmap, address, length).atexit = False
 
 
 def mapped_file_of(array: np.ndarray) -> MappedFile | None:

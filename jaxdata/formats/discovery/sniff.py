@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxdata.errors import MissingFileError
+from jaxdata.storage import data_files
 
 
 def existing(path: Path) -> Path:
@@ -20,8 +21,8 @@ def head(path: Path) -> bytes:
     """The first 512 bytes of a file; nothing for a folder."""
     if not path.is_file():
         return b""
-    with open(path, "rb") as file:
-        return file.read(512)
+    file = data_files.of(path)
+    return file.read(0, min(file.size, 512))
 
 
 def is_hidden(name: str) -> bool:
@@ -37,7 +38,9 @@ def visible(folder: Path) -> list[Path]:
 
 def title(paths: Sequence[Path]) -> str:
     """A name for the files of one source."""
-    return str(paths[0]) + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+    return data_files.location_of(paths[0]) + (
+        f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+    )
 
 
 _SYSTEM = {

@@ -1,0 +1,79 @@
+"""Byte stores and arrays that cannot be mapped, so that their rows are fetched before each use."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata.errors import DataError
+from jaxdata.storage.data_files import DataFile
+
+ALIGNMENT = 1 << 16
+"""Files that are laid end to end each start at a multiple of this, which suits every page size."""
+
+
+def starts_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
+    """int64 `[N + 1]`: where files of these sizes start when laid end to end, and then the end."""
+    return np.cumsum([0, *(-(-int(size) // ALIGNMENT) * ALIGNMENT for size in sizes)])
+
+
+class FetchedBytes:
+    """A byte store of files laid end to end, as `starts_of` places them, that is read by range.
+
+    A subclass serves files whose rows are not plain ranges, as in ArrayRecord. Its offsets are then
+    its own: `extents` says which bytes of the files a row needs, and `content` makes it of those.
+    """
+
+    def __init__(self, files: Sequence[DataFile]) -> None:
+        self.files = tuple(files)
+        self.starts = starts_of([file.size for file in self.files])
+
+    @functools.cached_property
+    def version(self) -> tuple[Any, ...]:
+        return tuple((file.size, file.version) for file in self.files)
+
+    def bytes_from(self, offset: int) -> np.ndarray:
+        raise DataError(
+            f"{self.files[0].name} is read by range, and this needs all of it at once. "
+            "Load it without cache_bytes, or save a local copy with jd.save."
+        )
+
+    def extents(self, offsets: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ranges of the files that hold some rows, as offsets and lengths, each `[N]`."""
+        return offsets, lengths
+
+    def content(self, offset: int, length: int, extent: memoryview) -> bytes | memoryview:
+        """The row at `offset`, given the bytes of its extent."""
+        return extent
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Fetches one row now."""
+        (start,), (size,) = self.extents(np.array([offset]), np.array([length]))
+        place = int(np.searchsorted(self.starts, start, side="right")) - 1
+        start -= self.starts[place]
+        extent = self.files[place].read(int(start), int(start + size))
+        return bytes(self.content(offset, length, memoryview(extent)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FetchedArray:
+    """Stands for the C-ordered array that lies in `store` from `offset` on."""
+
+    store: FetchedBytes
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
