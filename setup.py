@@ -76,6 +76,7 @@ setup(
     install_requires=[
         "absl-py>=2.1",
         "chex>=0.1.90",
+        "cramjam>=2.9",  # For the compressed chunks of ArrayRecord files.
         "filelock>=3.13",
         "fsspec[http]>=2024.6",
         "google-crc32c>=1.6",

@@ -1,6 +1,7 @@
 """CIFAR-10 and CIFAR-100 as their authors publish them: python or binary, packed or unpacked."""
 
 import contextlib
+import itertools
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.split_names import choose_split
 from jaxdata.formats.protocol import Format
 from jaxdata.formats.readers import archive, unpickle
-from jaxdata.storage import cache
+from jaxdata.storage import cache, data_files
 from jaxdata.storage.writer import Writer
 
 _PIXELS = 3 * 32 * 32
@@ -41,10 +42,8 @@ _WANTED = _DATA | {variant.names for variant in _VARIANTS}
 
 def recognises(path: Path) -> bool:
     if archive.is_tar(path):
-        first = (
-            PurePosixPath(n).name
-            for (n, _), _ in zip(archive.members(path), range(16), strict=False)
-        )
+        members = itertools.islice(archive.members(path, data_files.of(path)), 16)
+        first = (PurePosixPath(member.name).name for member in members)
         with contextlib.suppress(archive.CutOffError):  # The format that takes it reports that.
             return any(name in _DATA for name in first)
         return False
@@ -64,8 +63,10 @@ def load(path: Path, split: str | None) -> Source:
         if folder:
             files = {file.name: unpickle.read_limited(file) for file in inputs}
         else:
-            found = ((PurePosixPath(name).name, read) for name, read in archive.members(path))
-            files = {name: read() for name, read in found if name in _WANTED}
+            found = (
+                (PurePosixPath(m.name).name, m) for m in archive.members(path, data_files.of(path))
+            )
+            files = {name: member.read() for name, member in found if name in _WANTED}
         _convert(path, files, split, out)
 
     names = [file.name for file in inputs] if folder else None

@@ -6,10 +6,11 @@ import tarfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery import sniff
+from jaxdata.storage.data_files import DataFile
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_MEMBER_BYTES = 1 << 30
@@ -17,7 +18,28 @@ MAX_HEADER_BYTES = 1 << 20
 # Beyond its first MAX_MEMBER_BYTES, an archive may unpack to this many times its size.
 MAX_RATIO = 100
 
-Member = tuple[str, Callable[[], bytes]]
+
+class Member(NamedTuple):
+    """A file in an archive, which can be read until the next one is reached.
+
+    `offset` is where its bytes lie in the outermost file, or None if they are compressed.
+    """
+
+    archive: object
+    name: str
+    size: int
+    offset: int | None
+    tar: Any
+    info: tarfile.TarInfo
+
+    @property
+    def file(self) -> IO[bytes]:
+        """The member, opened for reading and seeking."""
+        return self.tar.extractfile(self.info)
+
+    def read(self) -> bytes:
+        """All of the member's bytes."""
+        return _guard(self.archive, self.file.read)
 
 
 class CutOffError(DataError):
@@ -37,24 +59,40 @@ def is_tar(path: Path) -> bool:
     return path.is_file() and (named or sniff.head(path)[257:262] == b"ustar")
 
 
-def members(path: Path) -> Iterator[Member]:
-    """Yields each regular file's name and a function that reads it, valid until the next yield."""
-    budget = MAX_MEMBER_BYTES + MAX_RATIO * path.stat().st_size
-    with _guard(path, lambda: tarfile.open(path, tarinfo=_StrictInfo)) as tar:
-        while info := _guard(path, tar.next):
+def is_compressed(head: bytes) -> bool:
+    """Whether a tar file that starts with these bytes is compressed."""
+    return head.startswith((b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ", b"\x5d\0\0\x80"))
+
+
+def members(name: object, file: DataFile) -> Iterator[Member]:
+    """Yields each regular file of an archive. `name` is what messages call the archive."""
+    with file.open() as opened:
+        yield from _members(name, opened, file.size, 0)
+
+
+def members_within(name: object, tar: Member) -> Iterator[Member]:
+    """Yields each regular file of an archive that is itself a member."""
+    return _members(name, tar.file, tar.size, tar.offset)
+
+
+def _members(name: object, file: IO[bytes], size: int, start: int | None) -> Iterator[Member]:
+    budget = MAX_MEMBER_BYTES + MAX_RATIO * size
+    with _guard(name, lambda: tarfile.open(fileobj=file, tarinfo=_StrictInfo)) as tar:
+        start = start if tar.fileobj is file else None
+        while info := _guard(name, tar.next):
             tar.members.clear()  # Otherwise `tarfile` keeps every header in memory.
             budget -= info.size + tarfile.BLOCKSIZE
             if info.size > MAX_MEMBER_BYTES or budget < 0:
                 raise DataError(
-                    f"{path}: member {info.name!r} of {info.size:,} bytes passes the limit of "
+                    f"{name}: member {info.name!r} of {info.size:,} bytes passes the limit of "
                     f"{MAX_MEMBER_BYTES:,} a member, or {MAX_RATIO} times the archive's size in "
                     "all. Unpack the archive yourself if it is sound."
                 )
             if info.isreg():
-                file = tar.extractfile(info)
-                yield info.name, lambda file=file: _guard(path, file.read)  # type: ignore[misc]
+                offset = None if start is None or info.issparse() else start + info.offset_data
+                yield Member(name, info.name, info.size, offset, tar, info)
         # Reading on to the end of the file makes gzip verify its checksum.
-        _guard(path, lambda: tar.fileobj.read(MAX_HEADER_BYTES))
+        _guard(name, lambda: tar.fileobj.read(MAX_HEADER_BYTES))
 
 
 class _StrictInfo(tarfile.TarInfo):
@@ -75,10 +113,12 @@ class _StrictInfo(tarfile.TarInfo):
         return super().fromtarfile(tar)
 
 
-def _guard(path: Path, call: Callable[[], Any]) -> Any:
+def _guard(name: object, call: Callable[[], Any]) -> Any:
     faults = (tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, ValueError)
     try:
         return call()
+    except DataError:
+        raise
     except (*faults, RecursionError) as error:
         cause = str(error).splitlines()[-1].lstrip("- ")
-        raise CutOffError(f"{path} is cut off or damaged ({cause})") from None
+        raise CutOffError(f"{name} is cut off or damaged ({cause})") from None

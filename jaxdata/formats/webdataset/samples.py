@@ -9,13 +9,13 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from jaxdata.codecs import images
 from jaxdata.errors import DataError
 from jaxdata.formats import npy
 from jaxdata.formats.discovery import sniff
+from jaxdata.formats.indexing.scanning import Shard
 from jaxdata.formats.readers import archive
 from jaxdata.formats.readers.examples import ImageFile
 
@@ -28,10 +28,11 @@ _INTEGER_MEMBERS = ("cls", "cls2", "class", "count", "index", "id")
 class Sample:
     """Adjacent members that share a key, by their extension. Unwanted ones have no bytes."""
 
-    shard: Path
+    shard: Shard
     key: str
     extensions: list[str]
     members: dict[str, bytes]
+    offsets: dict[str, int | None]
 
     def __str__(self) -> str:
         return f"{self.shard}: sample {self.key!r}"
@@ -51,7 +52,8 @@ class Sample:
 
     def image(self, extension: str) -> ImageFile:
         """A member as an image."""
-        return ImageFile(f"{self.shard}: {self.key}.{extension}", self.members[extension])
+        name, offset = f"{self.shard}: {self.key}.{extension}", self.offsets[extension]
+        return ImageFile(name, self.members[extension], None if offset is None else (offset,))
 
     def label(self, field: str) -> int:
         """A member, or a key of the `.json`, as a class number."""
@@ -82,15 +84,19 @@ class Sample:
             raise images.BadImageError(f"{self} has a damaged .{field} ({error})") from None
 
 
-def samples(shard: Path, wanted: Callable[[str], bool]) -> Iterator[Sample]:
+def samples(shard: Shard, wanted: Callable[[str], bool]) -> Iterator[Sample]:
     """Yields the samples of a shard, and reads the members whose extension is `wanted`."""
     for key, group in itertools.groupby(_members(shard), lambda member: member[0]):
         # Reading here, within the group, keeps a cut-off member from costing the sample before it.
-        members = [(name, read() if wanted(name) else b"") for _, name, read in group]
-        yield Sample(shard, key, [extension for extension, _ in members], dict(members))
+        sample = Sample(shard, key, [], {}, {})
+        for _, extension, member in group:
+            sample.extensions.append(extension)
+            sample.members[extension] = member.read() if wanted(extension) else b""
+            sample.offsets[extension] = member.offset
+        yield sample
 
 
-def scattered_keys(shard: Path) -> set[str]:
+def scattered_keys(shard: Shard) -> set[str]:
     """The keys whose members lie in more than one place of the shard."""
     counts: collections.Counter[str] = collections.Counter()
     with contextlib.suppress(archive.CutOffError):  # The caller reports that when it gets there.
@@ -98,12 +104,13 @@ def scattered_keys(shard: Path) -> set[str]:
     return {key for key, count in counts.items() if count > 1}
 
 
-def _members(shard: Path) -> Iterator[tuple[str, str, Callable[[], bytes]]]:
-    for name, read in archive.members(shard):
+def _members(shard: Shard) -> Iterator[tuple[str, str, archive.Member]]:
+    for member in archive.members(shard, shard.file):
+        name = member.name
         folder, slash, base = name.rpartition("/")
         stem, dot, extension = base.partition(".")
         if stem and dot and not sniff.is_hidden(base) and not re.match(r"__[^/]*__(/|$)", name):
-            yield folder + slash + stem, extension.lower(), read
+            yield folder + slash + stem, extension.lower(), member
 
 
 def _flattened(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -3,32 +3,62 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
 
 from jaxdata.codecs.images import BadImageError
 from jaxdata.errors import DataError
+from jaxdata.formats.indexing.scanning import Reader, Shard
 from jaxdata.formats.protocol import USUAL, label_is_optional, with_further
 from jaxdata.formats.readers import archive
 from jaxdata.formats.readers.examples import Example
+from jaxdata.formats.webdataset import class_tars
 from jaxdata.formats.webdataset.samples import IMAGE_MEMBERS, Sample, samples, scattered_keys
 
 
 @dataclasses.dataclass
-class Selection:
+class Selection(Reader):
     """The options of a load. The first sample settles what they leave open."""
 
     image_key: str | None
     label_key: str | None
     fields: list[str] | None
+    masks: Sequence[str] = ()
     unread: list[str] = dataclasses.field(default_factory=list)
-    _settled: bool = False
+    _has_class_tars: bool = False
 
-    def examples(self, shard: Path) -> Iterator[Example]:
+    @property
+    def key(self) -> object:
+        return ["tar", self.image_key, self.label_key, self.fields, self.masks]
+
+    def settled(self, shards: Sequence[Shard]) -> Self:
+        reader = dataclasses.replace(self)
+        for shard in shards:
+            with contextlib.suppress(archive.CutOffError):  # The scan reports that.
+                if self._may_be_class_tars and class_tars.recognises(shard):
+                    return dataclasses.replace(self, _has_class_tars=True)
+                for first in samples(shard, lambda _: True):
+                    reader._settle(first)
+                    return reader
+        return reader
+
+    @property
+    def _may_be_class_tars(self) -> bool:
+        return self.image_key == USUAL and self.label_key in (USUAL, None) and not self.fields
+
+    def copied_bytes(self, shard: Shard) -> int:
+        return shard.file.size if archive.is_compressed(shard.head()) else 0
+
+    def notes(self) -> dict[str, Any]:
+        return {"unread_fields": self.unread}
+
+    def examples(self, shard: Shard) -> Iterator[Example]:
         """Yields the example of each sample, or the reason why there is none."""
         scattered = functools.cache(lambda: scattered_keys(shard))
         try:
+            if self._has_class_tars:
+                yield from class_tars.examples(shard, labelled=self.label_key is not None)
+                return
             for sample in samples(shard, self._wants):
                 try:
                     yield self._example(sample, scattered)
@@ -39,10 +69,8 @@ class Selection:
 
     def _wants(self, extension: str) -> bool:
         named = [self.image_key, self.label_key, "json", *(self.fields or ())]
-        return (
-            not self._settled
-            or extension in [name.lower() for name in named if name]
-            or (self.image_key == USUAL and extension in IMAGE_MEMBERS)
+        return extension in [name.lower() for name in named if name] or (
+            self.image_key == USUAL and extension in IMAGE_MEMBERS
         )
 
     def _images(self, sample: Sample) -> list[str]:
@@ -52,7 +80,6 @@ class Selection:
         return [name for name in usual if name not in (self.fields or ())] or usual
 
     def _settle(self, first: Sample) -> None:
-        self._settled = True
         if self.image_key is None and self.fields is None and self._images(first):
             self.image_key = USUAL  # On its own, None asks for the usual image in this format.
         if self.label_key == USUAL:
@@ -71,8 +98,6 @@ class Selection:
         with_further(first.shard, keys, self.fields or ())  # type: ignore[arg-type]
 
     def _example(self, sample: Sample, scattered: Callable[[], set[str]]) -> dict[str, Any]:
-        if not self._settled:
-            self._settle(sample)
         found = [] if self.image_key is None else self._images(sample)
         has = f"{sample} has the fields {sample.extensions}"
         if len(found) > 1 or len(sample.members) < len(sample.extensions):

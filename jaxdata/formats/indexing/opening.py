@@ -1,0 +1,88 @@
+"""Turns an index into a source whose images point into the shards. No shard is read."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata.data import stored
+from jaxdata.data.columns import Column
+from jaxdata.data.dense import Dense
+from jaxdata.data.encoded import Encoded
+from jaxdata.data.fields import make_column
+from jaxdata.data.ragged import Ragged
+from jaxdata.data.source import Source
+from jaxdata.data.table import Notes, Table
+from jaxdata.data.views import View
+from jaxdata.formats.arrays.conversion import renumbered
+from jaxdata.formats.indexing.finding import Index
+from jaxdata.formats.indexing.writing import COPIES, PIXELS, PLACES
+from jaxdata.formats.readers import examples
+from jaxdata.formats.readers.record_chunks import ChunkedBytes
+from jaxdata.storage.joined import file_of, joined
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Blob(Dense):
+    """The bytes of some shards, and then perhaps those of the index's own copies."""
+
+    shard_count: int = 0
+
+    @property
+    def version(self) -> tuple[Any, ...]:
+        # Each cache has its own file of copies, whose content the rows' checksums cover.
+        return self.store.version[: self.shard_count]
+
+
+def source_of(
+    index: Index,
+    first_label: int | None = None,
+    shaped: Callable[[str, Ragged], Column] = lambda _, column: examples.evened(column),
+) -> Source:
+    """The source of all rows. `shaped` gives each ragged field its final form."""
+    columns = columns_of(index)
+    if first_label is not None:
+        labels = columns["label"].layout().rows if "label" in columns else None
+        if (labels := renumbered(index.title, labels, first_label)) is not None:
+            columns["label"] = make_column(index.title, "label", labels)
+    for field, column in columns.items():
+        if isinstance(column, Ragged):
+            columns[field] = shaped(field, column)
+        elif isinstance(column, Encoded) and column.pixels is not None:
+            columns[field] = dataclasses.replace(column.pixels, decoded_from=column)
+    views = {field: View((column,)) for field, column in columns.items()}
+    return source_with(index, views, index.store.meta["skipped"])
+
+
+def source_with(index: Index, views: dict[str, View], skipped: Sequence[str]) -> Source:
+    """The source of some views of an index's columns."""
+    names, unread = index.store.meta.get("class_names"), index.store.meta["unread_fields"]
+    notes = Notes(skipped=tuple(skipped), unread_fields=tuple(unread))
+    return Source(Table(index.title, views, None if names is None else tuple(names), notes))
+
+
+def columns_of(index: Index) -> dict[str, Column]:
+    """The columns as they are stored, with the images still encoded."""
+    title, store, shards = index
+    files = [shards[number].file for number in store.meta["in_place"]]
+    count = len(files)
+    files += [file_of(store.arrays[COPIES])] if COPIES in store.arrays else []
+    shared = functools.cache(lambda: joined(files))
+
+    def with_bytes(field: str, column: Encoded) -> Encoded:
+        if PLACES + field in store.arrays:
+            data: Any = ChunkedBytes(files, store.arrays[PLACES + field])
+            size = int(column.records.offset[-1] + column.records.length[-1])
+        else:
+            data = shared()
+            size = int(data.starts[-1])
+        blob = _Blob(title, data, 0, 1, (size,), np.dtype(np.uint8), shard_count=count)
+        pixels: Any = None
+        if column.pixels is not None:
+            pixels = stored.read_column(store, title, PIXELS + field)
+        return dataclasses.replace(column, blob=blob, pixels=pixels)
+
+    columns = stored.read_columns(store, title).items()
+    return {k: with_bytes(k, x) if isinstance(x, Encoded) else x for k, x in columns}

@@ -1,0 +1,164 @@
+"""Writes the rows of a scan as an index. docs/storage.md describes its arrays."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata.codecs.records import PNG_16, Record
+from jaxdata.data import stored
+from jaxdata.data.columns import Column, chunks
+from jaxdata.data.dense import Dense
+from jaxdata.data.fields import make_columns
+from jaxdata.errors import DataError
+from jaxdata.formats.indexing.scanning import ClassName, Placed, Reader, Row, Shard
+from jaxdata.formats.readers import examples
+from jaxdata.parallel import batched
+from jaxdata.storage.fetched import starts_of
+from jaxdata.storage.progress import progress
+from jaxdata.storage.writer import Writer
+
+COPIES = "_items/_copies"
+PLACES, PIXELS, CHECKSUMS = "_places/", "_pixels/", "_checksums/"
+_ROWS_PER_WRITE = 256
+
+
+class IndexWriter:
+    """Adds rows to an index. Offsets count in the shards that hold an image, laid end to end."""
+
+    def __init__(self, out: Writer, title: str, reader: Reader, shards: Sequence[Shard]) -> None:
+        self._out, self._title, self._reader, self._shards = out, title, reader, shards
+        self._starts: dict[int, int] = {}
+        self._end = self._count = 0
+        self._classes: dict[str, int] = {}
+        self._boxes: dict[str, Column] = {}
+        self._images: list[str] = []
+        self._dropped: list[str] = []
+        self._wide_masks: set[str] = set()
+        self._chunked = False
+
+    def write(self, rows: Iterable[Row], on_damage: str) -> None:
+        """Writes all rows. `on_damage` is what damage to an unchecked image will lead to."""
+        meta = self._out.meta
+        meta.update(self._reader.notes(), skipped=[], skipped_rows=[])
+        with progress(f"Indexing {self._title}", None) as bar:
+            for some in batched(enumerate(rows), _ROWS_PER_WRITE):
+                meta["skipped"] += [row for _, row in some if isinstance(row, str)]
+                meta["skipped_rows"] += [number for number, row in some if isinstance(row, str)]
+                kept = [row for _, row in some if not isinstance(row, str)]
+                for field in kept[0] if kept else ():
+                    values = [row[field] for row in kept]
+                    if isinstance(values[0], Placed):
+                        self._append_images(field, values, on_damage)
+                    elif field not in self._dropped:
+                        self._append_values(field, values)
+                self._count += len(kept)
+                bar.update(len(some))
+        self._finish()
+
+    def _append_values(self, field: str, values: list[Any]) -> None:
+        out = self._out
+        if isinstance(values[0], ClassName):
+            values = [self._classes.setdefault(name, len(self._classes)) for name in values]
+        if field in self._reader.optional and _overflows(np.asarray(values)):
+            self._dropped.append(field)
+            out.meta.get("columns", {}).pop(field, None)
+            for name in filter(out.length, (field, f"_items/{field}")):
+                out.take_back(name)
+            return
+        where = f"{self._title}, counting from row {self._count}" if self._count else self._title
+        column = make_columns(where, {field: examples.kept_ragged(field, values)})[field]
+        stored.append_column(out, field, column, checksums=isinstance(column, Dense))
+        if column.spec.shape == (None, 4):
+            self._boxes[field] = column
+
+    def _append_images(self, field: str, values: list[Placed], on_damage: str) -> None:
+        out = self._out
+        if field not in self._images:
+            self._images.append(field)
+        encoded, pixels, names = zip(*(value.checked for value in values), strict=True)
+        records = np.array([image.record for image in encoded], np.int64)
+        places, copied = np.zeros((len(values), 3), np.int64), out.length(COPIES)
+        for row, (checked, shard, place) in enumerate(values):
+            if place is None:
+                # The copies come after the last shard, whose end is not known yet.
+                records[row, 0], copied = -1 - copied, copied + len(checked.image.stored)
+                continue
+            records[row, 0] = self._start_of(shard) + place[0]
+            if len(place) > 1:
+                places[row], self._chunked = place[1:], True
+        if data := b"".join(image.stored for image in encoded):
+            out.append(COPIES, np.frombuffer(data, np.uint8))
+        out.append(field, records)
+        out.append(PLACES + field, places)
+        out.append(CHECKSUMS + field, np.array([image.checksum for image in encoded], np.uint32))
+        stored.append_pixels(out, field, pixels)
+        if names[0] is not None:
+            stored.append_unchecked(out, field, names, on_damage)
+        if (Record(*records.T).kind == PNG_16).any():
+            self._wide_masks.add(field)
+
+    def _start_of(self, shard: int) -> int:
+        if shard not in self._starts:
+            self._starts[shard] = self._end
+            self._end += int(starts_of([self._shards[shard].file.size])[1])
+        return self._starts[shard]
+
+    def _finish(self) -> None:
+        out, meta = self._out, self._out.meta
+        if not self._count:
+            fix = "Check the path and the split."
+            if meta["skipped"]:
+                fix = f"All were left out as damaged. The first: {meta['skipped'][0]}"
+            raise DataError(f"{self._title} is empty: it has 0 rows. {fix}")
+        meta["in_place"] = list(self._starts)
+        meta["unread_fields"] = [*meta.get("unread_fields", ()), *self._dropped]
+        if self._classes:
+            meta["class_names"] = sorted(self._classes)
+            rank = {name: place for place, name in enumerate(meta["class_names"])}
+            ranks = np.array([rank[name] for name in self._classes], np.int32)
+            _rewrite(out, "label", ranks.take)
+        for field, column in self._boxes.items():
+            stored.declare_items(out, field, column)
+        for field in self._images:
+            kind = "mask16" if field in self._wide_masks else "mask8"
+            kind = kind if field in self._reader.masks else "image"
+            meta.setdefault("columns", {})[field] = kind
+            self._finish_offsets(field)
+            if out.length(PIXELS + field):
+                self._finish_pixels(PIXELS + field, kind == "image" and self._reader.finds_grey)
+
+    def _finish_offsets(self, field: str) -> None:
+        """Gives the copies their offsets. Rows in chunks are instead numbered as if end to end."""
+        out, end = self._out, 0
+        places = out.take_back(PLACES + field)
+        if not (self._chunked or out.length(COPIES)):
+            return
+        records = out.take_back(field)
+        for rows in chunks(len(records), records[0].nbytes):
+            some = np.array(records[rows])
+            offsets, lengths = some[:, 0], some[:, 1]
+            offsets[:] = np.where(offsets < 0, self._end - 1 - offsets, offsets)
+            if self._chunked:
+                own = end + np.cumsum(lengths) - lengths
+                out.append(PLACES + field, np.column_stack([own, offsets, places[rows]]))
+                offsets[:], end = own, end + int(lengths.sum())
+            out.append(field, some)
+
+    def _finish_pixels(self, name: str, may_be_grey: bool) -> None:
+        """Keeps one channel of grey images, and adds a checksum for each row."""
+        pixels = self._out.take_back(name)
+        pixels = pixels[..., :1] if may_be_grey and examples.is_grey(pixels) else pixels
+        for rows in chunks(len(pixels), pixels[0].nbytes):
+            stored.append_column(self._out, name, Dense.of(name, pixels[rows]), checksums=True)
+
+
+def _rewrite(out: Writer, name: str, change: Callable[[np.ndarray], np.ndarray]) -> None:
+    values = out.take_back(name)
+    for rows in chunks(len(values), values[:1].nbytes):
+        out.append(name, change(values[rows]))
+
+
+def _overflows(values: np.ndarray) -> bool:
+    is_wide = values.dtype.kind in "iu" and values.itemsize > 4
+    return is_wide and bool((values != values.astype(np.int32)).any())
