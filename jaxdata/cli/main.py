@@ -15,6 +15,7 @@ COMMANDS = {
     "show": "describe a data set, and draw a batch of it",
     "verify": "check files against their checksums",
     "dedup": "find exact and near copies of images",
+    "index": "scan shards once, and store their index for all hosts",
     "prepare": "fill the cache ahead of a job",
     "cache": "list the cache's entries, and remove outdated ones",
 }
@@ -38,7 +39,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(command.__doc__, "Flags:", values.get_help(include_special_flags=True), sep="\n")
         return 0
     with reported(f"jaxdata {name}"):
-        if stray := values([name, *arguments])[1:]:
+        stray = values([name, *arguments])[1:]
+        # A command's `ARGUMENT` is the flag that may also be given without its name.
+        if stray and (flag := getattr(command, "ARGUMENT", None)) and not values[flag].present:
+            values[flag].parse(stray.pop(0))
+        if stray:
             found = urls.shown(stray[0])
             raise ValueError(f"unexpected argument {found!r}. Flags are written --name=value.")
         command.run(values)

@@ -156,7 +156,8 @@ def test_tfds_images_of_any_size_keep_their_bytes(tmp_path, offline_tfds, file_f
     ]
     source = jd.load("tfds:photos", data_dir=tmp_path)
     assert source["label"].tolist() == order
-    assert columns_of(source)["image"][0].blob.values.tobytes() == b"".join(JPEGS[n] for n in order)
+    (column,) = columns_of(source)["image"]
+    assert [column.read(row).stored for row in range(6)] == [JPEGS[n] for n in order]
 
 
 def test_hdf5_keys_that_name_a_split(tmp_path):

@@ -245,7 +245,10 @@ def test_stylegan(tmp_path, caplog, pack):
 
 def test_other_zips(tmp_path, caplog):
     archive = zipped(put(tmp_path, pets("x")) / "x")
-    assert_true_labels(refused(caplog, "Unpack it", archive)[0], [0, 1])
+    assert_true_labels(quiet_load(caplog, archive), [0, 1])
+    nested = zipped(put(tmp_path, pets("y/seg_train") | pets("y/seg_test")) / "y")
+    with pytest.raises(jd.DataError, match="Unpack it"):
+        jd.load(nested)
     archive.write_bytes(archive.read_bytes()[:-30])
     with pytest.raises(jd.DataError, match="x.zip is a zip that is cut off"):
         jd.load(archive)

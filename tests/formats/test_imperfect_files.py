@@ -180,13 +180,9 @@ def test_an_unknown_file_is_named_for_what_it_is(tmp_path, name, data, kind):
         jd.load(tmp_path / name)
 
 
-@needs_tensorflow
 def test_an_unknown_folder_is_named_by_its_files(tmp_path):
-    import tensorflow as tf
-
     with pytest.raises(jd.DataError, match="an empty folder"):
         jd.load(tmp_path)
-    with tf.io.TFRecordWriter(str(tmp_path / "train-00000-of-01024")) as writer:
-        writer.write(b"a record")
-    with pytest.raises(jd.DataError, match="1 with no extension.*TFRecord.*register_format"):
+    (tmp_path / "train-00000-of-01024").write_bytes(database())
+    with pytest.raises(jd.DataError, match="1 with no extension.*SQLite.*register_format"):
         jd.load(tmp_path)

@@ -20,18 +20,20 @@ _COUNTER = re.compile(r"_(\d+|(shard|part|chunk|batch)\d*)(_.*)?$")
 _VARIANT = re.compile(r"(-(?!((shard|part|chunk|batch)[\d_]*|[a-f\d]{6,})\b)[a-z]\w*)+")
 
 
-def find(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+def find(folder: Path, endings: tuple[str, ...] | re.Pattern[str]) -> list[Path]:
     """The shards in the folder, or else one or two levels down, in numeric order."""
+    if isinstance(endings, tuple):
+        endings = re.compile(f"({'|'.join(map(re.escape, endings))})$")
     places = [folder]
     for _ in range(3):
-        scans = [_scan(place, suffixes) for place in places]
+        scans = [_scan(place, endings) for place in places]
         if found := [file for files, _ in scans for file in files]:
             return sorted(found, key=natural)
         places = [place for _, inner in scans if len(inner) <= _MAX_FOLDERS for place in inner]
     return []
 
 
-def _scan(folder: Path, suffixes: tuple[str, ...]) -> tuple[list[Path], list[Path]]:
+def _scan(folder: Path, endings: re.Pattern[str]) -> tuple[list[Path], list[Path]]:
     files, inner, pictures = [], [], 0
     with os.scandir(folder) as entries:
         for entry in entries:
@@ -40,7 +42,7 @@ def _scan(folder: Path, suffixes: tuple[str, ...]) -> tuple[list[Path], list[Pat
             if entry.is_dir():
                 if os.access(entry.path, os.R_OK | os.X_OK):
                     inner.append(Path(entry.path))
-            elif entry.name.lower().endswith(suffixes):
+            elif endings.search(entry.name.lower()):
                 files.append(Path(entry.path))
             elif entry.name.lower().endswith(images.SUFFIXES):
                 pictures += 1

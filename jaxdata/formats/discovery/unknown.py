@@ -6,8 +6,6 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-import google_crc32c
-
 from jaxdata.codecs import images
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery import folders, sniff
@@ -30,7 +28,6 @@ _SIGNATURES = {
     rb"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": "a PyTorch checkpoint",
     rb"PK\x03\x04.{26}[^/]*/data\.pkl": "a PyTorch checkpoint",
     rb".{16}\xde\xc0\xef\xbe": "an LMDB database",
-    rb"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f": "an ArrayRecord or Riegeli file",
     rb"\x0a\x23\xd7\xce": "an MXNet RecordIO file",
     rb"\0\0\x08\x01": "an idx file of labels, which is read along with its file of images",
 }
@@ -63,8 +60,6 @@ def _folder(folder: Path, is_readable: Callable[[Path], bool]) -> tuple[str, str
     largest = max(files, key=lambda file: file.stat().st_size)
     counts = collections.Counter(file.suffix or "no extension" for file in files).most_common(4)
     what = f"a folder of files ({', '.join(f'{count} with {end}' for end, count in counts)})"
-    if (folder / "features.json").exists() and (folder / "dataset_info.json").exists():
-        return f"{what} that TFDS prepared", "Load it as 'tfds:NAME', with data_dir=. "
     if is_readable(largest) and len({folders.split_role(file.name) for file in files} - {None}) > 1:
         return what, f"Its files are named as splits, so load one of them, such as '{largest}'. "
     if is_readable(largest):
@@ -78,8 +73,6 @@ def _file(path: Path) -> tuple[str, str]:
     """Names the kind of a file by its content, with any advice that is particular to that kind."""
     if not (head := sniff.head(path)):
         return "an empty file", "Copy or download it again. "
-    if _is_tfrecord(head):
-        return "a TFRecord file", "If TFDS prepared it, load it as 'tfds:NAME', with data_dir=. "
     for pattern, what in _SIGNATURES.items():
         if re.match(pattern, head, re.DOTALL):
             return what, ""
@@ -108,10 +101,3 @@ def _file(path: Path) -> tuple[str, str]:
         if best:
             return f"a file of the type {best.name!r}", ""
     return f"a file that starts with {head[:16]!r}", ""
-
-
-def _is_tfrecord(head: bytes) -> bool:
-    """A TFRecord file has no signature, but starts with a length and its masked checksum."""
-    crc = google_crc32c.value(head[:8])
-    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
-    return head[8:12] == masked.to_bytes(4, "little")

@@ -74,7 +74,7 @@ class Reader(abc.ABC):
         return 0
 
     def notes(self) -> dict[str, Any]:
-        """What the index keeps beside the rows, such as `class_names` and `unread_fields`."""
+        """What the index keeps beside the rows, such as `unread_fields`."""
         return {}
 
 

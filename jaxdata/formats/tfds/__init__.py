@@ -1,66 +1,77 @@
-"""TensorFlow Datasets, which are copied once into the cache."""
+"""TensorFlow Datasets. Each split's prepared shards are read in place, through one index."""
 
-import importlib
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from jaxdata import lazy
-from jaxdata.data import saved
-from jaxdata.data.source import Source, noted
+from jaxdata.data.source import Source, noted, replaced, table_of
 from jaxdata.errors import DataError, NoSuchSplitError
+from jaxdata.formats.discovery.paths import expand
 from jaxdata.formats.discovery.split_names import is_split
-from jaxdata.formats.readers import examples
+from jaxdata.formats.indexing import finding, scanning
+from jaxdata.formats.protocol import Format
 from jaxdata.formats.readers.checking import Checking
-from jaxdata.formats.tfds.copying import TooLargeError, copy_split
+from jaxdata.formats.tfds import builders, slices
 from jaxdata.formats.tfds.features import Features
-from jaxdata.storage import cache
-from jaxdata.storage.writer import Writer
+from jaxdata.formats.tfds.shards import SplitReader
+from jaxdata.formats.tfds.slices import Slice
+from jaxdata.storage import data_files
+from jaxdata.storage.transfer import urls
+
+_FILE_FORMATS = ("tfrecord", "array_record", "parquet")
+
+
+def recognises(path: Path) -> bool:
+    return all((path / name).is_file() for name in ("dataset_info.json", "features.json"))
 
 
 def load(
-    name: str,
+    data: str | Path,
     split: str | None,
     *,
     data_dir: str | os.PathLike[str] | None = None,
     image_key: str | None = "image",
     label_key: str | None = "label",
     fields: Sequence[str] | None = None,
+    masks: Sequence[str] | None = None,
     check: str = "full",
     skip_damaged: bool = False,
+    index: str | os.PathLike[str] | None = None,
 ) -> Source:
-    checking = Checking.of(check, skip_damaged)
-    tf = lazy.tensorflow()
-    tfds = importlib.import_module("tensorflow_datasets")
-    # TFDS itself reads the variable only when it is imported.
-    builder = _prepared(tfds, name, data_dir or os.environ.get("TFDS_DATA_DIR"))
-    split = _checked_split(name, builder.info.splits, split)
-    title = f"tfds:{name} ({split})"
-    if not builder.info.splits[split].num_examples:
+    """`data` is a data set's name, or the folder that TFDS has prepared."""
+    # The index lists damaged images and goes on, since a slice may not include them.
+    checking = Checking.of(check, skip_damaged=True)
+    if isinstance(data, Path):
+        name, builder = data_files.location_of(data), builders.of_folder(data)
+    else:
+        name, builder = f"tfds:{data}", builders.of_name(data, data_dir)
+    splits = builder.info.splits
+    split = _checked_split(name, splits, split)
+    title = f"{name} ({split})"
+    if not splits[split].num_examples:
         raise DataError(f"{title} is empty: it has 0 rows. Choose a larger slice.")
-    features = Features(title, tfds, builder.info.features, image_key, label_key, fields)
+    masks, fields = scanning.checked_masks(title, masks, fields)
+    features = Features(title, builder.info.features, image_key, label_key, fields, masks)
+    file_format = getattr(builder.info.file_format, "value", "tfrecord")
+    if file_format not in _FILE_FORMATS:
+        raise DataError(
+            f"{title} is stored as {file_format}. Prepare it as one of {_FILE_FORMATS}."
+        )
 
-    def build(out: Writer) -> None:
-        saved.describe(out, features.class_names)
-        out.meta["unread_fields"] = features.unread
-        copy_split(out, tfds, builder, split, features, checking)
+    def index_of(whole: str) -> finding.Index:
+        shards = splits[whole].file_instructions
+        reader = SplitReader(features, file_format, [shard.take for shard in shards])
+        paths = _paths([shard.filename for shard in shards])
+        return finding.index_of(f"{name} ({whole})", paths, reader, checking, index)
 
-    key = [_identity(builder), split, dict(features.keys), fields is None, checking.key]
-    while True:
-        try:
-            source = saved.cached_source("tfds", title, key, build)
-            return examples.finish(noted(source, split=split), grey=True, ragged=features.ragged)
-        except TooLargeError as error:
-            del features.keys[error.field]
-        except tf.errors.OpError as error:
-            raise DataError(
-                f"{builder.data_dir} is cut off or damaged ({error.message}). "
-                "Delete and prepare it again."
-            ) from None
+    pieces = _slices(splits, split)
+    indexes = {whole: index_of(whole) for whole in dict.fromkeys(x.split for x in pieces)}
+    source = slices.source_of(title, indexes, pieces, features.ragged, bool(skip_damaged))
+    dropped = [field for field in features.keys if field not in table_of(source).views]
+    source = noted(source, split=split, unread_fields=(*features.unread, *dropped))
+    return replaced(source, class_names=tuple(features.class_names or ()) or None)
 
 
 def _checked_split(name: str, splits: Any, split: str | None) -> str:
@@ -79,40 +90,37 @@ def _checked_split(name: str, splits: Any, split: str | None) -> str:
         _ = splits[split].num_examples
     except (KeyError, ValueError, AssertionError) as error:
         raise NoSuchSplitError(
-            f"tfds:{name} has no split {split!r} ({error}). Choose one of {sorted(splits)}, "
+            f"{name} has no split {split!r} ({error}). Choose one of {sorted(splits)}, "
             "or a slice such as 'train[:1024]'."
         ) from None
     return split
 
 
-def _identity(builder: Any) -> object:
-    files = sorted(builder.data_path.iterdir())
-    if os.path.isdir(builder.data_dir):
-        return cache.identity([Path(file) for file in files if not file.is_dir()])
-    return [[str(file), file.stat().length, file.stat().mtime] for file in files]
+def _slices(splits: Any, expression: str) -> list[Slice]:
+    """The ranges of whole splits that an expression such as `train[:10%]+test` stands for."""
+    starts = {}
+    for name, info in splits.items():
+        first = 0
+        for shard in info.file_instructions if info.num_examples else ():
+            starts[shard.filename] = (name, first)
+            first += shard.take
+    found: list[Slice] = []
+    for piece in splits[expression].file_instructions:
+        name, first = starts[piece.filename]
+        start = first + piece.skip
+        goes_on = found and (found[-1].split, found[-1].stop) == (name, start)
+        found.append(Slice(name, found.pop().start if goes_on else start, start + piece.take))
+    return found
 
 
-def _prepared(tfds: Any, name: str, data_dir: str | os.PathLike[str] | None) -> Any:
-    """The data set's builder. One that is on disk is opened without TFDS's look at the network."""
-    from_disk = importlib.import_module("tensorflow_datasets.core.read_only_builder")
-    not_found = tfds.core.registered.DatasetNotFoundError
-    try:
-        return from_disk.builder_from_files(name, data_dir=data_dir)
-    except not_found:
-        pass
-    try:
-        builder = tfds.builder(name, data_dir=data_dir)
-    except not_found:
-        raise DataError(
-            f"TFDS has no data set {name!r}, prepared or in its catalogue. Check the name, "
-            "and data_dir= or TFDS_DATA_DIR."
-        ) from None
-    # TFDS does not guard against two processes that prepare one data set, so one waits here.
-    lock = Path(builder.data_dir_root, f".{builder.name}.jaxdata.lock")
-    if "://" in str(builder.data_dir_root):
-        lock = cache.root() / f"tfds-{cache.digest(str(builder.data_dir))}.lock"
-    lock.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(lock):
-        builder = tfds.builder(name, data_dir=data_dir)  # It sees what another process has made.
-        builder.download_and_prepare()
-    return builder
+def _paths(files: list[str]) -> list[Path]:
+    """The shards on the disk, or their stand-ins. Those at URLs are downloaded."""
+    if urls.is_url(files[0]):
+        return expand(files)
+    if missing := [file for file in files if not os.path.isfile(file)]:
+        name = data_files.location_of(Path(missing[0]))
+        raise DataError(f"{name} is missing. Restore it, or delete the data and prepare it again.")
+    return list(map(Path, files))
+
+
+FORMAT = Format("tfds", recognises, load, rank=5, streams=True)

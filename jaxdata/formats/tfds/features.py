@@ -1,5 +1,7 @@
 """Chooses which features of a TFDS data set become which fields."""
 
+import functools
+import importlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,18 +18,21 @@ class Features:
     Attributes:
       keys: The feature that each field is read from.
       optional: The fields that come along by default, and so must not make the load fail.
+      masks: The fields that are read as class ids.
     """
 
     def __init__(
         self,
         title: str,
-        tfds: Any,
         features: Any,
         image_key: str | None,
         label_key: str | None,
         fields: Sequence[str] | None,
+        masks: Sequence[str],
     ) -> None:
-        self.title, self._tfds, self._fields = title, tfds, fields
+        tfds = importlib.import_module("tensorflow_datasets")
+        self.connector, self.masks, self._fields = features, masks, fields
+        self._image_type, self._tensor_type = tfds.features.Image, tfds.features.Tensor
         self._infos = dict(flattened(features.get_tensor_info()))
         self._top_level = set(features.keys())
         self._features = {key: _feature_at(tfds, features, key) for key in self._infos}
@@ -55,6 +60,12 @@ class Features:
             self.keys = protocol.with_further(title, self.keys, further)
         if label_key is None and "label" in self.keys and self._infos["label"].shape:
             self.keys["labels"] = self.keys.pop("label")  # `label` is always one class.
+        for key in masks:
+            if not self._is_image(key):
+                raise DataError(
+                    f"{title}: masks= names {key!r}, which is {self._features[key]} and not one "
+                    "image. Name it with fields= instead."
+                )
         for key in self.keys.values():
             if self._infos[key].shape.count(None) > 1 and not self.is_encoded(key):
                 raise DataError(
@@ -75,13 +86,35 @@ class Features:
     @property
     def ragged(self) -> list[str]:
         """The fields whose length is declared to vary."""
-        return [field for field, key in self.keys.items() if None in self._infos[key].shape]
+        return [field for field, key in self.keys.items() if self.varies(key)]
+
+    @functools.cached_property
+    def encoded(self) -> list[str]:
+        """The chosen features that keep their bytes."""
+        return [key for key in dict.fromkeys(self.keys.values()) if self.is_encoded(key)]
+
+    @property
+    def decoded(self) -> list[str]:
+        """The chosen features that TFDS decodes."""
+        return [key for key in dict.fromkeys(self.keys.values()) if not self.is_encoded(key)]
+
+    @property
+    def description(self) -> list[str]:
+        """The declared shape and dtype of each field."""
+        infos = (self._infos[key] for key in self.keys.values())
+        return [f"{np.dtype(info.np_dtype)} {info.shape}" for info in infos]
+
+    def varies(self, key: str) -> bool:
+        """Whether a feature's shape is declared to vary."""
+        return None in self._infos[key].shape
 
     def is_encoded(self, key: str) -> bool:
-        """Whether a feature is one image of any size, which keeps its bytes."""
-        info = self._infos[key]
-        is_image = isinstance(self._features[key], self._tfds.features.Image)
-        return is_image and len(info.shape) == 3 and None in info.shape
+        """Whether a feature is a mask, or one image of any size, which keeps its bytes."""
+        return self._is_image(key) and (self.varies(key) or key in self.masks)
+
+    def _is_image(self, key: str) -> bool:
+        is_image = isinstance(self._features[key], self._image_type)
+        return is_image and len(self._infos[key].shape) == 3
 
     def is_text(self, key: str) -> bool:
         """Whether a feature holds strings."""
@@ -89,10 +122,7 @@ class Features:
 
     def _is_plain(self, key: str) -> bool:
         """Whether a feature is numbers of one shape at the top level."""
-        info, is_tensor = (
-            self._infos[key],
-            isinstance(self._features[key], self._tfds.features.Tensor),
-        )
+        info, is_tensor = self._infos[key], isinstance(self._features[key], self._tensor_type)
         fixed = None not in info.shape and not info.sequence_rank
         return is_tensor and key in self._top_level and fixed and is_number(np.dtype(info.np_dtype))
 
