@@ -31,6 +31,7 @@ def define_flags(values: flags.FlagValues) -> None:
     common.define_data_flags(values)
     out = "The folder or URL for the index. By default, it is stored beside the shards."
     flags.DEFINE_string("out", None, out, flag_values=values)
+    common.define_ray_flag(values)
 
 
 def run(values: flags.FlagValues) -> None:

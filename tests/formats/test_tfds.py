@@ -1,13 +1,15 @@
 import concurrent.futures
 import io
 import os
+import pickle
 import threading
 
 import filelock
 import numpy as np
 import pytest
 from image_support import assert_images, encode, picture
-from support import arrays, assert_same, needs_tensorflow
+from shard_support import bytes_in, noise
+from support import arrays, assert_rows, assert_same, needs_tensorflow
 from tfds_support import build_tfds, examples
 
 import jaxdata as jd
@@ -175,3 +177,40 @@ def test_of_two_loads_one_prepares_and_the_other_waits(tmp_path, monkeypatch):
     assert_same(loads[0].result()[:], loads[1].result()[:])
     assert sorted(loads[0].result()["label"]) == sorted(data["label"])
     assert (len(waited), len(preparations)) == (2, 1)
+
+
+@pytest.mark.parametrize("file_format", ["tfrecord", "array_record"])
+def test_slices_share_one_index_and_a_prepared_folder_loads(tmp_path, cache_dir, file_format):
+    files = [noise(130, 130 + n, n) for n in range(6)]
+    rows = [{"image": io.BytesIO(file), "label": n} for n, file in enumerate(files)]
+    order = build_tfds(tmp_path, "tiny", {"train": rows}, (None, None, 3), file_format, "jpeg")
+    ordered = [files[n] for n in order["train"]]
+    assert_images(jd.load("tfds:tiny", "train[4:]", data_dir=tmp_path), ordered[4:])
+    folder = jd.load(tmp_path / "tiny/3.0.2", "train[1:4]")
+    assert_images(pickle.loads(pickle.dumps(folder)), ordered[1:4])
+    assert folder.class_names == tuple("abcdefghij")
+    assert len(list(cache_dir.glob("index-*"))) == 1 and bytes_in(cache_dir) < 1000
+
+
+@pytest.mark.parametrize("size", [None, 12])
+def test_masks_are_class_ids_and_boxes_are_lists(tmp_path, size):
+    import tensorflow_datasets as tfds
+
+    ids = [np.full((size or 10 + n, 12), 300 * n, np.uint16) for n in range(3)]
+    box = tfds.features.BBox(0.0, 0.25, 0.5, 1.0)
+    rows = [
+        {"image": picture(*x.shape), "label": n, "seg": x[..., None], "boxes": [box] * n}
+        for n, x in enumerate(ids)
+    ]
+    features = {
+        "seg": tfds.features.Image(shape=(size, size, 1), dtype=np.uint16),
+        "boxes": tfds.features.Sequence(tfds.features.BBoxFeature()),
+    }
+    order = build_tfds(tmp_path, "tiny", {"train": rows}, (size, size, 3), **features)["train"]
+    loaded = jd.load("tfds:tiny", data_dir=tmp_path, masks=["seg"], fields=["boxes"])
+    assert loaded.spec["seg"] == ((size, size), np.uint16)
+    assert loaded.spec["boxes"] == ((None, 4), np.float32)
+    assert_rows(loaded["seg"], [ids[n] for n in order])
+    assert_rows(loaded["boxes"], [[list(box)] * n for n in order])
+    with pytest.raises(jd.DataError, match="masks= names 'boxes'.*not one image"):
+        jd.load("tfds:tiny", data_dir=tmp_path, masks=["boxes"])

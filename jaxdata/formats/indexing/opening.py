@@ -84,5 +84,6 @@ def columns_of(index: Index) -> dict[str, Column]:
             pixels = stored.read_column(store, title, PIXELS + field)
         return dataclasses.replace(column, blob=blob, pixels=pixels)
 
-    columns = stored.read_columns(store, title).items()
+    found = stored.read_columns(store, title)
+    columns = ((field, found[field]) for field in store.meta["fields"] if field in found)
     return {k: with_bytes(k, x) if isinstance(x, Encoded) else x for k, x in columns}

@@ -47,6 +47,7 @@ class IndexWriter:
                 meta["skipped_rows"] += [number for number, row in some if isinstance(row, str)]
                 kept = [row for _, row in some if not isinstance(row, str)]
                 for field in kept[0] if kept else ():
+                    meta.setdefault("fields", list(kept[0]))
                     values = [row[field] for row in kept]
                     if isinstance(values[0], Placed):
                         self._append_images(field, values, on_damage)
