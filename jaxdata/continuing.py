@@ -12,6 +12,7 @@ from jaxdata.data.growth import earlier_rows
 from jaxdata.data.source import Source, name_of, table_of
 from jaxdata.errors import DataError
 from jaxdata.plan.cursors import Cursor, Origin
+from jaxdata.plan.rounding import parts_and_ways
 from jaxdata.plan.schedule import PER_HOST, Plan
 from jaxdata.plan.shuffle import BlockShuffle
 
@@ -49,11 +50,12 @@ def origin_of(
 
 def _version_2(state: Mapping[str, Any]) -> list[_Saved]:
     saved, hosts = [], int(state["fingerprint"]["hosts"])
-    for entry in state["sources"]:
+    modes = [PER_HOST[int(entry["per_host"])] for entry in state["sources"]]
+    lanes = max(int(state["fingerprint"]["shuffle"]), 1)
+    for entry, ways in zip(state["sources"], parts_and_ways(modes, hosts, lanes)[1], strict=True):
         rows, cursor = int(entry["rows"]), states.cursor_of(entry)
         if not (cursor.epoch >= 0 and 0 <= cursor.position < cursor.epoch_rows <= rows):
             raise ValueError
-        ways = hosts if PER_HOST[int(entry["per_host"])] == "shard" else 1
         saved.append(_Saved(rows, int(entry["content"]), cursor, (int(entry["repeat"]), ways)))
     return saved
 

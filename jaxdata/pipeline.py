@@ -336,6 +336,7 @@ class Pipeline:
         )
         share, plan = host_share(self.batch_size, count), self._runner.plan(count)
         step = self._runner.begin(plan, start, together)
+        plan.warn_of_cut_lanes(np.arange(index * share, (index + 1) * share))
         return (
             plan,
             np.arange(index * share, (index + 1) * share),

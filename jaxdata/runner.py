@@ -137,6 +137,7 @@ class Runner:
         require_fixed(device.spec, "A stream to the devices")
         together = sharding is None or not sharding.is_fully_addressable
         step = self.begin(plan, start, together, stack=stack)
+        plan.warn_of_cut_lanes(np.add.outer(list(starts.values()), np.arange(rows)))
         device.check_share(rows)
         device.warn_if_slow_on(next(iter(starts)))
         shape = (sharding is None, stack is not None)

@@ -49,7 +49,7 @@ class Identity:
         fingerprint = {
             "seed": plan.seed,
             "epochs": plan.epochs or 0,
-            "shuffle": int(bool(shuffle)),
+            "shuffle": plan.lanes if shuffle else 0,
             "block": blocks.block if blocks else 0,
             "window": blocks.window if blocks else 0,
             "hosts": plan.hosts,
@@ -154,8 +154,12 @@ def content_hash(rows: str, epoch_rows: str | None) -> int:
 def shuffle_in_words(shuffle: bool | BlockShuffle) -> str:
     """A pipeline's `shuffle`, as `settings_of` words it."""
     if isinstance(shuffle, BlockShuffle):
-        return str([shuffle.block, shuffle.window])
+        return _blocks_in_words(shuffle.block, shuffle.window, shuffle.lanes)
     return str(bool(shuffle))
+
+
+def _blocks_in_words(block: int, window: int, lanes: int) -> str:
+    return str([block, window]) + (f" in {lanes} lanes" if lanes > 1 else "")
 
 
 def settings_of(state: Mapping[str, Any]) -> dict[str, str]:
@@ -167,11 +171,12 @@ def settings_of(state: Mapping[str, Any]) -> dict[str, str]:
     sources = [{name: int(value) for name, value in s.items()} for s in state["sources"]]
     modes = ", ".join(PER_HOST[source["per_host"]] for source in sources)
     quotas = [source["quota"] for source in sources]
+    blocks = _blocks_in_words(own["block"], own["window"], own["shuffle"])
     settings = {
         "data": ", ".join(f"{source['rows']} rows {source['content']:08x}" for source in sources),
         "quotas": quotas if min(quotas) >= 0 else "carried",
         "seed": own["seed"],
-        "shuffle": [own["block"], own["window"]] if own["block"] else bool(own["shuffle"]),
+        "shuffle": blocks if own["block"] else bool(own["shuffle"]),
         "epochs": own["epochs"] or None,
         "repeat": [source["repeat"] for source in sources],
         "per_host": f"{modes} on {own['hosts']} hosts" if own["hosts"] > 1 else "shard",

@@ -34,8 +34,8 @@ class Origin(NamedTuple):
     Attributes:
       step: The first step of the new plan.
       cursors: The cursor of each source there.
-      groups: For each source under the earlier plan, its repeat, and how many hosts took different
-        examples of it side by side.
+      groups: For each source under the earlier plan, its repeat, and how many hosts or lanes took
+        different examples of it side by side.
       epoch_rows: For each source, today's numbers of the rows in its cursor's epoch, in ascending
         order; or None if those are all its rows.
     """

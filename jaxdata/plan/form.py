@@ -10,12 +10,19 @@ from jaxdata.plan.backend import Array, Backend
 from jaxdata.plan.draws import salted_keys
 from jaxdata.plan.hashing import scramble
 from jaxdata.plan.rounding import CarriedForm, Fixed, Located, advance
-from jaxdata.plan.shuffle import BlockShuffle, Key, block_order, permute, permute_blocks
+from jaxdata.plan.shuffle import (
+    BlockShuffle,
+    Key,
+    block_order,
+    permute,
+    permute_blocks,
+    window_rows,
+)
 
 Tables = dict[str, Array]
 """A plan's numbers, by name."""
 
-PER_SLOT = ("slot", "host", "last_mask", "source", "epoch", "position", "place")
+PER_SLOT = ("slot", "part", "last_mask", "source", "epoch", "position", "place")
 """The tables that have one entry for each slot."""
 SEEDED = ("key_salt", "salts")
 """The tables that depend on the seed."""
@@ -57,8 +64,9 @@ class Form:
 
     def reads_ahead(self, slots: int) -> bool:
         """Whether a host with this many slots should read `rows_ahead` from disk early."""
-        # A host with a part of the batch would read ahead mostly other hosts' rows.
-        return isinstance(self.shuffle, BlockShuffle) and slots == self.batch_size
+        # A host with a part of a lane would read ahead mostly other hosts' rows.
+        blocks = self.shuffle
+        return isinstance(blocks, BlockShuffle) and slots * blocks.lanes % self.batch_size == 0
 
     def rows_ahead(self, xp: Backend, tables: Tables, steps: Array) -> Array:
         """Returns the rows that a `BlockShuffle` needs a window later, as int32 `[steps, slots]`.
@@ -69,7 +77,9 @@ class Form:
         assert isinstance(self.shuffle, BlockShuffle)
         source, epoch, position = self.locate(xp, tables, steps)
         size = xp.take(tables["sizes"], source)
-        lead = xp.minimum(size, self.shuffle.block * self.shuffle.window)
+        # A multiple of the lanes keeps each slot in its own lane, also past the end of an epoch.
+        lanes = self.shuffle.lanes
+        lead = xp.minimum(size // lanes, window_rows(self.shuffle)) * lanes
         later = advance(xp, epoch, position, 0, lead, size)
         return self._row(xp, tables, (source, *later), block_order)
 
@@ -129,7 +139,7 @@ def _renumbered(xp: Backend, tables: Tables, source: Array, row: Array) -> Array
 
 def _epoch_key(xp: Backend, tables: Tables, source: Array, epoch: Array) -> Key:
     """Returns the key of the permutation that shuffles each slot's source in this epoch."""
-    at = source * tables["salts"].shape[-1] + tables["host"]
+    at = source * tables["salts"].shape[-1] + tables["part"]
     salt = [xp.take(xp.reshape(tables["salts"][word], (-1,)), at) for word in range(2)]
     first = scramble(xp, epoch ^ salt[0])
     second = scramble(xp, first + salt[1])

@@ -1,10 +1,12 @@
 """The two ways to share whole slots among sources: alike in every batch, or carrying remainders.
 
-Both work on one host's share of the batch, or on the whole batch if all sources are sharded. Both
-number each source's examples from step 0 on, and the plan adds an offset to those numbers.
+Both work on one part of the batch, and all parts have the same arrangement of sources. A part is a
+lane of a `BlockShuffle`, or a host's share if some source is not sharded, or else the whole batch.
+Both number each source's examples from step 0 on, and the plan adds an offset to those numbers.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,16 +28,24 @@ class Shares:
     Attributes:
       weights: The share of each source. They add up to 1.
       repeats: The slots that one example of each source fills.
-      slots: The slots of one host's share.
-      hosts: The number of such shares in a batch.
-      ways: For each source, how many hosts take different examples of it: `hosts` or 1.
+      slots: The slots of one part.
+      parts: The number of such parts in a batch.
+      ways: For each source, how many adjacent parts take different examples of it.
+      in_lanes: Whether the parts are lanes, which take a source's examples in turn.
     """
 
     weights: tuple[float, ...]
     repeats: tuple[int, ...]
     slots: int
-    hosts: int
+    parts: int
     ways: tuple[int, ...]
+    in_lanes: bool = False
+
+
+def parts_and_ways(per_host: Sequence[str], hosts: int, lanes: int) -> tuple[int, tuple[int, ...]]:
+    """Returns `Shares.parts` and `Shares.ways`. No part spans two hosts or two lanes."""
+    parts = math.lcm(hosts, lanes)
+    return parts, tuple(parts if mode == "shard" else parts // hosts for mode in per_host)
 
 
 class Fixed:
@@ -48,34 +58,35 @@ class Fixed:
     def __init__(self, shares: Shares) -> None:
         self._shares = shares
         self._counts = layout.quotas(shares.weights, shares.repeats, shares.slots)
-        self.quotas: tuple[float, ...] = tuple(count * shares.hosts for count in self._counts)
+        self.quotas: tuple[float, ...] = tuple(count * shares.parts for count in self._counts)
 
     def warn_of_moved_shares(self) -> None:
         """Warns of the first source whose share the rounding moves by over a tenth of itself."""
+        part = "lane" if self._shares.in_lanes else "batch"
         for place, weight in enumerate(self._shares.weights):
             share = self._counts[place] / self._shares.slots
             if abs(share - weight) > weight / 10 + 1e-12:
                 return warn_once(
                     f"Source {place} of the mix has weight {weight:.3g}, but gets {share:.3g} of "
-                    f"each batch: {self._counts[place]} of {self._shares.slots} rows. Pass "
+                    f"each {part}: {self._counts[place]} of {self._shares.slots} rows. Pass "
                     'rounding="carry" to mix for shares that are exact over time.'
                 )
         return None
 
     def slots_before(self, step: int) -> list[int]:
-        """Returns how many slots of a host's share each source has filled before `step`."""
+        """Returns how many slots of a part each source has filled before `step`."""
         return [step * count for count in self._counts]
 
     def tables(self, sizes: Sequence[int], offsets: Sequence[int]) -> Tables:
         """Returns the arrays for `locate`, where each source's examples count from its offset."""
         shares, ways = self._shares, np.array(self._shares.ways)
         arranged = layout.arrange(self._counts, shares.repeats)
-        source, rank = (np.tile(table, shares.hosts) for table in arranged)
-        host = np.arange(len(source)) // shares.slots
+        source, rank = (np.tile(table, shares.parts) for table in arranged)
+        way = np.arange(len(source)) // shares.slots % ways[source]
         examples = np.array(self._counts) // shares.repeats
         first_epoch, first_position = _divided(offsets, sizes).astype(np.int64)[:, source]
-        rank = rank + first_position + host % ways[source] * examples[source]
-        epoch, position = np.divmod(rank, np.array(sizes)[source])
+        rank = rank * ways[source] + way if shares.in_lanes else rank + way * examples[source]
+        epoch, position = np.divmod(rank + first_position, np.array(sizes)[source])
         # A step number's 4 bytes each move a source on by some epochs and rows.
         steps = np.arange(256, dtype=np.int64) << 8 * np.arange(4)[:, None]
         jumps = np.divmod(steps[..., None] * (examples * ways), sizes)
@@ -110,7 +121,7 @@ class Carried:
     def __init__(self, shares: Shares) -> None:
         self._shares, self._tree = shares, tree.Tree(shares.weights)
         self._turn, self._phase, self._skews = max(shares.repeats), 0, [0] * len(shares.repeats)
-        self.quotas = tuple(weight * shares.slots * shares.hosts for weight in shares.weights)
+        self.quotas = tuple(weight * shares.slots * shares.parts for weight in shares.weights)
         self.form = CarriedForm(shares.repeats, shares.slots, self._tree.depth)
 
     def align(self, step: int, turn_slots: Sequence[int], copies: Sequence[int]) -> bool:
@@ -128,7 +139,7 @@ class Carried:
         return [slots * (after - before) for before, after in counts]
 
     def slots_before(self, step: int) -> list[int]:
-        """Returns how many slots of a host's share each source has filled before `step`."""
+        """Returns how many slots of a part each source has filled before `step`."""
         turns = self._tree.counts((step * self._shares.slots + self._phase) // self._turn)
         parts = zip(turns, self.turn_slots(step), self._skews, strict=True)
         return [whole * self._turn + slots + skew for whole, slots, skew in parts]
@@ -137,7 +148,7 @@ class Carried:
         """Returns the arrays for `locate`, where each source's examples count from its offset."""
         shares = self._shares
         return self._tree.tables() | {
-            "place": np.tile(np.arange(shares.slots, dtype=np.uint32), shares.hosts) + self._phase,
+            "place": np.tile(np.arange(shares.slots, dtype=np.uint32), shares.parts) + self._phase,
             "ways": np.array(shares.ways, np.uint32),
             "skews": np.array(self._skews, np.uint32),
             "repeats": np.array(shares.repeats, np.uint32),
@@ -170,8 +181,8 @@ class CarriedForm:
             example = wide.divide(xp, filled, xp.take(tables["repeats"], source), inverse_repeat)[0]
         ways, size = xp.take(tables["ways"], source), xp.take(tables["sizes"], source)
         first_epoch, first_position = wide.look_up(xp, tables["first"], source)
-        host = xp.minimum(xp.astype(tables["host"], np.uint32), ways - 1)
-        example = wide.add(xp, wide.times(xp, example, ways), first_position + host)
+        way = xp.astype(tables["part"], np.uint32) % ways
+        example = wide.add(xp, wide.times(xp, example, ways), first_position + way)
         inverse_size = wide.look_up(xp, tables["per_size"], source)
         epoch, position = wide.divide(xp, example, size, inverse_size)
         return source, first_epoch + epoch[1], position
@@ -182,11 +193,17 @@ def choose(shares: Shares, rounding: str | None) -> Fixed | Carried:
     if rounding == "carry":
         return Carried(shares)
     try:
-        return Fixed(shares)
+        fixed = Fixed(shares)
     except ValueError as error:
-        if rounding:
-            raise ValueError(f'{error} With rounding="carry", any batch size fits.') from None
-        return Carried(shares)
+        if not rounding:
+            return Carried(shares)
+        lanes = f" Each of the {shares.parts} lanes is filled like a batch." * shares.in_lanes
+        raise ValueError(f'{error}{lanes} With rounding="carry", any batch size fits.') from None
+    if shares.in_lanes and not rounding:
+        # Rounding within a small lane could move the shares much further than within the batch.
+        whole = layout.quotas(shares.weights, shares.repeats, shares.slots * shares.parts)
+        return fixed if fixed.quotas == whole else Carried(shares)
+    return fixed
 
 
 def advance(

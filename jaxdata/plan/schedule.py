@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxdata.errors import warn_once
 from jaxdata.plan import alias
 from jaxdata.plan.backend import NUMPY
 from jaxdata.plan.cursors import Cursor, Origin
 from jaxdata.plan.draws import key_salt
 from jaxdata.plan.form import Form, Tables, of_slots, run_tables
 from jaxdata.plan.hashing import words
-from jaxdata.plan.rounding import Carried, Shares, choose
-from jaxdata.plan.shuffle import BlockShuffle
+from jaxdata.plan.rounding import Carried, Shares, choose, parts_and_ways
+from jaxdata.plan.shuffle import BlockShuffle, lanes_of
 
 STEP_LIMIT = 2**31
 PER_HOST = ("shard", "reseed", "replicate")
@@ -50,9 +51,15 @@ class Plan:
         # If all sources are sharded, the batch does not depend on the number of hosts. Otherwise
         # each host's share of the batch has the same arrangement of sources.
         self.hosts = hosts = 1 if set(per_host) == {"shard"} else hosts
-        ways = tuple(hosts if mode == "shard" else 1 for mode in per_host)
-        slots = host_share(batch_size, hosts)
-        self.shares = Shares(tuple(weights), self.repeats, slots, hosts, ways)
+        self.lanes = lanes = lanes_of(shuffle)
+        if batch_size % lanes:
+            raise ValueError(
+                f"batch_size={batch_size} cannot be cut into lanes={lanes} equal lanes. Use a "
+                f"multiple of {lanes}, or a number of lanes that divides {batch_size}."
+            )
+        parts, ways = parts_and_ways(per_host, hosts, lanes)
+        slots = host_share(batch_size, hosts) * hosts // parts
+        self.shares = Shares(tuple(weights), self.repeats, slots, parts, ways, lanes > 1)
         self.rule = choose(self.shares, rounding)
         self.quotas, self.first_step = self.rule.quotas, origin.step if origin else 0
         self.pads = epochs is not None or self.first_step > 0
@@ -69,7 +76,7 @@ class Plan:
         )
         self._tables = {
             "slot": np.arange(batch_size, dtype=np.uint32),
-            "host": np.arange(batch_size, dtype=np.int32) // slots,
+            "part": np.arange(batch_size, dtype=np.int32) // slots,
             "sizes": np.array(sizes, np.uint32),
             "first_step": np.array([self.first_step], np.uint32),
             **self.seed_tables(seed),
@@ -93,12 +100,29 @@ class Plan:
             [words("order", seed, place, host * (mode == "reseed")) for host in range(self.hosts)]
             for place, mode in enumerate(self.per_host)
         ]
-        return {"key_salt": key_salt(seed), "salts": np.array(salts).transpose(2, 0, 1).copy()}
+        of_parts = np.repeat(np.array(salts), self.shares.parts // self.hosts, axis=1)
+        return {"key_salt": key_salt(seed), "salts": of_parts.transpose(2, 0, 1).copy()}
 
     def rows_at(self, step: int, slots: np.ndarray) -> dict[str, np.ndarray]:
         """Returns the `BOOKKEEPING` fields of one step, as NumPy arrays `[slots, ...]`."""
-        rows = self.form.rows(NUMPY, self.tables(slots), np.array([step], np.uint32))
-        return {name: values[0] for name, values in rows.items()}
+        return {name: x[0] for name, x in self.rows_between(step, step + 1, slots).items()}
+
+    def rows_between(
+        self, first_step: int, end_step: int, slots: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Returns the fields of the steps before `end_step`, as `[steps, slots, ...]` in NumPy."""
+        steps = np.arange(first_step, end_step).astype(np.uint32)
+        return self.form.rows(NUMPY, self.tables(slots), steps)
+
+    def warn_of_cut_lanes(self, slots: np.ndarray) -> None:
+        """Warns if a host with these slots shares a lane, and so its blocks, with another host."""
+        own, width = np.unique(slots), self.batch_size // self.lanes
+        if self.lanes > 1 and (np.bincount(own // width) % width).any():
+            warn_once(
+                f"This host's {len(own)} rows of the batch are not whole lanes of {width} rows, "
+                "so it reads blocks that other hosts read too. The batches are still right. Make "
+                f"lanes={self.lanes} a multiple of the number of hosts, or else of devices."
+            )
 
     def cursors(self, step: int) -> list[Cursor]:
         """Returns where each source stands before `step`. Padding moves no cursor."""
@@ -112,7 +136,7 @@ class Plan:
         ]
 
     def _cursor(self, place: int, slots: int) -> Cursor:
-        """Returns the cursor of a source that has filled this many slots of a host's share."""
+        """Returns the cursor of a source that has filled this many slots of a part."""
         examples, copies = divmod(slots, self.repeats[place])
         count, size = examples * self.shares.ways[place] + self._offsets[place], self.sizes[place]
         epoch, position = divmod(count, size)
@@ -169,9 +193,12 @@ class Plan:
     def _last_step(self, step: int, epochs: int) -> tuple[np.ndarray, list[Cursor]]:
         """Returns the mask of the step in which the first source ends, and the cursors after it."""
         source, epoch, _ = self.form.locate(NUMPY, self._tables, np.array([step], np.uint32))
-        source = source.reshape(self.hosts, -1)
+        source = source.reshape(self.shares.parts, -1)
         # The other sources stop where the first does, which keeps the shares of the last batch.
-        mask = np.cumsum((source == 0) & (epoch.reshape(source.shape) >= epochs), axis=1) == 0
+        is_over = (source == 0) & (epoch.reshape(source.shape) >= epochs)
+        mask = np.cumsum(is_over, axis=1) == 0
+        if self.lanes > 1:  # They go as far in every lane as in the first, so none skips a row.
+            mask = mask[0] & ~is_over
         filled = np.bincount(source[0, mask[0]], minlength=len(self.sizes)).tolist()
         final = [Cursor(epochs, 0, self.sizes[0])]
         for place, before in list(enumerate(self.rule.slots_before(step)))[1:]:

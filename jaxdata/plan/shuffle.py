@@ -44,23 +44,51 @@ class BlockShuffle:
     Each epoch visits blocks of consecutive rows in a new random order. It takes `window` blocks at
     a time, and shuffles their rows together.
 
+    With `lanes`, the batch is cut into equal runs of adjacent slots, and each walks its own share
+    of the epoch's blocks. A host that holds whole lanes thus reads blocks that no other host needs,
+    apart from one where two shares meet. See docs/hosts.md.
+
     Attributes:
       block: The number of consecutive rows in a block.
-      window: The number of blocks whose rows are shuffled together.
+      window: The number of blocks that are in use at a time, over all lanes. Each lane shuffles
+        the rows of `window / lanes` blocks together, rounded up.
+      lanes: The number of lanes, which must divide the batch size. Choose a multiple of every host
+        count that the job may run on. The host count does not change a sharded source's batches.
 
     >>> import jaxdata as jd
     >>> train = jd.Pipeline(jd.load("sample"), batch_size=8, shuffle=BlockShuffle(block=16))
     >>> train.batch_at(0)["label"].shape
     (8,)
+    >>> import numpy as np
+    >>> rows = jd.from_arrays(value=np.arange(1000))
+    >>> train = jd.Pipeline(rows, batch_size=8, shuffle=BlockShuffle(block=4, window=2, lanes=2))
+    >>> np.ptp(train.batch_at(0)["value"].reshape(2, 4), axis=1).tolist()  # One block in each lane.
+    [3, 3]
     """
 
     block: int = 64
     window: int = 512
+    lanes: int = 1
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "block", whole_number("block", self.block, 1, 2**30))
         most = 2**30 // self.block
         object.__setattr__(self, "window", whole_number("window", self.window, 1, most))
+        object.__setattr__(self, "lanes", whole_number("lanes", self.lanes, 1, 2**16))
+
+    def __repr__(self) -> str:
+        lanes = f", lanes={self.lanes}" if self.lanes > 1 else ""
+        return f"BlockShuffle(block={self.block}, window={self.window}{lanes})"
+
+
+def lanes_of(shuffle: bool | BlockShuffle) -> int:
+    """Returns the number of lanes into which a pipeline's `shuffle` cuts the batch."""
+    return shuffle.lanes if isinstance(shuffle, BlockShuffle) else 1
+
+
+def window_rows(blocks: BlockShuffle) -> int:
+    """Returns the number of rows that each lane shuffles together."""
+    return blocks.block * -(-blocks.window // blocks.lanes)
 
 
 def block_order(xp: Backend, blocks: BlockShuffle, position: Array, size: Array, key: Key) -> Array:
@@ -68,6 +96,43 @@ def block_order(xp: Backend, blocks: BlockShuffle, position: Array, size: Array,
 
     This is the order in which the epoch reads from disk.
     """
+    return _row_of_blocks(xp, blocks, _in_lane(xp, blocks, position, size)[0], size, key)
+
+
+def permute_blocks(
+    xp: Backend, blocks: BlockShuffle, position: Array, size: Array, key: Key
+) -> Array:
+    """Returns the row at `position` of `block_order`, after shuffling within each window."""
+    place, start, end = _in_lane(xp, blocks, position, size)
+    # Windows hold whole blocks, so a lane that starts within a block has a shorter first one.
+    span = window_rows(blocks)
+    border = place - (place - start + start % blocks.block) % span
+    first, last = xp.maximum(border, start), xp.minimum(border + span, end)
+    window_key = (scramble(xp, key[0] + first + 1), key[1])
+    shuffled = first + permute(xp, place - first, last - first, window_key)
+    return _row_of_blocks(xp, blocks, shuffled, size, key)
+
+
+def _in_lane(
+    xp: Backend, blocks: BlockShuffle, position: Array, size: Array
+) -> tuple[Array, Array, Array]:
+    """Returns a position's place among the shuffled blocks, and where its share starts and ends.
+
+    The shuffled blocks are laid end to end and cut into one share for each lane. The epoch takes
+    a row from each share in turn. Its order thus does not depend on the batch size, and one
+    position says how far all lanes have got.
+    """
+    if blocks.lanes == 1:
+        return position, size * 0, size
+    share, shortest, longer = position % blocks.lanes, size // blocks.lanes, size % blocks.lanes
+    start, end = (n * shortest + xp.minimum(n, longer) for n in (share, share + 1))
+    return start + position // blocks.lanes, start, end
+
+
+def _row_of_blocks(
+    xp: Backend, blocks: BlockShuffle, position: Array, size: Array, key: Key
+) -> Array:
+    """Returns the row at `position` of the epoch's shuffled blocks, laid end to end."""
     whole = xp.maximum(size // blocks.block, 1)
     block = position // blocks.block
     moved = permute(xp, xp.minimum(block, whole - 1), whole, key)
@@ -76,15 +141,3 @@ def block_order(xp: Backend, blocks: BlockShuffle, position: Array, size: Array,
     # changes which rows are in the short last block.
     row = row + scale_to(xp, scramble(xp, key[0] ^ key[1]), size)
     return xp.where(row >= size, row - size, row)
-
-
-def permute_blocks(
-    xp: Backend, blocks: BlockShuffle, position: Array, size: Array, key: Key
-) -> Array:
-    """Returns the row at `position` of `block_order`, after shuffling within each window."""
-    span = blocks.block * blocks.window
-    inside = position % span
-    first = position - inside
-    window_key = (scramble(xp, key[0] + first + 1), key[1])
-    shuffled = first + permute(xp, inside, xp.minimum(size - first, span), window_key)
-    return block_order(xp, blocks, shuffled, size, key)

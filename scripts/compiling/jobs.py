@@ -33,13 +33,14 @@ def resident(pipeline: jd.Pipeline) -> Program:
 
 
 def resident_mix(pipeline: jd.Pipeline) -> Program:
-    """The same under the plan with the most parts: carried, weighted, grown and for an ensemble."""
+    """The same under the plan with the most parts: in lanes, carried, weighted, grown, seeded."""
     source = pipeline.data
     assert isinstance(source, jd.Source)
 
     def mixed(first: jd.Source) -> jd.Pipeline:
         data = jd.mix([first, source.weighted(np.arange(len(source)))], [3, 7], rounding="carry")
-        return dataclasses.replace(pipeline, data=data, repeat=(3, 1))
+        blocks = jd.BlockShuffle(lanes=8)
+        return dataclasses.replace(pipeline, data=data, repeat=(3, 1), shuffle=blocks)
 
     grown = mixed(source).continued(mixed(source.subset(slice(len(source) // 2))).state_at(1))
     data = grown.resident(jax.devices("cpu")[0], seeds=[0, 1])
