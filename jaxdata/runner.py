@@ -21,7 +21,7 @@ from jaxdata.device.resident import Resident, ResidentProgram
 from jaxdata.device.sharing import shared
 from jaxdata.device.stacks import stacked
 from jaxdata.device.upload import on_every_device, upload
-from jaxdata.host.batches import host_batches
+from jaxdata.host.batches import batches_as_dataset, host_batches
 from jaxdata.ops import chain
 from jaxdata.ops.base import Context, Op
 from jaxdata.ops.chain import Placed
@@ -116,18 +116,15 @@ class Runner:
                 f"as_dataset() gives the tf.data graph alone, and {functions[0].name} runs in "
                 "Python after it. Use as_numpy(), or write the function for ops.tensorflow."
             )
-        if self.host.screen:
-            raise ValueError(
-                'as_dataset() gives the tf.data graph alone, and with check="headers" images are '
-                'checked in Python before it. Use as_numpy(), or load with check="full".'
-            )
         require_fixed(self.host.python.spec, "as_dataset()")
+        if self.host.screen or self.host.fetched:
+            return batches_as_dataset(self.host, plan, slots, dims, step)
         return self.host.dataset(plan, slots, dims, step, timed=False)
 
     def stream(self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int) -> Stream:
         """A stream of the NumPy batches of some slots, from `step` on."""
-        batches, damaged = host_batches(self.host, plan, slots, dims, step)
-        return Stream(batches, step, self.identity(plan), damaged)
+        batches, tally = host_batches(self.host, plan, slots, dims, step)
+        return Stream(batches, step, self.identity(plan), tally)
 
     def deliver(
         self, starts: dict[Any, int], rows: int, start: Start, sharding: Any, stack: int | None
@@ -143,12 +140,12 @@ class Runner:
         shape = (sharding is None, stack is not None)
         make = functools.partial(Placement, starts, rows, device if device.ops else None, *shape)
         placement = self._shared(device.ops, (device, *starts.items(), rows, shape), make)
-        batches, damaged = host_batches(self.host, plan, placement.slots, placement.host_dims, step)
+        batches, tally = host_batches(self.host, plan, placement.slots, placement.host_dims, step)
         if stack:
             batches = stacked(batches, stack, step, lambda at: plan.rows_at(at, placement.slots))
         whole = None if sharding is None else (sharding, plan.batch_size)
         delivered = Background(placement.deliver(batches, whole))
-        return Stream(delivered, step, self.identity(plan), damaged, stack or 1)
+        return Stream(delivered, step, self.identity(plan), tally, stack or 1)
 
     def resident(self, sharding: Any, host_local: bool, seeds: Sequence[int] | None) -> Resident:
         """Uploads the data: as global arrays on the sharding's mesh, or as this host's own."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import os
 import threading
 import time
@@ -13,23 +14,53 @@ import numpy as np
 from jax.profiler import TraceAnnotation
 
 from jaxdata.state import Identity
+from jaxdata.storage.streaming.requests import Traffic
 
 STAGES = ("read", "decode", "augment", "transfer")
 Timed = tuple[Any, np.ndarray]
 """A batch, and the seconds that it spent in each of the first few STAGES."""
-Damaged = dict[int, int]
-"""For each step whose batch has been made and has damaged rows, how many. A stream empties it."""
 
 _ADVICE = {
+    "fetch": "Use shuffle=BlockShuffle(lanes=...), which makes far fewer requests; raise "
+    "cache_bytes; and keep the bucket in the hosts' region.",
     "read": "Keep the data on a local disk or in memory; for data larger than memory, use "
     "`jaxdata pack` and shuffle=BlockShuffle(); for small images, try Pipeline.resident().",
     "decode": "Give the job more cores, or, if the data is not in tiles yet, run "
     "`jaxdata pack --max_side=500 --quality=90`.",
-    "augment": "Move ops from host= to device=, replace ops.tensorflow() functions with built-in "
-    "ops, or use lighter device ops.",
+    "augment": "Give the job more cores, replace your own functions with built-in ops, or, on a "
+    "GPU, move ops from host= to device=.",
     "transfer": "Send fewer bytes (smaller crops, source.select() of fewer fields), or try "
     "Pipeline.resident().",
 }
+
+
+@dataclasses.dataclass
+class Tally:
+    """What the stages of a stream tell it beside their batches.
+
+    Attributes:
+      damaged: For each step that has been made and has damaged rows, how many. A stream empties it.
+      traffic: What the fetch stage has asked of servers.
+      fetch_seconds: How long the later stages have waited for it, after the first batch.
+    """
+
+    damaged: dict[int, int] = dataclasses.field(default_factory=dict)
+    traffic: Traffic = dataclasses.field(default_factory=Traffic)
+    fetch_seconds: float = 0.0
+    _closers: list[Callable[[], None]] | None = dataclasses.field(default_factory=list)
+
+    def on_close(self, call: Callable[[], None]) -> None:
+        """Has `call` run as soon as the stream is closed, to end a stage that may be waiting."""
+        if (closers := self._closers) is not None:
+            closers.append(call)
+        if self._closers is None:
+            call()
+
+    def close(self) -> None:
+        """Makes the calls of `on_close`."""
+        closers, self._closers = self._closers, None
+        for call in closers or ():
+            call()
 
 
 class Stream:
@@ -51,13 +82,14 @@ class Stream:
         batches: Iterator[Timed],
         step: int = 0,
         identity: Identity | None = None,
-        damaged: Damaged | None = None,
+        tally: Tally | None = None,
         stack: int = 1,
     ) -> None:
         self._batches: Iterator[Timed] | None = batches
         self._step, self._first_step = step, step
         self._identity, self._stack = identity, stack
-        self._damaged, self._damaged_rows = {} if damaged is None else damaged, 0
+        self._tally, self._damaged_rows = tally or Tally(), 0
+        self._damaged = self._tally.damaged
         self._lock, self._process = threading.RLock(), os.getpid()
         self._failure: str | None = None
         self._stage_seconds = np.zeros(len(STAGES))
@@ -125,12 +157,17 @@ class Stream:
           A dict of `batches`, `first_batch_seconds`, `wait_seconds`, `wait_share` (of the time
           since the first batch), `stage_seconds` (by stage), `slowest_stage` and `advice`. It also
           has `damaged_rows`, the number of rows of this host's batches that were masked as damaged.
+          For data in a bucket, `fetched_bytes`, `requests` and `retries` count what has been
+          fetched so far, rows of later batches included.
         """
         batches = self._step - self._first_step
         elapsed = self._last_at - self._first_at
         share = self._waited / elapsed if elapsed else 0.0
         stages = dict(zip(STAGES, self._stage_seconds.tolist(), strict=True))
         slowest = max(stages, key=stages.__getitem__) if any(stages.values()) else None
+        # The other stages add up the time of all threads, so they cannot be compared with this one.
+        stages["fetch"], traffic = self._tally.fetch_seconds, self._tally.traffic
+        slowest = "fetch" if stages["fetch"] > elapsed / 2 > 0 else slowest
         return {
             "batches": batches,
             "first_batch_seconds": self._first_at - self._opened,
@@ -140,6 +177,9 @@ class Stream:
             "slowest_stage": slowest,
             "advice": _ADVICE[slowest] if slowest and share > 0.02 else "The input keeps up.",
             "damaged_rows": self._damaged_rows,
+            "fetched_bytes": traffic.bytes,
+            "requests": traffic.requests,
+            "retries": traffic.retries,
         }
 
     def close(self) -> None:
@@ -153,6 +193,7 @@ class Stream:
         if os.getpid() != self._process:
             return  # The threads are the parent's, and waiting for them here would never end.
         batches, self._batches = self._batches, None
+        self._tally.close()
         # A generator cannot be closed while another thread runs it. A prefetching iterator can,
         # and closing it is what wakes the thread that holds the lock.
         with self._lock if isinstance(batches, Generator) else contextlib.nullcontext():
@@ -194,5 +235,5 @@ def continued_through(
                 before = stream._stage_seconds.copy()
 
     step = stream._step  # The stage may start to take batches at once.
-    damaged, stream._damaged = stream._damaged, {}
-    return Stream(stage(timed()), step, stream._identity, damaged, stream._stack)
+    stream._damaged = {}  # The new stream counts the damaged rows, as it delivers them.
+    return Stream(stage(timed()), step, stream._identity, stream._tally, stream._stack)

@@ -27,16 +27,25 @@ class Web(http.server.ThreadingHTTPServer):
 
     Each GET takes the next of `faults`: a status, a status with one header's name and value, or a
     function that sends the body its own way.
-    `gets` has the path and the first byte asked for, of every GET.
+    When those run out, `rule` picks the fault, given the handler.
+    `gets` has the path and the first byte asked for, of every GET, and `sent` each body's size.
     """
+
+    request_queue_size = 1024
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.faults, self.gets, self.headers = {}, [], [], []
         self.head_status, self.ranges, self.extra = 200, True, {}
-        self.stopped = threading.Event()
+        self.stopped, self.rule = threading.Event(), lambda handler: 200
+        self.sent, self.tags = [], {}
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def put_folder(self, prefix, folder):
+        for file in filter(os.path.isfile, folder.rglob("*")):
+            self.files[f"/{prefix}/{file.relative_to(folder)}"] = file.read_bytes()
+        return f"{self.url}/{prefix}"
 
     def stop(self):
         self.stopped.set()
@@ -54,7 +63,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.gets.append((self.path, self.start()))
         self.server.headers.append(self.headers)
-        fault = self.server.faults.pop(0) if self.server.faults else 200
+        fault = self.server.faults.pop(0) if self.server.faults else self.server.rule(self)
         if isinstance(fault, tuple):
             self.send_response(fault[0])
             self.send_header(*fault[1:])
@@ -70,19 +79,25 @@ class Handler(http.server.BaseHTTPRequestHandler):
         body = files.get(self.path, files.get(urlsplit(self.path).path))
         if status != 200 or body is None:
             return self.send_error(404 if status == 200 else status)
-        tag = f'"{hashlib.md5(body).hexdigest()}"'
+        if not (tag := self.server.tags.get(body)):
+            tag = self.server.tags[body] = f'"{hashlib.md5(body).hexdigest()}"'
         if self.headers.get("If-Match", tag) != tag:
             return self.send_error(412)
         start = self.start() if self.server.ranges else 0
-        self.send_response(206 if start else 200)
-        headers = {"ETag": tag, "Content-Length": len(body) - start, **self.server.extra}
-        if start:
-            headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
+        if start and start >= len(body):
+            return self.send_error(416)
+        last = self.headers.get("Range", "").partition("-")[2] if self.server.ranges else ""
+        stop = min(int(last) + 1, len(body)) if last else len(body)
+        self.send_response(206 if start or last else 200)
+        headers = {"ETag": tag, "Content-Length": stop - start, **self.server.extra}
+        if start or last:
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(body)}"
         for name, value in headers.items():
             if value is not None:
                 self.send_header(name, value)
         self.end_headers()
-        send(self, body[start:])
+        self.server.sent += [stop - start] * (self.command == "GET")
+        send(self, body[start:stop])
 
 
 def cut(count):

@@ -2,12 +2,13 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata.errors import DataError
+from jaxdata.storage.fetched import FetchedBytes
 
 CHUNK_BYTES = 16 << 20
 
@@ -121,12 +122,32 @@ class Column(abc.ABC):
     def version(self) -> tuple[Any, ...]:
         """The versions of the byte stores, which are different if any row is."""
 
+    @property
+    @abc.abstractmethod
+    def fetched(self) -> FetchedBytes | None:
+        """The store of the rows' content, if it cannot be mapped. See `data/holding.py`."""
+
+    @abc.abstractmethod
+    def ranges(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The offset and the length of each row's content in the fetched store."""
+
+    @abc.abstractmethod
+    def holding(self, rows: np.ndarray, contents: Sequence[Any]) -> "Column":
+        """A copy in memory that can read only these rows, given the bytes of their ranges."""
+
     def damaged(self, row: int, cause: str = "its checksum does not match") -> DataError:
         """Makes the error for a row that is not as it was written."""
         return DataError(
             f"{self.name}, row {row} is damaged ({cause}). "
             "Restore the data, or save or pack it again."
         )
+
+    def checked_ranges(self, rows: np.ndarray, extents: np.ndarray, size: int) -> np.ndarray:
+        """Returns the rows' offsets and lengths, `[N, 2]`, unless one lies outside `size` items."""
+        offsets, lengths = extents.T
+        if (is_bad := (offsets < 0) | (lengths < 0) | (lengths > size - offsets)).any():
+            raise self.damaged(rows[is_bad][0], "its index entry points outside the data")
+        return extents
 
     def __getstate__(self) -> dict[str, Any]:
         # Cached properties hold arrays on the stores, and pickle would copy those.

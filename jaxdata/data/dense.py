@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxdata.codecs.records import row_checksum
 from jaxdata.data.columns import Column, FieldSpec, KernelLayout, as_summary
-from jaxdata.storage.byte_stores import ByteStore, Memory, mapped_file_of
+from jaxdata.storage.byte_stores import ByteStore, Memory, mapped_file_of, sparse_zeros
 from jaxdata.storage.fetched import FetchedArray, FetchedBytes
 
 
@@ -98,6 +99,26 @@ class Dense(Column):
         if self.checksums is None:
             return KernelLayout(self.values)
         return KernelLayout(self.values, None, self.checksums.values, self._verified)
+
+    @property
+    def fetched(self) -> FetchedBytes | None:
+        return self.store if isinstance(self.store, FetchedBytes) else None
+
+    def ranges(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.offset + rows.astype(np.int64) * self.stride, np.full(len(rows), self.row_bytes)
+
+    def holding(self, rows: np.ndarray, contents: Sequence[Any]) -> "Dense":
+        data = sparse_zeros((len(self), self.row_bytes), np.uint8)
+        for row, content in zip(rows.tolist(), contents, strict=True):
+            data[row].data[:] = content
+        store = Memory(data.reshape(-1))
+        return dataclasses.replace(self, store=store, offset=0, stride=self.row_bytes)
+
+    def with_rows(self, rows: np.ndarray, values: np.ndarray) -> "Dense":
+        """A column of the same shape that has these values in these rows, and zeros elsewhere."""
+        sparse = sparse_zeros(self.shape, self.dtype)
+        sparse[rows] = values
+        return Dense.of(self.name, sparse)
 
     @property
     def _verified(self) -> np.ndarray:

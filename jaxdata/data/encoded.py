@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from jaxdata.data.columns import ENCODED_IMAGE, Column, FieldSpec, KernelLayout,
 from jaxdata.data.dense import Dense
 from jaxdata.errors import DataError, warn_once
 from jaxdata.parallel import ordered_map
-from jaxdata.storage.byte_stores import LooseFile
+from jaxdata.storage.byte_stores import LooseFile, Scattered
+from jaxdata.storage.fetched import FetchedBytes
 
 KINDS = {
     "image": ENCODED_IMAGE,
@@ -160,3 +162,19 @@ class Encoded(Column):
     def layout(self) -> KernelLayout:
         checksums = None if self.checksums is None else self.checksums.values
         return KernelLayout(self.index.values, self.blob.values, checksums)
+
+    @property
+    def fetched(self) -> FetchedBytes | None:
+        return self.blob.fetched
+
+    def ranges(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        extents = self.checked_ranges(rows, self.index.values[rows, :2], len(self.blob))
+        return self.blob.offset + extents[:, 0], extents[:, 1]
+
+    def holding(self, rows: np.ndarray, contents: Sequence[Any]) -> "Encoded":
+        index, store = self.index.values[rows], Scattered(contents)
+        index[:, 0], index[:, 1] = store.offsets[: len(rows)], list(map(len, contents))
+        blob = Dense.of_bytes(self.name, store, store.size)
+        held = dataclasses.replace(self, index=self.index.with_rows(rows, index), blob=blob)
+        vars(held).update({"verdicts": self._verdicts} if self.unchecked else {})
+        return held

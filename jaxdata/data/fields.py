@@ -13,6 +13,7 @@ from jaxdata.data.ragged import Ragged
 from jaxdata.errors import DataError
 from jaxdata.storage import cache
 from jaxdata.storage.byte_stores import mapped_file_of
+from jaxdata.storage.fetched import FetchedArray
 from jaxdata.storage.progress import progress
 from jaxdata.storage.writer import Writer
 
@@ -45,6 +46,8 @@ def make_column(name: str, field: str, values: Any, rows: int | None = None) -> 
         _Field(name, field).refuse(found, "Rename it")
     if isinstance(values, Column):
         return values
+    if isinstance(values, FetchedArray):
+        return _Field(name, field).fetched(values)
     if rows is None or not is_scalar(values):
         return _Field(name, field).column(values)
     one = _Field(name, field).column([values] if _is_wordy(values) else np.asarray(values)[None])
@@ -96,6 +99,16 @@ class _Field:
         if may_vary and array.dtype.kind in "OUST":
             return self._varying(array.tolist())
         return self._dense(self._shaped(array))
+
+    def fetched(self, array: FetchedArray) -> Dense:
+        """Makes a column of a remote array, which cannot be converted."""
+        like = self._shaped(np.empty((0, *array.shape[1:]), array.dtype))
+        if (dtype := self._target(like)[0]) != array.dtype:
+            self.refuse(
+                f"has dtype {array.dtype}, and rows that are read by range cannot be converted",
+                f"Store it as {dtype}, or load it without cache_bytes",
+            )
+        return Dense.of(self.name, dataclasses.replace(array, shape=(len(array), *like.shape[1:])))
 
     def _varying(self, values: Sequence[Any]) -> Dense | Ragged:
         """Makes a column of Python values: strings, bytes, lists, or numbers after all."""

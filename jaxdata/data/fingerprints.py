@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,8 @@ def of_views(views: Mapping[str, View], rows: np.ndarray | None = None) -> str:
             digest.update(choice.astype(np.int32, copy=False).data)
         sample = _evenly_spaced(count, _sample_size(view.spec))
         sample = sample if rows is None else rows[sample]
-        digest.update(view.collect(sample, lambda column, local: column.summary(local)).tobytes())
+        summary = view.collect_content(sample, lambda c, local: c.summary(local), _lacks_checksums)
+        digest.update(summary.tobytes())
     return digest.hexdigest()[:16]
 
 
@@ -54,7 +56,7 @@ def _version_1(views: Mapping[str, View], count: int, choice: np.ndarray | None)
     for name, view in sorted(views.items()):
         digest.update(f"{name} {view.spec.shape} {view.spec.dtype}".encode())
         rows = _evenly_spaced(count, 2**16 if view.spec.shape == () else 256)
-        digest.update(view.collect(rows, _summary_version_1).tobytes())
+        digest.update(view.collect_content(rows, _summary_version_1, _is_dense).tobytes())
     return digest.hexdigest()[:16]
 
 
@@ -73,6 +75,14 @@ def _choice(view: View, rows: np.ndarray | None) -> tuple[bool, np.ndarray | Non
             local, step = chosen - view.starts[parts], np.diff(chosen, prepend=-1)
             return True, None if ((step == 1) | ((step > 0) & (local == 0))).all() else local
     return False, None if (chosen == np.arange(len(chosen), dtype=np.int32)).all() else chosen
+
+
+def _lacks_checksums(column: Any) -> bool:
+    return column.checksums is None
+
+
+def _is_dense(column: Column) -> bool:
+    return isinstance(column, Dense)
 
 
 def _sample_size(spec: FieldSpec) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxdata.codecs.records import row_checksum
 from jaxdata.data.columns import BYTES, TEXT, Column, FieldSpec, KernelLayout, as_summary
 from jaxdata.data.dense import Dense
+from jaxdata.storage.fetched import FetchedBytes
 
 _INT32_LIST = FieldSpec((None,), np.dtype(np.int32))
 
@@ -90,6 +91,24 @@ class Ragged(Column):
         blob = self.items.values.reshape(-1).view(np.uint8)
         checksums = None if self.checksums is None else self.checksums.values
         return KernelLayout(self.extents.values, blob, checksums)
+
+    @property
+    def fetched(self) -> FetchedBytes | None:
+        return self.items.fetched
+
+    def ranges(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        assert isinstance(self.items, Dense), "Lists of text are always copied whole."
+        extents = self.checked_ranges(rows, self.extents.values[rows], len(self.items))
+        offsets, lengths = extents.T * self.items.stride
+        return self.items.offset + offsets, lengths
+
+    def holding(self, rows: np.ndarray, contents: Sequence[Any]) -> "Ragged":
+        lengths, (shape, dtype) = self.lengths[rows], self.items.spec
+        items = np.frombuffer(b"".join(contents), dtype).reshape(-1, *shape)
+        extents = np.stack([np.cumsum(lengths) - lengths, lengths], axis=1)
+        return dataclasses.replace(
+            self, extents=self.extents.with_rows(rows, extents), items=Dense.of(self.name, items)
+        )
 
     def _bounds(self, row: int) -> tuple[int, int]:
         offset, length = self.extents.values[row].tolist()

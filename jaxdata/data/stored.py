@@ -112,8 +112,9 @@ def read_column(store: Store, name: str, field: str) -> Column:
 
     def checksums(content: str | None) -> Dense | None:
         """The rows' checksums, unless the array `content` was checked whole on opening."""
-        size = store.arrays[content].nbytes if content in store.arrays else 0
-        if _CHECKSUMS + field not in store.arrays or (content and size <= store.checked_up_to):
+        array = store.arrays.get(content or "", np.empty(0))
+        is_checked = isinstance(array, np.ndarray) and array.nbytes <= store.checked_up_to
+        if _CHECKSUMS + field not in store.arrays or (content and is_checked):
             return None
         if len(found := dense(_CHECKSUMS + field, np.uint32)) != len(store.arrays[field]):
             raise manifest.damaged(store.path, f"{field!r} and its checksums differ in length")

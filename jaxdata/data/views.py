@@ -2,16 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxdata.data import load_calls
 from jaxdata.data.columns import Column, FieldSpec
+from jaxdata.data.holding import Wanted, fetch_now
 
 # Long reads are done in pieces, so that the row numbers do not outweigh a field of small values.
 _ROWS_AT_ONCE = 1 << 15
+_FETCHED_AT_ONCE = 1 << 11
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,7 +51,42 @@ class View:
 
     def take(self, rows: np.ndarray | range) -> np.ndarray:
         """Copies rows, as `Column.take` does."""
-        return self.collect(rows, lambda column, local: column.take(local))
+        return self.collect_content(rows, lambda column, local: column.take(local))
+
+    @functools.cached_property
+    def is_fetched(self) -> bool:
+        """Whether any of the columns has rows that must be fetched before they are read."""
+        return any(part.fetched for part in self.parts)
+
+    def wanted(self, rows: np.ndarray, steps: np.ndarray) -> list[Wanted]:
+        """What has to be fetched for the rows `[N]`, which are needed at these steps."""
+        found = self._by_part(rows) if len(rows) else ()
+        return [Wanted(part, local, steps[places]) for part, places, local in found if part.fetched]
+
+    def holding(self, held: Mapping[Column, Column]) -> "View":
+        """This view, with stand-ins for the fetched columns that some rows need."""
+        view = View(tuple(held.get(part, part) for part in self.parts), self.rows)
+        vars(view).update(starts=self.starts, is_fetched=False)
+        return view
+
+    def collect_content(
+        self,
+        rows: np.ndarray | range,
+        read: Callable[[Any, np.ndarray], np.ndarray],
+        needs_content: Callable[[Column], bool] = lambda column: True,
+    ) -> np.ndarray:
+        """`collect` for a function that reads the rows' content, which may have to be fetched."""
+        if not self.is_fetched:
+            return self.collect(rows, read)
+        if not len(rows):
+            return read(self.parts[0].holding(np.empty(0, int), []), np.empty(0, int))
+        pieces = []
+        for first in range(0, len(rows), _FETCHED_AT_ONCE):
+            some = np.asarray(rows[first : first + _FETCHED_AT_ONCE])
+            wanted = self.wanted(some, np.zeros_like(some))
+            held = fetch_now([one for one in wanted if needs_content(one.column)])
+            pieces.append(self.holding(held).collect(some, read))
+        return np.concatenate(pieces)
 
     def collect(
         self, rows: np.ndarray | range, read: Callable[[Any, np.ndarray], np.ndarray]
@@ -57,12 +94,16 @@ class View:
         """Calls `read(column, its rows)` on each part, and puts the results in the rows' order."""
         if len(self.parts) == 1 and len(rows) <= _ROWS_AT_ONCE:
             return read(self.parts[0], self.resolve(rows))
-        empty = read(self.parts[0], np.empty(0, np.int64))
-        result = np.empty((len(rows), *empty.shape[1:]), empty.dtype)
+        if not len(rows):
+            return read(self.parts[0], np.empty(0, np.int64))
+        result: Any = None
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             piece = slice(first, first + _ROWS_AT_ONCE)
             for part, places, local in self._by_part(rows[piece]):
-                result[piece][places] = read(part, local)
+                values = read(part, local)
+                if result is None:
+                    result = np.empty((len(rows), *values.shape[1:]), values.dtype)
+                result[piece][places] = values
         return result
 
     def _by_part(self, rows: np.ndarray | range) -> Iterator[tuple[Column, np.ndarray, np.ndarray]]:

@@ -11,7 +11,7 @@ from jaxdata.formats import registry
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.paths import expand, items
 from jaxdata.formats.options import is_array, parameters_of
-from jaxdata.storage import cache, origins, remote
+from jaxdata.storage import cache, data_files, origins, remote
 from jaxdata.storage.transfer import urls
 
 _FORMAT_OF_SUFFIX = {
@@ -23,7 +23,15 @@ _FORMAT_OF_SUFFIX = {
     ".csv": "table",
     ".tsv": "table",
 }
-_COMMON_OPTIONS = ("check", "class_names", "fields", "image_key", "labels", "storage_options")
+_COMMON_OPTIONS = (
+    "cache_bytes",
+    "check",
+    "class_names",
+    "fields",
+    "image_key",
+    "labels",
+    "storage_options",
+)
 
 
 def refuse_unknown_options(spec: Any, options: Mapping[str, Any]) -> None:
@@ -50,7 +58,9 @@ def within_copy(options: dict[str, Any], spec: Any, target: Any) -> dict[str, Pa
     The files that belong with a label file, such as the training split's, are beside it only there.
     """
     url = options.get("labels")
-    if not (isinstance(url, str) and urls.is_url(spec) and isinstance(target, Path)):
+    if data_files.current() or not (
+        isinstance(url, str) and urls.is_url(spec) and isinstance(target, Path)
+    ):
         return {}
     folder = spec.rstrip("/") + "/"
     file = target / url.removeprefix(folder)
@@ -72,6 +82,8 @@ def origin(spec: Any, target: Path | list[Path] | None) -> contextlib.AbstractCo
     """Has the cache record that its entries come from `target`, or from the data set `spec`."""
     if target is None:
         return origins.reading(spec)
+    if data_files.current():  # The stand-ins last only as long as the load.
+        return origins.reading(sniff.title(target if isinstance(target, list) else [target]))
     paths = [Path(os.path.abspath(p)) for p in (target if isinstance(target, list) else [target])]
     names = _urls_shown(spec) if paths[0].is_relative_to(cache.root()) else []
     if not names:

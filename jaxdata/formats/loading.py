@@ -1,6 +1,7 @@
 """`load`: finds the files that a spec names, and has their formats read them."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Mapping, Sequence
@@ -12,13 +13,16 @@ from jaxdata.data.checks import require_labels_below
 from jaxdata.data.combining import concat
 from jaxdata.data.load_calls import Columns, LoadCall
 from jaxdata.data.source import Source, columns_of, noted, pickling_as, replaced, table_of
-from jaxdata.errors import DataError, NoSuchSplitError, UnsplitError, warn_once
-from jaxdata.formats import fetching, registry, sample, tfds
+from jaxdata.errors import DataError, NoSuchSplitError, UnsplitError, warn_once, whole_number
+from jaxdata.formats import fetching, registry, sample, streaming, tfds
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.paths import PathSpec, expand_split, items
 from jaxdata.formats.options import is_array, parameters_of, read_with
-from jaxdata.storage import remote
+from jaxdata.storage import data_files, remote
 from jaxdata.storage.transfer.urls import is_url
+
+# A range can name millions of URLs. The first ones are enough to tell one load from another.
+_MOST_URLS = 1 << 17
 
 
 def load(
@@ -27,6 +31,7 @@ def load(
     *,
     class_names: Sequence[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    cache_bytes: float | None = None,
     **options: Any,
 ) -> Source:
     """Opens a data set in any of the formats of docs/formats.md.
@@ -37,6 +42,8 @@ def load(
       class_names: One name for each label, in place of those that the data has.
       storage_options: For URLs: credentials and other settings of the file system, such as
         `{"anon": True}` for a public S3 bucket. See docs/cache.md.
+      cache_bytes: For URLs: reads rows by range when they are needed, instead of downloading the
+        data first, and keeps at most this many bytes on the local disk. See docs/buckets.md.
       **options: Every format takes `fields`, a list of the further fields to bring along;
         `image_key=None`, for no image at all; and `labels`, as integers `[N]`. With
         `check="headers"`, encoded images are checked when they are first used, and not now.
@@ -60,6 +67,9 @@ def load(
         not isinstance(n, str) for n in names or ()
     ):
         raise TypeError(f"class_names must be a list of strings, found {class_names!r:.80}.")
+    if cache_bytes is not None:
+        whole = int(cache_bytes) if isinstance(cache_bytes, float) else cache_bytes  # As 50e9.
+        options["cache_bytes"] = whole_number("cache_bytes", whole, 1, 2**62)
     with remote.configured(storage_options):
         source = _read(spec, split, options)
     warn_of_omissions(source)
@@ -102,13 +112,34 @@ def warn_of_omissions(source: Source) -> None:
 def _read(spec: PathSpec, split: str | None, options: dict[str, Any]) -> Source:
     """Reads the data, and marks the columns with this call, which is how they will pickle."""
     options = {k: x for k, x in options.items() if k != "labels" or x is not None}
-    fetching.refuse_unknown_options(spec, options)
-    local = fetching.with_local_files(options)
+    own = {name: value for name, value in options.items() if name != "cache_bytes"}
+    fetching.refuse_unknown_options(spec, own)
+    read = functools.partial(_read_jobs, spec, split, own, fetching.with_local_files(own))
+    if "cache_bytes" in options and not data_files.current() and (named := _urls(spec, own)):
+        return streaming.streamed(lambda: read(options), named, split, options["cache_bytes"])
+    return read(options)
+
+
+def _urls(spec: PathSpec, options: dict[str, Any]) -> list[str]:
+    places = [str(options.get("data_dir") or os.environ.get("TFDS_DATA_DIR"))]
+    if not is_name(spec):
+        places = list(itertools.islice(items(spec), _MOST_URLS))
+    return [f"{place}/{spec}" if is_name(spec) else place for place in places if is_url(place)]
+
+
+def _read_jobs(
+    spec: PathSpec,
+    split: str | None,
+    options: dict[str, Any],
+    local: dict[str, Any],
+    given: dict[str, Any],
+) -> Source:
+    """`options` are those of the formats, `local` the same with local files, and `given` all."""
     jobs = _jobs(spec, split)
     labels = options.get("labels")
     takes_labels = len(jobs) == 1 and "labels" in parameters_of(jobs[0][0])
     if is_array(labels) and not takes_labels:
-        own = {name: value for name, value in options.items() if name != "labels"}
+        own = {name: value for name, value in given.items() if name != "labels"}
         if all("label_key" in parameters_of(read) for read, _, _ in jobs):
             own.setdefault("label_key", None)
         if any("label_column" in parameters_of(read) for read, _, _ in jobs):
@@ -122,17 +153,19 @@ def _read(spec: PathSpec, split: str | None, options: dict[str, Any]) -> Source:
     if labels is not None and len(jobs) > 1:
         paths = sniff.title([target for _, target, _ in jobs])
         raise DataError(f"labels= cannot serve {paths}. Load each, and concat them.")
-    sources = []
-    for read, target, _ in jobs:
+
+    def read_one(job: tuple[Any, Any, bool]) -> Source:
+        read, target, _ = job
         with fetching.origin(spec, None if is_name(spec) else target):
             inside = fetching.within_copy(options, spec, target)
-            sources.append(read_with(read, target, split, local | inside))
-    source = concat(sources)
+            return read_with(read, target, split, local | inside)
+
+    source = concat(data_files.each(read_one, jobs))
     # These columns pickle on their own: another process may not know a user's format, and loading
     # a writer's data again would give the rows that were added since.
     if any(is_users for _, _, is_users in jobs) or _grows_in_place(spec, source):
         return source
-    options = options | {k: _absolute(options[k]) for k in _path_options(options)}
+    options = given | {k: _absolute(options[k]) for k in _path_options(options)}
     arguments = (spec if is_name(spec) else _absolute(spec), split, options, remote.options())
     version = fetching.version(spec, [options[name] for name in _path_options(options)])
     return pickling_as(source, LoadCall(table_of(source).name, _read_columns, arguments, version))
@@ -147,9 +180,11 @@ def _jobs(spec: Any, split: str | None) -> list[tuple[Any, Any, bool]]:
     """Each function to call, with the name or paths to give it and whether it is a user's."""
     if is_name(spec):
         return [(sample.load if spec == "sample" else tfds.load, spec.removeprefix("tfds:"), False)]
+    every = expand_split(spec, split)
+    formats = dict(zip(every, streaming.formats_of(every), strict=True))
     return [
         (found.load, target, registry.is_registered(found))
-        for found, paths in itertools.groupby(expand_split(spec, split), registry.format_of)
+        for found, paths in itertools.groupby(every, formats.__getitem__)
         for target in ([list(paths)] if found.joins_paths else paths)
     ]
 

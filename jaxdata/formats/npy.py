@@ -21,7 +21,9 @@ from jaxdata.formats.discovery.paths import expand
 from jaxdata.formats.discovery.split_names import refuse_split
 from jaxdata.formats.options import is_array
 from jaxdata.formats.protocol import Format, checked_fields
+from jaxdata.storage import data_files
 from jaxdata.storage.byte_stores import MappedFile
+from jaxdata.storage.fetched import remote_array
 from jaxdata.storage.names import natural
 
 _LABELS = "labels.npy"
@@ -58,6 +60,19 @@ class Header(NamedTuple):
         flat = data[: self.nbytes].view(self.dtype)
         return flat.reshape(self.shape, order="F" if self.fortran else "C")
 
+    def within(self, file: data_files.DataFile, start: int, by_range: bool) -> Any:
+        """The array of the `.npy` data at `start` in a remote file.
+
+        Wide rows are read by range, and with `by_range` narrow ones too. The rest is copied.
+        """
+        has_rows = len(self.shape) > 1 and not self.fortran and is_number(self.dtype)
+        row_bytes = math.inf if by_range else self.nbytes / max(*self.shape[:1], 1, 1)
+        shape = self.shape[::-1] if self.fortran else self.shape
+        array = remote_array(
+            file, start + self.size, shape, self.dtype, row_bytes if has_rows else None
+        )
+        return np.transpose(array) if self.fortran else array  # type: ignore[arg-type]
+
 
 def read_header(name: str, file: IO[bytes]) -> Header:
     """Reads from the start of a `.npy` file up to its data."""
@@ -82,12 +97,15 @@ def parse(name: str, file: io.BytesIO) -> np.ndarray:
     return header.view(np.frombuffer(file.read(), np.uint8))
 
 
-def map_array(path: Path) -> np.ndarray:
-    """The array in a `.npy` file."""
-    with open(sniff.existing(path), "rb") as file:
-        header = read_header(str(path), file)
-    header.check(str(path), path.stat().st_size)
-    return header.view(MappedFile(path).bytes_from(header.size))
+def map_array(path: Path, *, by_range: bool = False) -> Any:
+    """The array in a `.npy` file. `Header.within` explains `by_range`."""
+    file = data_files.of(sniff.existing(path))
+    with file.open() as opened:
+        header = read_header(str(path), opened)
+    header.check(str(path), file.size)
+    if isinstance(file, data_files.LocalFile):
+        return header.view(MappedFile(path).bytes_from(header.size))
+    return header.within(file, 0, by_range)
 
 
 def recognises(path: Path) -> bool:
@@ -127,7 +145,8 @@ def load(
     field = image_key or next(iter(names), "features")
     paths = [file for path in paths for file in (_in_folder(path) if path.is_dir() else [path])]
     paths, files = _images_and_labels(paths, labels)
-    arrays = [arranged(path, map_array(path), layout) for path in paths]
+    found = data_files.each(lambda path: map_array(path, by_range=field == "image"), paths)
+    arrays = [arranged(path, array, layout) for path, array in zip(paths, found, strict=True)]
     given = [renumbered(file, map_array(file), first_label) for file in files]
     if len(files) == 1 < len(paths):
         files, given = files * len(paths), _for_each_part(paths, arrays, files[0], given[0])
@@ -161,7 +180,7 @@ def _for_each_part(
     paths: list[Path], arrays: list[np.ndarray], file: Path, labels: np.ndarray
 ) -> list[np.ndarray]:
     """Cuts one file's labels among the parts, or repeats them if each part has all of the rows."""
-    labels, sizes = np.atleast_1d(labels), [len(np.atleast_1d(array)) for array in arrays]
+    labels, sizes = np.atleast_1d(labels), [(*array.shape, 1)[0] for array in arrays]
     # A numbered file, such as label-0.npy, has the labels of one part and not of each.
     if set(sizes) != {len(labels)} or file.stem[-1:].isdigit():
         return np.split(labels, np.cumsum(sizes)[:-1])
@@ -176,4 +195,4 @@ def _for_each_part(
     return [labels] * len(paths)
 
 
-FORMAT = Format("npy", recognises, load, rank=15, joins_paths=True)
+FORMAT = Format("npy", recognises, load, rank=15, joins_paths=True, streams=True)

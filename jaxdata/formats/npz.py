@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from jaxdata.formats import npy
 from jaxdata.formats.arrays.named import NamedArrays, loader
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.protocol import Format
-from jaxdata.storage import cache
+from jaxdata.storage import cache, data_files
 from jaxdata.storage.byte_stores import MappedFile
 from jaxdata.storage.progress import progress
 from jaxdata.storage.writer import Writer
@@ -34,15 +35,27 @@ class _NpzArrays(NamedArrays):
     def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
         found = (member for member in archive.infolist() if member.filename.endswith(".npy"))
         self._members = {member.filename.removesuffix(".npy"): member for member in found}
-        self._archive, self._whole = archive, MappedFile(path).bytes_from(0)
+        self._archive, self._file = archive, data_files.of(path)
+        is_local = isinstance(self._file, data_files.LocalFile)
+        self._whole = MappedFile(path).bytes_from(0) if is_local else None
         super().__init__(path, list(self._members))
 
     def describe(self, key: str) -> tuple[tuple[int, ...], np.dtype]:
         header = _header(self.path, self._archive, self._members[key])
         return header.shape, header.dtype
 
-    def read(self, key: str) -> np.ndarray:
-        return _array(self.path, self._whole, self._archive, self._members[key])
+    def read(self, key: str) -> Any:
+        member, name = self._members[key], f"{self.path}: key {key!r}"
+        header = _header(self.path, self._archive, member)
+        if member.compress_type != zipfile.ZIP_STORED:
+            return _unpacked(name, header, self._archive, member)
+        # The local header's extra field can differ in length from the directory's.
+        start = member.header_offset + _LOCAL_HEADER.size
+        start += sum(_LOCAL_HEADER.unpack(self._file.read(member.header_offset, start)))
+        header.check(name, min(member.file_size, self._file.size - start))
+        if self._whole is None:
+            return header.within(self._file, start, by_range=len(header.shape) > 2)
+        return header.view(self._whole[start + header.size :])
 
 
 def verify(path: Path) -> None:
@@ -56,8 +69,8 @@ def verify(path: Path) -> None:
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     faults = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError)
     try:
-        with zipfile.ZipFile(path) as archive:
-            if any(not 0 <= i.header_offset < path.stat().st_size for i in archive.infolist()):
+        with (file := data_files.of(path)).open() as opened, zipfile.ZipFile(opened) as archive:
+            if any(not 0 <= i.header_offset < file.size for i in archive.infolist()):
                 raise zipfile.BadZipFile("a member lies outside the file")
             yield archive
     except faults as error:
@@ -81,18 +94,9 @@ def _identity(member: zipfile.ZipInfo) -> list[int]:
     return [member.CRC, member.file_size, member.compress_size]
 
 
-def _array(
-    path: Path, whole: np.ndarray, archive: zipfile.ZipFile, member: zipfile.ZipInfo
+def _unpacked(
+    name: str, header: npy.Header, archive: zipfile.ZipFile, member: zipfile.ZipInfo
 ) -> np.ndarray:
-    name = f"{path}: key {member.filename[:-4]!r}"
-    header = _header(path, archive, member)
-    if member.compress_type == zipfile.ZIP_STORED:
-        # The local header's extra field can differ in length from the directory's.
-        lengths = _LOCAL_HEADER.unpack_from(whole.data, member.header_offset)
-        start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
-        header.check(name, min(member.file_size, len(whole) - start))
-        return header.view(whole[start + header.size :])
-
     def unpack(out: Writer) -> None:
         cache.require_room(name, member.file_size)
         with (
@@ -109,4 +113,4 @@ def _array(
 
 
 load = loader(_arrays)
-FORMAT = Format("npz", recognises, load, rank=10)
+FORMAT = Format("npz", recognises, load, rank=10, streams=True)

@@ -14,4 +14,4 @@ def load(path: Path, split: str | None) -> Source:
     return noted(join_parts(path), skipped=())  # `jaxdata pack` has listed those already.
 
 
-FORMAT = Format("saved", is_store, load, rank=0)
+FORMAT = Format("saved", is_store, load, rank=0, streams=True)

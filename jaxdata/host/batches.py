@@ -1,8 +1,8 @@
 """Makes the host's stream of NumPy batches: the tf.data graph, and then the Python stage."""
 
+import collections
 import concurrent.futures
 import contextlib
-import itertools
 import math
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -11,50 +11,77 @@ from typing import Any
 import numpy as np
 
 from jaxdata.background import Background
+from jaxdata.data.columns import FieldSpec
 from jaxdata.host.damage import damaged_rows
+from jaxdata.host.fetching import Held
 from jaxdata.host.program import HostProgram, graph_module
+from jaxdata.ops.base import Batch
 from jaxdata.plan.schedule import Plan
-from jaxdata.stream import STAGES, Damaged, Timed
+from jaxdata.stream import STAGES, Tally, Timed
 
 
 def host_batches(
     host: HostProgram, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int
-) -> tuple[Iterator[Timed], Damaged]:
-    """Starts at `step`. Gives the batches of some slots as `[*dims]`, and a record of damage."""
-    damaged: Damaged = {}
-    if host.screen:
+) -> tuple[Iterator[Timed], Tally]:
+    """Starts at `step`. Gives the batches of some slots as `[*dims]`, and their tally."""
+    tally = Tally()
+    if host.screen or host.fetched:
         graph_module("running")  # It refuses a forked process.
-        return Background(_screened(host, plan, slots, dims, step, damaged)), damaged
-    return _from_graph(host, plan, slots, dims, step), damaged
+        return Background(_one_by_one(host, plan, slots, dims, step, tally)), tally
+    return _from_graph(host, plan, slots, dims, step), tally
 
 
-def _screened(
+def batches_as_dataset(
+    host: HostProgram, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int
+) -> Any:
+    """The dataset of batches that need Python before the graph, to fetch or check their rows."""
+
+    def batches() -> Iterator[Batch]:
+        return (batch for batch, _ in host_batches(host, plan, slots, dims, step)[0])
+
+    rows = plan.rows_at(plan.first_step, slots[:1])
+    spec = host.python.spec | {k: FieldSpec(x.shape[1:], x.dtype) for k, x in rows.items()}
+    return graph_module("running").from_python(batches, dims, spec)
+
+
+def _one_by_one(
     host: HostProgram,
     plan: Plan,
     slots: np.ndarray,
     dims: tuple[int, ...],
     first: int,
-    damaged: Damaged,
+    tally: Tally,
 ) -> Iterator[Timed]:
-    """Runs the graph once for each batch, since a free-running one would get ahead of the checks.
+    """Runs the graph once for each batch, when its rows have been fetched and checked.
 
     Two batches are under way, so that no core waits for the last rows of one.
     """
 
-    def make(step: int) -> Timed:
-        began, seconds = time.perf_counter(), np.zeros(len(STAGES) - 1)
-        batch = host.read(plan.rows_at(step, slots))
+    def make(step: int, rows: Batch, held: Held) -> Timed:
+        batch, seconds = host.read_timed(rows, held)
         if count := damaged_rows(batch):
-            damaged[step] = count
-        seconds[STAGES.index("decode")] = time.perf_counter() - began
+            tally.damaged[step] = count
         return {k: x.reshape(dims + x.shape[1:]) for k, x in batch.items()}, seconds
 
-    steps = range(first, plan.steps)
-    yield from map(make, steps[:1])  # This one builds the graph.
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        started = (pool.submit(make, step) for step in steps[1:])
-        for batch, _ in itertools.pairwise(itertools.chain(started, [None])):
-            yield batch.result()  # type: ignore[union-attr]
+    planned: Generator[tuple[Batch, Held], None, None] = (
+        host.fetched.ahead(plan, slots, first, plan.steps, tally)
+        if host.fetched
+        else ((plan.rows_at(step, slots), {}) for step in range(first, plan.steps))
+    )
+    under_way: collections.deque[concurrent.futures.Future[Timed]] = collections.deque()
+    with contextlib.closing(planned), concurrent.futures.ThreadPoolExecutor(2) as pool:
+        try:
+            for step, (rows, held) in enumerate(planned, first):
+                under_way.append(pool.submit(make, step, rows, held))
+                if len(under_way) > 1 or step == first:  # The first one builds the graph.
+                    yield under_way[0].result()
+                    under_way.popleft()
+        except concurrent.futures.CancelledError:  # The stream has been closed.
+            return
+        except Exception:  # The batches before the one that could not be fetched come first.
+            yield from (batch.result() for batch in under_way)
+            raise
+        yield from (batch.result() for batch in under_way)
 
 
 def _from_graph(

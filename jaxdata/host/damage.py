@@ -36,6 +36,8 @@ class Screen:
         A damaged row raises, unless its load skips those. It is then blank, and its `_mask` is
         False. It keeps its `_index`, which tells it from padding.
         """
+        if not self._views:
+            return read(rows)
         mask = rows["_mask"].copy()
         for place, view in self._views:
             here = mask & (rows["_source"] == place)

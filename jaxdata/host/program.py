@@ -1,9 +1,11 @@
 """`HostProgram`: a pipeline's sources and host ops, compiled and ready to make NumPy batches."""
 
+import copy
 import dataclasses
 import functools
 import importlib
 import os
+import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -13,10 +15,12 @@ import numpy as np
 from jaxdata.data.columns import blank_rows
 from jaxdata.data.combining import encoded_where_unlike
 from jaxdata.data.encoded import Encoded
-from jaxdata.data.source import Source, columns_of, name_of, table_of
+from jaxdata.data.holding import fetch_now
+from jaxdata.data.source import Source, columns_of, name_of, replaced, table_of
 from jaxdata.errors import DataError
 from jaxdata.host.compiler import compile_host
 from jaxdata.host.damage import Screen
+from jaxdata.host.fetching import Fetched, Held
 from jaxdata.host.python_stage import PythonStage
 from jaxdata.host.steps import Decode, Pad, Transform
 from jaxdata.host.work import Work, all_changes
@@ -58,10 +62,13 @@ class HostProgram:
         # A resize takes images that differ in size as they are. A function must get all one way.
         has_functions = any(isinstance(op.kernel, InNumPy) for op, _ in chain.leaves(ops))
         sources = encoded_where_unlike(sources, but=() if has_functions else ["image"])
-        self.sources, self._context, self.threads = sources, context, threads or usable_cores()
+        self.sources, self.threads = sources, threads or usable_cores()
         self.steps = compile_host(sources, ops, context)
+        self._ops_in_jax = jax.jit(
+            functools.partial(chain.run_ops, self.steps.ops, context=context)
+        )
         self.python = PythonStage(sources, self.steps, self.threads)
-        self.screen = Screen(sources, self.threads)
+        self.screen, self.fetched = Screen(sources, self.threads), Fetched(sources)
 
     def dataset(
         self,
@@ -83,16 +90,43 @@ class HostProgram:
 
     def read(self, rows: Batch) -> Batch:
         """Makes one batch without a stream, from the bookkeeping fields of its `[N]` rows."""
-        if self.screen:
-            return self.screen.read(rows, self._read, self.python.spec)
-        return self._read(rows)
-
-    def _read(self, rows: Batch) -> Batch:
         # JAX rounds some pixel ops differently, and the batch must equal the stream's.
         transforms = any(isinstance(step, Transform) for step in all_changes(self.steps.changes))
+        held = fetch_now(self.fetched.wanted(rows)) if self.fetched else {}
         if transforms or self.steps.needs_tensorflow_for:
+            return self.read_timed(rows, held)[0]
+        program = self._holding(held)
+        return program.screen.read(rows, program._read_in_numpy, self.python.spec)
+
+    def read_timed(self, rows: Batch, held: Held) -> tuple[Batch, np.ndarray]:
+        """`read` in the graph, of rows that have been fetched. It also gives its seconds."""
+        program, seconds = self._holding(held), np.zeros(3)
+        addresses = self._addresses.holding(held, program.sources) if held else self._addresses
+
+        def read(rows: Batch) -> Batch:
+            seconds[1] += time.perf_counter() - began  # Checking images counts as decoding.
             read_batch = graph_module("running").read_batch
-            return self.python(read_batch(self._work, self._addresses, rows, self.explain))
+            batch, spent = read_batch(self._work, addresses, rows, program.explain)
+            seconds[:] += spent
+            seconds[2] -= time.perf_counter()
+            batch = program.python(batch)
+            seconds[2] += time.perf_counter()
+            return batch
+
+        began = time.perf_counter()
+        return program.screen.read(rows, read, self.python.spec), seconds
+
+    def _holding(self, held: Held) -> "HostProgram":
+        """A copy that reads the stand-ins of fetched columns. It shares all that is compiled."""
+        if not held:
+            return self
+        program, sources = copy.copy(self), [_with_stand_ins(s, held) for s in self.sources]
+        program.sources, program.python = sources, copy.copy(self.python)
+        program.python._sources = sources
+        program.screen = Screen(sources, self.threads) if self.screen else self.screen
+        return program
+
+    def _read_in_numpy(self, rows: Batch) -> Batch:
         batch: Batch = {}
         for place in range(len(self.sources)):
             here = rows["_mask"] & (rows["_source"] == place)
@@ -128,7 +162,8 @@ class HostProgram:
     def explain(self, rows: Batch, message: str) -> NoReturn:
         """Raises for a batch that failed in the graph, naming the row or the op at fault."""
         for place, index in zip(rows["_source"], rows["_index"], strict=True):
-            self.sources[place][max(index, 0)]  # Reading a damaged row in Python names it.
+            if index >= 0:
+                self.sources[place][index]  # Reading a damaged row in Python names it.
         functions = [
             op.name for op, _ in chain.leaves(self.steps.ops) if isinstance(op.kernel, InTensorFlow)
         ]
@@ -141,10 +176,6 @@ class HostProgram:
         raise DataError(
             f"A batch of {names} failed. Check the data with `jaxdata verify`.\n{message}"
         )
-
-    @functools.cached_property
-    def _ops_in_jax(self) -> Any:
-        return jax.jit(functools.partial(chain.run_ops, self.steps.ops, context=self._context))
 
     @functools.cached_property
     def _work(self) -> Work:
@@ -162,3 +193,8 @@ class HostProgram:
     def _addresses(self) -> Any:
         fields = (step.field for step in self.steps.reads)
         return graph_module("memory").AddressTables(self.sources, fields)
+
+
+def _with_stand_ins(source: Source, held: Held) -> Source:
+    views = table_of(source).views.items()
+    return replaced(source, views={k: v.holding(held) if v.is_fetched else v for k, v in views})

@@ -1,12 +1,16 @@
 """Byte stores: the places that columns read their bytes from."""
 
+import contextlib
 import ctypes
 import errno
 import hashlib
+import math
 import mmap
 import os
+import sys
 import weakref
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
@@ -16,6 +20,8 @@ from jaxdata.errors import DataError
 
 # Data up to this size is known by its bytes. Reading more on every open would be too slow.
 HASHED_BYTES = 512 << 20
+
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -131,6 +137,44 @@ class MappedFile:
         return zlib.crc32(
             b"".join(data[at : at + 4096].tobytes() for at in range(0, len(data), step))
         )
+
+
+class Scattered:
+    """Buffers that lie anywhere in memory, as one store that reaches from the first to the last.
+
+    `offsets` says where each one starts. The gaps between them must never be read.
+    """
+
+    version = ()
+
+    def __init__(self, buffers: Sequence[Any]) -> None:
+        self._arrays = [np.frombuffer(buffer, np.uint8) for buffer in buffers or [b"0"]]
+        addresses = np.array([array.ctypes.data for array in self._arrays], np.int64)
+        self._address = int(addresses.min())
+        self.offsets = addresses - self._address
+        self.size = int((self.offsets + list(map(len, self._arrays))).max())
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {
+            "version": 3,
+            "shape": (self.size,),
+            "typestr": "|u1",
+            "data": (self._address, True),
+        }
+
+    def bytes_from(self, offset: int) -> np.ndarray:
+        return np.asarray(self)[offset:]
+
+
+def sparse_zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    """An array of any size, which takes memory only where it is written to."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    memory = mmap.mmap(-1, max(size, 1), flags)
+    with contextlib.suppress(AttributeError, OSError):  # One row must not cost a huge page.
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, np.uint8, size).view(dtype).reshape(shape)
 
 
 class LooseFile(NamedTuple):

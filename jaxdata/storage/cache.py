@@ -13,7 +13,7 @@ from pathlib import Path
 import platformdirs
 
 from jaxdata.errors import DataError
-from jaxdata.storage import manifest, origins, writer
+from jaxdata.storage import data_files, manifest, origins, writer
 from jaxdata.storage.byte_stores import HASHED_BYTES
 from jaxdata.storage.reader import Store, open_store
 
@@ -82,12 +82,19 @@ def _built(
 
 
 def require_room(name: str, size: int, verb: str = "unpacks to") -> None:
-    """Refuses, before any is written, more bytes than the cache's disk has free."""
+    """Refuses, before any is written, more bytes than the disk or a load's `cache_bytes` allow."""
+    if stand_ins := data_files.current():
+        stand_ins.require_room(name, size)
+    require_disk(name, size, verb)
+
+
+def require_disk(name: str, size: int, verb: str, fix: str = "") -> None:
+    """Refuses more bytes than the cache's disk has free."""
     free = shutil.disk_usage(next(p for p in (root(), *root().parents) if p.exists())).free
     if size > free:
         raise DataError(
             f"{name} {verb} {size:,} bytes, and the cache in {root()} has {free:,} free. "
-            "Set JAXDATA_CACHE to a folder with more room."
+            f"Set JAXDATA_CACHE to a folder with more room.{fix}"
         )
 
 

@@ -7,11 +7,14 @@ remote files. `of` turns such a path into the file that it stands for.
 import contextlib
 import contextvars
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol, TypeVar
 
 from jaxdata.errors import DataError
+from jaxdata.parallel import ordered_map
+
+_T = TypeVar("_T")
 
 
 class DataFile(Protocol):
@@ -76,6 +79,15 @@ class StandIns(Protocol):
     def folder(self, url: str) -> Path | None:
         """Makes stand-ins for the folder at `url`. Gives None if nothing is there."""
 
+    def stage(self, locations: Iterable[str]) -> list[Path]:
+        """Makes stand-ins for the files, folders or globs at some URLs."""
+
+    def copy(self, file: DataFile, start: int, stop: int, *, needed: bool = True) -> Path | None:
+        """Copies a remote range to the disk. Unless it is `needed`, only if there is room."""
+
+    def require_room(self, name: str, size: int) -> None:
+        """Refuses `size` more bytes on the disk if they pass the load's `cache_bytes`."""
+
 
 _stand_ins: contextvars.ContextVar[StandIns | None] = contextvars.ContextVar("stand-ins")
 
@@ -99,6 +111,14 @@ def of(path: Path) -> DataFile:
     """The file at `path`, or the remote one that it stands for."""
     stand_ins = current()
     return (stand_ins and stand_ins.file(path)) or LocalFile.at(path)
+
+
+def each(call: Callable[[Any], _T], items: Sequence[Any]) -> list[_T]:
+    """`call` of every item: several at a time while remote files are opened, and else in turn."""
+    if not current() or len(items) < 2:
+        return [call(item) for item in items]
+    context = contextvars.copy_context()
+    return list(ordered_map(lambda item: context.copy().run(call, item), items, 1, threads=32))
 
 
 def location_of(path: Path) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 import filelock
 
 from jaxdata.storage import cache, manifest, origins, remote
+from jaxdata.storage.streaming import kept, row_cache
 from jaxdata.storage.transfer import mirror
 
 _NAME = re.compile(r"([a-z0-9]+)-([0-9a-f]{32})(-[0-9a-f]{16})?")
@@ -20,6 +21,7 @@ _CONTENTS = {
     "download": (mirror.DATA, mirror.PARTIAL, mirror.INDEX),
     "upload": (mirror.DATA,),
     "url": (remote.LISTING,),
+    "stream": (kept.COPIES, kept.OBJECTS, row_cache.ROWS, row_cache.KEYS),
     "remote": ("whole", "partial"),
 }
 _OLDER = "an older jaxdata wrote it"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from jaxdata.errors import DataError
+from jaxdata.storage import data_files
+from jaxdata.storage.byte_stores import MappedFile
 from jaxdata.storage.data_files import DataFile
 
 ALIGNMENT = 1 << 16
@@ -35,11 +38,21 @@ class FetchedBytes:
     def version(self) -> tuple[Any, ...]:
         return tuple((file.size, file.version) for file in self.files)
 
+    @functools.cached_property
+    def identities(self) -> np.ndarray:
+        """uint64 `[files]`: a hash of each file's name and version."""
+        texts = (repr((file.name, file.size, file.version)).encode() for file in self.files)
+        return np.frombuffer(b"".join(hashlib.sha256(x).digest()[:8] for x in texts), np.uint64)
+
     def bytes_from(self, offset: int) -> np.ndarray:
         raise DataError(
             f"{self.files[0].name} is read by range, and this needs all of it at once. "
             "Load it without cache_bytes, or save a local copy with jd.save."
         )
+
+    def places_of(self, offsets: Any) -> Any:
+        """Which of the files each offset lies in."""
+        return np.searchsorted(self.starts, offsets, side="right") - 1
 
     def extents(self, offsets: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ranges of the files that hold some rows, as offsets and lengths, each `[N]`."""
@@ -52,7 +65,7 @@ class FetchedBytes:
     def read(self, offset: int, length: int) -> bytes:
         """Fetches one row now."""
         (start,), (size,) = self.extents(np.array([offset]), np.array([length]))
-        place = int(np.searchsorted(self.starts, start, side="right")) - 1
+        place = self.places_of(start)
         start -= self.starts[place]
         extent = self.files[place].read(int(start), int(start + size))
         return bytes(self.content(offset, length, memoryview(extent)))
@@ -77,3 +90,29 @@ class FetchedArray:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+
+NARROW_ROW_BYTES = 256
+"""Narrower rows, such as labels and captions, are not worth a request each, and are copied."""
+
+
+def remote_array(
+    file: DataFile, offset: int, shape: Sequence[int], dtype: np.dtype, row_bytes: float | None
+) -> np.ndarray | FetchedArray:
+    """An array in a remote file: read by range if its rows are wide, and else a mapped copy.
+
+    A `row_bytes` of None asks for the copy. Narrow rows are also read by range if there is no room.
+    """
+    array, stand_ins = (
+        FetchedArray(FetchedBytes([file]), offset, tuple(shape), dtype),
+        data_files.current(),
+    )
+    assert stand_ins, "Only a load with cache_bytes has remote files."
+    if not array.nbytes:
+        return np.empty(shape, dtype)
+    if row_bytes is not None and row_bytes >= NARROW_ROW_BYTES:
+        return array
+    if not (path := stand_ins.copy(file, offset, offset + array.nbytes, needed=row_bytes is None)):
+        return array
+    mapped = MappedFile(path, checksum=int(path.stem, 16))
+    return mapped.bytes_from(0).view(dtype).reshape(shape)

@@ -1,6 +1,8 @@
 """Opens a store, which is a folder of named arrays, by mapping its files."""
 
 import dataclasses
+import functools
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,9 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from jaxdata.errors import DataError
-from jaxdata.storage import manifest
-from jaxdata.storage.byte_stores import MappedFile
+from jaxdata.storage import data_files, manifest
+from jaxdata.storage.byte_stores import MappedFile, mapped_file_of
+from jaxdata.storage.fetched import FetchedArray, remote_array
 from jaxdata.storage.manifest import JOURNAL, LOCK, MANIFEST, PART_ID, PARTS, Entry
 from jaxdata.storage.names import natural
 from jaxdata.storage.progress import progress
@@ -24,11 +27,11 @@ class Store:
     """The read-only arrays of a folder. They stay whole if the folder is replaced or deleted.
 
     `version` is different for any two writes. The arrays of up to `checked_up_to` bytes have been
-    checked whole.
+    checked whole. In a bucket, the arrays that hold the rows' content are `FetchedArray`s.
     """
 
     path: Path
-    arrays: dict[str, np.ndarray]
+    arrays: dict[str, Any]
     meta: dict[str, Any]
     version: str
     format_version: int
@@ -69,7 +72,11 @@ def open_store(path: Path, *, verify: bool = False, checked_up_to: int | None = 
         seen = manifest.read(path / MANIFEST)
         try:
             grows, entries = PART_ID in seen.meta, seen.arrays
-            arrays = {name: _map(path / e.file, e, limit, grows) for name, e in entries.items()}
+            if data_files.location_of(path) != str(path):
+                found = data_files.each(functools.partial(_remote, path, seen), list(entries))
+                arrays = dict(zip(entries, found, strict=True))
+            else:
+                arrays = {name: _map(path / e.file, e, limit, grows) for name, e in entries.items()}
             version = " ".join(e.file + f":{e.nbytes}" * grows for e in entries.values())
             return Store(path, arrays, seen.meta, version, seen.version, limit)
         except FileNotFoundError as error:
@@ -86,6 +93,34 @@ def _map(path: Path, entry: Entry, checked_up_to: int, grows: bool) -> np.ndarra
     if entry.nbytes <= checked_up_to and checksum(path, entry.nbytes) != entry.crc32:
         raise manifest.damaged(path, "its checksum does not match")
     return file.bytes_from(0)[: entry.nbytes].view(entry.dtype).reshape(entry.shape)
+
+
+def _remote(folder: Path, seen: manifest.Manifest, name: str) -> np.ndarray | FetchedArray:
+    entry = seen.arrays[name]
+    if (file := data_files.of(folder / entry.file)).size < entry.nbytes:
+        raise manifest.damaged(folder / entry.file, f"it has {file.size} bytes, not {entry.nbytes}")
+    array = remote_array(file, 0, entry.shape, np.dtype(entry.dtype), _row_bytes(name, seen))
+    copy = mapped_file_of(array) if isinstance(array, np.ndarray) else None
+    if copy and copy.version != (entry.nbytes, entry.crc32):
+        raise manifest.damaged(folder / entry.file, "its checksum does not match")
+    return array
+
+
+def _row_bytes(name: str, seen: manifest.Manifest) -> float | None:
+    """How wide the rows of an array count as, or None if it is a part of the index.
+
+    Images always count as wide. `data/stored.py` describes the names.
+    """
+    entry, kinds = seen.arrays[name], seen.meta.get("columns", {})
+    field = "image" if name == "_bytes" else name.removeprefix("_items/").removeprefix("_pixels/")
+    is_content = name not in kinds if name != field else name not in kinds and len(entry.shape) > 1
+    if not is_content or field[:1] == "_" or field not in seen.arrays:
+        return None
+    if name == "image" and "_bytes" in seen.arrays:  # This is the index of version 1.
+        return None
+    if field == "image" or kinds.get(field, "list") not in ("list", "text", "bytes"):
+        return math.inf
+    return entry.nbytes / max(seen.arrays[field].shape[0], 1)
 
 
 def checksum(path: Path, size: int | None = None) -> int:

@@ -55,6 +55,11 @@ def versions() -> list[str]:
     return list(_versions.get([]))
 
 
+def note_versions(listings: Iterable[Mapping[str, RemoteFile]]) -> None:
+    """Adds the files of some folders to `versions`."""
+    _versions.get([]).extend(map(cache.digest, listings))
+
+
 def url_of(path: Path) -> str | None:
     """For messages: the URL of a path in a folder that the enclosing `configured` block staged."""
     for folder, url in _copies.get({}).items():
@@ -68,7 +73,7 @@ def stage(locations: Iterable[str], unneeded: Unneeded = lambda names: ()) -> li
     plans: list[_Plan] = []
     # A range can name millions of URLs, so they are taken in groups up to the first wrong one.
     for some in batched(locations, 4 * remote_files.THREADS):
-        servers = [_server(url, options()) for url in some]
+        servers = [server_of(url, options()) for url in some]
         plans += remote_files.each(
             lambda server: _plan(server, unneeded), servers, servers[0].threads
         )
@@ -79,12 +84,13 @@ def stage(locations: Iterable[str], unneeded: Unneeded = lambda names: ()) -> li
 
 def stage_once(url: str) -> Path:
     """`stage` for one file that never changes, so that later runs do not ask the server."""
-    plan = _last_plan(_server(url, {}), lambda names: ())
+    plan = _last_plan(server_of(url, {}), lambda names: ())
     (file,) = _carry_out([plan]) if plan else stage([url])
     return file
 
 
-def _server(url: str, storage_options: Mapping[str, Any]) -> Server:
+def server_of(url: str, storage_options: Mapping[str, Any]) -> Server:
+    """The reader of a URL. Nothing is requested yet."""
     if not urls.is_web(url):
         return Bucket(url, storage_options)
     # smart_open imports every cloud's client that is installed, which takes a while.
@@ -126,7 +132,8 @@ def _carry_out(plans: list[_Plan]) -> list[Path]:
     mirrors = [mirror for plan in plans for mirror in plan.mirrors]
     name = plans[0].server.name + (f" and {len(plans) - 1} more" if len(plans) > 1 else "")
     if size := sum(mirror.missing_bytes() for mirror in mirrors):
-        cache.require_room(name, size, "needs")
+        fix = " Or stream it: jd.load(url, cache_bytes=N) keeps at most N bytes on the disk."
+        cache.require_disk(name, size, "needs", fix)
     # A folder fetches several of its own files at a time, so folders take turns.
     lone = all(len(mirror.missing) <= 1 for mirror in mirrors)
     threads = min(plan.server.threads for plan in plans) if lone else 1
@@ -138,7 +145,7 @@ def _carry_out(plans: list[_Plan]) -> list[Path]:
         _keep_listing(plan)
         if len(plan.mirrors) == 1 and "*" not in plan.server.name:
             _copies.get({})[plan.mirrors[0].path] = plan.server.name
-        _versions.get([]).extend(cache.digest(match.files) for match in plan.matches)
+        note_versions(match.files for match in plan.matches)
     return [mirror.path for mirror in mirrors]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.errors import DataError, warn_once, whole_number
+from jaxdata.storage.fetched import FetchedArray
 
 Layout = str | Mapping[str, int]
 """The stored order of the axes, such as "NCHW"; or the axes of a row in order, with their sizes."""
@@ -19,6 +20,13 @@ def arranged(name: object, image: Any, layout: Layout | None) -> Any:
     if layout is None:
         return image
     axes, stored = _axes(name, layout), np.shape(image)
+    if isinstance(image, FetchedArray):
+        if axes == "NHWC"[: image.ndim]:
+            return image
+        raise DataError(
+            f"{name}: images that are read by range cannot be reordered from layout={layout!r}. "
+            "Store them as [N, H, W, C], or load them without cache_bytes."
+        )
     if len(stored) == 2 and "N" in (axes[0], axes[-1]):
         rows = image if axes[0] == "N" else image.T
         sizes = layout.values() if isinstance(layout, Mapping) else None

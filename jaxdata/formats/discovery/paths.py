@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.formats.discovery import sniff, unneeded
-from jaxdata.storage import patterns, remote
+from jaxdata.storage import data_files, patterns, remote
 from jaxdata.storage.names import natural
 from jaxdata.storage.transfer import urls
 
@@ -23,7 +23,9 @@ def expand(spec: PathSpec, unneeded: remote.Unneeded = lambda names: ()) -> list
     """The local files and folders that a spec names. URLs are fetched, all but `unneeded` files."""
     paths: list[Path] = []
     for are_urls, texts in itertools.groupby(items(spec), urls.is_url):
-        if are_urls:
+        if are_urls and (stand_ins := data_files.current()):
+            paths += stand_ins.stage(texts)
+        elif are_urls:
             paths += remote.stage(texts, unneeded)
         else:
             paths += [path for text in texts for path in _local(text)]

@@ -1,7 +1,9 @@
 """Shares memory between NumPy and TensorFlow, in both directions, without copies."""
 
+import collections
+import copy
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -76,24 +78,53 @@ class AddressTables:
     """The address table of each field that a graph reads. `handles` are its arguments."""
 
     def __init__(self, sources: Sequence[Source], fields: Iterable[str]) -> None:
-        self._variables = {field: _address_table(sources, field) for field in fields}
-        self.handles = {field: variable.handle for field, variable in self._variables.items()}
+        require_same_layouts()
+        self._words = {field: _words(sources, field) for field in fields}
+        self._variables = {k: _variable(words, sources) for k, (words, _) in self._words.items()}
+
+    @property
+    def handles(self) -> dict[str, Any]:
+        return {field: variable.handle for field, variable in self._variables.items()}
+
+    def holding(self, held: Mapping[Column, Column], owned: Any) -> "AddressTables":
+        """The tables of one batch, with stand-ins for fetched columns, which `owned` holds."""
+        tables = copy.copy(self)
+        tables._variables = dict(self._variables)
+        for field, (words, places) in self._words.items():
+            if found := [(at, held[column]) for column in held for at in places.get(column, ())]:
+                words = words.copy()
+                for at, column in found:
+                    words[at : at + len(Part._fields)] = _part(words[at], column)
+                tables._variables[field] = _variable(words, owned)
+        return tables
 
 
-def _address_table(sources: Sequence[Source], field: str) -> Any:
-    """Makes the table of `kernels/table.h` for one field, as a variable that keeps it valid.
+def _words(sources: Sequence[Source], field: str) -> tuple[np.ndarray, dict[Column, list[int]]]:
+    """The table of `kernels/table.h` for one field, and where each fetched column is in it.
+
+    The entries of those have no address yet.
+    """
+    entries: list[SourceEntry] = []
+    parts: list[Sequence[int]] = []
+    places, first = collections.defaultdict(list), 2 + len(sources) * len(SourceEntry._fields)
+    for view in (table_of(source).views[field] for source in sources):
+        entries.append(SourceEntry(len(view), address_of(view.rows), len(parts), len(view.parts)))
+        for start, column in zip(view.starts, view.parts, strict=False):
+            if column.fetched:
+                places[column].append(first + len(parts) * len(Part._fields))
+            parts.append(
+                [start, *[0] * (len(Part._fields) - 1)] if column.fetched else _part(start, column)
+            )
+    return np.concatenate([[0, len(entries)], np.ravel(entries), np.ravel(parts)]), places
+
+
+def _variable(words: np.ndarray, sources: Sequence[Source]) -> Any:
+    """Puts a table in a variable that keeps its addresses valid.
 
     TensorFlow copies constants and captured tensors, but not variables. The variable's buffer is
     ours, through DLPack, and holds the sources. So the rows outlive every dataset and iterator
     that can read them.
     """
-    require_same_layouts()
-    entries: list[SourceEntry] = []
-    parts: list[Part] = []
-    for view in (table_of(source).views[field] for source in sources):
-        entries.append(SourceEntry(len(view), address_of(view.rows), len(parts), len(view.parts)))
-        parts += map(_part, view.starts, view.parts)
-    words = np.concatenate([[0, len(entries)], np.ravel(entries), np.ravel(parts)])
     buffer = _Owner(len(words) + _ALIGNMENT // 8, np.int64)
     buffer.owned = tuple(sources)
     aligned = buffer[-address_of(buffer) % _ALIGNMENT // 8 :][: len(words)]

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from jaxdata.data.columns import RowSpec
 from jaxdata.host.graph.dataset import with_threads
 from jaxdata.host.graph.executor import Executor
 from jaxdata.host.graph.memory import AddressTables, to_numpy
@@ -56,8 +57,8 @@ def stream(
 
 def read_batch(
     work: Work, addresses: AddressTables, rows: Batch, explain: Callable[[Batch, str], NoReturn]
-) -> Batch:
-    """Runs the graph once, on the bookkeeping fields of `[N]` rows."""
+) -> tuple[Batch, np.ndarray]:
+    """Runs the graph once, on the bookkeeping fields of `[N]` rows. Also gives its seconds."""
     try:
         with tf.device("CPU"):
             given = tf.nest.map_structure(tf.constant, rows)
@@ -67,11 +68,19 @@ def read_batch(
     explain(rows, message)
 
 
+def from_python(
+    batches: Callable[[], Iterator[Batch]], dims: tuple[int, ...], spec: RowSpec
+) -> Any:
+    """A dataset of the batches `[*dims, ...]` that a Python function yields."""
+    specs = {name: tf.TensorSpec((*dims, *row), dtype) for name, (row, dtype) in spec.items()}
+    return tf.data.Dataset.from_generator(batches, output_signature=specs)
+
+
 def _reader(work: Work) -> Any:
-    def read(handles: dict[str, Any], rows: Batch) -> Batch:
+    def read(handles: dict[str, Any], rows: Batch) -> tuple[Batch, Any]:
         executor = Executor(work, handles)
         planned = tf.data.Dataset.from_tensors(Planned(rows, executor.draw(rows)))
         made = batches(executor, planned, tuple(rows["_index"].shape))
-        return with_threads(made, work.threads).get_single_element()[0]
+        return with_threads(made, work.threads).get_single_element()
 
     return traced(read)

@@ -1,5 +1,6 @@
 """Reads buckets, and any other file system of fsspec. Their clients bring the credentials."""
 
+import base64
 import contextlib
 import functools
 import os
@@ -46,6 +47,7 @@ class Bucket:
         self._server = [str(given.get(name)) for name in _SERVER_OPTIONS]
         self._server += [os.environ.get(name, "") for name in _SERVER_VARIABLES]
         self.key = cache.digest(urls.address(url), self._server)
+        self.endpoint_key = cache.digest(self._server)
         with self.explained():
             client = fsspec.get_filesystem_class(url.partition("://")[0])
         # The other clients, such as FTP's, have one connection that threads cannot share.
@@ -185,4 +187,6 @@ def _describe(info: Mapping[str, Any]) -> RemoteFile:
     content = [str(info[key]).strip('"') for key in _CONTENT_KEYS if info.get(key)]
     times = (info.get(key) for key in _TIME_KEYS)
     stamps = content or [str(t.timestamp() if isinstance(t, datetime) else t) for t in times]
-    return RemoteFile(info.get("size"), cache.digest(info.get("size"), stamps))
+    tag = str(info.get("generation") or info.get("ETag") or "").strip('"')
+    md5 = base64.b64decode(info.get("md5Hash") or "").hex()
+    return RemoteFile(info.get("size"), cache.digest(info.get("size"), stamps), tag, md5)

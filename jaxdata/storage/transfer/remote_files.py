@@ -30,10 +30,20 @@ class ChangedError(MissingFileError):
 
 
 class RemoteFile(NamedTuple):
-    """One file on a server. `version` is a digest that changes when its content does."""
+    """One file on a server.
+
+    Attributes:
+        size: The number of bytes, if the server tells it.
+        version: A digest that changes when the content does.
+        tag: What the answer to a range request says of this version: its ETag, its generation, or
+            failing those its time.
+        md5: The MD5 in hex, where the server gives it apart from the ETag.
+    """
 
     size: int | None
     version: str
+    tag: str = ""
+    md5: str = ""
 
 
 @dataclasses.dataclass

@@ -1,6 +1,7 @@
 """Reads one file over HTTP. requests brings proxies and timeouts, and smart_open resuming."""
 
 import contextlib
+import email.utils
 import http.client
 import io
 from collections.abc import Generator, Iterator, Mapping
@@ -44,6 +45,13 @@ class WebServer:
             "headers": {"Accept-Encoding": "identity", **settings.get("headers", {})},
             "timeout": options.get("timeout", remote_files.SILENCE_SECONDS),
         }
+
+    def headers(self) -> dict[str, Any]:
+        """The headers of a request, with any login from the URL or from `~/.netrc`."""
+        with self._explained(), requests.Session() as session:
+            session.headers.clear()
+            request = requests.Request("GET", self._url, self._request["headers"])
+            return dict(session.prepare_request(request).headers)
 
     def look(self) -> list[Match]:
         with self._explained():
@@ -143,4 +151,9 @@ def _describe(response: Any) -> RemoteFile:
     headers = response.headers
     plain = headers.get("Content-Encoding", "identity") in ("identity", "")
     size = int(headers["Content-Length"]) if plain and "Content-Length" in headers else None
-    return RemoteFile(size, cache.digest(size, *map(headers.get, _VERSION_HEADERS)))
+    modified = email.utils.parsedate_tz(headers.get("Last-Modified"))
+    tag = headers.get("ETag", "").strip('"') or (
+        modified and float(email.utils.mktime_tz(modified))
+    )
+    version = cache.digest(size, *map(headers.get, _VERSION_HEADERS))
+    return RemoteFile(size, version, str(tag or ""))

@@ -1,0 +1,82 @@
+"""Makes local stand-ins of views whose rows are fetched, which hold just some of their rows.
+
+A held column keeps its length and its row numbers, so all that reads columns works on it.
+"""
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdata.data.columns import Column
+from jaxdata.storage.fetched import FetchedBytes
+from jaxdata.storage.streaming.lookahead import Lookahead
+from jaxdata.storage.streaming.requests import Requests, Traffic
+
+
+class Wanted(NamedTuple):
+    """Some rows of a fetched column, and the steps at which they are needed. Each is `[N]`."""
+
+    column: Column
+    rows: np.ndarray
+    steps: np.ndarray
+
+
+class Fetcher:
+    """Fetches the rows of any columns. One thread uses it, and any may close it."""
+
+    def __init__(self, traffic: Traffic | None = None) -> None:
+        self._requests = Requests(traffic)
+        self._stores: dict[FetchedBytes, Lookahead] = {}
+        self.close = self._requests.close
+
+    def expect(self, wanted: Sequence[Wanted]) -> None:
+        """Notes rows that will be taken. Nothing is asked of a server yet."""
+        for store, _, (offsets, lengths, steps) in _by_store(wanted):
+            if store not in self._stores:
+                self._stores[store] = Lookahead(store)
+            self._stores[store].expect(offsets, lengths, steps)
+
+    def request(self, before: int) -> None:
+        """Starts to fetch the expected rows of the steps up to `before`, the earliest first."""
+        made = [pair for store in self._stores.values() for pair in store.request(before)]
+        self._requests.add([request for _, request in sorted(made, key=lambda pair: pair[0])])
+        self._stores = {store: ahead for store, ahead in self._stores.items() if ahead.is_in_use}
+
+    def take(self, wanted: Sequence[Wanted], step: int) -> Mapping[Column, Column]:
+        """Waits for the rows of one step. Gives each column's stand-in, which holds them."""
+        rows: dict[Column, list[np.ndarray]] = collections.defaultdict(list)
+        contents: dict[Column, list[Any]] = collections.defaultdict(list)
+        for store, some, (offsets, lengths, _) in _by_store(wanted):
+            is_expected = store in self._stores  # Empty rows are never fetched.
+            taken: Iterator[Any] = iter(
+                self._stores[store].take(offsets, lengths, step)
+                if is_expected
+                else [b""] * len(offsets)
+            )
+            for column, own, _ in some:
+                rows[column].append(own)
+                contents[column] += [next(taken) for _ in range(len(own))]
+        return {c: c.holding(np.concatenate(rows[c]), contents[c]) for c in rows}
+
+
+def fetch_now(wanted: Sequence[Wanted]) -> Mapping[Column, Column]:
+    """Fetches rows, all of step 0, many at a time. Gives the stand-in of each column."""
+    fetcher = Fetcher()
+    try:
+        fetcher.expect(wanted)
+        fetcher.request(1)
+        return fetcher.take(wanted, 0)
+    finally:
+        fetcher.close()
+
+
+def _by_store(wanted: Sequence[Wanted]) -> Iterator[tuple[Any, list[Wanted], list[np.ndarray]]]:
+    """Yields each store with its columns, and the offsets, lengths and steps of their rows."""
+    groups = collections.defaultdict(list)
+    for one in wanted:
+        groups[one.column.fetched].append(one)
+    for store, some in groups.items():
+        each = [(*column.ranges(rows), steps) for column, rows, steps in some]
+        yield store, some, [np.concatenate(x).astype(np.int64) for x in zip(*each, strict=True)]

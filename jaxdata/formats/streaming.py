@@ -1,0 +1,107 @@
+"""What `load` does with `cache_bytes`: it has the formats read remote files in place."""
+
+import contextlib
+import dataclasses
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from jaxdata.data.columns import Column
+from jaxdata.data.dense import Dense
+from jaxdata.data.source import Source, replaced, table_of
+from jaxdata.data.views import View
+from jaxdata.errors import DataError
+from jaxdata.formats import registry
+from jaxdata.formats.discovery import unneeded
+from jaxdata.formats.protocol import Format
+from jaxdata.storage import cache, data_files, remote
+from jaxdata.storage.byte_stores import MappedFile
+from jaxdata.storage.streaming.kept import Kept
+from jaxdata.storage.streaming.stand_ins import StandIns
+from jaxdata.storage.transfer import urls
+
+
+class _CannotStreamError(Exception):
+    """The URL names data in a format that has to be read whole."""
+
+
+def streamed(
+    read: Callable[[], Source], named: Sequence[str], split: str | None, limit: int
+) -> Source:
+    """Calls `read` with stand-ins for the remote files. `named` has the URLs of the load."""
+    name = urls.shown(named[0]) + (" and more" if len(named) > 1 else "")
+    server = remote.server_of(named[0], remote.options())
+    kept = Kept(name, cache.digest(server.key, list(map(urls.address, named)), split), limit)
+    with tempfile.TemporaryDirectory(prefix="jaxdata-") as root:
+        stand_ins = StandIns(Path(root), remote.options(), kept)
+        try:
+            with data_files.standing_in(stand_ins), _naming_urls(stand_ins):
+                source = _renamed(read(), stand_ins.with_urls)
+        except _CannotStreamError as error:
+            _require_room_for_all(name, error.args[0], stand_ins, split)
+            return read()
+    files = {store.path: store.size for store in _mapped_files(source)}
+    in_cache = (path for path in files if path.is_relative_to(cache.root()))
+    elsewhere = sum(files[path] for path in in_cache if not path.is_relative_to(kept.entry))
+    kept.finish(stand_ins.objects.values(), elsewhere)
+    return source
+
+
+def formats_of(paths: Sequence[Path]) -> list[Format]:
+    """The format of each path. Of remote files that differ only in a number, one is looked at."""
+    found: dict[object, Format] = {}
+    formats = []
+    for path in paths:
+        is_remote = data_files.location_of(path) != str(path)
+        key = re.sub(r"\d+", "", str(path)) if is_remote and path.is_file() else path
+        if key not in found:
+            found[key] = registry.format_of(path)
+        if is_remote and not found[key].streams:
+            raise _CannotStreamError(found[key].name)
+        formats.append(found[key])
+    return formats
+
+
+def _require_room_for_all(name: str, kind: str, stand_ins: StandIns, split: str | None) -> None:
+    size = 0
+    for files in stand_ins.listings:
+        others = unneeded.of_other_splits(split, files)
+        size += sum(file.size or 0 for inside, file in files.items() if inside not in others)
+    if size > stand_ins.kept.limit:
+        raise DataError(
+            f"{name} is in the format {kind!r}, which cannot be read by range, and its {size:,} "
+            f"bytes do not fit in cache_bytes={stand_ins.kept.limit:,}. Make a pack of it with "
+            "`jaxdata pack` and stream that, or raise cache_bytes to download it."
+        ) from None
+
+
+@contextlib.contextmanager
+def _naming_urls(stand_ins: StandIns) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        error.args = tuple(stand_ins.with_urls(x) if isinstance(x, str) else x for x in error.args)
+        raise
+
+
+def _renamed(source: Source, rename: Callable[[str], str]) -> Source:
+    def column(part: Column) -> Column:
+        inner = {k: column(x) for k, x in _inner_columns(part).items()}
+        return dataclasses.replace(part, name=rename(part.name), **inner)  # type: ignore[arg-type]
+
+    table = table_of(source)
+    views = {k: View(tuple(map(column, view.parts)), view.rows) for k, view in table.views.items()}
+    return replaced(source, name=rename(table.name), views=views)
+
+
+def _mapped_files(source: Source) -> Iterator[MappedFile]:
+    columns = [part for view in table_of(source).views.values() for part in view.parts]
+    while columns:
+        columns += _inner_columns(column := columns.pop()).values()
+        if isinstance(column, Dense) and isinstance(column.store, MappedFile):
+            yield column.store
+
+
+def _inner_columns(column: Column) -> dict[str, Column]:
+    return {k: x for k, x in column.__getstate__().items() if isinstance(x, Column)}

@@ -1,0 +1,3 @@
+from servers import moto, no_pauses, s3, web
+
+__all__ = ["moto", "no_pauses", "s3", "web"]

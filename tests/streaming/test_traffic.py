@@ -1,0 +1,108 @@
+"""What is asked of the server, and what is kept on the disk. The server does the counting."""
+
+import shutil
+import types
+
+import numpy as np
+import pytest
+from streaming_support import ROOMY, assert_same_batches, batches, disk_use
+from support import arrays, assert_same, python
+
+import jaxdata as jd
+from jaxdata.errors import DataError
+from jaxdata.storage import entries
+from jaxdata.storage.streaming import lookahead, row_cache
+
+ROWS, ROW_BYTES = 2048, 32 * 32 * 3
+
+
+@pytest.fixture
+def url(web, tmp_path):
+    jd.save(jd.from_arrays(**arrays(ROWS, (32, 32, 3))), tmp_path / "set")
+    return web.put_folder("set", tmp_path / "set")
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "most_requests"), [(True, 256), (jd.BlockShuffle(block=32, window=8, lanes=8), 32)]
+)
+@pytest.mark.parametrize("start", [0, 11])
+def test_a_host_fetches_its_own_rows(web, url, tmp_path, cache_dir, shuffle, most_requests, start):
+    remote, limit = jd.load(url, cache_bytes=100_000), 100_000
+    web.sent.clear()
+    host = {"process_index": 5, "process_count": 8, "start": start}
+    options = {"batch_size": 64, "shuffle": shuffle, "epochs": 1, "stream": host}
+    found, stats = batches(remote, **options)
+    assert_same_batches(found, batches(jd.load(tmp_path / "set"), **options)[0])
+    assert sum(web.sent) == stats["fetched_bytes"] == (32 - start) * 8 * ROW_BYTES
+    assert len(web.sent) == stats["requests"] <= most_requests
+    assert limit - 2 * ROW_BYTES < disk_use(cache_dir) <= limit
+
+
+def test_later_epochs_and_other_processes_read_the_cache(web, url):
+    remote = jd.load(url, cache_bytes=ROOMY)
+    web.sent.clear()
+    batches(remote, batch_size=256, epochs=3)
+    assert sum(web.sent) == ROWS * ROW_BYTES
+    web.sent.clear()
+    script = f"import jaxdata as jd; print(jd.load({url!r}, cache_bytes={ROOMY})['image'].sum())"
+    assert int(python("-c", script).stdout) == arrays(ROWS, (32, 32, 3))["image"].sum()
+    assert sum(web.sent) < 2000  # Only the manifest.
+
+
+def test_two_loads_that_fill_one_cache_keep_to_its_limit(url, cache_dir):
+    loads = [jd.load(url, cache_bytes=500_000) for _ in range(2)]
+    streams = [jd.Pipeline(x, batch_size=32, seed=n).as_numpy() for n, x in enumerate(loads)]
+    expected = arrays(ROWS, (32, 32, 3))["image"]
+    for batch in (next(stream) for _ in range(12) for stream in streams):
+        np.testing.assert_array_equal(batch["image"], expected[batch["_index"]])
+    for stream in streams:
+        stream.close()
+    assert 490_000 < disk_use(cache_dir) <= 500_000
+    jd.load(url, cache_bytes=50_000)
+    assert disk_use(cache_dir) <= 50_000
+
+
+def test_damage_in_the_cache_is_fetched_again(url, cache_dir):
+    expected = jd.load(url, cache_bytes=ROOMY)[:100]
+    for file in (*cache_dir.rglob(row_cache.ROWS), *cache_dir.rglob("*.bin")):
+        with open(file, "r+b") as opened:
+            opened.write(bytes(range(200)))
+    assert_same(jd.load(url, cache_bytes=ROOMY)[:100], expected)
+
+
+def test_new_data_at_the_url_replaces_the_cached_rows(web, url, tmp_path, cache_dir):
+    jd.load(url, cache_bytes=ROOMY)[:]
+    jd.save(jd.from_arrays(**arrays(16, (32, 32, 3), seed=1)), tmp_path / "set")
+    web.put_folder("set", tmp_path / "set")
+    assert_same(jd.load(url, cache_bytes=ROOMY)[:], arrays(16, (32, 32, 3), seed=1))
+    assert disk_use(cache_dir) < 20 * ROW_BYTES
+    assert [(entry.names, entry.outdated) for entry in entries.scan()] == [([url], None)]
+
+
+def test_an_index_that_passes_the_limit_is_refused(url, cache_dir):
+    with pytest.raises(DataError, match="needs at least.*cache_bytes=5,000. Raise cache_bytes"):
+        jd.load(url, cache_bytes=5000)
+    assert disk_use(cache_dir) == 0
+
+
+def test_a_download_that_cannot_fit_names_the_option(web, monkeypatch):
+    web.files["/a.npz"] = bytes(5000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1000))
+    with pytest.raises(DataError, match="needs 5,000 bytes.*cache_bytes=N"):
+        jd.load(f"{web.url}/a.npz")
+    assert web.gets == []
+
+
+def test_runs_cover_their_rows_and_waste_little(monkeypatch):
+    monkeypatch.setattr(lookahead, "LONGEST_REQUEST", 50_000)
+    random = np.random.default_rng(0)
+    for _ in range(50):
+        lengths = random.integers(1000, 9000, 300)
+        starts = np.cumsum(lengths + random.choice([0, 16, 200, 5000], 300)) - lengths
+        places = np.sort(random.integers(0, 3, 300))
+        firsts = lookahead._firsts_of_runs(starts, starts + lengths, places)
+        runs = np.split(np.arange(300), firsts[1:])
+        spans = [starts[run[-1]] + lengths[run[-1]] - starts[run[0]] for run in runs]
+        assert all(len(set(places[run])) == 1 for run in runs)
+        assert max(spans) < 59_000 and sum(spans) < 1.07 * lengths.sum()
+        assert len(runs) < 150
