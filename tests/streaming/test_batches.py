@@ -1,7 +1,6 @@
 """Streamed data gives the batches of the same data on the local disk."""
 
 import pickle
-import shutil
 
 import numpy as np
 import pytest
@@ -93,14 +92,17 @@ def test_npy_parts_and_their_labels(s3, tmp_path):
         assert_same(remote[:], data)
 
 
-def test_a_store_of_version_1_streams(web, tmp_path):
+def test_the_stores_of_earlier_versions_stream(web):
     stores = sorted(path.parent for path in (ROOT / "tests/stored").rglob("jaxdata.json"))
     sources = [path for path in stores if '"source"' in (path / "jaxdata.json").read_text()]
     assert any('"_bytes"' in (path / "jaxdata.json").read_text() for path in sources)
     for number, path in enumerate(sources):
-        shutil.copytree(path, tmp_path / str(number))
-        remote = jd.load(web.put_folder(number, path), cache_bytes=ROOMY)
-        assert_same_batches([remote[:]], [jd.load(tmp_path / str(number))[:]])
+        url = web.put_folder(number, path)
+        if (path / "jaxdata.parts").exists():
+            with pytest.raises(DataError, match="in parts, which a web server cannot list"):
+                jd.load(url, cache_bytes=ROOMY)
+        else:
+            assert_same_batches([jd.load(url, cache_bytes=ROOMY)[:]], [jd.load(path)[:]])
 
 
 def test_a_streamed_source_is_saved_and_packed(web, tmp_path):

@@ -11,13 +11,14 @@ from support import arrays, assert_same, python
 import jaxdata as jd
 from jaxdata.errors import DataError
 from jaxdata.storage import entries
-from jaxdata.storage.streaming import lookahead, row_cache
+from jaxdata.storage.streaming import lookahead, requests, row_cache
 
 ROWS, ROW_BYTES = 2048, 32 * 32 * 3
 
 
 @pytest.fixture
-def url(web, tmp_path):
+def url(web, tmp_path, monkeypatch):
+    monkeypatch.setattr(requests, "PATIENCE_SECONDS", 60)  # A busy machine must cause no retry.
     jd.save(jd.from_arrays(**arrays(ROWS, (32, 32, 3))), tmp_path / "set")
     return web.put_folder("set", tmp_path / "set")
 

@@ -86,7 +86,7 @@ class RemoteObject:
             return self._changed("it is gone")
         if status.startswith("416") or re.search(r"Requested \d+\.\.\d+, got|was only \d+", text):
             return self._changed("it is shorter")
-        if "non-partial response" in text:
+        if re.search("non-partial response|RangeNotSupported", text):
             return DataError(
                 f"{self.name} is on a server that does not answer requests for ranges. "
                 "Load it without cache_bytes, or move it to a bucket."

@@ -4,14 +4,14 @@ import asyncio
 import atexit
 import collections
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import os
 import random
 import threading
-import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, Protocol
 
 from jaxdata.parallel import CPUS
@@ -25,6 +25,7 @@ ATTEMPTS = 8
 # further attempt gets twice as long, up to `remote_files.SILENCE_SECONDS` beside those seconds.
 PATIENCE_SECONDS, _TIMES_THE_USUAL = 1.0, 5
 _SLOWEST_BYTES_A_SECOND = 2e6
+_TICK_SECONDS = 0.05
 
 
 class Ranged(Protocol):
@@ -64,6 +65,8 @@ class Requests:
         self._waiting: collections.deque[Request] = collections.deque()
         self._running: dict[asyncio.Task[memoryview], Request] = {}
         self._bytes, self._usual_seconds, self._closed = 0, 0.0, False
+        self._deadlines: dict[asyncio.Timeout, float] = {}
+        self._clock, self._is_ticking = 0.0, False
         _open.add(self)
 
     def add(self, requests: Iterable[Request]) -> None:
@@ -118,9 +121,9 @@ class Requests:
             patience += (stop - start) / _SLOWEST_BYTES_A_SECOND * 2**attempt
             self.traffic.requests += 1
             self.traffic.retries += attempt > 0
-            began = time.monotonic()
+            began = self._clock
             try:
-                async with asyncio.timeout(patience):
+                async with self._timeout(patience):
                     data = await file.get(start, stop)
             except TimeoutError:
                 cause = f"it did not arrive within {patience:.0f} s"
@@ -130,13 +133,38 @@ class Requests:
                     longest = remote_files.FIRST_PAUSE_SECONDS * 2 ** (attempt - 1)
                     await asyncio.sleep(random.uniform(0.5, 1) * longest)
             else:
-                self._usual_seconds += (time.monotonic() - began - self._usual_seconds) / 16
+                self._usual_seconds += (self._clock - began - self._usual_seconds) / 16
                 self.traffic.bytes += len(data)
                 return data
         raise UnreachableError(
             f"{file.name} cannot be read: {ATTEMPTS} requests for its bytes {start} to {stop} "
             f"failed (the last: {cause}). Check the server, the network and any proxy."
         )
+
+    @contextlib.asynccontextmanager
+    async def _timeout(self, seconds: float) -> AsyncIterator[None]:
+        """Times out by a clock that stands still while this thread cannot run.
+
+        Tracing a graph can hold the interpreter lock for seconds, which is not the server's fault.
+        """
+        async with asyncio.timeout(None) as timeout:
+            self._deadlines[timeout] = self._clock + seconds
+            if not self._is_ticking:
+                self._is_ticking = True
+                self._loop.call_later(_TICK_SECONDS, self._tick)
+            try:
+                yield
+            finally:
+                self._deadlines.pop(timeout, None)
+
+    def _tick(self) -> None:
+        self._clock += _TICK_SECONDS
+        for timeout in [one for one, at in self._deadlines.items() if at < self._clock]:
+            del self._deadlines[timeout]
+            timeout.reschedule(self._loop.time())
+        self._is_ticking = bool(self._deadlines)
+        if self._is_ticking:
+            self._loop.call_later(_TICK_SECONDS, self._tick)
 
 
 _open: weakref.WeakSet[Requests] = weakref.WeakSet()

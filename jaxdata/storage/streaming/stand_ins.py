@@ -6,16 +6,17 @@ manifests, are really there.
 """
 
 import collections
+import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.parallel import batched
-from jaxdata.storage import cache, manifest, remote
+from jaxdata.storage import cache, flushes, manifest, remote
 from jaxdata.storage.streaming import clients
 from jaxdata.storage.streaming.clients import Place
 from jaxdata.storage.streaming.kept import Kept
@@ -29,6 +30,7 @@ _LONGEST_TEXT = manifest.MAX_BYTES
 _UNREAD = re.compile(r"\d+_stats\.json")
 # A few of a folder's loose images and captions are enough to show what it is.
 _LOOSE, _MOST_LOOSE = re.compile(r"(?i)\.(jpe?g|png|webp|bmp|gif|tiff?|avif|txt|json)$"), 100
+_T = TypeVar("_T")
 _THREADS = 64
 _MOST_WEB_FOLDERS = 8
 
@@ -49,13 +51,8 @@ class StandIns:
         return self.with_urls(str(path)) if path.is_relative_to(self._root) else None
 
     def folder(self, url: str) -> Path | None:
-        try:
-            paths = self._add(self._look(url, may_be_folder=True))
-        except UnreachableError:
-            raise
-        except MissingFileError:
-            return None
-        return paths[0] if paths[0].is_dir() else None
+        matches = _unless_missing(lambda: self._look(url, may_be_folder=True))
+        return path if matches and (path := self._add(matches)[0]).is_dir() else None
 
     def copy(self, file: Any, start: int, stop: int, *, needed: bool = True) -> Path | None:
         return self.kept.copy(file, start, stop, needed=needed)
@@ -97,19 +94,26 @@ class StandIns:
             server = remote.server_of(inside, self._options)
             return server, remote_files.retried(server.look, server.attempts)[0]
 
-        try:
+        def files_in_manifest() -> list[str]:
             server, found = look(manifest.MANIFEST)
-            if (found.files[""].size or 0) > _LONGEST_TEXT:
-                return None
-            arrays = json.loads(b"".join(server.read(found, "", 0)[1]))["arrays"]
-            names = [entry["file"] for entry in arrays.values()]
-        except UnreachableError:
-            raise
-        except (ValueError, KeyError, TypeError, AttributeError):
+            with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+                if (found.files[""].size or 0) <= _LONGEST_TEXT:
+                    arrays = json.loads(b"".join(server.read(found, "", 0)[1]))["arrays"].values()
+                    return [x["file"] for x in arrays if manifest.DATA_FILE.fullmatch(x["file"])]
+            return []  # Some servers answer any path with a page.
+
+        # The log of flushes is made of whole records, which also tells it from such a page.
+        log = _unless_missing(lambda: look(f"{manifest.PARTS}/{manifest.FLUSHES}")[1].files[""])
+        if log and log.size and not log.size % flushes.RECORD.itemsize:
+            raise DataError(
+                f"{urls.shown(url)} is a data set in parts, which a web server cannot list. Load "
+                f"it from a bucket, or give the URL of each folder in {manifest.PARTS}."
+            )
+        if not (names := _unless_missing(files_in_manifest)):
             return None
-        names = [manifest.MANIFEST, *filter(manifest.DATA_FILE.fullmatch, names)]
+        names.append(manifest.MANIFEST)
         files = remote_files.each(lambda name: look(name)[1].files[""], names, _THREADS)
-        return Match(parts.path.rstrip("/"), server.key, dict(zip(names, files, strict=True)))
+        return Match(parts.path.rstrip("/"), "", dict(zip(names, files, strict=True)))
 
     def _add(self, matches: list[tuple[str, Server, Match]]) -> list[Path]:
         paths, texts = [], []
@@ -166,6 +170,15 @@ class StandIns:
         self._origins[folder] = f"{parts.scheme}://"
         names = PurePosixPath(parts.netloc * is_web, inside.lstrip("/")).parts
         return folder.joinpath(*(name for name in names if name != ".."))
+
+
+def _unless_missing(call: Callable[[], _T]) -> _T | None:
+    try:
+        return call()
+    except UnreachableError:
+        raise
+    except MissingFileError:
+        return None
 
 
 def _shown_files(files: Mapping[str, RemoteFile]) -> Iterator[tuple[str, RemoteFile]]:
