@@ -76,6 +76,7 @@ setup(
     install_requires=[
         "absl-py>=2.1",
         "chex>=0.1.90",
+        "cramjam>=2.9",  # For the compressed chunks of ArrayRecord files.
         "filelock>=3.13",
         "fsspec[http]>=2024.6",
         "google-crc32c>=1.6",
@@ -86,6 +87,7 @@ setup(
         "obstore>=0.12",
         "pillow>=11.3",  # Earlier wheels cannot decode AVIF.
         "platformdirs>=4",
+        "protobuf>=5.28",  # The oldest that TensorFlow 2.20 accepts.
         "psutil>=5.9.4",
         "puremagic>=1.30",
         "requests>=2.32.2",
