@@ -50,7 +50,7 @@ EXTRAS = {
     "hdf5": ["h5py>=3.11"],
     "tables": ["pyarrow>=17"],
     "kmeans": ["scikit-learn>=1.5"],
-    "remote": ["gcsfs>=2024.6", "s3fs>=2024.6"],
+    "remote": ["gcsfs>=2024.12", "s3fs>=2024.12"],
     "ray": ["ray>=2.44"],
 }
 
@@ -77,7 +77,7 @@ setup(
         "absl-py>=2.1",
         "chex>=0.1.90",
         "filelock>=3.13",
-        "fsspec[http]>=2024.6",
+        "fsspec[http]>=2024.12",
         "google-crc32c>=1.6",
         "importlib_resources>=6",  # TFDS imports it without declaring it.
         "jax>=0.10",

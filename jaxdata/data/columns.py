@@ -88,7 +88,8 @@ class Column(abc.ABC):
       decoded_from: The encoded column that this one was made of, because its images were small
         and of one size. `concat` goes back to it if other sources have other sizes.
       flushes: For a column that `jd.writer` may add to, int64 `[F, 2]`: the place of each flush
-        among those of all parts, and its first row. See `data/growth.py`.
+        among those of all parts, and its first row. A column that continues a part has one entry,
+        with the part's first row as a negative number. See `data/growth.py`.
     """
 
     name: str

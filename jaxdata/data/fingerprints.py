@@ -70,9 +70,15 @@ def _choice(view: View, rows: np.ndarray | None) -> tuple[bool, np.ndarray | Non
     if is_written.any():
         parts = np.searchsorted(view.starts, chosen, side="right") - 1
         if is_written[parts].any():
-            local, step = chosen - view.starts[parts], np.diff(chosen, prepend=-1)
+            before = np.array([_rows_before(column) for column in view.parts])
+            local, step = chosen - view.starts[parts] + before[parts], np.diff(chosen, prepend=-1)
             return True, None if ((step == 1) | ((step > 0) & (local == 0))).all() else local
     return False, None if (chosen == np.arange(len(chosen), dtype=np.int32)).all() else chosen
+
+
+def _rows_before(column: Column) -> int:
+    """How many rows of a writer's part are in earlier columns."""
+    return 0 if column.flushes is None else -int(column.flushes[:, 1].min(initial=0))
 
 
 def _sample_size(spec: FieldSpec) -> int:

@@ -5,6 +5,7 @@ its rows were flushed, which tells the rows that a source had at any earlier tim
 """
 
 import dataclasses
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -17,16 +18,23 @@ from jaxdata.data.ragged import Ragged, is_untyped
 from jaxdata.data.saved import from_store
 from jaxdata.data.source import Source, columns_of, replaced, table_of
 from jaxdata.data.views import View
-from jaxdata.storage import flushes, reader
-from jaxdata.storage.manifest import PART_ID
+from jaxdata.errors import DataError
+from jaxdata.storage import commits, flushes, manifest, reader
+from jaxdata.storage.manifest import MANIFEST, PART_ID, PARTS
+from jaxdata.storage.names import natural
 
 _NO_FLUSHES = np.empty((0, 2), np.int64)
 
 
 def join_parts(path: Path) -> Source:
-    """Opens the rows that had been flushed at one moment, with one column for each part."""
+    """Opens the rows that had been flushed at one moment, with one column for each store."""
     logged = len(flushes.read(path))
-    folders = reader.part_folders(path)
+    committed = {
+        path / PARTS / name: logged + number
+        for number, commit in enumerate(commits.read(path))
+        for name in commit.stores
+    }
+    folders = _in_order(path, committed)
     # The parts of a field count as one file, so that opening thousands reads no more than one.
     limit = reader.CHECKED_ON_OPEN // len(folders)
     stores = [reader.open_store(folder, checked_up_to=limit) for folder in folders]
@@ -34,7 +42,10 @@ def join_parts(path: Path) -> Source:
     parts = []
     for store in stores:
         part = from_store(store, str(store.path))
-        if PART_ID in store.meta:
+        if store.path in committed:
+            start = -commits.first_row_of(store.path.name)
+            part = _as_flushed(part, len(part), np.array([[committed[store.path], start]]))
+        elif PART_ID in store.meta:
             known = history.get(store.meta[PART_ID], _NO_FLUSHES)
             # Flushes that began while the parts were opened are left out of all of them alike.
             is_late = known[:, 0] >= logged
@@ -44,6 +55,17 @@ def join_parts(path: Path) -> Source:
         parts.append(part)
     # If every flush was late, none of them is on a second try.
     return replaced(concat(_typed_alike(parts)), name=str(path)) if parts else join_parts(path)
+
+
+def _in_order(path: Path, committed: Collection[Path]) -> list[Path]:
+    """The published stores by part. Within a part, those of a bucket's flushes come last."""
+    if missing := [folder for folder in committed if not (folder / MANIFEST).is_file()]:
+        raise manifest.damaged(missing[0] / MANIFEST, "the file is missing")
+    whole = [f for f in reader.part_folders(path) if f == path or commits.part_of(f.name) is None]
+    if not (whole or committed):
+        raise DataError(f"{path} is empty: none of its parts has been flushed. Wait for a writer.")
+    parts = {f: "" if f == path else f.name.partition("~")[0] for f in [*whole, *committed]}
+    return sorted(parts, key=lambda folder: natural(parts[folder]))
 
 
 def earlier_rows(source: Source, count: int) -> np.ndarray:

@@ -3,40 +3,50 @@
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
 
 from jaxdata.data import batches, saved, stored
 from jaxdata.data.checks import require_labels_below
 from jaxdata.data.columns import RowSpec
 from jaxdata.data.source import make_source
 from jaxdata.errors import DataError, warn_once, whole_number
-from jaxdata.storage.appending import Appender
-from jaxdata.storage.manifest import MANIFEST, PARTS
-from jaxdata.storage.reader import open_store
-from jaxdata.storage.transfer import urls
+from jaxdata.storage.appending import Appender, PartWriter
+from jaxdata.storage.reader import Store
+from jaxdata.storage.transfer.publish import place_of
+from jaxdata.storage.transfer.uploading import Uploader
 
 _PART_NAME = re.compile(r"(?!jaxdata\.)\w[\w.+=@-]{0,199}", re.ASCII)
 
 
-def writer(path: str | os.PathLike[str], *, part: int | str | None = None) -> "DataWriter":
+def writer(
+    path: str | os.PathLike[str],
+    *,
+    part: int | str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> "DataWriter":
     """Opens a data set to add rows to it, in constant memory. `load` reads it at any time.
 
     Readers see exactly the rows that were flushed, also after the writer was killed. Opening the
     same path and part again continues after the last of those rows.
 
     Args:
-      path: A local folder that is new or empty, or that `writer` or `save` wrote.
+      path: A folder that is new or empty, or that `writer` or `save` wrote; or such a URL, as in
+        `s3://a/b`. There, each flush uploads its new rows as a few objects.
       part: A number or a name of this process's own, if several write at once. `load` joins the
         parts in numeric order of their names.
+      storage_options: For a URL: credentials and other settings of the file system.
 
     Returns:
       A context manager with `append(**batch)`, `flush()` and `len()`. Leaving it flushes, also
       after an exception, and so does `close()`.
 
     Raises:
-      DataError: If another writer has this part open, or the folder holds only other files.
+      DataError: If another writer has this part open, or the folder holds only other files. A
+        writer of the same part on another machine is found only when one of the two flushes.
 
     >>> import tempfile, numpy as np, jaxdata as jd
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -47,30 +57,28 @@ def writer(path: str | os.PathLike[str], *, part: int | str | None = None) -> "D
     ...     len(jd.load(folder))
     4
     """
-    text = os.fspath(path)
-    urls.refuse_mangled(text)
-    if not text or urls.is_url(text):
-        raise DataError(
-            f"writer needs a local folder, found {urls.shown(text)!r}. For a bucket, write to a "
-            "folder, and upload that with jd.save(jd.load(folder), url)."
-        )
+    if not os.fspath(path):
+        raise DataError("writer needs a local folder or a bucket's URL, found ''.")
     name = part if isinstance(part, str | None) else str(whole_number("part", part, 0, 2**63))
     if name is not None and not _PART_NAME.fullmatch(name):
         raise ValueError(
             "part must be a number, or a name of up to 200 letters, digits and _.+=@- that starts "
             f"with a letter or a digit, but not with 'jaxdata.'; found {part!r}."
         )
-    return DataWriter(Appender(Path(text).expanduser().absolute(), name))
+    place = place_of(path, storage_options)
+    return DataWriter(
+        Appender(place.absolute(), name) if isinstance(place, Path) else Uploader(place, name)
+    )
 
 
 class DataWriter:
     """One open part of a data set. Several threads may share it."""
 
-    def __init__(self, out: Appender) -> None:
-        self._out, self._name = out, str(out.path)
+    def __init__(self, out: PartWriter) -> None:
+        self._out, self._name = out, out.name
         self._lock, self._is_open = threading.RLock(), True
         try:
-            self._spec = _published_spec(out.path)
+            self._spec = _spec_of(out, own=True)
         except BaseException:
             out.close()
             raise
@@ -80,7 +88,7 @@ class DataWriter:
     def __len__(self) -> int:
         """The rows of this part so far, flushed or not."""
         with self._lock:
-            return self._out.length(next(iter(self._spec), ""))
+            return self._out.rows
 
     def append(self, /, **batch: Any) -> None:
         """Adds a batch, whole or not at all. Its arrays may be changed once this returns.
@@ -101,7 +109,7 @@ class DataWriter:
         """
         with self._lock:
             self._require_open()
-            spec = self._spec or _spec_of(self._out.root)
+            spec = self._spec or _spec_of(self._out)
             checked = batches.checked_batch(self._name, batch, spec)
             others = "earlier rows" if self._spec else "other parts"
             spec = batches.joined_spec(self._name, batches.spec_of(checked), spec, others)
@@ -113,7 +121,7 @@ class DataWriter:
                 self._spec = spec
 
     def flush(self) -> None:
-        """Puts all rows so far on the disk, and makes them visible to `load`.
+        """Puts all rows so far on the disk or in the bucket, and makes them visible to `load`.
 
         Returns:
           None.
@@ -162,28 +170,21 @@ class DataWriter:
     def _require_like_other_parts(self) -> None:
         # Another part may have been flushed for the first time since our first batch.
         if not self._flushed:
-            batches.joined_spec(self._name, self._spec, _spec_of(self._out.root), "other parts")
+            batches.joined_spec(self._name, self._spec, _spec_of(self._out), "other parts")
 
 
-def _spec_of(root: Path) -> RowSpec:
-    """One row of the data set. One part tells it, since each was checked against another."""
+def _spec_of(out: PartWriter, *, own: bool = False) -> RowSpec:
+    """One row of the data set, or of this part. One store tells it, since all were checked."""
     spec: RowSpec = {}
-    for folder in _folders(root):
-        spec = batches.joined_spec(str(folder), _published_spec(folder), spec, "other parts")
+    for name, saved_as in out.published(own=own):
+        # An array's first row is enough to show its type, and zeros serve as well as its values.
+        arrays = {
+            key: np.zeros([min(n, 1) for n in entry.shape[:1]] + entry.shape[1:], entry.dtype)
+            for key, entry in saved_as.arrays.items()
+        }
+        store = Store(Path(name), arrays, saved_as.meta, "", saved_as.version, 0)
+        found = batches.spec_of(stored.read_columns(store, name))
+        spec = batches.joined_spec(name, found, spec, "other parts")
         if spec and batches.ANY_LIST not in spec.values():
             break
     return spec
-
-
-def _folders(root: Path) -> Iterator[Path]:
-    """The folders of a data set, without listing more of thousands than are asked for."""
-    yield root
-    if (root / PARTS).is_dir():
-        with os.scandir(root / PARTS) as entries:
-            yield from map(Path, entries)
-
-
-def _published_spec(folder: Path) -> RowSpec:
-    if not (folder / MANIFEST).is_file():
-        return {}
-    return batches.spec_of(stored.read_columns(open_store(folder, checked_up_to=0), str(folder)))

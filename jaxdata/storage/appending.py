@@ -1,7 +1,7 @@
 """Adds rows to the end of a store while readers, and the writers of other parts, are at work."""
 
+import abc
 import contextlib
-import copy
 import os
 import secrets
 from collections.abc import Callable, Iterator
@@ -10,33 +10,19 @@ from pathlib import Path
 import filelock
 
 from jaxdata.errors import DataError
-from jaxdata.storage import flushes, manifest, reader, writer
+from jaxdata.storage import commits, flushes, manifest, reader, writer
 from jaxdata.storage.manifest import JOURNAL, LOCK, MANIFEST, PART_ID, PARTS, Entry, Manifest
 
 
-class Appender(writer.Writer):
-    """Holds one part of the data set in `root`, or the folder's own rows if `part` is None."""
+class PartWriter(writer.Writer, abc.ABC):
+    """Holds one part of a data set, and adds rows to it. Messages call the part `name`."""
 
-    def __init__(self, root: Path, part: str | None) -> None:
-        super().__init__(root if part is None else root / PARTS / part, None)
-        self.root = root
-        # Adding rows deletes nothing of the user's, so a data set may have their files beside it.
-        for folder in (root, self.path):
-            if not reader.is_store(folder):
-                writer.refuse_foreign(folder, but=PARTS)
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = filelock.FileLock(self.path / LOCK, timeout=0, thread_local=False)
-        try:
-            self._lock.acquire()
-        except filelock.Timeout:
-            raise DataError(
-                f"{self.path} is open in another writer. Give each writer a part= of its own."
-            ) from None
-        try:
-            self._reopen()
-        except BaseException:
-            self.close()
-            raise
+    name: str
+
+    @property
+    def rows(self) -> int:
+        """The rows of this part so far, flushed or not."""
+        return rows_in(self._arrays)
 
     @contextlib.contextmanager
     def all_or_nothing(self) -> Iterator[None]:
@@ -54,13 +40,52 @@ class Appender(writer.Writer):
             self._arrays, self.meta = arrays, meta
             raise
 
+    @abc.abstractmethod
+    def published(self, *, own: bool) -> Iterator[tuple[str, Manifest]]:
+        """Yields the name and manifest of the stores that readers see: this part's, or all."""
+
+    @abc.abstractmethod
     def publish(self, published_rows: int, last_check: Callable[[], None]) -> None:
         """Makes all rows so far durable and visible.
 
         Args:
           published_rows: How many rows readers could see before.
-          last_check: Runs while no other part can publish, and may raise to prevent this one.
+          last_check: Runs after every earlier flush of any part, and may raise to prevent this one.
         """
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Lets another writer have the part."""
+
+
+class Appender(PartWriter):
+    """Holds one part of the data set in `root`, or the folder's own rows if `part` is None."""
+
+    def __init__(self, root: Path, part: str | None) -> None:
+        super().__init__(root if part is None else root / PARTS / part, None)
+        self.root, self.name = root, str(self.path)
+        if (root / commits.LOG).is_dir():
+            raise DataError(
+                f"{root} is a copy of what jd.writer wrote to a bucket, so no rows can be added "
+                "here. Add them in the bucket, or load the copy and save it to another folder."
+            )
+        # Adding rows deletes nothing of the user's, so a data set may have their files beside it.
+        for folder in (root, self.path):
+            if not reader.is_store(folder):
+                writer.refuse_foreign(folder, but=PARTS)
+        self._lock = sole_writer(self.path, self.name)
+        try:
+            self._reopen()
+        except BaseException:
+            self.close()
+            raise
+
+    def published(self, *, own: bool) -> Iterator[tuple[str, Manifest]]:
+        for folder in [self.path] if own else _folders(self.root):
+            if (folder / MANIFEST).is_file():
+                yield str(folder), manifest.read(folder / MANIFEST)
+
+    def publish(self, published_rows: int, last_check: Callable[[], None]) -> None:
         with writer.blamed(self.path):
             self._sync()
             draft = manifest.draft(self.path, Manifest(self._arrays, self.meta))
@@ -73,7 +98,6 @@ class Appender(writer.Writer):
                 (self.path / JOURNAL).unlink(missing_ok=True)
 
     def close(self) -> None:
-        """Lets another writer have the part."""
         self._lock.release()
 
     def _reopen(self) -> None:
@@ -85,14 +109,10 @@ class Appender(writer.Writer):
                 "choose another folder."
             )
         if (self.path / MANIFEST).exists():
-            store = reader.open_store(self.path)
-            if store.meta.get("kind") != "source" or store.format_version < 2:
-                raise DataError(
-                    f"{self.path} holds plain arrays, or a save of an older jaxdata, so no rows "
-                    "can be added. Choose another folder, or load the source and save it again."
-                )
-            self._arrays = manifest.read(self.path / MANIFEST).arrays
-            self.meta = copy.deepcopy(store.meta)
+            reader.open_store(self.path)  # This checks its files.
+            saved = manifest.read(self.path / MANIFEST)
+            require_source(self.name, saved)
+            self._arrays, self.meta = saved.arrays, saved.meta
             (self.path / JOURNAL).unlink(missing_ok=True)
         elif has_journal or not any(map(manifest.DATA_FILE.fullmatch, os.listdir(self.path))):
             self.checkpoint()  # The journal shows that the manifest is not lost, but yet to come.
@@ -103,6 +123,41 @@ class Appender(writer.Writer):
         for entry in self._arrays.values():
             if (self.path / entry.file).stat().st_size > entry.nbytes:
                 os.truncate(self.path / entry.file, entry.nbytes)
+
+
+def sole_writer(folder: Path, name: str) -> filelock.BaseFileLock:
+    """Makes and locks a folder, or raises if another writer has it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / LOCK, timeout=0, thread_local=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise DataError(
+            f"{name} is open in another writer. Give each writer a part= of its own."
+        ) from None
+    return lock
+
+
+def require_source(name: str, saved: Manifest) -> None:
+    """Raises unless rows can be added to a store."""
+    if saved.meta.get("kind") != "source" or saved.version < 2:
+        raise DataError(
+            f"{name} holds plain arrays, or a save of an older jaxdata, so no rows can be added. "
+            "Choose another folder, or load the source and save it again."
+        )
+
+
+def rows_in(arrays: dict[str, Entry]) -> int:
+    """The number of rows in the arrays of a source. Only fields' names lack a leading `_`."""
+    return next((entry.shape[0] for name, entry in arrays.items() if name[:1] != "_"), 0)
+
+
+def _folders(root: Path) -> Iterator[Path]:
+    """The folders of a data set, without listing more of thousands than are asked for."""
+    yield root
+    if (root / PARTS).is_dir():
+        with os.scandir(root / PARTS) as entries:
+            yield from map(Path, entries)
 
 
 def _sync_folder(path: Path) -> None:

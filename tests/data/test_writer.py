@@ -186,7 +186,7 @@ def test_folders_that_cannot_be_added_to_are_left_as_they_are(tmp_path):
             with pytest.raises(jd.DataError, match=cause):
                 jd.writer(tmp_path / name)
     with pytest.raises(jd.DataError, match="needs a local folder"):
-        jd.writer("memory://bucket/data")
+        jd.writer("")
     assert contents() == before
 
 

@@ -14,9 +14,10 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from jaxdata.storage import cache, origins, reader, writer
+from jaxdata.storage import cache, commits, origins, reader, writer
+from jaxdata.storage.manifest import DATA_FILE, MANIFEST
 from jaxdata.storage.transfer.download import Downloads
-from jaxdata.storage.transfer.remote_files import Match, Server, each
+from jaxdata.storage.transfer.remote_files import Match, Server, changed, each
 
 DATA = "data"
 PARTIAL = "partial"
@@ -113,8 +114,21 @@ class Mirror:
                 index.write(_line(name, copy))
 
         names = self.missing + self._placeholders
-        each(bring, names, self.server.threads, downloads.failed)
+        # Another process may be reading this copy, so a file arrives after those that it names.
+        for rank in range(3):
+            some = [name for name in names if _rank(name) == rank]
+            each(bring, some, self.server.threads, downloads.failed)
+        if MANIFEST in self.missing:
+            self._require_listed_data()
         shutil.rmtree(partial)
+
+    def _require_listed_data(self) -> None:
+        """Finds a manifest that was replaced after the listing, and so names other data files."""
+        text = (self.path / MANIFEST).read_text(errors="replace")
+        if not {*DATA_FILE.findall(text)} <= self._match.files.keys():
+            now = {match.path: match.files.get(MANIFEST) for match in self.server.look()}
+            if now.get(self._match.path) != self._match.files[MANIFEST]:
+                raise changed(self.server.name, MANIFEST)
 
     def _remove_others(self) -> None:
         """Removes the files that are outdated, damaged or no longer on the server."""
@@ -138,6 +152,10 @@ def verify(entry: Path) -> bool:
     for file in damaged:
         file.unlink(missing_ok=True)
     return not damaged
+
+
+def _rank(name: str) -> int:
+    return 2 if f"{commits.LOG}/" in name else int(name.endswith(MANIFEST))
 
 
 def _is_intact(file: Path, copy: _Copy, thorough: bool) -> bool:

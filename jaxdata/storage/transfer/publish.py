@@ -28,18 +28,11 @@ def destination(
     For a URL it is a folder in the cache, which is uploaded and removed when the block ends. It
     is the same folder each time, so that a stopped pack continues.
     """
-    text, options = os.fspath(path), urls.checked_options(storage_options)
-    urls.refuse_mangled(text)
-    if not urls.is_url(text) or text.startswith("file://"):
-        yield Path(fsspec.core.strip_protocol(text) if urls.is_url(text) else text).expanduser()
+    bucket = place_of(path, storage_options)
+    if isinstance(bucket, Path):
+        yield bucket
         return
-    if urls.is_web(text):
-        raise DataError(
-            f"{urls.shown(text)} cannot be written over HTTP. Give a folder, or a bucket's URL "
-            "such as s3://bucket/name."
-        )
-    bucket = Bucket(text, options)
-    _stored_files(bucket)
+    stored_files(bucket)
     _require_writable(bucket)
     entry = cache.root() / f"upload-{bucket.key}"
     with cache.explained(), writer.locked(entry):
@@ -50,8 +43,27 @@ def destination(
         shutil.rmtree(entry)
 
 
-def _stored_files(bucket: Bucket) -> set[str]:
-    """The files at the URL, provided that all of them belong to a store."""
+def place_of(
+    path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
+) -> Path | Bucket:
+    """The local folder or the bucket that a user asks to write to."""
+    text, options = os.fspath(path), urls.checked_options(storage_options)
+    urls.refuse_mangled(text)
+    if not urls.is_url(text) or text.startswith("file://"):
+        return Path(fsspec.core.strip_protocol(text) if urls.is_url(text) else text).expanduser()
+    if urls.is_web(text):
+        raise DataError(
+            f"{urls.shown(text)} cannot be written over HTTP. Give a folder, or a bucket's URL "
+            "such as s3://bucket/name."
+        )
+    return Bucket(text, options)
+
+
+def stored_files(bucket: Bucket, *, in_parts: bool = False) -> set[str]:
+    """The files at the URL, provided that all of them belong to a store.
+
+    With `in_parts`, the files of a data set in parts are accepted, whatever lies beside them.
+    """
     with bucket.explained("written"):
         bucket.system.invalidate_cache()
         if bucket.system.isfile(bucket.path) and bucket.system.size(bucket.path):
@@ -60,6 +72,12 @@ def _stored_files(bucket: Bucket) -> set[str]:
                 "Choose another URL."
             )
         names = set(bucket.files_below(bucket.path))
+    if any(name.startswith(f"{manifest.PARTS}/") for name in names):
+        if in_parts:
+            return names
+        raise DataError(
+            f"{bucket.name} holds a data set in parts, which is never replaced. Choose another URL."
+        )
     if foreign := sorted(name for name in names if not manifest.is_ours(name)):
         raise DataError(
             f"{bucket.name} holds {foreign[0]!r}, which is not a part of a saved source, so it is "
@@ -71,31 +89,52 @@ def _stored_files(bucket: Bucket) -> set[str]:
 def _require_writable(bucket: Bucket) -> None:
     """Finds a wrong bucket or a lack of rights now, and not after hours of packing."""
     probe = f"{bucket.path}/{manifest.SCRATCH}"
+    make_folder(bucket, "")
     with bucket.explained("written"):
-        if not bucket.system.async_impl:  # Object stores have no folders, and would make a bucket.
-            bucket.system.makedirs(bucket.path, exist_ok=True)
         bucket.system.pipe_file(probe, b"")
         bucket.system.rm_file(probe)
 
 
-def _upload(folder: Path, bucket: Bucket) -> None:
-    replaced = _stored_files(bucket)
-    data = sorted(name for name in os.listdir(folder) if manifest.DATA_FILE.fullmatch(name))
-    total = sum((folder / name).stat().st_size for name in data)
+def make_folder(bucket: Bucket, name: str) -> None:
+    """Makes a folder below the URL, if its file system has folders."""
+    with bucket.explained("written"):
+        if not bucket.system.async_impl:  # An object store's client would make a bucket.
+            bucket.system.makedirs(f"{bucket.path}/{name}".rstrip("/"), exist_ok=True)
+
+
+def send(folder: Path, names: list[str], bucket: Bucket, prefix: str = "") -> None:
+    """Uploads some files of a folder, several at a time, to their names after `prefix`."""
 
     def put(name: str) -> int:
         with bucket.explained("written"):
-            bucket.system.put_file(str(folder / name), f"{bucket.path}/{name}")
+            bucket.system.put_file(str(folder / name), f"{bucket.path}/{prefix}{name}")
         return (folder / name).stat().st_size
 
-    def send(name: str) -> int:
+    def retried(name: str) -> int:
         return remote_files.retried(functools.partial(put, name), bucket.attempts)
 
+    total = sum((folder / name).stat().st_size for name in names)
     with progress(f"Uploading to {bucket.name}", total, "B") as bar:
-        for size in ordered_map(send, data, 1, threads=bucket.threads):
+        for size in ordered_map(retried, names, 1, threads=bucket.threads):
             bar.update(size)
+
+
+def _upload(folder: Path, bucket: Bucket) -> None:
+    replaced = stored_files(bucket)
+    if manifest.MANIFEST not in replaced:  # This tells a reader that the data files are unfinished.
+        with bucket.explained("written"):
+            bucket.system.pipe_file(f"{bucket.path}/{manifest.JOURNAL}", b"")
+        replaced.add(manifest.JOURNAL)
+    data = sorted(name for name in os.listdir(folder) if manifest.DATA_FILE.fullmatch(name))
+    send(folder, data, bucket)
+    if lost := set(data) - stored_files(bucket):
+        raise DataError(
+            f"{bucket.name} lost {min(lost)} during the upload, as it does when another job saves "
+            "there. Nothing was published. Let one job write to each URL."
+        )
     # Data files have fresh names, so nothing refers to them until the manifest arrives.
-    send(manifest.MANIFEST)
+    send(folder, [manifest.MANIFEST], bucket)
     with bucket.explained("cleared of its old files"):
         for name in replaced - {*data, manifest.MANIFEST}:
-            bucket.system.rm_file(f"{bucket.path}/{name}")
+            with contextlib.suppress(FileNotFoundError):
+                bucket.system.rm_file(f"{bucket.path}/{name}")
