@@ -15,7 +15,7 @@ from jaxdata.ops.base import Op
 
 LAYERS = [
     {"background", "errors", "lazy", "parallel"},
-    {"plan", "storage", "codecs"},
+    {"plan", "storage", "codecs", "cluster"},
     {"data", "state", "stats"},
     {"ops", "formats"},
     {"stream", "splits", "copies"},

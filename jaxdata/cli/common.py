@@ -25,6 +25,12 @@ def define_data_flags(values: flags.FlagValues, default: str | None = None) -> N
     flags.DEFINE_string("options", "{}", options, flag_values=values)
 
 
+def define_ray_flag(values: flags.FlagValues) -> None:
+    """Defines --ray, whose value is an address for `cluster.ordered_map`, or None."""
+    purpose = "Do the work on the running Ray cluster at this HOST:PORT, or at 'auto'."
+    flags.DEFINE_string("ray", None, purpose, flag_values=values)
+
+
 def required(values: flags.FlagValues, name: str) -> Any:
     """Returns the value of a flag, and raises if the flag was not given."""
     if not values[name].value:
