@@ -14,7 +14,8 @@ from jaxdata.data.source import Source
 from jaxdata.device.placement import row_sharding, split_over
 from jaxdata.device.resident import Resident
 from jaxdata.errors import one_of, whole_number
-from jaxdata.ops.base import Batch
+from jaxdata.ops.annotations import masks_and_boxes
+from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.custom import as_ops
 from jaxdata.plan.schedule import PER_HOST, Plan, host_share
 from jaxdata.plan.shuffle import BlockShuffle
@@ -48,6 +49,10 @@ class Pipeline:
         explains. One value, or one for each source.
       host: The ops that run on the host, in the tf.data graph.
       device: The ops that run on the accelerator, in JAX.
+      masks: The integer fields `[H, W]` or `[H, W, 1]` that follow `image` through every geometric
+        op. Padding gets the class 255. A dict from name to class chooses another fill.
+      boxes: The float32 fields `[K, 4]` that follow `image` too, as `(ymin, xmin, ymax, xmax)` from
+        0 to 1. Each gains a field `<name>_valid`, as docs/masks.md explains.
       threads: How many threads do the host's work. The default is one for each core that this
         process may use, given its affinity and its cgroup's quota. It never changes a batch.
       _continues: The state that `continued` was given. Do not pass it yourself.
@@ -68,6 +73,8 @@ class Pipeline:
     per_host: str | Sequence[str] = "shard"
     host: Sequence[Any] = ()
     device: Sequence[Any] = ()
+    masks: Sequence[str] | Mapping[str, int] = ()
+    boxes: Sequence[str] = ()
     threads: int | None = None
     _continues: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
     _runner: Runner = dataclasses.field(init=False, repr=False)
@@ -96,10 +103,12 @@ class Pipeline:
             "shuffle": self.shuffle,
         }
         host, device = as_ops("host", self.host), as_ops("device", self.device)
+        masks, boxes = masks_and_boxes(self.masks, self.boxes)
         runner = Runner(
             data.sources,
             host,
             device,
+            Context(planning["batch_size"], repeats, masks, boxes),
             None if self.threads is None else whole_number("threads", self.threads, 1, 4096),
             self._continues,
             weights=data.weights,
@@ -110,6 +119,7 @@ class Pipeline:
         )
         # The class is frozen, and so are its lists.
         vars(self).update(planning, host=host, device=device, _runner=runner)
+        vars(self).update(masks=dict(masks), boxes=boxes)
         vars(self).update(repeat=repeats if np.ndim(self.repeat) else repeats[0])
         vars(self).update(per_host=modes if np.ndim(self.per_host) else modes[0])
 

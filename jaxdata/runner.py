@@ -40,6 +40,7 @@ class Runner:
         sources: Sequence[Source],
         host: Sequence[Op],
         device: Sequence[Op],
+        context: Context,
         threads: int | None,
         state: Mapping[str, Any] | None,
         **planning: Any,
@@ -48,8 +49,7 @@ class Runner:
 
         With a `state`, the plans go on where its stream stopped.
         """
-        self._sources, self._ops = sources, (*host, *device)
-        self._context = Context(planning["batch_size"], planning["repeats"])
+        self._sources, self._ops, self._context = sources, (*host, *device), context
         self.host, self.device = compile_programs(sources, host, device, self._context, threads)
         self._kept: dict[Any, Any] = {}
         order = planning["seed"], planning["shuffle"]
@@ -74,9 +74,11 @@ class Runner:
     def identity(self, plan: Plan) -> Identity:
         """All that decides the batches of a plan."""
         tables, ops = [table_of(source) for source in self._sources], self._ops
+        masks, boxes = dict(self._context.masks), list(self._context.boxes)
+        following = f" with masks={masks} and boxes={boxes}" if masks or boxes else ""
 
         def version_1() -> tuple[list[str], str]:
-            names = ", ".join(op.describe(version=1) for op in ops) or "None"
+            names = (", ".join(op.describe(version=1) for op in ops) or "None") + following
             return [fingerprints.version_1(table.views) for table in tables], names
 
         # An op's description does not tell two sources apart that were given as objects.
@@ -87,7 +89,7 @@ class Runner:
             f" for the sources {limits}" if limits else ""
         )
         contents, weights = [t.fingerprint for t in tables], [t.weights_hash for t in tables]
-        return Identity(plan, contents, self._first_epochs, weights, names, version_1)
+        return Identity(plan, contents, self._first_epochs, weights, names + following, version_1)
 
     @functools.cached_property
     def _first_epochs(self) -> list[str | None]:

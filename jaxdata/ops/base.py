@@ -29,10 +29,19 @@ JAX = dataclasses.replace(Backend.like_numpy(jnp), erf_inv=jax.lax.erf_inv, loop
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What an op may know about its pipeline: the global batch size, and each source's repeat."""
+    """What an op may know about its pipeline.
+
+    Attributes:
+      batch_size: The number of rows in the global batch.
+      repeats: How many adjacent slots an example of each source fills.
+      masks: The name and the fill of each mask that follows `image`, sorted by name.
+      boxes: The names of the fields of boxes that follow `image`, sorted.
+    """
 
     batch_size: int
     repeats: tuple[int, ...]
+    masks: tuple[tuple[str, int], ...] = ()
+    boxes: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
