@@ -55,6 +55,9 @@ class Pipeline:
         0 to 1. Each gains a field `<name>_valid`, as docs/masks.md explains.
       threads: How many threads do the host's work. The default is one for each core that this
         process may use, given its affinity and its cgroup's quota. It never changes a batch.
+      ray_workers: How many Ray actors make this host's batches for `as_numpy`, `for_jit` and
+        `for_pmap`, each with `threads` threads. It uses this process's Ray connection, or else
+        RAY_ADDRESS, as docs/ray.md explains. It never changes a batch.
       _continues: The state that `continued` was given. Do not pass it yourself.
 
     >>> import jaxdata as jd
@@ -76,6 +79,7 @@ class Pipeline:
     masks: Sequence[str] | Mapping[str, int] = ()
     boxes: Sequence[str] = ()
     threads: int | None = None
+    ray_workers: int | None = None
     _continues: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
     _runner: Runner = dataclasses.field(init=False, repr=False)
 
@@ -109,7 +113,8 @@ class Pipeline:
             host,
             device,
             Context(planning["batch_size"], repeats, masks, boxes),
-            None if self.threads is None else whole_number("threads", self.threads, 1, 4096),
+            _count("threads", self.threads),
+            _count("ray_workers", self.ray_workers),
             self._continues,
             weights=data.weights,
             rounding=data.rounding,
@@ -357,6 +362,10 @@ class Pipeline:
 def runner_of(pipeline: Pipeline) -> Runner:
     """What has been built from a pipeline, for benchmarks that time its parts."""
     return pipeline._runner
+
+
+def _count(name: str, value: int | None) -> int | None:
+    return None if value is None else whole_number(name, value, 1, 4096)
 
 
 def _stack(stack: int | None) -> int | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -28,8 +28,9 @@ from jaxdata.ops.chain import Placed
 from jaxdata.plan.rounding import Fixed
 from jaxdata.plan.schedule import Plan
 from jaxdata.programs import compile_programs
+from jaxdata.ray_batches import Job, RayBatches
 from jaxdata.state import Identity, Start
-from jaxdata.stream import Stream
+from jaxdata.stream import Damaged, Stream, Timed
 
 
 class Runner:
@@ -42,6 +43,7 @@ class Runner:
         device: Sequence[Op],
         context: Context,
         threads: int | None,
+        ray_workers: int | None,
         state: Mapping[str, Any] | None,
         **planning: Any,
     ) -> None:
@@ -51,6 +53,8 @@ class Runner:
         """
         self._sources, self._ops, self._context = sources, (*host, *device), context
         self.host, self.device = compile_programs(sources, host, device, self._context, threads)
+        self._ray_workers = ray_workers
+        self._job = functools.partial(Job, sources, host, context, threads)
         self._kept: dict[Any, Any] = {}
         order = planning["seed"], planning["shuffle"]
         self._origin = None if state is None else origin_of(state, sources, *order)
@@ -128,7 +132,7 @@ class Runner:
 
     def stream(self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int) -> Stream:
         """A stream of the NumPy batches of some slots, from `step` on."""
-        batches, damaged = host_batches(self.host, plan, slots, dims, step)
+        batches, damaged = self._host_batches(plan, slots, dims, step)
         return Stream(batches, step, self.identity(plan), damaged)
 
     def deliver(
@@ -144,7 +148,7 @@ class Runner:
         shape = (sharding is None, stack is not None)
         make = functools.partial(Placement, starts, rows, device if device.ops else None, *shape)
         placement = self._shared(device.ops, (device, *starts.items(), rows, shape), make)
-        batches, damaged = host_batches(self.host, plan, placement.slots, placement.host_dims, step)
+        batches, damaged = self._host_batches(plan, placement.slots, placement.host_dims, step)
         if stack:
             batches = stacked(batches, stack, step, lambda at: plan.rows_at(at, placement.slots))
         whole = None if sharding is None else (sharding, plan.batch_size)
@@ -181,6 +185,15 @@ class Runner:
         static = (plan.form, pads, members, contents, self._context, shapes, sharding)
         program = self._shared(ops, static, lambda: ResidentProgram(ops, *static))
         return Resident(data, packed, program, range(plan.first_step, plan.steps))
+
+    def _host_batches(
+        self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int
+    ) -> tuple[Iterator[Timed], Damaged]:
+        if self._ray_workers is None:
+            return host_batches(self.host, plan, slots, dims, step)
+        job = self._job(plan, slots, dims)
+        batches = RayBatches(job, self._ray_workers, self.host.python.spec, step)
+        return batches, batches.damaged
 
     def _shared(self, ops: Sequence[Placed], shapes: Any, make: Callable[[], Any]) -> Any:
         if shapes not in self._kept:

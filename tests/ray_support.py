@@ -8,6 +8,7 @@ So this file, run as a program, starts the cluster's other processes itself.
 import contextlib
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ CPUS = 2
 ENVIRONMENT = {
     # Ray otherwise replaces 127.0.0.1 with the address from which it can reach a public DNS server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # No stray call may start a cluster with Ray's own settings.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_worker_prestart": "0",
@@ -56,6 +58,13 @@ def ray_address():
             finally:
                 if ray := sys.modules.get("ray"):
                     ray.shutdown()
+
+
+def die_once(marker):
+    """Kills the worker that calls this, unless one has already left the file `marker`."""
+    if not marker.exists():
+        marker.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def serve(folder):

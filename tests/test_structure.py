@@ -21,6 +21,7 @@ LAYERS = [
     {"stream", "splits", "copies"},
     {"host", "device"},
     {"programs", "continuing"},
+    {"ray_batches"},
     {"runner"},
     {"pipeline"},
     {"federated", "datasets"},

@@ -7,6 +7,7 @@ Examples:
   jaxdata pack --data=imagenet --split=train --out=packs/train --max_side=500 --quality=90
   jaxdata pack --data='shards/train-*.tar' --out=packs/train --skip_damaged
   jaxdata pack --data=imagenet --split=val --out=s3://bucket/packs/val
+  jaxdata pack --data=/mnt/shared/train --out=packs/train --quality=90 --ray=auto
 """
 
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 
 from absl import flags
 
+from jaxdata import cluster
 from jaxdata.cli import common
 from jaxdata.data.packing import pack
 from jaxdata.data.source import table_of
@@ -35,6 +37,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool(
         "skip_damaged", False, "Leave out damaged images, and list them.", flag_values=values
     )
+    common.define_ray_flag(values)
 
 
 def run(values: flags.FlagValues) -> None:
@@ -49,12 +52,14 @@ def run(values: flags.FlagValues) -> None:
     is_tiled = values.max_side or values.quality
     if is_tiled and not (options.get("skip_damaged") or options.get("fields")):
         options.setdefault("check", "headers")
+    if values.ray is not None:
+        cluster.connect(values.ray)  # A wrong address is reported before a long load.
     with destination(out, options.get("storage_options")) as folder:
         refuse_foreign(folder)
         if _is_input(data, out, folder):
             raise ValueError(f"--out={urls.shown(out)} is the data itself. Choose another folder.")
         source = loading.load(data, values.split, **options)
-        pack(source, folder, max_side=values.max_side, quality=values.quality)
+        pack(source, folder, max_side=values.max_side, quality=values.quality, ray=values.ray)
         size = sum(file.stat().st_size for file in folder.iterdir())
     for line in table_of(source).notes.skipped:
         print(f"Skipped: {line}")

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ from jaxdata.storage.writer import Writer, writing
 _USUAL_IMAGE_BYTES, _USUAL_RAGGED_BYTES = 128 << 10, 4 << 10
 
 Encoder = Callable[[int], EncodedImage]
+RowMap = Callable[[Callable[[int], Any], range], Iterator[Any]]
 
 
 def save(
@@ -112,10 +113,13 @@ def _without_bookkeeping(name: str, batch: Mapping[str, Any]) -> Mapping[str, An
     return {k: real_rows(k, values) for k, values in batch.items() if not k.startswith("_")}
 
 
-def write_source(out: Writer, source: Source, encode: Encoder | None = None) -> None:
+def write_source(
+    out: Writer, source: Source, encode: Encoder | None = None, map_rows: RowMap = ordered_map
+) -> None:
     """Copies the rows that `out` does not have yet, in bounded memory.
 
     Encoded images keep their bytes, unless `encode` makes a new `image` from a row's number.
+    `map_rows` decides where the images are read and encoded: by default, on this machine's threads.
     """
     describe(out, source.class_names)
     views = table_of(source).views
@@ -126,7 +130,7 @@ def write_source(out: Writer, source: Source, encode: Encoder | None = None) -> 
     }
     encoders |= {"image": encode} if encode else {}
     todo = range(out.length(next(iter(views))), len(source))
-    images = {field: ordered_map(encoder, todo) for field, encoder in encoders.items()}
+    images = map_rows(functools.partial(_images_of_row, encoders), todo if encoders else range(0))
     row_bytes = sum(
         _USUAL_IMAGE_BYTES if field in encoders else _usual_bytes(view.spec)
         for field, view in views.items()
@@ -134,9 +138,10 @@ def write_source(out: Writer, source: Source, encode: Encoder | None = None) -> 
     with progress(f"Writing {out.path}", len(source), done=todo.start) as bar:
         for piece in list(chunks(len(todo), row_bytes)) or [slice(0, 0)]:
             rows = todo[piece]
+            made = list(itertools.islice(images, len(rows)))
             for field, view in views.items():
                 if field in encoders:
-                    some = list(itertools.islice(images[field], len(rows)))
+                    some = [row[field] for row in made]
                     stored.append_images(out, field, some, getattr(view.parts[0], "kind", "image"))
                 else:
                     stored.append_column(out, field, _copied(view, rows), checksums=True)
@@ -189,6 +194,10 @@ def cached_source(kind: str, name: str, key: object, build: Callable[[Writer], N
 
 def _usual_bytes(spec: FieldSpec) -> int:
     return math.prod(spec.shape) * spec.dtype.itemsize if is_fixed(spec) else _USUAL_RAGGED_BYTES
+
+
+def _images_of_row(encoders: Mapping[str, Encoder], row: int) -> dict[str, EncodedImage]:
+    return {field: encoder(row) for field, encoder in encoders.items()}
 
 
 def _encoded_row(view: View, row: int) -> EncodedImage:
