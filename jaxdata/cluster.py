@@ -83,7 +83,7 @@ def ordered_map(
     An error that `function` raises is raised here with its own type and message.
     """
     ray = connect(address)
-    return _results(ray, ray.put(pickled(function)), items)
+    return _results(ray, send(function), items)
 
 
 def _results(ray: Any, function: Any, items: Iterable[Any]) -> Iterator[Any]:
@@ -96,7 +96,6 @@ def _results(ray: Any, function: Any, items: Iterable[Any]) -> Iterator[Any]:
 
     try:
         for item in items:
-            # Ray would fetch the function for every task if its reference were not in a list.
             pending.append(task.remote([function], item))
             # The CPUs are counted each time, since a cluster can grow and shrink.
             while len(pending) >= 2 * max(1, ray.cluster_resources().get("CPU", 0)):
@@ -110,21 +109,22 @@ def _results(ray: Any, function: Any, items: Iterable[Any]) -> Iterator[Any]:
 
 def _call(function: list[Any], item: Any) -> bytes:
     # Ray's own serializer would return read-only arrays, which hold on to its shared memory.
-    return pickle.dumps(_fetched(function[0])(item), pickle.HIGHEST_PROTOCOL)
+    return pickle.dumps(fetch(function[0])(item), pickle.HIGHEST_PROTOCOL)
+
+
+def send(value: Any) -> Any:
+    """Puts `value` on the cluster, and returns a reference for `fetch`.
+
+    Lambdas and the main script's functions are sent as code. Pass the reference inside a list, or
+    Ray fetches the value again for every call.
+    """
+    return connect().put(lazy.optional("ray.cloudpickle", "ray").dumps(value))
 
 
 @functools.lru_cache(maxsize=1)
-def _fetched(reference: Any) -> Any:
-    return unpickled(lazy.optional("ray", "ray").get(reference))
-
-
-def pickled(value: Any) -> bytes:
-    """Pickles `value` for a worker. Lambdas and the main script's functions are sent as code."""
-    return lazy.optional("ray.cloudpickle", "ray").dumps(value)
-
-
-def unpickled(data: bytes) -> Any:
-    """Undoes `pickled` on a worker, where every source in the value is loaded again."""
+def fetch(reference: Any) -> Any:
+    """Returns on a worker what was sent. Every source in it is loaded again, and compared."""
+    data = connect().get(reference)
     try:
         return pickle.loads(data)
     except (DataError, OSError) as error:

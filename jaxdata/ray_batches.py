@@ -1,47 +1,44 @@
 """Has Ray actors make a host's batches, with the graph that the host would run itself.
 
-The workers take turns at runs of consecutive steps, so that each can read ahead within its run.
-Every step is a call of its own, whose result depends on nothing but the step. Ray can therefore
-restart a lost worker and repeat its calls.
+The workers divide the host's slots as hosts divide a batch. Each thus runs one ordinary stream of
+consecutive steps, which can read ahead. Every step is a call of its own, whose result depends on
+nothing but the step, so Ray can restart a lost worker and repeat its calls.
 """
 
 import atexit
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
 import itertools
-import math
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jaxdata import cluster
 from jaxdata.background import Background
-from jaxdata.data.columns import RowSpec
 from jaxdata.data.source import Source
 from jaxdata.errors import warn_once
 from jaxdata.host.batches import host_batches
 from jaxdata.host.program import HostProgram
-from jaxdata.ops.base import Context, Op
+from jaxdata.ops.base import Batch, Context, Op
 from jaxdata.plan.schedule import Plan
 from jaxdata.programs import compile_programs
 from jaxdata.stream import Damaged, Timed
 
-_AHEAD_BYTES = 256 << 20  # How much of Ray's object store each worker's finished batches may fill.
-_LONGEST_RUN = 64
-_USUAL_SIDE = 512  # What a dimension that varies is taken to measure.
+_STEPS_AHEAD = 4
 _POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 60.0
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """All that a worker is sent. It has the finished plan, so it never needs the host count."""
+    """What every worker is sent. It has the finished plan, so no worker needs the host count."""
 
     sources: Sequence[Source]
     ops: Sequence[Op]
@@ -49,51 +46,53 @@ class Job:
     threads: int | None
     plan: Plan
     slots: np.ndarray
-    dims: tuple[int, ...]
+
+
+class Part(NamedTuple):
+    """One worker's rows of a batch, with what it took to make them."""
+
+    batch: Batch
+    seconds: np.ndarray
+    damaged_rows: int
 
 
 class Worker:
-    """The actor. It keeps a run's stream open for as long as it is asked for the next step."""
+    """The actor. It keeps its stream open for as long as it is asked for the next step."""
 
-    def __init__(self, job: bytes) -> None:
-        self._pickled = job
-        self._next: tuple[int, int] | None = None
+    def __init__(self) -> None:
+        self._host: HostProgram | None = None
+        self._next_step: int | None = None
 
-    @functools.cached_property
-    def _loaded(self) -> tuple[Job, HostProgram]:
-        """This is not done in `__init__`, whose errors Ray would report as the worker's death."""
-        job: Job = cluster.unpickled(self._pickled)
-        host, _ = compile_programs(job.sources, job.ops, (), job.context, job.threads)
-        del self._pickled  # It holds a copy of any source that is in memory.
-        return job, host
+    def part(self, job: list[Any], first: int, stop: int, step: int) -> Part:
+        """Makes the rows `first:stop` of the host's batch. `job` holds a reference to the job.
 
-    def batch(self, step: int, stop: int) -> tuple[Timed, int]:
-        """The batch of `step`, in a run that ends before `stop`, and its number of damaged rows."""
-        job, host = self._loaded
-        expected, self._next = self._next, None
-        if expected != (step, stop):
-            plan = copy.copy(job.plan)
-            plan.steps = stop  # The graph must not work ahead on another worker's steps.
-            self._batches, self._damaged = host_batches(host, plan, job.slots, job.dims, step)
-        timed = next(self._batches)
-        self._next = step + 1, stop
-        return timed, self._damaged.pop(step, 0)
+        The job is loaded here, since Ray would report an error in `__init__` as a worker's death.
+        """
+        if self._host is None:
+            self._job: Job = cluster.fetch(job[0])
+            sources, ops, context = self._job.sources, self._job.ops, self._job.context
+            self._host, _ = compile_programs(sources, ops, (), context, self._job.threads)
+        expected, self._next_step = self._next_step, None
+        if step != expected:
+            plan, slots = self._job.plan, self._job.slots[first:stop]
+            self._batches, self._damaged = host_batches(self._host, plan, slots, slots.shape, step)
+        batch, seconds = next(self._batches)
+        self._next_step = step + 1
+        return Part(batch, seconds, self._damaged.pop(step, 0))
 
 
 class RayBatches:
-    """An iterator of a job's batches from `step` on. Closing or dropping it ends its workers.
+    """An iterator of a job's batches `[*dims]` from `step` on, which fills `damaged` as it goes.
 
-    `spec` describes a row of the batches, and `damaged` is filled as they arrive.
+    Closing or dropping it ends its workers.
     """
 
-    def __init__(self, job: Job, workers: int, spec: RowSpec, step: int) -> None:
+    def __init__(self, job: Job, workers: int, dims: tuple[int, ...], step: int) -> None:
         ray, stopped = cluster.connect(), threading.Event()
-        steps = range(step, job.plan.steps)
-        run = run_length(spec, len(job.slots), math.ceil(len(steps) / workers))
-        workers = min(workers, math.ceil(len(steps) / run))
-        crew = _Crew(ray, ray.put(cluster.pickled(job)), workers, job.threads or 1, stopped)
+        crew = _Crew(ray, min(workers, len(job.slots)), job.threads or 1, stopped)
+        parts = crew.parts(cluster.send(job), len(job.slots), range(step, job.plan.steps))
         self.damaged: Damaged = {}
-        self._ahead = Background(crew.batches(steps, run, self.damaged))
+        self._ahead = Background(_joined(parts, dims, step, self.damaged))
         self.close = weakref.finalize(self, _close, stopped, self._ahead)
         _closed_at_exit().add(self)
 
@@ -104,13 +103,20 @@ class RayBatches:
         return next(self._ahead)
 
 
-def run_length(spec: RowSpec, rows: int, most: int) -> int:
-    """How many consecutive steps a worker makes. It is asked for one more than that ahead."""
-    row_bytes = sum(
-        math.prod(_USUAL_SIDE if n is None else n for n in field.shape) * field.dtype.itemsize
-        for field in spec.values()
-    )
-    return max(1, min(_AHEAD_BYTES // max(rows * row_bytes, 1) - 1, _LONGEST_RUN, most))
+def _joined(
+    steps: Generator[list[Part], None, None], dims: tuple[int, ...], first: int, damaged: Damaged
+) -> Iterator[Timed]:
+    """Copies each step's parts, which are read-only views of Ray's memory, into one batch."""
+    with contextlib.closing(steps):
+        for step, parts in enumerate(steps, first):
+            batch = {}
+            for name in parts[0].batch:
+                values = np.concatenate([part.batch[name] for part in parts])
+                values = copy.deepcopy(values) if values.dtype == object else values
+                batch[name] = values.reshape(dims + values.shape[1:])
+            if count := sum(part.damaged_rows for part in parts):
+                damaged[step] = count
+            yield batch, np.sum([part.seconds for part in parts], axis=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,13 +124,12 @@ class _Crew:
     """The `size` workers of one stream, each of which reserves `cpus` of the cluster's CPUs."""
 
     ray: Any
-    job: Any
     size: int
     cpus: int
     stopped: threading.Event
 
-    def batches(self, steps: range, run: int, damaged: Damaged) -> Iterator[Timed]:
-        """Starts the workers, yields their batches in order, and ends them."""
+    def parts(self, job: Any, rows: int, steps: range) -> Generator[list[Part], None, None]:
+        """Starts the workers, yields their parts of each step in order, and ends them."""
         actor = self.ray.remote(
             num_cpus=self.cpus,
             max_restarts=-1,
@@ -133,39 +138,41 @@ class _Crew:
             runtime_env=cluster.WORKER_ENVIRONMENT,
         )(Worker)
         self._require_connection()
-        workers = [actor.remote(self.job) for _ in range(self.size)]
+        workers = [actor.remote() for _ in range(self.size)]
+        edges = [rows * n // self.size for n in range(self.size + 1)]
 
-        def ask(step: int) -> Any:
+        def ask(step: int) -> list[Any]:
             self._require_connection()
-            turn = (step - steps.start) // run
-            stop = min(steps.start + (turn + 1) * run, steps.stop)
-            return workers[turn % self.size].batch.remote(step, stop)
+            return [w.part.remote([job], *edges[n : n + 2], step) for n, w in enumerate(workers)]
 
+        pending: collections.deque[list[Any]] = collections.deque()
         try:
             if self.size * self.cpus > self.ray.cluster_resources().get("CPU", 0):
                 self._warn_of_waiting()
             calls = map(ask, steps)
-            pending = collections.deque(itertools.islice(calls, self.size * (run + 1)))
-            for step in steps:
-                if not self._wait_for(pending[0]):
-                    return
+            pending.extend(itertools.islice(calls, _STEPS_AHEAD))
+            while pending and self._wait_for(pending[0]):
                 with cluster.plain_errors(self.ray):
-                    # Ray's arrays are read-only views of its object store.
-                    timed, count = copy.deepcopy(self.ray.get(pending.popleft()))
+                    parts = self.ray.get(pending.popleft())
                 pending.extend(itertools.islice(calls, 1))
-                if count:
-                    damaged[step] = count
-                yield timed
+                yield parts
         finally:
-            for worker in workers if self.ray.is_initialized() else ():
-                self.ray.kill(worker)
+            if self.ray.is_initialized():
+                # Ray would announce a retry of every call that had not been cancelled.
+                for call in itertools.chain.from_iterable(pending):
+                    self.ray.cancel(call)
+                for worker in workers:
+                    self.ray.kill(worker)
 
-    def _wait_for(self, call: Any) -> bool:
-        """Waits until the call has ended, and returns False if the stream is closed first."""
+    def _wait_for(self, calls: list[Any]) -> bool:
+        """Waits until the calls have ended, and returns False if the stream is closed first."""
         patience = time.monotonic() + _PATIENCE_SECONDS
         while not self.stopped.is_set():
             self._require_connection()
-            if self.ray.wait([call], timeout=_POLL_SECONDS, fetch_local=False)[0]:
+            _, waiting = self.ray.wait(
+                calls, num_returns=len(calls), timeout=_POLL_SECONDS, fetch_local=False
+            )
+            if not waiting:
                 return True
             if time.monotonic() > patience:
                 self._warn_of_waiting()

@@ -191,8 +191,7 @@ class Runner:
     ) -> tuple[Iterator[Timed], Damaged]:
         if self._ray_workers is None:
             return host_batches(self.host, plan, slots, dims, step)
-        job = self._job(plan, slots, dims)
-        batches = RayBatches(job, self._ray_workers, self.host.python.spec, step)
+        batches = RayBatches(self._job(plan, slots), self._ray_workers, dims, step)
         return batches, batches.damaged
 
     def _shared(self, ops: Sequence[Placed], shapes: Any, make: Callable[[], Any]) -> Any:
