@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -28,8 +28,9 @@ from jaxdata.ops.chain import Placed
 from jaxdata.plan.rounding import Fixed
 from jaxdata.plan.schedule import Plan
 from jaxdata.programs import compile_programs
+from jaxdata.ray_batches import Job, RayBatches
 from jaxdata.state import Identity, Start
-from jaxdata.stream import Stream
+from jaxdata.stream import Stream, Tally, Timed
 
 
 class Runner:
@@ -40,7 +41,9 @@ class Runner:
         sources: Sequence[Source],
         host: Sequence[Op],
         device: Sequence[Op],
+        context: Context,
         threads: int | None,
+        ray_workers: int | None,
         state: Mapping[str, Any] | None,
         **planning: Any,
     ) -> None:
@@ -48,9 +51,10 @@ class Runner:
 
         With a `state`, the plans go on where its stream stopped.
         """
-        self._sources, self._ops = sources, (*host, *device)
-        self._context = Context(planning["batch_size"], planning["repeats"])
+        self._sources, self._ops, self._context = sources, (*host, *device), context
         self.host, self.device = compile_programs(sources, host, device, self._context, threads)
+        self._ray_workers = ray_workers
+        self._job = functools.partial(Job, sources, host, context, threads)
         self._kept: dict[Any, Any] = {}
         order = planning["seed"], planning["shuffle"]
         self._origin = None if state is None else origin_of(state, sources, *order)
@@ -74,9 +78,11 @@ class Runner:
     def identity(self, plan: Plan) -> Identity:
         """All that decides the batches of a plan."""
         tables, ops = [table_of(source) for source in self._sources], self._ops
+        masks, boxes = dict(self._context.masks), list(self._context.boxes)
+        following = f" with masks={masks} and boxes={boxes}" if masks or boxes else ""
 
         def version_1() -> tuple[list[str], str]:
-            names = ", ".join(op.describe(version=1) for op in ops) or "None"
+            names = (", ".join(op.describe(version=1) for op in ops) or "None") + following
             return [fingerprints.version_1(table.views) for table in tables], names
 
         # An op's description does not tell two sources apart that were given as objects.
@@ -87,7 +93,7 @@ class Runner:
             f" for the sources {limits}" if limits else ""
         )
         contents, weights = [t.fingerprint for t in tables], [t.weights_hash for t in tables]
-        return Identity(plan, contents, self._first_epochs, weights, names, version_1)
+        return Identity(plan, contents, self._first_epochs, weights, names + following, version_1)
 
     @functools.cached_property
     def _first_epochs(self) -> list[str | None]:
@@ -123,7 +129,7 @@ class Runner:
 
     def stream(self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int) -> Stream:
         """A stream of the NumPy batches of some slots, from `step` on."""
-        batches, tally = host_batches(self.host, plan, slots, dims, step)
+        batches, tally = self._host_batches(plan, slots, dims, step)
         return Stream(batches, step, self.identity(plan), tally)
 
     def deliver(
@@ -140,7 +146,7 @@ class Runner:
         shape = (sharding is None, stack is not None)
         make = functools.partial(Placement, starts, rows, device if device.ops else None, *shape)
         placement = self._shared(device.ops, (device, *starts.items(), rows, shape), make)
-        batches, tally = host_batches(self.host, plan, placement.slots, placement.host_dims, step)
+        batches, tally = self._host_batches(plan, placement.slots, placement.host_dims, step)
         if stack:
             batches = stacked(batches, stack, step, lambda at: plan.rows_at(at, placement.slots))
         whole = None if sharding is None else (sharding, plan.batch_size)
@@ -177,6 +183,14 @@ class Runner:
         static = (plan.form, pads, members, contents, self._context, shapes, sharding)
         program = self._shared(ops, static, lambda: ResidentProgram(ops, *static))
         return Resident(data, packed, program, range(plan.first_step, plan.steps))
+
+    def _host_batches(
+        self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int
+    ) -> tuple[Iterator[Timed], Tally]:
+        if self._ray_workers is None:
+            return host_batches(self.host, plan, slots, dims, step)
+        batches = RayBatches(self._job(plan, slots), self._ray_workers, dims, step)
+        return batches, batches.tally
 
     def _shared(self, ops: Sequence[Placed], shapes: Any, make: Callable[[], Any]) -> Any:
         if shapes not in self._kept:

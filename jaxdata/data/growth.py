@@ -19,7 +19,7 @@ from jaxdata.data.saved import from_store
 from jaxdata.data.source import Source, columns_of, replaced, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
-from jaxdata.storage import commits, flushes, manifest, reader
+from jaxdata.storage import commits, data_files, flushes, manifest, reader
 from jaxdata.storage.manifest import MANIFEST, PART_ID, PARTS
 from jaxdata.storage.names import natural
 
@@ -37,7 +37,7 @@ def join_parts(path: Path) -> Source:
     folders = _in_order(path, committed)
     # The parts of a field count as one file, so that opening thousands reads no more than one.
     limit = reader.CHECKED_ON_OPEN // len(folders)
-    stores = [reader.open_store(folder, checked_up_to=limit) for folder in folders]
+    stores = data_files.each(lambda folder: reader.open_store(folder, checked_up_to=limit), folders)
     history = flushes.by_part(flushes.read(path))
     parts = []
     for store in stores:

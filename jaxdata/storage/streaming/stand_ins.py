@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.parallel import batched
-from jaxdata.storage import cache, flushes, manifest, remote
+from jaxdata.storage import cache, commits, manifest, remote
 from jaxdata.storage.streaming import clients
 from jaxdata.storage.streaming.clients import Place
 from jaxdata.storage.streaming.kept import Kept
@@ -102,9 +102,11 @@ class StandIns:
                     return [x["file"] for x in arrays if manifest.DATA_FILE.fullmatch(x["file"])]
             return []  # Some servers answer any path with a page.
 
-        # The log of flushes is made of whole records, which also tells it from such a page.
-        log = _unless_missing(lambda: look(f"{manifest.PARTS}/{manifest.FLUSHES}")[1].files[""])
-        if log and log.size and not log.size % flushes.RECORD.itemsize:
+        def has(name: str) -> bool:
+            return bool(_unless_missing(lambda: look(name)))
+
+        logs = (f"{manifest.PARTS}/{manifest.FLUSHES}", commits.file_name(0))
+        if any(map(has, logs)) and not has(f"{manifest.PARTS}/{manifest.SCRATCH}"):  # See above.
             raise DataError(
                 f"{urls.shown(url)} is a data set in parts, which a web server cannot list. Load "
                 f"it from a bucket, or give the URL of each folder in {manifest.PARTS}."
@@ -184,7 +186,7 @@ def _unless_missing(call: Callable[[], _T]) -> _T | None:
 def _shown_files(files: Mapping[str, RemoteFile]) -> Iterator[tuple[str, RemoteFile]]:
     counts: collections.Counter[tuple[str, str]] = collections.Counter()
     for name, listed in files.items():
-        if loose := _LOOSE.search(name):
+        if (loose := _LOOSE.search(name)) and manifest.PARTS not in name:
             counts[kind := (name.rpartition("/")[0], loose[1])] += 1
             if counts[kind] > _MOST_LOOSE:
                 continue
