@@ -14,7 +14,8 @@ from jaxdata.data.source import Source
 from jaxdata.device.placement import row_sharding, split_over
 from jaxdata.device.resident import Resident
 from jaxdata.errors import one_of, whole_number
-from jaxdata.ops.base import Batch
+from jaxdata.ops.annotations import masks_and_boxes
+from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.custom import as_ops
 from jaxdata.plan.schedule import PER_HOST, Plan, host_share
 from jaxdata.plan.shuffle import BlockShuffle
@@ -48,8 +49,15 @@ class Pipeline:
         explains. One value, or one for each source.
       host: The ops that run on the host, in the tf.data graph.
       device: The ops that run on the accelerator, in JAX.
+      masks: The integer fields `[H, W]` or `[H, W, 1]` that follow `image` through every geometric
+        op. Padding gets the class 255. A dict from name to class chooses another fill.
+      boxes: The float32 fields `[K, 4]` that follow `image` too, as `(ymin, xmin, ymax, xmax)` from
+        0 to 1. Each gains a field `<name>_valid`, as docs/masks.md explains.
       threads: How many threads do the host's work. The default is one for each core that this
         process may use, given its affinity and its cgroup's quota. It never changes a batch.
+      ray_workers: How many Ray actors make this host's batches for `as_numpy`, `for_jit` and
+        `for_pmap`, each with `threads` threads. It uses this process's Ray connection, or else
+        RAY_ADDRESS, as docs/ray.md explains. It never changes a batch.
       _continues: The state that `continued` was given. Do not pass it yourself.
 
     >>> import jaxdata as jd
@@ -68,7 +76,10 @@ class Pipeline:
     per_host: str | Sequence[str] = "shard"
     host: Sequence[Any] = ()
     device: Sequence[Any] = ()
+    masks: Sequence[str] | Mapping[str, int] = ()
+    boxes: Sequence[str] = ()
     threads: int | None = None
+    ray_workers: int | None = None
     _continues: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
     _runner: Runner = dataclasses.field(init=False, repr=False)
 
@@ -96,11 +107,14 @@ class Pipeline:
             "shuffle": self.shuffle,
         }
         host, device = as_ops("host", self.host), as_ops("device", self.device)
+        masks, boxes = masks_and_boxes(self.masks, self.boxes)
         runner = Runner(
             data.sources,
             host,
             device,
-            None if self.threads is None else whole_number("threads", self.threads, 1, 4096),
+            Context(planning["batch_size"], repeats, masks, boxes),
+            _count("threads", self.threads),
+            _count("ray_workers", self.ray_workers),
             self._continues,
             weights=data.weights,
             rounding=data.rounding,
@@ -110,6 +124,7 @@ class Pipeline:
         )
         # The class is frozen, and so are its lists.
         vars(self).update(planning, host=host, device=device, _runner=runner)
+        vars(self).update(masks=dict(masks), boxes=boxes)
         vars(self).update(repeat=repeats if np.ndim(self.repeat) else repeats[0])
         vars(self).update(per_host=modes if np.ndim(self.per_host) else modes[0])
 
@@ -336,6 +351,7 @@ class Pipeline:
         )
         share, plan = host_share(self.batch_size, count), self._runner.plan(count)
         step = self._runner.begin(plan, start, together)
+        plan.warn_of_cut_lanes(np.arange(index * share, (index + 1) * share))
         return (
             plan,
             np.arange(index * share, (index + 1) * share),
@@ -347,6 +363,10 @@ class Pipeline:
 def runner_of(pipeline: Pipeline) -> Runner:
     """What has been built from a pipeline, for benchmarks that time its parts."""
     return pipeline._runner
+
+
+def _count(name: str, value: int | None) -> int | None:
+    return None if value is None else whole_number(name, value, 1, 4096)
 
 
 def _stack(stack: int | None) -> int | None:

@@ -15,12 +15,13 @@ from jaxdata.ops.base import Op
 
 LAYERS = [
     {"background", "errors", "lazy", "parallel"},
-    {"plan", "storage", "codecs"},
+    {"plan", "storage", "codecs", "cluster"},
     {"data", "state", "stats"},
     {"ops", "formats"},
     {"stream", "splits", "copies"},
     {"host", "device"},
     {"programs", "continuing"},
+    {"ray_batches"},
     {"runner"},
     {"pipeline"},
     {"federated", "datasets"},
