@@ -13,6 +13,7 @@ import zipfile
 import numpy as np
 import pytest
 from image_support import encode, picture, write
+from shard_support import imagenet_records, write_array_record, write_tfrecord, write_zip
 from support import arrays, needs_tensorflow, python
 
 import jaxdata as jd
@@ -115,6 +116,36 @@ def test_data_files(tmp_path, name):
         assert len(jd.load(*arguments)[:]["image"])
 
     fuzz(SEEDS[name], attempt, 1700 if "tar" in name else 700, some_pass=name != "PNG.jpg")
+
+
+def record_shard(kind, path):
+    """The bytes of a shard, and how many of them at its start hold its records."""
+    image = encode(picture(3, 3), "PNG")
+    if kind.endswith("zip"):
+        members = {"a/0.png": image, "b/0.png": image}
+        return write_zip(path, members, 8 * (kind == "deflated.zip")).read_bytes(), None
+    if kind == "tars.tar":
+        return tar({"a.tar": tar({"0.png": image})}), 1700
+    pytest.importorskip("tensorflow")
+    records = imagenet_records([image] * 2)
+    if kind in ("", "GZIP"):
+        return write_tfrecord(path, records, kind).read_bytes(), None
+    return write_array_record(path, records, f"group_size:1,{kind}").read_bytes(), 600
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "kind", ["", "GZIP", "uncompressed", "zstd", "brotli", "stored.zip", "deflated.zip", "tars.tar"]
+)
+def test_shards(tmp_path, kind):
+    path = tmp_path / f"shard{kind}"
+
+    def attempt(_, data):
+        path.write_bytes(data)
+        assert len(jd.load(path)[:]["image"])
+
+    clean, reach = record_shard(kind, path)
+    fuzz(clean, attempt, reach, some_pass=kind != "")
 
 
 def test_manifests(tmp_path):

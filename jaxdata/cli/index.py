@@ -24,7 +24,7 @@ from jaxdata.formats.loading import load
 from jaxdata.storage.transfer import urls
 
 ARGUMENT = "data"
-_CACHE_BYTES = 1 << 30
+_CACHE_BYTES = 1 << 50  # A scan keeps no rows, so this only has to leave room for the index.
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -192,7 +192,7 @@ def _jobs(spec: Any, split: str | None) -> list[tuple[Any, Any, bool]]:
 def _path_options(options: dict[str, Any]) -> list[str]:
     """The options that name files. `classes` is a list of names unless it is one path."""
     single = ["classes"] if isinstance(options.get("classes"), str | os.PathLike) else []
-    return [name for name in ("labels", "data_dir", *single) if name in options]
+    return [name for name in ("labels", "data_dir", "index", *single) if name in options]
 
 
 def _read_columns(

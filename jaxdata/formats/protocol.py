@@ -25,6 +25,7 @@ class Format:
       joins_paths: Whether `load` takes the list of all adjacent paths in this format at once.
       streams: Whether `recognises` and `load` read files only through `storage.data_files`, so
         that the format can be read from a bucket by range.
+      has_index: Whether the files are shards with one index, so that a load need not read each.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Format:
     rank: int = 50
     joins_paths: bool = False
     streams: bool = False
+    has_index: bool = False
 
 
 def checked_fields(name: object, fields: Any, available: Collection[str] | None) -> list[str]:

@@ -49,13 +49,13 @@ def streamed(
 
 
 def formats_of(paths: Sequence[Path]) -> list[Format]:
-    """The format of each path. Of remote files that differ only in a number, one is looked at."""
+    """The format of each path. Of shards or remote files that differ in a number, one is read."""
     found: dict[object, Format] = {}
     formats = []
     for path in paths:
         is_remote = data_files.location_of(path) != str(path)
-        key = re.sub(r"\d+", "", str(path)) if is_remote and path.is_file() else path
-        if key not in found:
+        key = re.sub(r"\d+", "", str(path)) if path.is_file() else path
+        if key not in found or not (is_remote or found[key].has_index):
             found[key] = registry.format_of(path)
         if is_remote and not found[key].streams:
             raise _CannotStreamError(found[key].name)

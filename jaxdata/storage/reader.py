@@ -111,6 +111,8 @@ def _row_bytes(name: str, seen: manifest.Manifest) -> float | None:
 
     Images always count as wide. `data/stored.py` describes the names.
     """
+    if name == "_items/_copies":  # These are the images that an index of shards holds itself.
+        return math.inf
     entry, kinds = seen.arrays[name], seen.meta.get("columns", {})
     field = "image" if name == "_bytes" else name.removeprefix("_items/").removeprefix("_pixels/")
     is_content = name not in kinds if name != field else name not in kinds and len(entry.shape) > 1

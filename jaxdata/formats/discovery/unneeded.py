@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from jaxdata.codecs import images
 
-_SHARDS = (".tar", ".tar.gz", ".tgz", ".parquet")
+_SHARD = re.compile(r"\.(tar|tar\.gz|tgz|parquet|tfrec(ords?)?)$|(^|/)[a-z]+-\d+-of-\d+$")
 # Each word for a split, and the one word that stands for all of its synonyms.
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -23,7 +23,7 @@ def of_other_splits(split: str | None, names: Collection[str]) -> set[str]:
     wanted = (split or "train").lower()
     own = _splits_in(wanted)
     data = (name for name in names if not name.endswith("metadata.parquet"))
-    shards = {name: _splits_in(name) for name in data if name.lower().endswith(_SHARDS)}
+    shards = {name: _splits_in(name) for name in data if _SHARD.search(name.lower())}
     pictures = [name for name in names if name.lower().endswith(images.SUFFIXES)]
     others: set[str] = set()
     # With no split asked for and none named train, the only split that there is gets loaded.

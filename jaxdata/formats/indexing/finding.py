@@ -20,6 +20,7 @@ from jaxdata.parallel import ordered_map
 from jaxdata.storage import cache, data_files, origins, remote
 from jaxdata.storage.data_files import LocalFile
 from jaxdata.storage.manifest import MANIFEST
+from jaxdata.storage.progress import progress
 from jaxdata.storage.reader import Store, open_store
 from jaxdata.storage.transfer import urls
 from jaxdata.storage.transfer.publish import destination
@@ -133,6 +134,8 @@ class _Job:
         """Scans the shards, and writes the index where all hosts find it."""
         if request.out and request.written:
             raise DataError("--out holds one index, and this data needs several. Leave it out.")
+        if not (request.out or self.is_local or urls.is_url(self.beside)):
+            raise DataError(f"{self.title} lie in different places. Choose the index's with --out.")
         location = request.out or self.beside
         with destination(location, remote.options()) as folder:
             with writing(folder) as out:
@@ -152,10 +155,30 @@ class _Job:
             return f"it lists other shards ({len(names)}, from {names[0]} to {names[-1]})"
         if meta["options"] != self.options:
             return f"it was made with other options ({meta['described']})"
+        unsure = []
         for shard, (_, size, *versions) in zip(self.shards, meta["shards"], strict=True):
-            if shard.file.size != size or shard.file.version not in versions:
-                return f"{shard} has changed, or was copied, since it was made"
+            if shard.file.size != size:
+                return f"{shard} has changed since it was made"
+            if shard.file.version not in versions:
+                unsure.append((shard, versions))
+        md5s = self._md5s([shard for shard, _ in unsure]) if unsure and self.is_local else {}
+        for shard, versions in unsure:
+            if md5s.get(shard.number, "") not in versions:
+                return f"{shard} has changed since it was made, or is a copy with another version"
         return None
+
+    def _md5s(self, shards: list[Shard]) -> dict[int, str]:
+        """The MD5s of local shards by their numbers. A copy has other times, but the same MD5."""
+
+        def build(out: Writer) -> None:
+            with progress(f"Comparing {self.title} with its index", len(shards), " shards") as bar:
+                for md5 in ordered_map(scanning.md5_of, shards, 1):
+                    out.meta.setdefault("md5s", []).append(md5)
+                    bar.update()
+
+        origins.note(self.paths)
+        found = cache.cached("md5", [shard.file for shard in shards], build).meta["md5s"]
+        return {shard.number: md5 for shard, md5 in zip(shards, found, strict=True)}
 
     def _build(self, out: Writer, request: Sharing | None = None) -> None:
         if not (self.is_local or request):
@@ -206,6 +229,8 @@ class _Job:
         threads = None if self.is_local else _REQUESTS_AT_ONCE
         if not (size := sum(ordered_map(reader.copied_bytes, self.shards, 1, threads=threads))):
             return
+        if stand_ins := data_files.current():
+            stand_ins.require_room(f"The copy of {self.title}, which is compressed,", size)
         if out.path.is_relative_to(cache.root()):
             cache.require_room(self.title, size, "is compressed, and its copy needs about")
         elif size > (free := shutil.disk_usage(out.path).free):

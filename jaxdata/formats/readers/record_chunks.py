@@ -74,7 +74,7 @@ class ChunkedBytes(FetchedBytes):
         try:
             return _unpacked(_without_headers(extent, start), codec)[skip : skip + length]
         except _FAULTS as error:
-            name = self.files[int(self.starts.searchsorted(start, side="right")) - 1].name
+            name = self.files[self.places_of(start)].name
             raise DataError(f"{name} is damaged ({error}). Restore it.") from None
 
 

@@ -72,4 +72,6 @@ def _files(folder: Path) -> list[Path]:
     return shards.find(folder, _NAME)
 
 
-FORMAT = Format("tfrecord", recognises, load, rank=42, joins_paths=True, streams=True)
+FORMAT = Format(
+    "tfrecord", recognises, load, rank=42, joins_paths=True, streams=True, has_index=True
+)

@@ -22,7 +22,6 @@ from jaxdata.errors import DataError
 from jaxdata.formats.indexing import opening
 from jaxdata.formats.indexing.finding import Index
 from jaxdata.formats.readers import examples
-from jaxdata.storage.fetched import FetchedBytes
 
 
 class Slice(NamedTuple):
@@ -99,8 +98,7 @@ def _finished(parts: list[Any], is_ragged: bool, skip_damaged: bool) -> list[Col
 
 def _is_grey(pixels: Dense) -> bool:
     """Pixels in a bucket are not fetched to find out, so their whole split decides."""
-    is_remote = isinstance(pixels.store, FetchedBytes)
-    return pixels.shape[-1] == 1 or (not is_remote and examples.is_grey(pixels.values))
+    return pixels.shape[-1] == 1 or (not pixels.fetched and examples.is_grey(pixels.values))
 
 
 def _with_channels(parts: list[Dense], count: int) -> list[Any]:

@@ -45,4 +45,6 @@ def _files(folder: Path) -> list[Path]:
     return shards.find(folder, archive.SUFFIXES)
 
 
-FORMAT = Format("webdataset", recognises, load, rank=40, joins_paths=True, streams=True)
+FORMAT = Format(
+    "webdataset", recognises, load, rank=40, joins_paths=True, streams=True, has_index=True
+)
