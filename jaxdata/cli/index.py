@@ -20,6 +20,7 @@ from jaxdata.cli import common
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery.paths import items
 from jaxdata.formats.indexing import finding
+from jaxdata.formats.indexing.building import Sharing
 from jaxdata.formats.loading import load
 from jaxdata.storage.transfer import urls
 
@@ -42,7 +43,7 @@ def run(values: flags.FlagValues) -> None:
     if any(map(urls.is_url, [data_dir] if data.startswith("tfds:") else items(data))):
         options.setdefault("cache_bytes", _CACHE_BYTES)
     on_ray = functools.partial(cluster.ordered_map, values.ray) if values.ray else None
-    request, began = finding.Sharing(values.out, on_ray), time.perf_counter()
+    request, began = Sharing(values.out, on_ray), time.perf_counter()
     with finding.sharing(request):
         source = load(data, values.split, **options)
     if not request.written:

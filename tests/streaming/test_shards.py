@@ -42,12 +42,6 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "data"
 
 
-def upload(s3, folder):
-    for file in folder.rglob("*"):
-        if file.is_file():
-            s3.put(f"data/{file.relative_to(folder)}", file.read_bytes())
-
-
 def assert_streams_alike(remote, local):
     assert table_of(remote).fingerprint == table_of(local).fingerprint
     options = {"host": CROP, "epochs": 2, "batch_size": 4}
@@ -57,7 +51,7 @@ def assert_streams_alike(remote, local):
 @pytest.mark.parametrize("name", WRITERS)
 def test_an_index_in_the_bucket_spares_every_host_the_scan(s3, folder, caplog, monkeypatch, name):
     local = jd.load(WRITERS[name](folder / name, FILES))
-    upload(s3, folder)
+    s3.put_folder("data", folder)
     url, options = f"{s3.url}/data/{name}", {"storage_options": s3.options}
     monkeypatch.setenv("JAXDATA_CACHE", str(folder.parent / "host"))
     main(["index", url, f"--options={json.dumps(options)}"])
@@ -90,7 +84,7 @@ def test_a_local_index_holds_after_an_upload_until_a_shard_changes(s3, folder, c
     for n in range(2):
         write_samples(folder / f"{n}.tar", grey[2 * n : 2 * n + 2], 2 * n)
     main(["index", str(folder)])
-    upload(s3, folder)
+    s3.put_folder("data", folder)
     options = {"storage_options": s3.options, "cache_bytes": ROOMY}
     remote = jd.load(f"{s3.url}/data", **options)
     assert remote.spec["image"].shape == (20, 20, 1)
@@ -106,7 +100,7 @@ def test_tfds_streams_by_name_and_by_folder(s3, folder, monkeypatch):
     rows = [{"image": io.BytesIO(file), "label": n} for n, file in enumerate(FILES[:7])]
     build_tfds(folder, "tiny", {"train": rows}, (None, None, 3), "tfrecord", "jpeg")
     local = jd.load("tfds:tiny", "train[2:]", data_dir=folder)
-    upload(s3, folder)
+    s3.put_folder("data", folder)
     options = {"data_dir": f"{s3.url}/data", "storage_options": s3.options}
     main(["index", "tfds:tiny", f"--options={json.dumps(options)}"])
     monkeypatch.delattr("jaxdata.formats.indexing.scanning.rows_of")

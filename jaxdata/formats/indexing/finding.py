@@ -2,23 +2,19 @@
 
 import contextlib
 import contextvars
-import dataclasses
-import functools
 import os
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxdata.errors import DataError, MissingFileError, warn_once
 from jaxdata.formats.discovery.paths import expand
 from jaxdata.formats.indexing import scanning
-from jaxdata.formats.indexing.scanning import Reader, Row, Shard
-from jaxdata.formats.indexing.writing import IndexWriter
+from jaxdata.formats.indexing.building import VERSION, Job, Sharing
+from jaxdata.formats.indexing.scanning import Reader, Shard
 from jaxdata.formats.readers.checking import Checking
 from jaxdata.parallel import ordered_map
 from jaxdata.storage import cache, data_files, origins, remote
-from jaxdata.storage.data_files import LocalFile
 from jaxdata.storage.manifest import MANIFEST
 from jaxdata.storage.progress import progress
 from jaxdata.storage.reader import Store, open_store
@@ -26,10 +22,7 @@ from jaxdata.storage.transfer import urls
 from jaxdata.storage.transfer.publish import destination
 from jaxdata.storage.writer import Writer, writing
 
-VERSION = 1
-FOLDER = ".jaxdata-index"
 _AGAIN = "Run `jaxdata index` again, with the options of this load"
-_REQUESTS_AT_ONCE = 32
 
 
 class Index(NamedTuple):
@@ -38,21 +31,6 @@ class Index(NamedTuple):
     title: str
     store: Store
     shards: Sequence[Shard]
-
-
-@dataclasses.dataclass
-class Sharing:
-    """What `jaxdata index` asks of the loads that it makes.
-
-    Attributes:
-      out: Where the index goes, if not beside the shards.
-      map_shards: Works like `map`, on a cluster. Without it, this machine does the scan.
-      written: The location of each index that has been written.
-    """
-
-    out: str | None = None
-    map_shards: Callable[[Callable[[Any], Any], Sequence[Shard]], Iterable[Any]] | None = None
-    written: list[str] = dataclasses.field(default_factory=list)
 
 
 _sharing: contextvars.ContextVar[Sharing | None] = contextvars.ContextVar("sharing", default=None)
@@ -66,6 +44,7 @@ def sharing(request: Sharing) -> Iterator[None]:
         yield
     finally:
         _sharing.reset(token)
+        request.uploads.close()  # A finished index is kept even if the load then fails.
 
 
 def index_of(
@@ -76,7 +55,7 @@ def index_of(
     given: str | os.PathLike[str] | None,
 ) -> Index:
     """Opens the index of the shards at `paths`, and scans them if there is none that fits."""
-    job = _Job(title, paths, reader, checking)
+    job = _Search(title, paths, reader, checking)
     if given is not None:
         if not isinstance(given, str | os.PathLike):
             raise TypeError(f"index must be the path or URL of an index, found {given!r:.80}.")
@@ -85,21 +64,8 @@ def index_of(
     return Index(title, job.shared(request) if request else job.found(), job.shards)
 
 
-class _Job:
-    """The shards and options of one load."""
-
-    def __init__(
-        self, title: str, paths: Sequence[Path], reader: Reader, checking: Checking
-    ) -> None:
-        self.title, self.paths, self.reader, self.checking = title, paths, reader, checking
-        self.shards = Shard.all_of(paths)
-        self.is_local = all(isinstance(shard.file, LocalFile) for shard in self.shards)
-        whole = [os.path.abspath(path) for path in paths]
-        folder = os.path.commonpath({os.path.dirname(path) for path in whole})
-        self.names = [path[len(folder) :].lstrip("/") for path in whole]
-        self.options = cache.digest(reader.key, checking.key)
-        name = cache.digest(VERSION, self.names, self.options)
-        self.beside = f"{data_files.location_of(Path(folder)).rstrip('/')}/{FOLDER}/{name}"
+class _Search(Job):
+    """The places where a job's index may be."""
 
     def named(self, location: str) -> Store:
         """The index that the user has named, which must fit."""
@@ -128,7 +94,7 @@ class _Job:
         if self.is_local:
             origins.note(self.paths)
         files = [(shard.file.name, shard.file.size, shard.file.version) for shard in self.shards]
-        return cache.cached("index", [VERSION, files, self.options], self._build)
+        return cache.cached("index", [VERSION, files, self.options], self.build)
 
     def shared(self, request: Sharing) -> Store:
         """Scans the shards, and writes the index where all hosts find it."""
@@ -137,12 +103,13 @@ class _Job:
         if not (request.out or self.is_local or urls.is_url(self.beside)):
             raise DataError(f"{self.title} lie in different places. Choose the index's with --out.")
         location = request.out or self.beside
-        with destination(location, remote.options()) as folder:
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(destination(location, remote.options()))
             with writing(folder) as out:
-                self._build(out, request)
-            store = open_store(folder)
+                self.build(out, request)
+            request.uploads.push(stack.pop_all())
         request.written.append(location)
-        return store
+        return open_store(folder)
 
     def _fault(self, store: Store) -> str | None:
         """Why an index cannot serve this load, if it cannot."""
@@ -179,66 +146,3 @@ class _Job:
         origins.note(self.paths)
         found = cache.cached("md5", [shard.file for shard in shards], build).meta["md5s"]
         return {shard.number: md5 for shard, md5 in zip(shards, found, strict=True)}
-
-    def _build(self, out: Writer, request: Sharing | None = None) -> None:
-        if not (self.is_local or request):
-            warn_once(
-                f"{self.title} has no shared index for these options, so this host reads all its "
-                f"{sum(shard.file.size for shard in self.shards):,} bytes once to make one. Run "
-                "`jaxdata index` on the data first, and no host has to."
-            )
-        reader = self.reader.settled(self.shards)
-        self._require_room(out, reader)
-        md5s: list[str | None] = []
-        on_damage = "mask" if self.checking.skip_damaged else "raise"
-        rows = self._rows(reader, request, md5s)
-        IndexWriter(out, self.title, reader, self.shards).write(rows, on_damage)
-        for shard in self.shards:
-            if isinstance(shard.file, LocalFile) and not shard.file.is_current():
-                raise DataError(f"{shard} changed while it was scanned. Load it again.")
-        listed = zip(self.names, self.shards, md5s or [None] * len(self.names), strict=True)
-        out.meta.update(
-            kind="index",
-            index_version=VERSION,
-            options=self.options,
-            described=f"{self.reader.key}, {self.checking}",
-            shards=[[name, x.file.size, x.file.version, md5] for name, x, md5 in listed],
-        )
-
-    def _rows(self, reader: Reader, request: Sharing | None, md5s: list[Any]) -> Iterator[Row]:
-        """Yields the rows of all shards. For a shared index, it adds their MD5s to `md5s`."""
-        if request and request.map_shards:
-            task = functools.partial(scanning.scan, reader, self.checking)
-            for rows, md5 in request.map_shards(task, self.shards):
-                md5s.append(md5)
-                yield from rows
-            return
-
-        def hashed() -> Iterator[Shard]:
-            # The hashing runs a few shards ahead, so that the scan finds them in memory.
-            for shard, md5 in zip(
-                self.shards, ordered_map(scanning.md5_of, self.shards, 1), strict=True
-            ):
-                md5s.append(md5)
-                yield shard
-
-        yield from scanning.rows_of(reader, self.checking, hashed() if request else self.shards)
-
-    def _require_room(self, out: Writer, reader: Reader) -> None:
-        """Says so if compression forces a copy, and refuses one that cannot fit."""
-        threads = None if self.is_local else _REQUESTS_AT_ONCE
-        if not (size := sum(ordered_map(reader.copied_bytes, self.shards, 1, threads=threads))):
-            return
-        if stand_ins := data_files.current():
-            stand_ins.require_room(f"The copy of {self.title}, which is compressed,", size)
-        if out.path.is_relative_to(cache.root()):
-            cache.require_room(self.title, size, "is compressed, and its copy needs about")
-        elif size > (free := shutil.disk_usage(out.path).free):
-            raise DataError(
-                f"{self.title} is compressed, and its copy needs about {size:,} bytes, but "
-                f"{out.path} has {free:,} free. Choose another place with --out."
-            )
-        warn_once(
-            f"{self.title} is compressed, so it cannot be read in place: about {size:,} bytes are "
-            f"copied once, into {out.path}. Store it without compression to avoid the copy."
-        )

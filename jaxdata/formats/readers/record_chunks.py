@@ -94,11 +94,10 @@ def records(name: object, file: DataFile) -> Iterator[tuple[bytes, Place | None]
 
 def has_large_groups(file: DataFile) -> bool:
     """Whether the records have to be copied, to judge by the first chunk."""
-    try:
-        first = _Chunk.at(_FIRST_CHUNK, file.read(_FIRST_CHUNK, min(file.size, 128)))
-        return first.is_large_group and file.read(first.data_start, first.data_start + 1) != b"\0"
-    except _FAULTS:
-        return False  # The scan reports that.
+    if file.size <= _BLOCK:
+        return False  # It is cut off, which the scan reports.
+    head = file.read(_FIRST_CHUNK, _FIRST_CHUNK + _CHUNK_HEADER + 1)
+    return _Chunk.at(_FIRST_CHUNK, head).is_large_group and head[-1] != 0
 
 
 class _Chunk(NamedTuple):
