@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jaxdata.codecs import images, masks
-from jaxdata.codecs.records import EncodedImage, Examined, Record
+from jaxdata.codecs.records import RAW, EncodedImage, Examined, Record
 from jaxdata.errors import DataError
 from jaxdata.formats.protocol import checked_fields
 from jaxdata.formats.readers import examples
@@ -154,5 +154,6 @@ def _examined_mask(shard: Shard, field: str, example: Mapping[str, Any], image: 
     if isinstance(image, Placed):
         record, name = image.checked.image.record, example["image"].name
     else:
-        record, name = Record(0, 0, *np.shape(image)[:2], kind=0), "in that row"
+        height, width = np.shape(image)[:2]
+        record, name = Record(0, 0, height, width, RAW), "in that row"
     return masks.examiner(record, name)(mask.name, mask.data)

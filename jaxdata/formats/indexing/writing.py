@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.codecs.records import PNG_16, Record
+from jaxdata.codecs.records import PNG_16
 from jaxdata.data import stored
 from jaxdata.data.columns import Column, chunks
 from jaxdata.data.dense import Dense
@@ -96,7 +96,7 @@ class IndexWriter:
         stored.append_pixels(out, field, pixels)
         if names[0] is not None:
             stored.append_unchecked(out, field, names, on_damage)
-        if (Record(*records.T).kind == PNG_16).any():
+        if any(image.record.kind == PNG_16 for image in encoded):
             self._wide_masks.add(field)
 
     def _start_of(self, shard: int) -> int:

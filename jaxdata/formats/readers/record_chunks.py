@@ -203,10 +203,10 @@ def _unpacked(data: memoryview, codec: int) -> memoryview:
     size, at = _varint(data, 0)
     if size > MAX_CHUNK_BYTES:
         raise ValueError(f"a chunk of {size:,} bytes is over the limit of {MAX_CHUNK_BYTES:,}")
-    out = np.empty(size, np.uint8)
+    out = np.empty(size, np.uint8).data
     if size and _UNPACK[codec](data[at:], out) != size:
         raise ValueError("a chunk is shorter than it says")
-    return out.data
+    return out
 
 
 def _varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
