@@ -41,3 +41,17 @@ def augmented(path: str, policy: str | None, batch_size: int) -> Iterable[Any]:
     if policy:
         host.append(ops.rand_augment(policy, interpolation="bicubic", fill=(124, 116, 104)))
     return jd.Pipeline(jd.load(path), batch_size=batch_size, host=host).as_numpy()
+
+
+def streamed(
+    spec: str, options: dict, blocks: dict | None, batch_size: int, host: dict | None = None
+) -> Iterable[Any]:
+    """The usual crop and flip. With `host`, which has arguments of `as_numpy`, it is one epoch."""
+    pipeline = jd.Pipeline(
+        jd.load(spec, **options),
+        batch_size=batch_size,
+        shuffle=jd.BlockShuffle(**blocks) if blocks else True,
+        epochs=1 if host else None,
+        host=[ops.random_resized_crop(224), ops.flip()],
+    )
+    return pipeline.as_numpy(**host or {})

@@ -33,3 +33,31 @@ def bare_gather(path: str, batch_size: int) -> Iterable[Any]:
 
     batches = tf.data.Dataset.counter().map(gather, num_parallel_calls=AUTOTUNE).prefetch(AUTOTUNE)
     return (np.asarray(memoryview(batch)) for batch in batches)
+
+
+def imagenet(pattern: str, batch_size: int) -> Iterable[Any]:
+    """The usual recipe for TFRecords, with its fused decoding and cropping, and its plain resize."""
+    features = {
+        "image/encoded": tf.io.FixedLenFeature((), tf.string),
+        "image/class/label": tf.io.FixedLenFeature((), tf.int64),
+    }
+
+    def augment(record: Any) -> dict[str, Any]:
+        example = tf.io.parse_single_example(record, features)
+        corner, size, _ = tf.image.sample_distorted_bounding_box(
+            tf.io.extract_jpeg_shape(example["image/encoded"]),
+            tf.zeros((0, 0, 4)),
+            min_object_covered=0.0,
+            area_range=(0.08, 1.0),
+            max_attempts=10,
+            use_image_if_no_bounding_boxes=True,
+        )
+        box = tf.concat([corner[:2], size[:2]], 0)
+        image = tf.io.decode_and_crop_jpeg(example["image/encoded"], box, channels=3)
+        image = tf.image.random_flip_left_right(tf.image.resize(image, (224, 224)))
+        return {"image": tf.cast(image, tf.uint8), "label": example["image/class/label"] - 1}
+
+    files = tf.data.Dataset.list_files(pattern).repeat()
+    records = files.interleave(tf.data.TFRecordDataset, 16, num_parallel_calls=AUTOTUNE)
+    examples = records.shuffle(16 * batch_size).map(augment, num_parallel_calls=AUTOTUNE)
+    return examples.batch(batch_size, drop_remainder=True).prefetch(AUTOTUNE).as_numpy_iterator()

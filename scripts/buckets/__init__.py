@@ -1,0 +1,1 @@
+"""The servers and the data of the benchmark of streaming."""
