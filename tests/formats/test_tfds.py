@@ -214,3 +214,11 @@ def test_masks_are_class_ids_and_boxes_are_lists(tmp_path, size):
     assert_rows(loaded["boxes"], [[list(box)] * n for n in order])
     with pytest.raises(jd.DataError, match="masks= names 'boxes'.*not one image"):
         jd.load("tfds:tiny", data_dir=tmp_path, masks=["boxes"])
+
+
+def test_large_images_of_a_declared_size_are_copied_with_a_warning(tmp_path, caplog):
+    data = arrays(2, (130, 130, 3))
+    order = build_tfds(tmp_path, "tiny", {"train": examples(data)}, (130, 130, 3))["train"]
+    loaded = jd.load("tfds:tiny", data_dir=tmp_path)
+    np.testing.assert_array_equal(loaded["image"], data["image"][order], strict=True)
+    assert "declares one size" in caplog.text and "101,400 bytes are copied" in caplog.text

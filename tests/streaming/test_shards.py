@@ -75,7 +75,7 @@ def test_without_an_index_a_host_warns_and_scans(web, folder, caplog, cache_dir)
 
 def test_a_forced_copy_must_fit_in_cache_bytes(web, folder):
     write_samples(folder / "a.tar.gz", FILES)
-    with pytest.raises(jd.DataError, match="a.tar.gz, which is compressed.*cache_bytes"):
+    with pytest.raises(jd.DataError, match="a.tar.gz is compressed.*cache_bytes"):
         jd.load(web.put_folder("data", folder) + "/a.tar.gz", cache_bytes=50_000)
 
 

@@ -113,16 +113,17 @@ class Job:
         threads = None if self.is_local else _REQUESTS_AT_ONCE
         if not (size := sum(ordered_map(reader.copied_bytes, self.shards, 1, threads=threads))):
             return
+        name = f"{self.title} {reader.why_copied}"
         if stand_ins := data_files.current():
-            stand_ins.require_room(f"The copy of {self.title}, which is compressed,", size)
+            stand_ins.require_room(f"{name}, and its copy", size)
         if out.path.is_relative_to(cache.root()):
-            cache.require_room(self.title, size, "is compressed, and its copy needs about")
+            cache.require_room(f"{name}, and its copy", size, "needs about")
         elif size > (free := shutil.disk_usage(out.path).free):
             raise DataError(
-                f"{self.title} is compressed, and its copy needs about {size:,} bytes, but "
-                f"{out.path} has {free:,} free. Choose another place with --out."
+                f"{name}, and its copy needs about {size:,} bytes, but {out.path} has {free:,} "
+                "free. Choose another place with --out."
             )
         warn_once(
-            f"{self.title} is compressed, so it cannot be read in place: about {size:,} bytes are "
-            f"copied once, into {out.path}. Store it without compression to avoid the copy."
+            f"{name}, so it cannot be read in place: about {size:,} bytes are copied once, into "
+            f"{out.path}. docs/formats.md says which shards need no copy."
         )

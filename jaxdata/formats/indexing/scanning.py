@@ -73,6 +73,11 @@ class Reader(abc.ABC):
         """Roughly how many bytes compression forces the index to copy."""
         return 0
 
+    @property
+    def why_copied(self) -> str:
+        """What forces that copy, as words that follow the data's name."""
+        return "is compressed"
+
     def notes(self) -> dict[str, Any]:
         """What the index keeps beside the rows, such as `unread_fields`."""
         return {}

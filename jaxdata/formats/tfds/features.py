@@ -2,11 +2,13 @@
 
 import functools
 import importlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxdata.codecs.records import SMALL_PIXELS
 from jaxdata.data.columns import is_number
 from jaxdata.errors import DataError
 from jaxdata.formats import protocol
@@ -97,6 +99,12 @@ class Features:
     def decoded(self) -> list[str]:
         """The chosen features that TFDS decodes."""
         return [key for key in dict.fromkeys(self.keys.values()) if not self.is_encoded(key)]
+
+    @property
+    def large_pixel_bytes(self) -> int:
+        """The size of one row's images that are decoded although they are not small."""
+        shapes = [self._infos[key].shape for key in self.decoded if self._is_image(key)]
+        return sum(math.prod(shape) for shape in shapes if shape[0] * shape[1] > SMALL_PIXELS)
 
     @property
     def description(self) -> list[str]:

@@ -37,9 +37,17 @@ class SplitReader(Reader):
         return ["tfds", list(chosen.keys.items()), self.optional, self.masks, chosen.description]
 
     def copied_bytes(self, shard: Shard) -> int:
-        if self.file_format == "parquet":
-            return shard.file.size if self.features.encoded else 0
-        return record_files.copied_bytes(shard.file)
+        pixels = self.features.large_pixel_bytes * self.lengths[shard.number]
+        if not self.features.encoded:
+            return pixels
+        is_parquet = self.file_format == "parquet"
+        return pixels + (shard.file.size if is_parquet else record_files.copied_bytes(shard.file))
+
+    @property
+    def why_copied(self) -> str:
+        if self.features.large_pixel_bytes:
+            return "declares one size for its images, which are kept as pixels"
+        return "is stored as parquet" if self.file_format == "parquet" else "is compressed"
 
     def examples(self, shard: Shard) -> Iterator[Example]:
         tf, count, keys = lazy.tensorflow(), 0, self.features.keys

@@ -13,9 +13,9 @@ from jaxdata.formats.readers.examples import Example, ImageFile
 
 
 def recognises(shard: Shard) -> bool:
-    """Whether a tar comes before any image among the first members."""
+    """Whether the first members are tars, with no image between them."""
     members = _visible(archive.members(shard, shard.file), (".tar", *images.SUFFIXES), 16)
-    return next((member.name.lower().endswith(".tar") for member in members), False)
+    return {member.name.lower()[-4:] for member in itertools.islice(members, 2)} == {".tar"}
 
 
 def examples(shard: Shard, labelled: bool) -> Iterator[Example]:
