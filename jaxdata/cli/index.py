@@ -6,7 +6,7 @@ which the job then names with index=. Shards in a bucket are read, but not kept 
 
 Examples:
   jaxdata index s3://bucket/imagenet --split=train
-  jaxdata index 'laion/*.tar' --options='{"fields": ["txt"]}' --out=laion-index
+  jaxdata index --data='laion/*.tar' --options='{"fields": ["txt"]}' --out=laion-index
 """
 
 import functools
