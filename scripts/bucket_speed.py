@@ -50,6 +50,7 @@ SHUFFLES = {"global": None, "lanes": {"block": 32, "window": 128, "lanes": 32}}
 RECORDS = {"image_key": "image/encoded", "label_key": "image/class/label", "first_label": 1}
 # No client may look for a metadata server or for a newer version of itself.
 OFFLINE = {"AWS_EC2_METADATA_DISABLED": "true", "LITDATA_DISABLE_VERSION_CHECK": "1"}
+PLAIN_HTTP = {"AWS_ALLOW_HTTP": "true"}  # LitData's client needs this for a server without TLS.
 
 
 class Bench:
@@ -227,8 +228,8 @@ def _race(runs: dict[str, Any]) -> None:
         rates = [found[name]["per_second"] for found in rounds]
         last = rounds[-1][name]
         print(
-            f"{name}: {statistics.median(rates):.0f} images/s ({min(rates):.0f} to {max(rates):.0f}), "
-            f"{last['requests'] / last['batches'] / BATCH:.3f} requests for each image"
+            f"{name}: {statistics.median(rates):.0f} images/s ({min(rates):.0f} to "
+            f"{max(rates):.0f}), {last['requests'] / last['batches'] / BATCH:.3f} requests an image"
         )
 
 
@@ -257,7 +258,7 @@ def _size(paths: Any) -> int:
 
 
 def main(_: list[str]) -> None:
-    os.environ.update(OFFLINE)
+    os.environ.update(OFFLINE | PLAIN_HTTP)
     with common.reported("bucket_speed"), contextlib.ExitStack() as stack:
         work = Path(FLAGS.work or stack.enter_context(tempfile.TemporaryDirectory())).absolute()
         os.environ["JAXDATA_CACHE"] = str(work / "own-cache")

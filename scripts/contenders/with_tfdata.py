@@ -36,7 +36,7 @@ def bare_gather(path: str, batch_size: int) -> Iterable[Any]:
 
 
 def imagenet(pattern: str, batch_size: int) -> Iterable[Any]:
-    """The usual recipe for TFRecords, with its fused decoding and cropping, and its plain resize."""
+    """The usual recipe for TFRecords, which decodes only the crop and does not antialias."""
     features = {
         "image/encoded": tf.io.FixedLenFeature((), tf.string),
         "image/class/label": tf.io.FixedLenFeature((), tf.int64),
