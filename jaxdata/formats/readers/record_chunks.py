@@ -74,7 +74,7 @@ class ChunkedBytes(FetchedBytes):
         try:
             return _unpacked(_without_headers(extent, start), codec)[skip : skip + length]
         except _FAULTS as error:
-            name = self.files[int(self.starts.searchsorted(start, side="right")) - 1].name
+            name = self.files[self.places_of(start)].name
             raise DataError(f"{name} is damaged ({error}). Restore it.") from None
 
 
@@ -94,11 +94,10 @@ def records(name: object, file: DataFile) -> Iterator[tuple[bytes, Place | None]
 
 def has_large_groups(file: DataFile) -> bool:
     """Whether the records have to be copied, to judge by the first chunk."""
-    try:
-        first = _Chunk.at(_FIRST_CHUNK, file.read(_FIRST_CHUNK, min(file.size, 128)))
-        return first.is_large_group and file.read(first.data_start, first.data_start + 1) != b"\0"
-    except _FAULTS:
-        return False  # The scan reports that.
+    if file.size <= _BLOCK:
+        return False  # It is cut off, which the scan reports.
+    head = file.read(_FIRST_CHUNK, _FIRST_CHUNK + _CHUNK_HEADER + 1)
+    return _Chunk.at(_FIRST_CHUNK, head).is_large_group and head[-1] != 0
 
 
 class _Chunk(NamedTuple):
@@ -204,10 +203,10 @@ def _unpacked(data: memoryview, codec: int) -> memoryview:
     size, at = _varint(data, 0)
     if size > MAX_CHUNK_BYTES:
         raise ValueError(f"a chunk of {size:,} bytes is over the limit of {MAX_CHUNK_BYTES:,}")
-    out = np.empty(size, np.uint8)
+    out = np.empty(size, np.uint8).data
     if size and _UNPACK[codec](data[at:], out) != size:
         raise ValueError("a chunk is shorter than it says")
-    return out.data
+    return out
 
 
 def _varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
