@@ -5,12 +5,14 @@ Example:
 """
 
 import gc
+import io
 import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -34,9 +36,11 @@ from jaxdata.storage.writer import writing
 FLAGS = flags.FLAGS
 flags.DEFINE_string("cifar", "sample", "Small images, in any form that jd.load reads.")
 flags.DEFINE_string(
-    "jpeg", None, "Class folders of JPEG files, for the checks 'folder' and 'pack'."
+    "jpeg", None, "Class folders of JPEG files, for the checks 'folder', 'pack' and 'shards'."
 )
-flags.DEFINE_list("checks", ["npz", "hosts", "soak"], "Of npz, folder, pack, cold, hosts and soak.")
+flags.DEFINE_list(
+    "checks", ["npz", "hosts", "soak"], "Of npz, folder, pack, shards, cold, hosts and soak."
+)
 flags.DEFINE_float("shrink", 1, "Divides every size, for a quick trial.", lower_bound=1)
 flags.DEFINE_string("scratch", None, "Where to make the data. Default: the temporary folder.")
 flags.DEFINE_string("probe", None, "Only open and stream this path, and print the cost as JSON.")
@@ -120,6 +124,25 @@ def check_pack(scratch: Path) -> None:
         report("pack", scratch / "pack")
 
 
+def check_shards(scratch: Path) -> None:
+    """ImageNet's usual number of shards, and ten times that, each a tar of a few small images."""
+    image = io.BytesIO()
+    Image.fromarray(jd.load(common.required(FLAGS, "jpeg"))[0]["image"][:64, :64]).save(
+        image, "JPEG"
+    )
+    members = {"jpg": image.getvalue(), "cls": b"0"}
+    for count in (1_024, 10_240):
+        (folder := scratch / str(count)).mkdir()
+        for shard in range(sized(count)):
+            with tarfile.open(folder / f"train-{shard:05}.tar", "w") as tar:
+                for row, (suffix, data) in itertools.product(range(4), members.items()):
+                    member = tarfile.TarInfo(f"{shard}_{row}.{suffix}")
+                    member.size = len(data)
+                    tar.addfile(member, io.BytesIO(data))
+        report(f"{sized(count):,} shards, first time", folder, runs=1)
+        report(f"{sized(count):,} shards, indexed", folder)
+
+
 def check_cold(scratch: Path) -> None:
     """Both shuffles on a file that is dropped from the page cache before each round."""
     path = inputs.tiled_npz(jd.load(FLAGS.cifar), sized(2_000_000), scratch / "cold.npz")
@@ -189,6 +212,7 @@ CHECKS = {
     "npz": check_npz,
     "folder": check_folder,
     "pack": check_pack,
+    "shards": check_shards,
     "cold": check_cold,
     "hosts": check_hosts,
     "soak": check_soak,
