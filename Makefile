@@ -5,13 +5,19 @@ READY := $(VENV)/.ready
 SCRATCH ?= build
 PYTEST := -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: demo test test-programs lint install sanitize floors compile compile-tpu
+# uv compiles no byte code, so Python must keep its own. The tests start dozens of interpreters.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-programs lint install compile compile-tpu wheels
+.PHONY: sanitize sanitize-build floors floors-install
 
 install: $(READY)
 
 $(READY): setup.py $(wildcard jaxdata/host/kernels/* jaxdata/codecs/*.c)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[train,hdf5,tables,kmeans,dev]'
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python=$(BIN)/python --reinstall-package=jaxdata \
+		--editable '.[train,hdf5,tables,kmeans,dev]'
 	touch $@
 
 demo: $(READY)
@@ -51,12 +57,14 @@ SANITIZER_ENV = \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2:quarantine_size_mb=16 \
 	UBSAN_OPTIONS=print_stacktrace=1
 
-# A report goes to standard error as the process dies, so pytest must not capture that.
-sanitize: $(READY)
+sanitize-build: $(READY)
 	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED)
 	cp -R jaxdata tests setup.py pyproject.toml README.md $(SANITIZED)
 	cd $(SANITIZED) && CC="$(SANITIZER_CC)" $(abspath $(BIN))/python setup.py --quiet build_ext --inplace
-	cd $(SANITIZED) && $(SANITIZER_ENV) $(abspath $(BIN))/python $(PYTEST) \
+
+# A report goes to standard error as the process dies, so pytest must not capture that.
+sanitize: sanitize-build
+	cd $(SANITIZED) && JAXDATA_FUZZ=$${JAXDATA_FUZZ:-150} $(SANITIZER_ENV) $(abspath $(BIN))/python $(PYTEST) \
 		--capture=sys --max-worker-restart=0 -k "not ($(MEMORY_TESTS) or $(OTHER_TESTS))" $(SANITIZE_TESTS) \
 		2> stderr.txt || { cat stderr.txt; exit 1; }
 
@@ -68,11 +76,30 @@ FLOORS_TESTS ?= tests/test_requirements.py tests/host/test_decoding.py tests/hos
 	tests/test_state.py \
 	tests/scripts/test_training.py::test_generated_data_has_each_classs_mean_and_trains_a_resident_model
 
-floors: $(READY)
+# This kills writers at every system call, which takes long and involves no requirement.
+NOT_AT_FLOORS := tests/storage/test_faults.py
+
+floors-install: $(READY)
 	rm -rf $(FLOORS) && $(BIN)/python -m venv --without-pip $(FLOORS)
 	$(BIN)/python .ci/floors.py > $(FLOORS)/requirements.txt
 	$(BIN)/uv pip install --quiet --python=$(FLOORS) --requirements=$(FLOORS)/requirements.txt
-	PYTHONPATH="$(CURDIR)" PYTHONDONTWRITEBYTECODE= $(FLOORS)/bin/python $(PYTEST) $(FLOORS_TESTS)
+
+floors: floors-install
+	PYTHONPATH="$(CURDIR)" $(FLOORS)/bin/python $(PYTEST) $(NOT_AT_FLOORS:%=--ignore=%) $(FLOORS_TESTS)
+
+# Checks that an installed wheel works on its own. Where it finds no compiler, setup.py takes one
+# from the ziglang package. With -S, the editable install cannot supply a module that is missing.
+wheels: wheel-with-cc wheel-with-no-such-compiler
+
+wheel-with-%: WHEEL = $(abspath $(SCRATCH))/$@
+wheel-with-%: $(READY)
+	rm -rf $(WHEEL) && mkdir -p $(WHEEL)/source
+	tar --create --exclude='*.so' jaxdata setup.py pyproject.toml MANIFEST.in README.md LICENSE \
+		| tar --extract --directory=$(WHEEL)/source
+	CC=$* $(BIN)/python -m pip --quiet wheel --no-deps --wheel-dir=$(WHEEL) $(WHEEL)/source
+	$(INSTALL_INTO) $(WHEEL)/installed --no-deps $(WHEEL)/jaxdata-*.whl
+	cd $(WHEEL)/installed && PYTHONPATH=.:$(wildcard $(abspath $(VENV))/lib/python*/site-packages) \
+		$(abspath $(BIN))/python -S bin/jaxdata bench --data=sample --seconds=0.2
 
 # Compiles the device code for accelerators that need not be here, and fails past a bound. The
 # compilers match the installed JAX, and stay out of the environment, where JAX would load them.

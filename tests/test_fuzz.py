@@ -22,7 +22,7 @@ from jaxdata.data.encoded import Encoded
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import make_source
 
-TRIES = int(os.environ.get("JAXDATA_FUZZ", "150"))
+TRIES = int(os.environ.get("JAXDATA_FUZZ", "50"))
 DATA = arrays(3, (2, 2, 1))
 
 

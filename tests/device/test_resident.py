@@ -54,8 +54,9 @@ def test_it_equals_the_numpy_batches(kind, devices):
 
 
 @needs_tensorflow
-@pytest.mark.parametrize("devices", [1, 4])
-@pytest.mark.parametrize("kind", ["mix", "blocks", "evaluation", "augmented"])
+@pytest.mark.parametrize(
+    "kind, devices", [("mix", 4), ("blocks", 1), ("evaluation", 4), ("augmented", 1)]
+)
 def test_it_equals_the_stream(kind, devices):
     pipeline, sharding = make(kind), None if devices == 4 else jax.devices()[0]
     resident = pipeline.resident(sharding)

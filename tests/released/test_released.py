@@ -7,6 +7,8 @@ import pytest
 from released import cases
 from support import ROOT, needs_tensorflow
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 RECORDS = cases.STORED / "530fd30"
 
 
