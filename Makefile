@@ -76,7 +76,7 @@ FLOORS_TESTS ?= tests/test_requirements.py tests/host/test_decoding.py tests/hos
 	tests/test_state.py \
 	tests/scripts/test_training.py::test_generated_data_has_each_classs_mean_and_trains_a_resident_model
 
-# This kills writers at every system call, which takes long and involves no requirement.
+# These tests of killed writers take long, and are about jaxdata's own logic.
 NOT_AT_FLOORS := tests/storage/test_faults.py
 
 floors-install: $(READY)

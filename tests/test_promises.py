@@ -10,6 +10,8 @@ from support import ROOT, assert_same
 import jaxdata as jd
 from jaxdata import ops
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 STORED = ROOT / "tests/stored"
 FIELDS = {
     "image": (np.arange(20 * 8 * 9 * 3) % 251).astype(np.uint8).reshape(20, 8, 9, 3),

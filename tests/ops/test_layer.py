@@ -11,6 +11,8 @@ from jaxdata.ops import layer, transforms
 from jaxdata.ops._math import lookup, pixels
 from jaxdata.ops.base import JAX
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def apply(images, op, names=NAMES, interpolation="random"):
