@@ -125,7 +125,9 @@ def _joined(
             if count := sum(part.damaged_rows for part in parts):
                 tally.damaged[step] = count
             fetching = np.array([part.fetching for part in parts])
-            tally.traffic = Traffic(*(_counts(tally) + fetching.sum(axis=0))[1:].astype(int).tolist())
+            tally.traffic = Traffic(
+                *(_counts(tally) + fetching.sum(axis=0))[1:].astype(int).tolist()
+            )
             tally.fetch_seconds += fetching[:, 0].max()
             yield batch, np.sum([part.seconds for part in parts], axis=0)
 
