@@ -86,6 +86,7 @@ class Worker:
 
 
 def _counts(tally: Tally) -> np.ndarray:
+    """The seconds spent waiting for fetches, and then the fields of `Traffic`."""
     return np.array([tally.fetch_seconds, *dataclasses.astuple(tally.traffic)])
 
 
@@ -100,6 +101,7 @@ class RayBatches:
         crew = _Crew(ray, min(workers, len(job.slots)), job.threads or 1, stopped)
         parts = crew.parts(cluster.send(job), len(job.slots), range(step, job.plan.steps))
         self.tally = Tally()
+        self.tally.on_close(stopped.set)  # A later stage may be waiting for a batch.
         self._ahead = Background(_joined(parts, dims, step, self.tally))
         self.close = weakref.finalize(self, _close, stopped, self._ahead)
         _closed_at_exit().add(self)
@@ -125,9 +127,8 @@ def _joined(
             if count := sum(part.damaged_rows for part in parts):
                 tally.damaged[step] = count
             fetching = np.array([part.fetching for part in parts])
-            tally.traffic = Traffic(
-                *(_counts(tally) + fetching.sum(axis=0))[1:].astype(int).tolist()
-            )
+            _, *traffic = _counts(tally) + fetching.sum(axis=0)
+            tally.traffic = Traffic(*map(int, traffic))
             tally.fetch_seconds += fetching[:, 0].max()
             yield batch, np.sum([part.seconds for part in parts], axis=0)
 

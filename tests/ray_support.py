@@ -43,13 +43,14 @@ def ray_address():
         # Like another machine, the workers have their own cache and working folder.
         paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
         own = {"JAXDATA_CACHE": f"{folder}/cache", "PYTHONPATH": paths}
+        direct = {k: x for k, x in os.environ.items() if not k.lower().endswith("_proxy")}
         with subprocess.Popen(
             [sys.executable, __file__, folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             cwd=folder,
-            env=os.environ | own,
+            env=direct | own,
         ) as head:
             try:
                 address = head.stdout.readline().strip()

@@ -4,17 +4,19 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxdata import cluster
 from jaxdata.codecs.records import EncodedImage
 from jaxdata.data import batches, stored
 from jaxdata.data.columns import Column, FieldSpec, RowSpec, chunks, is_fixed
 from jaxdata.data.dense import Dense
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.fields import is_scalar, make_columns
+from jaxdata.data.holding import fetch_now
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, table_of
 from jaxdata.data.table import Notes, Table
@@ -30,8 +32,10 @@ from jaxdata.storage.writer import Writer, writing
 # What a row is taken to weigh when it is decided how many to copy at once.
 _USUAL_IMAGE_BYTES, _USUAL_RAGGED_BYTES = 128 << 10, 4 << 10
 
-Encoder = Callable[[int], EncodedImage]
-RowMap = Callable[[Callable[[int], Any], range], Iterator[Any]]
+_TASK_ROWS = 32  # Enough to outweigh the cost of a request to a bucket, or of a Ray task.
+
+Encoder = Callable[[Any, int], EncodedImage]
+"""Gives the image to store, for a column and a row of it."""
 
 
 def save(
@@ -114,23 +118,25 @@ def _without_bookkeeping(name: str, batch: Mapping[str, Any]) -> Mapping[str, An
 
 
 def write_source(
-    out: Writer, source: Source, encode: Encoder | None = None, map_rows: RowMap = ordered_map
+    out: Writer, source: Source, encode: Encoder | None = None, ray: str | None = None
 ) -> None:
     """Copies the rows that `out` does not have yet, in bounded memory.
 
-    Encoded images keep their bytes, unless `encode` makes a new `image` from a row's number.
-    `map_rows` decides where the images are read and encoded: by default, on this machine's threads.
+    Encoded images keep their bytes, unless `encode` makes a new `image`. They are read and encoded
+    on this machine's threads, or on the Ray cluster at the address `ray`.
     """
     describe(out, source.class_names)
     views = table_of(source).views
     encoders: dict[str, Encoder] = {
-        field: functools.partial(_encoded_row, view)
-        for field, view in views.items()
-        if isinstance(view.parts[0], Encoded)
+        field: Encoded.read for field, view in views.items() if isinstance(view.parts[0], Encoded)
     }
     encoders |= {"image": encode} if encode else {}
     todo = range(out.length(next(iter(views))), len(source))
-    images = map_rows(functools.partial(_images_of_row, encoders), todo if encoders else range(0))
+    make = functools.partial(_images_of, {field: views[field] for field in encoders}, encoders)
+    tasks = (todo[at : at + _TASK_ROWS] for at in range(0, len(todo), _TASK_ROWS) if encoders)
+    images = itertools.chain.from_iterable(
+        ordered_map(make, tasks, 1) if ray is None else cluster.ordered_map(ray, make, tasks)
+    )
     row_bytes = sum(
         _USUAL_IMAGE_BYTES if field in encoders else _usual_bytes(view.spec)
         for field, view in views.items()
@@ -196,13 +202,15 @@ def _usual_bytes(spec: FieldSpec) -> int:
     return math.prod(spec.shape) * spec.dtype.itemsize if is_fixed(spec) else _USUAL_RAGGED_BYTES
 
 
-def _images_of_row(encoders: Mapping[str, Encoder], row: int) -> dict[str, EncodedImage]:
-    return {field: encoder(row) for field, encoder in encoders.items()}
-
-
-def _encoded_row(view: View, row: int) -> EncodedImage:
-    column, local = view.locate(row)
-    return column.read(local)
+def _images_of(
+    views: Mapping[str, View], encoders: Mapping[str, Encoder], rows: range
+) -> list[dict[str, EncodedImage]]:
+    """The images of each row, by field. Rows that are in a bucket are fetched together."""
+    if remote := [view for view in views.values() if view.is_fetched]:
+        some = np.asarray(rows)
+        held = fetch_now([one for view in remote for one in view.wanted(some, np.zeros_like(some))])
+        views = {field: view.holding(held) for field, view in views.items()}
+    return [{k: encode(*views[k].locate(row)) for k, encode in encoders.items()} for row in rows]
 
 
 def _copied(view: View, rows: range) -> Column:

@@ -57,6 +57,17 @@ def test_a_pack_of_arrays_has_the_same_bytes(ray_address, photos, tmp_path, flag
     assert packed("a.npz", tmp_path / "there", *flags, f"--ray={ray_address}") == expected
 
 
+@pytest.mark.parametrize("flags", [(), ("--quality=80",)])
+def test_a_pack_of_streamed_data_has_the_same_bytes(ray_address, photos, tmp_path, web, flags):
+    packed(photos, tmp_path / "first")
+    url = web.put_folder("first", tmp_path / "first")
+    expected = packed(tmp_path / "first", tmp_path / "local", *flags)
+    flags = (*flags, '--options={"cache_bytes": 100000}')
+    assert packed(url, tmp_path / "here", *flags) == expected
+    assert packed(url, tmp_path / "there", *flags, f"--ray={ray_address}") == expected
+    assert len(web.gets) < ROWS / 2
+
+
 def test_a_pack_continues_after_the_command_and_then_a_worker_is_killed(
     ray_address, photos, tmp_path, monkeypatch
 ):
@@ -80,11 +91,11 @@ def test_a_pack_continues_after_the_command_and_then_a_worker_is_killed(
     assert 0 < done < 200
     marker, in_tiles = tmp_path / "killed", packing._in_tiles
 
-    def fragile(view, max_side, quality, row):
+    def fragile(max_side, quality, column, row):
         assert row >= done
         if row == 200:
             die_once(marker)
-        return in_tiles(view, max_side, quality, row)
+        return in_tiles(max_side, quality, column, row)
 
     monkeypatch.setattr(packing, "_in_tiles", fragile)
     assert packed(data, out, *flags) == expected

@@ -34,15 +34,17 @@ def assert_ended(pids):
         time.sleep(0.05)
 
 
-def test_a_resumed_share_is_the_same_although_a_worker_is_killed(tmp_path):
+def test_a_resumed_share_is_the_same_although_a_worker_is_killed(tmp_path, web):
     for row in range(13):
         write(tmp_path / "photos" / "ab"[row % 2] / f"{row}.jpg", row)
     photos = jd.load(tmp_path / "photos").with_fields(tokens=[[n] * (n % 3) for n in range(13)])
+    jd.save(photos.subset(range(5)), tmp_path / "pack")
+    streamed = jd.load(web.put_folder("pack", tmp_path / "pack"), cache_bytes=10_000)
     noisy = ops.numpy(
         lambda rng, example: example | {"noise": rng.random(), "pid": np.int32(os.getpid())}
     )
     local = jd.Pipeline(
-        jd.mix([photos, photos.subset(range(5))], [2, 1]),
+        jd.mix([photos, streamed], [2, 1]),
         batch_size=18,
         epochs=29,
         per_host=["shard", "reseed"],
@@ -69,6 +71,7 @@ def test_a_resumed_share_is_the_same_although_a_worker_is_killed(tmp_path):
             stream.stats()["batches"] == len(expected)
             and stream.stats()["stage_seconds"]["decode"] > 0
         )
+    assert stream.stats()["fetched_bytes"] > stream.stats()["requests"] > 0
     (killed, *_, other), successor = pids[0], pids[-2][0]
     assert len({killed, other, successor, os.getpid()}) == 4
     assert pids[0] == [killed] * 4 + [other] * 5 and pids[-2] == [successor] * 4 + [other] * 5
