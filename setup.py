@@ -108,7 +108,7 @@ setup(
             "flax",  # For an example in the manual.
             *("mypy", "packaging", "pytest", "pytest-xdist", "ruff", "setuptools", "uv"),
             *("flask", "flask-cors", "moto[s3]>=5.1", "s3fs"),  # An S3 server, and its client.
-            "ray",
+            *("gcsfs", "ray"),
         ],
     },
     entry_points={"console_scripts": ["jaxdata = jaxdata.cli.main:main"]},

@@ -32,7 +32,7 @@ def options(port: int) -> dict[str, str]:
     return {"endpoint_url": f"http://127.0.0.1:{port}", "key": KEY, "secret": SECRET}
 
 
-def client(port: int) -> Any:
+def client(port: int, retries: int = 5) -> Any:
     """A boto3 client, for putting data there without jaxdata."""
     return boto3.client(
         "s3",
@@ -40,7 +40,7 @@ def client(port: int) -> Any:
         endpoint_url=options(port)["endpoint_url"],
         aws_access_key_id=KEY,
         aws_secret_access_key=SECRET,
-        config=botocore.config.Config(retries={"max_attempts": 0}, max_pool_connections=16),
+        config=botocore.config.Config(retries={"max_attempts": retries}, max_pool_connections=16),
     )
 
 
@@ -61,21 +61,23 @@ def running(program: str, folder: Path) -> Iterator[int]:
         subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process,
     ):
         try:
-            _make_bucket(client(ports["-s3.port"]), process, folder / "log.txt")
+            _make_bucket(client(ports["-s3.port"], retries=0), process, folder / "log.txt")
             yield ports["-s3.port"]
         finally:
             process.kill()
 
 
 def _make_bucket(s3: Any, process: subprocess.Popen, log: Path) -> None:
-    deadline = time.monotonic() + 120
+    """The server answers before it has settled, so it must take several objects in a row."""
+    deadline, taken = time.monotonic() + 120, 0
     while process.poll() is None and time.monotonic() < deadline:
-        with contextlib.suppress(
-            botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError
-        ):
+        try:
             if not s3.list_buckets()["Buckets"]:
                 s3.create_bucket(Bucket=BUCKET)
             s3.put_object(Bucket=BUCKET, Key="ready", Body=bytes(4096))
-            return
+            if (taken := taken + 1) == 10:
+                return
+        except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
+            taken = 0
         time.sleep(0.2)
     raise RuntimeError(f"SeaweedFS did not start:\n{log.read_text()[-3000:]}")
