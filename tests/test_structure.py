@@ -29,6 +29,7 @@ LAYERS = [
     {"cli", "__init__"},
     {"__main__", "scripts"},
 ]
+_DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 MODULES = ("ops", "stats", "splits", "federated", "recipes")
 PUBLIC = ["jaxdata", *(f"jaxdata.{name}" for name in MODULES)]
@@ -67,7 +68,7 @@ def is_private(name):
 def foreign_privates(package, trees):
     """The private names that a package uses, but that belong to another."""
     nodes = [node for tree in trees for node in ast.walk(tree)]
-    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    own = {node.name for node in nodes if isinstance(node, _DEFINITIONS)}
     stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
     own |= {node.id for node in stored if isinstance(node, ast.Name)}
     own |= {

@@ -65,7 +65,7 @@ def test_shards_stream_from_a_real_store_through_faults(seaweed, tmp_path, monke
     shards.write_tars(shards.photos_in(tmp_path / "photos"), 200, 30, tmp_path / "tars")
     shards.upload(server.client(port), tmp_path / "tars")
     url, given = f"s3://{server.BUCKET}/tars", {"storage_options": server.options(port)}
-    main(["jaxdata", "index", f"--data={url}", f"--options={json.dumps(given)}"])
+    main(["index", f"--data={url}", f"--options={json.dumps(given)}"])
     with make_proxy(port, 0.005) as proxy:
         remote = jd.load(url, storage_options=server.options(proxy.port), cache_bytes=50_000)
         assert proxy.bytes < 50_000  # The index, and none of the shards.
