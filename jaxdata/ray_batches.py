@@ -26,9 +26,9 @@ from jaxdata.data.source import Source
 from jaxdata.errors import warn_once
 from jaxdata.host.batches import host_batches
 from jaxdata.host.program import HostProgram
+from jaxdata.ops import chain
 from jaxdata.ops.base import Batch, Context, Op
 from jaxdata.plan.schedule import Plan
-from jaxdata.programs import compile_programs
 from jaxdata.storage.streaming.requests import Traffic
 from jaxdata.stream import Tally, Timed
 
@@ -73,7 +73,7 @@ class Worker:
         if self._host is None:
             self._job: Job = cluster.fetch(job[0])
             sources, ops, context = self._job.sources, self._job.ops, self._job.context
-            self._host, _ = compile_programs(sources, ops, (), context, self._job.threads)
+            self._host = HostProgram(sources, chain.place(ops, sources), context, self._job.threads)
         expected, self._next_step = self._next_step, None
         if step != expected:
             plan, slots = self._job.plan, self._job.slots[first:stop]

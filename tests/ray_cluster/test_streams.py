@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import os
 import sys
+import threading
 import time
 
 import numpy as np
@@ -131,13 +132,18 @@ def test_a_worker_that_keeps_dying_is_an_error(tmp_path, monkeypatch):
 
 
 def test_workers_that_do_not_fit_are_reported_and_the_stream_still_closes(caplog):
-    stream = jd.Pipeline(source(8), batch_size=4, threads=64, ray_workers=1).as_numpy()
+    before = set(threading.enumerate())
+    stream = jd.Pipeline(source(8), batch_size=4, threads=64, ray_workers=1).for_jit()
     deadline = time.monotonic() + 30
     while "need 64 free CPU" not in caplog.text:
         assert time.monotonic() < deadline
         time.sleep(0.05)
+    threads = [t for t in set(threading.enumerate()) - before if t.name == "jaxdata"]
     stream.close()
     assert list(stream) == []
+    for thread in threads:
+        thread.join(30)
+    assert threads and not any(thread.is_alive() for thread in threads)
 
 
 def test_without_a_cluster_only_streams_are_refused(monkeypatch):
