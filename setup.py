@@ -51,7 +51,7 @@ EXTRAS = {
     "tables": ["pyarrow>=17"],
     "kmeans": ["scikit-learn>=1.5"],
     "remote": ["gcsfs>=2024.12", "s3fs>=2024.12"],
-    "ray": ["ray>=2.44"],
+    "ray": ["ray>=2.61"],
 }
 
 setup(

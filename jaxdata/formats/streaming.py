@@ -20,6 +20,9 @@ from jaxdata.storage.byte_stores import MappedFile
 from jaxdata.storage.streaming.kept import Kept
 from jaxdata.storage.streaming.stand_ins import StandIns
 from jaxdata.storage.transfer import urls
+from jaxdata.storage.transfer.remote_files import ChangedError
+
+_ATTEMPTS = 3
 
 
 class _CannotStreamError(Exception):
@@ -30,6 +33,15 @@ def streamed(
     read: Callable[[], Source], named: Sequence[str], split: str | None, limit: int
 ) -> Source:
     """Calls `read` with stand-ins for the remote files. `named` has the URLs of the load."""
+    for _ in range(_ATTEMPTS - 1):
+        with contextlib.suppress(ChangedError):  # A save can replace files that were just listed.
+            return _streamed(read, named, split, limit)
+    return _streamed(read, named, split, limit)
+
+
+def _streamed(
+    read: Callable[[], Source], named: Sequence[str], split: str | None, limit: int
+) -> Source:
     name = urls.shown(named[0]) + (" and more" if len(named) > 1 else "")
     server = remote.server_of(named[0], remote.options())
     kept = Kept(name, cache.digest(server.key, list(map(urls.address, named)), split), limit)

@@ -140,3 +140,18 @@ def test_waiting_for_a_slow_server_counts_as_the_fetch_stage(web, remote):
     _, stats = batches(remote, 3, batch_size=4)
     assert stats["stage_seconds"]["fetch"] > 0
     assert jd.Pipeline(jd.load("sample"), batch_size=4).as_numpy().stats()["requests"] == 0
+
+
+def test_a_load_that_overlaps_a_save_gives_the_new_data(s3, moto):
+    url, options = f"{s3.url}/set", {"storage_options": s3.options}
+    jd.save(jd.from_arrays(**DATA), url, **options)
+    new = arrays(5, (16, 16, 3), seed=1)
+
+    def save_first(method, key):
+        if (method, key) == ("GET", "set/jaxdata.json"):
+            moto.hook = lambda method, key: None
+            jd.save(jd.from_arrays(**new), url, **options)
+
+    moto.hook = save_first
+    remote = jd.load(url, cache_bytes=ROOMY, **options)
+    np.testing.assert_array_equal(remote["image"], new["image"])

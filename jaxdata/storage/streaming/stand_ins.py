@@ -100,13 +100,14 @@ class StandIns:
                 if (found.files[""].size or 0) <= _LONGEST_TEXT:
                     arrays = json.loads(b"".join(server.read(found, "", 0)[1]))["arrays"].values()
                     return [x["file"] for x in arrays if manifest.DATA_FILE.fullmatch(x["file"])]
-            return []  # Some servers answer any path with a page.
+            return []
 
         def has(name: str) -> bool:
             return bool(_unless_missing(lambda: look(name)))
 
         logs = (f"{manifest.PARTS}/{manifest.FLUSHES}", commits.file_name(0))
-        if any(map(has, logs)) and not has(f"{manifest.PARTS}/{manifest.SCRATCH}"):  # See above.
+        # No data set has the last file, so it shows a server that answers any path with a page.
+        if any(map(has, logs)) and not has(f"{manifest.PARTS}/{manifest.SCRATCH}"):
             raise DataError(
                 f"{urls.shown(url)} is a data set in parts, which a web server cannot list. Load "
                 f"it from a bucket, or give the URL of each folder in {manifest.PARTS}."
