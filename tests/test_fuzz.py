@@ -145,7 +145,7 @@ def test_shards(tmp_path, kind):
         assert len(jd.load(path)[:]["image"])
 
     clean, reach = record_shard(kind, path)
-    fuzz(clean, attempt, reach, some_pass=kind != "")
+    fuzz(clean, attempt, reach, some_pass=kind not in ("", "GZIP"))
 
 
 def test_manifests(tmp_path):

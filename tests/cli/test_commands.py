@@ -29,7 +29,7 @@ def test_help_has_examples_and_a_mistake_is_one_message(run, command):
     for arguments, message in [
         ([], "--data"),
         (["--dta=x"], "Did you mean: data"),
-        (["x"], "unexpected argument"),
+        (["x", "y"], "unexpected argument"),
     ]:
         with pytest.raises(SystemExit, match=f"^jaxdata {command}: .*({message}|--out)"):
             main([command, *arguments])
