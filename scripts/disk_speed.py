@@ -15,6 +15,7 @@ import mmap
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +71,7 @@ class Pack:
         """How much of the file is in the page cache."""
         pages = np.zeros(-(-self.size // mmap.PAGESIZE), np.uint8)
         _call(LIBC.mincore, self._mapped_at[0], self.size, pages.ctypes.data)
-        return np.count_nonzero(pages & 1) * mmap.PAGESIZE
+        return int(np.count_nonzero(pages & 1)) * mmap.PAGESIZE
 
     def sequential_rate(self) -> float:
         """Bytes per second for reading the file from its start, with nothing cached."""
@@ -82,7 +83,7 @@ class Pack:
             return file.tell() / (time.perf_counter() - began)
 
 
-def _call(function: ctypes._CFuncPtr, *arguments: int) -> None:
+def _call(function: Callable[..., int], *arguments: int) -> None:
     if function(*map(ctypes.c_size_t, arguments)):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
