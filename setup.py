@@ -87,7 +87,7 @@ setup(
         "obstore>=0.12",
         "pillow>=11.3",  # Earlier wheels cannot decode AVIF.
         "platformdirs>=4",
-        "protobuf>=5.28",  # The oldest that TensorFlow 2.20 accepts.
+        "protobuf>=5.28.3",  # The oldest that TensorFlow 2.20 accepts.
         "psutil>=5.9.4",
         "puremagic>=1.30",
         "requests>=2.32.2",
