@@ -29,18 +29,19 @@ def arrive(image, rows):
     return False
 
 
-def test_a_block_shuffle_has_the_next_window_read_from_disk(tmp_path):
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_block_shuffle_has_the_next_window_read_from_disk(tmp_path, hosts):
     # A sparse file takes no room, and none of it starts in the page cache.
     image = np.lib.format.open_memmap(tmp_path / "a.npy", "w+", np.uint8, (50_000, 128, 128, 3))
     image.base.madvise(mmap.MADV_WILLNEED, 1000 * ROW_BYTES, ROW_BYTES)
     if not arrive(image, [1000]):
         pytest.skip("this file system does not read ahead on request")
-    blocks = jd.BlockShuffle(block=4, window=64)
+    blocks = jd.BlockShuffle(block=4, window=64, lanes=hosts)
     pipeline = jd.Pipeline(jd.load(tmp_path / "a.npy"), batch_size=8, shuffle=blocks)
-    with pipeline.as_numpy() as stream:
+    with pipeline.as_numpy(process_index=0, process_count=hosts) as stream:
         for _ in range(32):  # The first window.
             next(stream)
     numbers = jd.Pipeline(
         jd.from_arrays(label=np.zeros(50_000, int)), batch_size=256, shuffle=blocks
     )
-    assert arrive(image, numbers.batch_at(1)["_index"])
+    assert arrive(image, np.split(numbers.batch_at(1)["_index"], hosts)[0])
