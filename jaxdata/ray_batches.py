@@ -26,9 +26,9 @@ from jaxdata.data.source import Source
 from jaxdata.errors import warn_once
 from jaxdata.host.batches import host_batches
 from jaxdata.host.program import HostProgram
+from jaxdata.ops import chain
 from jaxdata.ops.base import Batch, Context, Op
 from jaxdata.plan.schedule import Plan
-from jaxdata.programs import compile_programs
 from jaxdata.storage.streaming.requests import Traffic
 from jaxdata.stream import Tally, Timed
 
@@ -73,7 +73,7 @@ class Worker:
         if self._host is None:
             self._job: Job = cluster.fetch(job[0])
             sources, ops, context = self._job.sources, self._job.ops, self._job.context
-            self._host, _ = compile_programs(sources, ops, (), context, self._job.threads)
+            self._host = HostProgram(sources, chain.place(ops, sources), context, self._job.threads)
         expected, self._next_step = self._next_step, None
         if step != expected:
             plan, slots = self._job.plan, self._job.slots[first:stop]
@@ -86,6 +86,7 @@ class Worker:
 
 
 def _counts(tally: Tally) -> np.ndarray:
+    """The seconds spent waiting for fetches, and then the fields of `Traffic`."""
     return np.array([tally.fetch_seconds, *dataclasses.astuple(tally.traffic)])
 
 
@@ -100,6 +101,7 @@ class RayBatches:
         crew = _Crew(ray, min(workers, len(job.slots)), job.threads or 1, stopped)
         parts = crew.parts(cluster.send(job), len(job.slots), range(step, job.plan.steps))
         self.tally = Tally()
+        self.tally.on_close(stopped.set)  # A later stage may be waiting for a batch.
         self._ahead = Background(_joined(parts, dims, step, self.tally))
         self.close = weakref.finalize(self, _close, stopped, self._ahead)
         _closed_at_exit().add(self)
@@ -125,9 +127,8 @@ def _joined(
             if count := sum(part.damaged_rows for part in parts):
                 tally.damaged[step] = count
             fetching = np.array([part.fetching for part in parts])
-            tally.traffic = Traffic(
-                *(_counts(tally) + fetching.sum(axis=0))[1:].astype(int).tolist()
-            )
+            _, *traffic = _counts(tally) + fetching.sum(axis=0)
+            tally.traffic = Traffic(*map(int, traffic))
             tally.fetch_seconds += fetching[:, 0].max()
             yield batch, np.sum([part.seconds for part in parts], axis=0)
 
