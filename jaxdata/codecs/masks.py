@@ -1,4 +1,4 @@
-"""Checks a segmentation mask once, so that it can be read as class ids later."""
+"""Checks a segmentation mask once, so that it can be read as class ids later, and encodes masks."""
 
 import functools
 import io
@@ -7,9 +7,12 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image
 
-from jaxdata.codecs import images, records
-from jaxdata.codecs.records import PNG, PNG_16, SMALL_PIXELS, Examined, Record
+from jaxdata.codecs import deep_pixels, images, records
+from jaxdata.codecs.png_metadata import without_large_metadata
+from jaxdata.codecs.records import PNG, PNG_16, SMALL_PIXELS, EncodedImage, Examined, Record
 from jaxdata.errors import DataError
+
+_FIX = "Save the class ids as a grey or palette PNG."
 
 
 def examiner(image: Record, image_name: str) -> Callable[[str, bytes], Examined]:
@@ -17,9 +20,26 @@ def examiner(image: Record, image_name: str) -> Callable[[str, bytes], Examined]
     return functools.partial(_examine, image, image_name)
 
 
+def encode(name: str, ids: np.ndarray) -> EncodedImage:
+    """Encodes upright class ids `[H, W]` as a PNG: of 8 bits if their dtype has 8, or else 16."""
+    ids = _narrowed(name, ids)
+    data = _png(ids)
+    return EncodedImage.of(Record(0, len(data), *ids.shape, _kind(ids)), data)
+
+
+def require_size(name: str, size: tuple[int, ...], image: Record, image_name: str) -> None:
+    """Raises unless a mask of this upright size fits its image."""
+    if size != (image.height, image.width):
+        raise DataError(
+            f"The mask {name} is {'x'.join(map(str, size))} pixels, but its image {image_name} is "
+            f"{image.height}x{image.width}. Check that the masks are in the order of the images, "
+            "or resize the mask by nearest neighbour."
+        )
+
+
 def _examine(image: Record, image_name: str, name: str, data: bytes) -> Examined:
     with images.opened(name, data) as file:
-        ids = _class_ids(name, file)
+        ids = _class_ids(name, file, without_large_metadata(data))
         orientation = images.orientation_of(file)
         is_plain = file.format == "PNG" and file.mode in ("L", "P", "I;16")
     upright = (image.height, image.width)
@@ -31,33 +51,55 @@ def _examine(image: Record, image_name: str, name: str, data: bytes) -> Examined
     # the upright image has its size.
     if orientation == 1 and size_under(image.orientation) == upright:
         orientation = image.orientation
-    if size_under(orientation) != upright:
-        raise DataError(
-            f"The mask {name} is {'x'.join(map(str, size_under(orientation)))} pixels, but its "
-            f"image {image_name} is {image.height}x{image.width}. Check that the two lists are in "
-            "the same order, or resize the mask by nearest neighbour."
-        )
-    if not is_plain:
-        Image.fromarray(ids).save(out := io.BytesIO(), "PNG", compress_level=1)
-        data = out.getvalue()
-    kind = PNG if ids.dtype == np.uint8 else PNG_16
+    require_size(name, size_under(orientation), image, image_name)
+    data = data if is_plain and without_large_metadata(data) is data else _png(ids)
     kept = records.upright(ids, orientation) if ids.size <= SMALL_PIXELS else None
-    return Examined(Record(0, len(data), *upright, kind, orientation), data, kept)
+    return Examined(Record(0, len(data), *upright, _kind(ids), orientation), data, kept)
 
 
-def _class_ids(name: str, file: Image.Image) -> np.ndarray:
+def _class_ids(name: str, file: Image.Image, data: bytes) -> np.ndarray:
     """The palette indices or grey values, as uint8 or uint16 `[H, W]`."""
-    ids, fix = np.asarray(file), "Save the class ids as a grey or palette PNG."
-    if file.format in ("JPEG", "MPO"):
-        raise DataError(f"The mask {name} is a JPEG, whose compression changes class ids. {fix}")
+    if lossy := _lossy_kind(file, data):
+        raise DataError(f"The mask {name} is {lossy}, whose compression changes class ids. {_FIX}")
+    if file.format == "PNG":  # Decoding alone does not compare a PNG with its checksums.
+        Image.open(io.BytesIO(data)).verify()
+    ids = np.asarray(file)
     if ids.ndim == 3:
-        colours = ids[..., : 1 if file.mode in ("LA", "PA") else 3]
+        if file.mode.endswith("A") and np.ptp(ids[..., -1]) and not np.ptp(ids[..., 0]):
+            raise DataError(f"The mask {name} differs only in its transparency. {_FIX}")
+        deep = deep_pixels.read(file, data)
+        colours = ids[..., : 1 if file.mode in ("LA", "PA") else 3] if deep is None else deep
         if (colours != colours[..., :1]).any():
             raise DataError(
                 f"The mask {name} is in colour without a palette, so its class ids are unknown. "
-                f"{fix}"
+                f"{_FIX}"
             )
-        ids = ids[..., 0]
-    if ids.dtype.kind == "f" or ids.min() < 0 or ids.max() > 65535:
-        raise DataError(f"The mask {name} holds {ids.dtype} from {ids.min()} to {ids.max()}. {fix}")
+        ids = colours[..., 0]
+    return _narrowed(name, ids)
+
+
+def _lossy_kind(file: Image.Image, data: bytes) -> str | None:
+    """Names the file's compression if it is one that changes values."""
+    if file.format in ("JPEG", "MPO") or "jpeg" in str(file.info.get("compression")):
+        return "a JPEG"
+    if file.format == "WEBP" and b"VP8L" not in data:
+        return "a lossy WebP"
+    return "an AVIF" if file.format == "AVIF" else None
+
+
+def _narrowed(name: str, ids: np.ndarray) -> np.ndarray:
+    if ids.dtype.kind not in "iub" or ids.min() < 0 or ids.max() > 65535:
+        raise DataError(
+            f"The mask {name} holds {ids.dtype} from {ids.min()} to {ids.max()}. Make its class "
+            "ids whole numbers from 0 to 65535, with one such as 255 for pixels to ignore."
+        )
     return ids.astype(np.uint8 if ids.itemsize == 1 else np.uint16)
+
+
+def _kind(ids: np.ndarray) -> int:
+    return PNG if ids.dtype == np.uint8 else PNG_16
+
+
+def _png(ids: np.ndarray) -> bytes:
+    Image.fromarray(ids).save(out := io.BytesIO(), "PNG", compress_level=1)
+    return out.getvalue()

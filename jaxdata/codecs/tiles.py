@@ -18,11 +18,7 @@ def encode_tiles(pixels: np.ndarray, max_side: int | None, quality: int) -> Enco
 
     The width is padded to whole tiles. An image is first shrunk if a side is above `max_side`.
     """
-    height, width = pixels.shape[:2]
-    if max_side and max(height, width) > max_side:
-        height, width = (
-            max(1, round(n * max_side / max(pixels.shape[:2]))) for n in (height, width)
-        )
+    height, width = shrunk_size(pixels.shape[0], pixels.shape[1], max_side)
     padded = shrunk_and_padded(pixels, height, width)
     image = Image.frombuffer("RGBX", padded.shape[1::-1], padded, "raw", "RGBX", 0, 1)
     # Huffman codes that are made for the image would save 4% of the bytes, in thrice the time.
@@ -31,6 +27,13 @@ def encode_tiles(pixels: np.ndarray, max_side: int | None, quality: int) -> Enco
         out.seek(0)
         data = out.read()
     return EncodedImage.of(Record(0, len(data), height, width, TILED_JPEG), data)
+
+
+def shrunk_size(height: int, width: int, max_side: int | None) -> tuple[int, int]:
+    """The size that a pack gives an image, and so its masks."""
+    if not max_side or (longer := max(height, width)) <= max_side:
+        return height, width
+    return max(1, round(height * max_side / longer)), max(1, round(width * max_side / longer))
 
 
 def shrunk_and_padded(pixels: np.ndarray, height: int, width: int) -> np.ndarray:

@@ -7,16 +7,18 @@ import numpy as np
 
 from jaxdata.codecs import images
 from jaxdata.codecs.records import EncodedImage
-from jaxdata.data import stored
+from jaxdata.data import masks, stored
 from jaxdata.data.columns import ENCODED_IMAGE, Column, FieldSpec, RowSpec
 from jaxdata.data.dense import Dense
+from jaxdata.data.encoded import KINDS
 from jaxdata.data.fields import LABELS, is_scalar, make_column, role_of
 from jaxdata.data.ragged import is_untyped
 from jaxdata.errors import DataError
 from jaxdata.parallel import ordered_map
 from jaxdata.storage.writer import Writer
 
-Batch = dict[str, Column | list[EncodedImage]]
+Values = Column | list[EncodedImage] | masks.MaskRows
+Batch = dict[str, Values]
 # Lists that have all been empty so far. The first filled one decides the type of their items.
 ANY_LIST = FieldSpec((None,), np.dtype(object))
 
@@ -31,15 +33,25 @@ def checked_batch(name: str, fields: Mapping[str, Any], spec: RowSpec) -> Batch:
     rows = _row_count(name, fields)
     if not rows:
         return {}
-    return {f: _converted(name, f, values, rows, spec.get(f)) for f, values in fields.items()}
+    made: Batch = {}
+    for field in sorted(fields, key=lambda field: field != "image"):
+        values, earlier, image = fields[field], spec.get(field), made.get("image")
+        if isinstance(image, list) and masks.are_masks(field, values, earlier):
+            made[field] = masks.checked_rows(name, field, values, image, earlier)
+        else:
+            made[field] = _converted(name, field, values, rows, earlier)
+    return {field: made[field] for field in fields}
 
 
-def spec_of(batch: Mapping[str, Column | list[EncodedImage]]) -> RowSpec:
+def spec_of(batch: Mapping[str, Values]) -> RowSpec:
     """The shape and dtype of one row of a batch."""
-    return {
-        field: ENCODED_IMAGE if isinstance(x, list) else ANY_LIST if is_untyped(x) else x.spec
-        for field, x in batch.items()
-    }
+
+    def one(x: Values) -> FieldSpec:
+        if isinstance(x, masks.MaskRows):
+            return KINDS[x.kind]
+        return ENCODED_IMAGE if isinstance(x, list) else ANY_LIST if is_untyped(x) else x.spec
+
+    return {field: one(x) for field, x in batch.items()}
 
 
 def joined_spec(name: str, found: RowSpec, spec: RowSpec, others: str = "earlier rows") -> RowSpec:
@@ -70,6 +82,8 @@ def append_batch(out: Writer, batch: Batch) -> int:
     for field, values in batch.items():
         if isinstance(values, list):
             stored.append_images(out, field, values)
+        elif isinstance(values, masks.MaskRows):
+            stored.append_images(out, field, values.rows, values.kind)
         else:
             stored.append_column(out, field, values, checksums=True)
             stored.declare_items(out, field, values)

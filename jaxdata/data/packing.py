@@ -34,4 +34,4 @@ def pack(source: Source, path: Path, *, max_side: int | None, quality: int | Non
     job = cache.digest(table.fingerprint, source.class_names, versions, max_side, quality)
     with writing(path, job=job) as out:
         out.meta["skipped"] = list(table.notes.skipped)
-        saved.write_source(out, source, in_tiles if tiled else None)
+        saved.write_source(out, source, in_tiles if tiled else None, max_side)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.codecs.records import EncodedImage
-from jaxdata.data import batches, stored
+from jaxdata.data import batches, masks, stored
 from jaxdata.data.columns import Column, FieldSpec, RowSpec, chunks, is_fixed
 from jaxdata.data.dense import Dense
 from jaxdata.data.encoded import Encoded
@@ -112,10 +112,13 @@ def _without_bookkeeping(name: str, batch: Mapping[str, Any]) -> Mapping[str, An
     return {k: real_rows(k, values) for k, values in batch.items() if not k.startswith("_")}
 
 
-def write_source(out: Writer, source: Source, encode: Encoder | None = None) -> None:
+def write_source(
+    out: Writer, source: Source, encode: Encoder | None = None, max_side: int | None = None
+) -> None:
     """Copies the rows that `out` does not have yet, in bounded memory.
 
     Encoded images keep their bytes, unless `encode` makes a new `image` from a row's number.
+    If that shrinks images to `max_side`, the masks are shrunk with them.
     """
     describe(out, source.class_names)
     views = table_of(source).views
@@ -125,6 +128,8 @@ def write_source(out: Writer, source: Source, encode: Encoder | None = None) -> 
         if isinstance(view.parts[0], Encoded)
     }
     encoders |= {"image": encode} if encode else {}
+    shrunk = masks.shrinking(source, max_side)
+    encoders |= {field: mask.encode for field, mask in shrunk.items()}
     todo = range(out.length(next(iter(views))), len(source))
     images = {field: ordered_map(encoder, todo) for field, encoder in encoders.items()}
     row_bytes = sum(
@@ -137,7 +142,8 @@ def write_source(out: Writer, source: Source, encode: Encoder | None = None) -> 
             for field, view in views.items():
                 if field in encoders:
                     some = list(itertools.islice(images[field], len(rows)))
-                    stored.append_images(out, field, some, getattr(view.parts[0], "kind", "image"))
+                    kind = getattr(shrunk.get(field, view.parts[0]), "kind", "image")
+                    stored.append_images(out, field, some, kind)
                 else:
                     stored.append_column(out, field, _copied(view, rows), checksums=True)
                     stored.declare_items(out, field, view.parts[0])
