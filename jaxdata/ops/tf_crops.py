@@ -1,13 +1,13 @@
-"""The two crops of big_vision's ImageNet pipeline, which `recipes.big_vision` is built from.
+"""The crops of pipelines that were written in TensorFlow: big_vision's two, and SimCLR's.
 
-They follow TensorFlow's image ops, and so ignore EXIF rotation.
+They follow TensorFlow's image ops. Those of big_vision also ignore EXIF rotation, as it does.
 """
 
 import numpy as np
 
 from jaxdata.errors import whole_number
 from jaxdata.ops._math import boxes
-from jaxdata.ops._math.resample import AREA, AS_STORED, NO_ANTIALIAS, ResizeAxis
+from jaxdata.ops._math.resample import AREA, AS_STORED, BICUBIC, NO_ANTIALIAS, ResizeAxis
 from jaxdata.ops.base import Kernel, factory
 from jaxdata.ops.geometry import MAX_SIDE
 from jaxdata.ops.kernels import Resize
@@ -15,7 +15,6 @@ from jaxdata.plan.backend import Array
 from jaxdata.plan.draws import Draws
 
 _ATTEMPTS = 10
-_LEAST_AREA = 0.05
 _ASPECTS = np.arange(3072, 5448, dtype=np.uint32)  # From 0.75 to 1.33, in units of 1 / 4096.
 
 
@@ -26,8 +25,21 @@ def inception_crop(size: int) -> Kernel:
     That op draws the box's height uniformly, and not its area, so its boxes are smaller on average
     than those of `random_resized_crop`. If no attempt fits, the whole image is taken.
     """
+    return _distorted_box(size, 0.05, NO_ANTIALIAS | AS_STORED)
+
+
+@factory
+def simclr_crop(size: int) -> Kernel:
+    """Is like `inception_crop`, but bicubic, upright, and on at least a tenth of the image.
+
+    SimCLR asks for 8% of the area or more, but also that the box covers a tenth of the image.
+    """
+    return _distorted_box(size, 0.1, NO_ANTIALIAS | BICUBIC)
+
+
+def _distorted_box(size: int, least_area: float, filter_bits: int) -> Kernel:
     size = whole_number("size", size, 1, MAX_SIDE)
-    least_shares = boxes.fixed(np.sqrt(_LEAST_AREA * 4096 / _ASPECTS))
+    least_shares = boxes.fixed(np.sqrt(least_area * 4096 / _ASPECTS))
 
     def box(draws: Draws, height: Array, width: Array) -> Array:
         xp, place = draws.xp, draws.below("aspect", len(_ASPECTS), (_ATTEMPTS,))
@@ -44,9 +56,9 @@ def inception_crop(size: int) -> Kernel:
             h, w = xp.where(fits, heights[:, attempt], h), xp.where(fits, widths[:, attempt], w)
         top, left = draws.below("top", height - h), draws.below("left", width - w)
         axes = ResizeAxis(top, h, size, 0), ResizeAxis(left, w, size, 0)
-        return boxes.table(xp, axes, top * 0 + (NO_ANTIALIAS | AS_STORED))
+        return boxes.table(xp, axes, top * 0 + filter_bits)
 
-    return Resize((size, size), box, as_stored=True)
+    return Resize((size, size), box, as_stored=bool(filter_bits & AS_STORED))
 
 
 @factory

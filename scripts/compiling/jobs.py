@@ -15,6 +15,7 @@ from compiling.targets import AXIS, Figures
 from jaxdata import ops
 from jaxdata.device.placement import each_step
 from jaxdata.ops.base import Op
+from jaxdata.ops.paper_variants import fixmatch_augment, pillow_blur
 
 HOST_ONLY = {"numpy", "pad_to", "tensorflow"}
 RESIDENT_ROWS = 50_000
@@ -175,6 +176,8 @@ JOBS = {
     "cutmix": Job([*FLOAT, ops.cutmix(num_classes=1000)], 100),
     "jitter": Job([ops.color_jitter(0.4, 0.4, 0.4, 0.1), *FLOAT], 200, gpu_slices=9 * PIXELS),
     "blur": Job([ops.grayscale(probability=0.2), ops.blur(), *FLOAT], 400),
+    "pillow_blur": Job([pillow_blur(probability=0.5), *FLOAT], 200),
+    "fixmatch": _policy(fixmatch_augment(), 1),
     "rand_augment": _policy(ops.rand_augment(DEIT), 4),
     "rand_augment_bicubic": _policy(
         ops.rand_augment(DEIT, interpolation="bicubic"), 16, scratch_mb=450
