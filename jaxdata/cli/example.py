@@ -47,11 +47,17 @@ def varies(source: Source) -> bool:
 
 
 def make_pipeline(
-    values: flags.FlagValues, data: Mix, batch_size: int, device: Any = ()
+    values: flags.FlagValues,
+    data: Mix,
+    batch_size: int,
+    device: Any = (),
+    first: Any = (),
+    **options: Any,
 ) -> Pipeline:
     """Builds a shuffled pipeline, which also crops and flips if the data has images.
 
-    `batch_size` is used unless --batch_size is given. `device` has further ops for the images.
+    `batch_size` is used unless --batch_size is given. `device` has further ops for the images, and
+    `first` host ops for before the crop. `options` go to the pipeline.
     """
     crop = (
         ops.random_resized_crop(values.size)
@@ -64,6 +70,7 @@ def make_pipeline(
         batch_size=batch_size if values.batch_size is None else values.batch_size,
         seed=values.seed,
         repeat=[values.repeat, 1][: len(data.sources)],
-        host=[crop, ops.flip()] if images else [],
+        host=[*first, crop, ops.flip()] if images else [],
         device=device if images else [],
+        **options,
     )

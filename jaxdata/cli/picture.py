@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
-_COLUMNS, _MOST_ROWS = 8, 64
+from jaxdata.cli import strips
+
+_COLUMNS, _MOST_LINES, _MOST_LARGE_LINES = 8, 8, 6
 _CELL, _GAP, _LINE, _CHART = 112, 10, 18, 150
 _WIDTH = _COLUMNS * (_CELL + _GAP) + _GAP
+_LARGE_CELL = 2 * _CELL + _GAP  # For images with masks, boxes, captions or views.
+_CAPTION_LINES, _CAPTION_LINE = 3, 14
 _SOURCE_COLOURS = ("#0072b2", "#d55e00")
 _LEGEND_CLASSES = 16
 _MARK = ("Software", "jaxdata show")
@@ -31,6 +35,7 @@ def class_name(names: Sequence[str] | None, label: int) -> str:
 def draw(
     title: str,
     batch: dict[str, np.ndarray],
+    parts: strips.Parts,
     sources: Sequence[str],
     names: Sequence[str] | None,
     labels: np.ndarray | None,
@@ -40,14 +45,24 @@ def draw(
 
     Args:
       title: The heading.
-      batch: The batch of `step`. If it has no images, there is no grid.
+      batch: The batch of `step`.
+      parts: Which of its fields to draw. Without images, there is no grid.
       sources: The name of each source in the mix.
       names: The class names, if there are any.
       labels: `[steps, batch]`, from `step` on, or None for no chart.
       step: The step of the batch.
     """
-    shown = min(len(batch["image"]), _MOST_ROWS) if "image" in batch else 0
-    page = Image.new("RGB", (_WIDTH, 2000), "white")
+    side = _CELL if parts[1:] == ((), (), None) and parts.images == ("image",) else _LARGE_CELL
+    made = [strips.strip(batch, 0, parts, side, _WIDTH - 2 * _GAP)] if parts.images else []
+    cell, height = (max(made[0].width, side), made[0].height) if made else (side, 0)
+    across = max(1, (_WIDTH - _GAP) // (cell + _GAP))
+    shown = (
+        min(len(batch["_index"]), across * (_MOST_LINES if side == _CELL else _MOST_LARGE_LINES))
+        if made
+        else 0
+    )
+    made += [strips.strip(batch, row, parts, side, _WIDTH - 2 * _GAP) for row in range(1, shown)]
+    page = Image.new("RGB", (_WIDTH, 3000), "white")
     pen = ImageDraw.Draw(page)
     pen.font = ImageFont.load_default(12)
     pen.text(
@@ -56,23 +71,24 @@ def draw(
     y = _GAP + 26
     for place, name in enumerate(sources):
         rows = int((batch["_source"] == place).sum())
-        _legend_entry(
-            pen,
-            _GAP,
-            y,
-            _SOURCE_COLOURS[place],
-            f"{printable(name[-110:])}: {rows} rows of the batch",
-        )
+        text = f"{printable(name[-110:])}: {rows} rows of the batch"
+        _legend_entry(pen, _GAP, y, _SOURCE_COLOURS[place], text)
         y += _LINE
-    pitch = _CELL + 2 * _LINE
-    for row in range(shown):
-        x, top = _GAP + row % _COLUMNS * (_CELL + _GAP), y + _GAP + row // _COLUMNS * pitch
+    y = _key(pen, y, {name: x[:shown] for name, x in batch.items()}, parts)
+    pitch = height + 2 * _LINE + (_CAPTION_LINES * _CAPTION_LINE if parts.caption else 0)
+    for row, strip in enumerate(made):
+        x, top = _GAP + row % across * (cell + _GAP), y + _GAP + row // across * pitch
         colour = _SOURCE_COLOURS[batch["_source"][row]]
-        pen.rectangle((x - 3, top - 3, x + _CELL + 2, top + _CELL + 2), colour)
-        page.paste(_thumbnail(batch["image"][row]), (x, top))
+        pen.rectangle((x - 3, top - 3, x + strip.width + 2, top + height + 2), colour)
+        page.paste(strip, (x, top))
         name = class_name(names, batch["label"][row]) if "label" in batch else ""
-        pen.text((x, top + _CELL + 4), _fitted(pen, name, f" #{batch['_index'][row]}"), colour)
-    y += _GAP + -(-shown // _COLUMNS) * pitch
+        pen.text(
+            (x, top + height + 4), _fitted(pen, name, f" #{batch['_index'][row]}", cell), colour
+        )
+        caption = batch[parts.caption][row] if parts.caption else ""
+        for number, line in enumerate(_wrapped(pen, caption, cell)):
+            pen.text((x, top + height + 2 + _LINE + number * _CAPTION_LINE), line, "black")
+    y += _GAP + -(-shown // across) * pitch
     if labels is not None:
         y = _chart(pen, y, labels, names, step)
     return page.crop((0, 0, _WIDTH, y + _GAP))
@@ -102,7 +118,7 @@ def draw_pairs(sections: dict[str, list[Pair]]) -> Image.Image:
             for image, caption, left in zip(
                 pair.images, pair.captions, (x, x + _CELL + 3), strict=True
             ):
-                page.paste(_thumbnail(image), (left, top))
+                page.paste(strips.thumbnail(image, _CELL), (left, top))
                 pen.text((left, top + _CELL + 4), caption, colour)
     return page
 
@@ -123,25 +139,50 @@ def is_ours(path: Path) -> bool:
         return False
 
 
-def _thumbnail(pixels: np.ndarray) -> Image.Image:
-    image = Image.fromarray(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0])
-    size = [max(1, n * _CELL // max(image.size)) for n in image.size]
-    enlarging = max(image.size) <= _CELL
-    return image.resize(
-        (size[0], size[1]), Image.Resampling.NEAREST if enlarging else Image.Resampling.BILINEAR
-    )
-
-
-def _fitted(pen: Any, name: str, ending: str = "") -> str:
-    """Shortens `name` until it fits below a thumbnail, together with `ending`."""
-    name = name[:40]
-    while name and pen.textlength(name + ending) > _CELL - (0 if ending else 16):
+def _fitted(pen: Any, name: str, ending: str = "", width: int = _CELL - 16) -> str:
+    """Shortens `name` until it fits in `width`, together with `ending`."""
+    name = name[: width // 2]
+    while name and pen.textlength(name + ending) > width:
         name = name[:-1]
-    return name + ending
+    return (name + ending).strip()
+
+
+def _wrapped(pen: Any, text: str, width: int) -> list[str]:
+    """Breaks a caption into a few lines, of which the last ends in dots if there is more."""
+    rest, lines = printable(" ".join(text[:2000].split())), []
+    while rest and len(lines) < _CAPTION_LINES - 1:
+        line = _fitted(pen, rest, width=width)
+        if rest[len(line) :][:1].strip():  # The line ends within a word.
+            line = line.rpartition(" ")[0] or line
+        lines.append(line)
+        rest = rest[len(line) :].lstrip()
+    return [*lines, _fitted(pen, rest, "..." if pen.textlength(rest) > width else "", width)]
+
+
+def _key(pen: Any, y: int, batch: dict[str, np.ndarray], parts: strips.Parts) -> int:
+    """Says which fields are drawn, and the masks' colours. Returns the height below."""
+    views = [f"{name} ({batch[name].shape[1]})" for name in parts.images if name != "image"]
+    drawn = {"Views": views, "Boxes": parts.boxes, "Masks": parts.masks}
+    drawn["Caption"] = [parts.caption] if parts.caption and parts.images else []
+    if text := " ".join(f"{kind}: {', '.join(names)}." for kind, names in drawn.items() if names):
+        pen.text((_GAP, y), _fitted(pen, printable(text), width=_WIDTH - 2 * _GAP), "black")
+        y += _LINE
+    ids = sorted({int(number) for name in parts.masks for number in np.unique(batch[name])})
+    for place, number in enumerate(ids[:_LEGEND_CLASSES]):
+        x, text = _GAP + place * 54, f"{number}, the fill" if number == strips.FILL else str(number)
+        is_cut = place == _LEGEND_CLASSES - 1 < len(ids) - 1
+        _legend_entry(
+            pen,
+            x,
+            y,
+            strips.mask_colour(number),
+            f"{number}, {len(ids) - place - 1} more" if is_cut else text,
+        )
+    return y + _LINE * bool(ids)
 
 
 def _legend_entry(pen: Any, x: int, y: int, colour: Any, text: str) -> None:
-    pen.rectangle((x, y + 2, x + 10, y + 12), colour)
+    pen.rectangle((x, y + 2, x + 10, y + 12), colour, "grey")
     pen.text((x + 16, y), text, "black")
 
 

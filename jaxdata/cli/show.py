@@ -1,8 +1,12 @@
 """Prints what a data set holds and how it was read, and draws the augmented batch of one step.
 
+Masks, boxes and captions are drawn too. --views draws several augmented copies of each image.
+
 Examples:
   jaxdata show --data=sample
   jaxdata show --data=tfds:cifar10 --extra=extra.npz --batch_size=1024 --step=51200 --out=jump.png
+  jaxdata show --data='laion/*.tar' --options='{"fields": ["txt"]}'
+  jaxdata show --data=imagenet --views=dino
 """
 
 import dataclasses
@@ -11,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from absl import flags
 
-from jaxdata.cli import example, picture
+from jaxdata.cli import example, picture, shown
 from jaxdata.data.columns import chunks
 from jaxdata.data.combining import Mix
 from jaxdata.data.source import Source, name_of, table_of
@@ -27,6 +31,7 @@ _CHARTED_STEPS = 48
 
 def define_flags(values: flags.FlagValues) -> None:
     example.define_flags(values, "64")
+    shown.define_flags(values)
     flags.DEFINE_integer("step", 0, "The step to draw.", flag_values=values)
     flags.DEFINE_string("out", "batch.png", "The PNG file to write.", flag_values=values)
 
@@ -39,8 +44,7 @@ def run(values: flags.FlagValues) -> None:
         )
     data = example.load_data(values)
     data = dataclasses.replace(data, sources=tuple(map(_with_hard_labels, data.sources)))
-    pipeline = example.make_pipeline(values, data, 64)
-    batch = pipeline.batch_at(values.step)
+    pipeline, batch, parts = shown.build(values, data)
     for source in data.sources:
         lines = [repr(source), *_decisions(source), *_balance(source), *_moments(source)]
         print(*map(picture.printable, lines), sep="\n  ")
@@ -48,7 +52,7 @@ def run(values: flags.FlagValues) -> None:
     title = f"Step {values.step} of seed {values.seed}, batch size {pipeline.batch_size}"
     titles = [name_of(source) for source in data.sources]
     labels = _labels(pipeline, data, values.step) if "label" in batch else None
-    picture.save(picture.draw(title, batch, titles, names, labels, values.step), out)
+    picture.save(picture.draw(title, batch, parts, titles, names, labels, values.step), out)
     print(f"Wrote {out}")
 
 
@@ -122,6 +126,6 @@ def _moments(source: Source) -> list[str]:
 def _labels(pipeline: Pipeline, data: Mix, first: int) -> np.ndarray:
     """Returns the labels `[steps, batch]` of the steps from `first` on, without reading images."""
     data = dataclasses.replace(data, sources=tuple(s.select("label") for s in data.sources))
-    alone = dataclasses.replace(pipeline, data=data, host=(), device=())
+    alone = dataclasses.replace(pipeline, data=data, host=(), device=(), masks=(), boxes=())
     steps = range(first, min(first + _CHARTED_STEPS, STEP_LIMIT))
     return np.array([alone.batch_at(step)["label"] for step in steps])

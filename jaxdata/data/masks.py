@@ -38,20 +38,26 @@ class MaskRows:
         return len(self.rows)
 
 
-def shrinking(source: Source, max_side: int | None) -> dict[str, MaskEncoder]:
-    """Finds the masks of a source, and shrinks each as a pack shrinks its image.
+def mask_fields(source: Source) -> list[str]:
+    """The fields that were read as masks, or that have one integer for each pixel of the image."""
 
-    A field is a mask if it was read as one, or if it has one integer for each pixel of the image.
-    """
-    if max_side is None or (sizes := source.sizes).max(initial=0) <= max_side:
+    def is_mask(spec: FieldSpec) -> bool:
+        is_plane = len(spec.shape) >= 2 and spec.shape[2:] in ((), (1,))
+        return is_plane and spec.dtype.kind in "iub" and (source.sizes == spec.shape[:2]).all()
+
+    specs = source.spec.items()
+    return [k for k, spec in specs if k != "image" and (spec in _KIND_OF or is_mask(spec))]
+
+
+def shrinking(source: Source, max_side: int | None) -> dict[str, MaskEncoder]:
+    """For each field of masks, what shrinks a row as a pack shrinks its image."""
+    if max_side is None or source.sizes.max(initial=0) <= max_side:
         return {}
     table, found = table_of(source), {}
-    for field, view in table.views.items():
-        shape, dtype = view.spec
-        is_plane = len(shape) >= 2 and shape[2:] in ((), (1,)) and dtype.kind in "iub"
-        if view.spec in _KIND_OF or (is_plane and (sizes == shape[:2]).all()):
-            encode = functools.partial(_shrunk_row, f"{field!r} of {table.name}", view, max_side)
-            found[field] = MaskEncoder("mask8" if dtype.itemsize == 1 else "mask16", encode)
+    for field in mask_fields(source):
+        view = table.views[field]
+        encode = functools.partial(_shrunk_row, f"{field!r} of {table.name}", view, max_side)
+        found[field] = MaskEncoder("mask8" if view.spec.dtype.itemsize == 1 else "mask16", encode)
     return found
 
 
