@@ -16,6 +16,7 @@ from jaxdata.device.placement import row_axes
 from jaxdata.errors import whole_number
 from jaxdata.ops.base import JAX, Batch, Context, per_row
 from jaxdata.ops.chain import Placed, run_ops
+from jaxdata.ops.following import with_valid_boxes
 from jaxdata.plan.form import SEEDED, Form, of_slots
 from jaxdata.plan.schedule import STEP_LIMIT
 
@@ -181,4 +182,4 @@ def _device_rows(
         if program.pads:
             values = jnp.where(per_row(batch["_mask"], values), values, jnp.zeros((), values.dtype))
         batch[name] = values.reshape(-1, *shape)
-    return run_ops(program.ops, batch, program.context)
+    return run_ops(program.ops, with_valid_boxes(batch, program.context), program.context)

@@ -23,6 +23,7 @@ from jaxdata.host.work import Work, all_changes
 from jaxdata.ops import chain
 from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.chain import Placed
+from jaxdata.ops.following import with_valid_boxes
 from jaxdata.ops.kernels import InNumPy, InTensorFlow
 from jaxdata.parallel import usable_cores
 from jaxdata.plan.schedule import Plan
@@ -103,14 +104,15 @@ class HostProgram:
                     batch.setdefault(name, blank_rows(self.steps.read_spec[name], len(here)))[
                         here
                     ] = values
-        if self.steps.ops:
+        if self.steps.ops or self._context.boxes:
             changed = {op.field for op, _ in chain.leaves(self.steps.ops)}
+            changed |= batch.keys() & self._context.annotations
             given = {name: batch[name] for name in changed} | {
                 k: rows[k] for k in ("_key", "_source")
             }
             with jax.transfer_guard("allow"):
                 made = self._ops_in_jax(given)
-                batch |= {name: np.array(made[name]) for name in changed}
+                batch |= {name: np.array(x) for name, x in made.items() if name not in rows}
         return self.python(batch | rows)
 
     def read_fields(self, place: int, rows: np.ndarray | range) -> Batch:
@@ -144,7 +146,8 @@ class HostProgram:
 
     @functools.cached_property
     def _ops_in_jax(self) -> Any:
-        return jax.jit(functools.partial(chain.run_ops, self.steps.ops, context=self._context))
+        ops, context = self.steps.ops, self._context
+        return jax.jit(lambda batch: chain.run_ops(ops, with_valid_boxes(batch, context), context))
 
     @functools.cached_property
     def _work(self) -> Work:

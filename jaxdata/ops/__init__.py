@@ -3,6 +3,7 @@
 from jaxdata.ops.color import blur, color_jitter, grayscale, solarize
 from jaxdata.ops.custom import numpy, per_batch, tensorflow
 from jaxdata.ops.erasing import cutout, random_erasing
+from jaxdata.ops.fitting import adm_center_crop, resize_pad, scale_jitter
 from jaxdata.ops.geometry import center_crop, flip, pad, pad_crop, random_crop, vertical_flip
 from jaxdata.ops.labels import one_hot
 from jaxdata.ops.mixing import cutmix, mixup
@@ -15,6 +16,7 @@ from jaxdata.ops.scoping import on, only
 from jaxdata.ops.standardizing import standardize
 
 __all__ = [
+    "adm_center_crop",
     "aug_splits",
     "augmix",
     "auto_augment",
@@ -41,6 +43,8 @@ __all__ = [
     "random_resized_crop",
     "resize",
     "resize_center_crop",
+    "resize_pad",
+    "scale_jitter",
     "solarize",
     "standardize",
     "tensorflow",

@@ -43,6 +43,15 @@ class Context:
     masks: tuple[tuple[str, int], ...] = ()
     boxes: tuple[str, ...] = ()
 
+    @property
+    def annotations(self) -> tuple[str, ...]:
+        """The names of all masks and boxes."""
+        return (*dict(self.masks), *self.boxes)
+
+    def for_field(self, name: str) -> "Context":
+        """The context of an op on this field. Masks and boxes follow no field but `image`."""
+        return self if name == "image" else dataclasses.replace(self, masks=(), boxes=())
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Kernel(abc.ABC):
@@ -63,6 +72,11 @@ class Kernel(abc.ABC):
     custom: bool = False
     warps: bool = False
     rows_together: Callable[[Context], int | None] = lambda _: 1
+
+    @property
+    def moves(self) -> bool:
+        """Whether it moves pixels, so that masks and boxes have to follow."""
+        return self.warps
 
     @abc.abstractmethod
     def apply(self, draws: Draws, batch: Batch, context: Context) -> Batch:

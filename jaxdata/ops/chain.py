@@ -157,7 +157,8 @@ def run_flat(ops: Sequence[Placed], draws: Draws, batch: Batch, context: Context
             contextlib.nullcontext() if op.kernel.custom else jax.numpy_dtype_promotion("standard")
         )
         with op.blamed(), jax.named_scope(label), promotion:
-            apply = functools.partial(op.kernel.apply, op.draws(draws), context=context)
+            own = context.for_field(op.field)
+            apply = functools.partial(op.kernel.apply, op.draws(draws), context=own)
             batch = op.on_field(apply, batch)
     return batch
 

@@ -7,13 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata.errors import number_between, one_of, whole_number
-from jaxdata.ops.base import Batch, Context, Kernel, factory, field
-from jaxdata.ops.kernels import (
-    InJax,
-    Span,
-    Window,
-    on_image,
-)
+from jaxdata.ops.base import JAX, Batch, Context, Kernel, factory, field
+from jaxdata.ops.following import followed
+from jaxdata.ops.kernels import Moving, Span, Window
+from jaxdata.ops.moving_boxes import clipped
 from jaxdata.plan.draws import Draws
 
 MAX_SIDE = 2**14
@@ -46,9 +43,9 @@ def pad_crop(pad: int, *, mode: str = "zero") -> Kernel:
     def reflected(draws: Draws, batch: Batch, context: Context) -> Batch:
         size = field(batch, "image").shape[-3:-1]
         crop = Window(lambda draws, height, width: _random(draws, height, width, size))
-        return crop.apply(draws, {**batch, "image": _reflect(batch["image"], pad)}, context)
+        return crop.apply(draws, _reflected(batch, context, pad), context)
 
-    return Window(window) if _is_zero(mode) else InJax(reflected)
+    return Window(window) if _is_zero(mode) else Moving(reflected)
 
 
 @factory
@@ -66,7 +63,7 @@ def pad(pad: int, *, mode: str = "zero") -> Kernel:
     pad = whole_number("pad", pad, 0, MAX_SIDE)
     if _is_zero(mode):
         return Window(lambda _, h, w: (Span(h + 2 * pad, -pad), Span(w + 2 * pad, -pad)))
-    return on_image(lambda _, image: _reflect(image, pad))
+    return Moving(lambda _, batch, context: _reflected(batch, context, pad))
 
 
 @factory
@@ -150,6 +147,19 @@ def height_and_width(size: Size) -> tuple[int, int]:
 
 def _is_zero(mode: str) -> bool:
     return one_of("mode", mode, ("zero", "reflect")) == "zero"
+
+
+def _reflected(batch: Batch, context: Context, pad: int) -> Batch:
+    """Mirrors the image and its masks into a border. The mirrored objects get no boxes."""
+    image = field(batch, "image")
+    size = np.array(image.shape[-3:-1] * 2, np.float32)
+    batch = followed(
+        batch,
+        context,
+        lambda masks, _: _reflect(masks[..., None], pad)[..., 0],
+        lambda boxes: clipped(JAX, (boxes * size + pad) / (size + 2 * pad)),
+    )
+    return {**batch, "image": _reflect(image, pad)}
 
 
 def _reflect(image: jax.Array, pad: int) -> jax.Array:

@@ -6,13 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxdata.ops import moving_boxes, moving_masks
 from jaxdata.ops._math import resample, window
 from jaxdata.ops._math.instructions import Code
 from jaxdata.ops._math.resample import ResizeAxis
 from jaxdata.ops._math.window import Span, WindowAxis, WindowTable
-from jaxdata.ops.base import Batch, Context, Kernel, field
-from jaxdata.plan.backend import Array
+from jaxdata.ops.base import JAX, Batch, Context, Kernel, field
+from jaxdata.ops.following import followed, refuse
+from jaxdata.plan.backend import Array, Backend
 from jaxdata.plan.draws import Draws
 
 __all__ = [
@@ -20,6 +23,7 @@ __all__ = [
     "InJax",
     "InNumPy",
     "InTensorFlow",
+    "Moving",
     "Pixels",
     "Resize",
     "ResizeAxis",
@@ -40,6 +44,12 @@ class InJax(Kernel):
         return self.function(draws, batch, context)
 
 
+class Moving(InJax):
+    """A device kernel whose function moves pixels, and makes masks and boxes follow them."""
+
+    moves = True
+
+
 def on_image(function: Callable[[Draws, jax.Array], jax.Array]) -> InJax:
     """Makes a device kernel that replaces the image with `function(draws, image)`."""
     return InJax(lambda draws, batch, _: {**batch, "image": function(draws, field(batch, "image"))})
@@ -50,12 +60,32 @@ class Pixels(InJax):
     """Changes an image's pixel values, and keeps its shape. The device runs `function`.
 
     The host carries out `instructions(draws, height, width)`, a table that
-    `_math/instructions.py` describes. Warps and boxes paint with `fill`.
+    `_math/instructions.py` describes. Warps and boxes paint with `fill`. If the kernel `warps`,
+    masks and boxes follow those instructions, unless it `blends` images that were warped apart.
     """
 
     lists = ("host", "device")
     instructions: Callable[[Draws, int, int], Array]
     fill: tuple[float, ...] = (0,)
+    blends: bool = False
+
+    def apply(self, draws: Draws, batch: Batch, context: Context) -> Batch:
+        made = self.function(draws, batch, context)
+        if not (self.warps and context.annotations):
+            return made
+        if self.blends:
+            refuse(context, "it blends copies that are warped apart", "Use ops.rand_augment.")
+        if made["image"].ndim > 4:
+            refuse(context, "it warps each view apart", "Put it before the views are made.")
+        size = made["image"].shape[1:3]
+        table = self.instructions(draws, *size)
+        matrices = moving_masks.fixed_warps(JAX, table)
+        return followed(
+            made,
+            context,
+            lambda masks, fill: moving_masks.through_warps(masks, fill, matrices),
+            lambda boxes: moving_boxes.through_warps(JAX, boxes, table, size),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +98,7 @@ class Window(Kernel):
     """
 
     lists = ("host", "device")
+    moves = True
     spans: Callable[[Draws, int, int], Sequence[Span]]
 
     def table(self, draws: Draws, height: int, width: int) -> WindowTable:
@@ -76,7 +107,15 @@ class Window(Kernel):
 
     def apply(self, draws: Draws, batch: Batch, context: Context) -> Batch:
         image = _image(batch)
-        return {**batch, "image": window.copy(image, self.table(draws, *image.shape[-3:-1]))}
+        size = image.shape[-3:-1]
+        drawn = self.table(draws, *size)
+        batch = followed(
+            batch,
+            context,
+            lambda masks, fill: moving_masks.through_window(masks, fill, drawn),
+            lambda boxes: moving_boxes.through_window(JAX, boxes, drawn.table, size, drawn[:2]),
+        )
+        return {**batch, "image": window.copy(image, drawn)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,18 +125,39 @@ class Resize(Kernel):
     `table(draws, heights, widths)` gives the box of each row from uint32 `[N]` sizes, as
     `_math/resample.py` describes. Output pixels beyond the box get the value `fill`. With
     `as_stored`, the sizes and the box are those of the stored pixels, whatever their EXIF rotation.
+    With a `size_field`, the batch also gains what `new_fields` returns.
     """
 
     lists = ("host", "device")
+    moves = True
     size: tuple[int, int]
     table: Callable[[Draws, Array, Array], Array]
     fill: tuple[int, ...] = (0,)
     as_stored: bool = False
+    size_field: str | None = None
+
+    def new_fields(self, xp: Backend, heights: Array, widths: Array) -> Batch:
+        """What it adds, given the sizes that `table` gets: nothing, or one int32 `[N, 2]`."""
+        if self.size_field is None:
+            return {}
+        return {self.size_field: xp.astype(xp.stack([heights, widths], axis=-1), np.int32)}
 
     def apply(self, draws: Draws, batch: Batch, context: Context) -> Batch:
         image = _image(batch)
-        sizes = (jnp.full(len(image), n, jnp.uint32) for n in image.shape[-3:-1])
+        if self.size_field in batch:
+            raise ValueError(
+                f"the batch already has a field {self.size_field!r}. Give another size_field."
+            )
+        if self.as_stored:
+            refuse(context, "it ignores EXIF rotation", "Use another op that resizes.")
+        sizes = [jnp.full(len(image), n, jnp.uint32) for n in image.shape[-3:-1]]
         table = self.table(draws, *sizes)
+        batch = self.new_fields(JAX, *sizes) | followed(
+            batch,
+            context,
+            lambda masks, fill: moving_masks.through_resize(masks, fill, table, self.size),
+            lambda boxes: moving_boxes.through_resize(JAX, boxes, table, sizes, self.size),
+        )
         return {**batch, "image": resample.resample(image, self.size, table, self.fill)}
 
 

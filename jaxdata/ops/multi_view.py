@@ -11,6 +11,7 @@ from jaxdata.ops import chain
 from jaxdata.ops._math.instructions import WARPS, Code
 from jaxdata.ops.base import Batch, Context, Kernel, Op, factory, field
 from jaxdata.ops.custom import Function, as_ops
+from jaxdata.ops.following import refuse
 from jaxdata.ops.kernels import (
     InJax,
     InTensorFlow,
@@ -55,10 +56,16 @@ def aug_splits(count: int, ops: Sequence[Op | Function]) -> Kernel:
                 f"{op.name} changes the label, which views share. Put it after aug_splits."
             )
 
+    moves = [op for op, _ in chain.leaves(inner) if op.kernel.moves and op.field == "image"]
+
     def apply(draws: Draws, batch: Batch, context: Context) -> Batch:
         clean = field(batch, "image")
         if clean.ndim != 4:
             raise ValueError(f"it needs [H, W, C], found {clean.shape[1:]}. Split only once.")
+        if moves:
+            refuse(
+                context, f"{moves[0].name} moves each view apart", "Put that op before aug_splits."
+            )
 
         def view(key: jax.Array) -> jax.Array:
             made = chain.run_flat(inner, Draws(draws.xp, key, draws.scope), batch, context)
@@ -96,7 +103,8 @@ def on_pixels(
         return apply_layers(image, instructions(draws, *image.shape[1:3]), known, fill)
 
     function = on_each_view(in_jax or carry_out).function
-    return Pixels(function, instructions, fill, warps=bool(known & WARPS))
+    blends = bool(known & {Code.ADD_CHAIN, Code.BLEND_CHAIN})
+    return Pixels(function, instructions, fill, blends, warps=bool(known & WARPS))
 
 
 def each_view(function: ImageFunction, draws: Draws, image: jax.Array) -> jax.Array:

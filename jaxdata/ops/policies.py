@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.errors import one_of, whole_number
+from jaxdata.errors import one_of
 from jaxdata.ops import policy_tables
 from jaxdata.ops._math import pixels, sampling
 from jaxdata.ops._math.instructions import WIDTH, Code, select
 from jaxdata.ops._math.policy_config import AUGMIX_KEYS, AUTO_KEYS, RAND_KEYS, parse
+from jaxdata.ops.arguments import pixel_values
 from jaxdata.ops.base import Kernel, factory, per_row
 from jaxdata.ops.layer import apply_layers
 from jaxdata.ops.multi_view import on_pixels
@@ -167,7 +168,7 @@ def augmix(config: str = "augmix", *, interpolation: str = "bilinear", fill: Fil
 
 def _style(interpolation: str, fill: Fill) -> Style:
     """Checks the arguments that all policies share."""
-    values = tuple(whole_number("fill", value, 0, 255) for value in np.atleast_1d(fill).tolist())
+    values = pixel_values(fill)
     return Style(one_of("interpolation", interpolation, WARP_CODES), values)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxdata.errors import number_between, one_of, true_or_false, whole_number
 from jaxdata.ops._math.boxes import divide, fixed, square_root, table
 from jaxdata.ops._math.resample import AREA, BICUBIC, BILINEAR, NO_ANTIALIAS
-from jaxdata.ops.arguments import least_and_most
+from jaxdata.ops.arguments import least_and_most, pixel_values
 from jaxdata.ops.base import Kernel, factory
 from jaxdata.ops.geometry import MAX_SIDE, Size, height_and_width
 from jaxdata.ops.kernels import (
@@ -19,7 +19,7 @@ from jaxdata.plan.backend import Array, Backend
 from jaxdata.plan.draws import Draws
 
 _ATTEMPTS = 10
-_QUANTILES = 4096
+QUANTILES = 4096
 
 
 @factory
@@ -58,16 +58,16 @@ def random_resized_crop(
         least_and_most("scale", scale, 1e-4, 1),
         least_and_most("ratio", ratio, 1 / 15, 15),
     )
-    _check_filter(interpolation, antialias)
+    check_filter(interpolation, antialias)
     # The host may not draw floats, so areas and aspect ratios come from tables of quantiles.
-    quantiles = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
+    quantiles = (np.arange(QUANTILES) + 0.5) / QUANTILES
     sides = fixed(np.sqrt(scale[0] + quantiles * (scale[1] - scale[0])))
     aspects = np.sqrt(ratio[0] * (ratio[1] / ratio[0]) ** quantiles)
 
     def box(draws: Draws, height: Array, width: Array) -> Array:
         xp = draws.xp
-        side = xp.take(xp.asarray(sides), draws.below("area", _QUANTILES, (_ATTEMPTS,)))
-        aspect = draws.below("aspect", _QUANTILES, (_ATTEMPTS,))
+        side = xp.take(xp.asarray(sides), draws.below("area", QUANTILES, (_ATTEMPTS,)))
+        aspect = draws.below("aspect", QUANTILES, (_ATTEMPTS,))
         # This is the side of a square with the image's area, in quarters of a pixel.
         quarters = square_root(xp, 16 * height * width)[:, None]
         shares = (
@@ -92,7 +92,7 @@ def random_resized_crop(
             for name, margin in (("top", height - h), ("left", width - w))
         )
         axes = ResizeAxis(top, h, out[0], 0), ResizeAxis(left, w, out[1], 0)
-        return _table(draws, axes, interpolation, antialias)
+        return with_filter(draws, axes, interpolation, antialias)
 
     return Resize(out, box)
 
@@ -130,9 +130,9 @@ def resize_center_crop(
     crop_pct = number_between("crop_pct", crop_pct, max(out) / MAX_SIDE, min(*out, 2))
     target = [math.floor(n / crop_pct) for n in out]
     one_of("mode", mode, ("center", "border", "squash"))
-    values = tuple(whole_number("fill", value, 0, 255) for value in np.atleast_1d(fill).tolist())
+    values = pixel_values(fill)
     trim = whole_number("trim", trim, 0, MAX_SIDE)
-    _check_filter(interpolation, antialias)
+    check_filter(interpolation, antialias)
 
     def box(draws: Draws, height: Array, width: Array) -> Array:
         xp = draws.xp
@@ -152,7 +152,7 @@ def resize_center_crop(
             _centred(xp, xp.astype(a, np.int32) - b) for a, b in zip(scaled, out, strict=True)
         ]
         axes = [ResizeAxis(*axis) for axis in zip(cuts, (h, w), scaled, offsets, strict=True)]
-        return _table(draws, axes, interpolation, antialias)
+        return with_filter(draws, axes, interpolation, antialias)
 
     return Resize(out, box, values)
 
@@ -172,21 +172,24 @@ def resize(size: Size, *, interpolation: str = "bilinear", antialias: bool = Tru
       C]` of any size into `[height, width, C]`.
     """
     out = height_and_width(size)
-    _check_filter(interpolation, antialias)
+    check_filter(interpolation, antialias)
 
     def box(draws: Draws, height: Array, width: Array) -> Array:
         axes = ResizeAxis(0, height, out[0], 0), ResizeAxis(0, width, out[1], 0)
-        return _table(draws, axes, interpolation, antialias)
+        return with_filter(draws, axes, interpolation, antialias)
 
     return Resize(out, box)
 
 
-def _check_filter(interpolation: str, antialias: bool) -> None:
+def check_filter(interpolation: str, antialias: bool) -> None:
+    """Checks the two arguments that choose a filter."""
     one_of("interpolation", interpolation, ("bilinear", "bicubic", "random", "area"))
     true_or_false("antialias", antialias)
 
 
-def _table(draws: Draws, axes: Sequence[ResizeAxis], interpolation: str, antialias: bool) -> Array:
+def with_filter(
+    draws: Draws, axes: Sequence[ResizeAxis], interpolation: str, antialias: bool
+) -> Array:
     """Draws each image's filter, and stacks it with both axes."""
     cubic = draws.chance("bicubic", {"random": 0.5, "bicubic": 1}.get(interpolation, 0))
     others = AREA if interpolation == "area" else BILINEAR if antialias else NO_ANTIALIAS

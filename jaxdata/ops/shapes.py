@@ -34,4 +34,5 @@ def instruction_words(op: Placed, image: FieldSpec) -> int:
 def spec_after(ops: Sequence[Placed], spec: RowSpec, context: Context) -> RowSpec:
     """The row that the ops make of a row of `spec`. Raises, naming the op, if one does not fit."""
     batch = jax.eval_shape(lambda b: run_ops(ops, b, context), abstract_batch(spec, 1))
-    return {name: FieldSpec(batch[name].shape[1:], batch[name].dtype) for name in spec}
+    names = [*spec, *(name for name in batch if name not in spec | _BOOKKEEPING)]
+    return {name: FieldSpec(batch[name].shape[1:], batch[name].dtype) for name in names}

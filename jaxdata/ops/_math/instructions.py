@@ -52,6 +52,11 @@ Instruction = tuple[Any, ...]
 """A code and its values. Each is a number, or an array with an entry for each image."""
 
 
+def is_warp(code: Array) -> Array:
+    """Returns which of the float32 codes from a table are warps."""
+    return (code >= float(min(WARPS))) & (code <= float(max(WARPS)))
+
+
 def select(xp: Backend, which: Array, options: Sequence[Instruction]) -> Array:
     """Makes the table that has `options[which]` in each place, or SKIP where `which` is -1.
 

@@ -13,7 +13,7 @@ Read = Callable[[jax.Array], jax.Array]
 """Takes the places `y * W + x` of pixels of one image, and returns those as uint8 `[..., C]`."""
 Sample = Callable[[Read, jax.Array, jax.Array, jax.Array], jax.Array]
 """`(read, x, y, is_cubic)` gives the uint8 `[..., C]` of one image at the points `(x, y)`."""
-_STRIP = 16  # A TPU makes this many rows of pixels at a time.
+STRIP = 16  # A TPU makes this many rows of pixels at a time.
 
 
 def warp(
@@ -91,7 +91,7 @@ def _transform(
         def read(at: jax.Array) -> jax.Array:
             return _unpack(jnp.take(words, at, mode="clip"), channels)
 
-        strips = jnp.arange(height + -height % _STRIP).reshape(-1, _STRIP)
+        strips = jnp.arange(height + -height % STRIP).reshape(-1, STRIP)
         made = jax.lax.map(lambda rows: _pack(lines(read, rows, *settings)), strips)
         return _unpack(made.reshape(-1, width)[:height], channels)
 

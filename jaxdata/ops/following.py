@@ -1,0 +1,100 @@
+"""Makes the masks and boxes of a batch follow its image in JAX, for the kernels that move pixels.
+
+A pipeline checks that its masks and boxes exist. One that a batch lacks here was dropped by a
+user's function, or is not part of the row whose shape is being worked out.
+"""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxdata.data.columns import FieldSpec
+from jaxdata.ops import moving_boxes, moving_masks
+from jaxdata.ops.base import JAX, Batch, Context
+
+
+def followed(
+    batch: Batch,
+    context: Context,
+    move_masks: Callable[[jax.Array, int], jax.Array],
+    move_boxes: Callable[[jax.Array], jax.Array],
+) -> Batch:
+    """Returns the batch with its masks and boxes moved. Its image is still as the op found it.
+
+    Args:
+      batch: Fields with one leading dimension.
+      context: Which fields are masks and boxes.
+      move_masks: Takes masks `[N, H, W]` and their fill, and returns masks of any size.
+      move_boxes: Takes boxes `[N, K, 4]`, and returns boxes of any number.
+    """
+    batch = with_valid_boxes(batch, context)
+    for name, fill in context.masks:
+        if (masks := batch.get(name)) is not None:
+            require_mask(name, _spec(masks), fill)
+            if masks.shape[1:3] != (size := batch["image"].shape[-3:-1]):
+                raise ValueError(
+                    f"the mask {name!r} is {list(masks.shape[1:3])}, but the image is "
+                    f"{list(size)}. If a function of yours resizes one, make it resize both."
+                )
+            moved = move_masks(masks.reshape(masks.shape[:3]), fill)
+            batch[name] = moved.reshape(moved.shape + masks.shape[3:])
+    for name in context.boxes:
+        if name in batch:
+            batch |= _with_validity(name, move_boxes(batch[name]))
+    return batch
+
+
+def with_valid_boxes(batch: Batch, context: Context) -> Batch:
+    """Returns a copy of the batch with its boxes clipped, each field with its `<name>_valid`."""
+    batch = dict(batch)
+    for name in context.boxes:
+        if name in batch:
+            require_boxes(name, _spec(batch[name]))
+            batch |= _with_validity(name, moving_boxes.clipped(JAX, batch[name]))
+    return batch
+
+
+def refuse(context: Context, because: str, fix: str) -> None:
+    """Raises if the image has masks or boxes, for an op that cannot carry them."""
+    if names := context.annotations:
+        raise ValueError(
+            f"{' and '.join(map(repr, names))} cannot follow it, since {because}. {fix}"
+        )
+
+
+def require_mask(name: str, spec: FieldSpec, fill: int) -> None:
+    """Raises unless rows of this kind are masks of class ids that can hold the fill."""
+    if len(spec.shape) == 3 and spec.shape[2] in (3, 4):
+        raise ValueError(
+            f"the mask {name!r} is {spec}, which is in colour, so its class ids are unknown. Map "
+            "each colour to its id, and give the ids as [H, W]."
+        )
+    if len(spec.shape) < 2 or spec.shape[2:] not in ((), (1,)):
+        raise ValueError(f"the mask {name!r} is {spec}. Give its class ids as [H, W] or [H, W, 1].")
+    if spec.dtype not in moving_masks.DTYPES:
+        raise ValueError(
+            f"the mask {name!r} is {spec}. Convert its class ids to uint8, uint16 or int32."
+        )
+    if not np.iinfo(spec.dtype).min <= fill <= np.iinfo(spec.dtype).max:
+        raise ValueError(
+            f"the mask {name!r} is {spec.dtype}, which cannot hold its fill, {fill}. Choose "
+            "another in masks=, or convert the mask to int32."
+        )
+
+
+def require_boxes(name: str, spec: FieldSpec) -> None:
+    """Raises unless rows of this kind are lists of boxes."""
+    if len(spec.shape) != 2 or spec.shape[1] != 4 or spec.dtype != np.float32:
+        raise ValueError(
+            f"the boxes {name!r} are {spec}. Give each row float32 [K, 4], also for one box, as "
+            "(ymin, xmin, ymax, xmax) from 0 to 1. Divide pixels by the image's height and width."
+        )
+
+
+def _with_validity(name: str, boxes: jax.Array) -> Batch:
+    return {name: boxes, moving_boxes.valid_field(name): moving_boxes.is_valid(boxes)}
+
+
+def _spec(values: jax.Array) -> FieldSpec:
+    return FieldSpec(values.shape[1:], values.dtype)
