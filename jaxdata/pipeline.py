@@ -14,7 +14,7 @@ from jaxdata.data.source import Source
 from jaxdata.device.placement import row_sharding, split_over
 from jaxdata.device.resident import Resident
 from jaxdata.errors import one_of, whole_number
-from jaxdata.ops.annotations import masks_and_boxes
+from jaxdata.ops.arguments import masks_and_boxes
 from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.custom import as_ops
 from jaxdata.plan.schedule import PER_HOST, Plan, host_share

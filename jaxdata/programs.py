@@ -9,12 +9,12 @@ from jaxdata.data.checks import require_labels_below
 from jaxdata.data.source import Source
 from jaxdata.device.program import DeviceProgram
 from jaxdata.device.sharing import shared
-from jaxdata.errors import warn_once
 from jaxdata.host.program import HostProgram
 from jaxdata.ops import chain
+from jaxdata.ops.annotation_checks import check_annotations
 from jaxdata.ops.base import Context, Op
 from jaxdata.ops.chain import Placed
-from jaxdata.ops.kernels import InTensorFlow, Resize, Window
+from jaxdata.ops.kernels import InTensorFlow
 
 
 def compile_programs(
@@ -27,13 +27,13 @@ def compile_programs(
     """Checks that every op is in the right list and fits the rows, and compiles both lists."""
     on_host, on_device = chain.place(host, sources), chain.place(device, sources, len(host))
     _check_lists(on_host, on_device)
+    check_annotations(sources, (*on_host, *on_device), context)
     host_program = HostProgram(sources, on_host, context, threads)
     spec = host_program.python.spec
     device_program = shared(
         on_device, (*spec.items(), context), lambda: DeviceProgram(on_device, spec, context)
     )
     _check_labels(sources, (*on_host, *on_device))
-    _warn_of_masks(sources[0], (*on_host, *on_device))
     return host_program, device_program
 
 
@@ -75,15 +75,3 @@ def _check_labels(sources: Sequence[Source], ops: Sequence[Placed]) -> None:
             (sources if only is None else [sources[only]]) if op.kernel.num_classes else ()
         ):
             require_labels_below(source, op.kernel.num_classes, f"{op.name} has", field)
-
-
-def _warn_of_masks(source: Source, ops: Sequence[Placed]) -> None:
-    """A mask that lies on the image would be left behind by a crop or flip of the image alone."""
-    image, mask = (source.spec.get(name) for name in ("image", "mask"))
-    moves = [op for op, _ in chain.leaves(ops) if isinstance(op.kernel, Window | Resize)]
-    if image and mask and mask.shape[:2] == image.shape[:2]:
-        for op in [op for op in moves if op.field == "image"][:1]:
-            warn_once(
-                f"{op.name} moves the pixels of 'image' but not those of the field 'mask', so the "
-                "two may no longer line up. Crop and flip them together in an ops.numpy function."
-            )

@@ -48,7 +48,7 @@ class Source:
     @property
     def sizes(self) -> np.ndarray:
         """int32 `[N, 2]`: the height and width of each upright image. Nothing is decoded."""
-        return self.select("image")._table.views["image"].collect(range(len(self)), _image_sizes)
+        return self.select("image")._table.views["image"].collect(range(len(self)), image_sizes)
 
     def __len__(self) -> int:
         return len(self._table)
@@ -245,7 +245,8 @@ def as_sources(caller: str, sources: Any) -> tuple[Source, ...]:
     return found
 
 
-def _image_sizes(column: Column, rows: np.ndarray) -> np.ndarray:
+def image_sizes(column: Column, rows: np.ndarray) -> np.ndarray:
+    """int32 `[N, 2]`: the height and width of some rows of a column of images or masks."""
     sizes = np.empty((len(rows), 2), np.int32)
     if isinstance(column, Encoded):
         sizes[:, 0], sizes[:, 1] = column.records.height[rows], column.records.width[rows]

@@ -1,24 +1,34 @@
 """Mixup and CutMix, which combine the images and labels of two rows on the device."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxdata.errors import number_between, true_or_false
+from jaxdata.errors import number_between, true_or_false, whole_number
 from jaxdata.ops._math.pairing import Pairing
 from jaxdata.ops._math.pixels import Edges, in_box
 from jaxdata.ops._math.sampling import beta, concentration
-from jaxdata.ops.arguments import least_and_most
+from jaxdata.ops.arguments import field_names, least_and_most
 from jaxdata.ops.base import Batch, Context, Kernel, factory, field, per_row, require_float
-from jaxdata.ops.kernels import (
-    InJax,
-)
+from jaxdata.ops.following import refuse
+from jaxdata.ops.kernels import Moving
 from jaxdata.ops.labels import Smoothing, Targets
 from jaxdata.ops.multi_view import require_image
+from jaxdata.ops.pasting import pasted
 from jaxdata.plan.draws import Draws
 
 Shares = tuple[float, float]
+
+
+class _Methods(NamedTuple):
+    """How rows are blended and cut, and the chance of a cut if both are in use."""
+
+    alpha: float
+    cutmix_alpha: float
+    minmax: Shares | None
+    switch: float
 
 
 @factory
@@ -72,41 +82,23 @@ def mixup(
         for name, value in (("alpha", alpha), ("cutmix_alpha", cutmix_alpha))
     )
     minmax = _shares("cutmix_minmax", cutmix_minmax)
-    cuts = bool(cutmix_alpha or minmax)
-    if not (alpha or cuts):
+    if not (alpha or cutmix_alpha or minmax):
         raise ValueError("alpha and cutmix_alpha are both 0. Raise one, or use ops.one_hot.")
-    probability = number_between("probability", probability)
     switch = number_between("switch_probability", switch_probability)
-    corrected = true_or_false("correct_lambda", correct_lambda)
-    pairing, targets = Pairing(mode, group), Targets(num_classes, smoothing)
-
-    def apply(draws: Draws, batch: Batch, context: Context) -> Batch:
-        image, label = field(batch, "image"), targets(batch, context)
-        if image.dtype != jnp.uint8:
-            require_float(image)
-        partners = pairing.partners(draws, batch, context)
-        other_image, other_label = partners.of((image, label))
-        draws = pairing.draws(draws, partners)
-        mixed = partners.found & draws.chance("apply", probability)
-        cut = mixed & draws.chance("cut", switch if alpha and cuts else float(cuts))
-        kept = jnp.ones(len(image), jnp.float32)
-        if alpha:
-            kept = jnp.where(mixed & ~cut, beta(draws, "lambda", alpha), kept)
-            image = _blend(image, other_image, jax.lax.optimization_barrier(kept))
-        if cuts:
-            require_image(image)
-            box, outside = _box(draws, image.shape[-3:-1], cutmix_alpha, minmax, corrected)
-            image = jnp.where(per_row(cut, image) & in_box(image, *box), other_image, image)
-            kept = jnp.where(cut, outside, kept)
-        return {**batch, "image": image, "label": _blend(label, other_label, kept)}
-
-    return InJax(apply, num_classes=num_classes, rows_together=pairing.group_size)
+    return _mixing(
+        Pairing(mode, group),
+        whole_number("num_classes", num_classes, 1),
+        smoothing,
+        probability,
+        correct_lambda,
+        _Methods(alpha, cutmix_alpha, minmax, switch),
+    )
 
 
 @factory
 def cutmix(
     *,
-    num_classes: int,
+    num_classes: int | None = None,
     alpha: float = 1.0,
     minmax: Sequence[float] | None = None,
     probability: float = 1.0,
@@ -114,13 +106,15 @@ def cutmix(
     correct_lambda: bool = True,
     smoothing: Smoothing = 0.0,
     group: int | None = None,
+    box_fields: Sequence[str] = (),
 ) -> Kernel:
     """Fills a box of each image from another row's image, and mixes their labels by area.
 
-    Partners are drawn as in `mixup`.
+    Partners are drawn as in `mixup`. The pipeline's masks are pasted like the image. Its boxes `[K,
+    4]` become `[2 * K, 4]`: the row's own and then its partner's, each cut to what stays in sight.
 
     Args:
-      num_classes: The number of classes.
+      num_classes: The number of classes. Leave it out if the data has no `label`.
       alpha: The box covers `1 - lambda` of the image before the border clips it, where lambda ~
         Beta(alpha, alpha).
       minmax: `(minimum, maximum)` of each side of the box, as a fraction of the image's side. If
@@ -135,22 +129,60 @@ def cutmix(
       group: Partners are drawn within groups of this many adjacent rows. It must be even, at least
         twice the largest `repeat`, and divide each device's share of the batch. The default is the
         smallest power of two that is large enough.
+      box_fields: The fields with an entry for each box, such as its class. They are joined like
+        the boxes, from `[K, ...]` to `[2 * K, ...]`.
 
     Returns:
       An op for `device` that takes uint8 or float `[H, W, C]`, and keeps that shape and dtype. It
       turns `label`, a class number or a distribution, into float32 `[num_classes]`.
     """
-    return mixup.__wrapped__(  # type: ignore[attr-defined]
-        num_classes=num_classes,
-        alpha=0,
-        cutmix_alpha=concentration("alpha", alpha),
-        cutmix_minmax=_shares("minmax", minmax),
-        probability=probability,
-        mode=mode,
-        correct_lambda=correct_lambda,
-        smoothing=smoothing,
-        group=group,
-    )
+    methods = _Methods(0, concentration("alpha", alpha), _shares("minmax", minmax), 1)
+    pairing, listed = Pairing(mode, group), field_names("box_fields", box_fields)
+    return _mixing(pairing, num_classes, smoothing, probability, correct_lambda, methods, listed)
+
+
+def _mixing(
+    pairing: Pairing,
+    num_classes: int | None,
+    smoothing: Smoothing,
+    probability: float,
+    correct_lambda: bool,
+    methods: _Methods,
+    box_fields: Sequence[str] = (),
+) -> Kernel:
+    """The kernel of both ops."""
+    alpha, cutmix_alpha, minmax, switch = methods
+    cuts = bool(cutmix_alpha or minmax)
+    probability = number_between("probability", probability)
+    corrected = true_or_false("correct_lambda", correct_lambda)
+    targets = None if num_classes is None else Targets(num_classes, smoothing)
+
+    def apply(draws: Draws, batch: Batch, context: Context) -> Batch:
+        image, label = field(batch, "image"), targets(batch, context) if targets else None
+        if not targets and "label" in batch:
+            raise ValueError("the batch has labels, which must be mixed too. Give num_classes.")
+        if image.dtype != jnp.uint8:
+            require_float(image)
+        partners = pairing.partners(draws, batch, context)
+        other_image, other_label = partners.of((image, label))
+        draws = pairing.draws(draws, partners)
+        mixed = partners.found & draws.chance("apply", probability)
+        cut = mixed & draws.chance("cut", switch if alpha and cuts else float(cuts))
+        kept = jnp.ones(len(image), jnp.float32)
+        if alpha:
+            refuse(context, "it blends two images in each pixel", "Use ops.cutmix.")
+            kept = jnp.where(mixed & ~cut, beta(draws, "lambda", alpha), kept)
+            image = _blend(image, other_image, jax.lax.optimization_barrier(kept))
+        if cuts:
+            require_image(image)
+            box, outside = _box(draws, image.shape[-3:-1], cutmix_alpha, minmax, corrected)
+            batch = pasted(batch, context, partners, cut, box, box_fields)
+            image = jnp.where(per_row(cut, image) & in_box(image, *box), other_image, image)
+            kept = jnp.where(cut, outside, kept)
+        labels = {} if label is None else {"label": _blend(label, other_label, kept)}
+        return {**batch, "image": image, **labels}
+
+    return Moving(apply, num_classes=num_classes, rows_together=pairing.group_size)
 
 
 def _shares(name: str, pair: Sequence[float] | None) -> Shares | None:

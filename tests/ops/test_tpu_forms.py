@@ -13,7 +13,7 @@ from jaxdata import ops
 from jaxdata.ops import chain
 from jaxdata.ops._math import hue, lookup, warp, window
 from jaxdata.ops._math.window import Span
-from jaxdata.ops.base import JAX
+from jaxdata.ops.base import JAX, Context
 from jaxdata.plan.draws import Draws
 
 
@@ -64,7 +64,7 @@ def test_pads_crops_and_flips(shape, windows):
     (fused,) = chain.place(windows, [])
 
     def copied(image, key):
-        return fused.kernel.apply(Draws(JAX, key), {"image": image}, None)["image"]
+        return fused.kernel.apply(Draws(JAX, key), {"image": image}, Context(1, (1,)))["image"]
 
     assert_forms_agree(copied, arrays(500, shape)["image"], keys(500))
 
