@@ -1,19 +1,18 @@
 """Trains a small network to segment scenes that are made of the sample's items.
 
-The masks follow the images through a scale-jitter crop and a flip. The score is the mean
+The data is resident, and the masks follow a scale-jitter crop and a flip. The score is the mean
 intersection over union (IoU) of the background and the ten classes, on scenes of held-out items.
 
 Examples:
   python scripts/segment.py
-  python scripts/segment.py --steps=3000 --scenes=20000
+  python scripts/segment.py --steps=20000 --scenes=20000
 """
-
-import itertools
 
 import jax
 import numpy as np
 import optax
 from absl import app, flags
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from training import scenes, segmenter
 
 import jaxdata as jd
@@ -24,9 +23,9 @@ FLAGS = flags.FLAGS
 flags.DEFINE_integer(
     "scenes", 4000, "Training scenes. A tenth as many are scored.", lower_bound=100
 )
-flags.DEFINE_integer("steps", 1000, "Training steps.", lower_bound=1)
+flags.DEFINE_integer("steps", 3000, "Training steps.", lower_bound=1)
 flags.DEFINE_integer("batch_size", 16, "Rows in a batch.", lower_bound=1)
-flags.DEFINE_float("learning_rate", 1e-2, "Adam's peak rate.", lower_bound=0)
+flags.DEFINE_float("learning_rate", 0.03, "Adam's peak rate.", lower_bound=0)
 flags.DEFINE_integer("seed", 0, "Seed of the scenes, the batches and the weights.")
 
 CLASSES = 11
@@ -40,7 +39,7 @@ def make_pipelines() -> tuple[jd.Pipeline, jd.Pipeline]:
         batch_size=FLAGS.batch_size,
         seed=FLAGS.seed,
         masks=["mask"],
-        device=[ops.pad_crop(4), ops.flip(), *scaled],
+        device=[ops.scale_jitter(scenes.SIDE, scale=(0.8, 1.25)), ops.flip(), *scaled],
     )
     test = scenes.scenes("test", FLAGS.scenes // 10, FLAGS.seed + 1)
     return train, jd.Pipeline(
@@ -59,20 +58,24 @@ def run() -> None:
     optimizer = optax.adam(optax.cosine_decay_schedule(FLAGS.learning_rate, FLAGS.steps))
 
     @jax.jit
-    def update(state: tuple, batch: dict[str, jax.Array]) -> tuple[tuple, jax.Array]:
-        loss, gradients = jax.value_and_grad(segmenter.loss)(state[0], batch)
+    def update(state: tuple, data: jd.Resident, step: int) -> tuple[tuple, jax.Array]:
+        loss, gradients = jax.value_and_grad(segmenter.loss)(state[0], data.batch_at(step))
         changes, moments = optimizer.update(gradients, state[1])
         return (optax.apply_updates(state[0], changes), moments), loss
 
-    params = jax.jit(segmenter.init, static_argnums=1)(jax.random.key(FLAGS.seed), CLASSES)
-    state = params, jax.jit(optimizer.init)(params)
-    with train.for_jit() as stream:
-        for step, batch in enumerate(itertools.islice(stream, FLAGS.steps), 1):
-            state, loss = update(state, batch)
-            if step % 250 == 0 or step == FLAGS.steps:
-                print(f"step {step}: loss {loss:.3f}", flush=True)
+    params = segmenter.init(FLAGS.seed, CLASSES)
+    mesh = Mesh(jax.devices(), "rows")
+    data = train.resident(NamedSharding(mesh, PartitionSpec("rows")))
+    state = jax.device_put(
+        (params, jax.jit(optimizer.init)(params)), NamedSharding(mesh, PartitionSpec())
+    )
+    for step in range(1, FLAGS.steps + 1):
+        state, loss = update(state, data, step - 1)
+        if step % 250 == 0 or step == FLAGS.steps:
+            print(f"step {step}: loss {loss:.3f}", flush=True)
     count = jax.jit(segmenter.confusion)
-    confusion = np.sum([count(state[0], batch) for batch in evaluation.for_jit()], axis=0)
+    batches = (evaluation.batch_at(step) for step in range(evaluation.steps or 0))
+    confusion = np.sum([count(state[0], evaluation.on_device(x)) for x in batches], axis=0)
     # Without looking at the image, the best answer is the background everywhere.
     chance = mean_iou(np.outer(confusion.sum(1), np.arange(CLASSES) == 0))
     print(f"Mean IoU: {mean_iou(confusion):.1%} (chance: {chance:.1%})")

@@ -1,35 +1,35 @@
 """The small network that `segment.py` trains, in plain JAX: a class for each pixel."""
 
+import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 Params = dict[str, Any]
-_CHANNELS, _STRIDES = (3, 16, 32, 64, 64), (2, 2, 2, 1)
+_CHANNELS, _STRIDES = (3, 16, 32, 32, 32), (2, 2, 1, 1)
 
 
-def init(key: jax.Array, classes: int) -> Params:
+def init(seed: int, classes: int) -> Params:
     """Weights for RGB images: four convolutions, and a head on each of the first and the last."""
-    he, keys = jax.nn.initializers.he_normal(), jax.random.split(key, len(_STRIDES))
-    convolutions = [
-        {"w": he(use, (3, 3, before, after)), "b": jnp.zeros(after)}
-        for use, before, after in zip(keys, _CHANNELS, _CHANNELS[1:], strict=False)
-    ]
-    heads = {
-        "fine": jnp.zeros((_CHANNELS[1], classes)),
-        "coarse": jnp.zeros((_CHANNELS[-1], classes)),
+    random = np.random.default_rng(seed)
+    shapes = [(3, 3, before, after) for before, after in itertools.pairwise(_CHANNELS)]
+    return {
+        "convolutions": [0.3 * random.standard_normal(shape, np.float32) for shape in shapes],
+        "biases": [np.zeros(count, np.float32) for count in _CHANNELS[1:]],
+        "fine": np.zeros((_CHANNELS[1], classes), np.float32),
+        "coarse": np.zeros((_CHANNELS[-1], classes), np.float32),
     }
-    return {"convolutions": convolutions, **heads}
 
 
 def logits(params: Params, image: jax.Array) -> jax.Array:
     """`[N, H, W, 3]` -> `[N, H, W, classes]`. The coarse head finds classes, and the fine edges."""
     x, features, layout = image, [], ("NHWC", "HWIO", "NHWC")
-    for layer, n in zip(params["convolutions"], _STRIDES, strict=True):
-        x = jax.lax.conv_general_dilated(x, layer["w"], (n, n), "SAME", dimension_numbers=layout)
-        features.append(x := jax.nn.relu(x + layer["b"]))
+    for weights, bias, n in zip(params["convolutions"], params["biases"], _STRIDES, strict=True):
+        x = jax.lax.conv_general_dilated(x, weights, (n, n), "SAME", dimension_numbers=layout)
+        features.append(x := jax.nn.relu(jax.nn.standardize(x + bias, axis=(1, 2, 3))))
     fine = features[0] @ params["fine"]
     both = fine + jax.image.resize(x @ params["coarse"], fine.shape, "bilinear")
     return jax.image.resize(both, (*image.shape[:3], fine.shape[-1]), "bilinear")

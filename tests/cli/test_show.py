@@ -5,10 +5,12 @@ import json
 import numpy as np
 import pytest
 from folder_support import pets, put
+from image_support import picture
 from PIL import Image
 
 import jaxdata as jd
 from jaxdata import lazy
+from jaxdata.cli import strips
 from jaxdata.cli.main import main
 
 
@@ -64,3 +66,68 @@ def test_a_label_file_with_captions(show, tmp_path):
 def test_a_source_with_no_image(show, tmp_path):
     jd.save(jd.from_arrays(text=["a", "b"], ids=[[1], [2, 3]], label=[-1, -1]), tmp_path / "saved")
     assert "2 unlabelled rows" in show(tmp_path / "saved")
+
+
+@pytest.fixture
+def drawn(show, monkeypatch, tmp_path):
+    """Runs the command on some fields, and gives the page with the strip of each row."""
+
+    def drawn(fields, *flags):
+        made, strip = [], strips.strip
+        monkeypatch.setattr(strips, "strip", lambda *x: made.append(strip(*x)) or made[-1])
+        jd.save(jd.from_arrays(**fields), tmp_path / "saved")
+        flags = [f"--data={tmp_path}/saved", f"--out={tmp_path}/a.png", "--batch_size=4", *flags]
+        assert main(["show", *flags]) == 0
+        return np.asarray(Image.open(tmp_path / "a.png")), [np.asarray(x) for x in made]
+
+    return drawn
+
+
+def test_masks_and_boxes_are_drawn_where_the_crop_has_moved_the_object(drawn):
+    image, mask = np.zeros((2, 26, 26, 3), np.uint8), np.zeros((2, 26, 26), np.uint8)
+    image[:, 5:12, 4:15], mask[:, 5:12, 4:15] = 100, 7
+    box = np.float32([5, 4, 12, 15]) / 26
+    _, rows = drawn({"image": image, "parts": mask, "bbox": [[box], [box, box * 0]]}, "--pad=3")
+    assert len({row.tobytes() for row in rows}) == 4
+
+    def extent(chosen):
+        places = np.argwhere(chosen.all(axis=2))
+        return np.concatenate([places.min(axis=0), places.max(axis=0) + 1])
+
+    for row in rows:
+        left, right = row[:, :234], row[:, -234:].astype(int)
+        outline = extent(left == strips.colour_of(0))
+        np.testing.assert_array_equal(outline + (2, 2, -2, -2), extent(left == 100))
+        painted = abs(right - 40 - 0.6 * np.array(strips.colour_of(7))) <= 1
+        np.testing.assert_array_equal(extent(painted), outline)
+
+
+def test_any_caption_stays_text_within_its_cell(drawn):
+    def page(caption):
+        return drawn({"image": np.zeros((1, 9, 9), np.uint8), "txt": [caption]})[0]
+
+    blank = page("")
+    for caption in ("a cat", "<b>{0}%s\x1b[2J\0\n" * 9999, "猫" * 500, "x" * 500):
+        lines, columns = np.nonzero((page(caption) != blank).any(axis=2))
+        assert np.ptp(lines) < 3 * 14 and columns.max() < 4 * 244
+
+
+@pytest.mark.parametrize("views, count", [("3", 3), ("fixmatch", 2), ("dino", 10)])
+def test_views_are_drawn_side_by_side(drawn, views, count):
+    _, rows = drawn({"image": [picture(28, 28) // 3]}, f"--views={views}", "--size=28")
+    gaps = (rows[0] == 255).all(axis=(0, 2))
+    assert np.count_nonzero(np.diff(gaps.astype(int)) == 1) == count - 1
+
+
+@pytest.mark.parametrize(
+    "flag, message",
+    [
+        ("--views=moco", "--views must be a number, or one of dino"),
+        ("--caption=label", r"--caption=label must be one of the text fields \[\]"),
+        ("--masks=gone", "need the field 'gone'"),
+        ("--seed=0", "row 0.*in pixels"),
+    ],
+)
+def test_a_wrong_field_or_view_is_refused(drawn, flag, message):
+    with pytest.raises(SystemExit, match=message):
+        drawn({"image": np.zeros((1, 9, 9), np.uint8), "boxes": [[[1.0, 2, 7, 8]]]}, flag)
