@@ -1,6 +1,7 @@
 """Draws a batch as a labelled grid above its class balance, and draws pairs of images."""
 
 import colorsys
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -147,9 +148,14 @@ def _fitted(pen: Any, name: str, ending: str = "", width: int = _CELL - 16) -> s
     return (name + ending).strip()
 
 
+def _without_accents(text: str) -> str:
+    """Pillow's own font has little more than ASCII, and draws any other letter as a box."""
+    return "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
+
+
 def _wrapped(pen: Any, text: str, width: int) -> list[str]:
     """Breaks a caption into a few lines, of which the last ends in dots if there is more."""
-    rest, lines = printable(" ".join(text[:2000].split())), []
+    rest, lines = _without_accents(printable(" ".join(text[:2000].split()))), []
     while rest and len(lines) < _CAPTION_LINES - 1:
         line = _fitted(pen, rest, width=width)
         if rest[len(line) :][:1].strip():  # The line ends within a word.

@@ -26,6 +26,7 @@ _MEASURED_BYTES = 256 << 20
 _MEASURED_ENCODED_IMAGES = 256
 _LISTED_CLASSES = 20
 _LISTED_DAMAGED = 3
+_LISTED_CAPTIONS = 4
 _CHARTED_STEPS = 48
 
 
@@ -48,6 +49,8 @@ def run(values: flags.FlagValues) -> None:
     for source in data.sources:
         lines = [repr(source), *_decisions(source), *_balance(source), *_moments(source)]
         print(*map(picture.printable, lines), sep="\n  ")
+    for row, text in enumerate(batch[parts.caption][:_LISTED_CAPTIONS] if parts.caption else ()):
+        print(picture.printable(f"{parts.caption} of #{batch['_index'][row]}: {text[:200]}"))
     names = next((source.class_names for source in data.sources if source.class_names), None)
     title = f"Step {values.step} of seed {values.seed}, batch size {pipeline.batch_size}"
     titles = [name_of(source) for source in data.sources]

@@ -23,7 +23,9 @@ class Parts(NamedTuple):
 
 def colour_of(number: int) -> tuple[int, ...]:
     """A colour for a class or a box, which is far from those of the numbers next to it."""
-    rgb = colorsys.hsv_to_rgb(number * 0.618 % 1, 0.85 - 0.3 * (number // 5 % 2), 1)
+    # Hues that are five or eight steps apart are close, so those differ in depth or in lightness.
+    saturation, value = ((0.9, 1), (0.45, 1), (1, 0.6))[number // 4 % 3]
+    rgb = colorsys.hsv_to_rgb(number * 0.618 % 1, saturation, value)
     return tuple(round(255 * c) for c in rgb)
 
 
@@ -69,7 +71,9 @@ def _overlaid(image: Image.Image, mask: np.ndarray) -> Image.Image:
     palette = np.array([mask_colour(int(number)) for number in classes], np.uint8)
     painted = Image.fromarray(palette[places.reshape(mask.shape[:2])])
     painted = painted.resize(image.size, Image.Resampling.NEAREST)
-    return Image.blend(image.convert("L").convert("RGB"), painted, 0.6)
+    is_fill = (np.asarray(painted) == 255).all(axis=2)
+    opacity = Image.fromarray(np.where(is_fill, 255, 153).astype(np.uint8))
+    return Image.composite(painted, image.convert("L").convert("RGB"), opacity)
 
 
 def _outline(image: Image.Image, boxes: np.ndarray, valid: np.ndarray) -> None:

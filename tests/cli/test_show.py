@@ -97,7 +97,7 @@ def test_masks_and_boxes_are_drawn_where_the_crop_has_moved_the_object(drawn):
     for row in rows:
         left, right = row[:, :234], row[:, -234:].astype(int)
         outline = extent(left == strips.colour_of(0))
-        np.testing.assert_array_equal(outline + (2, 2, -2, -2), extent(left == 100))
+        np.testing.assert_array_equal(np.add(outline, (2, 2, -2, -2)), extent(left == 100))
         painted = abs(right - 40 - 0.6 * np.array(strips.colour_of(7))) <= 1
         np.testing.assert_array_equal(extent(painted), outline)
 
