@@ -50,7 +50,7 @@ EXTRAS = {
     "hdf5": ["h5py>=3.11"],
     "tables": ["pyarrow>=17"],
     "kmeans": ["scikit-learn>=1.5"],
-    "remote": ["gcsfs>=2024.6", "s3fs>=2024.6"],
+    "remote": ["gcsfs>=2024.12", "s3fs>=2024.12"],
     "ray": ["ray>=2.44"],
 }
 
@@ -76,8 +76,9 @@ setup(
     install_requires=[
         "absl-py>=2.1",
         "chex>=0.1.90",
+        "cramjam>=2.9",  # For the compressed chunks of ArrayRecord files.
         "filelock>=3.13",
-        "fsspec[http]>=2024.6",
+        "fsspec[http]>=2024.12",
         "google-crc32c>=1.6",
         "importlib_resources>=6",  # TFDS imports it without declaring it.
         "jax>=0.10",
@@ -86,6 +87,7 @@ setup(
         "obstore>=0.12",
         "pillow>=11.3",  # Earlier wheels cannot decode AVIF.
         "platformdirs>=4",
+        "protobuf>=5.28",  # The oldest that TensorFlow 2.20 accepts.
         "psutil>=5.9.4",
         "puremagic>=1.30",
         "requests>=2.32.2",

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,15 +21,16 @@ from jaxdata.device.resident import Resident, ResidentProgram
 from jaxdata.device.sharing import shared
 from jaxdata.device.stacks import stacked
 from jaxdata.device.upload import on_every_device, upload
-from jaxdata.host.batches import host_batches
+from jaxdata.host.batches import batches_as_dataset, host_batches
 from jaxdata.ops import chain
 from jaxdata.ops.base import Context, Op
 from jaxdata.ops.chain import Placed
 from jaxdata.plan.rounding import Fixed
 from jaxdata.plan.schedule import Plan
 from jaxdata.programs import compile_programs
+from jaxdata.ray_batches import Job, RayBatches
 from jaxdata.state import Identity, Start
-from jaxdata.stream import Stream
+from jaxdata.stream import Stream, Tally, Timed
 
 
 class Runner:
@@ -42,6 +43,7 @@ class Runner:
         device: Sequence[Op],
         context: Context,
         threads: int | None,
+        ray_workers: int | None,
         state: Mapping[str, Any] | None,
         **planning: Any,
     ) -> None:
@@ -51,6 +53,8 @@ class Runner:
         """
         self._sources, self._ops, self._context = sources, (*host, *device), context
         self.host, self.device = compile_programs(sources, host, device, self._context, threads)
+        self._ray_workers = ray_workers
+        self._job = functools.partial(Job, sources, host, context, threads)
         self._kept: dict[Any, Any] = {}
         order = planning["seed"], planning["shuffle"]
         self._origin = None if state is None else origin_of(state, sources, *order)
@@ -118,18 +122,15 @@ class Runner:
                 f"as_dataset() gives the tf.data graph alone, and {functions[0].name} runs in "
                 "Python after it. Use as_numpy(), or write the function for ops.tensorflow."
             )
-        if self.host.screen:
-            raise ValueError(
-                'as_dataset() gives the tf.data graph alone, and with check="headers" images are '
-                'checked in Python before it. Use as_numpy(), or load with check="full".'
-            )
         require_fixed(self.host.python.spec, "as_dataset()")
+        if self.host.screen or self.host.fetched:
+            return batches_as_dataset(self.host, plan, slots, dims, step)
         return self.host.dataset(plan, slots, dims, step, timed=False)
 
     def stream(self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int) -> Stream:
         """A stream of the NumPy batches of some slots, from `step` on."""
-        batches, damaged = host_batches(self.host, plan, slots, dims, step)
-        return Stream(batches, step, self.identity(plan), damaged)
+        batches, tally = self._host_batches(plan, slots, dims, step)
+        return Stream(batches, step, self.identity(plan), tally)
 
     def deliver(
         self, starts: dict[Any, int], rows: int, start: Start, sharding: Any, stack: int | None
@@ -145,12 +146,12 @@ class Runner:
         shape = (sharding is None, stack is not None)
         make = functools.partial(Placement, starts, rows, device if device.ops else None, *shape)
         placement = self._shared(device.ops, (device, *starts.items(), rows, shape), make)
-        batches, damaged = host_batches(self.host, plan, placement.slots, placement.host_dims, step)
+        batches, tally = self._host_batches(plan, placement.slots, placement.host_dims, step)
         if stack:
             batches = stacked(batches, stack, step, lambda at: plan.rows_at(at, placement.slots))
         whole = None if sharding is None else (sharding, plan.batch_size)
         delivered = Background(placement.deliver(batches, whole))
-        return Stream(delivered, step, self.identity(plan), damaged, stack or 1)
+        return Stream(delivered, step, self.identity(plan), tally, stack or 1)
 
     def resident(self, sharding: Any, host_local: bool, seeds: Sequence[int] | None) -> Resident:
         """Uploads the data: as global arrays on the sharding's mesh, or as this host's own."""
@@ -182,6 +183,14 @@ class Runner:
         static = (plan.form, pads, members, contents, self._context, shapes, sharding)
         program = self._shared(ops, static, lambda: ResidentProgram(ops, *static))
         return Resident(data, packed, program, range(plan.first_step, plan.steps))
+
+    def _host_batches(
+        self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int
+    ) -> tuple[Iterator[Timed], Tally]:
+        if self._ray_workers is None:
+            return host_batches(self.host, plan, slots, dims, step)
+        batches = RayBatches(self._job(plan, slots), self._ray_workers, dims, step)
+        return batches, batches.tally
 
     def _shared(self, ops: Sequence[Placed], shapes: Any, make: Callable[[], Any]) -> Any:
         if shapes not in self._kept:

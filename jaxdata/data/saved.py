@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ from jaxdata.storage.writer import Writer, writing
 _USUAL_IMAGE_BYTES, _USUAL_RAGGED_BYTES = 128 << 10, 4 << 10
 
 Encoder = Callable[[int], EncodedImage]
+RowMap = Callable[[Callable[[int], Any], range], Iterator[Any]]
 
 
 def save(
@@ -113,12 +114,17 @@ def _without_bookkeeping(name: str, batch: Mapping[str, Any]) -> Mapping[str, An
 
 
 def write_source(
-    out: Writer, source: Source, encode: Encoder | None = None, max_side: int | None = None
+    out: Writer,
+    source: Source,
+    encode: Encoder | None = None,
+    map_rows: RowMap = ordered_map,
+    max_side: int | None = None,
 ) -> None:
     """Copies the rows that `out` does not have yet, in bounded memory.
 
     Encoded images keep their bytes, unless `encode` makes a new `image` from a row's number.
     If that shrinks images to `max_side`, the masks are shrunk with them.
+    `map_rows` decides where the images are read and encoded: by default, on this machine's threads.
     """
     describe(out, source.class_names)
     views = table_of(source).views
@@ -131,7 +137,7 @@ def write_source(
     shrunk = masks.shrinking(source, max_side)
     encoders |= {field: mask.encode for field, mask in shrunk.items()}
     todo = range(out.length(next(iter(views))), len(source))
-    images = {field: ordered_map(encoder, todo) for field, encoder in encoders.items()}
+    images = map_rows(functools.partial(_images_of_row, encoders), todo if encoders else range(0))
     row_bytes = sum(
         _USUAL_IMAGE_BYTES if field in encoders else _usual_bytes(view.spec)
         for field, view in views.items()
@@ -139,9 +145,10 @@ def write_source(
     with progress(f"Writing {out.path}", len(source), done=todo.start) as bar:
         for piece in list(chunks(len(todo), row_bytes)) or [slice(0, 0)]:
             rows = todo[piece]
+            made = list(itertools.islice(images, len(rows)))
             for field, view in views.items():
                 if field in encoders:
-                    some = list(itertools.islice(images[field], len(rows)))
+                    some = [row[field] for row in made]
                     kind = getattr(shrunk.get(field, view.parts[0]), "kind", "image")
                     stored.append_images(out, field, some, kind)
                 else:
@@ -195,6 +202,10 @@ def cached_source(kind: str, name: str, key: object, build: Callable[[Writer], N
 
 def _usual_bytes(spec: FieldSpec) -> int:
     return math.prod(spec.shape) * spec.dtype.itemsize if is_fixed(spec) else _USUAL_RAGGED_BYTES
+
+
+def _images_of_row(encoders: Mapping[str, Encoder], row: int) -> dict[str, EncodedImage]:
+    return {field: encoder(row) for field, encoder in encoders.items()}
 
 
 def _encoded_row(view: View, row: int) -> EncodedImage:
