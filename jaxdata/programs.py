@@ -25,7 +25,8 @@ def compile_programs(
     threads: int | None = None,
 ) -> tuple[HostProgram, DeviceProgram]:
     """Checks that every op is in the right list and fits the rows, and compiles both lists."""
-    on_host, on_device = chain.place(host, sources), chain.place(device, sources, len(host))
+    on_host = chain.place(host, sources)
+    on_device = chain.place(device, sources, len(host), on_host)
     _check_lists(on_host, on_device)
     host_program = HostProgram(sources, on_host, context, threads)
     spec = host_program.python.spec

@@ -18,14 +18,17 @@ from jaxdata.host.steps import (
     MapExamples,
     Read,
     Resample,
+    Spread,
     Transform,
+    one_copy,
 )
 from jaxdata.ops import chain
-from jaxdata.ops.base import Context
+from jaxdata.ops.base import Context, field
 from jaxdata.ops.chain import OneSource, Placed
 from jaxdata.ops.kernels import InNumPy, InTensorFlow, Pixels, Window
 from jaxdata.ops.padding import PadTo
 from jaxdata.ops.shapes import abstract_batch, instruction_words, spec_after
+from jaxdata.ops.viewing import Views, require_copies
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,7 +70,7 @@ def compile_host(sources: Sequence[Source], ops: Sequence[Placed], context: Cont
     read_spec = {name: spec for name, spec in whole.items() if is_fixed(spec)}
     fetched = {name: spec for name, spec in whole.items() if not is_fixed(spec)}
     changes, spec = _changes(ops, read_spec, fetched, context)
-    fetched = {name: field for name, field in fetched.items() if name not in spec}
+    fetched = {name: row for name, row in fetched.items() if name not in spec}
     kept: list[Change] = []
     for step in changes:
         if isinstance(step, CopyWindow) and (joined := _joined(step, by_field, kept)):
@@ -75,19 +78,23 @@ def compile_host(sources: Sequence[Source], ops: Sequence[Placed], context: Cont
         else:
             kept.append(step)
     return HostSteps(
-        tuple(by_field.values()), tuple(kept), spec, fetched, functions, tuple(ops), read_spec
+        tuple(by_field.values()), _sharing(kept), spec, fetched, functions, tuple(ops), read_spec
     )
 
 
 def _split_off_functions(ops: Sequence[Placed]) -> tuple[list[Placed], tuple[Placed, ...]]:
     """Parts the ops of the graph from the Python functions, which must all come after them."""
-    first = None
+    functions: list[Placed] = []
     for op, _ in chain.leaves(ops):
         if isinstance(op.kernel, InNumPy):
-            first = first or op
-        elif first:
+            functions.append(op)
+            continue
+        # A function in a view sees nothing else, so ops on other fields may still follow it.
+        sees_all = op.kernel.custom and not op.copies
+        for first in (f for f in functions if not f.copies or f.field == op.field or sees_all):
+            where = "its view" if first.copies and first.field == op.field else "host="
             raise ValueError(
-                f"{first.name} runs in Python after the graph, so it must be last in host=. "
+                f"{first.name} runs in Python after the graph, so it must be last in {where}. "
                 f"Move {op.name} before it, or do that work in the function."
             )
     return list(_keeping(ops, in_python=False)), _keeping(ops, in_python=True)
@@ -109,6 +116,9 @@ def _changes(
     """The step of each op, and the row that they make of a row of `spec`."""
     steps: list[Change] = []
     for op in ops:
+        if op.copies:
+            with op.blamed():
+                require_copies(op.field, field(spec, op.field).shape, op.copies)
         if isinstance(op.kernel, OneSource):
             inner, after = _changes(op.kernel.ops, spec, fetched, context)
             with op.blamed():
@@ -121,21 +131,32 @@ def _changes(
             steps.append(MapExamples(op, spec))
         elif isinstance(op.kernel, PadTo):
             raise ValueError(f"{op.name} must apply to all rows. Take it out of ops.only.")
+        elif isinstance(op.kernel, Views):
+            if op.field in fetched:
+                raise ValueError(
+                    f"{op.name} needs images, or rows of one size, and {op.field!r} is "
+                    f"{fetched[op.field]}. Start each view of RGB images with a resize."
+                )
+            with op.blamed():
+                op.kernel.require_free(fetched)
+            spec = spec_after([op], spec, context)
+            steps.append(Spread(op.field, dict(op.kernel.counts)))
         else:
             image = _pixels(op, spec | fetched)
             spec = spec_after([op], spec, context)
+            result = one_copy(spec[op.field], op.copies)
             if isinstance(op.kernel, Pixels):
-                words = instruction_words(op, spec[op.field])
-                steps += [Transform(op, words, spec[op.field])] if words else []
+                words = instruction_words(op, result)
+                steps += [Transform(op, words, result)] if words else []
                 continue
             kind = CopyWindow if isinstance(op.kernel, Window) else Resample
-            steps.append(kind(op, image.shape[:2], spec[op.field]))  # type: ignore[union-attr]
+            steps.append(kind(op, image.shape[:2], result))  # type: ignore[union-attr]
     return steps, spec
 
 
 def _pixels(op: Placed, spec: RowSpec) -> FieldSpec | None:
     """The field that a built-in op works on. The C kernels take only pixels."""
-    image = spec.get(op.field)
+    image = one_copy(spec[op.field], op.copies) if op.field in spec else None
     if image and not is_fixed(image):
         raise ValueError(
             f"{op.name} needs rows of one size, and {op.field!r} is {image}. Give images of any "
@@ -146,6 +167,26 @@ def _pixels(op: Placed, spec: RowSpec) -> FieldSpec | None:
             f"On the host, {op.name} needs uint8 [H, W, C]; found {image}. Move it to device=."
         )
     return image
+
+
+def _sharing(steps: Sequence[Change]) -> tuple[Change, ...]:
+    """Saves copying the image for each view that starts with a window or a resize."""
+    shared = list(steps)
+    for place, step in enumerate(steps):
+        if isinstance(step, Spread):
+            later = steps[place + 1 :]
+            counts = {k: 1 if _is_cut_first(k, later) else n for k, n in step.counts.items()}
+            shared[place] = Spread(step.field, counts)
+    return tuple(shared)
+
+
+def _is_cut_first(view: str, steps: Sequence[Change]) -> bool:
+    for step in steps:
+        if isinstance(step, Spread | ForSource) or not step.op.copies:
+            return False
+        if step.op.field == view:
+            return isinstance(step, CopyWindow | Resample)
+    return False
 
 
 def _joined(step: CopyWindow, by_field: dict[str, Read], earlier: Sequence[Change]) -> Read | None:

@@ -105,12 +105,12 @@ class HostProgram:
                     ] = values
         if self.steps.ops:
             changed = {op.field for op, _ in chain.leaves(self.steps.ops)}
-            given = {name: batch[name] for name in changed} | {
+            given = {name: batch[name] for name in changed & batch.keys()} | {
                 k: rows[k] for k in ("_key", "_source")
             }
             with jax.transfer_guard("allow"):
                 made = self._ops_in_jax(given)
-                batch |= {name: np.array(made[name]) for name in changed}
+                batch = {k: np.array(made[k]) if k in made else batch[k] for k in self.steps.spec}
         return self.python(batch | rows)
 
     def read_fields(self, place: int, rows: np.ndarray | range) -> Batch:

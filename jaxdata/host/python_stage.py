@@ -21,7 +21,9 @@ from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, name_of, table_of
 from jaxdata.host.compiler import HostSteps
 from jaxdata.ops import chain
-from jaxdata.ops.base import Batch
+from jaxdata.ops.base import Batch, field
+from jaxdata.ops.chain import Placed
+from jaxdata.ops.viewing import copy_draws, require_copies, the_image
 from jaxdata.plan.backend import NUMPY
 from jaxdata.plan.draws import Draws
 from jaxdata.plan.schedule import BOOKKEEPING
@@ -55,9 +57,7 @@ class PythonStage:
         size, real = len(batch["_mask"]), np.flatnonzero(batch["_mask"])
         if not self.is_slow:
             return batch | self._fetched(batch, real)
-        seeds = [
-            op.draws(Draws(NUMPY, batch["_key"])).bits("key", (4,)) for op, _ in self._functions
-        ]
+        seeds = [_seeds(op, batch["_key"]) for op, _ in self._functions]
         result = {name: blank_rows(spec, size) for name, spec in self.spec.items()}
 
         def one(slot: int) -> None:
@@ -99,12 +99,8 @@ class PythonStage:
         shown = {"_index": np.int32(index), "_source": np.int32(source)}
         for (op, only), seed in zip(self._functions, seeds, strict=True):
             if only in (None, source):
-                rng = np.random.default_rng(seed)
                 try:
-                    example = op.on_field(
-                        lambda e, op=op, rng=rng: _as_example(op.kernel.function(rng, e)),  # type: ignore[misc]
-                        example | shown,
-                    )
+                    example = _called(op, seed, example, shown)
                 except Exception as error:
                     name = name_of(self._sources[source])
                     error.add_note(f"Raised by the op {op.name}, on row {index} of {name}.")
@@ -140,7 +136,8 @@ class PythonStage:
             ]
         given = dict(example)
         spec = {}
-        for name, value in self._applied(example, source, row, [0] * len(self._functions)).items():
+        seeds = [[0] * max(op.copies, 1) for op, _ in self._functions]
+        for name, value in self._applied(example, source, row, seeds).items():
             if isinstance(value, str | bytes):
                 spec[name] = TEXT if isinstance(value, str) else BYTES
             elif name in self._steps.fetched and value is given[name]:
@@ -194,6 +191,28 @@ class PythonStage:
         )
 
 
+def _seeds(op: Placed, key: np.ndarray) -> np.ndarray:
+    """The seeds of a function's generators, as `[N, calls for each row, 4]`."""
+    draws = op.draws(copy_draws(Draws(NUMPY, key), op.copies))
+    return draws.bits("key", (4,)).reshape(len(key), -1, 4)
+
+
+def _called(op: Placed, seeds: Sequence[Any], example: Batch, shown: Batch) -> Batch:
+    """Calls a function on an example, or on each copy in a view."""
+
+    def call(seed: Any, given: Batch) -> Batch:
+        return _as_example(op.kernel.function(np.random.default_rng(seed), given))
+
+    if not op.copies:
+        return op.on_field(lambda given: call(seeds[0], given), example | shown)
+    require_copies(op.field, np.shape(field(example, op.field)), op.copies)
+    pairs = zip(seeds, example[op.field], strict=True)
+    made = [the_image(call(seed, {"image": copy, **shown})) for seed, copy in pairs]
+    if len(shapes := {np.shape(copy) for copy in made}) > 1:
+        raise ValueError(f"The copies have the shapes {sorted(shapes)}. Give them all one shape.")
+    return example | {op.field: np.stack(made)}
+
+
 def _row_sizes(column: Column, rows: np.ndarray) -> np.ndarray:
     if isinstance(column, Encoded):
         return column.records.height[rows] * column.records.width[rows]
@@ -210,4 +229,4 @@ def _as_example(result: Any) -> Batch:
 
 
 def _shown(spec: RowSpec) -> dict[str, str]:
-    return {name: str(field) for name, field in spec.items()}
+    return {name: str(row) for name, row in spec.items()}

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +11,14 @@ from jaxdata.data.columns import ENCODED_IMAGE, FieldSpec, RowSpec, is_fixed
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, name_of, table_of
 from jaxdata.errors import DataError, warn_once
-from jaxdata.host.steps import Decode, Gather, Pad, Read
+from jaxdata.host.steps import Decode, Gather, Pad, Read, Resized
 from jaxdata.ops import chain, resizing
 from jaxdata.ops.base import Context, field
 from jaxdata.ops.chain import OneSource, Placed
 from jaxdata.ops.kernels import Resize
 from jaxdata.ops.padding import PadTo
 from jaxdata.ops.shapes import spec_after
+from jaxdata.ops.viewing import Views
 
 
 def plan_reads(
@@ -40,7 +42,9 @@ def plan_reads(
     for name in list(specs[0]):
         if found := _decode(name, specs, rest, context):
             steps[name], rest = found
-            specs = [spec | {name: steps[name].spec} for spec in specs]
+            made = {result.field: result.row for result in found[0].results}
+            gone = {name} - made.keys()
+            specs = [{k: x for k, x in (spec | made).items() if k not in gone} for spec in specs]
     for source, spec in zip(sources, specs, strict=True):
         if spec.get("image") == ENCODED_IMAGE and not has_functions:
             raise ValueError(
@@ -85,23 +89,46 @@ def _decode(
     is_rgb = all(x and x.dtype == np.uint8 and x.shape[2:] == (3,) for x in images)
     if not is_rgb or (len(set(images)) == 1 and images[0] != ENCODED_IMAGE):
         return None
-    resizes, rest = _first_resizes(name, len(specs), ops)
+    first = next((op for op, _ in chain.leaves(ops) if op.field == name or op.kernel.custom), None)
+    if not (first and first.field == name and isinstance(first.kernel, Views)):
+        result, rest = _resized(name, 0, images, ops, context)
+        return (Decode(name, (result,)), rest) if result else None
+    with first.blamed():
+        first.kernel.require_free(specs[0].keys() - {name})
+    place, results = ops.index(first), []
+    rest = list(ops[place + 1 :])
+    for view, count in first.kernel.counts.items():
+        result, rest = _resized(view, count, images, rest, context)
+        if not result:
+            raise ValueError(
+                f"{name!r} holds images of any size, so the first op of the view {view!r} must fix "
+                "one: ops.random_resized_crop, ops.resize_center_crop or ops.resize."
+            )
+        results.append(result)
+    return Decode(name, tuple(results)), [*ops[:place], *rest]
+
+
+def _resized(
+    name: str, copies: int, images: Sequence[Any], ops: Sequence[Placed], context: Context
+) -> tuple[Resized | None, list[Placed]]:
+    """What the first resizes of a field make of each source's `images`, and the other ops."""
+    resizes, rest = _first_resizes(name, len(images), ops)
     if not resizes:
-        return None
+        return None, rest
     size = next(iter(resizes.values())).kernel.size
     result = FieldSpec((*size, 3), np.dtype(np.uint8))
     for place, image in enumerate(images):
-        op = resizes.get(place)
         # The result of a resize does not depend on the size of its input.
-        made = spec_after([op], {name: result}, context)[name] if op else image
-        if made != result:
+        if op := resizes.get(place):
+            image = spec_after([dataclasses.replace(op, copies=0)], {name: result}, context)[name]
+        if image != result:
             raise ValueError(
-                f"In source {place}, {name!r} is {made} after its first op, but in another source "
+                f"In source {place}, {name!r} is {image} after its first op, but in another source "
                 f"it is resized to {result}. Resize the rows of every source to one size."
             )
     (as_it_is,) = chain.place([resizing.resize(size)], ())
-    chosen = tuple(resizes.get(place, as_it_is) for place in range(len(specs)))
-    return Decode(name, chosen, result), rest
+    chosen = tuple(resizes.get(place, as_it_is) for place in range(len(images)))
+    return Resized(name, chosen, result, copies), rest
 
 
 def _first_resizes(
@@ -123,7 +150,8 @@ def _first_resizes(
                 found.update(dict.fromkeys(rows, op))
             else:
                 kept.append(op)
-            touched.update(rows if op.field == name or op.kernel.custom else ())
+            sees_all = op.kernel.custom and not op.copies
+            touched.update(rows if op.field == name or sees_all else ())
         return kept
 
     return found, remaining(ops, set(range(count)))

@@ -1,7 +1,7 @@
 """The steps that the host's work is compiled to. They are descriptions, and run nothing.
 
 A read step makes a field of the batch from the sources. The other steps then change the batch,
-in order. Each step has the `spec` of what it makes.
+in order. Each step has the `spec` of what it makes. For an op on a view, that is one copy.
 """
 
 import dataclasses
@@ -46,6 +46,17 @@ class MapExamples:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Spread:
+    """Replaces a field by views, with `counts[name]` equal copies in each.
+
+    A count is 1 if the view's next step can make all of its copies from one image.
+    """
+
+    field: str
+    counts: dict[str, int]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class ForSource:
     """Runs steps on the whole batch, and keeps their results in the rows of one source."""
 
@@ -63,15 +74,29 @@ class Gather:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Decode:
-    """Reads images of any size, decodes what their boxes need, and resizes them to `spec`.
+class Resized:
+    """A field that `Decode` makes, with images of `spec`. `resizes` has the op for each source.
 
-    `resizes` has the op for each source.
+    `copies` is the view's count, or 0 for a field that is no view.
     """
 
     field: str
     resizes: tuple[Placed, ...]
     spec: FieldSpec
+    copies: int = 0
+
+    @property
+    def row(self) -> FieldSpec:
+        """What the field holds in each row."""
+        return with_copies(self.spec, self.copies)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Decode:
+    """Reads images of any size, decodes once what all their boxes need, and resizes each box."""
+
+    field: str
+    results: tuple[Resized, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,5 +108,15 @@ class Pad:
     spec: FieldSpec
 
 
+def with_copies(spec: FieldSpec, copies: int) -> FieldSpec:
+    """The row of a view that has `copies` of `spec`. With 0, there is no view."""
+    return FieldSpec((copies, *spec.shape), spec.dtype) if copies else spec
+
+
+def one_copy(spec: FieldSpec, copies: int) -> FieldSpec:
+    """The inverse of `with_copies`."""
+    return FieldSpec(spec.shape[1:], spec.dtype) if copies else spec
+
+
 Read = Gather | Decode | Pad
-Change = CopyWindow | Resample | Transform | MapExamples | ForSource
+Change = CopyWindow | Resample | Transform | MapExamples | Spread | ForSource

@@ -13,6 +13,7 @@ from jaxdata.ops.resizing import random_resized_crop, resize, resize_center_crop
 from jaxdata.ops.scaling import normalize, to_float
 from jaxdata.ops.scoping import on, only
 from jaxdata.ops.standardizing import standardize
+from jaxdata.ops.viewing import views
 
 __all__ = [
     "aug_splits",
@@ -46,4 +47,5 @@ __all__ = [
     "tensorflow",
     "to_float",
     "vertical_flip",
+    "views",
 ]

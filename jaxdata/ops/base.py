@@ -79,6 +79,10 @@ class Op:
         parameters = inspect.signature(self.make).parameters
         shown = {name: _show(value, version) for name, value in self.arguments.items()}
         changed = [k for k in shown if shown[k] != _show(parameters[k].default, version)]
+        if changed and parameters[changed[-1]].kind is inspect.Parameter.VAR_KEYWORD:
+            named = self.arguments[changed.pop()]
+            shown |= {name: _show(value, version) for name, value in named.items()}
+            changed += named
         return f"{self.make.__name__}({', '.join(f'{k}={shown[k]}' for k in changed)})"
 
     def __repr__(self) -> str:
@@ -125,8 +129,7 @@ def factory(make_kernel: Callable[_P, Kernel]) -> Callable[_P, Op]:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"ops.{make_kernel.__name__}: {error}") from None
         # The caller may change its lists and arrays afterwards.
-        kept = {k: x.copy() if isinstance(x, list | np.ndarray) else x for k, x in given.items()}
-        return Op(make, kept, kernel)
+        return Op(make, _copied(dict(given)), kernel)
 
     make.is_factory = True  # type: ignore[attr-defined]
     return make
@@ -155,6 +158,14 @@ def require_float(image: jax.Array) -> None:
 def per_row(values: jax.Array, image: jax.Array) -> jax.Array:
     """Gives `[N]` values the dimensions to broadcast against `[N, ...]`."""
     return values.reshape(values.shape + (1,) * (image.ndim - values.ndim))
+
+
+def _copied(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    return value.copy() if isinstance(value, list | np.ndarray) else value
 
 
 def _made_again(make: Callable[..., Op], arguments: dict[str, Any]) -> Op:

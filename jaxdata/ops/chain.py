@@ -17,6 +17,7 @@ from jaxdata.ops.base import JAX, Batch, Context, Kernel, Op, field, per_row
 from jaxdata.ops.kernels import Window
 from jaxdata.ops.padding import PadTo
 from jaxdata.ops.scoping import Group
+from jaxdata.ops.viewing import Views, on_each_copy
 from jaxdata.plan.draws import Draws
 
 
@@ -28,16 +29,19 @@ class Placed:
       name: What messages call it.
       kernel: What it does.
       field: The field that it works on.
-      scope: Its position in the host and device ops together, and then within `on` or `only`.
+      scope: Its position in the host and device ops together, and then within other ops.
         Its draws depend on this, so moving the border between the two lists changes none.
       op: The call that made it, or None if it only holds other ops.
+      copies: If the field is a view, how many copies it holds, and otherwise 0. The kernel then
+        works on each copy as `image`, with that copy's draws.
     """
 
     name: str
     kernel: Any
     field: str
-    scope: tuple[int, ...]
+    scope: tuple[int | str, ...]
     op: Op | None = None
+    copies: int = 0
 
     def draws(self, root: Draws) -> Draws:
         """The draws of this op, given those of the whole list."""
@@ -55,6 +59,18 @@ class Placed:
         result[self.field] = field(result, own)
         del result[own]
         return result | {name: batch[name] for name in batch.keys() & {own}}
+
+    def apply(self, root: Draws, batch: Batch, context: Context) -> Batch:
+        """The JAX implementation, given the draws of the whole list."""
+
+        def applied(root: Draws, batch: Batch) -> Batch:
+            return self.kernel.apply(self.draws(root), batch, context)
+
+        if isinstance(self.kernel, Views):
+            return self.kernel.spread(batch, self.field)
+        if self.copies:
+            return on_each_copy(applied, root, batch, self.field, self.copies)
+        return self.on_field(functools.partial(applied, root), batch)
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -95,10 +111,19 @@ class OneSource(Kernel):
         }
 
 
-def place(ops: Sequence[Op], sources: Sequence[Source], first: int = 0) -> tuple[Placed, ...]:
-    """Numbers the ops from `first`, takes `on` apart, and fuses adjacent pads, crops and flips."""
-    placed = [p for n, op in enumerate(ops, first) for p in _placed(op, (n,), None, sources)]
-    return _fused(placed)
+def place(
+    ops: Sequence[Op], sources: Sequence[Source], first: int = 0, after: Sequence[Placed] = ()
+) -> tuple[Placed, ...]:
+    """Numbers the ops from `first`, takes `on` and `views` apart, and fuses adjacent windows.
+
+    `after` has the ops that run before these, whose views these may work on.
+    """
+    counts = {
+        k: n for op in after if isinstance(op.kernel, Views) for k, n in op.kernel.counts.items()
+    }
+    return _fused(
+        [p for n, op in enumerate(ops, first) for p in _placed(op, (n,), None, sources, counts)]
+    )
 
 
 def leaves(ops: Sequence[Placed], source: int | None = None) -> Iterator[tuple[Placed, int | None]]:
@@ -125,7 +150,7 @@ def signature(ops: Sequence[Placed]) -> Hashable:
         if op.op is None or op.op.has_references:
             return op
         # Ops are equal if their numbers agree to seven digits, but shared code must be exact.
-        return op.op, op.op.exact_arguments, op.field, op.scope
+        return op.op, op.op.exact_arguments, op.field, op.scope, op.copies
 
     return tuple(map(of, ops))
 
@@ -157,8 +182,7 @@ def run_flat(ops: Sequence[Placed], draws: Draws, batch: Batch, context: Context
             contextlib.nullcontext() if op.kernel.custom else jax.numpy_dtype_promotion("standard")
         )
         with op.blamed(), jax.named_scope(label), promotion:
-            apply = functools.partial(op.kernel.apply, op.draws(draws), context=context)
-            batch = op.on_field(apply, batch)
+            batch = op.apply(draws, batch, context)
     return batch
 
 
@@ -179,21 +203,47 @@ def require_same_fields(
 
 
 def _placed(
-    op: Op, scope: tuple[int, ...], on: str | None, sources: Sequence[Source]
+    op: Op,
+    scope: tuple[int | str, ...],
+    on: str | None,
+    sources: Sequence[Source],
+    counts: dict[str, int],
 ) -> Iterator[Placed]:
+    """Lays one op out. `counts` has the views so far, and gains those that the op makes."""
     kernel = op.kernel
+
+    def within(ops: Sequence[Op], on: str | None, *name: str) -> list[Placed]:
+        placed = (_placed(o, (*scope, *name, n), on, sources, counts) for n, o in enumerate(ops))
+        return [p for each in placed for p in each]
+
     if not isinstance(kernel, Group):
         if on and isinstance(kernel, PadTo):
             raise ValueError(f"{op} names its own field. Take it out of ops.on({on!r}, ...).")
-        yield Placed(f"{op} on {on!r}" if on else repr(op), kernel, on or kernel.field, scope, op)
+        # A function outside `on` is for the whole example, even if a view is called "image".
+        copies = counts.get(on or kernel.field, 0) if on or not kernel.custom else 0
+        if copies and (kernel.num_classes or isinstance(kernel, Views)):
+            does = "changes the label, which they share" if kernel.num_classes else "makes views"
+            raise ValueError(
+                f"{op} cannot run on the copies in the view {on or kernel.field!r}, since it "
+                f"{does}. Take it out of the view."
+            )
+        name = f"{op} on {on!r}" if on else repr(op)
+        yield Placed(name, kernel, on or kernel.field, scope, op, copies)
+        for view, ops in kernel.ops.items() if isinstance(kernel, Views) else ():
+            counts[view] = kernel.counts[view]  # type: ignore[attr-defined]
+            for placed in (inner := within(ops, view, view)):
+                if stray := [o for o, _ in leaves([placed]) if o.field != view]:
+                    raise ValueError(f"{stray[0].name} is in the view {view!r}. Take it out.")
+            yield from inner
         return
-    on = kernel.other_field or on
-    inner = [p for n, o in enumerate(kernel.ops) for p in _placed(o, (*scope, n), on, sources)]
+    inner = within(kernel.ops, kernel.other_field or on)
     if kernel.source is None:
         yield from inner
     else:
         if any(isinstance(placed.kernel, OneSource) for placed in inner):
             raise ValueError(f"{op} has another ops.only within it. Put the two side by side.")
+        if any(isinstance(placed.kernel, Views) for placed in inner):
+            raise ValueError(f"{op}: all sources need the same views. Put ops.only in a view.")
         limited = OneSource(_position(op, kernel.source, sources), _fused(inner))
         yield Placed(repr(op), limited, limited.field, ())
 
@@ -219,6 +269,6 @@ def _fused(ops: Sequence[Placed]) -> tuple[Placed, ...]:
             joins = fused and isinstance(fused[-1].kernel, Window) and fused[-1].field == op.field
             parts = (*(fused.pop().kernel.parts if joins else ()), op)
             name = ", ".join(part.name for part in parts)
-            op = Placed(name, FusedWindows(op.kernel.spans, parts), op.field, ())
+            op = Placed(name, FusedWindows(op.kernel.spans, parts), op.field, (), copies=op.copies)
         fused.append(op)
     return tuple(fused)

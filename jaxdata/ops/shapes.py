@@ -34,4 +34,8 @@ def instruction_words(op: Placed, image: FieldSpec) -> int:
 def spec_after(ops: Sequence[Placed], spec: RowSpec, context: Context) -> RowSpec:
     """The row that the ops make of a row of `spec`. Raises, naming the op, if one does not fit."""
     batch = jax.eval_shape(lambda b: run_ops(ops, b, context), abstract_batch(spec, 1))
-    return {name: FieldSpec(batch[name].shape[1:], batch[name].dtype) for name in spec}
+    return {
+        name: FieldSpec(batch[name].shape[1:], batch[name].dtype)
+        for name in [*spec, *batch]
+        if name in batch and name not in _BOOKKEEPING
+    }

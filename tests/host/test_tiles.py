@@ -31,7 +31,9 @@ def decoder(record, data):
     def decode(top, left, height, width):
         table = tf.raw_ops.ReadVariableOp(resource=tables.handles["image"], dtype=tf.int64)
         how = [[*ResizeAxis(top, height, height, 0), *ResizeAxis(left, width, width, 0), 0]]
-        return kernels.jaxdata_decode(table, [0], [0], how, (height, width), [[0, 0, 0]])[0][0]
+        return kernels.jaxdata_decode(table, [0], [0], how, [1, height, width], [0] * 3, results=1)[
+            1
+        ][0][0]
 
     return decode
 

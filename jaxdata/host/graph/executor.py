@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.host.graph import drawing, functions
+from jaxdata.host.graph import decoding, drawing, functions
 from jaxdata.host.runtime import kernels, shaped, tf, time_after
 from jaxdata.host.steps import (
     Change,
@@ -17,6 +17,7 @@ from jaxdata.host.steps import (
     MapExamples,
     Pad,
     Resample,
+    Spread,
     Transform,
 )
 from jaxdata.host.work import Work
@@ -67,9 +68,12 @@ class Executor:
         seconds = []
         for step in self._decodes:
             with tf.control_dependencies([decoded]):
-                batch[step.field], spent = self._decode(step, rows, drawn[step])
+                is_foreign = step.field in self.work.foreign
+                table = self._table(step.field)
+                made, spent = decoding.images(step, table, rows, drawn[step], is_foreign)
+            batch |= made
             seconds.append(spent)
-            decoded = time_after(batch[step.field])
+            decoded = time_after(made)
         with tf.control_dependencies([decoded]):
             batch = self._change(self.work.changes, batch, rows, drawn)
         changed = time_after([batch, decoded])
@@ -96,27 +100,6 @@ class Executor:
                 batch[step.op.kernel.length_field] = shaped(lengths, shape[:1])
         return batch
 
-    def _decode(self, step: Decode, rows: Batch, boxes: Any) -> tuple[Any, Any]:
-        """Returns the resized images, and the seconds spent on reading, decoding and resizing."""
-        fills = np.array([np.broadcast_to(op.kernel.fill, 3) for op in step.resizes], np.int32)
-        table, count = self._table(step.field), rows["_index"].shape[0]
-        inputs = (table, rows["_source"], rows["_index"], boxes, step.spec.shape[:2], fills)
-        images, seconds = kernels.jaxdata_decode(*inputs)
-        # A piece that decodes has only a few rows, so this loop is unrolled.
-        for slot in range(count if step.field in self.work.foreign else 0):
-            times = [time_after(seconds)]
-            with tf.control_dependencies(times):
-                data, decoder, box, patch = kernels.jaxdata_open(*inputs, slot)
-            times.append(time_after(data))
-            with tf.control_dependencies(times):
-                pixels = _decoded(shaped(data, ()), shaped(decoder, ()), shaped(box, (4,)))
-            times.append(time_after(pixels))
-            with tf.control_dependencies(times):
-                times.append(time_after(kernels.jaxdata_patch(images, pixels, patch)))
-            seconds += tf.subtract(times[1:], times[:-1])
-        with tf.control_dependencies([seconds]):
-            return shaped(tf.identity(images), (count, *step.spec.shape)), shaped(seconds, (3,))
-
     def _change(self, steps: Sequence[Change], batch: Batch, rows: Batch, drawn: Drawn) -> Batch:
         """Applies steps to rows that have been read."""
         for step in steps:
@@ -127,6 +110,12 @@ class Executor:
                     k: x if x is batch[k] else tf.raw_ops.Select(condition=chosen, x=x, y=batch[k])
                     for k, x in made.items()
                 }
+            elif isinstance(step, Spread):
+                image = tf.expand_dims(batch[step.field], 1)
+                batch = {name: x for name, x in batch.items() if name != step.field} | {
+                    view: tf.broadcast_to(image, (image.shape[0], count, *image.shape[2:]))
+                    for view, count in step.counts.items()
+                }
             elif isinstance(step, MapExamples):
                 batch = functions.map_examples(step, batch, rows)
             else:
@@ -134,19 +123,11 @@ class Executor:
         return batch
 
 
-def _decoded(data: Any, decoder: Any, box: Any) -> Any:
-    """Runs the decoder of TensorFlow's that `open_kernel` has picked, if any."""
-    decoders = [
-        lambda: tf.zeros((0, 0, 3), tf.uint8),
-        # The default method gives pixel values that differ from Pillow's by up to 4.
-        lambda: tf.io.decode_and_crop_jpeg(data, box, 3, dct_method="INTEGER_ACCURATE"),
-        lambda: tf.io.decode_png(data, 3),
-    ]
-    return tf.switch_case(decoder, decoders)
-
-
 def _changed(step: CopyWindow | Resample | Transform, images: Any, table: Any) -> Any:
-    shape = (images.shape[0], *step.spec.shape)
+    rows, copies = images.shape[0], step.op.copies
+    shape = (rows * max(copies, 1), *step.spec.shape)
+    if copies:
+        images = tf.reshape(images, (-1, *images.shape[2:]))
     if isinstance(step, CopyWindow):
         images = kernels.jaxdata_window(images, table, shape)
     elif isinstance(step, Resample):
@@ -154,4 +135,4 @@ def _changed(step: CopyWindow | Resample | Transform, images: Any, table: Any) -
     else:
         fill = np.broadcast_to(step.op.kernel.fill, shape[-1]).astype(np.uint8)
         images = kernels.jaxdata_transform(images, table, fill)
-    return shaped(images, shape)
+    return tf.reshape(images, (rows, copies, *shape[1:])) if copies else shaped(images, shape)

@@ -7,9 +7,10 @@ import numpy as np
 from jaxdata.data.columns import FieldSpec, RowSpec, is_number
 from jaxdata.errors import warn_once
 from jaxdata.host.runtime import TENSORFLOW, tf
-from jaxdata.host.steps import MapExamples
+from jaxdata.host.steps import MapExamples, one_copy, with_copies
 from jaxdata.ops.base import Batch
 from jaxdata.ops.chain import Placed
+from jaxdata.ops.viewing import copy_draws, the_image
 from jaxdata.plan.draws import Draws
 
 _SHOWN = ("_index", "_source")
@@ -17,7 +18,8 @@ _SHOWN = ("_index", "_source")
 
 def result_spec(op: Placed, spec: RowSpec) -> RowSpec:
     """Traces the op's function, and returns the row that it makes of a row of `spec`."""
-    example = _signature(spec) | dict.fromkeys(_SHOWN, tf.TensorSpec((), tf.int32))
+    given = {"image": one_copy(spec[op.field], op.copies)} if op.copies else spec
+    example = _signature(given) | dict.fromkeys(_SHOWN, tf.TensorSpec((), tf.int32))
     traced = _function(op).get_concrete_function(tf.TensorSpec([2], tf.int32), example)
     graph = traced.graph.as_graph_def()
     kinds = {node.op for node in graph.node}
@@ -42,22 +44,34 @@ def result_spec(op: Placed, spec: RowSpec) -> RowSpec:
                 "fixed shape (see tf.ensure_shape) and numbers of at most 32 bits."
             )
         result[name] = FieldSpec(tuple(tensor.shape), dtype)
-    return result
+    return spec | {op.field: with_copies(the_image(result), op.copies)} if op.copies else result
 
 
 def map_examples(step: MapExamples, batch: Batch, rows: Batch) -> Batch:
-    """Runs the function on each example of a batch."""
-    function = _function(step.op)
-    seeds = tf.bitcast(step.op.draws(Draws(TENSORFLOW, rows["_key"])).bits("key", (2,)), tf.int32)
-    examples = batch | {name: rows[name] for name in _SHOWN}
-    return tf.map_fn(
-        lambda pair: function(*pair), (seeds, examples), fn_output_signature=_signature(step.spec)
-    )
+    """Runs the function on each example of a batch, or on each copy in a view."""
+    op, function = step.op, _function(step.op)
+    root = copy_draws(Draws(TENSORFLOW, rows["_key"]), op.copies)
+    seeds = tf.bitcast(op.draws(root).bits("key", (2,)), tf.int32)
+
+    def mapped(examples: Batch, spec: RowSpec) -> Batch:
+        return tf.map_fn(
+            lambda pair: function(*pair), (seeds, examples), fn_output_signature=_signature(spec)
+        )
+
+    if not op.copies:
+        return mapped(batch | {name: rows[name] for name in _SHOWN}, step.spec)
+    copies, result = batch[op.field], one_copy(step.spec[op.field], op.copies)
+    examples = {name: tf.repeat(rows[name], op.copies) for name in _SHOWN}
+    examples["image"] = tf.reshape(copies, (-1, *copies.shape[2:]))
+    made = mapped(examples, {"image": result})["image"]
+    return batch | {op.field: tf.reshape(made, (*copies.shape[:2], *result.shape))}
 
 
 def _function(op: Placed) -> Any:
     # AutoGraph is for the user's function alone. It would only be in the way in the wrapper.
     inner = tf.function(op.kernel.function)
+    if op.copies:
+        return inner
     return tf.function(lambda seed, x: op.on_field(lambda e: inner(seed, e), x), autograph=False)
 
 

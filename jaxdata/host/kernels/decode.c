@@ -1,6 +1,6 @@
-// Decodes what each image's crop needs, and resizes it. Tiled JPEGs and plain pixels are done here
-// from start to end. Other JPEGs and PNGs go through TensorFlow's decoders, between `open_kernel`
-// and `patch_kernel`.
+// Decodes what an image's crops need, once, and resizes each. Tiled JPEGs and plain pixels are done
+// here from start to end. Other JPEGs and PNGs go through TensorFlow's decoders, between
+// `open_kernel` and `patch_kernel`.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,73 +10,103 @@
 #include "tensorflow.h"
 #include "tiles.h"
 
-// What is left to do for one image once a box of it has been decoded.
+// One field that is made of the images: how many crops each gives it, and their size.
 typedef struct {
-  Resample how;         // It counts from the corner of that box.
-  int32_t orientation;  // The EXIF orientation, or 0 if there is nothing to do.
-  int32_t slot, fill[3];
-} Patch;
+  int32_t crops, height, width;
+} Result;
 
 // One image, before it is decoded.
 typedef struct {
+  int64_t slot;
   Row row;
   Record record;
-  const uint8_t *data;  // NULL for padding.
-  Box box;
-  Patch patch;
+  const uint8_t *data;    // NULL for padding.
+  int64_t height, width;  // Those of the stored pixels.
+  Box box;                // The stored pixels to decode.
+  const Result *results;
+  int64_t result_count;
+  const Resample *crops;  // Those of all results, one after another.
+  const int32_t *fills;   // That of the first result. The next is `fill_step` numbers further.
+  int64_t fill_step;
 } Job;
 
-// The pixels to decode along one upright axis, as stored. Moves `axis` to count from their start.
-static Range decoded(ResizeAxis *axis, int filter, int size, int64_t whole, bool reversed,
-                     int margin, int alignment) {
-  Range range = needed(*axis, filter, size);
-  range = (Range){clamp(range.first - margin, 0, whole), clamp(range.end + margin, 0, whole)};
-  if (reversed) range = (Range){whole - range.end, whole - range.first};
-  range.first -= range.first % alignment;
-  axis->start -= reversed ? whole - range.end : range.first;
-  return range;
+// The EXIF orientation under which a crop was drawn.
+static int orientation_of(const Job *job, Resample how) {
+  return how.filter & AS_STORED ? 1 : job->record.orientation;
 }
 
-// Narrows a JPEG's box to what its resize reads.
-static void narrow(Job *job, const int32_t size[2]) {
+// Widens `all` by the stored pixels that one upright axis of a crop reads.
+static void include(Range *all, Range read, int64_t whole, bool reversed) {
+  if (reversed) read = (Range){whole - read.end, whole - read.first};
+  if (read.first < all->first) all->first = read.first;
+  if (read.end > all->end) all->end = read.end;
+}
+
+// Narrows a JPEG's box to the smallest that holds what all its resizes read.
+static void narrow(Job *job) {
+  int64_t whole[] = {job->height, job->width};
+  Range all[] = {{whole[0], 0}, {whole[1], 0}};
+  const Resample *how = job->crops;
+  for (const Result *result = job->results; result < job->results + job->result_count; result++)
+    for (int n = 0; n < result->crops; n++, how++) {
+      int code = orientation_of(job, *how), y = UPRIGHT[code].transpose, x = !y;
+      include(all + y, needed(how->y, how->filter, result->height), whole[y], UPRIGHT[code].rows);
+      include(all + x, needed(how->x, how->filter, result->width), whole[x], UPRIGHT[code].columns);
+    }
   // TensorFlow's decoder interpolates chroma only within its box, so that needs a margin. It starts
   // a line at a block's edge, and would copy every line to start elsewhere.
   bool is_tiled = job->record.kind == TILED_JPEG;
-  int margin = is_tiled ? 0 : 2, alignment = is_tiled ? 2 : 16, code = job->patch.orientation;
-  bool transposed = UPRIGHT[code].transpose;
-  Resample *how = &job->patch.how;
-  Range y = decoded(&how->y, how->filter, size[0], job->record.height, UPRIGHT[code].rows, margin,
-                    transposed ? alignment : 1);
-  Range x = decoded(&how->x, how->filter, size[1], job->record.width, UPRIGHT[code].columns, margin,
-                    transposed ? 1 : alignment);
-  Box box = {y.first, x.first, y.end - y.first, x.end - x.first};
-  job->box = transposed ? (Box){box.left, box.top, box.width, box.height} : box;
+  int margin = is_tiled ? 0 : 2, alignment = is_tiled ? 2 : 16;
+  for (int axis = 0; axis < 2; axis++)
+    all[axis] = (Range){clamp(all[axis].first - margin, 0, whole[axis] - 1),
+                        clamp(all[axis].end + margin, 1, whole[axis])};
+  all[1].first -= all[1].first % alignment;
+  job->box =
+      (Box){all[0].first, all[1].first, all[0].end - all[0].first, all[1].end - all[1].first};
 }
 
-// Reads the inputs that `decode_kernel` and `open_kernel` share, for one slot.
+// Makes a crop count from the corner of the decoded box, seen upright.
+static Resample within_box(const Job *job, Resample how) {
+  Box box = job->box;
+  int64_t before[] = {box.top, box.left};
+  int64_t after[] = {job->height - box.top - box.height, job->width - box.left - box.width};
+  int code = orientation_of(job, how), y = UPRIGHT[code].transpose, x = !y;
+  how.y.start -= UPRIGHT[code].rows ? after[y] : before[y];
+  how.x.start -= UPRIGHT[code].columns ? after[x] : before[x];
+  return how;
+}
+
+// Reads the inputs that all three kernels share, for one slot.
 static const char *prepare(Job *job, Context *context, int64_t slot) {
   Tensor table = input(context, 0), sources = input(context, 1), indices = input(context, 2);
-  Tensor how = input(context, 3), size = input(context, 4), fills = input(context, 5);
+  Tensor how = input(context, 3), shapes = input(context, 4), fills = input(context, 5);
   if (!is_original(table.data)) return FOREIGN_TABLE;
-  if (slot < 0 || slot >= indices.count || sources.count != indices.count || size.count != 2 ||
-      how.bytes != indices.count * (int64_t)sizeof(Resample))
+  const Result *results = shapes.data;
+  int64_t count = shapes.count / 3, crops = 0;
+  for (int64_t i = 0; i < count; crops += results[i++].crops)
+    if (results[i].crops < 1 || results[i].height < 1 || results[i].width < 1) return BAD_ARGUMENTS;
+  if (slot < 0 || slot >= indices.count || sources.count != indices.count || !count ||
+      how.bytes != indices.count * crops * (int64_t)sizeof(Resample))
     return BAD_ARGUMENTS;
   int32_t source = ((int32_t *)sources.data)[slot], index = ((int32_t *)indices.data)[slot];
-  *job = (Job){locate(table.data, source, index), .patch = {((Resample *)how.data)[slot], 0, slot}};
-  if (source < 0 || source >= fills.count / 3 || !is_valid(job->patch.how)) return BAD_ARGUMENTS;
-  memcpy(job->patch.fill, (int32_t *)fills.data + 3 * source, sizeof job->patch.fill);
+  if (source < 0 || source >= fills.count / count / 3) return BAD_ARGUMENTS;
+  *job = (Job){slot,
+               locate(table.data, source, index),
+               .results = results,
+               .result_count = count,
+               .crops = (Resample *)how.data + slot * crops,
+               .fills = (int32_t *)fills.data + 3 * source,
+               .fill_step = fills.count / count};
+  for (int64_t i = 0; i < crops; i++)
+    if (!is_valid(job->crops[i])) return BAD_ARGUMENTS;
   if (index < 0) return NULL;
   Record *record = &job->record;
   if (!(job->data = find_record(job->row, record))) return DAMAGED;
-  if (job->patch.how.filter & AS_STORED) {
-    int64_t height = record->height;
-    if (UPRIGHT[record->orientation].transpose)
-      record->height = record->width, record->width = height;
-    record->orientation = 1;
-  }
-  job->patch.orientation = record->orientation;
-  job->box = (Box){0, 0, record->height, record->width};
-  if (record->kind == JPEG || record->kind == TILED_JPEG) narrow(job, size.data);
+  bool transposed = UPRIGHT[record->orientation].transpose;
+  job->height = transposed ? record->width : record->height;
+  job->width = transposed ? record->height : record->width;
+  job->box = (Box){0, 0, job->height, job->width};
+  if (record->kind == JPEG || record->kind == TILED_JPEG) narrow(job);
   return NULL;
 }
 
@@ -84,17 +114,26 @@ static bool needs_tensorflow(const Job *job) {
   return job->data && (job->record.kind == JPEG || job->record.kind == PNG);
 }
 
-// Resizes decoded pixels into their slot of `images`. Without pixels, the image is black.
-static const char *finish(Tensor images, const uint8_t *pixels, int64_t height, int64_t width,
-                          Patch patch) {
-  int64_t bytes = images.bytes / images.dims[0];
-  Canvas to = {(uint8_t *)images.data + patch.slot * bytes, images.dims[1], images.dims[2], 3};
+// Resizes the decoded box into its slot of each result's `images`. Without pixels, they are black.
+static const char *finish(const Job *job, const Tensor *images, const uint8_t *pixels,
+                          int64_t height, int64_t width) {
+  const Resample *how = job->crops;
   const char *failure = NULL;
-  if (pixels)
-    failure = resize(to, pixels, height, width, patch.orientation, patch.how);
-  else
-    memset(to.pixels, 0, bytes);
-  fill_outside(to, patch.how, patch.fill, 3);
+  for (int64_t i = 0; i < job->result_count; i++) {
+    Result result = job->results[i];
+    int64_t bytes = 3L * result.height * result.width;
+    if (images[i].bytes / bytes / result.crops <= job->slot) return BAD_ARGUMENTS;
+    uint8_t *first = (uint8_t *)images[i].data + job->slot * result.crops * bytes;
+    for (int n = 0; n < result.crops && !failure; n++, how++) {
+      Canvas to = {first + n * bytes, result.height, result.width, 3};
+      if (pixels)
+        failure =
+            resize(to, pixels, height, width, orientation_of(job, *how), within_box(job, *how));
+      else
+        memset(to.pixels, 0, bytes);
+      fill_outside(to, *how, job->fills + i * job->fill_step, 3);
+    }
+  }
   return failure;
 }
 
@@ -104,16 +143,22 @@ static void lap(double *total, double *since) {
   *total += now - *since, *since = now;
 }
 
-// (table, source [N], index [N], Resample [N], size [2], each source's fill [S, 3]) -> images
-// [N, H, W, 3], and the seconds spent on reading, decoding and resizing. The images that need
-// TensorFlow's decoders are left for `patch_kernel`.
+// (table, source [N], index [N], Resample [N, all crops], Result [R], fills [R, sources, 3]) -> the
+// seconds spent on reading, decoding and resizing, and images [N * crops, H, W, 3] for each result.
+// The images that need TensorFlow's decoders are left for `patch_kernel`.
 const char *decode_kernel(Context *context) {
-  Tensor indices = input(context, 2), size = input(context, 4);
-  if (size.count != 2) return BAD_ARGUMENTS;
-  const int32_t *out = size.data;
-  Tensor images = output(context, 0, (int64_t[]){indices.count, out[0], out[1], 3}, 4);
-  double *seconds = output(context, 1, (int64_t[]){3}, 1).data, since = monotonic_seconds();
-  if (!images.data || !seconds) return OUT_OF_MEMORY;
+  Tensor indices = input(context, 2), shapes = input(context, 4);
+  int64_t count = shapes.count / 3;
+  if (count != output_count(context) - 1) return BAD_ARGUMENTS;
+  double *seconds = output(context, 0, (int64_t[]){3}, 1).data, since = monotonic_seconds();
+  if (!seconds) return OUT_OF_MEMORY;
+  Tensor images[count];
+  for (int64_t i = 0; i < count; i++) {
+    Result r = ((Result *)shapes.data)[i];
+    images[i] =
+        output(context, 1 + i, (int64_t[]){indices.count * r.crops, r.height, r.width, 3}, 4);
+    if (!images[i].data) return OUT_OF_MEMORY;
+  }
   seconds[0] = seconds[1] = seconds[2] = 0;
   const char *failure = NULL;
   for (int64_t slot = 0; slot < indices.count && !failure; slot++) {
@@ -129,7 +174,7 @@ const char *decode_kernel(Context *context) {
     }
     lap(seconds + 1, &since);
     if (!failure)
-      failure = finish(images, owned ? owned : job.data, job.box.height, job.box.width, job.patch);
+      failure = finish(&job, images, owned ? owned : job.data, job.box.height, job.box.width);
     free(owned);
     lap(seconds + 2, &since);
   }
@@ -145,7 +190,7 @@ static const char *changed(const uint8_t *path, int length) {
 }
 
 // (the inputs of `decode_kernel`, slot) -> that image's bytes; 1 for a JPEG, 2 for a PNG, or 0 if
-// `decode_kernel` makes it; the Box to decode; and a Patch.
+// `decode_kernel` makes it; and the Box to decode.
 const char *open_kernel(Context *context) {
   Tensor slot = input(context, 6);
   Job job;
@@ -153,12 +198,10 @@ const char *open_kernel(Context *context) {
   if (failure) return failure;
   int32_t *decoder = output(context, 1, NULL, 0).data;
   Box *box = output(context, 2, (int64_t[]){4}, 1).data;
-  Patch *patch = output(context, 3, (int64_t[]){sizeof *patch / 4}, 1).data;
-  if (!decoder || !box || !patch) return OUT_OF_MEMORY;
+  if (!decoder || !box) return OUT_OF_MEMORY;
   *decoder = !needs_tensorflow(&job) ? 0 : job.record.kind == JPEG ? 1 : 2;
-  *box = job.box, *patch = job.patch;
-  if (!*decoder)
-    return patch->orientation = 0, output_string(context, 0, "", 0) ? NULL : OUT_OF_MEMORY;
+  *box = job.box;
+  if (!*decoder) return output_string(context, 0, "", 0) ? NULL : OUT_OF_MEMORY;
 
   size_t length = job.record.length;
   uint8_t *owned = NULL;
@@ -175,15 +218,16 @@ const char *open_kernel(Context *context) {
   return stored ? NULL : OUT_OF_MEMORY;
 }
 
-// (images from `decode_kernel`, decoded pixels [H, W, 3], Patch): writes the image into its slot.
+// (the inputs of `open_kernel`, the decoded pixels [H, W, 3], the images from `decode_kernel`):
+// writes that image's crops into their places.
 const char *patch_kernel(Context *context) {
-  Tensor images = input(context, 0), pixels = input(context, 1), words = input(context, 2);
-  if (words.bytes != sizeof(Patch)) return BAD_ARGUMENTS;
-  Patch patch = *(Patch *)words.data;
-  if (!patch.orientation) return NULL;
-  if (images.rank != 4 || images.dims[3] != 3 || pixels.rank != 3 || pixels.dims[2] != 3 ||
-      patch.slot < 0 || patch.slot >= images.dims[0] || patch.orientation < 0 ||
-      patch.orientation > 8 || !is_valid(patch.how))
+  Tensor slot = input(context, 6), pixels = input(context, 7);
+  Job job;
+  const char *failure = slot.count ? prepare(&job, context, *(int32_t *)slot.data) : BAD_ARGUMENTS;
+  if (failure || !needs_tensorflow(&job)) return failure;
+  if (pixels.rank != 3 || pixels.dims[2] != 3 || job.result_count != input_count(context) - 8)
     return BAD_ARGUMENTS;
-  return finish(images, pixels.data, pixels.dims[0], pixels.dims[1], patch);
+  Tensor images[job.result_count];
+  for (int64_t i = 0; i < job.result_count; i++) images[i] = input(context, 8 + i);
+  return finish(&job, images, pixels.data, pixels.dims[0], pixels.dims[1]);
 }

@@ -147,18 +147,20 @@ const char *gather_kernel(Context *context) {
   return NULL;
 }
 
-// (images [N, H, W, C], window [N, 8], shape) -> the windows, in that shape.
+// (images [N, H, W, C], window [N * K, 8], shape) -> K windows of each image, in that shape.
 const char *window_kernel(Context *context) {
   Tensor images = input(context, 0), windows = input(context, 1), shape = input(context, 2);
   Shape in = {images.dims[1], images.dims[2], images.dims[3]}, out = image_shape(shape);
-  int64_t rows = images.dims[0], row_bytes = out.height * out.width * out.channels;
-  if (images.rank != 4 || windows.count != rows * 8 || in.channels != out.channels)
+  int64_t rows = windows.count / 8, row_bytes = out.height * out.width * out.channels;
+  if (images.rank != 4 || !images.dims[0] || windows.count % (images.dims[0] * 8) ||
+      in.channels != out.channels)
     return BAD_ARGUMENTS;
   Tensor result = output(context, 0, shape.data, shape.count);
   if (!result.data) return OUT_OF_MEMORY;
   if (result.bytes != rows * row_bytes) return BAD_ARGUMENTS;
   for (int64_t i = 0; i < rows; i++) {
-    const uint8_t *from = (const uint8_t *)images.data + i * (images.bytes / rows);
+    int64_t image = i / (rows / images.dims[0]);
+    const uint8_t *from = (const uint8_t *)images.data + image * (images.bytes / images.dims[0]);
     if (!copy_window((uint8_t *)result.data + i * row_bytes, out, from, in,
                      (const WindowAxis *)windows.data + 2 * i, NULL))
       return BAD_ARGUMENTS;

@@ -123,23 +123,25 @@ void fill_outside(Canvas canvas, Resample how, const int32_t *fill, int64_t coun
   }
 }
 
-// (images [N, H, W, C], Resample [N], size [2], fill) -> the resized images.
+// (images [N, H, W, C], Resample [N * K], size [2], fill) -> K resized boxes of each image.
 const char *resize_kernel(Context *context) {
   Tensor images = input(context, 0), table = input(context, 1);
   Tensor size = input(context, 2), fill = input(context, 3);
   const int64_t *in = images.dims;
-  if (images.rank != 4 || !images.count || size.count != 2 || !fill.count ||
-      table.bytes != in[0] * (int64_t)sizeof(Resample))
+  if (images.rank != 4 || !images.count || size.count != 2 || !fill.count || !table.count ||
+      table.bytes % (in[0] * sizeof(Resample)))
     return BAD_ARGUMENTS;
   const int32_t *out = size.data;
-  Tensor result = output(context, 0, (int64_t[]){in[0], out[0], out[1], in[3]}, 4);
+  int64_t rows = table.bytes / sizeof(Resample);
+  Tensor result = output(context, 0, (int64_t[]){rows, out[0], out[1], in[3]}, 4);
   if (!result.data) return OUT_OF_MEMORY;
   const char *failure = NULL;
-  for (int64_t i = 0; i < in[0] && !failure; i++) {
+  for (int64_t i = 0; i < rows && !failure; i++) {
     Resample how = ((Resample *)table.data)[i];
     if (!is_valid(how)) return BAD_ARGUMENTS;
-    Canvas to = {(uint8_t *)result.data + i * (result.bytes / in[0]), out[0], out[1], in[3]};
-    failure = resize(to, (uint8_t *)images.data + i * (images.bytes / in[0]), in[1], in[2], 1, how);
+    Canvas to = {(uint8_t *)result.data + i * (result.bytes / rows), out[0], out[1], in[3]};
+    const uint8_t *from = (uint8_t *)images.data + i / (rows / in[0]) * (images.bytes / in[0]);
+    failure = resize(to, from, in[1], in[2], 1, how);
     fill_outside(to, how, fill.data, fill.count);
   }
   return failure;

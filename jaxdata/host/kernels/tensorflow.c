@@ -31,6 +31,7 @@ const char BAD_ARGUMENTS[] = "jaxdata: a kernel was given arguments that do not 
   X(void, RegisterKernelBuilder, const char *, void *, void *)                              \
   X(void, OpKernelContext_Failure, void *, void *)                                          \
   X(int, NumInputs, void *)                                                                 \
+  X(int, NumOutputs, void *)                                                                \
   X(void, GetInput, void *, int, void **, void *)                                           \
   X(int, ExpectedOutputDataType, void *, int)                                               \
   X(size_t, DataTypeSize, int)                                                              \
@@ -89,6 +90,9 @@ Tensor input(Context *context, int index) {
   fail(context, BAD_ARGUMENTS);
   return (Tensor){0};
 }
+
+int input_count(Context *context) { return context->input_count; }
+int output_count(Context *context) { return NumOutputs(context->op); }
 
 // Returns the size of a tensor in bytes, or -1 for a shape that would make TensorFlow abort.
 static int64_t size_of(int type, const int64_t *dims, int rank) {
@@ -172,25 +176,25 @@ static bool add_op(const char *name, void (*compute)(void *, void *), const char
 // "<" starts an input, ">" an output and "=" an attribute, each in TensorFlow's own notation. "!"
 // marks a stateful op, whose calls TensorFlow may neither merge nor leave out.
 #define ROWS "<table: int64", "<source: int32", "<index: int32"
-#define CROPS ROWS, "<how: int32", "<size: int32", "<fills: int32"
-#define OPS(X)                                                                                 \
-  X(Gather, gather, ROWS, "<window: int32", "<shape: int64", ">rows: dtype", "=dtype: type")   \
-  X(Window, window, "<images: uint8", "<window: int32", "<shape: int64", ">result: uint8")     \
-  X(Resize, resize, "<images: uint8", "<how: int32", "<size: int32", "<fill: int32",           \
-    ">result: uint8")                                                                          \
-  X(Transform, transform, "<images: uint8", "<table: float", "<fill: uint8", ">result: uint8") \
-  X(Blank, blank, "!", "<shape: int64", ">batch: dtype", "=dtype: type = DT_UINT8")            \
-  X(Place, place, "!", "<batch: dtype", "<first: int32", "<piece: dtype", "=dtype: type")      \
-  X(Pad, pad, ROWS, "<fill: dtype", "<shape: int64", ">rows: dtype", ">lengths: int32",        \
-    "=dtype: type")                                                                            \
-  X(Layouts, layouts, ">text: string")                                                         \
-  X(Clock, clock, "!", ">seconds: double")                                                     \
-  X(Sizes, sizes, ROWS, ">sizes: uint32")                                                      \
-  X(Advise, advise, "!", ROWS)                                                                 \
-  X(Decode, decode, "!", CROPS, ">images: uint8", ">seconds: double")                          \
-  X(Open, open, CROPS, "<slot: int32", ">data: string", ">decoder: int32", ">box: int32",      \
-    ">patch: int32")                                                                           \
-  X(Patch, patch, "!", "<images: uint8", "<pixels: uint8", "<patch: int32")
+#define CROPS ROWS, "<how: int32", "<shapes: int32", "<fills: int32"
+#define OPS(X)                                                                                   \
+  X(Gather, gather, ROWS, "<window: int32", "<shape: int64", ">rows: dtype", "=dtype: type")     \
+  X(Window, window, "<images: uint8", "<window: int32", "<shape: int64", ">result: uint8")       \
+  X(Resize, resize, "<images: uint8", "<how: int32", "<size: int32", "<fill: int32",             \
+    ">result: uint8")                                                                            \
+  X(Transform, transform, "<images: uint8", "<table: float", "<fill: uint8", ">result: uint8")   \
+  X(Blank, blank, "!", "<shape: int64", ">batch: dtype", "=dtype: type = DT_UINT8")              \
+  X(Place, place, "!", "<batch: dtype", "<first: int32", "<piece: dtype", "=dtype: type")        \
+  X(Pad, pad, ROWS, "<fill: dtype", "<shape: int64", ">rows: dtype", ">lengths: int32",          \
+    "=dtype: type")                                                                              \
+  X(Layouts, layouts, ">text: string")                                                           \
+  X(Clock, clock, "!", ">seconds: double")                                                       \
+  X(Sizes, sizes, ROWS, ">sizes: uint32")                                                        \
+  X(Advise, advise, "!", ROWS)                                                                   \
+  X(Decode, decode, "!", CROPS, ">seconds: double", ">images: results * uint8", "=results: int") \
+  X(Open, open, CROPS, "<slot: int32", ">data: string", ">decoder: int32", ">box: int32")        \
+  X(Patch, patch, "!", CROPS, "<slot: int32", "<pixels: uint8", "<images: results * uint8",      \
+    "=results: int")
 
 #define ENTRY(Name, name, ...) \
   static void name##_entry(void *state, void *op) { run(name##_kernel, op); }

@@ -25,6 +25,8 @@ typedef const char *Kernel(Context *);
 
 // Returns an input. They are numbered from 0, in the order of the op's description.
 Tensor input(Context *, int index);
+// A list counts as one input or output for each of its tensors.
+int input_count(Context *), output_count(Context *);
 // Allocates an output of this shape, without clearing it. On failure, its `data` is NULL.
 Tensor output(Context *, int index, const int64_t *dims, int rank);
 // Copies bytes into an output that is one string, and returns whether that worked.
