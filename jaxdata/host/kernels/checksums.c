@@ -17,9 +17,8 @@ __attribute__((target("sse4.2"))) uint32_t crc32c(const uint8_t *data, size_t si
 }
 
 // The instruction takes three cycles, but another can start in each, so rows go side by side.
-__attribute__((target("sse4.2"))) static size_t four_at_a_time(const uint8_t *rows, size_t count,
-                                                               size_t size, size_t stride,
-                                                               uint32_t *out) {
+__attribute__((target("sse4.2"))) static size_t four_at_a_time(
+    const uint8_t *rows, size_t count, size_t size, size_t stride, uint32_t *out) {
   size_t done = 0;
   for (; done + 4 <= count; done += 4, rows += 4 * stride) {
     uint64_t crc[4] = {UINT32_MAX, UINT32_MAX, UINT32_MAX, UINT32_MAX}, word;
@@ -65,8 +64,8 @@ uint32_t crc32c(const uint8_t *data, size_t size) {
 }
 #endif
 
-void jaxdata_row_checksums(const uint8_t *rows, size_t count, size_t size, size_t stride,
-                           uint32_t *out) {
+void jaxdata_row_checksums(
+    const uint8_t *rows, size_t count, size_t size, size_t stride, uint32_t *out) {
   size_t done = 0;
 #ifdef __x86_64__
   done = four_at_a_time(rows, count, size, stride, out);

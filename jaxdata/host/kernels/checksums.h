@@ -7,6 +7,5 @@
 uint32_t crc32c(const uint8_t *data, size_t size);
 
 // Gives `out` the checksum of each of `count` rows of `size` bytes, which lie `stride` apart.
-__attribute__((visibility("default"))) void jaxdata_row_checksums(const uint8_t *rows, size_t count,
-                                                                  size_t size, size_t stride,
-                                                                  uint32_t *out);
+__attribute__((visibility("default"))) void jaxdata_row_checksums(
+    const uint8_t *rows, size_t count, size_t size, size_t stride, uint32_t *out);
