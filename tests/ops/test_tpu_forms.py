@@ -10,7 +10,7 @@ import pytest
 from support import arrays
 
 from jaxdata import ops
-from jaxdata.ops import chain
+from jaxdata.ops import chain, moving_masks
 from jaxdata.ops._math import hue, lookup, warp, window
 from jaxdata.ops._math.window import Span
 from jaxdata.ops.base import JAX, Context
@@ -131,3 +131,24 @@ def test_devices_that_share_a_batch_exchange_nothing():
         r"all-gather|all-reduce|all-to-all|collective-permute", compiled.as_text()
     )
     assert compiled.output_shardings["image"].is_equivalent_to(rows, 4)
+
+
+@pytest.mark.parametrize("dtype, fill", [(np.uint8, 255), (np.uint16, 7), (np.int32, -1)])
+def test_masks(dtype, fill):
+    random, draws = np.random.default_rng(0), Draws(JAX, jnp.asarray(keys(20)))
+    masks = random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (20, 19, 23), dtype)
+    shears = np.float32([1, 1, 0, 0, 0, 1, 0]) + random.normal(0, 0.2, (20, 2, 7)) * (
+        np.arange(7) > 0
+    )
+
+    def moved(masks):
+        sizes = (jnp.full(20, n, jnp.uint32) for n in (19, 23))
+        masks = moving_masks.through_window(
+            masks, fill, ops.pad_crop(3).kernel.table(draws, 19, 23)
+        )
+        table = ops.scale_jitter((21, 17)).kernel.table(draws, *sizes)
+        masks = moving_masks.through_resize(masks, fill, table, (21, 17))
+        matrices = moving_masks.fixed_warps(JAX, jnp.asarray(shears, jnp.float32))
+        return moving_masks.through_warps(masks, fill, matrices)
+
+    assert_forms_agree(moved, masks)
