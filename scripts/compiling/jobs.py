@@ -86,6 +86,7 @@ class Job:
       tpu_slices: The most gathered and scattered slices for each image on a TPU. The default
         allows for an image's parameters, but not for one gather of its lines or pixels.
       gpu_slices: The same on a GPU, whose gathers are cheap.
+      annotated: Whether each image has a uint16 mask and 100 boxes, which follow it.
     """
 
     device: Sequence[Op]
@@ -95,6 +96,7 @@ class Job:
     side: int = 224
     rows: int = 128
     build: Callable[[jd.Pipeline], Program] = streamed
+    annotated: bool = False
 
     def program(self) -> Program:
         """The function to compile."""
@@ -103,7 +105,16 @@ class Job:
             image=np.zeros((count, self.side, self.side, 3), np.uint8),
             label=np.zeros(count, np.int32),
         )
-        return self.build(jd.Pipeline(source, batch_size=self.rows, device=self.device))
+        pipeline = jd.Pipeline(source, batch_size=self.rows, device=self.device)
+        if self.annotated:
+            source = source.with_fields(
+                segments=np.zeros((count, self.side, self.side), np.uint16),
+                objects=np.zeros((count, 100, 4), np.float32),
+            )
+            pipeline = dataclasses.replace(
+                pipeline, data=source, masks=["segments"], boxes=["objects"]
+            )
+        return self.build(pipeline)
 
     def faults(self, target: str, found: Figures) -> list[str]:
         """Says which bounds the figures are past."""
@@ -193,6 +204,19 @@ JOBS = {
         ],
         400,
     ),
+    "masks_crops": Job(
+        [ops.pad_crop(4), ops.flip(), *FLOAT], 100, gpu_slices=2 * LINES, annotated=True
+    ),
+    "masks_resizes": Job(
+        [ops.adm_center_crop(240), ops.resize_pad(232), ops.scale_jitter(224), *FLOAT],
+        400,
+        gpu_slices=3 * LINES,
+        side=256,
+        annotated=True,
+    ),
+    "masks_warps": _policy(ops.rand_augment(DEIT), 5, annotated=True),
+    "masks_cutmix": Job([*FLOAT, ops.cutmix(num_classes=1000)], 100, annotated=True),
+    "masks_resident": Job(CIFAR, 100, 40, 160, side=32, rows=1024, build=resident, annotated=True),
     "resident": Job(CIFAR, 100, gpu_slices=100, side=32, rows=1024, build=resident),
     "resident_mix": Job(CIFAR, 100, gpu_slices=140, side=32, rows=1024, build=resident_mix),
     "ensemble": Job(CIFAR, 100, 160, 400, side=32, rows=1024, build=ensemble),

@@ -20,7 +20,7 @@ def annotated(rows=4, **changes):
     fields = {
         "image": arrays(rows, (8, 10, 3))["image"],
         "mask": random.integers(0, 200, (rows, 8, 10), np.uint8),
-        "boxes": random_boxes(random, rows, 3).clip(0.01, 0.99),
+        "boxes": random_boxes(random, rows, 3) / 2 + 0.25,
     }
     return jd.from_arrays(**fields | changes)
 

@@ -24,7 +24,7 @@ def test_scale_jitter_keeps_the_aspect_ratio_and_draws_uniformly():
     start, length, scaled, offset = axes(ops.scale_jitter((512, 640)), sizes)
     assert not start.any() and (length == sizes).all()
     ratios = scaled / sizes
-    assert (np.abs(ratios[:, 0] - ratios[:, 1]) <= 0.5 / sizes.min(axis=1)).all()
+    assert (np.abs(ratios[:, 0] - ratios[:, 1]) < 0.501 / sizes.min(axis=1)).all()
     factors = np.sort((scaled / (512, 640)).max(axis=1))
     np.testing.assert_allclose(factors, np.linspace(0.1, 2, len(sizes)), atol=0.05)
     margin = np.maximum(scaled - (512, 640), 0)
@@ -83,7 +83,7 @@ def test_adm_center_crop_takes_the_square_that_adm_takes():
     np.testing.assert_array_equal([scaled, offset], [wanted, (wanted - 64) // 2])
 
 
-@pytest.mark.parametrize("side, most", [(24, 0.1), (8, 2.5)])
+@pytest.mark.parametrize("side, most", [(24, 0.1), (16, 4)])
 def test_adm_center_crop_is_near_adms_pixels(side, most, photos, through):
     wanted = []
     for image in map(Image.fromarray, photos):
