@@ -120,7 +120,7 @@ def _faults(boxes: np.ndarray) -> np.ndarray:
 
 def _has_faults(column: Column, rows: np.ndarray) -> np.ndarray:
     if not isinstance(column, Ragged):
-        return _faults(column.take(rows)).any(axis=(0, 2))
+        return np.count_nonzero(_faults(column.take(rows)), axis=(0, 2)) > 0
     offsets, lengths = column.extents.take(rows).T
     owners = np.repeat(np.arange(len(rows)), lengths)
     items = np.arange(len(owners)) + (offsets + lengths - np.cumsum(lengths))[owners]

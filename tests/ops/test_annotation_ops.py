@@ -2,7 +2,9 @@
 
 import dataclasses
 import pickle
+from fractions import Fraction
 
+import jax
 import numpy as np
 import pytest
 from annotation_support import random_boxes, run
@@ -11,6 +13,7 @@ from support import arrays
 
 import jaxdata as jd
 from jaxdata import ops
+from jaxdata.ops.moving_masks import through_resize
 
 BOTH = {"masks": ["mask"], "boxes": ["boxes"]}
 
@@ -91,6 +94,16 @@ def test_batch_at_clips_and_marks_boxes_that_no_op_moves():
     batch = jd.Pipeline(annotated(1, boxes=boxes), batch_size=1, **BOTH).batch_at(0)
     np.testing.assert_allclose(batch["boxes"][0], [[0, 0.2, 1, 0.4], [0] * 4, [0] * 4])
     assert batch["boxes_valid"].tolist() == [[True, False, False]]
+
+
+def test_a_mask_is_resized_exactly_where_products_pass_32_bits():
+    axes = [(0, 8191, 2**27 - 1, 2**26), (5, 8000, 99_999_989, 99_999_940), (0, 8192, 3, -9)]
+    table = np.int32([(0, 1, 1, 0, *axis, 0) for axis in axes])
+    masks = np.broadcast_to(np.arange(8192, dtype=np.int32), (3, 1, 8192))
+    found = jax.jit(lambda x, table: through_resize(x, -1, table, (1, 64)))(masks, table)
+    for line, (start, length, scaled, offset) in zip(found[:, 0].tolist(), axes, strict=True):
+        shares = [Fraction(2 * place + 1, 2 * scaled) for place in range(offset, offset + 64)]
+        assert line == [start + int(x * length) if 0 < x < 1 else -1 for x in shares]
 
 
 def halved(key, example):
