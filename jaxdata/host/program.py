@@ -23,6 +23,7 @@ from jaxdata.host.work import Work, all_changes
 from jaxdata.ops import chain
 from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.chain import Placed
+from jaxdata.ops.following import with_valid_boxes
 from jaxdata.ops.kernels import InNumPy, InTensorFlow
 from jaxdata.parallel import usable_cores
 from jaxdata.plan.schedule import Plan
@@ -103,8 +104,9 @@ class HostProgram:
                     batch.setdefault(name, blank_rows(self.steps.read_spec[name], len(here)))[
                         here
                     ] = values
-        if self.steps.ops:
+        if self.steps.ops or self._context.boxes:
             changed = {op.field for op, _ in chain.leaves(self.steps.ops)}
+            changed |= set(self._context.annotations)
             given = {name: batch[name] for name in changed & batch.keys()} | {
                 k: rows[k] for k in ("_key", "_source")
             }
@@ -144,7 +146,8 @@ class HostProgram:
 
     @functools.cached_property
     def _ops_in_jax(self) -> Any:
-        return jax.jit(functools.partial(chain.run_ops, self.steps.ops, context=self._context))
+        ops, context = self.steps.ops, self._context
+        return jax.jit(lambda batch: chain.run_ops(ops, with_valid_boxes(batch, context), context))
 
     @functools.cached_property
     def _work(self) -> Work:

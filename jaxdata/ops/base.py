@@ -29,10 +29,28 @@ JAX = dataclasses.replace(Backend.like_numpy(jnp), erf_inv=jax.lax.erf_inv, loop
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What an op may know about its pipeline: the global batch size, and each source's repeat."""
+    """What an op may know about its pipeline.
+
+    Attributes:
+      batch_size: The number of rows in the global batch.
+      repeats: How many adjacent slots an example of each source fills.
+      masks: The name and the fill of each mask that follows `image`, sorted by name.
+      boxes: The names of the fields of boxes that follow `image`, sorted.
+    """
 
     batch_size: int
     repeats: tuple[int, ...]
+    masks: tuple[tuple[str, int], ...] = ()
+    boxes: tuple[str, ...] = ()
+
+    @property
+    def annotations(self) -> tuple[str, ...]:
+        """The names of all masks and boxes."""
+        return (*dict(self.masks), *self.boxes)
+
+    def for_field(self, name: str) -> "Context":
+        """The context of an op on this field. Masks and boxes follow no field but `image`."""
+        return self if name == "image" else dataclasses.replace(self, masks=(), boxes=())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,6 +72,11 @@ class Kernel(abc.ABC):
     custom: bool = False
     warps: bool = False
     rows_together: Callable[[Context], int | None] = lambda _: 1
+
+    @property
+    def moves(self) -> bool:
+        """Whether it moves pixels, so that masks and boxes have to follow."""
+        return self.warps
 
     @abc.abstractmethod
     def apply(self, draws: Draws, batch: Batch, context: Context) -> Batch:

@@ -64,7 +64,7 @@ class Placed:
         """The JAX implementation, given the draws of the whole list."""
 
         def applied(root: Draws, batch: Batch) -> Batch:
-            return self.kernel.apply(self.draws(root), batch, context)
+            return self.kernel.apply(self.draws(root), batch, context.for_field(self.field))
 
         if isinstance(self.kernel, Views):
             return self.kernel.spread(batch, self.field)
