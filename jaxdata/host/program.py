@@ -141,13 +141,13 @@ class HostProgram:
                     ] = values
         if self.steps.ops or self._context.boxes:
             changed = {op.field for op, _ in chain.leaves(self.steps.ops)}
-            changed |= batch.keys() & self._context.annotations
-            given = {name: batch[name] for name in changed} | {
+            changed |= set(self._context.annotations)
+            given = {name: batch[name] for name in changed & batch.keys()} | {
                 k: rows[k] for k in ("_key", "_source")
             }
             with jax.transfer_guard("allow"):
                 made = self._ops_in_jax(given)
-                batch |= {name: np.array(x) for name, x in made.items() if name not in rows}
+                batch = {k: np.array(made[k]) if k in made else batch[k] for k in self.steps.spec}
         return self.python(batch | rows)
 
     def read_fields(self, place: int, rows: np.ndarray | range) -> Batch:
