@@ -1,14 +1,18 @@
 """Byte stores: the places that columns read their bytes from."""
 
+import contextlib
 import ctypes
 import errno
 import hashlib
+import math
 import mmap
 import os
+import sys
 import weakref
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,6 +20,8 @@ from jaxdata.errors import DataError
 
 # Data up to this size is known by its bytes. Reading more on every open would be too slow.
 HASHED_BYTES = 512 << 20
+
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -31,8 +37,8 @@ class ByteStore(Protocol):
     """
 
     @property
-    def version(self) -> tuple[int, ...]:
-        """Numbers that are different if the bytes are."""
+    def version(self) -> tuple[Any, ...]:
+        """Values that are different if the bytes are."""
 
     def bytes_from(self, offset: int) -> np.ndarray:
         """The bytes from `offset` to the end as a read-only uint8 array, without a copy."""
@@ -78,14 +84,8 @@ class MappedFile:
                 self._stamp, self.grows = (min(up_to, self._stamp[0]), 0, 0), True
             self.size = self._stamp[0]
             length = max(self.size, 1)  # An empty mapping is an error.
-            address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-        if address == -1:
-            code = ctypes.get_errno()
-            fix = ". If the data has many parts, raise vm.max_map_count" * (code == errno.ENOMEM)
-            raise OSError(code, f"Cannot map the file ({os.strerror(code)}){fix}", str(path))
-        # Threads may still read the mapping while Python exits.
-        weakref.finalize(self, _libc.munmap, address, length).atexit = False
-        self._address = address
+            self._address = map_file(file, length)
+        _unmap_with(self, self._address, length)
 
     @classmethod
     def of_memmap(cls, array: np.memmap) -> "MappedFile":
@@ -139,6 +139,44 @@ class MappedFile:
         )
 
 
+class Scattered:
+    """Buffers that lie anywhere in memory, as one store that reaches from the first to the last.
+
+    `offsets` says where each one starts. The gaps between them must never be read.
+    """
+
+    version = ()
+
+    def __init__(self, buffers: Sequence[Any]) -> None:
+        self._arrays = [np.frombuffer(buffer, np.uint8) for buffer in buffers or [b"0"]]
+        addresses = np.array([array.ctypes.data for array in self._arrays], np.int64)
+        self._address = int(addresses.min())
+        self.offsets = addresses - self._address
+        self.size = int((self.offsets + list(map(len, self._arrays))).max())
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {
+            "version": 3,
+            "shape": (self.size,),
+            "typestr": "|u1",
+            "data": (self._address, True),
+        }
+
+    def bytes_from(self, offset: int) -> np.ndarray:
+        return np.asarray(self)[offset:]
+
+
+def sparse_zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    """An array of any size, which takes memory only where it is written to."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    memory = mmap.mmap(-1, max(size, 1), flags)
+    with contextlib.suppress(AttributeError, OSError):  # One row must not cost a huge page.
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, np.uint8, size).view(dtype).reshape(shape)
+
+
 class LooseFile(NamedTuple):
     """One of many small files, which is read whole when it is needed instead of being mapped."""
 
@@ -166,6 +204,34 @@ class LooseFile(NamedTuple):
             f"{self.path} is not as it was listed ({cause}). "
             "Touch its folder and load the source again."
         )
+
+
+def map_file(
+    file: IO[bytes], length: int, address: int | None = None, flags: int = mmap.MAP_SHARED
+) -> int:
+    """Maps the start of an open file for reading, and returns the address."""
+    return _mapped(_libc.mmap(address, length, mmap.PROT_READ, flags, file.fileno(), 0), file.name)
+
+
+def reserve(owner: object, length: int) -> int:
+    """The address of `length` bytes of zeros. They take no memory, and last as long as `owner`."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    address = _mapped(_libc.mmap(None, length, mmap.PROT_READ, flags, -1, 0), None)
+    _unmap_with(owner, address, length)
+    return address
+
+
+def _mapped(address: int, path: object) -> int:
+    if address == -1:
+        code = ctypes.get_errno()
+        fix = ". If the data has many parts, raise vm.max_map_count" * (code == errno.ENOMEM)
+        raise OSError(code, f"Cannot map the file ({os.strerror(code)}){fix}", path and str(path))
+    return address
+
+
+def _unmap_with(owner: object, address: int, length: int) -> None:
+    # Threads may still read the mapping while Python exits.
+    weakref.finalize(owner, _libc.munmap, address, length).atexit = False
 
 
 def mapped_file_of(array: np.ndarray) -> MappedFile | None:
