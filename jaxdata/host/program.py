@@ -63,11 +63,11 @@ class HostProgram:
         # A resize takes images that differ in size as they are. A function must get all one way.
         has_functions = any(isinstance(op.kernel, InNumPy) for op, _ in chain.leaves(ops))
         sources = encoded_where_unlike(sources, but=() if has_functions else ["image"])
-        self.sources, self.threads = sources, threads or usable_cores()
+        self.sources, self._context, self.threads = sources, context, threads or usable_cores()
         self.steps = compile_host(sources, ops, context)
-        leaves = self.steps.ops
+        left = self.steps.ops
         self._ops_in_jax = jax.jit(
-            lambda batch: chain.run_ops(leaves, with_valid_boxes(batch, context), context)
+            lambda batch: chain.run_ops(left, with_valid_boxes(batch, context), context)
         )
         self.python = PythonStage(sources, self.steps, self.threads)
         self.screen, self.fetched = Screen(sources, self.threads), Fetched(sources)
