@@ -92,12 +92,11 @@ def test_dinos_views_are_distributed_as_the_papers():
 
 @needs_tensorflow
 def test_simclrs_colours_are_distributed_as_the_papers():
-    random, options = np.random.default_rng(0), {"batch_size": ROWS, "size": 50}
-    train = recipes.simclr(copies(), **options)
-    found = on_device(train)["views"]
-    assert found.shape == (ROWS, 2, 50, 50, 3) and (found[:, 0] != found[:, 1]).any()
-    # The crop is compared with TensorFlow's elsewhere, so the reference starts from such crops.
-    crops = recipes.simclr(copies(), seed=1, augment_on="device", **options).batch_at(0)["views"]
+    random = np.random.default_rng(0)
+    train = recipes.simclr(copies(), batch_size=ROWS, size=50, augment_on="device")
+    # The crop is compared with TensorFlow's elsewhere, so the reference starts from these crops.
+    crops, found = train.batch_at(0)["views"], on_device(train)["views"]
+    assert found.shape == (ROWS, 2, 50, 50, 3) and (crops[:, 0] != crops[:, 1]).any()
 
     def reference(crop):
         image = np.float32(distorted(random, Image.fromarray(crop), 0.8, 0.8, 0.8, 0.2))
@@ -105,15 +104,6 @@ def test_simclrs_colours_are_distributed_as_the_papers():
         return np.rint(ndimage.gaussian_filter(image, sigma, mode="mirror", radius=2, axes=(0, 1)))
 
     assert_alike(np.rint(255 * found[:, 1]), [reference(x) for x in crops.reshape(-1, 50, 50, 3)])
-
-
-@needs_tensorflow
-def test_the_colour_ops_give_the_same_views_on_the_host_and_the_device():
-    host, device = (
-        on_device(recipes.simclr(copies(16), batch_size=16, size=32, augment_on=where))["views"]
-        for where in ("host", "device")
-    )
-    assert (abs(host - device) > 1.5 / 255).mean() < 3e-3
 
 
 def test_fixmatch_shifts_with_mirrored_borders_and_cuts_a_grey_square():

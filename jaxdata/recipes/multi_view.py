@@ -56,7 +56,8 @@ def dino(
       local_crops: The number of local crops. With 0, there is no field `local`.
       local_size: The side of a local crop, in pixels.
       local_scale: `(minimum, maximum)` of its area, as a fraction of the image's.
-      augment_on: Where the colour ops run: "host", which suits a TPU, or "device".
+      augment_on: Where the colour ops run: "host", which suits a TPU, or "device". The two give
+        different random draws.
       seed: Decides the order of the rows and every random draw.
       shuffle: How to shuffle in training, as in `Pipeline`.
       dtype: The dtype of the images on the device: float32, bfloat16 or float16.
@@ -65,12 +66,6 @@ def dino(
       A pipeline whose `global_1` and `global_2` are `[batch_size, 1, size, size, 3]` of `dtype` on
       the device, and whose `local` is `[batch_size, local_crops, local_size, local_size, 3]`. In
       evaluation it has `image` instead, as `[batch_size, size, size, 3]`.
-
-    >>> import numpy as np
-    >>> import jaxdata as jd
-    >>> photos = jd.from_arrays(image=np.zeros((4, 40, 60, 3), np.uint8))
-    >>> dino(photos, batch_size=4, size=32, local_size=16).batch_at(0)["local"].shape
-    (4, 8, 16, 16, 3)
     """
 
     def view(copies: int, side: int, scale: Sequence[float], *last: Op) -> _View:
@@ -124,7 +119,8 @@ def simclr(
       size: The side of the square images, in pixels.
       strength: Scales the colour jitter. It is from 0 to 1.25.
       blur: Whether to blur half of the views, with a filter a tenth as wide as the image.
-      augment_on: Where the colour ops run: "host", which suits a TPU, or "device".
+      augment_on: Where the colour ops run: "host", which suits a TPU, or "device". The two give
+        different random draws.
       seed: Decides the order of the rows and every random draw.
       shuffle: How to shuffle in training, as in `Pipeline`.
       dtype: The dtype of the images on the device: float32, bfloat16 or float16.

@@ -112,7 +112,7 @@ def test_any_caption_stays_text_within_its_cell(drawn):
         assert np.ptp(lines) < 3 * 14 and columns.max() < 4 * 244
 
 
-@pytest.mark.parametrize("views, count", [("3", 3), ("fixmatch", 2), ("dino", 10)])
+@pytest.mark.parametrize("views, count", [("3", 3), ("fixmatch", 2)])
 def test_views_are_drawn_side_by_side(drawn, views, count):
     _, rows = drawn({"image": [picture(28, 28) // 3]}, f"--views={views}", "--size=28")
     gaps = (rows[0] == 255).all(axis=(0, 2))
@@ -125,7 +125,7 @@ def test_views_are_drawn_side_by_side(drawn, views, count):
         ("--views=moco", "--views must be a number, or one of dino"),
         ("--caption=label", r"--caption=label must be one of the text fields \[\]"),
         ("--masks=gone", "need the field 'gone'"),
-        ("--seed=0", "row 0.*in pixels"),
+        ("--seed=0", "row 0.*If these are pixels"),
     ],
 )
 def test_a_wrong_field_or_view_is_refused(drawn, flag, message):

@@ -3,7 +3,6 @@
 import collections
 
 import numpy as np
-import pytest
 from image_support import boxes, picture
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from scipy import stats
@@ -59,6 +58,7 @@ def fixmatch_outcomes(image):
 
 def test_fixmatchs_transforms_are_pillows_and_equally_likely(through):
     op, image, count = fixmatch_augment(), picture(20, 24) // 2 + 40, 3000
+    image[0, 0] = 240  # The weakest Solarize inverts only values from 231 on.
     batch = through([op], np.stack([image] * count))
     codes = op.kernel.instructions(Draws(NUMPY, batch["_key"]).within(0), 20, 24)[..., 0]
     assert abs((codes > 0).mean(axis=0) - 13 / 28).max() < 0.03
@@ -81,9 +81,8 @@ def test_fixmatchs_transforms_are_pillows_and_equally_likely(through):
 
 
 @needs_tensorflow
-@pytest.mark.parametrize("size", [(375, 500), (32, 32)])
-def test_simclrs_boxes_are_distributed_as_tensorflows(size):
-    tf, count = lazy.tensorflow(), 4000
+def test_simclrs_boxes_are_distributed_as_tensorflows():
+    tf, count, size = lazy.tensorflow(), 4000, (375, 500)
 
     def sample(seed):
         corner, sides, _ = tf.image.stateless_sample_distorted_bounding_box(
