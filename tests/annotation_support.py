@@ -17,7 +17,7 @@ UNSURE = -(2**31)  # The reference's mark for a sample that lies on the border b
 
 def run(place, data, ops, reads=(), **options):
     """The first batch of all rows in order. `reads` are ops that always run on the host."""
-    options = {"batch_size": len(data), "shuffle": False} | options
+    options = {"batch_size": options.get("batch_size") or len(data), "shuffle": False} | options
     host, device = ([*reads], ops) if place == "device" else ([*reads, *ops], [])
     pipeline = jd.Pipeline(data, host=host, device=device, **options)
     if place == "host":

@@ -8,14 +8,15 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "../host/kernels/png_lines.h"
+
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
 #define st_ctim st_ctimespec
 #endif
 #define EXPORTED __attribute__((visibility("default")))
 
-// Python passes these functions of zlib, so that building needs neither its header nor its library.
-typedef int Uncompress(uint8_t *to, unsigned long *size, const uint8_t *from, unsigned long length);
+// Python passes zlib's functions, so that building needs neither its header nor its library.
 typedef unsigned long Crc32(unsigned long crc, const uint8_t *data, unsigned length);
 
 // Fills in each file's size, mtime, ctime and inode, and reads it into its `room` bytes of `data`.
@@ -34,10 +35,6 @@ EXPORTED void read_files(int64_t count, const char **paths, int64_t room, uint8_
     stamps[i][2] = s.st_ctim.tv_sec * 1000000000ULL + s.st_ctim.tv_nsec;
     stamps[i][3] = s.st_ino & INT64_MAX;
   }
-}
-
-static uint32_t read32(const uint8_t *at) {
-  return (uint32_t)at[0] << 24 | at[1] << 16 | at[2] << 8 | at[3];
 }
 
 // Whether a chunk is one of the common ones that can neither turn an image nor stop a decoder.
@@ -75,37 +72,6 @@ static size_t join_data(const uint8_t *png, size_t size, uint8_t *to, Crc32 *crc
     at += 12 + length;
   }
   return 0;
-}
-
-static inline int paeth(int left, int above, int corner) {
-  int to_left = abs(above - corner), to_above = abs(left - corner);
-  int to_corner = abs(left + above - 2 * corner);
-  int other = to_above <= to_corner ? above : corner;
-  return (to_left <= to_above) & (to_left <= to_corner) ? left : other;
-}
-
-// Undoes one line's filter in place. `step` is the number of bytes in a pixel.
-static bool unfilter(int filter, uint8_t *line, const uint8_t *above, size_t size, size_t step) {
-  size_t x = 0;
-  switch (filter) {
-    case 0:
-      return true;
-    case 1:
-      for (x = step; x < size; x++) line[x] += line[x - step];
-      return true;
-    case 2:
-      for (; x < size; x++) line[x] += above[x];
-      return true;
-    case 3:
-      for (; x < step; x++) line[x] += above[x] / 2;
-      for (; x < size; x++) line[x] += (line[x - step] + above[x]) / 2;
-      return true;
-    case 4:
-      for (; x < step; x++) line[x] += above[x];
-      for (; x < size; x++) line[x] += paeth(line[x - step], above[x], above[x - step]);
-      return true;
-  }
-  return false;
 }
 
 static bool decode(const uint8_t *png, size_t size, size_t height, size_t width, uint8_t *rgb,

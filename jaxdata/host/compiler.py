@@ -8,11 +8,14 @@ import numpy as np
 
 from jaxdata.data.columns import FieldSpec, RowSpec, is_fixed
 from jaxdata.data.source import Source
-from jaxdata.host import reads
+from jaxdata.host import followers, reads
 from jaxdata.host.steps import (
     Change,
+    ClipBoxes,
     CopyWindow,
     Decode,
+    DecodeMask,
+    Follow,
     ForSource,
     Gather,
     MapExamples,
@@ -22,6 +25,7 @@ from jaxdata.host.steps import (
     Transform,
     one_copy,
 )
+from jaxdata.host.work import all_changes
 from jaxdata.ops import chain
 from jaxdata.ops.base import Context, field
 from jaxdata.ops.chain import OneSource, Placed
@@ -59,8 +63,16 @@ class HostSteps:
         for op, _ in chain.leaves(self.ops):
             if isinstance(op.kernel, InTensorFlow):
                 return op.name
-        decodes = any(isinstance(step, Decode) for step in self.reads)
+        decodes = any(isinstance(step, Decode | DecodeMask) for step in self.reads)
         return "decoding images of any size" if decodes else None
+
+    @property
+    def rounds_unlike_jax(self) -> bool:
+        """Whether JAX would round some results differently: those of pixel ops, and moved boxes."""
+        return any(
+            isinstance(step, Transform) or (isinstance(step, Follow) and step.boxes)
+            for step in all_changes(self.changes)
+        )
 
 
 def compile_host(sources: Sequence[Source], ops: Sequence[Placed], context: Context) -> HostSteps:
@@ -69,9 +81,9 @@ def compile_host(sources: Sequence[Source], ops: Sequence[Placed], context: Cont
     by_field, ops, whole = reads.plan_reads(sources, ops, context, has_functions=bool(functions))
     read_spec = {name: spec for name, spec in whole.items() if is_fixed(spec)}
     fetched = {name: spec for name, spec in whole.items() if not is_fixed(spec)}
-    changes, spec = _changes(ops, read_spec, fetched, context)
+    kept, spec = followers.after_reading(by_field.values(), read_spec, context)
+    changes, spec = _changes(ops, spec, fetched, context)
     fetched = {name: row for name, row in fetched.items() if name not in spec}
-    kept: list[Change] = []
     for step in changes:
         if isinstance(step, CopyWindow) and (joined := _joined(step, by_field, kept)):
             by_field[joined.field] = joined
@@ -111,16 +123,20 @@ def _keeping(ops: Sequence[Placed], *, in_python: bool) -> tuple[Placed, ...]:
 
 
 def _changes(
-    ops: Sequence[Placed], spec: RowSpec, fetched: RowSpec, context: Context
+    ops: Sequence[Placed], spec: RowSpec, fetched: RowSpec, context: Context, custom: bool = False
 ) -> tuple[list[Change], RowSpec]:
-    """The step of each op, and the row that they make of a row of `spec`."""
+    """The step of each op, and the row that they make of a row of `spec`.
+
+    `custom` says whether a user's function has come before them.
+    """
     steps: list[Change] = []
     for op in ops:
+        custom = custom or any(leaf.kernel.custom for leaf, _ in chain.leaves([op]))
         if op.copies:
             with op.blamed():
                 require_copies(op.field, field(spec, op.field).shape, op.copies)
         if isinstance(op.kernel, OneSource):
-            inner, after = _changes(op.kernel.ops, spec, fetched, context)
+            inner, after = _changes(op.kernel.ops, spec, fetched, context, custom)
             with op.blamed():
                 before, made = (abstract_batch(row, 1) for row in (spec, after))
                 chain.require_same_fields(before, made, "the other sources' rows", "only")
@@ -145,12 +161,15 @@ def _changes(
             image = _pixels(op, spec | fetched)
             spec = spec_after([op], spec, context)
             result = one_copy(spec[op.field], op.copies)
-            if isinstance(op.kernel, Pixels):
-                words = instruction_words(op, result)
-                steps += [Transform(op, words, result)] if words else []
+            step: CopyWindow | Resample | Transform
+            if not isinstance(op.kernel, Pixels):
+                kind = CopyWindow if isinstance(op.kernel, Window) else Resample
+                step = kind(op, image.shape[:2], result)  # type: ignore[union-attr]
+            elif words := instruction_words(op, result):
+                step = Transform(op, words, result)
+            else:
                 continue
-            kind = CopyWindow if isinstance(op.kernel, Window) else Resample
-            steps.append(kind(op, image.shape[:2], result))  # type: ignore[union-attr]
+            steps += [step, *followers.after(step, spec, context, clip=custom)]
     return steps, spec
 
 
@@ -182,7 +201,10 @@ def _sharing(steps: Sequence[Change]) -> tuple[Change, ...]:
 
 def _is_cut_first(view: str, steps: Sequence[Change]) -> bool:
     for step in steps:
-        if isinstance(step, Spread | ForSource) or not step.op.copies:
+        if (
+            not isinstance(step, CopyWindow | Resample | Transform | MapExamples)
+            or not step.op.copies
+        ):
             return False
         if step.op.field == view:
             return isinstance(step, CopyWindow | Resample)
@@ -193,7 +215,10 @@ def _joined(step: CopyWindow, by_field: dict[str, Read], earlier: Sequence[Chang
     """The read step that cuts this window too, unless an earlier step has touched its field."""
     read = by_field.get(step.op.field)
     untouched = all(
-        isinstance(other, CopyWindow | Resample | Transform) and other.op.field != step.op.field
+        isinstance(other, ClipBoxes | Follow)
+        or (
+            isinstance(other, CopyWindow | Resample | Transform) and other.op.field != step.op.field
+        )
         for other in earlier
     )
     if untouched and isinstance(read, Gather) and read.window is None:

@@ -22,8 +22,8 @@ from jaxdata.host.compiler import compile_host
 from jaxdata.host.damage import Screen
 from jaxdata.host.fetching import Fetched, Held
 from jaxdata.host.python_stage import PythonStage
-from jaxdata.host.steps import Decode, Pad, Transform
-from jaxdata.host.work import Work, all_changes
+from jaxdata.host.steps import Decode, Pad
+from jaxdata.host.work import Work
 from jaxdata.ops import chain
 from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.chain import Placed
@@ -92,10 +92,9 @@ class HostProgram:
 
     def read(self, rows: Batch) -> Batch:
         """Makes one batch without a stream, from the bookkeeping fields of its `[N]` rows."""
-        # JAX rounds some pixel ops differently, and the batch must equal the stream's.
-        transforms = any(isinstance(step, Transform) for step in all_changes(self.steps.changes))
         held = fetch_now(self.fetched.wanted(rows)) if self.fetched else {}
-        if transforms or self.steps.needs_tensorflow_for:
+        # The batch must equal the stream's in every bit.
+        if self.steps.rounds_unlike_jax or self.steps.needs_tensorflow_for:
             return self.read_timed(rows, held)[0]
         program = self._holding(held)
         return program.screen.read(rows, program._read_in_numpy, self.python.spec)

@@ -11,7 +11,7 @@ from jaxdata.data.columns import ENCODED_IMAGE, FieldSpec, RowSpec, is_fixed
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, name_of, table_of
 from jaxdata.errors import DataError, warn_once
-from jaxdata.host.steps import Decode, Gather, Pad, Read, Resized
+from jaxdata.host.steps import Decode, DecodeMask, Gather, Pad, Read, Resized
 from jaxdata.ops import chain, resizing
 from jaxdata.ops.base import Context, field
 from jaxdata.ops.chain import OneSource, Placed
@@ -45,6 +45,10 @@ def plan_reads(
             made = {result.field: result.row for result in found[0].results}
             gone = {name} - made.keys()
             specs = [{k: x for k, x in (spec | made).items() if k not in gone} for spec in specs]
+    for name, fill in context.masks:
+        if mask := _decode_mask(name, fill, specs, steps.get("image")):
+            steps[name] = mask
+            specs = [spec | {name: mask.spec} for spec in specs]
     for source, spec in zip(sources, specs, strict=True):
         if spec.get("image") == ENCODED_IMAGE and not has_functions:
             raise ValueError(
@@ -108,6 +112,23 @@ def _decode(
     return Decode(name, tuple(results)), [*ops[:place], *rest]
 
 
+def _decode_mask(
+    name: str, fill: int, specs: Sequence[RowSpec], images: Read | None
+) -> DecodeMask | None:
+    """The step for masks that are encoded, or whose images are decoded, if the graph has those."""
+    image, masks = specs[0]["image"], [spec[name] for spec in specs]
+    leader = images if isinstance(images, Decode) else None
+    if not is_fixed(image) or (not leader and all(map(is_fixed, masks))):
+        return None
+    made = [FieldSpec((*image.shape[:2], *mask.shape[2:]), mask.dtype) for mask in masks]
+    for place in (place for place, spec in enumerate(made) if spec != made[0]):
+        raise DataError(
+            f"The mask {name!r} is {masks[0]} in source 0, but {masks[place]} in source {place}. "
+            "Give the masks of all sources one dtype, and one number of axes."
+        )
+    return DecodeMask(name, leader, fill, made[0])
+
+
 def _resized(
     name: str, copies: int, images: Sequence[Any], ops: Sequence[Placed], context: Context
 ) -> tuple[Resized | None, list[Placed]]:
@@ -128,6 +149,11 @@ def _resized(
             )
     (as_it_is,) = chain.place([resizing.resize(size)], ())
     chosen = tuple(resizes.get(place, as_it_is) for place in range(len(images)))
+    if len({op.kernel.size_field for op in chosen}) > 1:
+        raise ValueError(
+            f"The first resizes of {name!r} differ in their size_field, but the rows of all "
+            "sources need the same fields. Give them one size_field, or None."
+        )
     return Resized(name, chosen, result, copies), rest
 
 

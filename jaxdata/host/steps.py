@@ -108,6 +108,39 @@ class Pad:
     spec: FieldSpec
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class DecodeMask:
+    """Reads masks of any size, and resizes them as `leader` does their images.
+
+    Without a leader, the images are arrays of one size, and the masks are only decoded.
+    """
+
+    field: str
+    leader: Decode | None
+    fill: int
+    spec: FieldSpec
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ClipBoxes:
+    """Clips fields of boxes to the image, and marks which of their boxes are valid."""
+
+    boxes: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Follow:
+    """Moves masks, each with its fill, and boxes by the table that moves the image in `leader`.
+
+    It also adds the `size_field` of a resize that has one.
+    """
+
+    leader: Decode | CopyWindow | Resample | Transform
+    masks: tuple[tuple[str, int], ...]
+    boxes: tuple[str, ...]
+    size_field: str | None
+
+
 def with_copies(spec: FieldSpec, copies: int) -> FieldSpec:
     """The row of a view that has `copies` of `spec`. With 0, there is no view."""
     return FieldSpec((copies, *spec.shape), spec.dtype) if copies else spec
@@ -118,5 +151,5 @@ def one_copy(spec: FieldSpec, copies: int) -> FieldSpec:
     return FieldSpec(spec.shape[1:], spec.dtype) if copies else spec
 
 
-Read = Gather | Decode | Pad
-Change = CopyWindow | Resample | Transform | MapExamples | Spread | ForSource
+Read = Gather | Decode | DecodeMask | Pad
+Change = CopyWindow | Resample | Transform | MapExamples | Spread | ClipBoxes | Follow | ForSource

@@ -16,9 +16,10 @@ from jaxdata.errors import DataError, warn_once
 from jaxdata.ops import chain
 from jaxdata.ops.base import Context
 from jaxdata.ops.chain import Placed
-from jaxdata.ops.following import require_boxes, require_mask
+from jaxdata.ops.following import refuse, require_boxes, require_mask
 from jaxdata.ops.moving_boxes import valid_field
 from jaxdata.ops.padding import PadTo
+from jaxdata.ops.viewing import Views
 
 # Annotators let boxes run over the edge, and those are clipped. Further out, they must be pixels.
 _LOWEST, _HIGHEST = -0.5, 1.5
@@ -40,6 +41,11 @@ def check_annotations(sources: Sequence[Source], ops: Sequence[Placed], context:
             _check_sizes(source, name)
         for name in context.boxes:
             _check_boxes(source, name)
+    for op in leaves:
+        if isinstance(op.kernel, Views):
+            with op.blamed():
+                fix = "Leave masks= and boxes= out, or draw several rows of each with repeat=."
+                refuse(context.for_field(op.field), "each copy moves on its own", fix)
     moving = [op for op in leaves if op.kernel.moves]
     for op in moving:
         if op.field in context.annotations:

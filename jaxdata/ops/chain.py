@@ -14,7 +14,7 @@ from jaxdata.data.source import Source, name_of
 from jaxdata.ops._math import window
 from jaxdata.ops._math.window import WindowTable
 from jaxdata.ops.base import JAX, Batch, Context, Kernel, Op, field, per_row
-from jaxdata.ops.kernels import Window
+from jaxdata.ops.kernels import Resize, Window
 from jaxdata.ops.padding import PadTo
 from jaxdata.ops.scoping import Group
 from jaxdata.ops.viewing import Views, on_each_copy
@@ -227,6 +227,8 @@ def _placed(
                 f"{op} cannot run on the copies in the view {on or kernel.field!r}, since it "
                 f"{does}. Take it out of the view."
             )
+        if copies and isinstance(kernel, Resize) and kernel.size_field:
+            raise ValueError(f"{op} cannot add a field from within a view. Give size_field=None.")
         name = f"{op} on {on!r}" if on else repr(op)
         yield Placed(name, kernel, on or kernel.field, scope, op, copies)
         for view, ops in kernel.ops.items() if isinstance(kernel, Views) else ():

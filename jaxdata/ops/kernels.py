@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxdata.ops import moving_boxes, moving_masks
 from jaxdata.ops._math import resample, window
+from jaxdata.ops._math.instructions import WIDTH as INSTRUCTION_WIDTH
 from jaxdata.ops._math.instructions import Code
 from jaxdata.ops._math.resample import ResizeAxis
 from jaxdata.ops._math.window import Span, WindowAxis, WindowTable
@@ -19,6 +20,7 @@ from jaxdata.plan.backend import Array, Backend
 from jaxdata.plan.draws import Draws
 
 __all__ = [
+    "INSTRUCTION_WIDTH",
     "Code",
     "InJax",
     "InNumPy",

@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.host.graph import decoding, drawing, functions
+from jaxdata.host.graph import annotations, decoding, drawing, functions
 from jaxdata.host.runtime import kernels, shaped, tf, time_after
 from jaxdata.host.steps import (
     Change,
+    ClipBoxes,
     CopyWindow,
     Decode,
+    DecodeMask,
+    Follow,
     ForSource,
     Gather,
     MapExamples,
@@ -41,10 +44,7 @@ class Executor:
         """Draws the tables `[..., K]` for rows `[...]`, which may span many batches."""
         source, index = rows["_source"], rows["_index"]
         count = math.prod(index.shape)
-        sizes = tuple(
-            shaped(kernels.jaxdata_sizes(self._table(step.field), source, index), (count, 2, 2))
-            for step in self._decodes
-        )
+        sizes = tuple(self._sizes(step, rows) for step in self._decodes)
         key, source = tf.reshape(rows["_key"], (count, 2)), tf.reshape(source, (count,))
         tables = drawing.draw(self._drawing, key, source, sizes) if self._drawing else ()
         return tuple(tf.reshape(table, (*index.shape, -1)) for table in tables)
@@ -74,6 +74,12 @@ class Executor:
             batch |= made
             seconds.append(spent)
             decoded = time_after(made)
+        for mask in (step for step in self.work.reads if isinstance(step, DecodeMask)):
+            with tf.control_dependencies([before := decoded]):
+                leading = self._upright_sizes(mask.leader, rows), drawn.get(mask.leader)
+                masks = annotations.read_masks(mask, self._table(mask.field), rows, *leading)
+            batch[mask.field], decoded = masks, time_after(masks)
+            seconds.append(tf.stack([0.0, decoded - before, 0.0]))
         with tf.control_dependencies([decoded]):
             batch = self._change(self.work.changes, batch, rows, drawn)
         changed = time_after([batch, decoded])
@@ -81,6 +87,14 @@ class Executor:
 
     def _table(self, field: str) -> Any:
         return tf.raw_ops.ReadVariableOp(resource=self._handles[field], dtype=tf.int64)
+
+    def _sizes(self, step: Decode, rows: Batch) -> Any:
+        sizes = kernels.jaxdata_sizes(self._table(step.field), rows["_source"], rows["_index"])
+        return shaped(sizes, (math.prod(rows["_index"].shape), 2, 2))
+
+    def _upright_sizes(self, step: object, rows: Batch) -> Any:
+        """The sizes `[N, 2]` of the images that a step decodes, or None for any other step."""
+        return self._sizes(step, rows)[:, 0] if isinstance(step, Decode) else None
 
     def _read(self, rows: Batch, drawn: Drawn) -> Batch:
         """Reads all fields but those that need decoding."""
@@ -116,6 +130,11 @@ class Executor:
                     view: tf.broadcast_to(image, (image.shape[0], count, *image.shape[2:]))
                     for view, count in step.counts.items()
                 }
+            elif isinstance(step, ClipBoxes):
+                batch = annotations.with_valid_boxes(batch, step.boxes)
+            elif isinstance(step, Follow):
+                sizes = self._upright_sizes(step.leader, rows)
+                batch = annotations.follow(step, batch, drawn[step.leader], sizes)
             elif isinstance(step, MapExamples):
                 batch = functions.map_examples(step, batch, rows)
             else:

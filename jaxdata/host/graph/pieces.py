@@ -8,7 +8,7 @@ import numpy as np
 from jaxdata.data.columns import FieldSpec
 from jaxdata.host.graph.executor import Executor
 from jaxdata.host.runtime import kernels, shaped, tf
-from jaxdata.host.steps import Decode, MapExamples, Resample
+from jaxdata.host.steps import Decode, DecodeMask, MapExamples, Resample
 from jaxdata.host.work import Work, all_changes
 from jaxdata.ops.base import Batch
 from jaxdata.plan.schedule import BOOKKEEPING
@@ -69,7 +69,9 @@ def piece_count(work: Work, size: int) -> int:
         least = {Decode: _DECODING_BYTES, MapExamples: _FUNCTION_BYTES}.get(type(step), 0)
         cost = max(cost, least)
     # A piece is copied once more than a whole batch, which matters if copying is all the work.
-    only_copies = not changes and not any(isinstance(step, Decode) for step in work.reads)
+    only_copies = not changes and not any(
+        isinstance(step, Decode | DecodeMask) for step in work.reads
+    )
     most = _WHOLE_BATCH_BYTES // (work.threads + 1) if only_copies else _PIECE_BYTES
     if size * cost <= max(most, _PIECE_BYTES):
         return 1

@@ -1,7 +1,6 @@
 // Decodes what an image's crops need, once, and resizes each. Tiled JPEGs and plain pixels are done
 // here from start to end. Other JPEGs and PNGs go through TensorFlow's decoders, between
 // `open_kernel` and `patch_kernel`.
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -101,7 +100,7 @@ static const char *prepare(Job *job, Context *context, int64_t slot) {
     if (!is_valid(job->crops[i])) return BAD_ARGUMENTS;
   if (index < 0) return NULL;
   Record *record = &job->record;
-  if (!(job->data = find_record(job->row, record))) return DAMAGED;
+  if (!(job->data = find_record(job->row, record)) || record->kind == PNG_16) return DAMAGED;
   bool transposed = UPRIGHT[record->orientation].transpose;
   job->height = transposed ? record->width : record->height;
   job->width = transposed ? record->height : record->width;
@@ -181,14 +180,6 @@ const char *decode_kernel(Context *context) {
   return failure;
 }
 
-static const char *changed(const uint8_t *path, int length) {
-  static __thread char message[4200];
-  snprintf(message, sizeof message, "jaxdata: %.*s is not as it was listed", length, path);
-  for (char *c = message; *c; c++)
-    if (*c & 0x80) *c = '?';  // Python needs UTF-8, and a path can be any bytes.
-  return message;
-}
-
 // (the inputs of `decode_kernel`, slot) -> that image's bytes; 1 for a JPEG, 2 for a PNG, or 0 if
 // `decode_kernel` makes it; and the Box to decode.
 const char *open_kernel(Context *context) {
@@ -203,18 +194,10 @@ const char *open_kernel(Context *context) {
   *box = job.box;
   if (!*decoder) return output_string(context, 0, "", 0) ? NULL : OUT_OF_MEMORY;
 
-  size_t length = job.record.length;
-  uint8_t *owned = NULL;
-  if (job.record.file_size) {
-    owned = read_file(job.data, job.record);
-    if (!owned || !is_intact(job.row, owned, job.record.file_size))
-      return free(owned), changed(job.data, length);
-    length = job.record.file_size;
-  } else if (!is_intact(job.row, job.data, length)) {
-    return DAMAGED;
-  }
-  bool stored = output_string(context, 0, owned ? owned : job.data, length);
-  free(owned);
+  Contents contents = {job.data};
+  if ((failure = open_record(&contents, job.row, job.record))) return failure;
+  bool stored = output_string(context, 0, contents.data, contents.size);
+  free(contents.owned);
   return stored ? NULL : OUT_OF_MEMORY;
 }
 

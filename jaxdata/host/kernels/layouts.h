@@ -53,3 +53,4 @@ enum { INSTRUCTION_CODES };
 #define JPEG 1
 #define TILED_JPEG 2
 #define PNG 3
+#define PNG_16 4  // Only masks have this kind.

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -24,7 +25,7 @@ const uint8_t *find_record(Row row, Record *record) {
   memcpy(record, row.address, sizeof *record);
   bool sound = record->offset >= 0 && record->length > 0 && record->length <= part->blob_size &&
                record->offset <= part->blob_size - record->length && record->kind >= JPEG &&
-               record->kind <= PNG && record->orientation >= 1 && record->orientation <= 8 &&
+               record->kind <= PNG_16 && record->orientation >= 1 && record->orientation <= 8 &&
                record->height > 0 && record->height < 65536 && record->width > 0 &&
                record->width < 65536 && record->file_size >= 0;
   return sound ? (const uint8_t *)part->blob + record->offset : NULL;
@@ -74,7 +75,8 @@ const char *advise_kernel(Context *context) {
   return NULL;
 }
 
-uint8_t *read_file(const uint8_t *stored, Record record) {
+// Returns a loose file's bytes, to be freed, or NULL if it is not as it was listed.
+static uint8_t *read_file(const uint8_t *stored, Record record) {
   char *path = strndup((const char *)stored, record.length);
   int file = path ? open(path, O_RDONLY | O_CLOEXEC) : -1;
   free(path);
@@ -92,4 +94,23 @@ uint8_t *read_file(const uint8_t *stored, Record record) {
   }
   close(file);
   return data;
+}
+
+static const char *changed(const uint8_t *path, int length) {
+  static __thread char message[4200];
+  snprintf(message, sizeof message, "jaxdata: %.*s is not as it was listed", length, path);
+  for (char *c = message; *c; c++)
+    if (*c & 0x80) *c = '?';  // Python needs UTF-8, and a path can be any bytes.
+  return message;
+}
+
+const char *open_record(Contents *contents, Row row, Record record) {
+  const uint8_t *stored = contents->data;
+  *contents = (Contents){stored, record.length, NULL};
+  if (!record.file_size) return is_intact(row, stored, record.length) ? NULL : DAMAGED;
+  uint8_t *data = read_file(stored, record);
+  if (!data || !is_intact(row, data, record.file_size))
+    return free(data), changed(stored, record.length);
+  *contents = (Contents){data, record.file_size, data};
+  return NULL;
 }

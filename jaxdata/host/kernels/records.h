@@ -7,5 +7,13 @@
 // A row of plain pixels counts as a RAW record. For a loose file, the bytes are its path.
 const uint8_t *find_record(Row, Record *);
 
-// Returns a loose file's bytes, to be freed, or NULL if it is not as it was listed.
-uint8_t *read_file(const uint8_t *path, Record);
+// A record's own bytes. `owned` is to be freed.
+typedef struct {
+  const uint8_t *data;
+  int64_t size;
+  void *owned;
+} Contents;
+
+// Starts from the `data` that `find_record` returned, reads the loose file if it names one, and
+// compares the bytes with their checksum. Returns NULL, or a message and nothing to free.
+const char *open_record(Contents *, Row, Record);
