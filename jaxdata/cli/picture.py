@@ -155,7 +155,8 @@ def _without_accents(text: str) -> str:
 
 def _wrapped(pen: Any, text: str, width: int) -> list[str]:
     """Breaks a caption into a few lines, of which the last ends in dots if there is more."""
-    rest, lines = _without_accents(printable(" ".join(text[:2000].split()))), []
+    rest = _without_accents(printable(" ".join(text[:2000].split())))
+    lines: list[str] = []
     while rest and len(lines) < _CAPTION_LINES - 1:
         line = _fitted(pen, rest, width=width)
         if rest[len(line) :][:1].strip():  # The line ends within a word.

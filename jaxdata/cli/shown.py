@@ -8,6 +8,7 @@ from absl import flags
 
 from jaxdata import ops, recipes
 from jaxdata.cli import example
+from jaxdata.cli.picture import printable
 from jaxdata.cli.strips import Parts
 from jaxdata.data.columns import TEXT
 from jaxdata.data.combining import Mix
@@ -57,7 +58,14 @@ def build(values: flags.FlagValues, data: Mix) -> tuple[Pipeline, Batch, Parts]:
     masks = mask_fields(first) if values.masks is None else values.masks
     boxes = _box_fields(data) if values.boxes is None else values.boxes
     padding = [ops.pad_to(name, most) for name in boxes if (most := _longest(data, name))]
-    pipeline = example.make_pipeline(values, data, 64, first=padding, masks=masks, boxes=boxes)
+    try:
+        pipeline = example.make_pipeline(values, data, 64, first=padding, masks=masks, boxes=boxes)
+    except ValueError as error:
+        if values.masks or values.boxes:
+            raise
+        # Fields that only looked like masks or boxes do not keep the rest from being shown.
+        pipeline, masks, boxes = example.make_pipeline(values, data, 64), [], []
+        print(printable(f"Masks and boxes are not drawn. {error}"))
     parts = Parts(("image",), tuple(masks), tuple(boxes), caption)
     return pipeline, pipeline.batch_at(values.step), parts
 

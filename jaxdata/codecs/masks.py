@@ -24,7 +24,7 @@ def encode(name: str, ids: np.ndarray) -> EncodedImage:
     """Encodes upright class ids `[H, W]` as a PNG: of 8 bits if their dtype has 8, or else 16."""
     ids = _narrowed(name, ids)
     data = _png(ids)
-    return EncodedImage.of(Record(0, len(data), *ids.shape, _kind(ids)), data)
+    return EncodedImage.of(Record(0, len(data), len(ids), ids.shape[1], _kind(ids)), data)
 
 
 def require_size(name: str, size: tuple[int, ...], image: Record, image_name: str) -> None:

@@ -102,9 +102,10 @@ def _shrunk_row(name: str, view: View, max_side: int, row: int) -> EncodedImage:
             return column.read(local)
     ids = column.take(np.array([local]))[0]
     ids = ids.reshape(ids.shape[:2])
+    size = tiles.shrunk_size(len(ids), ids.shape[1], max_side)
     # Each new pixel takes the class of the old one beneath its centre.
     rows, columns = (
         (2 * np.arange(new) + 1) * old // (2 * new)
-        for old, new in zip(ids.shape, tiles.shrunk_size(*ids.shape, max_side), strict=True)
+        for old, new in zip(ids.shape, size, strict=True)
     )
     return masks.encode(f"{name}, row {row},", ids[rows][:, columns])

@@ -133,7 +133,8 @@ def simclr(
     kept, device = 0.875 if size > 32 else 1, [ops.to_float(dtype)]
     host = [ops.resize_center_crop(size, kept, interpolation="bicubic", antialias=False)]
     if train:
-        jitter = ops.color_jitter(*[0.8 * strength] * 3, 0.2 * strength, probability=0.8)
+        amount = 0.8 * strength
+        jitter = ops.color_jitter(amount, amount, amount, 0.2 * strength, probability=0.8)
         colour = [jitter, ops.grayscale(probability=0.2)]
         if true_or_false("blur", blur):
             colour.append(ops.blur(kernel_size=size // 10 | 1, probability=0.5))

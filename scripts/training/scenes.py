@@ -18,7 +18,7 @@ def scenes(split: str, count: int, seed: int) -> jd.Source:
     masks = np.zeros((count, SIDE, SIDE), np.uint8)
     for image, mask in zip(images, masks, strict=True):
         colours = Image.fromarray(random.integers(0, 128, (3, 3, 3), np.uint8))
-        image[:] = colours.resize((SIDE, SIDE), Image.Resampling.BICUBIC)
+        image[:] = np.asarray(colours.resize((SIDE, SIDE), Image.Resampling.BICUBIC))
         for row in random.integers(len(items), size=2):
             item = np.asarray(pixels[row])[..., None]
             top, left = random.integers(SIDE - len(item) + 1, size=2)

@@ -1,6 +1,7 @@
 """What `jaxdata show` says of how the data was read."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -125,9 +126,15 @@ def test_views_are_drawn_side_by_side(drawn, views, count):
         ("--views=moco", "--views must be a number, or one of dino"),
         ("--caption=label", r"--caption=label must be one of the text fields \[\]"),
         ("--masks=gone", "need the field 'gone'"),
-        ("--seed=0", "row 0.*If these are pixels"),
+        ("--boxes=boxes", "row 0.*If these are pixels"),
     ],
 )
 def test_a_wrong_field_or_view_is_refused(drawn, flag, message):
     with pytest.raises(SystemExit, match=message):
         drawn({"image": np.zeros((1, 9, 9), np.uint8), "boxes": [[[1.0, 2, 7, 8]]]}, flag)
+
+
+def test_boxes_in_pixels_are_reported_and_the_rest_is_drawn(drawn, capsys):
+    _, rows = drawn({"image": np.zeros((1, 9, 9), np.uint8), "boxes": [[[1.0, 2, 7, 8]]]})
+    assert len(rows) == 4 and not np.any(rows)
+    assert re.search("boxes are not drawn.*row 0.*If these are pixels", capsys.readouterr().out)
