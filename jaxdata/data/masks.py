@@ -9,11 +9,10 @@ import numpy as np
 
 from jaxdata.codecs import images, masks, tiles
 from jaxdata.codecs.records import PNG_16, EncodedImage
-from jaxdata.data.columns import FieldSpec
+from jaxdata.data.columns import Column, FieldSpec
 from jaxdata.data.encoded import KINDS, Encoded
 from jaxdata.data.fields import is_scalar
 from jaxdata.data.source import Source, table_of
-from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.parallel import ordered_map
 
@@ -21,10 +20,10 @@ _KIND_OF = {KINDS[kind]: kind for kind in ("mask8", "mask16")}
 
 
 class MaskEncoder(NamedTuple):
-    """How a field of masks is stored: its kind of encoded column, and each row's PNG."""
+    """How a field of masks is stored: its kind of encoded column, and what makes a row's PNG."""
 
     kind: str
-    encode: Callable[[int], EncodedImage]
+    encode: Callable[[Column, int], EncodedImage]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +55,7 @@ def shrinking(source: Source, max_side: int | None) -> dict[str, MaskEncoder]:
     table, found = table_of(source), {}
     for field in mask_fields(source):
         view = table.views[field]
-        encode = functools.partial(_shrunk_row, f"{field!r} of {table.name}", view, max_side)
+        encode = functools.partial(_shrunk_row, f"{field!r} of {table.name}", max_side)
         found[field] = MaskEncoder("mask8" if view.spec.dtype.itemsize == 1 else "mask16", encode)
     return found
 
@@ -94,13 +93,12 @@ def _is_file(value: Any) -> bool:
     return isinstance(value, bytes | bytearray | memoryview)
 
 
-def _shrunk_row(name: str, view: View, max_side: int, row: int) -> EncodedImage:
-    column, local = view.locate(row)
+def _shrunk_row(name: str, max_side: int, column: Column, row: int) -> EncodedImage:
     if isinstance(column, Encoded):
-        record = column.entry(local).record
+        record = column.entry(row).record
         if max(record.height, record.width) <= max_side:
-            return column.read(local)
-    ids = column.take(np.array([local]))[0]
+            return column.read(row)
+    ids = column.take(np.array([row]))[0]
     ids = ids.reshape(ids.shape[:2])
     size = tiles.shrunk_size(len(ids), ids.shape[1], max_side)
     # Each new pixel takes the class of the old one beneath its centre.

@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import os
 import sys
+import threading
 import time
 
 import numpy as np
@@ -34,15 +35,17 @@ def assert_ended(pids):
         time.sleep(0.05)
 
 
-def test_a_resumed_share_is_the_same_although_a_worker_is_killed(tmp_path):
+def test_a_resumed_share_is_the_same_although_a_worker_is_killed(tmp_path, web):
     for row in range(13):
         write(tmp_path / "photos" / "ab"[row % 2] / f"{row}.jpg", row)
     photos = jd.load(tmp_path / "photos").with_fields(tokens=[[n] * (n % 3) for n in range(13)])
+    jd.save(photos.subset(range(5)), tmp_path / "pack")
+    streamed = jd.load(web.put_folder("pack", tmp_path / "pack"), cache_bytes=10_000)
     noisy = ops.numpy(
         lambda rng, example: example | {"noise": rng.random(), "pid": np.int32(os.getpid())}
     )
     local = jd.Pipeline(
-        jd.mix([photos, photos.subset(range(5))], [2, 1]),
+        jd.mix([photos, streamed], [2, 1]),
         batch_size=18,
         epochs=29,
         per_host=["shard", "reseed"],
@@ -69,6 +72,7 @@ def test_a_resumed_share_is_the_same_although_a_worker_is_killed(tmp_path):
             stream.stats()["batches"] == len(expected)
             and stream.stats()["stage_seconds"]["decode"] > 0
         )
+    assert stream.stats()["fetched_bytes"] > stream.stats()["requests"] > 0
     (killed, *_, other), successor = pids[0], pids[-2][0]
     assert len({killed, other, successor, os.getpid()}) == 4
     assert pids[0] == [killed] * 4 + [other] * 5 and pids[-2] == [successor] * 4 + [other] * 5
@@ -128,13 +132,18 @@ def test_a_worker_that_keeps_dying_is_an_error(tmp_path, monkeypatch):
 
 
 def test_workers_that_do_not_fit_are_reported_and_the_stream_still_closes(caplog):
-    stream = jd.Pipeline(source(8), batch_size=4, threads=64, ray_workers=1).as_numpy()
+    before = set(threading.enumerate())
+    stream = jd.Pipeline(source(8), batch_size=4, threads=64, ray_workers=1).for_jit()
     deadline = time.monotonic() + 30
     while "need 64 free CPU" not in caplog.text:
         assert time.monotonic() < deadline
         time.sleep(0.05)
+    threads = [t for t in set(threading.enumerate()) - before if t.name == "jaxdata"]
     stream.close()
     assert list(stream) == []
+    for thread in threads:
+        thread.join(30)
+    assert threads and not any(thread.is_alive() for thread in threads)
 
 
 def test_without_a_cluster_only_streams_are_refused(monkeypatch):
