@@ -36,7 +36,7 @@ def pack(
     job = cache.digest(table.fingerprint, source.class_names, versions, max_side, quality)
     with writing(path, job=job) as out:
         out.meta["skipped"] = list(table.notes.skipped)
-        saved.write_source(out, source, encode, ray)
+        saved.write_source(out, source, encode, ray, max_side)
 
 
 def _in_tiles(max_side: int | None, quality: int, column: Column, row: int) -> EncodedImage:

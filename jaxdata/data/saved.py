@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxdata import cluster
 from jaxdata.codecs.records import EncodedImage
-from jaxdata.data import batches, stored
+from jaxdata.data import batches, masks, stored
 from jaxdata.data.columns import Column, FieldSpec, RowSpec, chunks, is_fixed
 from jaxdata.data.dense import Dense
 from jaxdata.data.encoded import Encoded
@@ -118,12 +118,17 @@ def _without_bookkeeping(name: str, batch: Mapping[str, Any]) -> Mapping[str, An
 
 
 def write_source(
-    out: Writer, source: Source, encode: Encoder | None = None, ray: str | None = None
+    out: Writer,
+    source: Source,
+    encode: Encoder | None = None,
+    ray: str | None = None,
+    max_side: int | None = None,
 ) -> None:
     """Copies the rows that `out` does not have yet, in bounded memory.
 
     Encoded images keep their bytes, unless `encode` makes a new `image`. They are read and encoded
     on this machine's threads, or on the Ray cluster at the address `ray`.
+    If `encode` shrinks images to `max_side`, the masks are shrunk with them.
     """
     describe(out, source.class_names)
     views = table_of(source).views
@@ -131,6 +136,8 @@ def write_source(
         field: Encoded.read for field, view in views.items() if isinstance(view.parts[0], Encoded)
     }
     encoders |= {"image": encode} if encode else {}
+    shrunk = masks.shrinking(source, max_side)
+    encoders |= {field: mask.encode for field, mask in shrunk.items()}
     todo = range(out.length(next(iter(views))), len(source))
     make = functools.partial(_images_of, {field: views[field] for field in encoders}, encoders)
     tasks = (todo[at : at + _TASK_ROWS] for at in range(0, len(todo), _TASK_ROWS) if encoders)
@@ -148,7 +155,8 @@ def write_source(
             for field, view in views.items():
                 if field in encoders:
                     some = [row[field] for row in made]
-                    stored.append_images(out, field, some, getattr(view.parts[0], "kind", "image"))
+                    kind = getattr(shrunk.get(field, view.parts[0]), "kind", "image")
+                    stored.append_images(out, field, some, kind)
                 else:
                     stored.append_column(out, field, _copied(view, rows), checksums=True)
                     stored.declare_items(out, field, view.parts[0])

@@ -8,24 +8,31 @@ import numpy as np
 
 from jaxdata.data.columns import FieldSpec, RowSpec, is_fixed
 from jaxdata.data.source import Source
-from jaxdata.host import reads
+from jaxdata.host import followers, reads
 from jaxdata.host.steps import (
     Change,
+    ClipBoxes,
     CopyWindow,
     Decode,
+    DecodeMask,
+    Follow,
     ForSource,
     Gather,
     MapExamples,
     Read,
     Resample,
+    Spread,
     Transform,
+    one_copy,
 )
+from jaxdata.host.work import all_changes
 from jaxdata.ops import chain
-from jaxdata.ops.base import Context
+from jaxdata.ops.base import Context, field
 from jaxdata.ops.chain import OneSource, Placed
 from jaxdata.ops.kernels import InNumPy, InTensorFlow, Pixels, Window
 from jaxdata.ops.padding import PadTo
 from jaxdata.ops.shapes import abstract_batch, instruction_words, spec_after
+from jaxdata.ops.viewing import Views, require_copies
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,8 +63,16 @@ class HostSteps:
         for op, _ in chain.leaves(self.ops):
             if isinstance(op.kernel, InTensorFlow):
                 return op.name
-        decodes = any(isinstance(step, Decode) for step in self.reads)
+        decodes = any(isinstance(step, Decode | DecodeMask) for step in self.reads)
         return "decoding images of any size" if decodes else None
+
+    @property
+    def rounds_unlike_jax(self) -> bool:
+        """Whether JAX would round some results differently: those of pixel ops, and moved boxes."""
+        return any(
+            isinstance(step, Transform) or (isinstance(step, Follow) and step.boxes)
+            for step in all_changes(self.changes)
+        )
 
 
 def compile_host(sources: Sequence[Source], ops: Sequence[Placed], context: Context) -> HostSteps:
@@ -66,28 +81,32 @@ def compile_host(sources: Sequence[Source], ops: Sequence[Placed], context: Cont
     by_field, ops, whole = reads.plan_reads(sources, ops, context, has_functions=bool(functions))
     read_spec = {name: spec for name, spec in whole.items() if is_fixed(spec)}
     fetched = {name: spec for name, spec in whole.items() if not is_fixed(spec)}
-    changes, spec = _changes(ops, read_spec, fetched, context)
-    fetched = {name: field for name, field in fetched.items() if name not in spec}
-    kept: list[Change] = []
+    kept, spec = followers.after_reading(by_field.values(), read_spec, context)
+    changes, spec = _changes(ops, spec, fetched, context)
+    fetched = {name: row for name, row in fetched.items() if name not in spec}
     for step in changes:
         if isinstance(step, CopyWindow) and (joined := _joined(step, by_field, kept)):
             by_field[joined.field] = joined
         else:
             kept.append(step)
     return HostSteps(
-        tuple(by_field.values()), tuple(kept), spec, fetched, functions, tuple(ops), read_spec
+        tuple(by_field.values()), _sharing(kept), spec, fetched, functions, tuple(ops), read_spec
     )
 
 
 def _split_off_functions(ops: Sequence[Placed]) -> tuple[list[Placed], tuple[Placed, ...]]:
     """Parts the ops of the graph from the Python functions, which must all come after them."""
-    first = None
+    functions: list[Placed] = []
     for op, _ in chain.leaves(ops):
         if isinstance(op.kernel, InNumPy):
-            first = first or op
-        elif first:
+            functions.append(op)
+            continue
+        # A function in a view sees nothing else, so ops on other fields may still follow it.
+        sees_all = op.kernel.custom and not op.copies
+        for first in (f for f in functions if not f.copies or f.field == op.field or sees_all):
+            where = "its view" if first.copies and first.field == op.field else "host="
             raise ValueError(
-                f"{first.name} runs in Python after the graph, so it must be last in host=. "
+                f"{first.name} runs in Python after the graph, so it must be last in {where}. "
                 f"Move {op.name} before it, or do that work in the function."
             )
     return list(_keeping(ops, in_python=False)), _keeping(ops, in_python=True)
@@ -104,13 +123,20 @@ def _keeping(ops: Sequence[Placed], *, in_python: bool) -> tuple[Placed, ...]:
 
 
 def _changes(
-    ops: Sequence[Placed], spec: RowSpec, fetched: RowSpec, context: Context
+    ops: Sequence[Placed], spec: RowSpec, fetched: RowSpec, context: Context, custom: bool = False
 ) -> tuple[list[Change], RowSpec]:
-    """The step of each op, and the row that they make of a row of `spec`."""
+    """The step of each op, and the row that they make of a row of `spec`.
+
+    `custom` says whether a user's function has come before them.
+    """
     steps: list[Change] = []
     for op in ops:
+        custom = custom or any(leaf.kernel.custom for leaf, _ in chain.leaves([op]))
+        if op.copies:
+            with op.blamed():
+                require_copies(op.field, field(spec, op.field).shape, op.copies)
         if isinstance(op.kernel, OneSource):
-            inner, after = _changes(op.kernel.ops, spec, fetched, context)
+            inner, after = _changes(op.kernel.ops, spec, fetched, context, custom)
             with op.blamed():
                 before, made = (abstract_batch(row, 1) for row in (spec, after))
                 chain.require_same_fields(before, made, "the other sources' rows", "only")
@@ -121,21 +147,35 @@ def _changes(
             steps.append(MapExamples(op, spec))
         elif isinstance(op.kernel, PadTo):
             raise ValueError(f"{op.name} must apply to all rows. Take it out of ops.only.")
+        elif isinstance(op.kernel, Views):
+            if op.field in fetched:
+                raise ValueError(
+                    f"{op.name} needs images, or rows of one size, and {op.field!r} is "
+                    f"{fetched[op.field]}. Start each view of RGB images with a resize."
+                )
+            with op.blamed():
+                op.kernel.require_free(fetched)
+            spec = spec_after([op], spec, context)
+            steps.append(Spread(op.field, dict(op.kernel.counts)))
         else:
             image = _pixels(op, spec | fetched)
             spec = spec_after([op], spec, context)
-            if isinstance(op.kernel, Pixels):
-                words = instruction_words(op, spec[op.field])
-                steps += [Transform(op, words, spec[op.field])] if words else []
+            result = one_copy(spec[op.field], op.copies)
+            step: CopyWindow | Resample | Transform
+            if not isinstance(op.kernel, Pixels):
+                kind = CopyWindow if isinstance(op.kernel, Window) else Resample
+                step = kind(op, image.shape[:2], result)  # type: ignore[union-attr]
+            elif words := instruction_words(op, result):
+                step = Transform(op, words, result)
+            else:
                 continue
-            kind = CopyWindow if isinstance(op.kernel, Window) else Resample
-            steps.append(kind(op, image.shape[:2], spec[op.field]))  # type: ignore[union-attr]
+            steps += [step, *followers.after(step, spec, context, clip=custom)]
     return steps, spec
 
 
 def _pixels(op: Placed, spec: RowSpec) -> FieldSpec | None:
     """The field that a built-in op works on. The C kernels take only pixels."""
-    image = spec.get(op.field)
+    image = one_copy(spec[op.field], op.copies) if op.field in spec else None
     if image and not is_fixed(image):
         raise ValueError(
             f"{op.name} needs rows of one size, and {op.field!r} is {image}. Give images of any "
@@ -148,11 +188,37 @@ def _pixels(op: Placed, spec: RowSpec) -> FieldSpec | None:
     return image
 
 
+def _sharing(steps: Sequence[Change]) -> tuple[Change, ...]:
+    """Saves copying the image for each view that starts with a window or a resize."""
+    shared = list(steps)
+    for place, step in enumerate(steps):
+        if isinstance(step, Spread):
+            later = steps[place + 1 :]
+            counts = {k: 1 if _is_cut_first(k, later) else n for k, n in step.counts.items()}
+            shared[place] = Spread(step.field, counts)
+    return tuple(shared)
+
+
+def _is_cut_first(view: str, steps: Sequence[Change]) -> bool:
+    for step in steps:
+        if (
+            not isinstance(step, CopyWindow | Resample | Transform | MapExamples)
+            or not step.op.copies
+        ):
+            return False
+        if step.op.field == view:
+            return isinstance(step, CopyWindow | Resample)
+    return False
+
+
 def _joined(step: CopyWindow, by_field: dict[str, Read], earlier: Sequence[Change]) -> Read | None:
     """The read step that cuts this window too, unless an earlier step has touched its field."""
     read = by_field.get(step.op.field)
     untouched = all(
-        isinstance(other, CopyWindow | Resample | Transform) and other.op.field != step.op.field
+        isinstance(other, ClipBoxes | Follow)
+        or (
+            isinstance(other, CopyWindow | Resample | Transform) and other.op.field != step.op.field
+        )
         for other in earlier
     )
     if untouched and isinstance(read, Gather) and read.window is None:

@@ -22,11 +22,12 @@ from jaxdata.host.compiler import compile_host
 from jaxdata.host.damage import Screen
 from jaxdata.host.fetching import Fetched, Held
 from jaxdata.host.python_stage import PythonStage
-from jaxdata.host.steps import Decode, Pad, Transform
-from jaxdata.host.work import Work, all_changes
+from jaxdata.host.steps import Decode, Pad
+from jaxdata.host.work import Work
 from jaxdata.ops import chain
 from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.chain import Placed
+from jaxdata.ops.following import with_valid_boxes
 from jaxdata.ops.kernels import InNumPy, InTensorFlow
 from jaxdata.parallel import usable_cores
 from jaxdata.plan.schedule import Plan
@@ -62,10 +63,11 @@ class HostProgram:
         # A resize takes images that differ in size as they are. A function must get all one way.
         has_functions = any(isinstance(op.kernel, InNumPy) for op, _ in chain.leaves(ops))
         sources = encoded_where_unlike(sources, but=() if has_functions else ["image"])
-        self.sources, self.threads = sources, threads or usable_cores()
+        self.sources, self._context, self.threads = sources, context, threads or usable_cores()
         self.steps = compile_host(sources, ops, context)
+        left = self.steps.ops
         self._ops_in_jax = jax.jit(
-            functools.partial(chain.run_ops, self.steps.ops, context=context)
+            lambda batch: chain.run_ops(left, with_valid_boxes(batch, context), context)
         )
         self.python = PythonStage(sources, self.steps, self.threads)
         self.screen, self.fetched = Screen(sources, self.threads), Fetched(sources)
@@ -90,10 +92,9 @@ class HostProgram:
 
     def read(self, rows: Batch) -> Batch:
         """Makes one batch without a stream, from the bookkeeping fields of its `[N]` rows."""
-        # JAX rounds some pixel ops differently, and the batch must equal the stream's.
-        transforms = any(isinstance(step, Transform) for step in all_changes(self.steps.changes))
         held = fetch_now(self.fetched.wanted(rows)) if self.fetched else {}
-        if transforms or self.steps.needs_tensorflow_for:
+        # The batch must equal the stream's in every bit.
+        if self.steps.rounds_unlike_jax or self.steps.needs_tensorflow_for:
             return self.read_timed(rows, held)[0]
         program = self._holding(held)
         return program.screen.read(rows, program._read_in_numpy, self.python.spec)
@@ -137,14 +138,15 @@ class HostProgram:
                     batch.setdefault(name, blank_rows(self.steps.read_spec[name], len(here)))[
                         here
                     ] = values
-        if self.steps.ops:
+        if self.steps.ops or self._context.boxes:
             changed = {op.field for op, _ in chain.leaves(self.steps.ops)}
-            given = {name: batch[name] for name in changed} | {
+            changed |= set(self._context.annotations)
+            given = {name: batch[name] for name in changed & batch.keys()} | {
                 k: rows[k] for k in ("_key", "_source")
             }
             with jax.transfer_guard("allow"):
                 made = self._ops_in_jax(given)
-                batch |= {name: np.array(made[name]) for name in changed}
+                batch = {k: np.array(made[k]) if k in made else batch[k] for k in self.steps.spec}
         return self.python(batch | rows)
 
     def read_fields(self, place: int, rows: np.ndarray | range) -> Batch:

@@ -25,6 +25,8 @@ typedef const char *Kernel(Context *);
 
 // Returns an input. They are numbered from 0, in the order of the op's description.
 Tensor input(Context *, int index);
+// A list counts as one input or output for each of its tensors.
+int input_count(Context *), output_count(Context *);
 // Allocates an output of this shape, without clearing it. On failure, its `data` is NULL.
 Tensor output(Context *, int index, const int64_t *dims, int rank);
 // Copies bytes into an output that is one string, and returns whether that worked.
@@ -38,3 +40,4 @@ double monotonic_seconds(void);
 Kernel pad_kernel, layouts_kernel, clock_kernel, sizes_kernel, advise_kernel;
 Kernel gather_kernel, window_kernel, blank_kernel, place_kernel;
 Kernel resize_kernel, decode_kernel, open_kernel, patch_kernel, transform_kernel;
+Kernel read_masks_kernel, move_masks_kernel, warp_masks_kernel;
