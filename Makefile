@@ -8,7 +8,7 @@ PYTEST := -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=workstea
 # uv compiles no byte code, so Python must keep its own. The tests start dozens of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-programs lint install compile compile-tpu wheels
+.PHONY: demo test test-programs test-store lint install compile compile-tpu wheels
 .PHONY: sanitize sanitize-build floors floors-install
 
 install: $(READY)
@@ -33,6 +33,15 @@ test: $(READY)
 
 test-programs: $(READY)
 	$(BIN)/python $(PYTEST) $(PROGRAM_TESTS)
+
+# Runs the tests against SeaweedFS, a real S3 server. WEED may name one that is installed already.
+WEED ?= $(SCRATCH)/seaweedfs/bin/weed
+
+$(SCRATCH)/seaweedfs/bin/weed:
+	micromamba create --quiet --yes --prefix=$(abspath $(SCRATCH))/seaweedfs --channel=conda-forge seaweedfs
+
+test-store: $(READY) $(WEED)
+	JAXDATA_TEST_WEED=$(abspath $(WEED)) $(BIN)/python -m pytest --quiet tests/streaming/test_servers.py -k real_store
 
 lint: $(READY)
 	$(BIN)/ruff check .

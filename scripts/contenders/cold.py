@@ -15,7 +15,8 @@ from pathlib import Path
 
 
 def main() -> None:
-    module, function, options, limits = *sys.argv[1:3], *map(json.loads, sys.argv[3:])
+    module, function = sys.argv[1:3]
+    options, limits = map(json.loads, sys.argv[3:])
     os.setpgid(0, 0)
     os.sched_setaffinity(0, limits["cores"])
     answers = os.fdopen(os.dup(1), "w", buffering=1)

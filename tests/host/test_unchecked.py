@@ -115,8 +115,10 @@ def test_damage_stops_the_stream_at_its_step_even_outside_the_crop(tmp_path):
         assert next(stream)["_mask"].all()
         with pytest.raises(jd.DataError, match=r"a/0\.jpg is cut off"):
             next(stream)
-    with pytest.raises(ValueError, match='check="full"'):
-        data.as_dataset()
+    dataset = data.as_dataset().as_numpy_iterator()
+    assert next(dataset)["_mask"].all()
+    with pytest.raises(Exception, match=r"a/0\.jpg is cut off"):
+        next(dataset)
 
 
 @needs_tensorflow
