@@ -75,8 +75,10 @@ def run(values: flags.FlagValues) -> None:
             lambda: map(jax.block_until_ready, pipeline.for_jit()), size, seconds
         )
         report["loop"] = {"step_ms": step_ms, **_loop(pipeline.for_jit(), step_ms, seconds)}
-        if runner_of(pipeline).host.screen:
-            notes.append('The serial CPU time is not measured for data with check="headers".')
+        if (host := runner_of(pipeline).host).screen or host.fetched:
+            notes.append(
+                "The serial CPU time is not measured for rows that are fetched or unchecked."
+            )
         else:
             report["serial"] = serial_figures(pipeline, seconds)
     else:

@@ -76,10 +76,10 @@ class View:
         needs_content: Callable[[Column], bool] = lambda column: True,
     ) -> np.ndarray:
         """`collect` for a function that reads the rows' content, which may have to be fetched."""
-        if not self.is_fetched:
-            return self.collect(rows, read)
-        if not len(rows):
+        if not len(rows) and self.parts[0].fetched:
             return read(self.parts[0].holding(np.empty(0, int), []), np.empty(0, int))
+        if not (self.is_fetched and len(rows)):
+            return self.collect(rows, read)
         pieces = []
         for first in range(0, len(rows), _FETCHED_AT_ONCE):
             some = np.asarray(rows[first : first + _FETCHED_AT_ONCE])

@@ -1,19 +1,17 @@
 """Makes the host's stream of NumPy batches: the tf.data graph, and then the Python stage."""
 
-import collections
 import concurrent.futures
 import contextlib
 import math
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from jaxdata.background import Background
 from jaxdata.data.columns import FieldSpec
-from jaxdata.host.damage import damaged_rows
-from jaxdata.host.fetching import Held
+from jaxdata.host.damage import Screened, damaged_rows
 from jaxdata.host.program import HostProgram, graph_module
 from jaxdata.ops.base import Batch
 from jaxdata.plan.schedule import Plan
@@ -27,7 +25,7 @@ def host_batches(
     tally = Tally()
     if host.screen or host.fetched:
         graph_module("running")  # It refuses a forked process.
-        return Background(_one_by_one(host, plan, slots, dims, step, tally)), tally
+        return Background(_fed(host, plan, slots, dims, step, tally)), tally
     return _from_graph(host, plan, slots, dims, step), tally
 
 
@@ -44,7 +42,7 @@ def batches_as_dataset(
     return graph_module("running").from_python(batches, dims, spec)
 
 
-def _one_by_one(
+def _fed(
     host: HostProgram,
     plan: Plan,
     slots: np.ndarray,
@@ -52,36 +50,29 @@ def _one_by_one(
     first: int,
     tally: Tally,
 ) -> Iterator[Timed]:
-    """Runs the graph once for each batch, when its rows have been fetched and checked.
+    """Feeds the graph each batch once its rows have been fetched and checked, a few steps ahead."""
 
-    Two batches are under way, so that no core waits for the last rows of one.
-    """
+    def prepared() -> Iterator[tuple[HostProgram, Screened, float]]:
+        with contextlib.suppress(concurrent.futures.CancelledError):  # The stream has been closed.
+            for rows, held in host.fetched.ahead(plan, slots, first, tally):
+                began, program = time.perf_counter(), host.holding(held)
+                if (screened := program.screen.check(rows)).readable:
+                    feed.put(screened.readable, held, program.sources)
+                yield program, screened, time.perf_counter() - began
 
-    def make(step: int, rows: Batch, held: Held) -> Timed:
-        batch, seconds = host.read_timed(rows, held)
-        if count := damaged_rows(batch):
-            tally.damaged[step] = count
-        return {k: x.reshape(dims + x.shape[1:]) for k, x in batch.items()}, seconds
+    def explain(message: str) -> NoReturn:
+        program.explain(screened.readable or {}, message)
 
-    planned: Generator[tuple[Batch, Held], None, None] = (
-        host.fetched.ahead(plan, slots, first, plan.steps, tally)
-        if host.fetched
-        else ((plan.rows_at(step, slots), {}) for step in range(first, plan.steps))
-    )
-    under_way: collections.deque[concurrent.futures.Future[Timed]] = collections.deque()
-    with contextlib.closing(planned), concurrent.futures.ThreadPoolExecutor(2) as pool:
-        try:
-            for step, (rows, held) in enumerate(planned, first):
-                under_way.append(pool.submit(make, step, rows, held))
-                if len(under_way) > 1 or step == first:  # The first one builds the graph.
-                    yield under_way[0].result()
-                    under_way.popleft()
-        except concurrent.futures.CancelledError:  # The stream has been closed.
-            return
-        except Exception:  # The batches before the one that could not be fetched come first.
-            yield from (batch.result() for batch in under_way)
-            raise
-        yield from (batch.result() for batch in under_way)
+    feed = host.feed(plan.rows_at(plan.first_step, slots), explain)
+    with contextlib.closing(feed), contextlib.closing(Background(prepared())) as ready:
+        for step, (program, screened, checking) in enumerate(ready, first):
+            batch, seconds = feed.take() if screened.readable else ({}, np.zeros(3))
+            began = time.perf_counter()
+            batch = screened.blanked(batch and program.python(batch), host.python.spec)
+            if count := damaged_rows(batch):
+                tally.damaged[step] = count
+            batch = {k: x.reshape(dims + x.shape[1:]) for k, x in batch.items()}
+            yield batch, seconds + np.array([0, checking, time.perf_counter() - began])
 
 
 def _from_graph(

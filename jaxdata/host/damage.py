@@ -4,7 +4,8 @@ A decoder stops at the bottom of its crop, so what it notices would depend on th
 image is decoded in full once, and the graph never gets to see a damaged one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,22 @@ from jaxdata.data.encoded import Encoded
 from jaxdata.data.source import Source, table_of
 from jaxdata.data.views import View
 from jaxdata.ops.base import Batch
+
+
+class Screened(NamedTuple):
+    """A batch's rows with the damaged ones masked, and the rows to read for it, if any is sound."""
+
+    rows: Batch
+    readable: Batch | None
+
+    def blanked(self, batch: Batch, spec: RowSpec) -> Batch:
+        """Blanks the masked rows of what has been read, whose rows are of `spec`."""
+        if self.readable is self.rows:
+            return batch
+        mask = self.rows["_mask"]
+        for name, field in spec.items():
+            batch.setdefault(name, blank_rows(field, len(mask)))[~mask] = blank_rows(field, 1)
+        return batch | self.rows
 
 
 class Screen:
@@ -30,29 +47,22 @@ class Screen:
     def __bool__(self) -> bool:
         return bool(self._views)
 
-    def read(self, rows: Batch, read: Callable[[Batch], Batch], spec: RowSpec) -> Batch:
-        """Makes the batch of `[N]` rows with `read`, which gives rows of `spec`.
+    def check(self, rows: Batch) -> Screened:
+        """Checks the images of `[N]` planned rows.
 
-        A damaged row raises, unless its load skips those. It is then blank, and its `_mask` is
-        False. It keeps its `_index`, which tells it from padding.
+        A damaged row raises, unless its load skips those. Its `_mask` is then False. It keeps its
+        `_index`, which tells it from padding.
         """
-        if not self._views:
-            return read(rows)
         mask = rows["_mask"].copy()
         for place, view in self._views:
             here = mask & (rows["_source"] == place)
             mask[here] = view.collect(rows["_index"][here], self._are_sound)
-        if mask.all():
-            return read(rows)
+        if (mask == rows["_mask"]).all():
+            return Screened(rows, rows)
         rows = rows | {"_mask": mask}
-        if not mask.any():
-            return {name: blank_rows(field, len(mask)) for name, field in spec.items()} | rows
-        # A sound row stands in for the others, padding included, and is then blanked.
+        # A sound row stands in for the others, padding included, and is blanked afterwards.
         sound = {k: np.where(mask, rows[k], rows[k][mask.argmax()]) for k in ("_source", "_index")}
-        batch = read(rows | sound)
-        for name, field in spec.items():
-            batch[name][~mask] = blank_rows(field, 1)
-        return batch | rows
+        return Screened(rows, rows | sound if mask.any() else None)
 
     def _are_sound(self, column: Encoded, rows: np.ndarray) -> np.ndarray:
         return column.are_sound(rows, self._threads)

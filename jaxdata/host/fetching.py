@@ -50,14 +50,18 @@ class Fetched:
         return wanted
 
     def ahead(
-        self, plan: Plan, slots: np.ndarray, first: int, end: int, tally: Tally
+        self, plan: Plan, slots: np.ndarray, first: int, tally: Tally
     ) -> Generator[tuple[Batch, Held], None, None]:
-        """Yields the rows of each step from `first` to `end`, with their bytes at hand.
+        """Yields the rows of each step from `first` on, with their bytes at hand.
 
         The plan is known up to a horizon. The rows of its nearer half are requested, along with
         their neighbours from the rest. The horizon starts at one step and grows as batches are
         taken, so that the first batch waits only for its own rows.
         """
+        end = plan.steps
+        if not self._views:
+            yield from ((plan.rows_at(step, slots), {}) for step in range(first, end))
+            return
         fetcher, known, asked, most = Fetcher(tally.traffic), first, first, _LEAST_STEPS
         planned: dict[int, Batch] = {}
         tally.on_close(fetcher.close)

@@ -5,8 +5,7 @@ import dataclasses
 import functools
 import importlib
 import os
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -93,31 +92,24 @@ class HostProgram:
     def read(self, rows: Batch) -> Batch:
         """Makes one batch without a stream, from the bookkeeping fields of its `[N]` rows."""
         held = fetch_now(self.fetched.wanted(rows)) if self.fetched else {}
+        program, batch = self.holding(held), {}
+        screened = program.screen.check(rows)
         # The batch must equal the stream's in every bit.
-        if self.steps.rounds_unlike_jax or self.steps.needs_tensorflow_for:
-            return self.read_timed(rows, held)[0]
-        program = self._holding(held)
-        return program.screen.read(rows, program._read_in_numpy, self.python.spec)
-
-    def read_timed(self, rows: Batch, held: Held) -> tuple[Batch, np.ndarray]:
-        """`read` in the graph, of rows that have been fetched. It also gives its seconds."""
-        program, seconds = self._holding(held), np.zeros(3)
-        addresses = self._addresses.holding(held, program.sources) if held else self._addresses
-
-        def read(rows: Batch) -> Batch:
-            seconds[1] += time.perf_counter() - began  # Checking images counts as decoding.
+        if screened.readable and (self.steps.rounds_unlike_jax or self.steps.needs_tensorflow_for):
+            addresses = self._addresses.holding(held, program.sources)
             read_batch = graph_module("running").read_batch
-            batch, spent = read_batch(self._work, addresses, rows, program.explain)
-            seconds[:] += spent
-            seconds[2] -= time.perf_counter()
-            batch = program.python(batch)
-            seconds[2] += time.perf_counter()
-            return batch
+            batch = program.python(
+                read_batch(self._work, addresses, screened.readable, program.explain)
+            )
+        elif screened.readable:
+            batch = program._read_in_numpy(screened.readable)
+        return screened.blanked(batch, self.python.spec)
 
-        began = time.perf_counter()
-        return program.screen.read(rows, read, self.python.spec), seconds
+    def feed(self, example: Batch, explain: Callable[[str], NoReturn]) -> Any:
+        """Starts a `graph.feeding.Feed` for batches of rows like `example`."""
+        return graph_module("feeding").Feed(self._work, self._addresses, example, explain)
 
-    def _holding(self, held: Held) -> "HostProgram":
+    def holding(self, held: Held) -> "HostProgram":
         """A copy that reads the stand-ins of fetched columns. It shares all that is compiled."""
         if not held:
             return self

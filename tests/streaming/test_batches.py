@@ -77,6 +77,11 @@ def test_remote_npz_parts_mix_with_local_data(web, tmp_path):
 
     local = jd.load(tmp_path / "part-*.npz")
     assert_same_batches(mixed(remote), mixed(local))
+    other = jd.load(f"{web.url}/part-1.npz", cache_bytes=4096)
+    absent = jd.Pipeline(jd.mix([remote, other], [1, 0]), batch_size=8)
+    assert_same(
+        absent.batch_at(3), jd.Pipeline(jd.mix([local, local], [1, 0]), batch_size=8).batch_at(3)
+    )
     resident = jd.Pipeline(remote, batch_size=8).resident()
     assert_same(resident.batch_at(5), jd.Pipeline(local, batch_size=8).batch_at(5))
 

@@ -33,12 +33,16 @@ _NO_WINDOW = np.empty(0, np.int32)
 
 
 class Executor:
-    """Builds the parts of the graph, given the handle of each field's address table."""
+    """Builds the parts of the graph, given each field's address table or a handle to it."""
 
     def __init__(self, work: Work, handles: Mapping[str, Any]) -> None:
         self.work, self._handles = work, handles
         self._drawing = drawing.steps_that_draw(work)
         self._decodes = [step for step in work.reads if isinstance(step, Decode)]
+
+    def with_tables(self, tables: Mapping[str, Any]) -> "Executor":
+        """The executor for a batch that brings its own address tables for some fields."""
+        return Executor(self.work, {**self._handles, **tables}) if tables else self
 
     def draw(self, rows: Batch) -> tuple[Any, ...]:
         """Draws the tables `[..., K]` for rows `[...]`, which may span many batches."""
@@ -86,7 +90,9 @@ class Executor:
         return batch, tf.add_n([tf.stack([read - began, 0.0, changed - decoded]), *seconds])
 
     def _table(self, field: str) -> Any:
-        return tf.raw_ops.ReadVariableOp(resource=self._handles[field], dtype=tf.int64)
+        if (handle := self._handles[field]).dtype != tf.resource:
+            return handle
+        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int64)
 
     def _sizes(self, step: Decode, rows: Batch) -> Any:
         sizes = kernels.jaxdata_sizes(self._table(step.field), rows["_source"], rows["_index"])

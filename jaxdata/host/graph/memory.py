@@ -75,27 +75,36 @@ def require_same_layouts(mirrored: tuple[Any, ...] = MIRRORED) -> None:
 
 
 class AddressTables:
-    """The address table of each field that a graph reads. `handles` are its arguments."""
+    """The address table of each field that a graph reads. `handles` are its arguments.
+
+    The fields in `fetched` have columns without an address, so each batch needs tables of its own.
+    """
 
     def __init__(self, sources: Sequence[Source], fields: Iterable[str]) -> None:
         require_same_layouts()
         self._words = {field: _words(sources, field) for field in fields}
-        self._variables = {k: _variable(words, sources) for k, (words, _) in self._words.items()}
+        self._variables = {k: _variable(_table(x, sources)) for k, (x, _) in self._words.items()}
+        self.fetched = tuple(field for field, (_, places) in self._words.items() if places)
 
     @property
     def handles(self) -> dict[str, Any]:
         return {field: variable.handle for field, variable in self._variables.items()}
 
+    def of_batch(self, held: Mapping[Column, Column], owned: Any) -> list[Any]:
+        """The table of each `fetched` field with one batch's stand-ins, which `owned` holds."""
+        tables = []
+        for words, places in map(self._words.__getitem__, self.fetched):
+            words = words.copy()
+            for column, stand_in in held.items():
+                for at in places.get(column, ()):
+                    words[at : at + len(Part._fields)] = _part(words[at], stand_in)
+            tables.append(_table(words, owned))
+        return tables
+
     def holding(self, held: Mapping[Column, Column], owned: Any) -> "AddressTables":
-        """The tables of one batch, with stand-ins for fetched columns, which `owned` holds."""
-        tables = copy.copy(self)
-        tables._variables = dict(self._variables)
-        for field, (words, places) in self._words.items():
-            if found := [(at, held[column]) for column in held for at in places.get(column, ())]:
-                words = words.copy()
-                for at, column in found:
-                    words[at : at + len(Part._fields)] = _part(words[at], column)
-                tables._variables[field] = _variable(words, owned)
+        """A copy that has the tables of `of_batch`."""
+        tables, own = copy.copy(self), map(_variable, self.of_batch(held, owned))
+        tables._variables = self._variables | dict(zip(self.fetched, own, strict=True))
         return tables
 
 
@@ -118,12 +127,10 @@ def _words(sources: Sequence[Source], field: str) -> tuple[np.ndarray, dict[Colu
     return np.concatenate([[0, len(entries)], np.ravel(entries), np.ravel(parts)]), places
 
 
-def _variable(words: np.ndarray, sources: Sequence[Source]) -> Any:
-    """Puts a table in a variable that keeps its addresses valid.
+def _table(words: np.ndarray, sources: Sequence[Source]) -> Any:
+    """Makes a tensor of a table. Its buffer is ours, through DLPack, and holds the sources.
 
-    TensorFlow copies constants and captured tensors, but not variables. The variable's buffer is
-    ours, through DLPack, and holds the sources. So the rows outlive every dataset and iterator
-    that can read them.
+    So the rows outlive every dataset and iterator that can read them.
     """
     buffer = _Owner(len(words) + _ALIGNMENT // 8, np.int64)
     buffer.owned = tuple(sources)
@@ -131,9 +138,13 @@ def _variable(words: np.ndarray, sources: Sequence[Source]) -> Any:
     aligned[:] = words
     aligned[0] = address_of(aligned)  # A copy of the table is at another address, and is refused.
     with tf.init_scope(), tf.device("CPU"):
-        return tf.Variable(
-            tf.experimental.dlpack.from_dlpack(aligned.__dlpack__()), trainable=False, shape=[None]
-        )
+        return tf.experimental.dlpack.from_dlpack(aligned.__dlpack__())
+
+
+def _variable(table: Any) -> Any:
+    """TensorFlow copies constants and captured tensors, but not variables."""
+    with tf.init_scope(), tf.device("CPU"):
+        return tf.Variable(table, trainable=False, shape=[None])
 
 
 def _part(first_row: int, column: Column) -> Part:

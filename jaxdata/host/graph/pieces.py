@@ -28,11 +28,13 @@ class Planned(NamedTuple):
       rows: The bookkeeping fields.
       drawn: The tables of `Executor.draw`.
       ahead: Under a block shuffle, the rows to start reading from disk; otherwise empty.
+      tables: The batch's own address tables, by field, if its rows were fetched.
     """
 
     rows: Batch
     drawn: tuple[Any, ...]
     ahead: tuple[Any, ...] = ()
+    tables: Any = ()
 
 
 def batches(executor: Executor, planned: Any, dims: tuple[int, ...]) -> Any:
@@ -51,7 +53,7 @@ def batches(executor: Executor, planned: Any, dims: tuple[int, ...]) -> Any:
     def whole(plan: Planned) -> tuple[Batch, Any]:
         if executor.work.idle:
             return finish(_blanks(executor.work, size), plan.rows, tf.zeros(3, tf.float64))
-        batch, seconds = executor.run(*plan)
+        batch, seconds = executor.with_tables(plan.tables).run(*plan[:3])
         return finish(batch, plan.rows, seconds)
 
     if count == 1:
@@ -109,7 +111,8 @@ def _in_pieces(executor: Executor, planned: Any, size: int, count: int, finish: 
         plan, batch = batch_of(handle)
         # The last piece is made as long as the others by repeating the batch's last row.
         slots = tf.minimum(first + np.arange(length, dtype=np.int32), size - 1)
-        piece, seconds = executor.run(*tf.nest.map_structure(lambda x: tf.gather(x, slots), plan))
+        own = tf.nest.map_structure(lambda x: tf.gather(x, slots), plan[:3])
+        piece, seconds = executor.with_tables(plan.tables).run(*own)
         with tf.control_dependencies(
             [kernels.jaxdata_place(batch[k], first, piece[k]) for k in batch]
         ):

@@ -1,6 +1,6 @@
 """Runs the graph, and hands its batches to Python as NumPy arrays."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,7 +17,7 @@ from jaxdata.ops.base import Batch
 
 def stream(
     dataset: Any, explain: Callable[[int, str], NoReturn]
-) -> Iterator[tuple[Batch, np.ndarray]]:
+) -> Generator[tuple[Batch, np.ndarray], None, None]:
     """Starts the tf.data graph, and yields each NumPy batch with the seconds that it took.
 
     The graph's threads end when the iterator is closed or dropped.
@@ -35,7 +35,7 @@ def stream(
         variant = tf.data.experimental.to_variant(dataset.with_options(options))
         tf.raw_ops.MakeIterator(dataset=variant, iterator=iterator)
 
-    def pull(iterator: Any) -> Iterator[tuple[Batch, np.ndarray]]:
+    def pull(iterator: Any) -> Generator[tuple[Batch, np.ndarray], None, None]:
         # These are looked up now, since the module's names are gone if Python exits first.
         done, ended, failed = 0, tf.errors.OutOfRangeError, tf.errors.OpError
         try:
@@ -57,8 +57,8 @@ def stream(
 
 def read_batch(
     work: Work, addresses: AddressTables, rows: Batch, explain: Callable[[Batch, str], NoReturn]
-) -> tuple[Batch, np.ndarray]:
-    """Runs the graph once, on the bookkeeping fields of `[N]` rows. Also gives its seconds."""
+) -> Batch:
+    """Runs the graph once, on the bookkeeping fields of `[N]` rows."""
     try:
         with tf.device("CPU"):
             given = tf.nest.map_structure(tf.constant, rows)
@@ -77,10 +77,10 @@ def from_python(
 
 
 def _reader(work: Work) -> Any:
-    def read(handles: dict[str, Any], rows: Batch) -> tuple[Batch, Any]:
+    def read(handles: dict[str, Any], rows: Batch) -> Batch:
         executor = Executor(work, handles)
         planned = tf.data.Dataset.from_tensors(Planned(rows, executor.draw(rows)))
         made = batches(executor, planned, tuple(rows["_index"].shape))
-        return with_threads(made, work.threads).get_single_element()
+        return with_threads(made, work.threads).get_single_element()[0]
 
     return traced(read)
