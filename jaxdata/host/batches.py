@@ -61,7 +61,7 @@ def _fed(
                 yield program, screened, time.perf_counter() - began
 
     def explain(message: str) -> NoReturn:
-        program.explain(screened.readable or {}, message)
+        HostProgram.explain(program, screened.readable or {}, message)
 
     feed = host.feed(plan.rows_at(plan.first_step, slots), explain)
     with contextlib.closing(feed), contextlib.closing(Background(prepared())) as ready:

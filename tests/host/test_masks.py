@@ -18,7 +18,8 @@ from jaxdata.data.encoded import Encoded
 from jaxdata.data.source import make_source
 
 pytestmark = needs_tensorflow
-ADAM7 = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1)]  # fmt: skip
+ADAM7 = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4)]
+ADAM7 += [(2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1)]
 
 
 def png(ids, depth, palette=False, interlaced=False):

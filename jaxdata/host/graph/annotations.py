@@ -18,8 +18,9 @@ def read_masks(step: DecodeMask, table: Any, rows: Batch, sizes: Any, boxes: Any
     """
     count, size = rows["_index"].shape[0], step.spec.shape[:2]
     if step.leader is None:
-        sizes = np.tile(np.uint32(size), (count, 1))
-        boxes = np.tile(np.int32([0, size[0], size[0], 0, 0, size[1], size[1], 0, 0]), (count, 1))
+        sizes = np.tile(np.array(size, np.uint32), (count, 1))
+        whole = np.array([0, size[0], size[0], 0, 0, size[1], size[1], 0, 0], np.int32)
+        boxes = np.tile(whole, (count, 1))
     fill = np.array(step.fill, step.spec.dtype)
     masks = kernels.jaxdata_read_masks(
         table, rows["_source"], rows["_index"], sizes, boxes, size, fill

@@ -59,7 +59,8 @@ class Executor:
         Returns:
           The fields, and the seconds that it took to read, to decode and to augment them.
         """
-        drawn, source = dict(zip(self._drawing, tables, strict=True)), rows["_source"]
+        drawn: Drawn = dict(zip(self._drawing, tables, strict=True))
+        source = rows["_source"]
         began = time_after()
         with tf.control_dependencies([began]):
             batch = self._read(rows, drawn)
