@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,18 @@ def python(*arguments, env=None, check=True, timeout=300):
     )
     assert not (check and result.returncode), result.stderr[-3000:]
     return result
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_examples(page):
+    """Runs a page's ```python blocks in order, as one program, and returns its variables."""
+    names = {"__name__": "example"}
+    for number, block in enumerate(blocks(page, "python")):
+        exec(compile(block, f"{page.name}, block {number}", "exec"), names)
+    return names
 
 
 def assert_rows(found, expected):

@@ -1,27 +1,33 @@
 """Runs the manual: each page's ```python blocks in order, as one program in an empty folder.
 
-A block that needs data or hardware that the tests lack is fenced as ```py, and only compiled.
+A block that needs data or hardware that the tests lack is fenced as ```py, and only compiled. The
+bucket `s3://bucket` is on a local server.
 """
 
 import re
 
+import fsspec
 import pytest
-from support import ROOT, needs_tensorflow
+from servers import moto, no_pauses, s3
+from support import ROOT, blocks, needs_tensorflow, run_examples
+
+__all__ = ["moto", "no_pauses", "s3"]
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+# tests/ray_cluster runs the page on Ray, since it has the cluster.
+RUN_HERE = [page for page in PAGES if blocks(page, "python") and page.name != "ray.md"]
 
 
 @needs_tensorflow
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_examples_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", RUN_HERE, ids=lambda p: p.name)
+def test_examples_run(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "example"}
-    for number, block in enumerate(blocks(page, "python")):
-        exec(compile(block, f"{page.name}, block {number}", "exec"), names)
+    if any('"s3://bucket/' in block for block in blocks(page, "python")):
+        request.getfixturevalue("s3").client.create_bucket(Bucket="bucket")
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy-key")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy-secret")
+        fsspec.get_filesystem_class("s3").clear_instance_cache()  # One may have other settings.
+    run_examples(page)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

@@ -15,7 +15,7 @@ import psutil
 import pytest
 from image_support import encode, picture, write
 from ray_support import die_once
-from support import arrays, assert_rows, assert_same, needs_tensorflow, source
+from support import ROOT, arrays, assert_rows, assert_same, needs_tensorflow, run_examples, source
 
 import jaxdata as jd
 from jaxdata import cluster, ops
@@ -158,3 +158,8 @@ def test_without_a_cluster_only_streams_are_refused(monkeypatch):
         pipeline.for_jit()
     with pytest.raises(ValueError, match="ray_workers must be from 1"):
         dataclasses.replace(pipeline, ray_workers=0)
+
+
+def test_the_example_in_the_manual():
+    names = run_examples(ROOT / "docs/ray.md")
+    assert_same(names["batch"], names["train"].batch_at(0))
