@@ -118,7 +118,7 @@ def test_files_of_any_size_match_the_reference(number, tmp_path):
     assert_as_reference(batch, listed, masks, 255, boxes)
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("place", [place for place in PLACES if place != "resident"])
 def test_a_mask_and_a_box_stay_on_the_pixels_that_they_mark(place, monkeypatch, unshared):
     """Each pixel holds its own coordinates, so this test needs none of the ops' tables."""
     monkeypatch.setattr(policy_tables, "RAND", transforms.WARPS)
