@@ -9,6 +9,7 @@ Example:
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import shutil
@@ -50,7 +51,6 @@ SHUFFLES = {"global": None, "lanes": {"block": 32, "window": 128, "lanes": 32}}
 RECORDS = {"image_key": "image/encoded", "label_key": "image/class/label", "first_label": 1}
 # No client may look for a metadata server or for a newer version of itself.
 OFFLINE = {"AWS_EC2_METADATA_DISABLED": "true", "LITDATA_DISABLE_VERSION_CHECK": "1"}
-PLAIN_HTTP = {"AWS_ALLOW_HTTP": "true"}  # LitData's client needs this for a server without TLS.
 
 
 class Bench:
@@ -223,10 +223,10 @@ def check_shards(bench: Bench) -> None:
 
 
 def _race(runs: dict[str, Any]) -> None:
-    rounds = [
-        {name: call(*args, **kwargs) for name, (call, args, kwargs) in runs.items()}
-        for _ in range(FLAGS.rounds)
-    ]
+    rounds: list[dict] = [{} for _ in range(FLAGS.rounds)]
+    for found, (name, (call, args, kwargs)) in itertools.product(rounds, runs.items()):
+        found[name] = call(*args, **kwargs)
+        print(f"  {name}: {found[name]['per_second']:.0f}", file=sys.stderr)
     for name in runs:
         rates = [found[name]["per_second"] for found in rounds]
         last = rounds[-1][name]
@@ -261,7 +261,7 @@ def _size(paths: Any) -> int:
 
 
 def main(_: list[str]) -> None:
-    os.environ.update(OFFLINE | PLAIN_HTTP)
+    os.environ.update(OFFLINE)
     with common.reported("bucket_speed"), contextlib.ExitStack() as stack:
         work = Path(FLAGS.work or stack.enter_context(tempfile.TemporaryDirectory())).absolute()
         os.environ["JAXDATA_CACHE"] = str(work / "own-cache")

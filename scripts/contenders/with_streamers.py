@@ -32,7 +32,10 @@ def web_dataset(urls: str, workers: int, batch_size: int) -> Iterable[Any]:
 
 def lit_data(url: str, server: dict, cache: str, workers: int, batch_size: int) -> Iterable[Any]:
     import litdata
+    from litdata.streaming import downloader
 
+    # LitData has no public setting for a server without TLS.
+    vars(downloader)["_OBSTORE_CLIENT_OPTIONS"]["allow_http"] = True
     examples = litdata.StreamingDataset(
         url,
         cache_dir=cache,
