@@ -218,6 +218,7 @@ JOBS = {
     "masks_warps": _policy(ops.rand_augment(DEIT), 5, annotated=True),
     "masks_cutmix": Job([*FLOAT, ops.cutmix(num_classes=1000)], 100, annotated=True),
     "masks_resident": Job(CIFAR, 100, 40, 160, side=32, rows=1024, build=resident, annotated=True),
+    "views": Job([ops.views(a=(2, [ops.cutout(8), *FLOAT]))], 400),
     "resident": Job(CIFAR, 100, gpu_slices=100, side=32, rows=1024, build=resident),
     "resident_mix": Job(CIFAR, 100, gpu_slices=140, side=32, rows=1024, build=resident_mix),
     "ensemble": Job(CIFAR, 100, 160, 400, side=32, rows=1024, build=ensemble),

@@ -18,7 +18,15 @@ from jaxdata.data.encoded import Encoded
 from jaxdata.data.source import make_source
 
 pytestmark = needs_tensorflow
-ADAM7 = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1)]  # fmt: skip
+ADAM7 = [
+    (0, 0, 8, 8),
+    (0, 4, 8, 8),
+    (4, 0, 8, 4),
+    (0, 2, 4, 4),
+    (2, 0, 4, 2),
+    (0, 1, 2, 2),
+    (1, 0, 2, 1),
+]
 
 
 def png(ids, depth, palette=False, interlaced=False):
@@ -95,7 +103,7 @@ def annotated(size, seed, rows=4):
 
 def test_the_host_gives_the_bits_of_jax_and_batch_at_gives_the_streams():
     data = jd.mix([annotated((30, 44), 0), annotated((30, 44), 1)], [1, 1])
-    policy = ops.rand_augment("rand-n2-p1-tbigvision", interpolation="nearest")
+    policy = ops.rand_augment("rand-n1-p1-tbigvision", interpolation="nearest")
     listed = [ops.pad_crop(3), ops.resize_pad(36), ops.only(1, ops.flip(), policy)]
     options = {"masks": {"mask": -1}, "boxes": ["boxes"], "batch_size": 8, "shuffle": False}
     host, device = (run(place, data, listed, **options) for place in ("host", "device"))

@@ -112,10 +112,19 @@ const char *resize(Canvas canvas, const uint8_t *pixels, int64_t stored_height,
 void fill_outside(Canvas canvas, Resample how, const int32_t *fill, int64_t count) {
   int height = canvas.height, width = canvas.width, channels = canvas.channels;
   uint8_t *to = canvas.pixels;
+  int64_t line = (int64_t)width * channels;
+  bool was_inside = false;
   int64_t left = clamp(-how.x.offset, 0, width),
           right = clamp(how.x.scaled - how.x.offset, 0, width);
-  for (int64_t y = 0; y < height; y++, to += (int64_t)width * channels) {
+  for (int64_t y = 0; y < height; y++, to += line) {
     bool inside = y + how.y.offset >= 0 && y + how.y.offset < how.y.scaled;
+    if (y && inside == was_inside) {  // Copying the fill from the line above is much faster.
+      int64_t before = (inside ? left : width) * channels, after = inside ? right * channels : line;
+      if (before) memcpy(to, to - line, before);
+      if (after < line) memcpy(to + after, to + after - line, line - after);
+      continue;
+    }
+    was_inside = inside;
     for (int64_t x = 0; x < width; x++) {
       if (inside && x == left && (x = right) == width) break;
       for (int c = 0; c < channels; c++) to[x * channels + c] = fill[c % count];
