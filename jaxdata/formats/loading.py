@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -68,7 +69,8 @@ def load(
     ):
         raise TypeError(f"class_names must be a list of strings, found {class_names!r:.80}.")
     if cache_bytes is not None:
-        whole = int(cache_bytes) if isinstance(cache_bytes, float) else cache_bytes  # As 50e9.
+        is_float = isinstance(cache_bytes, float) and math.isfinite(cache_bytes)  # As 50e9.
+        whole = int(cache_bytes) if is_float else cache_bytes
         options["cache_bytes"] = whole_number("cache_bytes", whole, 1, 2**62)
     with remote.configured(storage_options):
         source = _read(spec, split, options)

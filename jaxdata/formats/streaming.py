@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -48,7 +49,7 @@ def _streamed(
     with tempfile.TemporaryDirectory(prefix="jaxdata-") as root:
         stand_ins = StandIns(Path(root), remote.options(), kept)
         try:
-            with data_files.standing_in(stand_ins), _naming_urls(stand_ins):
+            with data_files.standing_in(stand_ins), _naming_urls(stand_ins), _blaming(stand_ins):
                 source = _renamed(read(), stand_ins.with_urls)
         except _CannotStreamError as error:
             _require_room_for_all(name, error.args[0], stand_ins, split)
@@ -89,12 +90,33 @@ def _require_room_for_all(name: str, kind: str, stand_ins: StandIns, split: str 
 
 
 @contextlib.contextmanager
+def _blaming(stand_ins: StandIns) -> Iterator[None]:
+    """Raises a server's failure in place of what a parser made of it, such as "not a zip file"."""
+    try:
+        yield
+    except (DataError, _CannotStreamError):
+        for file in stand_ins.objects.values():
+            if file.failure:
+                raise file.failure from None
+        raise
+
+
+@contextlib.contextmanager
 def _naming_urls(stand_ins: StandIns) -> Iterator[None]:
+    """Puts URLs in place of the paths of stand-ins, in the block's errors and warnings."""
+
+    def rename(record: logging.LogRecord) -> bool:
+        record.msg, record.args = stand_ins.with_urls(record.getMessage()), ()
+        return True
+
+    (logger := logging.getLogger("jaxdata")).addFilter(rename)
     try:
         yield
     except DataError as error:
         error.args = tuple(stand_ins.with_urls(x) if isinstance(x, str) else x for x in error.args)
         raise
+    finally:
+        logger.removeFilter(rename)
 
 
 def _renamed(source: Source, rename: Callable[[str], str]) -> Source:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from zlib_ng import zlib_ng
 
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, MissingFileError
 from jaxdata.storage import data_files, manifest
 from jaxdata.storage.byte_stores import MappedFile, mapped_file_of
 from jaxdata.storage.fetched import FetchedArray, remote_array
@@ -79,6 +79,8 @@ def open_store(path: Path, *, verify: bool = False, checked_up_to: int | None = 
                 arrays = {name: _map(path / e.file, e, limit, grows) for name, e in entries.items()}
             version = " ".join(e.file + f":{e.nbytes}" * grows for e in entries.values())
             return Store(path, arrays, seen.meta, version, seen.version, limit)
+        except MissingFileError:  # A server has failed, and the error says how.
+            raise
         except FileNotFoundError as error:
             # Either a writer has just replaced the store, or a file is really gone.
             if manifest.read(path / MANIFEST) == seen:

@@ -18,8 +18,10 @@ from jaxdata.storage import cache, data_files, origins, remote
 from jaxdata.storage.manifest import MANIFEST
 from jaxdata.storage.progress import progress
 from jaxdata.storage.reader import Store, open_store
+from jaxdata.storage.streaming.kept import OverLimitError
 from jaxdata.storage.transfer import urls
-from jaxdata.storage.transfer.publish import destination
+from jaxdata.storage.transfer.publish import destination, stored_meta
+from jaxdata.storage.transfer.remote_files import ChangedError, UnreachableError
 from jaxdata.storage.writer import Writer, writing
 
 _AGAIN = "Run `jaxdata index` again, with the options of this load"
@@ -88,6 +90,8 @@ class _Search(Job):
             try:
                 if not (fault := self._fault(store := open_store(folder))):
                     return store
+            except (OverLimitError, UnreachableError, ChangedError):
+                raise  # The index may be sound, and a scan of all shards would be no remedy.
             except DataError as error:
                 fault = str(error).rstrip(".")
             warn_once(f"The index {self.beside} is not used: {fault}. {_AGAIN}.")
@@ -103,6 +107,11 @@ class _Search(Job):
         if not (request.out or self.is_local or urls.is_url(self.beside)):
             raise DataError(f"{self.title} lie in different places. Choose the index's with --out.")
         location = request.out or self.beside
+        if (meta := stored_meta(location, remote.options())) and meta.get("kind") != "index":
+            raise DataError(
+                f"{urls.shown(location)} holds saved data, which an index does not replace. "
+                "Choose another --out."
+            )
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(destination(location, remote.options()))
             with writing(folder) as out:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import secrets
 import threading
 from collections.abc import Collection
 from pathlib import Path
@@ -17,6 +16,11 @@ from jaxdata.storage.streaming.row_cache import RowCache
 
 COPIES, OBJECTS = "copies", "objects.json"
 _NAME_LENGTH = 12
+_PARTIAL = "partial"
+
+
+class OverLimitError(DataError):
+    """What a load has to copy does not fit in its `cache_bytes`, or on the disk."""
 
 
 class Kept:
@@ -35,23 +39,23 @@ class Kept:
             self.require_room(self.name, stop - start)
             self._promised += stop - start
         folder = self.entry / COPIES / f"{file.identity[:_NAME_LENGTH]}-{start}-{stop}"
-        # A copy is named by its checksum, so that damage is noticed and mended.
-        for path in folder.glob("*.bin"):
-            with contextlib.suppress(OSError):
-                is_large = stop - start > reader.CHECKED_ON_OPEN
-                if path.stat().st_size == stop - start and (
-                    is_large or f"{reader.checksum(path):08x}" == path.stem
-                ):
-                    return path
-                path.unlink()
-        cache.require_disk(file.name, stop - start, "needs")
-        with cache.explained():
+        if path := _intact_copy(folder, stop - start):
+            return path
+        # Of the processes that start together, one downloads and the others wait for its copy.
+        with cache.explained(), writer.locked(folder):
+            if path := _intact_copy(folder, stop - start):
+                return path
+            (folder / _PARTIAL).unlink(missing_ok=True)  # A killed process leaves this.
+            try:
+                cache.require_disk(file.name, stop - start, "needs")
+            except DataError as error:
+                raise OverLimitError(*error.args) from None
             return _download(file, start, stop, folder)
 
     def require_room(self, name: str, size: int) -> None:
         """Refuses `size` more bytes of index or of unpacked data if they pass the limit."""
         if self._promised + size > self.limit:
-            raise DataError(
+            raise OverLimitError(
                 f"{name} needs at least {self._promised + size:,} bytes on the local disk, for its "
                 f"index and for anything that is compressed, but cache_bytes={self.limit:,}. "
                 "Raise cache_bytes."
@@ -70,14 +74,26 @@ class Kept:
             origins.write_if_possible(self.entry / OBJECTS, json.dumps(sorted(names)))
             with origins.reading(self.name):
                 origins.record(self.entry)
-            others = [*self.entry.glob(f"{COPIES}/*/*"), *self.entry.glob("*.json")]
+            others = [*self.entry.glob(f"{COPIES}/*/*.bin"), *self.entry.glob("*.json")]
             used = elsewhere + sum(path.stat().st_size for path in others)
             self.rows.open(self.entry, self.limit - used, afresh=afresh)
 
 
+def _intact_copy(folder: Path, size: int) -> Path | None:
+    """A copy is named by its checksum, so that damage is noticed and mended."""
+    for path in folder.glob("*.bin"):
+        with contextlib.suppress(OSError):
+            is_large = size > reader.CHECKED_ON_OPEN
+            if path.stat().st_size == size and (
+                is_large or f"{reader.checksum(path):08x}" == path.stem
+            ):
+                return path
+            path.unlink()
+    return None
+
+
 def _download(file: RemoteObject, start: int, stop: int, folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    partial, crc = folder / f"{secrets.token_hex(4)}.partial", 0
+    partial, crc = folder / _PARTIAL, 0
     try:
         with open(partial, "wb") as out:
             for at in range(start, stop, 64 << 20):

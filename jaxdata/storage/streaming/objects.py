@@ -22,7 +22,10 @@ _STATUS = re.compile(r"status code: (\d{3}[ \w]*)")
 
 @dataclasses.dataclass(eq=False)
 class RemoteObject:
-    """The `DataFile` of the object `key` in `place`. Its streamed rows are kept in `rows`."""
+    """The `DataFile` of the object `key` in `place`. Its streamed rows are kept in `rows`.
+
+    `failure` is the last error of a file from `open`, which a parser may have taken for damage.
+    """
 
     name: str
     place: Place = dataclasses.field(repr=False)
@@ -34,6 +37,7 @@ class RemoteObject:
         self.size: int = self.listed.size or 0
         self.version = self.listed.md5 or self.listed.tag or self.listed.version
         self.identity = cache.digest(self.name, self.listed.version)
+        self.failure: DataError | None = None
         self._client: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,7 +128,11 @@ class _Reader(io.RawIOBase):
         if self._position >= self._file.size:
             return 0
         block = self._block_at(self._position)
-        data = block.result()[self._position - block.start :][: len(buffer)]
+        try:
+            data = block.result()[self._position - block.start :][: len(buffer)]
+        except DataError as error:
+            self._file.failure = error
+            raise
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -57,6 +58,25 @@ def place_of(
             "such as s3://bucket/name."
         )
     return Bucket(text, options)
+
+
+def stored_meta(
+    path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """The `meta` of the store that a write to `path` would replace. It is empty without one."""
+    place = place_of(path, storage_options)
+    if isinstance(place, Path):
+        file = place / manifest.MANIFEST
+        text = file.read_bytes() if file.is_file() else b""
+    elif manifest.MANIFEST in stored_files(place):
+        with place.explained():
+            text = place.system.cat_file(f"{place.path}/{manifest.MANIFEST}")
+    else:
+        return {}
+    try:
+        return dict(json.loads(text)["meta"])
+    except (ValueError, KeyError, TypeError):
+        return {}
 
 
 def stored_files(bucket: Bucket, *, in_parts: bool = False) -> set[str]:
