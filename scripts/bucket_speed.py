@@ -195,10 +195,7 @@ def check_rates(bench: Bench) -> None:
         last = len(list(bench.data("tars").glob("*.tar"))) - 1
         urls = f"{server['endpoint_url']}/{seaweed.BUCKET}/tars/{{00000..{last:05}}}.tar"
         chunks = {"url": f"s3://{seaweed.BUCKET}/{bench.data('chunks').name}", "server": server}
-        peers: dict[str, Any] = {
-            "web_dataset": {"urls": urls},
-            "lit_data": chunks | {"cache": str(bench.cache)},
-        }
+        peers: dict[str, Any] = {"web_dataset": {"urls": urls}, "lit_data": chunks | {"cache": str(bench.cache)}}
         for peer, given in peers.items():
             call = (bench.run, ("with_streamers", peer), given | {"workers": workers})
             runs[f"{peer}, {workers} workers"] = call

@@ -12,7 +12,7 @@ from absl import flags
 from jaxdata.cli import common
 from jaxdata.errors import DataError
 from jaxdata.formats import loading, npz
-from jaxdata.formats.discovery.paths import expand_split
+from jaxdata.formats.discovery.paths import expand_split, items
 from jaxdata.storage import cache, manifest, remote
 from jaxdata.storage.reader import is_store, open_store, part_folders
 from jaxdata.storage.transfer import mirror, urls
@@ -31,6 +31,11 @@ def run(values: flags.FlagValues) -> None:
         if not values.data:
             return
     spec = common.required(values, "data")
+    if "cache_bytes" in common.load_options(values) and any(map(urls.is_url, items(spec))):
+        raise DataError(
+            f"{urls.shown(spec)}: verify downloads the data whole, so it cannot keep to "
+            "cache_bytes. Leave that out. A stream checks the images that it fetches."
+        )
     with remote.configured(common.load_options(values).get("storage_options")):
         paths = [] if loading.is_name(spec) else expand_split(spec, values.split)
     if not paths or not all(is_store(path) or npz.recognises(path) for path in paths):

@@ -15,6 +15,7 @@ from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.formats import registry
 from jaxdata.formats.discovery import unneeded
+from jaxdata.formats.indexing import finding
 from jaxdata.formats.protocol import Format
 from jaxdata.storage import cache, data_files, remote
 from jaxdata.storage.byte_stores import MappedFile
@@ -52,6 +53,11 @@ def _streamed(
             with data_files.standing_in(stand_ins), _naming_urls(stand_ins), _blaming(stand_ins):
                 source = _renamed(read(), stand_ins.with_urls)
         except _CannotStreamError as error:
+            if finding.is_sharing():
+                raise DataError(
+                    f"{name} is in the format {error.args[0]!r}, which has no index. To stream "
+                    "it, make a pack of it with `jaxdata pack`."
+                ) from None
             _require_room_for_all(name, error.args[0], stand_ins, split)
             return read()
     files = {store.path: store.size for store in _mapped_files(source)}

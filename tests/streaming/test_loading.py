@@ -95,6 +95,18 @@ def test_an_outage_is_never_called_damage(web):
     web.files["/a.npz"] = npz({"image": np.zeros((4, 16, 16, 3), np.uint8), "label": np.arange(4)})
     jd.load(web.url + "/a.npz", cache_bytes=ROOMY)
     for answered in range(min(len(web.gets), 4)):
-        web.faults[:], web.rule = [200] * answered, lambda handler: 503
+        web.gets.clear()
+        web.rule = lambda handler, answered=answered: (
+            503 if [path for path, _ in web.gets].count("/a.npz") > answered else 200
+        )
         with pytest.raises(DataError, match=r"^\S+a.npz cannot be read.*503"):
             jd.load(web.url + "/a.npz", cache_bytes=ROOMY)
+
+
+def test_commands_refuse_before_a_download_that_was_not_asked_for(web, shard, cache_dir):
+    web.files["/a.csv"], web.files["/a.tar"] = b"x,label\n1,0\n2,1\n", shard.read_bytes()
+    with pytest.raises(SystemExit, match=r"a\.csv is in the format 'table', which has no index"):
+        main(["index", web.url + "/a.csv"])
+    with pytest.raises(SystemExit, match="cannot keep to cache_bytes"):
+        main(["verify", f"--data={web.url}/a.tar", '--options={"cache_bytes": 1000}'])
+    assert not list(cache_dir.glob("download-*"))

@@ -49,6 +49,11 @@ def sharing(request: Sharing) -> Iterator[None]:
         request.uploads.close()  # A finished index is kept even if the load then fails.
 
 
+def is_sharing() -> bool:
+    """Whether the load that is under way is only made for its index."""
+    return _sharing.get() is not None
+
+
 def index_of(
     title: str,
     paths: Sequence[Path],
