@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.formats import registry
 from jaxdata.formats.discovery import unneeded
+from jaxdata.formats.indexing import finding
 from jaxdata.formats.protocol import Format
 from jaxdata.storage import cache, data_files, remote
 from jaxdata.storage.byte_stores import MappedFile
@@ -48,9 +50,14 @@ def _streamed(
     with tempfile.TemporaryDirectory(prefix="jaxdata-") as root:
         stand_ins = StandIns(Path(root), remote.options(), kept)
         try:
-            with data_files.standing_in(stand_ins), _naming_urls(stand_ins):
+            with data_files.standing_in(stand_ins), _naming_urls(stand_ins), _blaming(stand_ins):
                 source = _renamed(read(), stand_ins.with_urls)
         except _CannotStreamError as error:
+            if finding.is_sharing():
+                raise DataError(
+                    f"{name} is in the format {error.args[0]!r}, which has no index. To stream "
+                    "it, make a pack of it with `jaxdata pack`."
+                ) from None
             _require_room_for_all(name, error.args[0], stand_ins, split)
             return read()
     files = {store.path: store.size for store in _mapped_files(source)}
@@ -89,12 +96,33 @@ def _require_room_for_all(name: str, kind: str, stand_ins: StandIns, split: str 
 
 
 @contextlib.contextmanager
+def _blaming(stand_ins: StandIns) -> Iterator[None]:
+    """Raises a server's failure in place of what a parser made of it, such as "not a zip file"."""
+    try:
+        yield
+    except (DataError, _CannotStreamError):
+        for file in stand_ins.objects.values():
+            if file.failure:
+                raise file.failure from None
+        raise
+
+
+@contextlib.contextmanager
 def _naming_urls(stand_ins: StandIns) -> Iterator[None]:
+    """Puts URLs in place of the paths of stand-ins, in the block's errors and warnings."""
+
+    def rename(record: logging.LogRecord) -> bool:
+        record.msg, record.args = stand_ins.with_urls(record.getMessage()), ()
+        return True
+
+    (logger := logging.getLogger("jaxdata")).addFilter(rename)
     try:
         yield
     except DataError as error:
         error.args = tuple(stand_ins.with_urls(x) if isinstance(x, str) else x for x in error.args)
         raise
+    finally:
+        logger.removeFilter(rename)
 
 
 def _renamed(source: Source, rename: Callable[[str], str]) -> Source:
