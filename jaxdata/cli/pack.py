@@ -10,6 +10,8 @@ Examples:
   jaxdata pack --data=/mnt/shared/train --out=packs/train --quality=90 --ray=auto
 """
 
+import glob
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +23,10 @@ from jaxdata.data.packing import pack
 from jaxdata.data.source import table_of
 from jaxdata.errors import whole_number
 from jaxdata.formats import loading
-from jaxdata.formats.discovery.paths import expand
+from jaxdata.formats.discovery.paths import expand, items
 from jaxdata.storage.transfer import urls
-from jaxdata.storage.transfer.publish import destination
+from jaxdata.storage.transfer.buckets import Bucket
+from jaxdata.storage.transfer.publish import destination, place_of, stored_meta
 from jaxdata.storage.writer import refuse_foreign
 
 
@@ -56,7 +59,7 @@ def run(values: flags.FlagValues) -> None:
         cluster.connect(values.ray)  # A wrong address is reported before a long load.
     with destination(out, options.get("storage_options")) as folder:
         refuse_foreign(folder)
-        if _is_input(data, out, folder):
+        if _is_input(data, out, options.get("storage_options")):
             raise ValueError(f"--out={urls.shown(out)} is the data itself. Choose another folder.")
         source = loading.load(data, values.split, **options)
         pack(source, folder, max_side=values.max_side, quality=values.quality, ray=values.ray)
@@ -66,9 +69,22 @@ def run(values: flags.FlagValues) -> None:
     print(f"Packed {len(source):,} rows into {urls.shown(out)} ({size / 1e6:,.1f} MB)")
 
 
-def _is_input(data: str, out: str, folder: Path) -> bool:
-    """Whether the pack would replace the data that it is made from."""
-    if urls.is_url(data):
-        return urls.address(data) == urls.address(out)
-    paths = expand(data) if folder.exists() and not loading.is_name(data) else []
-    return any(path.samefile(folder) for path in paths)
+def _is_input(data: str, out: str, storage_options: Mapping[str, Any] | None) -> bool:
+    """Whether the pack would replace the data that it is made from, however each is spelled."""
+    if loading.is_name(data) or not stored_meta(out, storage_options):
+        return False
+    target = place_of(out, storage_options)
+    places = (place_of(x, storage_options) for x in items(data) if not urls.is_web(x))
+    return any(_names(place, target) for place in places)
+
+
+def _names(place: Path | Bucket, target: Path | Bucket) -> bool:
+    """Whether `place`, which may be a glob, is or matches `target`."""
+    if isinstance(place, Path) and isinstance(target, Path):
+        return any(path.samefile(target) for path in expand(place))
+    if isinstance(place, Path) or isinstance(target, Path):
+        return False
+    with place.explained():
+        is_same_kind = place.system.protocol == target.system.protocol
+    paths = [match.path for match in place.look()] if glob.has_magic(place.path) else [place.path]
+    return is_same_kind and target.path.rstrip("/") in (path.rstrip("/") for path in paths)

@@ -116,8 +116,9 @@ def test_pack_keeps_pixels_or_makes_tiles_and_lists_what_it_skips(run, tmp_path)
     assert (packed.class_names, packed["label"].tolist()) == (("c0", "c1", "c2"), [0, 1, 2])
     expected = np.asarray(Image.fromarray(pillow(files[0])).resize((45, 20)), int)
     assert np.abs(packed[0]["image"] - expected).mean() < 8
-    with pytest.raises(SystemExit, match="is the data itself"):
-        main(["pack", f"--data={tmp_path}/pack", f"--out={tmp_path}/pack", "--quality=5"])
+    for data in (f"{tmp_path}/pack", f"{tmp_path}/pac*", f"file://{tmp_path}/pack"):
+        with pytest.raises(SystemExit, match="is the data itself"):
+            main(["pack", f"--data={data}", f"--out={tmp_path}/pack", "--quality=5"])
     run("pack", "--data=sample", f"--out={tmp_path}/plain")
     assert_same(jd.load(tmp_path / "plain")[:], jd.load("sample")[:])
 

@@ -257,8 +257,10 @@ def test_pack_uploads(s3, pets, load, tmp_path, monkeypatch, capsys):
     main(["pack", f"--data={s3.url}/pets", f"--out={s3.url}/pack", options])
     assert f"3 rows into {s3.url}/pack" in capsys.readouterr().out and not os.listdir(tmp_path)
     assert rows(load("pack")) == [(0, "ant"), (1, "cat"), (2, "dog")]
-    with pytest.raises(SystemExit, match="is the data itself"):
-        main(["pack", f"--data={s3.url}/pack", f"--out={s3.url}/pack/", options])
+    for data in (f"{s3.url}/pack", f"{s3.url}/pac*", f"{s3.url}/pack".replace("s3:", "s3a:")):
+        with pytest.raises(SystemExit, match="is the data itself"):
+            main(["pack", f"--data={data}", f"--out={s3.url}/pack/", options])
+    assert main(["pack", f"--data={s3.url}/pet*", f"--out={s3.url}/pack", options]) == 0
 
 
 def test_other_urls_are_written_or_refused_and_never_become_local_folders(tmp_path, monkeypatch):
