@@ -42,6 +42,18 @@ def test_imagenets_tfrecords(tmp_path, cache_dir, caplog):
         jd.load(tmp_path, first_label=2)
 
 
+@pytest.mark.parametrize("spec", ["", "train-*"])
+def test_a_missing_shard_gives_a_warning(tmp_path, caplog, spec):
+    files = [tmp_path / f"train-{n:05}-of-00004" for n in range(4)]
+    for file in files:
+        write_tfrecord(file, imagenet_records(JPEGS[:1]))
+    assert len(jd.load(files[:3])) == 3
+    files[1].unlink()
+    assert len(jd.load(files[0])) == 1 and not caplog.text
+    assert len(jd.load(tmp_path / spec)) == 3
+    assert f"Only 3 of the 4 shards {tmp_path}/train-*-of-00004 are loaded" in caplog.text
+
+
 @pytest.mark.parametrize("write", [write_tfrecord, write_array_record])
 def test_streams_give_the_files_pixels(tmp_path, write):
     files = [noise(300, 200, n) for n in range(4)]

@@ -1,12 +1,13 @@
 """Finding the shards in a folder, and those of one split among them."""
 
+import collections
 import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from jaxdata.codecs import images
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, warn_once
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.split_names import LONG_NAMES, VALIDATION, choose_split, refuse_split
 from jaxdata.storage.names import natural
@@ -18,6 +19,7 @@ _WORDS = ("train", "test", *VALIDATION)
 _COUNTER = re.compile(r"_(\d+|(shard|part|chunk|batch)\d*)(_.*)?$")
 # Words between a split's name and the shard's number, as in test-v2-0. A hash is not one.
 _VARIANT = re.compile(r"(-(?!((shard|part|chunk|batch)[\d_]*|[a-f\d]{6,})\b)[a-z]\w*)+")
+_ONE_OF = re.compile(r"(.*-)\d+(-of-(\d+).*)")
 
 
 def find(folder: Path, endings: tuple[str, ...] | re.Pattern[str]) -> list[Path]:
@@ -60,6 +62,7 @@ def of_split(
     """
     found = [(path, file) for path in paths for file in (inside(path) if path.is_dir() else [path])]
     if split is None and [file for _, file in found] == list(paths):
+        _warn_of_missing(found)
         return None, list(paths)
     wanted = (split or "train").lower()
     # A word such as "training" names a split only where no shard has a more usual word.
@@ -83,6 +86,7 @@ def of_split(
         split = choose_split(paths[0], split, groups)
         found = groups[split]
     _refuse_configs(found)
+    _warn_of_missing(found)
     return split, [file for _, file in found]
 
 
@@ -98,6 +102,23 @@ def _split_of(file: Path, given: Path, words: re.Pattern[str]) -> tuple[str, str
             name, variant = (_COUNTER.sub("", part) for part in (rest, more[0] if more else ""))
             return re.sub(r"^\d+_", "", start), word[0] + name, variant
     return "", "", ""
+
+
+def _warn_of_missing(found: list[tuple[Path, Path]]) -> None:
+    """Warns if names such as `train-00000-of-01024` count more shards than there are."""
+    counts: collections.Counter[tuple[Path, str, str, int, bool]] = collections.Counter()
+    for given, file in found:
+        if name := _ONE_OF.fullmatch(file.name):
+            counts[file.parent, name[1], name[2], int(name[3]), given == file] += 1
+    for (folder, start, end, total, is_named), count in counts.items():
+        # Shards that the user named are a choice if they are few, or if the others lie beside them.
+        if count >= total or (is_named and 2 * count <= total):
+            continue
+        if sum(x.startswith(start) and x.endswith(end) for x in os.listdir(folder)) < total:
+            warn_once(
+                f"Only {count:,} of the {total:,} shards {folder / start}*{end} are loaded. If you "
+                "want all rows, check that the others have been written or copied there."
+            )
 
 
 def _refuse_configs(found: list[tuple[Path, Path]]) -> None:
