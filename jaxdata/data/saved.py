@@ -178,6 +178,8 @@ def append_fields(out: Writer, name: str, chunk: Mapping[str, Any]) -> None:
 def from_store(store: Store, name: str) -> Source:
     """The source that a store holds. `name` is what messages call it."""
     meta = store.meta
+    if meta.get("kind") == "index":
+        raise DataError(f"{name} is an index of shards. Load the shards, and name it with index=.")
     if meta.get("kind") != "source":
         raise DataError(f"{name} holds plain arrays, not a source. Read it with jd.Shelf.")
     views = {field: View((column,)) for field, column in stored.read_columns(store, name).items()}

@@ -75,6 +75,8 @@ def test_a_named_index_must_fit(tmp_path, no_scans, monkeypatch):
     ]:
         with pytest.raises(jd.DataError, match=message):
             jd.load("data", **{"index": "named"} | options)
+    with pytest.raises(jd.DataError, match="named is an index of shards. Load the shards"):
+        jd.load("named")
     monkeypatch.chdir("data")
     assert_images(pickle.loads(kept), JPEGS[:4])
     found = manifest.read(file := tmp_path / "named" / manifest.MANIFEST)
