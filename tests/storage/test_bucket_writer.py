@@ -191,6 +191,17 @@ def test_foreign_objects_and_a_server_that_overwrites_are_refused(bucket, url, m
         jd.writer(url)
 
 
+def test_a_writer_names_a_commit_that_is_missing(s3):
+    url, lost = f"{s3.url}/w", "w/jaxdata.parts/+log/0000000000.json"
+    with jd.writer(url, storage_options=s3.options) as out:
+        for start in range(2):
+            out.append(**values(start, start + 1))
+            out.flush()
+    s3.client.delete_object(Bucket=s3.name, Key=lost)
+    with pytest.raises(jd.DataError, match="0000000000.json is missing, so no rows can be added"):
+        jd.writer(url, storage_options=s3.options)
+
+
 def test_the_stored_sample_opens_and_damage_to_it_is_named(tmp_path, caplog):
     assert jd.load(STORED)["value"].tolist() == [2, 3, 0, 1, 4, 5]
     copy = shutil.copytree(STORED, tmp_path / "copy")

@@ -7,7 +7,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, MissingFileError
 from jaxdata.storage import appending, cache, commits, manifest, origins
 from jaxdata.storage.commits import LOG, Commit
 from jaxdata.storage.manifest import MANIFEST, PARTS, Manifest
@@ -177,7 +177,12 @@ class Uploader(appending.PartWriter):
     def _read(self, name: str) -> bytes:
         def attempt() -> bytes:
             with self._bucket.explained():
-                return self._bucket.system.cat_file(f"{self._bucket.path}/{name}")
+                with contextlib.suppress(FileNotFoundError):
+                    return self._bucket.system.cat_file(f"{self._bucket.path}/{name}")
+                raise MissingFileError(
+                    f"{self._bucket.name}/{name} is missing, so no rows can be added. Restore it, "
+                    "or write to another URL."
+                )
 
         return remote_files.retried(attempt, self._bucket.attempts)
 
