@@ -1,12 +1,14 @@
 """Reading from and writing to moto's S3 server."""
 
 import io
+import json
 import os
 import pickle
 import tarfile
 import threading
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from support import arrays, assert_same
 
 import jaxdata as jd
 from jaxdata.cli.main import main
+from jaxdata.data import saved
 from jaxdata.formats.discovery.unneeded import of_other_splits
 from jaxdata.storage.transfer import buckets
 
@@ -261,6 +264,19 @@ def test_pack_uploads(s3, pets, load, tmp_path, monkeypatch, capsys):
         with pytest.raises(SystemExit, match="is the data itself"):
             main(["pack", f"--data={data}", f"--out={s3.url}/pack/", options])
     assert main(["pack", f"--data={s3.url}/pet*", f"--out={s3.url}/pack", options]) == 0
+
+
+@pytest.mark.parametrize("quality, packs", [(80, 0), (70, 1)])
+def test_a_failed_upload_is_not_packed_again(s3, moto, pets, load, monkeypatch, quality, packs):
+    options = f"--options={json.dumps({'storage_options': s3.options})}"
+    command = ["pack", f"--data={s3.url}/pets", f"--out={s3.url}/pack", options]
+    moto.hook = lambda method, key: method == "PUT" and key.endswith(".bin") and "503 Busy"
+    with pytest.raises(SystemExit, match="cannot be written"):
+        main([*command, "--quality=80"])
+    moto.hook = lambda method, key: None
+    monkeypatch.setattr(saved, "write_source", written := mock.Mock(wraps=saved.write_source))
+    main([*command, f"--quality={quality}"])
+    assert written.call_count == packs and len(load("pack")) == 3
 
 
 def test_other_urls_are_written_or_refused_and_never_become_local_folders(tmp_path, monkeypatch):
