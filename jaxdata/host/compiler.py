@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -72,6 +73,15 @@ class HostSteps:
         return any(
             isinstance(step, Transform) or (isinstance(step, Follow) and step.boxes)
             for step in all_changes(self.changes)
+        )
+
+    @property
+    def copied_values(self) -> int:
+        """About how many numbers JAX would hold for a row, as it gives each copy a whole image."""
+        return sum(
+            sum(op.kernel.counts.values()) * math.prod(self.read_spec[op.field].shape)
+            for op in self.ops
+            if isinstance(op.kernel, Views) and op.field in self.read_spec
         )
 
 

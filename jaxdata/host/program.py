@@ -31,6 +31,9 @@ from jaxdata.ops.kernels import InNumPy, InTensorFlow
 from jaxdata.parallel import usable_cores
 from jaxdata.plan.schedule import Plan
 
+# JAX resizes in float32, so views of more values than this would take gigabytes there.
+_MOST_COPIED_VALUES = 2**25
+
 
 def graph_module(name: str) -> Any:
     """Imports a module of `jaxdata.host.graph`. This is where TensorFlow gets loaded."""
@@ -94,8 +97,10 @@ class HostProgram:
         held = fetch_now(self.fetched.wanted(rows)) if self.fetched else {}
         program, batch = self.holding(held), {}
         screened = program.screen.check(rows)
+        is_large = len(rows["_index"]) * self.steps.copied_values > _MOST_COPIED_VALUES
         # The batch must equal the stream's in every bit.
-        if screened.readable and (self.steps.rounds_unlike_jax or self.steps.needs_tensorflow_for):
+        needs_graph = self.steps.rounds_unlike_jax or self.steps.needs_tensorflow_for or is_large
+        if screened.readable and needs_graph:
             addresses = self._addresses.holding(held, program.sources)
             read_batch = graph_module("running").read_batch
             batch = program.python(

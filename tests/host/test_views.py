@@ -173,3 +173,12 @@ def test_a_view_of_images_of_any_size_must_start_with_a_resize(files):
     views = ops.views(a=(1, [ops.resize(4)]), b=(1, [ops.flip()]))
     with pytest.raises(ValueError, match="first op of the view 'b'"):
         jd.Pipeline(jd.from_files(files), batch_size=2, host=[views])
+
+
+def test_batch_at_does_not_give_each_copy_of_a_large_image_to_jax(monkeypatch):
+    image = np.random.RandomState(0).randint(0, 256, (2, 900, 1200, 3), np.uint8)
+    crops = ops.views(tiny=(16, [ops.random_resized_crop(5, scale=(1e-4, 2e-4))]))
+    pipeline = jd.Pipeline(jd.from_arrays(image=image), batch_size=2, host=[crops])
+    monkeypatch.delattr("jaxdata.host.program.HostProgram._read_in_numpy")
+    with pipeline.as_numpy() as stream:
+        assert np.array_equal(pipeline.batch_at(0)["tiny"], next(stream)["tiny"])
