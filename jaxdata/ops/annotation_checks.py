@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata.data.columns import Column, is_fixed
-from jaxdata.data.encoded import Encoded
+from jaxdata.data.columns import ENCODED_IMAGE, Column, is_fixed
+from jaxdata.data.encoded import KINDS, Encoded
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, image_sizes, name_of, table_of
 from jaxdata.errors import DataError, warn_once
@@ -23,10 +23,11 @@ from jaxdata.ops.viewing import Views
 
 # Annotators let boxes run over the edge, and those are clipped. Further out, they must be pixels.
 _LOWEST, _HIGHEST = -0.5, 1.5
+_ENCODED_MASKS = (KINDS["mask8"], KINDS["mask16"])
 _BOX_FAULTS = (
     "which is not a number. Mend it, or pad with zeros",
     "but boxes go from 0 to 1. If these are pixels, divide y by the image's height and x by its "
-    "width, which source.sizes gives",
+    "width, which source.sizes gives unless a pack has shrunk the images",
     "whose corners are swapped. Give (ymin, xmin, ymax, xmax), and not a corner and a size",
 )
 
@@ -67,6 +68,11 @@ def _check_fields(source: Source, context: Context, padded: set[str]) -> None:
                     "that field with fields=[...], or add it with source.with_fields."
                 )
         for name, fill in context.masks:
+            if spec[name] == ENCODED_IMAGE:
+                raise ValueError(
+                    f"the mask {name!r} was loaded as an RGB image, so its class ids are unknown. "
+                    f"Load it with masks=[{name!r}], and not with fields=."
+                )
             require_mask(name, spec[name], fill)
             if spec[name].shape[0] is None and spec[name].shape[1] is not None:
                 raise ValueError(
@@ -145,14 +151,16 @@ def _where(source: Source, field: str, row: int) -> str:
 
 def _warn_if_left_behind(source: Source, op: Placed, context: Context) -> None:
     """Warns of fields that look like annotations, and that an op on the image would not move."""
-    image, mask, boxes = (source.spec.get(name) for name in ("image", "mask", "boxes"))
-    looks = {
-        ("mask", "masks"): image and mask and mask.shape[:2] == image.shape[:2],
-        ("boxes", "boxes"): boxes and boxes.shape[1:] == (4,),
-    }
-    for (name, argument), is_like in looks.items():
-        if is_like and name not in context.annotations:
+    if (image := source.spec.get("image")) is None:
+        return
+    for name, spec in source.spec.items():
+        has_ids = len(spec.shape) == 2 and spec.dtype.kind in "iub"
+        has_size = name != "image" and spec.shape[:2] == image.shape[:2]
+        is_mask = spec in _ENCODED_MASKS or (has_size and (has_ids or "mask" in name.lower()))
+        is_boxes = "box" in name.lower() and spec.shape[1:] == (4,)
+        if (is_mask or is_boxes) and name not in context.annotations:
             warn_once(
                 f"{op.name} moves the pixels of 'image' but not those of the field {name!r}, so "
-                f"the two may no longer line up. Give the Pipeline {argument}=[{name!r}]."
+                "the two may no longer line up. Give the Pipeline "
+                f"{'masks' if is_mask else 'boxes'}=[{name!r}]."
             )
