@@ -63,9 +63,8 @@ def require_fixed(spec: RowSpec, taker: str) -> None:
     """Raises unless every field is numbers of one shape. `taker` is the call that needs that."""
     for field, found in spec.items():
         if not is_fixed(found):
-            others = ", ".join(repr(name) for name in spec if is_fixed(spec[name]))
             raise ValueError(
                 f"{taker} takes only numbers of a fixed shape, and the field {field!r} is {found}. "
                 f"Fix its shape with ops.pad_to({field!r}, length) or ops.numpy in host=, "
-                f"leave it out with source.select({others}), or read it with as_numpy()."
+                "keep only the other fields with source.select, or read it with as_numpy()."
             )

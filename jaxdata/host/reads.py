@@ -20,6 +20,11 @@ from jaxdata.ops.padding import PadTo
 from jaxdata.ops.shapes import spec_after
 from jaxdata.ops.viewing import Views
 
+_RESIZES = (
+    "ops.random_resized_crop, ops.resize_center_crop, ops.scale_jitter, ops.resize_pad or "
+    "ops.resize"
+)
+
 
 def plan_reads(
     sources: Sequence[Source], ops: Sequence[Placed], context: Context, *, has_functions: bool
@@ -53,7 +58,7 @@ def plan_reads(
         if spec.get("image") == ENCODED_IMAGE and not has_functions:
             raise ValueError(
                 f"{name_of(source)} holds encoded images of any size, so the first host op must "
-                "fix one: ops.random_resized_crop, ops.resize_center_crop or ops.resize."
+                f"fix one: {_RESIZES}."
             )
         require_same_spec(name_of(sources[0]), specs[0], name_of(source), spec)
     plain = [n for n in sources[0].spec if n not in steps and is_fixed(specs[0][n])]
@@ -106,7 +111,7 @@ def _decode(
         if not result:
             raise ValueError(
                 f"{name!r} holds images of any size, so the first op of the view {view!r} must fix "
-                "one: ops.random_resized_crop, ops.resize_center_crop or ops.resize."
+                f"one: {_RESIZES}."
             )
         results.append(result)
     return Decode(name, tuple(results)), [*ops[:place], *rest]

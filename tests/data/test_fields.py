@@ -150,9 +150,7 @@ def test_devices_refuse_them_by_name(name):
     pipeline = jd.Pipeline(data, batch_size=4, device=[jd.ops.to_float()])
     calls = [pipeline.for_jit, pipeline.for_pmap, pipeline.resident, pipeline.as_dataset]
     for call in (*calls, lambda: pipeline.on_device(pipeline.batch_at(0))):
-        with pytest.raises(
-            ValueError, match=rf"field '{name}'.*pad_to.*select\('image', 'label'\)"
-        ):
+        with pytest.raises(ValueError, match=rf"field '{name}'.*pad_to.*source\.select, or"):
             call()
     with pytest.raises(ValueError, match=rf"\['{name}'\] holds text"):
         next(jd.prefetch(pipeline.as_numpy()))
