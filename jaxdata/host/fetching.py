@@ -54,9 +54,9 @@ class Fetched:
     ) -> Generator[tuple[Batch, Held], None, None]:
         """Yields the rows of each step from `first` on, with their bytes at hand.
 
-        The plan is known up to a horizon. The rows of its nearer half are requested, along with
-        their neighbours from the rest. The horizon starts at one step and grows as batches are
-        taken, so that the first batch waits only for its own rows.
+        The plan is known up to a horizon. Rows of its nearer half are requested, along with their
+        neighbours from the rest. The first batch waits only for its own rows. After that the
+        requests reach further with each batch that is taken, so that a short look costs little.
         """
         end = plan.steps
         if not self._views:
@@ -69,7 +69,7 @@ class Fetched:
             for step in range(first, end):
                 span = min(4 * (step - first) + 1, most)
                 if asked <= step + span // 3:
-                    horizon = min(max(step + span, known), end)
+                    horizon = min(max(step + (most if step > first else 1), known), end)
                     rows = plan.rows_between(known, horizon, slots)
                     wanted = self.wanted(rows, np.arange(known, horizon)[:, None])
                     fetcher.expect(wanted)
