@@ -27,8 +27,9 @@ def remote(web, monkeypatch):
 
 def test_batches_are_unchanged_by_failures_stalls_and_cuts(web, tmp_path, monkeypatch):
     monkeypatch.setattr(requests, "PATIENCE_SECONDS", 0.3)
-    jd.save(local := photos(tmp_path / "photos", 60), tmp_path / "pack")
-    remote = jd.load(web.put_folder("pack", tmp_path / "pack"), cache_bytes=8000)
+    jd.save(local := photos(tmp_path / "photos", 120), tmp_path / "pack")
+    remote = jd.load(web.put_folder("pack", tmp_path / "pack"), cache_bytes=16000)
+    local, remote = (x.subset(range(0, 120, 2)) for x in (local, remote))  # A request for each row.
     faults = [500, 503, 429, cut(0), cut(500), stall(0), stall(500)]
     draws = random.Random(0)
     web.faults += [x for fault in faults * 2 for x in (fault, *[200] * draws.randrange(4))]

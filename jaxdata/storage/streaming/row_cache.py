@@ -31,7 +31,7 @@ class RowCache:
         self.limit = limit
         self._files: tuple[int, int] | None = None
         self._entries, self._keys = np.empty(0, ENTRY), np.empty(0, np.uint64)
-        self._lock, self._is_full = threading.Lock(), False
+        self._lock, self.is_full = threading.Lock(), False
 
     def open(self, folder: Path, room: int, *, afresh: bool) -> None:
         """Uses the files in `folder`, which may take `room` bytes. The caller locks the folder."""
@@ -58,13 +58,13 @@ class RowCache:
 
     def keep(self, keys: np.ndarray, rows: Sequence[memoryview]) -> None:
         """Adds those of the rows that still fit, unless another process has added them."""
-        if not self._files or self._is_full:
+        if not self._files or self.is_full:
             return
         try:
             with self._lock, self._locked():
                 self._append(keys, rows)
         except OSError as error:
-            self._is_full = True
+            self.is_full = True
             warn_once(f"No more rows are kept in {self._folder} ({error.strerror}).")
 
     def _append(self, keys: np.ndarray, rows: Sequence[memoryview]) -> None:
@@ -75,7 +75,7 @@ class RowCache:
         for place in np.flatnonzero(known == 0).tolist():
             row = rows[place]
             if end + len(row) + listed + (len(entries) + 1) * ENTRY.itemsize > self._room:
-                self._is_full = True
+                self.is_full = True
                 break
             if os.pwrite(self._files[0], row, end) == len(row):
                 entries.append((keys[place], end, len(row), zlib_ng.crc32(row)))
