@@ -52,7 +52,7 @@ lint: $(READY)
 # copy of the tree so that the normal build stays as it is.
 SANITIZED := $(SCRATCH)/sanitize
 SANITIZER_CC := gcc -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
-SANITIZE_TESTS ?= tests/host/test_tiles.py tests/host/test_transforms.py tests/host/test_decoding.py \
+SANITIZE_TESTS ?= tests/host/test_jpegs.py tests/host/test_transforms.py tests/host/test_decoding.py \
 	tests/host/test_batches.py tests/host/test_runtime.py tests/formats/test_first_load.py tests/test_fuzz.py \
 	tests/ops/test_geometry.py tests/ops/test_resizing.py
 # These tests measure or limit the process's memory, which AddressSanitizer changes.
@@ -81,7 +81,7 @@ sanitize: sanitize-build
 # on those libraries. They use the normal build of the kernels, which must suit every TensorFlow.
 FLOORS := $(SCRATCH)/floors
 FLOORS_TESTS ?= tests/test_requirements.py tests/host/test_decoding.py tests/host/test_big_hosts.py \
-	tests/host/test_tiles.py tests/formats tests/storage tests/data/test_writer.py tests/test_datasets.py \
+	tests/host/test_jpegs.py tests/formats tests/storage tests/data/test_writer.py tests/test_datasets.py \
 	tests/test_state.py \
 	tests/scripts/test_training.py::test_generated_data_has_each_classs_mean_and_trains_a_resident_model
 

@@ -22,7 +22,7 @@ class Work:
       reads: The steps that read fields.
       changes: The steps that then change them.
       spec: A row as the graph delivers it.
-      foreign: The fields that have images which only TensorFlow can decode.
+      foreign: The fields that have images which TensorFlow may have to decode.
       threads: How many threads share the work.
       idle: Whether to leave out the work that is spread over the threads, and deliver batches of
         arbitrary bytes. What remains is what a benchmark counts as serial.

@@ -14,13 +14,14 @@ def images(
 ) -> tuple[Batch, Any]:
     """Returns the step's fields, and the seconds spent on reading, decoding and resizing.
 
-    `is_foreign` says whether some images need one of TensorFlow's decoders.
+    `is_foreign` says whether some images may need one of TensorFlow's decoders.
     """
     results, count = step.results, rows["_index"].shape[0]
     shapes = np.array([(max(r.copies, 1), *r.spec.shape[:2]) for r in results], np.int32)
     fills = [[np.broadcast_to(op.kernel.fill, 3) for op in r.resizes] for r in results]
     inputs = (table, rows["_source"], rows["_index"], boxes, shapes, np.array(fills, np.int32))
-    seconds, made = kernels.jaxdata_decode(*inputs, results=len(results))
+    seconds, left, made = kernels.jaxdata_decode(*inputs, results=len(results))
+    inputs = (*inputs[:2], left, *inputs[3:])
     # A piece that decodes has only a few rows, so this loop is unrolled.
     for slot in range(count if is_foreign else 0):
         times = [time_after(seconds)]

@@ -1,13 +1,18 @@
 // Upsamples a JPEG's chroma and converts its pixels to RGB, with the rounding of libjpeg.
 #include "cpu.h"
+#include "jpeg.h"
 #include "resize.h"
-#include "tiles.h"
 
-// A pixel's chroma is 3/4 of the nearest sample and 1/4 of the next, along both axes.
+// What is added before an interpolated sample is rounded, for an even or an odd column.
+INLINE int rounding(Lines lines, int side) { return lines.shared == 4 ? 8 - side : 4 + 4 * side; }
+
+// Along a subsampled axis, a pixel's chroma is 3/4 of the nearest sample and 1/4 of the next.
 INLINE int upsampled(Lines lines, int c, int64_t x) {
   int64_t own = x / 2, other = own + (x % 2 ? 1 : -1);
   const uint8_t *near = lines.near[c], *far = lines.far[c];
-  return ((9 * near[own] + 3 * (far[own] + near[other]) + far[other] + 8 - x % 2) >> 4) - 128;
+  if (lines.shared == 1) return near[x] - 128;
+  int sum = 9 * near[own] + 3 * (far[own] + near[other]) + far[other];
+  return ((sum + rounding(lines, x % 2)) >> 4) - 128;
 }
 
 static void plain_line(uint8_t *to, Lines lines, int64_t count) {
@@ -62,12 +67,18 @@ __attribute__((constructor)) static void fill_picks(void) {
 AVX2 static void avx2_line(uint8_t *to, Lines lines, int64_t count) {
   for (int64_t x = 0; x < count; x += 32, to += 96) {
     __m256i chroma[2][2], even[3], odd[3], rgb[3];
-    for (int c = 0; c < 2; c++) {
+    for (int c = 0; c < 2 && lines.shared == 1; c++) {
+      __m256i own = _mm256_loadu_si256((const __m256i *)(lines.near[c] + x));
+      own = _mm256_xor_si256(own, _mm256_set1_epi8(-128));
+      chroma[0][c] = _mm256_srai_epi16(_mm256_slli_epi16(own, 8), 8);
+      chroma[1][c] = _mm256_srai_epi16(own, 8);
+    }
+    for (int c = 0; c < 2 && lines.shared != 1; c++) {
       __m256i own = _mm256_mullo_epi16(column_sums(lines, c, x / 2), _mm256_set1_epi16(3));
       for (int side = 0; side < 2; side++) {
         __m256i sum = _mm256_add_epi16(own, column_sums(lines, c, x / 2 + 2 * side - 1));
-        chroma[side][c] =
-            _mm256_srai_epi16(_mm256_add_epi16(sum, _mm256_set1_epi16(8 - side - 128 * 16)), 4);
+        sum = _mm256_add_epi16(sum, _mm256_set1_epi16(rounding(lines, side) - 128 * 16));
+        chroma[side][c] = _mm256_srai_epi16(sum, 4);
       }
     }
     __m256i luma = _mm256_loadu_si256((const __m256i *)(lines.luma + x));

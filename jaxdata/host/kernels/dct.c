@@ -2,8 +2,8 @@
 #include <string.h>
 
 #include "cpu.h"
+#include "jpeg.h"
 #include "resize.h"
-#include "tiles.h"
 
 // That method factors the transform into few multiplications by rounded 13-bit constants.
 // Multiplied out, output `i` and output `7 - i` are the sum and the difference of two dot products:

@@ -1,13 +1,13 @@
-// Decodes what an image's crops need, once, and resizes each. Tiled JPEGs and plain pixels are done
-// here from start to end. Other JPEGs and PNGs go through TensorFlow's decoders, between
+// Decodes what an image's crops need, once, and resizes each. Baseline JPEGs and plain pixels are
+// done here from start to end. Other JPEGs and PNGs go through TensorFlow's decoders, between
 // `open_kernel` and `patch_kernel`.
 #include <stdlib.h>
 #include <string.h>
 
+#include "jpeg.h"
 #include "records.h"
 #include "resize.h"
 #include "tensorflow.h"
-#include "tiles.h"
 
 // One field that is made of the images: how many crops each gives it, and their size.
 typedef struct {
@@ -42,7 +42,7 @@ static void include(Range *all, Range read, int64_t whole, bool reversed) {
 }
 
 // Narrows a JPEG's box to the smallest that holds what all its resizes read.
-static void narrow(Job *job) {
+static void narrow(Job *job, bool for_tensorflow) {
   int64_t whole[] = {job->height, job->width};
   Range all[] = {{whole[0], 0}, {whole[1], 0}};
   const Resample *how = job->crops;
@@ -54,8 +54,7 @@ static void narrow(Job *job) {
     }
   // TensorFlow's decoder interpolates chroma only within its box, so that needs a margin. It starts
   // a line at a block's edge, and would copy every line to start elsewhere.
-  bool is_tiled = job->record.kind == TILED_JPEG;
-  int margin = is_tiled ? 0 : 2, alignment = is_tiled ? 2 : 16;
+  int margin = for_tensorflow ? 2 : 0, alignment = for_tensorflow ? 16 : 2;
   for (int axis = 0; axis < 2; axis++)
     all[axis] = (Range){clamp(all[axis].first - margin, 0, whole[axis] - 1),
                         clamp(all[axis].end + margin, 1, whole[axis])};
@@ -76,7 +75,7 @@ static Resample within_box(const Job *job, Resample how) {
 }
 
 // Reads the inputs that all three kernels share, for one slot.
-static const char *prepare(Job *job, Context *context, int64_t slot) {
+static const char *prepare(Job *job, Context *context, int64_t slot, bool for_tensorflow) {
   Tensor table = input(context, 0), sources = input(context, 1), indices = input(context, 2);
   Tensor how = input(context, 3), shapes = input(context, 4), fills = input(context, 5);
   if (!is_original(table.data)) return FOREIGN_TABLE;
@@ -105,12 +104,8 @@ static const char *prepare(Job *job, Context *context, int64_t slot) {
   job->height = transposed ? record->width : record->height;
   job->width = transposed ? record->height : record->width;
   job->box = (Box){0, 0, job->height, job->width};
-  if (record->kind == JPEG || record->kind == TILED_JPEG) narrow(job);
+  if (record->kind == JPEG || record->kind == TILED_JPEG) narrow(job, for_tensorflow);
   return NULL;
-}
-
-static bool needs_tensorflow(const Job *job) {
-  return job->data && (job->record.kind == JPEG || job->record.kind == PNG);
 }
 
 // Resizes the decoded box into its slot of each result's `images`. Without pixels, they are black.
@@ -142,55 +137,72 @@ static void lap(double *total, double *since) {
   *total += now - *since, *since = now;
 }
 
+// Makes one image, and adds to the seconds that are spent on reading, decoding and resizing. An
+// image that `decode_jpeg` does not take sets `is_left`, for TensorFlow to decode or to refuse.
+static const char *make(const Job *job, const Tensor *images, double *seconds, bool *is_left) {
+  if (!job->data) return finish(job, images, NULL, 0, 0);
+  if ((*is_left = job->record.kind == PNG)) return NULL;
+  double since = monotonic_seconds();
+  if (job->record.file_size && job->record.kind != JPEG) return DAMAGED;
+  Contents contents = {job->data};
+  const char *failure = open_record(&contents, job->row, job->record);
+  if (failure) return failure;
+  lap(seconds, &since);
+  uint8_t *pixels = NULL;
+  if (job->record.kind != RAW) {
+    pixels = malloc(3L * job->box.height * job->box.width + SPARE_BYTES);
+    failure = pixels ? decode_jpeg(pixels, contents.data, contents.size, job->box) : OUT_OF_MEMORY;
+    *is_left = failure && job->record.kind == JPEG;
+  }
+  lap(seconds + 1, &since);
+  if (!failure)
+    failure = finish(job, images, pixels ? pixels : contents.data, job->box.height, job->box.width);
+  free(pixels), free(contents.owned);
+  lap(seconds + 2, &since);
+  return *is_left ? NULL : failure;
+}
+
 // (table, source [N], index [N], Resample [N, all crops], Result [R], fills [R, sources, 3]) -> the
-// seconds spent on reading, decoding and resizing, and images [N * crops, H, W, 3] for each result.
-// The images that need TensorFlow's decoders are left for `patch_kernel`.
+// seconds spent on reading, decoding and resizing; the index [N] of the images that are left for
+// TensorFlow's decoders, with -1 for the others; and images [N * crops, H, W, 3] for each result.
 const char *decode_kernel(Context *context) {
   Tensor indices = input(context, 2), shapes = input(context, 4);
   int64_t count = shapes.count / 3;
-  if (count != output_count(context) - 1) return BAD_ARGUMENTS;
-  double *seconds = output(context, 0, (int64_t[]){3}, 1).data, since = monotonic_seconds();
-  if (!seconds) return OUT_OF_MEMORY;
+  if (count != output_count(context) - 2) return BAD_ARGUMENTS;
+  double *seconds = output(context, 0, (int64_t[]){3}, 1).data;
+  int32_t *left = output(context, 1, &indices.count, 1).data;
+  if (!seconds || (indices.count && !left)) return OUT_OF_MEMORY;
   Tensor images[count];
   for (int64_t i = 0; i < count; i++) {
     Result r = ((Result *)shapes.data)[i];
     images[i] =
-        output(context, 1 + i, (int64_t[]){indices.count * r.crops, r.height, r.width, 3}, 4);
+        output(context, 2 + i, (int64_t[]){indices.count * r.crops, r.height, r.width, 3}, 4);
     if (!images[i].data) return OUT_OF_MEMORY;
   }
   seconds[0] = seconds[1] = seconds[2] = 0;
   const char *failure = NULL;
   for (int64_t slot = 0; slot < indices.count && !failure; slot++) {
     Job job;
-    if ((failure = prepare(&job, context, slot)) || needs_tensorflow(&job)) continue;
-    if (job.data && (job.record.file_size || !is_intact(job.row, job.data, job.record.length)))
-      return DAMAGED;
-    lap(seconds, &since);
-    uint8_t *owned = NULL;
-    if (job.data && job.record.kind == TILED_JPEG) {
-      owned = malloc(3L * job.box.height * job.box.width + SPARE_BYTES);
-      failure = owned ? decode_tiles(owned, job.data, job.record.length, job.box) : OUT_OF_MEMORY;
-    }
-    lap(seconds + 1, &since);
-    if (!failure)
-      failure = finish(&job, images, owned ? owned : job.data, job.box.height, job.box.width);
-    free(owned);
-    lap(seconds + 2, &since);
+    bool is_left = false;
+    if (!(failure = prepare(&job, context, slot, false)))
+      failure = make(&job, images, seconds, &is_left);
+    left[slot] = is_left ? ((int32_t *)indices.data)[slot] : -1;
   }
   return failure;
 }
 
-// (the inputs of `decode_kernel`, slot) -> that image's bytes; 1 for a JPEG, 2 for a PNG, or 0 if
-// `decode_kernel` makes it; and the Box to decode.
+// (the inputs of `decode_kernel` with the index that it has left, slot) -> that image's bytes; 1
+// for a JPEG, 2 for a PNG, or 0 if `decode_kernel` has made it; and the Box to decode.
 const char *open_kernel(Context *context) {
   Tensor slot = input(context, 6);
   Job job;
-  const char *failure = slot.count ? prepare(&job, context, *(int32_t *)slot.data) : BAD_ARGUMENTS;
+  const char *failure =
+      slot.count ? prepare(&job, context, *(int32_t *)slot.data, true) : BAD_ARGUMENTS;
   if (failure) return failure;
   int32_t *decoder = output(context, 1, NULL, 0).data;
   Box *box = output(context, 2, (int64_t[]){4}, 1).data;
   if (!decoder || !box) return OUT_OF_MEMORY;
-  *decoder = !needs_tensorflow(&job) ? 0 : job.record.kind == JPEG ? 1 : 2;
+  *decoder = !job.data ? 0 : job.record.kind == JPEG ? 1 : 2;
   *box = job.box;
   if (!*decoder) return output_string(context, 0, "", 0) ? NULL : OUT_OF_MEMORY;
 
@@ -206,8 +218,9 @@ const char *open_kernel(Context *context) {
 const char *patch_kernel(Context *context) {
   Tensor slot = input(context, 6), pixels = input(context, 7);
   Job job;
-  const char *failure = slot.count ? prepare(&job, context, *(int32_t *)slot.data) : BAD_ARGUMENTS;
-  if (failure || !needs_tensorflow(&job)) return failure;
+  const char *failure =
+      slot.count ? prepare(&job, context, *(int32_t *)slot.data, true) : BAD_ARGUMENTS;
+  if (failure || !job.data) return failure;
   if (pixels.rank != 3 || pixels.dims[2] != 3 || job.result_count != input_count(context) - 8)
     return BAD_ARGUMENTS;
   Tensor images[job.result_count];

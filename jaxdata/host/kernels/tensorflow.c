@@ -178,26 +178,27 @@ static bool add_op(const char *name, void (*compute)(void *, void *), const char
 #define ROWS "<table: int64", "<source: int32", "<index: int32"
 #define CROPS ROWS, "<how: int32", "<shapes: int32", "<fills: int32"
 #define MASKS "<how: int32", "<size: int32", "<fill: dtype", ">result: dtype", "=dtype: type"
-#define OPS(X)                                                                                   \
-  X(Gather, gather, ROWS, "<window: int32", "<shape: int64", ">rows: dtype", "=dtype: type")     \
-  X(Window, window, "<images: uint8", "<window: int32", "<shape: int64", ">result: uint8")       \
-  X(Resize, resize, "<images: uint8", "<how: int32", "<size: int32", "<fill: int32",             \
-    ">result: uint8")                                                                            \
-  X(Transform, transform, "<images: uint8", "<table: float", "<fill: uint8", ">result: uint8")   \
-  X(ReadMasks, read_masks, ROWS, "<sizes: uint32", MASKS)                                        \
-  X(MoveMasks, move_masks, "<masks: dtype", MASKS)                                               \
-  X(WarpMasks, warp_masks, "<masks: dtype", MASKS)                                               \
-  X(Blank, blank, "!", "<shape: int64", ">batch: dtype", "=dtype: type = DT_UINT8")              \
-  X(Place, place, "!", "<batch: dtype", "<first: int32", "<piece: dtype", "=dtype: type")        \
-  X(Pad, pad, ROWS, "<fill: dtype", "<shape: int64", ">rows: dtype", ">lengths: int32",          \
-    "=dtype: type")                                                                              \
-  X(Layouts, layouts, ">text: string")                                                           \
-  X(Clock, clock, "!", ">seconds: double")                                                       \
-  X(Sizes, sizes, ROWS, ">sizes: uint32")                                                        \
-  X(Advise, advise, "!", ROWS)                                                                   \
-  X(Decode, decode, "!", CROPS, ">seconds: double", ">images: results * uint8", "=results: int") \
-  X(Open, open, CROPS, "<slot: int32", ">data: string", ">decoder: int32", ">box: int32")        \
-  X(Patch, patch, "!", CROPS, "<slot: int32", "<pixels: uint8", "<images: results * uint8",      \
+#define OPS(X)                                                                                  \
+  X(Gather, gather, ROWS, "<window: int32", "<shape: int64", ">rows: dtype", "=dtype: type")    \
+  X(Window, window, "<images: uint8", "<window: int32", "<shape: int64", ">result: uint8")      \
+  X(Resize, resize, "<images: uint8", "<how: int32", "<size: int32", "<fill: int32",            \
+    ">result: uint8")                                                                           \
+  X(Transform, transform, "<images: uint8", "<table: float", "<fill: uint8", ">result: uint8")  \
+  X(ReadMasks, read_masks, ROWS, "<sizes: uint32", MASKS)                                       \
+  X(MoveMasks, move_masks, "<masks: dtype", MASKS)                                              \
+  X(WarpMasks, warp_masks, "<masks: dtype", MASKS)                                              \
+  X(Blank, blank, "!", "<shape: int64", ">batch: dtype", "=dtype: type = DT_UINT8")             \
+  X(Place, place, "!", "<batch: dtype", "<first: int32", "<piece: dtype", "=dtype: type")       \
+  X(Pad, pad, ROWS, "<fill: dtype", "<shape: int64", ">rows: dtype", ">lengths: int32",         \
+    "=dtype: type")                                                                             \
+  X(Layouts, layouts, ">text: string")                                                          \
+  X(Clock, clock, "!", ">seconds: double")                                                      \
+  X(Sizes, sizes, ROWS, ">sizes: uint32")                                                       \
+  X(Advise, advise, "!", ROWS)                                                                  \
+  X(Decode, decode, "!", CROPS, ">seconds: double", ">left: int32", ">images: results * uint8", \
+    "=results: int")                                                                            \
+  X(Open, open, CROPS, "<slot: int32", ">data: string", ">decoder: int32", ">box: int32")       \
+  X(Patch, patch, "!", CROPS, "<slot: int32", "<pixels: uint8", "<images: results * uint8",     \
     "=results: int")
 
 #define ENTRY(Name, name, ...) \

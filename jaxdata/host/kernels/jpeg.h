@@ -1,6 +1,6 @@
-// Decodes a rectangle of a tiled JPEG, which is what `codecs/tiles.py` writes: baseline, with 4:2:0
-// chroma, a width of whole tiles, and a restart marker after each tile of 16 x 16 pixels. The
-// pixels equal those of libjpeg-turbo with its accurate DCT and its default upsampling.
+// Decodes a rectangle of a baseline JPEG that is grey, or has 4:4:4, 4:2:2 or 4:2:0 chroma. That
+// takes in most photographs, and the tiled JPEGs that `codecs/tiles.py` writes. The pixels equal
+// those of libjpeg-turbo with its accurate DCT and its default upsampling.
 #pragma once
 
 #include <stddef.h>
@@ -12,8 +12,8 @@ typedef struct {
 } Box;
 
 // Writes the pixels of `box` as RGB. `to` must have room for SPARE_BYTES more. Returns NULL, or a
-// message if `jpeg` is damaged, is not tiled or does not contain `box`.
-const char *decode_tiles(uint8_t *to, const uint8_t *jpeg, size_t size, Box box);
+// message if `jpeg` is damaged, is of another kind or does not contain `box`.
+const char *decode_jpeg(uint8_t *to, const uint8_t *jpeg, size_t size, Box box);
 
 enum { SPARE_BYTES = 96 };
 
@@ -29,6 +29,7 @@ void inverse_dct(uint8_t *const to[2], int64_t stride, BlockPair *, const BlockP
 // One line of luma, and for each kind of chroma the nearest line and the second nearest.
 typedef struct {
   const uint8_t *luma, *near[2], *far[2];
+  int shared;  // How many pixels share a chroma sample: 1, 2 side by side, or 4.
 } Lines;
 
 // Converts `count` pixels to RGB, in whole groups of 32. The first is at an even column. It also
