@@ -53,6 +53,7 @@ lint: $(READY)
 SANITIZED := $(SCRATCH)/sanitize
 SANITIZER_CC := gcc -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZE_TESTS ?= tests/host/test_jpegs.py tests/host/test_transforms.py tests/host/test_decoding.py \
+	tests/host/test_masks.py tests/host/test_views.py \
 	tests/host/test_batches.py tests/host/test_runtime.py tests/formats/test_first_load.py tests/test_fuzz.py \
 	tests/ops/test_geometry.py tests/ops/test_resizing.py
 # These tests measure or limit the process's memory, which AddressSanitizer changes.

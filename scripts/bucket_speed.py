@@ -39,7 +39,8 @@ flags.DEFINE_string("peer_python", None, "A Python with litdata, webdataset and 
 flags.DEFINE_string("work", None, "A folder that keeps the data for another run.")
 flags.DEFINE_float("gigabytes", 5.2, "The size of the data.", lower_bound=0.01)
 flags.DEFINE_float("latency", 0.03, "Seconds added to each request.", lower_bound=0)
-flags.DEFINE_float("seconds", 12.0, "Length of one measurement.", lower_bound=0.01)
+flags.DEFINE_float("seconds", 30.0, "Length of a run that is not an epoch.", lower_bound=0.01)
+flags.DEFINE_list("workers", ["2"], "The numbers of worker processes to try for the peers.")
 flags.DEFINE_integer("rounds", 3, "Measurements of each rate.", lower_bound=1)
 flags.DEFINE_integer("shards", 10240, "How many shards the check `shards` has.", lower_bound=2)
 flags.DEFINE_list("checks", ["host", "faults", "rates", "records", "shards"], "What to measure.")
@@ -57,12 +58,8 @@ class Bench:
     """The data in `work`, its copy on the server at `port`, and the proxy to that."""
 
     def __init__(self, work: Path, port: int, proxy: Proxy) -> None:
-        self.work, self.s3, self.proxy, self.cache = (
-            work,
-            seaweed.client(port),
-            proxy,
-            work / "cache",
-        )
+        self.work, self.cache = work, work / "cache"
+        self.s3, self.proxy = seaweed.client(port), proxy
         self.photos = shards.photos_in(Path(FLAGS.jpeg))
         self.rows = int(FLAGS.gigabytes * 1e9 / np.mean([len(x) for x, _ in self.photos]))
         self.limit = int(FLAGS.gigabytes * 1e9 / 5)
@@ -133,7 +130,7 @@ class Bench:
                 "storage_options": seaweed.options(self.proxy.port),
                 "cache_bytes": self.limit,
             }
-        elif "host" not in more:
+        else:
             inputs.warm(self.data(name))
         blocks = SHUFFLES[shuffle]
         return self.run(
@@ -184,14 +181,16 @@ def check_faults(bench: Bench) -> None:
 
 
 def check_rates(bench: Bench) -> None:
-    forms = [("disk", "global"), ("bucket", "lanes"), ("bucket", "global")]
+    # Over a whole epoch, all that is fetched ahead is also used.
+    epoch = {"host": {}, "limits": {"seconds": 1e9}}
+    forms = [("disk", "lanes", epoch), ("bucket", "lanes", epoch), ("bucket", "global", {})]
     runs: dict[str, Any] = {
-        f"{name} from the {where}, {shuffle}": (bench.ours, (name, where, shuffle), {})
+        f"{name} from the {where}, {shuffle}": (bench.ours, (name, where, shuffle), more)
         for name in ("tars", "pack")
-        for where, shuffle in forms
+        for where, shuffle, more in forms
     }
     server = seaweed.options(bench.proxy.port)
-    for workers in (2, 4) if FLAGS.peer_python else ():
+    for workers in map(int, FLAGS.workers) if FLAGS.peer_python else ():
         last = len(list(bench.data("tars").glob("*.tar"))) - 1
         urls = f"{server['endpoint_url']}/{seaweed.BUCKET}/tars/{{00000..{last:05}}}.tar"
         chunks = {"url": f"s3://{seaweed.BUCKET}/{bench.data('chunks').name}", "server": server}
@@ -208,9 +207,8 @@ def check_rates(bench: Bench) -> None:
 def check_records(bench: Bench) -> None:
     pattern = {"pattern": f"{bench.data('records')}/*.tfrecord"}
     ours: Any = (bench.ours, ("records", "disk", "global"), {})
-    _race(
-        {"TFRecords in place": ours, "tf.data": (bench.run, ("with_tfdata", "imagenet"), pattern)}
-    )
+    theirs = (bench.run, ("with_tfdata", "imagenet"), pattern)  # Our turn has warmed the files.
+    _race({"TFRecords in place": ours, "tf.data": theirs})
 
 
 def check_shards(bench: Bench) -> None:

@@ -51,7 +51,7 @@ def streamed(
         jd.load(spec, **options),
         batch_size=batch_size,
         shuffle=jd.BlockShuffle(**blocks) if blocks else True,
-        epochs=1 if host else None,
+        epochs=None if host is None else 1,
         host=[ops.random_resized_crop(224), ops.flip()],
     )
     return pipeline.as_numpy(**host or {})
