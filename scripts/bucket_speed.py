@@ -40,7 +40,7 @@ flags.DEFINE_string("work", None, "A folder that keeps the data for another run.
 flags.DEFINE_float("gigabytes", 5.2, "The size of the data.", lower_bound=0.01)
 flags.DEFINE_float("latency", 0.03, "Seconds added to each request.", lower_bound=0)
 flags.DEFINE_float("seconds", 30.0, "Length of a run that is not an epoch.", lower_bound=0.01)
-flags.DEFINE_list("workers", ["2"], "The numbers of worker processes to try for the peers.")
+flags.DEFINE_list("workers", ["1"], "The numbers of worker processes to try for the peers.")
 flags.DEFINE_integer("rounds", 3, "Measurements of each rate.", lower_bound=1)
 flags.DEFINE_integer("shards", 10240, "How many shards the check `shards` has.", lower_bound=2)
 flags.DEFINE_list("checks", ["host", "faults", "rates", "records", "shards"], "What to measure.")
@@ -48,7 +48,7 @@ flags.DEFINE_list("checks", ["host", "faults", "rates", "records", "shards"], "W
 CORES = sorted(os.sched_getaffinity(0))
 CONTENDERS = Path(__file__).with_name("contenders")
 SHARD_ROWS, BATCH = 1000, 128
-SHUFFLES = {"global": None, "lanes": {"block": 32, "window": 128, "lanes": 32}}
+SHUFFLES = {"global": None, "lanes": {"block": 32, "window": 64, "lanes": 32}}
 RECORDS = {"image_key": "image/encoded", "label_key": "image/class/label", "first_label": 1}
 # No client may look for a metadata server or for a newer version of itself.
 OFFLINE = {"AWS_EC2_METADATA_DISABLED": "true", "LITDATA_DISABLE_VERSION_CHECK": "1"}

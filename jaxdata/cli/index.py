@@ -39,6 +39,8 @@ def run(values: flags.FlagValues) -> None:
     data, options = common.required(values, "data"), common.load_options(values)
     if "index" in options:
         raise ValueError("--options names an index to read. Say where to write one with --out.")
+    if values.out == "":
+        raise ValueError("--out is empty. Give a folder or a URL, or leave the flag out.")
     data_dir = options.get("data_dir") or os.environ.get("TFDS_DATA_DIR")
     if any(map(urls.is_url, [data_dir] if data.startswith("tfds:") else items(data))):
         options.setdefault("cache_bytes", _CACHE_BYTES)

@@ -107,6 +107,8 @@ def test_commands_refuse_before_a_download_that_was_not_asked_for(web, shard, ca
     web.files["/a.csv"], web.files["/a.tar"] = b"x,label\n1,0\n2,1\n", shard.read_bytes()
     with pytest.raises(SystemExit, match=r"a\.csv is in the format 'table', which has no index"):
         main(["index", web.url + "/a.csv"])
+    with pytest.raises(SystemExit, match="--out is empty"):
+        main(["index", web.url + "/a.tar", "--out="])
     with pytest.raises(SystemExit, match="cannot keep to cache_bytes"):
         main(["verify", f"--data={web.url}/a.tar", '--options={"cache_bytes": 1000}'])
     assert not list(cache_dir.glob("download-*"))

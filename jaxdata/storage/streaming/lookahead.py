@@ -11,8 +11,8 @@ from jaxdata.storage.fetched import FetchedBytes
 from jaxdata.storage.streaming.objects import LONGEST_REQUEST, RemoteObject
 from jaxdata.storage.streaming.requests import Request
 
-# A gap between two rows is fetched with them if it is this small beside them. That spans a tar's
-# headers and labels, and never a whole row of the same size.
+# A gap between two rows is fetched with them if it is this small beside the average row. That spans
+# a tar's headers and labels, and seldom a whole row.
 _GAP_SHARE = 1 / 16
 _GAP_BYTES = 16  # A TFRecord's framing, even between tiny rows.
 
@@ -137,8 +137,8 @@ def _firsts_of_runs(starts: np.ndarray, ends: np.ndarray, places: np.ndarray) ->
     """Cuts sorted extents into the runs that make one request each, and gives each run's first."""
     if not len(starts):
         return np.empty(0, np.int64)
-    lengths, reach = ends - starts, np.maximum.accumulate(ends)[:-1]
-    allowed = (lengths[1:] + lengths[:-1]) / 2 * _GAP_SHARE + _GAP_BYTES
+    reach = np.maximum.accumulate(ends)[:-1]
+    allowed = (ends - starts).mean() * _GAP_SHARE + _GAP_BYTES
     is_first = np.append(True, (starts[1:] - reach > allowed) | (places[1:] != places[:-1]))
     piece = (starts - np.maximum.accumulate(np.where(is_first, starts, 0))) // LONGEST_REQUEST
     return np.flatnonzero(is_first | (np.diff(piece, prepend=0) != 0))
