@@ -61,10 +61,11 @@ def note_versions(listings: Iterable[Mapping[str, RemoteFile]]) -> None:
 
 
 def url_of(path: Path) -> str | None:
-    """For messages: the URL of a path in a folder that the enclosing `configured` block staged."""
-    for folder, url in _copies.get({}).items():
-        if path.is_relative_to(folder):
-            return "/".join([url.rstrip("/"), *path.relative_to(folder).parts])
+    """For messages: the URL of a path that the enclosing `configured` block staged."""
+    copies = _copies.get({})
+    for place in (path, *path.parents) if copies else ():
+        if url := copies.get(place):
+            return "/".join([url.rstrip("/"), *path.relative_to(place).parts])
     return None
 
 
@@ -145,6 +146,10 @@ def _carry_out(plans: list[_Plan]) -> list[Path]:
         _keep_listing(plan)
         if len(plan.mirrors) == 1 and "*" not in plan.server.name:
             _copies.get({})[plan.mirrors[0].path] = plan.server.name
+        else:
+            scheme = plan.server.name.partition("://")[0]
+            for mirror, match in zip(plan.mirrors, plan.matches, strict=True):
+                _copies.get({})[mirror.path] = f"{scheme}://{match.path.lstrip('/')}"
         note_versions(match.files for match in plan.matches)
     return [mirror.path for mirror in mirrors]
 

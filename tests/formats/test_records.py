@@ -3,6 +3,7 @@
 import os
 import pickle
 
+import fsspec
 import numpy as np
 import pytest
 from image_support import assert_images, encode, picture, pillow
@@ -27,8 +28,8 @@ FILES = [noise(400, 400), JPEGS[0], encode(picture(9, 9), "WEBP"), noise(300, 50
 
 def test_imagenets_tfrecords(tmp_path, cache_dir, caplog):
     write_tfrecord(tmp_path / "train-00000-of-00003", imagenet_records(FILES[:3], 1))
-    write_tfrecord(tmp_path / "train-00001-of-00003", [])
-    write_tfrecord(tmp_path / "train-00002-of-00003", imagenet_records(FILES[3:], 4))
+    write_tfrecord(tmp_path / "train-00001-of-00003", imagenet_records(FILES[3:4], 4))
+    write_tfrecord(tmp_path / "train-00002-of-00003", imagenet_records(FILES[4:], 5))
     write_tfrecord(tmp_path / "validation-00000-of-00001", imagenet_records(JPEGS, 1))
     for spec in (tmp_path, tmp_path / "train-*", tmp_path / "train-{00000..00002}-of-00003"):
         source = jd.load(spec, first_label=1)
@@ -52,6 +53,24 @@ def test_a_missing_shard_gives_a_warning(tmp_path, caplog, spec):
     assert len(jd.load(files[0])) == 1 and not caplog.text
     assert len(jd.load(tmp_path / spec)) == 3
     assert f"Only 3 of the 4 shards {tmp_path}/train-*-of-00004 are loaded" in caplog.text
+
+
+@pytest.mark.parametrize("spec", ["", "train-*"])
+def test_a_shard_that_is_missing_from_a_download_gives_a_warning(tmp_path, caplog, spec):
+    record = write_tfrecord(tmp_path / "one", imagenet_records(JPEGS[:1])).read_bytes()
+    folder = f"memory://{tmp_path.name}"
+    for n in (0, 2, 3):
+        with fsspec.open(f"{folder}/train-{n:05}-of-00004", "wb") as file:
+            file.write(record)
+    assert len(jd.load(f"{folder}/{spec}")) == 3
+    assert f"Only 3 of the 4 shards {folder}/train-*-of-00004 are loaded" in caplog.text
+
+
+def test_an_empty_shard_gives_a_warning(tmp_path, caplog):
+    write_tfrecord(tmp_path / "train-00000-of-00002", [])
+    write_tfrecord(tmp_path / "train-00001-of-00002", imagenet_records(JPEGS))
+    assert_images(jd.load(tmp_path), JPEGS)
+    assert f"1 of the 2 shards have no bytes, such as {tmp_path}/train-00000" in caplog.text
 
 
 @pytest.mark.parametrize("write", [write_tfrecord, write_array_record])

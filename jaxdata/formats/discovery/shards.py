@@ -1,6 +1,5 @@
 """Finding the shards in a folder, and those of one split among them."""
 
-import collections
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from jaxdata.codecs import images
 from jaxdata.errors import DataError, warn_once
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.split_names import LONG_NAMES, VALIDATION, choose_split, refuse_split
+from jaxdata.storage import data_files, remote
 from jaxdata.storage.names import natural
 
 # A folder with more subfolders or images than this is one of images, and slow to search.
@@ -19,7 +19,7 @@ _WORDS = ("train", "test", *VALIDATION)
 _COUNTER = re.compile(r"_(\d+|(shard|part|chunk|batch)\d*)(_.*)?$")
 # Words between a split's name and the shard's number, as in test-v2-0. A hash is not one.
 _VARIANT = re.compile(r"(-(?!((shard|part|chunk|batch)[\d_]*|[a-f\d]{6,})\b)[a-z]\w*)+")
-_ONE_OF = re.compile(r"(.*-)\d+(-of-(\d+).*)")
+_ONE_OF = re.compile(r"(.*-)\d+(-of-(\d+)[^/]*)")
 
 
 def find(folder: Path, endings: tuple[str, ...] | re.Pattern[str]) -> list[Path]:
@@ -106,17 +106,19 @@ def _split_of(file: Path, given: Path, words: re.Pattern[str]) -> tuple[str, str
 
 def _warn_of_missing(found: list[tuple[Path, Path]]) -> None:
     """Warns if names such as `train-00000-of-01024` count more shards than there are."""
-    counts: collections.Counter[tuple[Path, str, str, int, bool]] = collections.Counter()
+    groups: dict[tuple[str, str, int, bool], list[Path]] = {}
     for given, file in found:
-        if name := _ONE_OF.fullmatch(file.name):
-            counts[file.parent, name[1], name[2], int(name[3]), given == file] += 1
-    for (folder, start, end, total, is_named), count in counts.items():
+        # Each download has a folder of its own, so the files are grouped by where they came from.
+        if name := _ONE_OF.fullmatch(remote.url_of(file) or data_files.location_of(file)):
+            groups.setdefault((name[1], name[2], int(name[3]), given == file), []).append(file)
+    for (start, end, total, is_named), files in groups.items():
         # Shards that the user named are a choice if they are few, or if the others lie beside them.
-        if count >= total or (is_named and 2 * count <= total):
+        if (count := len(files)) >= total or (is_named and 2 * count <= total):
             continue
-        if sum(x.startswith(start) and x.endswith(end) for x in os.listdir(folder)) < total:
+        beside, first = os.listdir(files[0].parent), os.path.basename(start)
+        if sum(name.startswith(first) and name.endswith(end) for name in beside) < total:
             warn_once(
-                f"Only {count:,} of the {total:,} shards {folder / start}*{end} are loaded. If you "
+                f"Only {count:,} of the {total:,} shards {start}*{end} are loaded. If you "
                 "want all rows, check that the others have been written or copied there."
             )
 

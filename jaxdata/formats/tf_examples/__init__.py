@@ -52,6 +52,11 @@ def load(
     masks, further = scanning.checked_masks(title, masks, fields)
     reader = Selection(image_key, label_key, further, masks)
     found = finding.index_of(title, files, reader, checking, index)
+    if empty := [shard for shard in found.shards if not shard.file.size]:
+        warn_once(
+            f"{len(empty):,} of the {len(files):,} shards have no bytes, such as {empty[0]}. If "
+            "they should hold rows, write or copy them again."
+        )
     is_imagenets = found.store.meta["label_key"] == "image/class/label"
     if first_label is None and is_imagenets and np.min(found.store.arrays["label"]) == 1:
         warn_once(
