@@ -87,7 +87,7 @@ def test_every_op_runs_under_strict_promotion():
         *(ops.only(0, ops.flip()), ops.on("image", ops.vertical_flip()), ops.cutout(2)),
         *(ops.resize(9), ops.random_resized_crop(9), ops.resize_center_crop(8)),
         *(ops.color_jitter(0.4, 0.4, 0.4, 0.1), ops.grayscale(), ops.blur(kernel_size=3)),
-        ops.solarize(),
+        *(ops.solarize(), ops.scale_jitter(9), ops.resize_pad(9), ops.adm_center_crop(8)),
         *(ops.rand_augment("rand-m9-n1"), ops.auto_augment(), ops.augmix("augmix-w1-d1")),
         *(ops.per_batch(lambda _, batch: batch, group=2), lambda _, example: example),
         *(ops.aug_splits(2, [ops.flip()]), ops.to_float(jax.numpy.bfloat16)),
@@ -95,11 +95,27 @@ def test_every_op_runs_under_strict_promotion():
         *(ops.mixup(num_classes=10), ops.cutmix(num_classes=10)),
         ops.on("other", ops.one_hot(10, smoothing=0.1)),
     ]
-    used = " ".join(map(repr, device))
+    views = [ops.views(small=(2, [ops.random_resized_crop(4)])), ops.on("small", ops.flip())]
+    used = " ".join(map(repr, device + views))
     assert {op for op in ops.__all__ if f"{op}(" not in used} == {"numpy", "pad_to", "tensorflow"}
     data = source(20).with_fields(other=np.arange(20) % 10)
     with jax.numpy_dtype_promotion("strict"):
         jd.Pipeline(data, batch_size=8, device=device)  # This traces every op.
+        jd.Pipeline(data, batch_size=8, device=views)
+
+
+def test_masks_and_boxes_follow_under_strict_promotion():
+    device = [
+        *(ops.pad_crop(1), ops.flip(), ops.random_resized_crop(9), ops.scale_jitter(9)),
+        *(ops.resize_pad(8), ops.rand_augment("rand-m9-n1"), ops.cutmix(num_classes=10)),
+    ]
+    data = source(20, (8, 8, 3)).with_fields(
+        mask=np.ones((20, 8, 8), np.uint16), boxes=np.float32([[[0, 0, 0.5, 0.5]]] * 20)
+    )
+    with jax.numpy_dtype_promotion("strict"):
+        pipeline = jd.Pipeline(data, batch_size=8, masks=["mask"], boxes=["boxes"], device=device)
+        batch = jax.eval_shape(pipeline.on_device, pipeline.batch_at(0))
+    assert (batch["mask"].dtype, batch["boxes"].dtype) == (np.uint16, np.float32)
 
 
 @pytest.mark.parametrize(

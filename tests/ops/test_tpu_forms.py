@@ -126,7 +126,8 @@ def test_devices_that_share_a_batch_exchange_nothing():
     rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("i",)), jax.P("i"))
     batch = jax.device_put({"image": arrays(8, (40, 8, 3))["image"], "_key": keys(8)}, rows)
     with branches_of("tpu"):
-        compiled = jax.jit(lambda b: chain.run_ops(placed, b, None)).lower(batch).compile()
+        run = jax.jit(lambda b: chain.run_ops(placed, b, Context(8, (1,))))
+        compiled = run.lower(batch).compile()
     assert not re.findall(
         r"all-gather|all-reduce|all-to-all|collective-permute", compiled.as_text()
     )

@@ -56,7 +56,8 @@ def test_slices_are_counted(targets, function, expected):
 
 def test_every_public_op_is_compiled_or_cannot_run_on_a_device(jobs):
     assert jobs.missing_ops(jobs.JOBS) == []
-    assert jobs.missing_ops({k: v for k, v in jobs.JOBS.items() if k != "cutmix"}) == ["cutmix"]
+    others = {name: job for name, job in jobs.JOBS.items() if "cutmix" not in name}
+    assert jobs.missing_ops(others) == ["cutmix"]
     on_host = [ops.numpy(print), ops.tensorflow(print), ops.pad_to("label", 2)]
     assert {op.make.__name__ for op in on_host} == jobs.HOST_ONLY
     for op in on_host:

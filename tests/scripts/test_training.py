@@ -53,6 +53,7 @@ def test_training_from_a_folder_and_from_a_pack(tmp_path, packed):
 
 
 @needs_tensorflow
+@pytest.mark.usefixtures("optimized")  # The hashes are of floats, which the script also computes.
 def test_a_run_resumes_within_its_schedule_with_the_batches_of_an_unbroken_one(tmp_path):
     jd.save(source(37, (4, 4, 1)), tmp_path / "real")
     jd.save(source(50, (4, 4, 1), seed=1), tmp_path / "extra")
