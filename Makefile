@@ -25,8 +25,9 @@ demo: $(READY)
 	$(BIN)/python scripts/train.py --data=sample --extra=build/demo/extra.npz
 	$(BIN)/jaxdata bench --data=sample --seconds=1
 
-# These tests start whole programs, each of which imports JAX and TensorFlow again.
-PROGRAM_TESTS := tests/scripts tests/test_hosts.py tests/test_lifecycle.py tests/test_processes.py
+# These tests run the manual's pages, or whole programs that each import JAX and TensorFlow again.
+PROGRAM_TESTS := tests/scripts tests/test_docs.py tests/test_hosts.py tests/test_lifecycle.py \
+	tests/test_processes.py
 
 test: $(READY)
 	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(PROGRAM_TESTS))
@@ -59,7 +60,8 @@ SANITIZE_TESTS ?= tests/host/test_jpegs.py tests/host/test_transforms.py tests/h
 # These tests measure or limit the process's memory, which AddressSanitizer changes.
 MEMORY_TESTS := spare_memory or memory_cap
 # These spend their time in JAX's compiler or in other processes, on kernels that the rest cover.
-OTHER_TESTS := devices_draws or resident or border_between or follows_timm or cuda or deterministic
+OTHER_TESTS := devices_draws or resident or border_between or follows_timm or cuda or deterministic \
+	or mix_resume or each_copy or runs_in_jax
 # Python is not built with ASan, so ASan is preloaded, with the C++ library whose exceptions it wraps.
 # Python frees little at exit, so leaks are not reported.
 SANITIZER_ENV = \

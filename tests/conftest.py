@@ -1,5 +1,6 @@
 """Four CPU devices, a cache of the test's own, and no network."""
 
+import gc
 import os
 import socket
 from pathlib import Path
@@ -13,6 +14,8 @@ import pytest
 
 # Most of the tests' time goes to compiling, which takes less than half as long this way.
 jax.config.update("jax_disable_most_optimizations", True)
+# Tracing makes many objects, and each full collection walks all of JAX and TensorFlow.
+gc.set_threshold(50_000, 20, 20)
 
 
 @pytest.fixture(scope="module")
