@@ -80,7 +80,8 @@ def ordered_map(
     `function` is sent once, and each worker unpickles it once. Each item is a task that takes one
     of the cluster's CPUs, so it should be worth a tenth of a second or more. Two for each CPU are
     under way at most. An item whose worker is lost runs again, so running it twice must be safe.
-    An error that `function` raises is raised here with its own type and message.
+    An error that `function` raises is raised here with its own type and message. After an error,
+    or when the iterator is dropped, the items that are under way still run unless the process ends.
     """
     ray = connect(address)
     return _results(ray, send(function), items)
@@ -94,17 +95,14 @@ def _results(ray: Any, function: Any, items: Iterable[Any]) -> Iterator[Any]:
         with plain_errors(ray):
             return pickle.loads(ray.get(pending.popleft()))
 
-    try:
-        for item in items:
-            pending.append(task.remote([function], item))
-            # The CPUs are counted each time, since a cluster can grow and shrink.
-            while len(pending) >= 2 * max(1, ray.cluster_resources().get("CPU", 0)):
-                yield oldest()
-        while pending:
+    # No task is cancelled: if one is just starting or ending, `ray.cancel` aborts this process.
+    for item in items:
+        pending.append(task.remote([function], item))
+        # The CPUs are counted each time, since a cluster can grow and shrink.
+        while len(pending) >= 2 * max(1, ray.cluster_resources().get("CPU", 0)):
             yield oldest()
-    finally:
-        for result in pending if ray.is_initialized() else ():
-            ray.cancel(result)
+    while pending:
+        yield oldest()
 
 
 def _call(function: list[Any], item: Any) -> bytes:

@@ -50,6 +50,14 @@ def test_an_error_keeps_its_type_and_message(ray_address):
     assert type(caught.value) is NoSuchSplitError
 
 
+def test_stopping_with_items_under_way_never_ends_the_process(ray_address):
+    # Cancelling those items makes Ray abort about once in a hundred stops.
+    for _ in range(300):
+        results = cluster.ordered_map(ray_address, abs, range(0, -9, -1))
+        assert list(itertools.islice(results, 3)) == [0, 1, 2]
+        results.close()
+
+
 def test_the_cluster_uses_only_the_loopback_address(ray_address):
     assert list(cluster.ordered_map(ray_address, abs, [-1])) == [1]
     (head,) = [p for p in psutil.Process().children() if "ray_support" in " ".join(p.cmdline())]
