@@ -1,5 +1,6 @@
 """Four CPU devices, a cache of the test's own, and no network."""
 
+import ctypes
 import gc
 import os
 import socket
@@ -10,6 +11,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import jax
+import numpy as np
 import pytest
 
 # Most of the tests' time goes to compiling, which takes less than half as long this way.
@@ -60,6 +62,26 @@ def offline_tfds(monkeypatch):
         raise AssertionError(f"TFDS looked for {path}")
 
     monkeypatch.setattr("tensorflow_datasets.core.utils.gcs_utils.exists", refuse)
+
+
+@pytest.fixture
+def in_both_forms():
+    """Calls a function with the vector code and with plain C, and returns their equal result."""
+    from jaxdata.host import runtime
+
+    library = ctypes.CDLL(runtime.__file__.replace("runtime.py", "libkernels.so"))
+    use_avx2 = ctypes.c_bool.in_dll(library, "jaxdata_use_avx2")
+
+    def run(function):
+        found, before = np.asarray(function()), use_avx2.value
+        use_avx2.value = False
+        try:
+            np.testing.assert_array_equal(found, np.asarray(function()))
+        finally:
+            use_avx2.value = before
+        return found
+
+    return run
 
 
 @pytest.fixture(scope="session")

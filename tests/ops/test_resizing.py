@@ -30,6 +30,14 @@ def test_resize_matches_pillow(interpolation, size):
     assert_near(applied(pixels, ops.resize(size, interpolation=interpolation)), expected)
 
 
+@pytest.mark.parametrize("taps", range(2, 20, 2))
+def test_a_filter_of_any_length_matches_pillow_in_both_forms(in_both_forms, taps):
+    # Shrinking by a whole factor gives the bilinear filter twice that many taps.
+    pixels = np.random.default_rng(taps).integers(0, 256, (23, 19 * taps // 2, 3), np.uint8)
+    expected = Image.fromarray(pixels).resize((19, 23), Image.Resampling.BILINEAR)
+    assert_near(in_both_forms(lambda: applied(pixels, ops.resize((23, 19)))), expected)
+
+
 def test_without_antialiasing_it_is_plain_interpolation():
     pixels = picture(120, 120)
     np.testing.assert_array_equal(

@@ -22,20 +22,24 @@ AVX2 INLINE __m256i pixel_values(__m256i a, __m256i b, __m256i c, __m256i d) {
       _mm256_packs_epi32(_mm256_srai_epi32(c, SHIFT), _mm256_srai_epi32(d, SHIFT)));
 }
 
-// Returns the red, green and blue sums of output pixel `i`. The low half of the vector holds those
-// of the line `upper`, and the high half those of `lower`.
-AVX2 INLINE __m256i rgb_pixel(const uint8_t *upper, const uint8_t *lower, Filter f, int taps,
-                              int64_t i) {
-  const __m256i by_channel = _mm256_broadcastsi128_si256(
+// Adds `count` taps, from tap `k` on, to the red, green and blue sums of four output pixels from
+// `i` on. `count` is 2 or 4, since one load holds four input pixels. The low half of each vector
+// holds the sums of the line `upper`, and the high half those of `lower`.
+AVX2 INLINE void add_taps(__m256i sums[4], const uint8_t *upper, const uint8_t *lower, Filter f,
+                          int64_t i, int64_t k, int count) {
+  const __m256i first_pair = _mm256_broadcastsi128_si256(
       _mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1));
-  __m256i sum = _mm256_set1_epi32(WHOLE / 2);
-  for (int64_t k = 0, at = 3L * f.first[i]; k < taps; k += 2, at += 6) {
+  const __m256i second_pair = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(6, -1, 9, -1, 7, -1, 10, -1, 8, -1, 11, -1, -1, -1, -1, -1));
+  for (int n = 0; n < 4; n++) {
+    int64_t at = 3 * (f.first[i + n] + k);
+    const int16_t *weights = f.weights + (i + n) * f.taps + k;
     __m256i both = _mm256_inserti128_si256(
         _mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)(upper + at))),
         _mm_loadu_si128((const __m128i *)(lower + at)), 1);
-    sum = weigh(sum, _mm256_shuffle_epi8(both, by_channel), f.weights + i * taps + k);
+    sums[n] = weigh(sums[n], _mm256_shuffle_epi8(both, first_pair), weights);
+    if (count == 4) sums[n] = weigh(sums[n], _mm256_shuffle_epi8(both, second_pair), weights + 2);
   }
-  return sum;
 }
 
 // Filters two RGB lines, four output pixels at a time, and returns how many pixels it wrote to
@@ -46,9 +50,12 @@ AVX2 INLINE int rgb_pixels(uint8_t *const to[2], const uint8_t *const from[2], F
   const uint8_t *upper = from[0], *lower = from[1];
   uint8_t *to_upper = to[0], *to_lower = to[1];
   int64_t i = 0;
-#define PIXEL(n) rgb_pixel(upper, lower, f, taps, i + n)
+  f.taps = taps;  // The compiler then knows the value wherever `wide_across` passes a constant.
   for (; i + 4 <= f.size; i += 4) {
-    __m256i four = _mm256_shuffle_epi8(pixel_values(PIXEL(0), PIXEL(1), PIXEL(2), PIXEL(3)), tight);
+    __m256i half = _mm256_set1_epi32(WHOLE / 2), sums[] = {half, half, half, half};
+    for (int64_t k = 0; k + 4 <= taps; k += 4) add_taps(sums, upper, lower, f, i, k, 4);
+    if (taps % 4) add_taps(sums, upper, lower, f, i, taps - 2, 2);
+    __m256i four = _mm256_shuffle_epi8(pixel_values(sums[0], sums[1], sums[2], sums[3]), tight);
     _mm_storeu_si128((__m128i *)(to_upper + 3 * i), _mm256_castsi256_si128(four));
     _mm_storeu_si128((__m128i *)(to_lower + 3 * i), _mm256_extracti128_si256(four, 1));
   }
@@ -58,9 +65,22 @@ AVX2 INLINE int rgb_pixels(uint8_t *const to[2], const uint8_t *const from[2], F
 // The vector part of `across`. Passing the common numbers of taps as constants lets the compiler
 // unroll their loops.
 AVX2 static int wide_across(uint8_t *const to[2], const uint8_t *const from[2], Filter f) {
-  return f.taps == 2   ? rgb_pixels(to, from, f, 2)
-         : f.taps == 4 ? rgb_pixels(to, from, f, 4)
-                       : rgb_pixels(to, from, f, f.taps);
+  switch (f.taps) {
+    case 2:
+      return rgb_pixels(to, from, f, 2);
+    case 4:
+      return rgb_pixels(to, from, f, 4);
+    case 6:
+      return rgb_pixels(to, from, f, 6);
+    case 8:
+      return rgb_pixels(to, from, f, 8);
+    case 10:
+      return rgb_pixels(to, from, f, 10);
+    case 12:
+      return rgb_pixels(to, from, f, 12);
+    default:
+      return rgb_pixels(to, from, f, f.taps);
+  }
 }
 
 // The vector part of `down`. It works on 32 bytes at a time, and returns how many it wrote.

@@ -39,6 +39,13 @@ static Filter make_filter(ResizeAxis axis, int filter, int size, int64_t origin)
     Range range = support(axis, filter, place);
     int16_t *weights = made.weights + (int64_t)i * taps;
     int count = range.end - range.first, total = 0;
+    made.first[i] = axis.start + range.first - origin;
+    // The pixel that is as far from the scaled image's other edge has the same weights, reversed.
+    int64_t twin = axis.scaled - 1 - place - axis.offset;
+    if (0 <= twin && twin < i) {
+      for (int k = 0; k < count; k++) weights[k] = made.weights[twin * taps + count - 1 - k];
+      continue;
+    }
     int64_t distance = (2 * range.first + 1) * axis.scaled - (2 * place + 1) * axis.length;
     for (int k = 0; k < count; k++, distance += step) {
       int64_t t = quotient(clamp(llabs(distance), flat, 2 * r) * UNIT + r / 2, per_radius);
@@ -48,7 +55,6 @@ static Filter make_filter(ResizeAxis axis, int filter, int size, int64_t origin)
     double per_total = 1.0 / total;
     for (int k = 0; k < count && total > 0; k++)
       weights[k] = quotient((weights[k] + (int64_t)total) * WHOLE + total / 2, per_total) - WHOLE;
-    made.first[i] = axis.start + range.first - origin;
   }
   return made;
 }
