@@ -65,20 +65,23 @@ def offline_tfds(monkeypatch):
 
 
 @pytest.fixture
-def in_both_forms():
-    """Calls a function with the vector code and with plain C, and returns their equal result."""
+def in_every_form():
+    """Calls a function with each form of the kernels that runs here, and returns the one result."""
     from jaxdata.host import runtime
 
     library = ctypes.CDLL(runtime.__file__.replace("runtime.py", "libkernels.so"))
-    use_avx2 = ctypes.c_bool.in_dll(library, "jaxdata_use_avx2")
+    switches = [ctypes.c_bool.in_dll(library, f"jaxdata_use_{x}") for x in ("avx512", "avx2")]
+    switches = [switch for switch in switches if switch.value]
 
     def run(function):
-        found, before = np.asarray(function()), use_avx2.value
-        use_avx2.value = False
+        found = np.asarray(function())
         try:
-            np.testing.assert_array_equal(found, np.asarray(function()))
+            for switch in switches:
+                switch.value = False
+                np.testing.assert_array_equal(found, np.asarray(function()))
         finally:
-            use_avx2.value = before
+            for switch in switches:
+                switch.value = True
         return found
 
     return run

@@ -55,51 +55,51 @@ def noise(size):
     return np.random.default_rng(0).integers(0, 2, (*size, 3), np.uint8) * 255
 
 
-def assert_boxes_equal_pillows(in_both_forms, record, data):
+def assert_boxes_equal_pillows(in_every_form, record, data):
     expected = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
     decode, random = decoder(record, data), np.random.default_rng(len(data))
     height, width = record.height, record.width
     corners = [np.sort(random.integers(0, (height, width), (2, 2)), axis=0) for _ in range(8)]
     for (top, left), (bottom, right) in [((0, 0), (height - 1, width - 1)), *corners]:
         box = tuple(map(int, (top, left, bottom - top + 1, right - left + 1)))
-        found = in_both_forms(lambda box=box: decode(*box))
+        found = in_every_form(lambda box=box: decode(*box))
         np.testing.assert_array_equal(found, expected[top : bottom + 1, left : right + 1], str(box))
 
 
 @pytest.mark.parametrize("quality", [5, 75, 100])
-def test_any_box_of_a_photograph_equals_pillows(photo_files, in_both_forms, quality):
+def test_any_box_of_a_photograph_equals_pillows(photo_files, in_every_form, quality):
     for path in photo_files[:6]:
         photo = np.asarray(Image.open(path).convert("RGB"))[:400, :400]
-        assert_boxes_equal_pillows(in_both_forms, *tiled(photo, quality))
+        assert_boxes_equal_pillows(in_every_form, *tiled(photo, quality))
 
 
 @pytest.mark.parametrize("size", [(1, 1), (2, 17), (15, 16), (16, 33), (17, 2), (31, 65), (64, 96)])
 @pytest.mark.parametrize("quality", [30, 100])
-def test_any_box_of_noise_equals_pillows(in_both_forms, size, quality):
-    assert_boxes_equal_pillows(in_both_forms, *tiled(noise(size), quality))
+def test_any_box_of_noise_equals_pillows(in_every_form, size, quality):
+    assert_boxes_equal_pillows(in_every_form, *tiled(noise(size), quality))
 
 
-def test_any_box_of_an_original_file_equals_pillows(photo_files, in_both_forms):
+def test_any_box_of_an_original_file_equals_pillows(photo_files, in_every_form):
     for path in photo_files:
         record = Record(0, 0, *Image.open(path).size[::-1], JPEG, 1)
-        assert_boxes_equal_pillows(in_both_forms, record, path.read_bytes())
+        assert_boxes_equal_pillows(in_every_form, record, path.read_bytes())
 
 
 @pytest.mark.parametrize("restarts", [0, 1, 2, 3, 7])
 @pytest.mark.parametrize("chroma", ["4:4:4", "4:2:2", "4:2:0", "grey"])
-def test_any_sampling_and_restart_interval_equals_pillows(in_both_forms, chroma, restarts):
+def test_any_sampling_and_restart_interval_equals_pillows(in_every_form, chroma, restarts):
     options = {"mode": "L"} if chroma == "grey" else {"subsampling": chroma}
     options["restart_marker_blocks"] = restarts
     sizes = [(1, 5), (2, 17), (15, 6), (16, 33), (17, 16), (31, 66), (57, 90)]
     for n, size in enumerate(sizes):
         for pixels, quality in ((noise(size), 100), (picture(*size), 15 + 12 * n)):
             encoded = plain(pixels, quality=quality, optimize=n % 2 == 0, **options)
-            assert_boxes_equal_pillows(in_both_forms, *encoded)
+            assert_boxes_equal_pillows(in_every_form, *encoded)
 
 
-def test_each_component_has_its_own_quantizers(in_both_forms):
+def test_each_component_has_its_own_quantizers(in_every_form):
     tables = [[step] * 64 for step in (3, 20, 7)]
-    assert_boxes_equal_pillows(in_both_forms, *plain(noise((20, 30)), qtables=tables))
+    assert_boxes_equal_pillows(in_every_form, *plain(noise((20, 30)), qtables=tables))
 
 
 @pytest.mark.parametrize(

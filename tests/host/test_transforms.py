@@ -38,11 +38,11 @@ def photos(photo_files):
 @pytest.mark.parametrize("channels", [3, 1])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_transform_is_within_the_manuals_tolerance_of_pillow(
-    photos, in_both_forms, name, channels
+    photos, in_every_form, name, channels
 ):
     images = photos[..., :channels]
     table, _ = table_of(NUMPY, np.full(12, NAMES.index(name)), NAMES, "random", images.shape[1:3])
-    error = errors(images, name, in_both_forms(lambda: carry_out(images, table)))
+    error = errors(images, name, in_every_form(lambda: carry_out(images, table)))
     if name in transforms.WARPS:  # A sample exactly on the border may round to either side of it.
         assert (error > 1).mean() < 1e-3 and (error > 0).mean() < 0.05
     else:
@@ -50,17 +50,17 @@ def test_a_transform_is_within_the_manuals_tolerance_of_pillow(
 
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 9), (9, 1), (2, 2), (3, 300), (5, 7)])
-def test_tiny_and_thin_images_match_pillow(in_both_forms, size):
+def test_tiny_and_thin_images_match_pillow(in_every_form, size):
     images = np.array([picture(*size, seed) for seed in range(12)])
     for place, name in enumerate(NAMES):
         table, _ = table_of(NUMPY, np.full(12, place), NAMES, "random", size)
-        error = errors(images, name, in_both_forms(lambda table=table: carry_out(images, table)))
+        error = errors(images, name, in_every_form(lambda table=table: carry_out(images, table)))
         assert (error > 1).mean() <= 0.02 * (name in transforms.WARPS), name
 
 
-def test_nearest_warps_match_pillow(photos, in_both_forms):
+def test_nearest_warps_match_pillow(photos, in_every_form):
     matrix = (0.91, -0.4, 50.3, 0.37, 0.93, -41.2)
-    found = in_both_forms(lambda: carry_out(photos, same_for_all(photos, Code.NEAREST, *matrix)))
+    found = in_every_form(lambda: carry_out(photos, same_for_all(photos, Code.NEAREST, *matrix)))
     expected = [
         Image.fromarray(x).transform((275, 224), Image.AFFINE, matrix, fillcolor=FILL)
         for x in photos
@@ -69,25 +69,25 @@ def test_nearest_warps_match_pillow(photos, in_both_forms):
 
 
 @pytest.mark.parametrize("steps", [0, 25, -100])
-def test_a_hue_shift_equals_pillows(in_both_forms, steps):
+def test_a_hue_shift_equals_pillows(in_every_form, steps):
     colours = np.random.default_rng(steps % 7).integers(0, 256, (1, 512, 512, 3), np.uint8)
     colours[0, :16] //= 64
     hsv = np.array(Image.fromarray(colours[0]).convert("HSV"))
     hsv[..., 0] += np.uint8(steps % 256)
     expected = Image.frombytes("HSV", (512, 512), hsv.tobytes()).convert("RGB")
-    found = in_both_forms(lambda: carry_out(colours, same_for_all(colours, Code.HUE, steps)))
+    found = in_every_form(lambda: carry_out(colours, same_for_all(colours, Code.HUE, steps)))
     np.testing.assert_array_equal(found[0], expected)
 
 
 @pytest.mark.parametrize("shape", [(40, 56, 3), (4, 3, 5), (1, 1, 1)])
 @pytest.mark.parametrize("sigma, radius", [(0.1, 11), (2.0, 11), (5.0, 2)])
-def test_a_gaussian_blur_matches_scipy(in_both_forms, shape, sigma, radius):
+def test_a_gaussian_blur_matches_scipy(in_every_form, shape, sigma, radius):
     images = np.random.default_rng(0).integers(0, 256, (2, *shape), np.uint8)
     table = same_for_all(images, Code.GAUSSIAN, sigma, radius)
     expected = ndimage.gaussian_filter(
         1.0 * images, sigma, mode="mirror", radius=radius, axes=(1, 2)
     )
-    assert abs(in_both_forms(lambda: carry_out(images, table)) - expected).max() < 0.501
+    assert abs(in_every_form(lambda: carry_out(images, table)) - expected).max() < 0.501
 
 
 @pytest.mark.parametrize(

@@ -30,12 +30,15 @@ def test_resize_matches_pillow(interpolation, size):
     assert_near(applied(pixels, ops.resize(size, interpolation=interpolation)), expected)
 
 
-@pytest.mark.parametrize("taps", range(2, 20, 2))
-def test_a_filter_of_any_length_matches_pillow_in_both_forms(in_both_forms, taps):
+@pytest.mark.parametrize(
+    "channels, taps", [*((3, taps) for taps in range(2, 20, 2)), (1, 4), (1, 14), (1, 16), (4, 6)]
+)
+def test_a_filter_of_any_length_matches_pillow_in_every_form(in_every_form, channels, taps):
     # Shrinking by a whole factor gives the bilinear filter twice that many taps.
-    pixels = np.random.default_rng(taps).integers(0, 256, (23, 19 * taps // 2, 3), np.uint8)
-    expected = Image.fromarray(pixels).resize((19, 23), Image.Resampling.BILINEAR)
-    assert_near(in_both_forms(lambda: applied(pixels, ops.resize((23, 19)))), expected)
+    pixels = np.random.default_rng(taps).integers(0, 256, (23, 19 * taps // 2, channels), np.uint8)
+    planes = map(Image.fromarray, np.moveaxis(pixels, -1, 0))
+    expected = np.stack([x.resize((19, 23), Image.Resampling.BILINEAR) for x in planes], axis=-1)
+    assert_near(in_every_form(lambda: applied(pixels, ops.resize((23, 19)))), expected)
 
 
 def test_without_antialiasing_it_is_plain_interpolation():

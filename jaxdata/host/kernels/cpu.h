@@ -1,4 +1,4 @@
-// Chooses between vector code and plain C when the kernels run. Both forms of a function do the
+// Chooses between vector code and plain C when the kernels run. All forms of a function do the
 // same arithmetic in the same order, so the result is the same on every processor.
 #pragma once
 
@@ -6,12 +6,14 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-// Whether to use AVX2 and BMI2. Tests clear it, to compare the two forms.
-extern __attribute__((visibility("default"))) bool jaxdata_use_avx2;
+// Whether to use AVX2 with BMI2, and AVX-512 with VBMI and VNNI. Tests clear them, to compare the
+// forms.
+extern __attribute__((visibility("default"))) bool jaxdata_use_avx2, jaxdata_use_avx512;
 
 #ifdef __x86_64__
 #include <immintrin.h>
 #define AVX2 __attribute__((target("avx2,bmi,bmi2")))
+#define AVX512 __attribute__((target("avx512f,avx512bw,avx512vbmi,avx512vnni")))
 #else
 #define AVX2
 #endif

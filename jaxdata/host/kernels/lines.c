@@ -1,6 +1,7 @@
 // The inner loops of resizing, which apply a filter to lines (rows) of pixels. Where the processor
 // has AVX2, vector code computes most of a line and plain C computes the remainder. Both use the
-// same integer arithmetic, so the result is the same on every processor.
+// same integer arithmetic, so the result is the same on every processor. `lines_avx512.c` has a
+// faster form of the horizontal pass.
 #include "lines.h"
 
 #include <string.h>
@@ -115,6 +116,7 @@ static inline uint8_t weighted(const uint8_t *from, int64_t step, const int16_t 
 void across(uint8_t *const to[2], const uint8_t *const from[2], Filter f, int channels) {
   int64_t i = 0;
 #ifdef __x86_64__
+  if (f.groups) return across_in_groups(to, from, f, channels);
   if (jaxdata_use_avx2 && channels == 3) i = wide_across(to, from, f);
 #endif
   for (; i < f.size; i++)

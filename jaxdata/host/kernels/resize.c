@@ -97,8 +97,9 @@ const char *resize(Canvas canvas, const uint8_t *pixels, int64_t stored_height,
     return "jaxdata: an image is smaller than its index says";
   Filter y = make_filter(how.y, how.filter, height, rows.first);
   Filter x = make_filter(how.x, how.filter, width, columns.first);
+  x.groups = x.first ? grouped(x, channels) : NULL;
   // Both buffers have room for the filter to read past their ends, where its weights are 0.
-  int64_t line = (int64_t)width * channels, spare = (int64_t)x.taps * channels + SLACK;
+  int64_t line = (int64_t)width * channels, spare = (int64_t)x.taps * channels + WINDOW;
   int64_t copied = (columns.end - columns.first) * channels + spare;
   uint8_t *copies = malloc(2 * copied);
   uint8_t *lines = malloc((rows.end - rows.first + y.taps) * (line + SLACK));
@@ -111,7 +112,7 @@ const char *resize(Canvas canvas, const uint8_t *pixels, int64_t stored_height,
     across((uint8_t *[]){upper, upper + line + SLACK}, from, x, channels);
   }
   for (int i = 0; enough && i < height; i++) down(canvas.pixels + i * line, lines, y, i, line);
-  free(y.first), free(x.first), free(copies), free(lines);
+  free(y.first), free(x.first), free(x.groups), free(copies), free(lines);
   return enough ? NULL : OUT_OF_MEMORY;
 }
 
