@@ -81,11 +81,15 @@ def _answer(name: str, process: subprocess.Popen, log: IO[str]) -> str:
 
 
 def _wait_for_quiet(workers: Sequence[subprocess.Popen]) -> None:
-    """Lets the last contender finish prefetching, so that it takes no time from the next."""
+    """Lets the last contender finish prefetching, so that it takes no time from the next.
+
+    That can take long, since tf.data's autotuning lets its buffers grow to gigabytes.
+    """
     processes = [psutil.Process(worker.pid) for worker in workers]
     used = -1.0
-    for _ in range(100):
+    for _ in range(1200):
         before, used = used, sum(sum(process.cpu_times()[:2]) for process in processes)
         if used - before < 0.015:
             return
         time.sleep(0.1)
+    raise RuntimeError("A contender is still busy after two minutes, and would slow the next one.")
