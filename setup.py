@@ -72,7 +72,8 @@ setup(
         ),
     ],
     cmdclass={"build_ext": BuildKernels},
-    setup_requires=[] if HAS_COMPILER else ["ziglang"],
+    # Older releases of ziglang cannot compile a single function for AVX-512.
+    setup_requires=[] if HAS_COMPILER else ["ziglang>=0.17.1"],
     install_requires=[
         "absl-py>=2.1",
         "chex>=0.1.90",

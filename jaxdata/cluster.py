@@ -93,9 +93,12 @@ def _results(ray: Any, function: Any, items: Iterable[Any]) -> Iterator[Any]:
 
     def oldest() -> Any:
         with plain_errors(ray):
-            return pickle.loads(ray.get(pending.popleft()))
+            result, error = pickle.loads(ray.get(pending.popleft()))
+        if error:
+            raise error
+        return result
 
-    # No task is cancelled: if one is just starting or ending, `ray.cancel` aborts this process.
+    # No task is cancelled: if one is just starting or ending, `ray.cancel` can abort this process.
     for item in items:
         pending.append(task.remote([function], item))
         # The CPUs are counted each time, since a cluster can grow and shrink.
@@ -106,8 +109,14 @@ def _results(ray: Any, function: Any, items: Iterable[Any]) -> Iterator[Any]:
 
 
 def _call(function: list[Any], item: Any) -> bytes:
+    outcome: tuple[Any, DataError | None]
+    try:
+        outcome = fetch(function[0])(item), None
+    except DataError as error:
+        # Bad data often fails several tasks, and Ray prints a traceback for each that is not read.
+        outcome = None, error
     # Ray's own serializer would return read-only arrays, which hold on to its shared memory.
-    return pickle.dumps(fetch(function[0])(item), pickle.HIGHEST_PROTOCOL)
+    return pickle.dumps(outcome, pickle.HIGHEST_PROTOCOL)
 
 
 def send(value: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 from ray_support import CPUS
+from support import python
 
 from jaxdata import cluster
 from jaxdata.errors import NoSuchSplitError
@@ -37,17 +38,34 @@ def test_a_worker_unpickles_the_function_once_and_has_no_accelerator(ray_address
     assert {devices for *_, devices in results} == {""}
 
 
-def test_an_error_keeps_its_type_and_message(ray_address):
+@pytest.mark.parametrize("kind", [NoSuchSplitError, ZeroDivisionError])
+def test_an_error_keeps_its_type_and_message(ray_address, kind):
     def refuse(n):
         if n == 2:
-            raise NoSuchSplitError("no such split")
+            raise kind("no such split")
         return n
 
     results = cluster.ordered_map(ray_address, refuse, range(5))
     assert [next(results), next(results)] == [0, 1]
-    with pytest.raises(NoSuchSplitError, match=r"^no such split$") as caught:
+    with pytest.raises(kind, match=r"^no such split$") as caught:
         next(results)
-    assert type(caught.value) is NoSuchSplitError
+    assert type(caught.value) is kind
+
+
+def test_bad_data_in_later_items_is_not_printed(ray_address):
+    program = """if True:
+        import sys, time
+        from jaxdata import DataError, cluster
+        def refuse(n):
+            raise DataError(f"item {n}")
+        try:
+            list(cluster.ordered_map(sys.argv[1], refuse, range(9)))
+        except DataError as error:
+            print(error)
+        list(cluster.ordered_map(sys.argv[1], time.sleep, [0.2] * 4))  # The others end meanwhile.
+    """
+    done = python("-c", program, ray_address)
+    assert done.stdout == "item 0\n" and "DataError" not in done.stderr
 
 
 def test_stopping_with_items_under_way_never_ends_the_process(ray_address):

@@ -6,8 +6,8 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-// Whether to use AVX2 with BMI2, and AVX-512 with VBMI and VNNI. Tests clear them, to compare the
-// forms.
+// Whether to use AVX2 with BMI2, and AVX-512 with VBMI and VNNI. Tests clear the second and then
+// the first, to compare the forms.
 extern __attribute__((visibility("default"))) bool jaxdata_use_avx2, jaxdata_use_avx512;
 
 #ifdef __x86_64__

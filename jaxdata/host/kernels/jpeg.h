@@ -1,6 +1,7 @@
 // Decodes a rectangle of a baseline JPEG that is grey, or has 4:4:4, 4:2:2 or 4:2:0 chroma. That
 // takes in most photographs, and the tiled JPEGs that `codecs/tiles.py` writes. The pixels equal
-// those of libjpeg-turbo with its accurate DCT and its default upsampling.
+// those of libjpeg-turbo with its accurate DCT and its default upsampling, unless damage has made a
+// block's coefficients far larger than an image can give.
 #pragma once
 
 #include <stddef.h>

@@ -18,7 +18,8 @@ typedef struct {
 } Filter;
 
 // Lays a horizontal filter out for AVX-512, in memory that the caller frees. Returns NULL if the
-// processor lacks it, or if the filter shrinks too much. `across` then uses its other forms.
+// processor has no AVX-512, the filter shrinks too much, or memory runs out. `across` then uses its
+// other forms.
 void *grouped(Filter, int channels);
 // The form of `across` for a filter that has `groups`.
 void across_in_groups(uint8_t *const to[2], const uint8_t *const from[2], Filter, int channels);

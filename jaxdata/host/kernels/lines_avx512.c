@@ -33,7 +33,7 @@ void *grouped(Filter f, int channels) {
       group->places[n] = place | (place + channels) << 16;
       for (int k = 0; k < f.taps / 2; k++)
         memcpy(&group->weights[k][n], f.weights + pixel * f.taps + 2 * k, sizeof(int32_t));
-      // The last group is filled up by repeating the last pixel.
+      // The last group is filled up by repeating the last pixel, which lands in the line's SLACK.
       if (++channel == channels) channel = 0, pixel += pixel + 1 < f.size;
     }
   }
