@@ -64,7 +64,9 @@ def test_checksums_are_the_crc32c_of_each_row(tmp_path):
     assert found["wide"] == [crc32c(row.tobytes()) for row in wide]
 
 
-@pytest.mark.parametrize("count, size", [(0, 9), (1, 7), (4, 8), (11, 37)])
+@pytest.mark.parametrize(
+    "count, size", [(0, 9), (1, 7), (4, 8), (11, 37), (1, 1021), (5, 1052), (1, 70_001)]
+)
 def test_many_rows_at_once_get_the_same_checksums(count, size):
     data = np.random.default_rng(0).integers(0, 256, (count, size + 3), np.uint8)
     for rows in (data, data[:, 3:], np.broadcast_to(data[:1], data.shape)):
