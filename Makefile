@@ -25,9 +25,9 @@ demo: $(READY)
 	$(BIN)/python scripts/train.py --data=sample --extra=build/demo/extra.npz
 	$(BIN)/jaxdata bench --data=sample --seconds=1
 
-# These tests run the manual's pages, or whole programs that each import JAX and TensorFlow again.
-PROGRAM_TESTS := tests/scripts tests/test_docs.py tests/test_hosts.py tests/test_lifecycle.py \
-	tests/test_processes.py
+# These tests run the manual's pages, commands, or whole programs that each import JAX and TensorFlow again.
+PROGRAM_TESTS := tests/cli tests/scripts tests/test_build.py tests/test_docs.py tests/test_hosts.py \
+	tests/test_lifecycle.py tests/test_processes.py tests/data/test_pickling.py tests/storage/test_faults.py
 
 test: $(READY)
 	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(PROGRAM_TESTS))
