@@ -351,13 +351,9 @@ class Pipeline:
         )
         share, plan = host_share(self.batch_size, count), self._runner.plan(count)
         step = self._runner.begin(plan, start, together)
-        plan.warn_of_cut_lanes(np.arange(index * share, (index + 1) * share))
-        return (
-            plan,
-            np.arange(index * share, (index + 1) * share),
-            _batch_dims(batch_dims, share),
-            step,
-        )
+        slots = np.arange(index * share, (index + 1) * share)
+        plan.warn_of_cut_lanes(slots)
+        return plan, slots, _batch_dims(batch_dims, share), step
 
 
 def runner_of(pipeline: Pipeline) -> Runner:
