@@ -91,12 +91,15 @@ class Column(abc.ABC):
       flushes: For a column that `jd.writer` may add to, int64 `[F, 2]`: the place of each flush
         among those of all parts, and its first row. A column that continues a part has one entry,
         with the part's first row as a negative number. See `data/growth.py`.
+      role: "mask" or "boxes" if the load knows that the column holds those. It then follows the
+        image through a pipeline without being named, and a save keeps the role.
     """
 
     name: str
     loaded_by: Any = dataclasses.field(default=None, kw_only=True)
     decoded_from: "Column | None" = dataclasses.field(default=None, kw_only=True)
     flushes: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
+    role: str | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     @abc.abstractmethod

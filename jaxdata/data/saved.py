@@ -18,7 +18,7 @@ from jaxdata.data.encoded import Encoded
 from jaxdata.data.fields import is_scalar, make_columns
 from jaxdata.data.holding import fetch_now
 from jaxdata.data.ragged import Ragged
-from jaxdata.data.source import Source, table_of
+from jaxdata.data.source import Source, roles_of, table_of
 from jaxdata.data.table import Notes, Table
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
@@ -131,6 +131,8 @@ def write_source(
     If `encode` shrinks images to `max_side`, the masks are shrunk with them.
     """
     describe(out, source.class_names)
+    if roles := roles_of(source):
+        out.meta["roles"] = roles
     views = table_of(source).views
     encoders: dict[str, Encoder] = {
         field: Encoded.read for field, view in views.items() if isinstance(view.parts[0], Encoded)

@@ -224,6 +224,26 @@ def pickling_as(source: Source, call: LoadCall) -> Source:
     return replaced(source, views={k: marked(k, view) for k, view in source._table.views.items()})
 
 
+def with_roles(source: Source, roles: Mapping[str, str]) -> Source:
+    """Makes a source in which these fields are known to hold a "mask" or "boxes"."""
+    views = dict(source._table.views)
+    for field, role in roles.items():
+        parts = tuple(dataclasses.replace(part, role=role) for part in views[field].parts)
+        views[field] = dataclasses.replace(views[field], parts=parts)
+    return replaced(source, views=views)
+
+
+def roles_of(source: Source) -> dict[str, str]:
+    """The role of each field that is known to hold a "mask" or "boxes"."""
+
+    def role(column: Column) -> str | None:
+        encoded = column.decoded_from or column
+        return "mask" if isinstance(encoded, Encoded) and encoded.kind != "image" else column.role
+
+    views = source._table.views.items()
+    return {field: found for field, view in views for found in map(role, view.parts) if found}
+
+
 def columns_of(source: Source) -> dict[str, tuple[Column, ...]]:
     """The columns behind each field."""
     return {field: view.parts for field, view in source._table.views.items()}

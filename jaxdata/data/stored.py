@@ -98,7 +98,8 @@ def read_columns(store: Store, name: str) -> dict[str, Column]:
     made = {field: read_column(store, name, field) for field in store.arrays if field[:1] != "_"}
     if len(set(map(len, made.values()))) != 1:
         raise manifest.damaged(store.path, "its fields differ in length")
-    return made
+    roles = store.meta.get("roles", {})
+    return {k: dataclasses.replace(x, role=roles[k]) if k in roles else x for k, x in made.items()}
 
 
 def read_column(store: Store, name: str, field: str) -> Column:

@@ -11,6 +11,7 @@ from jaxdata.formats import registry
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.paths import expand, items
 from jaxdata.formats.options import is_array, parameters_of
+from jaxdata.formats.readers.checking import OPTIONS
 from jaxdata.storage import cache, data_files, origins, remote
 from jaxdata.storage.transfer import urls
 
@@ -41,7 +42,8 @@ def refuse_unknown_options(spec: Any, options: Mapping[str, Any]) -> None:
         parameters = [p for found in formats for p in parameters_of(found.load).values()]
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             return
-        known = sorted({*_COMMON_OPTIONS, *(p.name for p in parameters)} - {"split"})
+        names = {*_COMMON_OPTIONS, *(p.name for p in parameters)}
+        known = sorted(names.union(OPTIONS if "checking" in names else ()) - {"split", "checking"})
         if unknown := [option for option in options if option not in known]:
             raise DataError(f"{name}: there is no option {unknown[0]!r}. Choose from {known}.")
 

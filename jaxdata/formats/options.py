@@ -12,7 +12,7 @@ from jaxdata.errors import DataError
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.split_names import refuse_split
 from jaxdata.formats.protocol import checked_fields
-from jaxdata.formats.readers.checking import checked_depth
+from jaxdata.formats.readers.checking import OPTIONS, Checking, checked_depth
 
 # The fields that `fields=` never leaves out.
 _MAIN_FIELDS = ("image", "label", "features")
@@ -30,10 +30,13 @@ def read_with(
     if "image_key" not in parameters and own.get("image_key", "") is None:
         drops_image = own.pop("image_key") is None
     kinds = {parameter.kind for parameter in parameters.values()}
-    # A format that has no encoded images to check loads the same with either value.
-    if "check" not in parameters and inspect.Parameter.VAR_KEYWORD not in kinds:
+    known = [name for name in parameters if name not in ("split", "checking")]
+    has_images = "checking" in parameters and parameters["checking"].annotation is Checking
+    if has_images:
+        known += OPTIONS
+    elif "check" not in parameters and inspect.Parameter.VAR_KEYWORD not in kinds:
+        # A format that has no encoded images to check loads the same with either value.
         checked_depth("check", own.pop("check", "full"))
-    known = [name for name in parameters if name != "split"]
     unknown = [name for name in own if name not in known]
     if unknown and inspect.Parameter.VAR_KEYWORD not in kinds:
         if unknown[0] == "labels":
@@ -43,6 +46,8 @@ def read_with(
             )
         known = list(dict.fromkeys([*known, "class_names", "fields", "labels"]))
         raise DataError(f"{title}: this format has no option {unknown[0]!r}. It has {known}.")
+    if has_images:
+        own["checking"] = Checking.of(**{name: own.pop(name) for name in OPTIONS if name in own})
     source = _call(read, target, split, own, title)
     if not isinstance(source, Source):
         raise TypeError(

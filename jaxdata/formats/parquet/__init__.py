@@ -39,10 +39,8 @@ def load(
     image_key: str | None = USUAL,
     label_key: str | None = USUAL,
     fields: Sequence[str] | None = None,
-    check: str = "full",
-    skip_damaged: bool = False,
+    checking: Checking,
 ) -> Source:
-    checking = Checking.of(check, skip_damaged)
     split, files = shards.of_split(paths, split, _files)
     title = sniff.title(files)
     asked = (

@@ -7,7 +7,9 @@ import numpy as np
 
 from jaxdata.codecs import images, small_pngs
 from jaxdata.codecs.records import EncodedImage, Examined
-from jaxdata.errors import one_of
+from jaxdata.errors import one_of, whole_number
+
+OPTIONS = ("check", "skip_damaged", "bits", "background")
 
 
 class Checked(NamedTuple):
@@ -26,15 +28,23 @@ class Checked(NamedTuple):
 
 
 class Checking(NamedTuple):
-    """The options `check` and `skip_damaged` of a load."""
+    """The options of a load that say how its encoded images are checked and converted.
+
+    A format gets them by declaring the parameter `checking: Checking`.
+    """
 
     headers_only: bool = False
     skip_damaged: bool = False
+    bits: int | None = None
+    background: Any = 255
 
     @classmethod
-    def of(cls, check: Any, skip_damaged: Any) -> Self:
-        """Checks the user's values."""
-        return cls(checked_depth("check", check) == "headers", bool(skip_damaged))
+    def of(
+        cls, check: Any = "full", skip_damaged: Any = False, bits: Any = None, background: Any = 255
+    ) -> Self:
+        """Checks the user's values, which have the names in `OPTIONS`."""
+        bits = None if bits is None else whole_number("bits", bits, 8, 16)
+        return cls(checked_depth("check", check) == "headers", bool(skip_damaged), bits, background)
 
     @property
     def key(self) -> object:

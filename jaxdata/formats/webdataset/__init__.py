@@ -28,11 +28,9 @@ def load(
     fields: Sequence[str] | None = None,
     masks: Sequence[str] | None = None,
     first_label: int | None = None,
-    check: str = "full",
-    skip_damaged: bool = False,
+    checking: Checking,
     index: str | os.PathLike[str] | None = None,
 ) -> Source:
-    checking = Checking.of(check, skip_damaged)
     split, files = shards.of_split(paths, split, _files)
     title = sniff.title(files)
     masks, further = scanning.checked_masks(title, masks, fields)
