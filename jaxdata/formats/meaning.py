@@ -1,0 +1,450 @@
+"""Says what the values that a format has found mean, so that all formats agree.
+
+A format only finds values: numbers, text, bytes, lists, or None where a row has none. The rules
+here decide over a whole column, since a few rows cannot tell numbers from names, or whether a later
+integer is missing.
+"""
+
+import collections
+import dataclasses
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from jaxdata.codecs.records import upright
+from jaxdata.data.columns import Column
+from jaxdata.data.fields import LABELS, make_column
+from jaxdata.errors import DataError, whole_number
+
+NUMBER = re.compile(r"[-+]?(([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?|nan|inf)", re.I)
+MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"])
+"""What programs write into a text cell that has no value."""
+# These stand for no value among numbers, but among names they are often classes.
+_MISSING_NUMBER = {"None", "none", "na", "NAN", "Nan", "?", "-", "."}
+_WHOLE = re.compile(r"([-+]?[0-9]{1,18})([.,]0*)?")
+# A list of labels, a spreadsheet's error, or the rows that an unclosed quote took in.
+_NOT_A_CLASS = re.compile(r"\[.*\]|\{.*\}|\d+([\s,;|]+\d+)+|#[A-Z/0]+[!?]|-?Infinity|.*\n.*", re.S)
+_EXACT_IN_FLOAT32 = 2**24
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where a column was found, for messages.
+
+    Attributes:
+      title: The file or files.
+      key: The column's name there.
+      row: Gives the words for a row's place, such as "line 7".
+      no_label: The option that loads this format without a label.
+    """
+
+    title: object
+    key: str
+    row: Callable[[int], str] | None = "row {}".format
+    no_label: str = "label_key=None"
+
+    def refuse(self, row: int | None, problem: str) -> NoReturn:
+        """Raises the error about a row, or about the whole column."""
+        place = "" if row is None or self.row is None else f", {self.row(row)}"
+        raise DataError(f"{self.title}{place}: {self.key!r} {problem}") from None
+
+    @property
+    def as_field(self) -> str:
+        """The options that load the column as it is, and not as classes."""
+        return f"{self.no_label}, fields={[self.key]}"
+
+
+class Labels(NamedTuple):
+    """Class numbers `[N]`, with -1 for no label, and the classes' names if they are known."""
+
+    numbers: np.ndarray
+    names: tuple[str, ...] | None
+
+
+def labels(
+    origin: Origin,
+    found: Any,
+    *,
+    classes: Sequence[str] | None = None,
+    training: Callable[[], Iterable[Any]] = tuple,
+    first_label: int | None = None,
+    often_from_one: bool = False,
+) -> Labels:
+    """Decides on a whole column of labels. Integers that need no change are not copied.
+
+    Args:
+      origin: Where they were found.
+      found: An array or a list of numbers, numbers as text, names, nulls or one-hot rows.
+      classes: The class names, if the user or the data gives them. Otherwise names are numbered
+        in sorted order.
+      training: Gives the labels found in the training split, if this is another split. It is
+        called only for names, which then get the numbers that they have in training.
+      first_label: The user's option: the number that the first class has in the file.
+      often_from_one: Whether this kind of file often counts from 1, so that labels without a 0
+        are ambiguous.
+    """
+    names = tuple(classes) if classes else None
+    first = None if first_label is None else whole_number("first_label", first_label, -(2**31))
+    if isinstance(found, np.ndarray) and found.dtype.kind in "biuf":
+        found = found.reshape(len(found)) if found.shape[1:] == (1,) else found
+        found = found if found.ndim == 1 else _hot_places(origin, found)
+        if found.dtype.kind in "iu" and not (names and all(map(NUMBER.fullmatch, names))):
+            return Labels(_counted_from_0(origin, found, names, first, often_from_one), names)
+        distinct, codes = np.unique(found, return_inverse=True)
+        cells = [label_cell(origin, None, value) for value in distinct.tolist()]
+    else:
+        seen: dict[str, int] = {}
+        each = (label_cell(origin, row, value) for row, value in enumerate(found))
+        codes = np.fromiter((seen.setdefault(cell, len(seen)) for cell in each), np.int64)
+        cells = list(seen)
+
+    def refuse(cell: str, problem: str) -> NoReturn:
+        row = int(np.argmax(codes == cells.index(cell)))
+        origin.refuse(row, f"holds {cell[:60]!r}, {problem}")
+
+    used = _present(cells, names or ())
+    places = {_composed(name): place for place, name in enumerate(names or ())}
+    are_names = bool(names) and not first and all(_composed(cell) in places for cell in used)
+    if not are_names and all(map(NUMBER.fullmatch, used)):
+        numbers = _numbers(origin, used, names if first is None else None, refuse)
+        table = np.array([numbers.get(cell, -1) for cell in cells], np.int64)
+        return Labels(_counted_from_0(origin, table[codes], names, first, often_from_one), names)
+    if first:
+        origin.refuse(None, f"holds class names, so first_label={first} does not apply. Omit it.")
+    for cell in used:
+        if _composed(cell) not in places and _NOT_A_CLASS.fullmatch(cell):
+            refuse(cell, _not_one_class(origin))
+    names = names or _class_names(origin, cells, used, training, refuse)
+    places = {_composed(name): place for place, name in enumerate(names)}
+    for cell in used:
+        if _composed(cell) not in places:
+            refuse(cell, f"which is none of the {len(names)} classes. List them all in classes=.")
+    table = np.array([places[_composed(c)] if c in used else -1 for c in cells], np.int32)
+    return Labels(table[codes], names)
+
+
+def label_cell(origin: Origin, row: int | None, value: Any) -> str:
+    """One label as text: a name, a number, the place of a one-hot row's 1, or "" for none."""
+    if isinstance(value, bytes):
+        try:
+            value = value.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            origin.refuse(row, f"holds {value[:20]!r}, {_not_one_class(origin)}")
+    if isinstance(value, str):
+        return value.strip()
+    if _is_list(value):
+        if len(value) < 2:
+            return label_cell(origin, row, value[0]) if len(value) else ""
+        if set(map(kind_of, value)) != {"number"}:
+            origin.refuse(row, f"holds {value!r:.60}, {_not_one_class(origin)}")
+        return str(_hot_places(origin, np.array([value]), row)[0])
+    if kind_of(value) not in (None, "number"):
+        origin.refuse(row, f"holds {value!r:.60}, {_not_one_class(origin)}")
+    return "" if kind_of(value) is None else str(int(value) if value % 1 == 0 else value)
+
+
+def _not_one_class(origin: Origin) -> str:
+    return f"which is not one class. To load the column as it is, pass {origin.as_field}."
+
+
+def _hot_places(origin: Origin, rows: np.ndarray, first: int | None = 0) -> np.ndarray:
+    """The class of each one-hot row. A row of zeros has none, as `one_hot` writes it for -1."""
+    flat = rows.reshape(len(rows), -1)
+    ones = (flat == 1).sum(axis=1)
+    if (odd := (ones > 1) | (ones != (flat != 0).sum(axis=1)) | (rows.ndim > 2)).any():
+        row = int(odd.argmax())
+        found = f"holds {rows[row].tolist()!r:.60}, {_not_one_class(origin)}"
+        origin.refuse(None if first is None else first + row, found)
+    return np.where(ones, flat.argmax(axis=1), -1)
+
+
+def _counted_from_0(
+    origin: Origin, found: np.ndarray, names: Any, first: int | None, often_from_one: bool
+) -> np.ndarray:
+    if not len(found) or not (first or names or (often_from_one and first is None)):
+        return found
+    known = found != -1 if (first or 0) >= 0 else np.ones(len(found), bool)
+    if not known.any():
+        return found
+    low, high = int(found[known].min()), int(found.max())
+    if first is None and low > 0 and (high == len(names) if names else often_from_one):
+        keep = "" if names else ", or first_label=0 to keep them as they are"
+        origin.refuse(
+            None,
+            f"holds labels from {low} to {high}, which may count from 1. Pass first_label=1 to "
+            f"count them from 0{keep}.",
+        )
+    if first and low < first:
+        origin.refuse(
+            int(np.argmax(found == low)),
+            f"has the label {low}, which is below first_label={first}. Give the number that the "
+            "first class has in the file.",
+        )
+    if names and high - (first or 0) >= len(names):
+        origin.refuse(
+            int(found.argmax()),
+            f"holds {high}, which is none of the {len(names)} classes. List them all in classes=.",
+        )
+    return np.where(known, found.astype(np.int64) - first, -1) if first else found
+
+
+def _numbers(
+    origin: Origin, used: Collection[str], names: Any, refuse: Callable[[str, str], NoReturn]
+) -> dict[str, int]:
+    """The label that each number means: the class of that name, or else the number itself."""
+    whole = {}
+    for cell in used:
+        if (number := _whole(cell)) is None or abs(number) >= 2**31:
+            refuse(
+                cell,
+                f"which is not a class number. For scores or ids, pass {origin.as_field}. If such "
+                "values are class names, list them in classes=.",
+            )
+        whole[cell] = number
+    plain = [str(int(name)) if re.fullmatch("[0-9]{1,18}", name) else name for name in names or ()]
+    places = {name: n for n, name in enumerate(plain if len(set(plain)) == len(plain) else names)}
+    if not all(str(number) in places for number in whole.values()):
+        return whole
+    by_name = {cell: places[str(number)] for cell, number in whole.items()}
+    is_padded = any(names[by_name[cell]] != str(whole[cell]) for cell in whole)
+    if is_padded and by_name != whole and all(0 <= n < len(names) for n in whole.values()):
+        cell = next(cell for cell in whole if by_name[cell] != whole[cell])
+        refuse(
+            cell,
+            f"which may be the name of the class {names[by_name[cell]]!r} or the place of the "
+            f"class {names[whole[cell]]!r}. For places, pass first_label=0. For names, pass "
+            f"classes={plain}.",
+        )
+    return by_name
+
+
+def _class_names(
+    origin: Origin,
+    cells: list[str],
+    used: Collection[str],
+    training: Callable[[], Iterable[Any]],
+    refuse: Callable[[str, str], NoReturn],
+) -> tuple[str, ...]:
+    """The sorted names. What looks like a slip is refused, since it would shift other classes."""
+    names = sorted(set(map(_composed, used)))
+    fix = f"Correct it, or if these are the classes, pass classes={_listed(names)}."
+    words = [cell for cell in used if not NUMBER.fullmatch(cell)]
+    # Digits beside single letters are the usual classes of characters.
+    if 2 * len(words) <= len(used) or (len(words) < len(used) and len(set(words)) < 3):
+        refuse(words[0], f"a word among numbers. {fix}")
+    alike = collections.defaultdict(list)
+    for cell in used:
+        key = "".join(unicodedata.normalize("NFKC", cell).casefold().split()).rstrip(".")
+        alike[key].append(cell)
+        if len(key) > 1 and _composed(other := alike[key][0]) != _composed(cell):
+            refuse(cell, f"which differs from {other!r} only in spelling. {fix}")
+        if re.search(r"[\0-\x1f]", cell):
+            refuse(cell, f"which has a control character in it. {fix}")
+    if "NA" in cells and all(name.isupper() for name in names):
+        refuse(
+            "NA",
+            f"which may be a class or mean no label. For a class, pass "
+            f"classes={_listed(sorted([*names, 'NA']))}; for none, pass classes={_listed(names)}.",
+        )
+    seen = {label_cell(origin, None, value) for value in training()}
+    trained = sorted(set(map(_composed, _present(seen, ()))))
+    if all(map(NUMBER.fullmatch, trained)):
+        return tuple(names)
+    if added := [cell for cell in used if _composed(cell) not in trained]:
+        refuse(
+            added[0],
+            "a class that the training split lacks, so the two would number their classes "
+            f"differently. Load both with classes={_listed(trained + sorted(added))}.",
+        )
+    return tuple(trained)
+
+
+def _listed(names: list[str]) -> str:
+    return repr(names) if len(names) <= 50 else f"[...], with all {len(names):,} names"
+
+
+def _present(cells: Iterable[str], classes: Collection[str]) -> dict[str, None]:
+    """The cells that do not mean "no label", in order. A class of that name takes precedence."""
+    known = set(classes)
+    used = [c for c in cells if c in known or (c not in MISSING and _whole(c) != -1)]
+    rest = [cell for cell in used if cell in known or cell not in _MISSING_NUMBER]
+    return dict.fromkeys(rest if rest and all(map(NUMBER.fullmatch, rest)) else used)
+
+
+def _composed(name: str) -> str:
+    """macOS writes an accent as a character of its own, and other systems do not."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _whole(cell: str) -> int | None:
+    if digits := _WHOLE.fullmatch(cell):
+        return int(digits[1])
+    number = float(cell.replace(",", ".")) if NUMBER.fullmatch(cell) else 0.5
+    return int(number) if number.is_integer() else None
+
+
+def parsed(origin: Origin, cells: Sequence[str]) -> list[Any]:
+    """The values of a column whose file has no types, as a CSV: numbers and None, or else text."""
+    filled = [cell for cell in cells if cell not in MISSING]
+    numbers = [cell for cell in filled if NUMBER.fullmatch(cell)]
+    # An id that starts with a zero is no number.
+    if 2 * len(numbers) <= len(filled) or any(re.fullmatch(r"0\d+|\d{20,}", c) for c in numbers):
+        return list(cells)
+
+    def number(row: int, cell: str) -> float:
+        # "1,234" is a thousand in some countries, and about one in others.
+        if not NUMBER.fullmatch(cell) or re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell):
+            fix = "Write a plain number there, or nothing."
+            origin.refuse(row, f"holds {cell[:40]!r} among numbers. {fix}")
+        return int(cell) if cell.lstrip("+-").isdigit() else float(cell.replace(",", "."))
+
+    return [None if cell in MISSING else number(row, cell) for row, cell in enumerate(cells)]
+
+
+def flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Names nested keys `a/b`. A list of structs becomes one list for each of their members."""
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}/{name}": x for name, x in flattened(value).items()}
+        elif isinstance(value, list) and _holds_structs(value):
+            items = [flattened({key: item}) for item in value]
+            names = dict.fromkeys(name for item in items for name in item if name != key)
+            flat |= {name: [item.get(name) for item in items] for name in names}
+        else:
+            flat[key] = value
+    return flat
+
+
+def _holds_structs(items: list[Any]) -> bool:
+    first = next((item for item in items if item is not None and item != []), None)
+    return isinstance(first, Mapping) or (isinstance(first, list) and _holds_structs(first))
+
+
+def kind_of(value: Any) -> str | None:
+    """One of "number", "text", "bytes", "list" and "other"; or None for a null, which NaN is."""
+    if isinstance(value, str | bytes):
+        return "text" if isinstance(value, str) else "bytes"
+    if isinstance(value, int | float | np.number | np.bool_):
+        return "number" if value == value else None
+    return "list" if _is_list(value) else None if value is None else "other"
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+@dataclasses.dataclass
+class Field:
+    """A further field, whose type follows from all of its values.
+
+    Show it every value with `see`, in as many pieces as memory needs. Then `column` converts the
+    same pieces. A null is NaN among numbers, and empty among text, bytes and lists. Integers that
+    no type of 32 bits holds exactly become their digits, as text.
+    """
+
+    origin: Origin
+    kind: str | None = None
+    _rows: int = 0
+    _has_gaps: bool = False
+    _types: set[type] = dataclasses.field(default_factory=set)
+    _low: int = 0
+    _high: int = 0
+
+    def see(self, values: Sequence[Any]) -> None:
+        """Takes note of the next values."""
+        for row, value in enumerate(values, self._rows):
+            kind = kind_of(value)
+            self.kind = self.kind or kind
+            if kind is None:
+                self._has_gaps = True
+            elif kind != self.kind or kind == "other":
+                among = "" if kind == self.kind else f", after rows that hold {self.kind} values"
+                self.origin.refuse(
+                    row,
+                    f"holds {value!r:.60}{among}. A field holds numbers, text, bytes or lists, "
+                    "and only one of these. Correct it, or leave it out of fields=.",
+                )
+            elif kind == "number":
+                self._types.add(type(value))
+                if isinstance(value, int | np.integer):
+                    self._low, self._high = min(self._low, int(value)), max(self._high, int(value))
+        self._rows += len(values)
+
+    def column(self, values: Sequence[Any]) -> Column:
+        """The column of some of the values that were seen. Lists stay ragged."""
+        if self.kind == "list":
+            rows = (self._list(value) if kind_of(value) else [] for value in values)
+            return self._made(np.fromiter(rows, object, len(values)))
+        if self.kind in ("text", "bytes"):
+            empty = "" if self.kind == "text" else b""
+            return self._made([value if kind_of(value) else empty for value in values])
+        if (dtype := self._dtype()) is None:
+            return self._made([str(value) if kind_of(value) else "" for value in values])
+        return self._made(np.array([np.nan if x is None else x for x in values], dtype))
+
+    def _made(self, values: Any) -> Column:
+        # A field that only has the name of the label or the image is not held to their rules.
+        key = self.origin.key
+        return make_column(str(self.origin.title), f"{key} " if key in _MAIN else key, values)
+
+    def _dtype(self) -> Any:
+        """The type that holds all numbers, with the integers among them exact, if there is one."""
+        types = {np.dtype(kind) for kind in self._types}
+        has_floats = self._has_gaps or any(dtype.kind == "f" for dtype in types)
+        if len(types) == 1 and (only := min(types)).itemsize <= 4:
+            if only.kind == "f" or not self._has_gaps:
+                return only
+        if has_floats:
+            return np.float32 if max(-self._low, self._high) <= _EXACT_IN_FLOAT32 else None
+        if self._low >= -(2**31) and self._high < 2**31:
+            return np.int32
+        return np.uint32 if self._low >= 0 and self._high < 2**32 else None
+
+    def _list(self, value: Any) -> Any:
+        """One row's list, with its nulls filled."""
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            return value
+        kinds = set(map(kind_of, value))
+        if None not in kinds and "list" not in kinds:
+            return list(value)
+        if "list" in kinds:
+            rows = [self._list(item) if kind_of(item) else None for item in value]
+            gap = np.full(np.shape(next(row for row in rows if row is not None)), np.nan)
+            return [gap if row is None else row for row in rows]
+        if any(isinstance(x, int) and abs(x) > _EXACT_IN_FLOAT32 for x in value):
+            self.origin.refuse(
+                None,
+                f"holds {value!r:.60}, and a null among such large integers has no exact form. "
+                "Write -1 in its place, or leave the field out of fields=.",
+            )
+        gap = "" if "text" in kinds else b"" if "bytes" in kinds else np.nan  # type: ignore[assignment]
+        return [item if kind_of(item) else gap for item in value]
+
+
+_MAIN = ("image", *LABELS)
+
+
+def column(origin: Origin, values: Sequence[Any]) -> Column:
+    """The column of a further field whose values are all at hand. See `Field`."""
+    field = Field(origin)
+    field.see(values)
+    return field.column(values)
+
+
+def turned_boxes(boxes: np.ndarray, orientation: int) -> np.ndarray:
+    """Moves boxes from an image's stored pixels to where its EXIF orientation shows them.
+
+    Both are `(ymin, xmin, ymax, xmax)` from 0 to 1, as `[..., 4]`.
+    """
+    # Turning the four corners of a picture tells what happens to each axis.
+    (first, right), (below, _) = upright(np.array([[0, 1], [2, 3]]), orientation).tolist()
+    sides = []
+    for step in (below - first, right - first):
+        low, high = (boxes[..., k] for k in ((0, 2) if abs(step) == 2 else (1, 3)))
+        sides.append((low, high) if step > 0 else (1 - high, 1 - low))
+    (ymin, ymax), (xmin, xmax) = sides
+    return np.stack([ymin, xmin, ymax, xmax], axis=-1)
