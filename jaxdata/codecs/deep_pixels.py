@@ -9,27 +9,30 @@ import numpy as np
 from PIL import Image
 
 # Pillow's name for 16-bit colour ends in its byte order: big-endian, little-endian or native.
-_COLOUR = re.compile(r"(RGBA?;16)([BLN])")
+_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
 _REVERSED = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
 def read(image: Image.Image, data: bytes) -> np.ndarray | None:
-    """Returns the values `[H, W]` or `[H, W, 3]` of a 16-bit image, or None for any other image.
+    """Returns the values `[H, W, C]` of a 16-bit image, or None for any other image.
 
-    `image` is the opened file, and `data` is its content.
+    `image` is the opened file, and `data` is its content. Of 2 or 4 channels, the last is alpha.
     """
     if image.mode.startswith("I"):
-        return np.asarray(image)
-    if image.format not in ("PNG", "TIFF"):
+        return np.asarray(image)[..., None]
+    if image.format not in ("PNG", "TIFF", "PPM"):
         return None
+    again: Any = Image.open(io.BytesIO(data), formats=[image.format])
+    first, (width, height) = again.tile[0], image.size
+    if first.codec_name == "ppm" and first.args == ("RGB", 65535):
+        return np.frombuffer(data, ">u2", height * width * 3, first.offset).reshape(height, -1, 3)
+    if first.args == "LA;16B":  # These four bytes of a pixel can pass for four channels.
+        again.tile = [first._replace(args="RGBA")]
+        return np.asarray(again).view(">u2")
     # Pillow keeps each value's high byte. Told the opposite byte order, it keeps the low one.
-    low = Image.open(io.BytesIO(data), formats=[image.format])
-    tiles: list[Any] = []
-    for tile in low.tile:
-        mode, *rest = tile[3] if isinstance(tile[3], tuple) else [tile[3]]
+    for place, tile in enumerate(again.tile):
+        mode, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
         if not (colour := _COLOUR.fullmatch(str(mode))):
             return None
-        fields = (*tile[:3], (colour[1] + _REVERSED[colour[2]], *rest))
-        tiles.append(getattr(tile, "_make", tuple)(fields))  # Older Pillow has plain tuples.
-    low.tile = tiles
-    return (np.asarray(image).astype(np.uint16) << 8 | np.asarray(low))[..., :3]
+        again.tile[place] = tile._replace(args=(colour[1] + _REVERSED[colour[2]], *rest))
+    return np.asarray(image).astype(np.uint16) << 8 | np.asarray(again)

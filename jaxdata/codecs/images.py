@@ -6,18 +6,22 @@ Ordinary JPEGs and 8-bit PNGs are kept as they are. Anything else becomes a PNG 
 import contextlib
 import io
 import struct
+import threading
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from jaxdata.codecs import deep_pixels, jpeg_faults, records
+from jaxdata.codecs import deep_pixels, jpeg_faults, records, tiles
 from jaxdata.codecs.png_metadata import has_late_metadata, without_large_metadata
 from jaxdata.codecs.records import MAX_PIXELS, SMALL_PIXELS, Examined, Record
 from jaxdata.errors import DataError
 
 MAX_SIDE = 65_000
 MAX_FILE_BYTES = 1 << 29
+MAX_SHRUNK_PIXELS = 1 << 28  # The limit for an image that a pack shrinks.
+PACK_SHRINKS_IT = "`jaxdata pack` with --max_side=2048 or the like makes a smaller copy of the data"
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".avif"),
@@ -28,6 +32,7 @@ _FAULTS = (
     RuntimeError,  # From the AVIF decoder.
 )
 _ORIENTATION = 0x0112
+_ONE_HUGE_IMAGE = threading.Lock()
 
 
 class BadImageError(DataError):
@@ -37,58 +42,83 @@ class BadImageError(DataError):
         return f"{self.args[0]}. Replace it, or pass skip_damaged=True (to pack: --skip_damaged)."
 
 
-def examine(name: str, data: bytes, bits: int = 16, kept_pixels: int = SMALL_PIXELS) -> Examined:
+class Conversion(NamedTuple):
+    """How a file's pixels become 8-bit RGB.
+
+    Attributes:
+      bits: How many bits of 16-bit values are in use. The high 8 of them are kept. None counts as
+        16, and leaves it to `survey.py` to object.
+      background: The colour under transparent pixels. None drops alpha.
+      max_side: If given, an image of more than MAX_PIXELS is shrunk to this, and not refused.
+    """
+
+    bits: int | None = None
+    background: tuple[int, int, int] | None = (255, 255, 255)
+    max_side: int | None = None
+
+
+_DEFAULT = Conversion()
+
+
+def examine(
+    name: str, data: bytes, how: Conversion = _DEFAULT, kept_pixels: int = SMALL_PIXELS
+) -> Examined:
     """Checks an image by decoding it once. The result has `data` or the PNG that stands in for it.
 
-    Of 16-bit values, the high 8 of the `bits` that are in use are kept. An image of at most
-    `kept_pixels` comes with its pixels.
+    An image of at most `kept_pixels` comes with its pixels.
     """
-    with opened(name, data) as image:
+    with opened(name, data, how) as image:
         width, height = image.size
+        if how.max_side and width * height > MAX_PIXELS:
+            return _shrunk(image, data, how.max_side)
         is_kept = width * height <= kept_pixels
-        kind, pixels = _plain_kind(image, data), None
+        kind, pixels, peak = _plain_kind(image, data), None, 0
         if kind == records.JPEG and is_kept:
             pixels = records.clean_jpeg(data)
         if pixels is None and not _is_clean(image, data):
             kind = None
         if image.mode == "F":
             raise BadImageError(f"{name} has float pixels of unknown scale, not 8 or 16 bits")
+        if kind and how.background and _alpha(image, data) is not None:
+            kind = None
         orientation = orientation_of(image)
         if kind is None:
-            pixels = _rgb(image, data, bits)
+            pixels, peak = _converted(name, image, data, how)
             (height, width), orientation = pixels.shape[:2], orientation_of(image)
             kind, data = records.PNG, _png(pixels)
         elif is_kept and pixels is None:
-            pixels = _rgb(image, data, 16)
+            pixels = _rgb(image)
     record = _record(data, height, width, kind, orientation)
     if pixels is None or not is_kept:
-        return Examined(record, data)
+        return Examined(record, data, None, peak)
     rgb = pixels if pixels.ndim == 3 else np.dstack([pixels] * 3)
-    return Examined(record, data, records.upright(rgb, orientation))
+    return Examined(record, data, records.upright(rgb, orientation), peak)
 
 
-def examine_header(name: str, data: bytes, bits: int = 16) -> Examined:
+def examine_header(name: str, data: bytes, how: Conversion = _DEFAULT) -> Examined:
     """Does what `examine` does without decoding, so that damage to the pixels goes unseen.
 
     An image that has to be converted, or whose header does not tell enough, is still decoded.
     """
-    with opened(name, data) as image:
-        kind = _plain_kind(image, data)
+    with opened(name, data, how) as image:
+        is_as_stored = image.width * image.height <= MAX_PIXELS and "transparency" not in image.info
+        kind = _plain_kind(image, data) if is_as_stored else None
         if kind == records.JPEG and jpeg_faults.has_clean_header(data):
             return Examined(_record(data, *image.size[::-1], kind, orientation_of(image)), data)
         if kind == records.PNG and not has_late_metadata(data):
             orientation = orientation_of(image, decoding=False)
             return Examined(_record(data, *image.size[::-1], kind, orientation), data)
-    return examine(name, data, bits, 0)
+    return examine(name, data, how, 0)
 
 
 def examine_rest(name: str, data: bytes, record: Record, with_pixels: bool) -> np.ndarray | None:
     """Checks in full an image that has passed `examine_header`, and gives its pixels if asked."""
     pixels = records.clean_jpeg(data, with_pixels) if record.kind == records.JPEG else None
     if pixels is None:
-        found, _, pixels = examine(name, data, kept_pixels=MAX_PIXELS if with_pixels else 0)
+        # Whatever had to be blended on a background has been.
+        found = examine(name, data, Conversion(background=None), MAX_PIXELS if with_pixels else 0)
         # A PNG that stands in for a file has its orientation only in the record.
-        if pixels is None or found.orientation == record.orientation:
+        if (pixels := found.pixels) is None or found.record.orientation == record.orientation:
             return pixels
     return records.upright(pixels, record.orientation) if with_pixels else None
 
@@ -99,37 +129,59 @@ def _record(data: bytes, height: int, width: int, kind: int, orientation: int) -
 
 
 @contextlib.contextmanager
-def opened(name: str, data: bytes) -> Iterator[Image.Image]:
-    """Opens an image within the size limits, and reports a failure to decode it as damage."""
+def opened(name: str, data: bytes, how: Conversion | None = None) -> Iterator[Image.Image]:
+    """Opens an image within the size limits, and reports a failure to decode it as damage.
+
+    A mask is opened without a conversion.
+    """
     try:
-        data = without_large_metadata(data)
-        image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in _plugins()])
-        width, height = image.size
-        if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
-            raise Image.DecompressionBombError(f"{width}x{height} pixels")
+        image = _open(without_large_metadata(data))
+        if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+            _require_shrinking(name, image, data, how)
         yield image
-    except Image.DecompressionBombError as error:
-        raise BadImageError(
-            f"{name} is too large ({error}): the limit is {MAX_PIXELS:,} pixels and {MAX_SIDE:,} "
-            "a side"
-        ) from None
     except DataError:
         raise
+    except Image.DecompressionBombError:  # Some decoders check sizes of their own.
+        raise BadImageError(f"{name} is too large: the limit is {MAX_PIXELS:,} pixels") from None
     except _FAULTS as error:
-        cause = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise BadImageError(f"{name} is cut off or damaged ({cause})") from None
+        raise BadImageError(f"{name} is cut off or damaged ({error})") from None
 
 
-def peak_of_16_bits(name: str, data: bytes) -> int:
-    """Returns the largest value in a 16-bit image, or 0 for any other kind of image."""
-    with opened(name, data) as image:
-        values = deep_pixels.read(image, without_large_metadata(data))
-    return 0 if values is None else int(values.max(initial=0))
-
-
-def _plugins() -> dict:
+def _open(data: bytes) -> Image.Image:
+    """Does what `Image.open` does, but leaves the limit on the size to the caller."""
     Image.init()
-    return Image.OPEN
+    for factory, accepts in (Image.OPEN[kind] for kind in _FORMATS if kind in Image.OPEN):
+        if accepts and (verdict := accepts(data[:16])) and not isinstance(verdict, str):
+            with contextlib.suppress(SyntaxError, IndexError, TypeError, struct.error):
+                return factory(io.BytesIO(data), "")
+    raise ValueError("not an image")
+
+
+def _require_shrinking(name: str, image: Image.Image, data: bytes, how: Conversion | None) -> None:
+    """Refuses an image that is past the limits, unless it is to be shrunk to within them."""
+    width, height = image.size
+    is_plain = _plain_kind(image, data) and "transparency" not in image.info
+    fits = width * height <= MAX_SHRUNK_PIXELS and max(width, height) <= MAX_SIDE
+    if how and how.max_side and is_plain and fits:
+        height, width = tiles.shrunk_size(height, width, how.max_side)
+    if width * height > MAX_PIXELS or not fits:
+        fix = PACK_SHRINKS_IT if how and is_plain and fits else "It needs a smaller copy"
+        raise BadImageError(
+            f"{name} is too large ({image.width}x{image.height} pixels): the limit is "
+            f"{MAX_PIXELS:,} pixels and {MAX_SIDE:,} a side. {fix}"
+        )
+
+
+def _shrunk(image: Image.Image, data: bytes, max_side: int) -> Examined:
+    """Shrinks a huge JPEG or PNG. A JPEG is decoded at a half to an eighth of its size."""
+    height, width = tiles.shrunk_size(image.height, image.width, max_side)
+    with _ONE_HUGE_IMAGE:
+        _is_clean(image, data)
+        orientation = orientation_of(image)
+        _, box = image.draft(None, (2 * width, 2 * height)) or (None, None)
+        data = _png(np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, box)))
+        image.close()
+    return Examined(_record(data, height, width, records.PNG, orientation), data)
 
 
 def _plain_kind(image: Image.Image, data: bytes) -> int | None:
@@ -145,7 +197,7 @@ def _is_clean(image: Image.Image, data: bytes) -> bool:
     if image.format in ("JPEG", "MPO"):
         return jpeg_faults.is_clean(data, "GRAY" if image.mode in ("RGB", "L") else "CMYK")
     if image.format == "PNG":
-        Image.open(io.BytesIO(without_large_metadata(data))).verify()
+        _open(without_large_metadata(data)).verify()
         image.load()
     return True
 
@@ -162,15 +214,65 @@ def orientation_of(image: Image.Image, decoding: bool = True) -> int:
     return int(value) if value in range(1, 9) else 1  # type: ignore[arg-type]
 
 
-def _rgb(image: Image.Image, data: bytes, bits: int) -> np.ndarray:
-    # Pillow would clip 16-bit grey to white. Of 16-bit colour it keeps the high 8 bits.
-    values = (
-        deep_pixels.read(image, without_large_metadata(data))
-        if bits < 16 or image.mode.startswith("I")
-        else None
-    )
-    if values is not None:
-        return (np.clip(values, 0, 2**bits - 1) >> (bits - 8)).astype(np.uint8)
+def _converted(
+    name: str, image: Image.Image, data: bytes, how: Conversion
+) -> tuple[np.ndarray, int]:
+    """Returns 8-bit grey or RGB pixels, and for `survey.py` the largest of any 16-bit values."""
+    deep, peak = deep_pixels.read(image, without_large_metadata(data)), 0
+    alpha = _alpha(image, data, deep) if how.background else None
+    if deep is None:
+        pixels = _rgb(image)
+    else:
+        values = deep[..., :3] if deep.shape[2] > 2 else deep[..., 0]
+        peak = checked_peak(name, values, how.bits or 16)
+        # Pillow would clip 16-bit grey to white. Of 16-bit colour it keeps the high 8 bits.
+        is_ours = (how.bits or 16) < 16 or deep.shape[2] == 1
+        pixels = (values >> ((how.bits or 16) - 8)).astype(np.uint8) if is_ours else _rgb(image)
+    if alpha is not None:
+        pixels = blended(np.dstack([pixels, np.asarray(alpha)]), how.background)
+    return pixels, 0 if how.bits else peak
+
+
+def blended(pixels: np.ndarray, background: tuple[int, int, int] | None) -> np.ndarray:
+    """Lays uint8 `[..., W, 2 or 4]` with alpha on a colour, to give RGB. None drops alpha."""
+    rows = np.ascontiguousarray(pixels).reshape(-1, *pixels.shape[-2:])
+    image = Image.fromarray(rows).convert("RGBA")
+    result = Image.new("RGB", image.size, background or 0)
+    result.paste(image, mask=image if background else None)
+    return np.asarray(result).reshape(*pixels.shape[:-1], 3)
+
+
+def checked_peak(name: str, values: np.ndarray, bits: int) -> int:
+    """Returns the largest of an image's values, and raises unless all of them fit the bits."""
+    least, peak = int(values.min()), int(values.max())
+    if least < 0 or peak >> 16:
+        raise BadImageError(
+            f"{name} has values from {least:,} to {peak:,}, and pixels must be from 0 to 65,535"
+        )
+    if peak >> bits:
+        raise DataError(
+            f"{name} holds the value {peak:,}, which does not fit bits={bits}. "
+            f"Pass bits={peak.bit_length()} or more."
+        )
+    return peak
+
+
+def _alpha(image: Image.Image, data: bytes, deep: np.ndarray | None = None) -> Image.Image | None:
+    """How opaque each pixel is, from 0 to 255, or None if all are fully so."""
+    if not image.has_transparency_data:
+        return None
+    key = image.info.get("transparency")
+    if image.format == "PNG" and key is not None and image.mode not in ("1", "P"):
+        # One value is transparent. Pillow compares it with pixels that it has scaled to 8 bits.
+        values = np.atleast_3d(np.asarray(image)) if deep is None else deep
+        key = key * (255 // (2 ** data[24] - 1)) if data[24] < 8 else key
+        alpha = Image.fromarray((values != key).any(-1)).convert("L")
+    else:
+        alpha = image.convert("RGBA").getchannel("A")
+    return None if alpha.getextrema()[0] == 255 else alpha
+
+
+def _rgb(image: Image.Image) -> np.ndarray:
     image.info.pop("transparency", None)
     return np.asarray(image.convert("RGB"))
 
@@ -179,3 +281,7 @@ def _png(pixels: np.ndarray) -> bytes:
     out = io.BytesIO()
     Image.fromarray(pixels).save(out, "PNG", compress_level=1)
     return out.getvalue()
+
+
+def peak_of_16_bits(name: str, data: bytes) -> int:  # TEMPORARY
+    return examine(name, data).seen

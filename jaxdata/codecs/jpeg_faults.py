@@ -5,7 +5,9 @@ import io
 import re
 
 import simplejpeg
-from PIL import Image
+from PIL import JpegImagePlugin
+
+from jaxdata.codecs.records import MAX_PIXELS
 
 _DAMAGE = re.compile(r"premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
 _STRAY = re.compile(r"(\d+) extraneous bytes before marker 0x(d[0-79])")
@@ -115,4 +117,7 @@ def _wants_more(unclosed: bytes) -> bool:
 
 
 def _pixels(unclosed: bytes) -> bytes:
-    return Image.open(io.BytesIO(unclosed + _END), formats=["JPEG"]).tobytes()
+    image = JpegImagePlugin.JpegImageFile(io.BytesIO(unclosed + _END))
+    if image.width * image.height > MAX_PIXELS:
+        image.draft(None, (1, 1))
+    return image.tobytes()

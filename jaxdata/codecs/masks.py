@@ -3,16 +3,27 @@
 import functools
 import io
 from collections.abc import Callable
+from tokenize import TokenError
 
 import numpy as np
 from PIL import Image
 
 from jaxdata.codecs import deep_pixels, images, records
 from jaxdata.codecs.png_metadata import without_large_metadata
-from jaxdata.codecs.records import PNG, PNG_16, SMALL_PIXELS, EncodedImage, Examined, Record
+from jaxdata.codecs.records import (
+    PNG,
+    PNG_16,
+    SMALL_PIXELS,
+    Colours,
+    EncodedImage,
+    Examined,
+    Record,
+)
 from jaxdata.errors import DataError
 
 _FIX = "Save the class ids as a grey or palette PNG."
+_GREYS = bytes(value for value in range(256) for _ in "RGB")
+_BLACK_AND_WHITE = bytes([0, 0, 0, 255, 255, 255])
 
 
 def examiner(image: Record, image_name: str) -> Callable[[str, bytes], Examined]:
@@ -38,10 +49,18 @@ def require_size(name: str, size: tuple[int, ...], image: Record, image_name: st
 
 
 def _examine(image: Record, image_name: str, name: str, data: bytes) -> Examined:
-    with images.opened(name, data) as file:
-        ids = _class_ids(name, file, without_large_metadata(data))
-        orientation = images.orientation_of(file)
-        is_plain = file.format == "PNG" and file.mode in ("L", "P", "I;16")
+    orientation, is_plain, table, is_palette = 1, False, _GREYS, False
+    if data.startswith(np.lib.format.MAGIC_PREFIX):
+        ids = _array_of(name, data)
+    else:
+        with images.opened(name, data) as file:
+            ids = _class_ids(name, file, without_large_metadata(data))
+            orientation = images.orientation_of(file)
+            is_plain = file.format == "PNG" and file.mode in ("L", "P", "I;16")
+            if is_palette := file.mode in ("P", "PA"):
+                table = bytes(file.getpalette() or ()).ljust(len(_GREYS), b"\0")
+            elif file.mode == "1":
+                table = _BLACK_AND_WHITE
     upright = (image.height, image.width)
 
     def size_under(code: int) -> tuple[int, ...]:
@@ -54,7 +73,34 @@ def _examine(image: Record, image_name: str, name: str, data: bytes) -> Examined
     require_size(name, size_under(orientation), image, image_name)
     data = data if is_plain and without_large_metadata(data) is data else _png(ids)
     kept = records.upright(ids, orientation) if ids.size <= SMALL_PIXELS else None
-    return Examined(Record(0, len(data), *upright, _kind(ids), orientation), data, kept)
+    seen = Colours(name, bytes(used_ids(ids)), table, is_palette) if ids.itemsize == 1 else 0
+    return Examined(Record(0, len(data), *upright, _kind(ids), orientation), data, kept, seen)
+
+
+def used_ids(ids: np.ndarray) -> list[int]:
+    """The values that occur in a mask, in order."""
+    if ids.dtype != np.uint8:
+        return np.unique(ids).tolist()
+    return np.flatnonzero(Image.fromarray(ids.reshape(len(ids), -1)).histogram()).tolist()
+
+
+def _array_of(name: str, data: bytes) -> np.ndarray:
+    """The class ids in a .npy file, in the smallest dtype that holds them."""
+    try:
+        ids = np.load(io.BytesIO(data), allow_pickle=False)
+    except (ValueError, EOFError, MemoryError, SyntaxError, TokenError, TypeError) as error:
+        raise images.BadImageError(f"{name} is not a sound array of numbers ({error})") from None
+    if ids.ndim == 3 and 1 in ids.shape[::2]:
+        ids = ids[..., 0] if ids.shape[2] == 1 else ids[0]
+    if ids.ndim != 2 or not ids.size or ids.dtype.kind not in "biuf":
+        raise DataError(
+            f"The mask {name} is {ids.dtype} {list(ids.shape)}. Save one class id for each pixel, "
+            "as integers [H, W]."
+        )
+    if ids.dtype.kind == "f" and (ids == np.abs(ids).round()).all() and float(ids.max()) < 65536:
+        ids = ids.astype(np.uint16)
+    ids = _narrowed(name, ids)
+    return ids.astype(np.uint8) if ids.max() < 256 else ids
 
 
 def _class_ids(name: str, file: Image.Image, data: bytes) -> np.ndarray:
@@ -68,7 +114,8 @@ def _class_ids(name: str, file: Image.Image, data: bytes) -> np.ndarray:
         if file.mode.endswith("A") and np.ptp(ids[..., -1]) and not np.ptp(ids[..., 0]):
             raise DataError(f"The mask {name} differs only in its transparency. {_FIX}")
         deep = deep_pixels.read(file, data)
-        colours = ids[..., : 1 if file.mode in ("LA", "PA") else 3] if deep is None else deep
+        colours = ids if deep is None else deep
+        colours = colours[..., : 1 if colours.shape[2] == 2 else 3]
         if (colours != colours[..., :1]).any():
             raise DataError(
                 f"The mask {name} is in colour without a palette, so its class ids are unknown. "

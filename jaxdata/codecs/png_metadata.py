@@ -33,14 +33,14 @@ def without_large_metadata(data: bytes) -> bytes:
 
 
 def has_late_metadata(data: bytes) -> bool:
-    """Whether a chunk that can hold the EXIF orientation comes after the pixels."""
+    """Whether a chunk that can hold the EXIF orientation or transparency comes after the pixels."""
     has_pixels = False
     for kind, at, *_ in _chunks(data):
         has_pixels |= kind == b"IDAT"
         is_text = kind in (b"zTXt", b"iTXt", b"tEXt") and data.startswith(
             _EXIF_KEYWORDS, at + _CHUNK_HEAD.size
         )
-        if has_pixels and (is_text or kind == b"eXIf"):
+        if has_pixels and (is_text or kind in (b"eXIf", b"tRNS")):
             return True
     return False
 

@@ -1,7 +1,8 @@
 """The index entry of an encoded image, and decoding a whole image in Python."""
 
+import dataclasses
 import io
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import google_crc32c
 import numpy as np
@@ -44,12 +45,34 @@ class Record(NamedTuple):
     file_mtime_ns: int = 0
 
 
-class Examined(NamedTuple):
+class Colours(NamedTuple):
+    """How a mask shows its classes: the ids below 256 that it uses, and three bytes for each id."""
+
+    name: str
+    ids: bytes
+    table: bytes
+    is_palette: bool
+
+    def of(self, class_id: int) -> bytes:
+        """The red, green and blue of a class."""
+        return self.table[3 * class_id : 3 * class_id + 3]
+
+
+Seen = int | Colours
+"""What `survey.py` judges: a mask's colours, or a 16-bit image's largest value, or else 0."""
+
+
+@dataclasses.dataclass(slots=True)
+class Examined:
     """A checked image: its record, the bytes for the graph, and any upright pixels that it kept."""
 
     record: Record
     data: bytes
     pixels: np.ndarray | None = None
+    seen: Seen = 0
+
+    def __iter__(self) -> Any:  # TEMPORARY
+        return iter((self.record, self.data, self.pixels))
 
 
 class EncodedImage(NamedTuple):

@@ -1,22 +1,25 @@
-"""Encodes the masks that are written beside images: those of a pack, and those of a batch."""
+"""Fields of masks: which they are, which classes they use, and how they are written."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata.codecs import images, masks, tiles
-from jaxdata.codecs.records import PNG_16, EncodedImage
-from jaxdata.data.columns import Column, FieldSpec
+from jaxdata.codecs.records import PNG_16, EncodedImage, Record
+from jaxdata.data.columns import Column, FieldSpec, is_fixed
 from jaxdata.data.encoded import KINDS, Encoded
 from jaxdata.data.fields import is_scalar
 from jaxdata.data.source import Source, table_of
+from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.parallel import ordered_map
 
 _KIND_OF = {KINDS[kind]: kind for kind in ("mask8", "mask16")}
+_SAMPLED_ROWS, _SAMPLED_BYTES = 16, 16 << 20
 
 
 class MaskEncoder(NamedTuple):
@@ -46,6 +49,42 @@ def mask_fields(source: Source) -> list[str]:
 
     specs = source.spec.items()
     return [k for k, spec in specs if k != "image" and (spec in _KIND_OF or is_mask(spec))]
+
+
+def uses_as_class(source: Source, field: str, value: int) -> bool:
+    """Whether a field of masks has `value` as a class, and not as a mark for pixels to ignore.
+
+    Such a mark lies far above the class ids, which count up from 0. So a value is a class if the
+    masks have nothing else but 0, if their values are evenly spaced grey levels, or if they reach
+    up to it, as soft edges do. This reads a sample of the rows, the same one each time.
+    """
+    view, used = table_of(source).views[field], set[int]()
+    for row in _telling_rows(view, len(source)):
+        used.update(masks.used_ids(np.asarray(view.take(np.array([row]))[0])))
+    if value not in used:
+        return False
+    levels = np.array(sorted(used - {0}))
+    even = np.arange(1, len(levels) + 1) * value / max(len(levels), 1)
+    return bool(np.allclose(levels, even, atol=2) or (levels[levels != value] > 0.97 * value).any())
+
+
+def _telling_rows(view: View, count: int) -> list[int]:
+    """Evenly spaced rows. Most masks may be blank, so of files it also takes the longest."""
+
+    def spaced(most: int) -> list[int]:
+        return np.linspace(0, count - 1, min(most, count)).astype(int).tolist()
+
+    def length(row: int) -> int:
+        column, place = view.locate(row)
+        if not isinstance(column, Encoded):
+            return 0
+        record = Record(*column.index.values[place].tolist())
+        return record.file_size or record.length
+
+    if is_fixed(view.spec) and not view.is_fetched:
+        fitting = _SAMPLED_BYTES // max(math.prod(view.spec.shape) * view.spec.dtype.itemsize, 1)
+        return spaced(min(max(fitting, 2 * _SAMPLED_ROWS), 512))
+    return sorted({*spaced(_SAMPLED_ROWS), *sorted(spaced(1024), key=length)[-_SAMPLED_ROWS:]})
 
 
 def shrinking(source: Source, max_side: int | None) -> dict[str, MaskEncoder]:

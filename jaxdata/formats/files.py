@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ def from_files(
     masks: PathList | None = None,
     check: str = "full",
     skip_damaged: bool = False,
+    bits: int | None = None,
+    background: int | Sequence[int] | None = 255,
     **fields: Any,
 ) -> Source:
     """Makes a source of image files, which stay where they are.
@@ -42,12 +44,14 @@ def from_files(
 
     Args:
       paths: N local image files, in the order of the rows. They become the field `image`.
-      masks: N files of class ids, each of the size of its image. They become the field `mask`,
-        `[H, W]`, as uint8, or as uint16 if a file has 16 bits.
+      masks: N images or .npy files of class ids, each of the size of its image. They become the
+        field `mask`, `[H, W]`, as uint8, or as uint16 if a file needs 16 bits.
       check: "full" decodes every image now. "headers" checks each one when it is first used,
         as docs/formats.md describes. Masks are always decoded now.
       skip_damaged: Whether to leave out the row of a file that is found damaged now, and to mask
         one that a stream finds damaged.
+      bits: How many bits of 16-bit images are in use, such as 12. The high 8 of them are kept.
+      background: The grey value or the RGB colour under transparent pixels. None drops alpha.
       **fields: Further fields, such as `label`, as `Source.with_fields` takes them.
 
     Returns:
@@ -65,7 +69,7 @@ def from_files(
     ...     from_files(paths, label=[0, 1], caption=["a cat", "a dog"]).sizes.tolist()
     [[200, 300], [200, 400]]
     """
-    checking = Checking.of(check, skip_damaged)
+    checking = Checking.of(check, skip_damaged, bits, background)
     lists = {"image": _existing("paths", paths)}
     lists |= {} if masks is None else {"mask": _existing("masks", masks)}
     count = len(lists["image"])

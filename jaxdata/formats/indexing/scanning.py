@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jaxdata.codecs import images, masks
-from jaxdata.codecs.records import RAW, EncodedImage, Examined, Record
+from jaxdata.codecs.records import RAW, Examined, Record, Seen
 from jaxdata.errors import DataError
 from jaxdata.formats.protocol import checked_fields
 from jaxdata.formats.readers import examples
@@ -48,11 +48,13 @@ class Reader(abc.ABC):
 
     Attributes:
       masks: The fields whose images are class ids.
+      boxes: The fields that hold `(ymin, xmin, ymax, xmax)` from 0 to 1 of the stored pixels.
       optional: The fields that are left out, rather than refused, if they do not fit in 32 bits.
       finds_grey: Whether small images of one size get one channel if none has any colour.
     """
 
     masks: Sequence[str] = ()
+    boxes: Sequence[str] = ()
     optional: Sequence[str] = ()
     finds_grey = True
 
@@ -89,6 +91,11 @@ class Placed(NamedTuple):
     checked: Checked
     shard: int
     place: tuple[int, ...] | None
+
+    @property
+    def seen(self) -> Seen:
+        """What `codecs.survey.surveyed` judges."""
+        return self.checked.seen
 
 
 Row = Mapping[str, Any] | str
@@ -143,10 +150,10 @@ def md5_of(shard: Shard) -> str | None:
 
 
 def _placed(shard: Shard, file: ImageFile, found: Examined, checking: Checking) -> Placed:
-    image = EncodedImage.of(found.record, found.data)
+    checked = checking.copied(found, file.name)
     place = file.place if found.data is file.data else None
-    image = image if place is None else image._replace(stored=b"")
-    return Placed(checking.kept(image, found.pixels, file.name), shard.number, place)
+    checked.image = checked.image if place is None else checked.image._replace(stored=b"")
+    return Placed(checked, shard.number, place)
 
 
 def _examined_mask(shard: Shard, field: str, example: Mapping[str, Any], image: Any) -> Examined:

@@ -1,18 +1,20 @@
 """How thoroughly a load checks encoded images, and what it keeps of each."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jaxdata.codecs import images, small_pngs
-from jaxdata.codecs.records import EncodedImage, Examined
+from jaxdata.codecs.records import EncodedImage, Examined, Seen
 from jaxdata.errors import one_of, whole_number
 
 OPTIONS = ("check", "skip_damaged", "bits", "background")
 
 
-class Checked(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Checked:
     """An image on its way into a store.
 
     Attributes:
@@ -20,11 +22,22 @@ class Checked(NamedTuple):
       pixels: The upright pixels of a small image, so that it need not be decoded again.
       name: None if all of the image has been checked. Otherwise, what a message is to call it if
         it turns out to be damaged, which is empty for a file that is stored as its path.
+      seen: What `codecs.survey.surveyed` judges once all images are checked.
     """
 
     image: EncodedImage
     pixels: np.ndarray | None = None
     name: str | None = None
+    seen: Seen = 0
+
+    def __iter__(self) -> Any:  # TEMPORARY
+        return iter((self.image, self.pixels, self.name))
+
+
+class Shrinking(str):
+    """A value of `check` with which a pack has the load shrink images that it would refuse."""
+
+    max_side: int
 
 
 class Checking(NamedTuple):
@@ -36,32 +49,66 @@ class Checking(NamedTuple):
     headers_only: bool = False
     skip_damaged: bool = False
     bits: int | None = None
-    background: Any = 255
+    background: tuple[int, int, int] | None = (255, 255, 255)
+    max_side: int | None = None
 
     @classmethod
     def of(
         cls, check: Any = "full", skip_damaged: Any = False, bits: Any = None, background: Any = 255
     ) -> Self:
         """Checks the user's values, which have the names in `OPTIONS`."""
-        bits = None if bits is None else whole_number("bits", bits, 8, 16)
-        return cls(checked_depth("check", check) == "headers", bool(skip_damaged), bits, background)
+        return cls(
+            checked_depth("check", check) == "headers",
+            bool(skip_damaged),
+            None if bits is None else whole_number("bits", bits, 8, 16),
+            None if background is None else _colour(background),
+            check.max_side if isinstance(check, Shrinking) else None,
+        )
 
     @property
     def key(self) -> object:
         """The part of a cache key that tells these options apart."""
+        return list(self)
+
+    @property
+    def index_key(self) -> object:
+        """What stands for these options in the name of a shared index, which is a stored format."""
+        if self[2:] != Checking()[2:]:
+            return self.key
         return ["headers", self.skip_damaged] if self.headers_only else self.skip_damaged
 
     def examine(self, name: str, data: bytes, bits: int = 16) -> Examined:
         """Checks one image."""
-        return (images.examine_header if self.headers_only else images.examine)(name, data, bits)
+        how = images.Conversion(
+            self.bits or (bits if bits < 16 else None), self.background, self.max_side
+        )
+        return (images.examine_header if self.headers_only else images.examine)(name, data, how)
 
     def examine_small(self, files: Sequence[bytes]) -> Sequence[Examined | None]:
         """Checks at once those of some images that are small PNGs. Gives None for the others."""
         return [None] * len(files) if self.headers_only else small_pngs.examine(files)
 
-    def kept(self, image: EncodedImage, pixels: np.ndarray | None, name: str = "") -> Checked:
+    def kept(
+        self, image: EncodedImage, pixels: np.ndarray | None, name: str = "", seen: Seen = 0
+    ) -> Checked:
         """What there is to write of an image that has passed `examine`."""
-        return Checked(image, None, name) if self.headers_only else Checked(image, pixels)
+        if self.headers_only:
+            return Checked(image, None, name, seen)
+        return Checked(image, pixels, None, seen)
+
+    def copied(self, found: Examined, name: str = "") -> Checked:
+        """Does what `kept` does, for an image whose own bytes are to be stored."""
+        return self.kept(EncodedImage.of(found.record, found.data), found.pixels, name, found.seen)
+
+
+def _colour(background: Any) -> Any:
+    values = [background] * 3 if np.ndim(background) == 0 else list(background)
+    if len(values) != 3 or isinstance(background, str):
+        raise ValueError(
+            "background must be a grey value from 0 to 255, three such values for red, green and "
+            f"blue, or None to drop alpha; found {background!r}."
+        )
+    return tuple(whole_number("background", value, 0, 255) for value in values)
 
 
 def checked_depth(name: str, value: Any) -> str:

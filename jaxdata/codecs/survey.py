@@ -1,0 +1,75 @@
+"""Judges what no single file shows: how many of 16 bits are in use, and whether palettes agree.
+
+Checking an image leaves what it has `seen`. Every format passes its rows through `surveyed`.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from jaxdata.codecs.records import Colours, Seen
+from jaxdata.errors import DataError
+
+_USUAL_BITS = (8, 10, 12, 14)
+
+
+class Survey:
+    """What has been seen in the images of one data set, by field."""
+
+    def __init__(self) -> None:
+        self.peaks: dict[str, int] = {}
+        # For each class id and colour, the first mask that has the pair.
+        self._pairs: dict[str, dict[tuple[int, bytes, bool], Colours]] = {}
+
+    def add(self, field: str, seen: Seen) -> None:
+        """Takes note of one image, and raises if it is a mask that contradicts an earlier one."""
+        if isinstance(seen, int):
+            self.peaks[field] = max(self.peaks.get(field, 0), seen)
+            return
+        pairs = self._pairs.setdefault(field, {})
+        for class_id in seen.ids:
+            if (pair := (class_id, seen.of(class_id), seen.is_palette)) not in pairs:
+                for (earlier_id, *_), earlier in pairs.items():
+                    _require_agreement(earlier, earlier_id, seen, class_id)
+                pairs[pair] = seen
+
+
+def surveyed(title: str, rows: Iterable[Any]) -> Iterator[Any]:
+    """Yields the rows of a whole data set, and raises if their images do not make sense together.
+
+    The values that count are those with an attribute `seen`, in rows that are dicts.
+    """
+    survey = Survey()
+    for row in rows:
+        for field, value in row.items() if isinstance(row, dict | Mapping) else ():
+            if seen := getattr(value, "seen", 0):
+                survey.add(field, seen)
+        yield row
+    for field, peak in sorted(survey.peaks.items(), key=lambda item: -item[1]):
+        require_used_bits(title, field, peak)
+
+
+def require_used_bits(title: str, field: str, peak: int) -> None:
+    """Raises if 16-bit images whose largest value is `peak` would all be nearly black."""
+    if bits := next((bits for bits in _USUAL_BITS if 0 < peak < 1 << bits), None):
+        raise DataError(
+            f"{title}: no 16-bit image in {field!r} has a value above {peak:,} of 65,535, so no "
+            f"pixel would be above {peak >> 8} of 255. Pass bits={bits} if they hold {bits}-bit "
+            f"data, or bits=16 if they are that dark (to pack: --bits={bits})."
+        )
+
+
+def _require_agreement(one: Colours, one_id: int, other: Colours, other_id: int) -> None:
+    colour, other_colour = one.of(one_id), other.of(other_id)
+    if one_id == other_id:
+        # Grey values are plain ids, which a palette may show in any colour.
+        clash = colour != other_colour and one.is_palette and other.is_palette
+    else:
+        # One palette may well give several classes the same colour, as Cityscapes' does.
+        clash = colour == other_colour and not one.of(other_id) == other.of(one_id) == colour
+    if clash:
+        raise DataError(
+            f"The masks' palettes clash: class {one_id} is the colour {tuple(colour)} in "
+            f"{one.name}, but class {other_id} is {tuple(other_colour)} in {other.name}. A mask's "
+            "classes are its palette indices, so save all masks with one palette, or save the "
+            "class ids as grey PNGs."
+        )
