@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxdata.errors import DataError, MissingFileError
-from jaxdata.formats.discovery import sniff, unneeded
+from jaxdata.formats.discovery import shards, sniff, unneeded
 from jaxdata.storage import data_files, patterns, remote
 from jaxdata.storage.names import natural
 from jaxdata.storage.transfer import urls
@@ -21,20 +21,32 @@ _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
 def expand(spec: PathSpec, unneeded: remote.Unneeded = lambda names: ()) -> list[Path]:
     """The local files and folders that a spec names. URLs are fetched, all but `unneeded` files."""
-    paths: list[Path] = []
-    for are_urls, texts in itertools.groupby(items(spec), urls.is_url):
-        if are_urls and (stand_ins := data_files.current()):
-            paths += stand_ins.stage(texts)
-        elif are_urls:
-            paths += remote.stage(texts, unneeded)
-        else:
-            paths += [path for text in texts for path in _local(text)]
-    return paths
+    return [path for _, paths in _expanded(spec, unneeded) for path in paths]
 
 
 def expand_split(spec: PathSpec, split: str | None) -> list[Path]:
-    """`expand`, without fetching the images and shards of a remote folder's other splits."""
-    return expand(spec, functools.partial(unneeded.of_other_splits, split))
+    """`expand` for a load, which marks what globs match, and fetches no other split of a folder."""
+    found = _expanded(spec, functools.partial(unneeded.of_other_splits, split))
+    return [x for text, paths in found for x in (shards.matches(text, paths) if text else paths)]
+
+
+def _expanded(spec: PathSpec, unneeded: remote.Unneeded) -> Iterator[tuple[str | None, list[Path]]]:
+    """Yields each glob with its matches, and None with the paths that are named as they are."""
+    stand_ins = data_files.current()
+    for (are_urls, pattern), texts in itertools.groupby(items(spec), _kind_of):
+        if not are_urls:
+            yield pattern, [path for text in texts for path in _local(text)]
+            continue
+        paths = stand_ins.stage(texts) if stand_ins else remote.stage(texts, unneeded)
+        is_literal = len(paths) == 1 and "*" not in (pattern or "")  # Brackets in a name.
+        yield None if is_literal else pattern, paths
+
+
+def _kind_of(text: str) -> tuple[bool, str | None]:
+    """Whether an item of a spec is a URL; and the item itself, if it is a glob."""
+    is_url = urls.is_url(text)
+    is_glob = glob.has_magic(text) and not (urls.is_web(text) if is_url else os.path.exists(text))
+    return is_url, (urls.shown(text) if is_url else text) if is_glob else None
 
 
 def items(spec: PathSpec) -> Iterator[str]:

@@ -1,136 +1,400 @@
-"""Finding the shards in a folder, and those of one split among them."""
+"""Chooses the shards that a load takes, and accounts for every other file that it meets.
 
+A folder or a glob gives one like set, as `shard_names` defines it, and that set must be whole. Any
+other file is a shard of another split, or known company such as an index or a README. If it is
+neither, the load stops and shows calls that work. Files that the user names one by one are a
+choice, and are taken as they are.
+"""
+
+import collections
+import fnmatch
+import itertools
 import os
 import re
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path, PosixPath
 
 from jaxdata.codecs import images
-from jaxdata.errors import DataError, warn_once
-from jaxdata.formats.discovery import sniff
-from jaxdata.formats.discovery.split_names import LONG_NAMES, VALIDATION, choose_split, refuse_split
+from jaxdata.errors import DataError, NoSuchSplitError
+from jaxdata.formats.discovery import shard_names, sniff
+from jaxdata.formats.discovery.shard_names import Name, form_of, like_sets, words_of
+from jaxdata.formats.discovery.split_names import is_split, refuse_split
 from jaxdata.storage import data_files, remote
 from jaxdata.storage.names import natural
 
+RECORDS = re.compile(
+    r"(\.(tfrecords?|tfrec|records?|array_?record)([-_.]\d+)?|-\d+-of-\d+)(\.(gz|zz|zlib|z))?$"
+)
+# The names of shards, in each family of formats.
+_KINDS = (
+    re.compile(r"\.(tar(\.\w{2,3})?|tgz)$"),
+    RECORDS,
+    re.compile(r"\.(parquet|arrow)$"),
+    re.compile(r"\.(np[yz]|safetensors|h5|hdf5)$"),
+)
+# Files that describe data, by their endings or by their whole names.
+_NOTES = re.compile(
+    r"\.(jsonl?|txt|md|rst|pdf|html?|[ct]sv|ya?ml|toml|ini|cfg|xml|pbtxt|names|log|out|py|sh|ipynb"
+    r"|bib|cff|idx|index|tfindex|crc|md5|sha\d*|lock|dvc)$"
+    r"|^(_[a-z_]+|readme|licen[cs]e|notice|citation|makefile|(md5|sha\d+|check)sums?)$"
+)
+_ABOUT = re.compile(r"(?<![a-z])(labels?|class(es)?|meta(data)?|stats|annotations?)(?![a-z])")
 # A folder with more subfolders or images than this is one of images, and slow to search.
 _MAX_FOLDERS = 32
 _MAX_IMAGES = 64
-_WORDS = ("train", "test", *VALIDATION)
-_COUNTER = re.compile(r"_(\d+|(shard|part|chunk|batch)\d*)(_.*)?$")
-# Words between a split's name and the shard's number, as in test-v2-0. A hash is not one.
-_VARIANT = re.compile(r"(-(?!((shard|part|chunk|batch)[\d_]*|[a-f\d]{6,})\b)[a-z]\w*)+")
-_ONE_OF = re.compile(r"(.*-)\d+(-of-(\d+)[^/]*)")
+_MOST_SHOWN = 8
+_MOST_COUNTED = 100_000
+
+Sets = list[list[Name]]
+
+
+class Matched(PosixPath):
+    """A path that a glob has matched, so that the user has not chosen it by its name."""
+
+    pattern: str | None = None
+
+
+def matches(pattern: str, paths: Sequence[Path]) -> list[Path]:
+    """Marks what a glob has matched. If that is shards, their company is left out."""
+    kinds = {path: _kind(path) for path in paths}
+    if any(kinds.values()):
+        # A format may read a file of labels among its arrays, so only notes and sidecars go.
+        known = _sidecars(paths)
+        paths = [p for p in paths if p not in known and not _NOTES.search(p.name.lower())]
+        if len({kinds[path] for path in paths} - {None}) > 1:
+            groups = ([_name(p) for p in paths if kinds[p] is kind] for kind in _KINDS)
+            sets = [some for names in groups for some in like_sets(names)]
+            raise _several(f"{pattern} matches shards in several formats", sets)
+    marked = [Matched(path) for path in paths]
+    for path in marked:
+        path.pattern = pattern
+    return list(marked)
 
 
 def find(folder: Path, endings: tuple[str, ...] | re.Pattern[str]) -> list[Path]:
-    """The shards in the folder, or else one or two levels down, in numeric order."""
+    """The shards in a folder and up to two levels below it, in numeric order."""
     if isinstance(endings, tuple):
         endings = re.compile(f"({'|'.join(map(re.escape, endings))})$")
+    entries = _entries(folder)
+    found = [path for path in entries if endings.search(path.name.lower()) and path.is_file()]
+    known = _sidecars(entries) if found else ()
+    return sorted((path for path in found if path not in known), key=natural)
+
+
+def of_split(
+    paths: Sequence[Path],
+    split: str | None,
+    inside: Callable[[Path], list[Path]],
+    *,
+    holds_splits: bool = False,
+) -> tuple[str | None, list[Path]]:
+    """The split that the names of the chosen shards show, if any, and those shards.
+
+    Args:
+      paths: Folders, the `matches` of globs, and files that were named one by one.
+      split: A part of the shards' names, as in `test_ood-0001.tar`, or of their folder's.
+      inside: Lists the shards in a folder.
+      holds_splits: Whether each file may hold several splits, so that its name need show none.
+    """
+
+    def item_of(path: Path) -> str | None:
+        return getattr(path, "pattern", None) or (_location(path) if path.is_dir() else None)
+
+    taken: list[Name] = []
+    shown, lacking = None, []
+    for spec, given in itertools.groupby(paths, item_of):
+        try:
+            shown, names = _Item(spec, list(given), inside).chosen(split, holds_splits)
+            taken += names
+        except NoSuchSplitError as error:
+            if split is None:
+                raise
+            lacking.append(error)
+    if lacking and not taken:
+        raise lacking[0]
+    _refuse_empty(taken)
+    return shown, [Path(name.path) for name in taken]
+
+
+class _Item:
+    """The shards of one folder or glob. Without a `spec`, they were named one by one."""
+
+    def __init__(
+        self, spec: str | None, given: list[Path], inside: Callable[[Path], list[Path]]
+    ) -> None:
+        self.spec, self.given = spec, given
+        self.pattern: str | None = getattr(given[0], "pattern", None)
+        self.folders = [path for path in given if path.is_dir()] if spec else []
+        files = (x for path in given for x in (inside(path) if path in self.folders else [path]))
+        self.names = list(map(_name, files))
+        # Splits are looked for below this folder, and only failing that in its own name.
+        shared = os.path.commonprefix([name.folder for name in self.names])
+        is_folder = spec and not self.pattern
+        self.root = f"{spec}".rstrip("/") + "/" if is_folder else shared[: shared.rfind("/") + 1]
+
+    def chosen(self, split: str | None, holds_splits: bool) -> tuple[str | None, list[Name]]:
+        """The name of the split, and its shards."""
+        if not self.names or not (self.spec or split):
+            return None, self.names
+        every = like_sets(self.names)
+        shown, sets = self._named(split or "train", every)
+        if not sets:
+            usual = self._usual(every[0][0])
+            if not (self._is_one(every) or (not self.spec and not self._any_usual(every))):
+                problem = f"{self._title} has no split {split or 'train'!r}, among sets of shards"
+                raise _several(problem, every, self._call, NoSuchSplitError)
+            if split and usual and not holds_splits:
+                raise NoSuchSplitError(
+                    f"{self._title} has no split {split!r}. Choose one of {sorted(usual)}."
+                )
+            if not holds_splits:
+                refuse_split(self._title, split)
+            shown, sets = None if split else min(usual, default=None), every
+        elif not split and len(sets) < len(every) and not self.folders:
+            raise _several(f"{self._title} matches shards of several splits", every, self._call)
+        if self.spec:
+            self._require_one(sets, every)
+            self._require_whole(sets)
+            self._refuse_strays(sets)
+        kept = {name.path for some in sets for name in some}
+        return shown, [name for name in self.names if name.path in kept]
+
+    @property
+    def _title(self) -> str:
+        return self.spec or sniff.title(self.given)
+
+    def _below(self, name: Name) -> str:
+        return str(name).removeprefix(self.root)
+
+    def _words(self, name: Name) -> list[str]:
+        """The words that may tell a set from the others, without its numbers."""
+        return _without_numbers((*form_of(name.folder.removeprefix(self.root)), *name.form))
+
+    def _usual(self, name: Name) -> set[str]:
+        """The words for train, validation and test in a shard's name, or else in its folder's."""
+        own = set(filter(_is_usual, self._words(name)))
+        return own or set(filter(_is_usual, [Path(self.root).name.lower()]))
+
+    def _any_usual(self, sets: Sets) -> bool:
+        return any(self._usual(names[0]) for names in sets)
+
+    def _own_words(self, name: Name, every: Sets) -> list[str]:
+        """The words of a shard's name that not all sets have."""
+        common = collections.Counter(self._words(name) if len(every) > 1 else ())
+        for names in every[:_MAX_FOLDERS]:
+            common &= collections.Counter(self._words(names[0]))
+        return list(collections.Counter(self._words(name)) - common)
+
+    def _named(self, split: str, every: Sets) -> tuple[str | None, Sets]:
+        """The sets that `split` may mean, and how they spell it."""
+        spellings = {word for names in every for word in self._words(names[0])}
+        for wanted in (split, *sorted(word for word in spellings if is_split(word, split))):
+            words = words_of(wanted)
+            phrase = f" {' '.join(words)} "
+            has = (x for x in self.names if phrase in f" {' '.join(words_of(self._below(x)))} ")
+            exact, near = [], []
+            for names in like_sets(has):
+                more = set(self._own_words(names[0], every)) - set(words)
+                more = {word for word in more if not is_split(word, wanted)}
+                if not any(map(_is_usual, more)):  # train_val is neither train nor val.
+                    near.append(names)
+                    exact += [] if more else [names]
+            # test_ood is a split of its own beside test, but more/test may be more of test.
+            is_level = len({names[0].folder.count("/") for names in near}) == 1
+            if near:
+                return wanted.lower(), exact if exact and is_level else near
+        own = Path(self.root).name.lower()
+        if is_split(own, split) and not any(map(_is_usual, spellings)):
+            return own, every
+        return None, []
+
+    def _is_one(self, sets: Sets) -> bool:
+        """A glob may join folders that differ in a number, or that hold the same split."""
+        firsts = [names[0] for names in sets]
+        if len(sets) == 1 or not self.pattern or len({x.folder for x in firsts}) < len(sets):
+            return len(sets) == 1
+        splits = {frozenset(self._usual(name)) for name in firsts}
+        if len(splits) == 1 and all(splits):
+            return len({tuple(_without_numbers(name.form)) for name in firsts}) == 1
+        return len({(form_of(name.folder), name.form) for name in firsts}) == 1
+
+    def _require_one(self, sets: Sets, every: Sets) -> None:
+        if not self._is_one(sets):
+            folders = sorted({os.path.dirname(self._below(names[0])) or "." for names in sets})
+            where = f", in the folders {folders[:_MOST_SHOWN]}" if folders[1:] else ""
+            raise _several(
+                f"{self._title} has several sets of shards{where}. They may be splits, configs or "
+                "exports of one data set",
+                sets,
+                self._call,
+            )
+        # Shards whose names lack only the split's word, as 0.tar beside train-0.tar, are in none.
+        words = set(self._words(sets[0][0]))
+        others = ((names, set(self._words(names[0]))) for names in every if names not in sets)
+        if rest := [names for names, own in others if own < words and not any(map(_is_usual, own))]:
+            raise _several(f"{self._title} has shards whose names show no split", sets + rest)
+
+    def _require_whole(self, sets: Sets) -> None:
+        """A shard is missing only if the folder or glob would have taken it."""
+        pattern = "*" if self.folders else f"{self.pattern}".rpartition("/")[2]
+        for names in sets:
+            absent = itertools.islice(shard_names.missing(names), _MOST_COUNTED)
+            if lost := fnmatch.filter(absent, pattern):
+                raise DataError(
+                    f"{self._title} has {len(names):,} of {len(names) + len(lost):,} shards: "
+                    f"{names[0].folder}{lost[0]} is missing"
+                    f"{f', and {len(lost) - 1:,} more' if lost[1:] else ''}. Write or copy the "
+                    f"missing shards. To load only those that are there, name them:\n{_call(sets)}"
+                )
+
+    def _refuse_strays(self, sets: Sets) -> None:
+        """Looks at the files beside the chosen shards, and at other formats' shards anywhere."""
+        shards = {name.path for name in self.names}
+        homes = {name.path.parent for names in sets for name in names}
+        usual = self._usual(sets[0][0])
+        for folder in self.folders:
+            entries = _entries(folder)
+            known = shards | _sidecars(entries)
+            met = (p for p in entries if p not in known and (p.parent in homes or _kind(p)))
+            strays = [p for p in met if not _is_company(p) and not p.is_dir()]
+            strays = [p for p in strays if not _is_other_split(self._usual(_name(p)), usual)]
+            if len(strays) == 1 and _is_illustration(strays[0]):
+                continue
+            if strays:
+                listed = [self._below(_name(path)) for path in sorted(strays, key=natural)]
+                raise DataError(
+                    f"{self._title} has {len(listed):,} file(s) that are neither among its shards "
+                    f"nor known to describe them: {listed[:_MOST_SHOWN]}. If they are unfinished "
+                    "shards or other data, finish or move them. To load only the shards, name "
+                    f"them:\n{_call(sets)}"
+                )
+
+    def _call(self, names: list[Name]) -> str:
+        """The call for one set: by the name of its split if that works, and else by its files."""
+        every = like_sets(self.names)
+        split = "_".join(self._own_words(names[0], every))
+        if self.spec and split and self._named(split, every)[1] == [names]:
+            try:
+                self._require_one([names], every)
+            except DataError:
+                return _call([names])
+            return f"    jd.load({self.spec!r}, split={split!r})"
+        return _call([names])
+
+
+def _several(
+    problem: str,
+    sets: Sets,
+    call: Callable[[list[Name]], str] = lambda names: _call([names]),
+    kind: type[DataError] = DataError,
+) -> DataError:
+    """The error that shows the sets that were found, each with a call that loads it."""
+    shown = sets[:_MOST_SHOWN]
+    found = [f"{x[0]}" + (f" and {len(x) - 1:,} more" if x[1:] else "") for x in shown]
+    if len(sets) > _MOST_SHOWN:
+        found.append(f"{len(sets) - _MOST_SHOWN:,} more sets")
+        joined = "pass a list of their paths, such as sorted(glob.glob(pattern))."
+    else:
+        joined = f"name them:\n{_call(sets)}"
+    calls = "\n".join(map(call, shown))
+    return kind(
+        f"{problem}: {'; '.join(found)}. Delete any that are stale, or load one:\n{calls}\n"
+        f"If they are parts of one split, {joined}"
+    )
+
+
+def _call(sets: Sets) -> str:
+    items = [item for names in sets for item in shard_names.spec_of(names)]
+    return f"    jd.load({items[0] if len(items) == 1 else items!r})"
+
+
+def _refuse_empty(names: Sequence[Name]) -> None:
+    """A failed copy leaves a file without bytes, and so does a TFRecord writer without rows."""
+    empty = [name for name in names if len(names) > 1 and not data_files.of(name.path).size]
+    if empty:
+        paths = {name.path for name in empty}
+        rest = like_sets(name for name in names if name.path not in paths)
+        raise DataError(
+            f"{len(empty):,} of the {len(names):,} shards are empty, such as {empty[0]}, which has "
+            "no bytes. Write or copy them again."
+            + (f" If they are meant to have no rows, name the others:\n{_call(rest)}" * bool(rest))
+        )
+
+
+def _entries(folder: Path) -> list[Path]:
+    """The files and folders in a folder and up to two levels below it, but for those of images."""
+    found: list[Path] = []
     places = [folder]
     for _ in range(3):
-        scans = [_scan(place, endings) for place in places]
-        if found := [file for files, _ in scans for file in files]:
-            return sorted(found, key=natural)
+        scans = list(map(_scan, places))
+        found += [path for files, inner in scans for path in (*files, *inner)]
         places = [place for _, inner in scans if len(inner) <= _MAX_FOLDERS for place in inner]
-    return []
+    return found
 
 
-def _scan(folder: Path, endings: re.Pattern[str]) -> tuple[list[Path], list[Path]]:
+def _scan(folder: Path) -> tuple[list[Path], list[Path]]:
     files, inner, pictures = [], [], 0
     with os.scandir(folder) as entries:
         for entry in entries:
             if sniff.is_hidden(entry.name):
                 continue
-            if entry.is_dir():
-                if os.access(entry.path, os.R_OK | os.X_OK):
-                    inner.append(Path(entry.path))
-            elif endings.search(entry.name.lower()):
-                files.append(Path(entry.path))
-            elif entry.name.lower().endswith(images.SUFFIXES):
-                pictures += 1
+            if not entry.is_dir():
+                files.append(entry.name)
+                pictures += entry.name.lower().endswith(images.SUFFIXES)
                 if pictures > _MAX_IMAGES:
                     return [], []
-    return files, inner
+            elif os.access(entry.path, os.R_OK | os.X_OK):
+                inner.append(folder / entry.name)
+    return [folder / name for name in files], inner
 
 
-def of_split(
-    paths: Sequence[Path], split: str | None, inside: Callable[[Path], list[Path]]
-) -> tuple[str | None, list[Path]]:
-    """The name of the split, and its shards. Folders are replaced by the files `inside` them.
-
-    A shard's split is a part of its name, as in `test_ood-0001.tar`, or the name of its folder.
-    """
-    found = [(path, file) for path in paths for file in (inside(path) if path.is_dir() else [path])]
-    if split is None and [file for _, file in found] == list(paths):
-        _warn_of_missing(found)
-        return None, list(paths)
-    wanted = (split or "train").lower()
-    # A word such as "training" names a split only where no shard has a more usual word.
-    for known in (_WORDS, (*_WORDS, *LONG_NAMES)):
-        words = re.compile(rf"(?<![^-_.])({'|'.join(map(re.escape, (wanted, *known)))})(?![^-_.])")
-        parts = [_split_of(file, path, words) for path, file in found]
-        if any(name for _, name, _ in parts):
-            break
-    # test-ood is a split of its own beside test. With no plain train, train-images is train.
-    plain = {(start, name) for start, name, variant in parts if not variant}
-    names = [(start, name + variant * ((start, name) in plain)) for start, name, variant in parts]
-    # What all the names start with, as in imagenet_train and imagenet_val, names the data set.
-    shared = len({start for start, name in names if name}) == 1
-    shared = shared and all(start + name != wanted for start, name in names)
-    groups: dict[str, list[tuple[Path, Path]]] = {}
-    for pair, (start, name) in zip(found, names, strict=True):
-        groups.setdefault(name if shared else start + name, []).append(pair)
-    if list(groups) == [""]:
-        refuse_split(paths[0], split)
-    else:
-        split = choose_split(paths[0], split, groups)
-        found = groups[split]
-    _refuse_configs(found)
-    _warn_of_missing(found)
-    return split, [file for _, file in found]
+def _sidecars(paths: Iterable[Path]) -> set[Path]:
+    """The tables and arrays that describe other shards, as img2dataset's 0.parquet does 0.tar."""
+    names = {path: path.name.lower() for path in paths}
+    tables = [path for path, name in names.items() if name.endswith((".parquet", ".npy"))]
+    if not tables:
+        return set()
+    described = {
+        _location(path).removesuffix(path.name) + name.partition(".")[0]
+        for path, name in names.items()
+        if name.isdecimal() or _kind(path) in _KINDS[:2]
+    }
+    found = {x for x in tables if _location(x).removesuffix(x.name) + x.stem.lower() in described}
+    notes = {path for path in tables if names[path] == "metadata.parquet"}
+    return found | (notes if any(_kind(path) for path in names if path not in notes) else set())
 
 
-def _split_of(file: Path, given: Path, words: re.Pattern[str]) -> tuple[str, str, str]:
-    """The name of the file's split, cut before the word that shows it is one; and its variant."""
-    folder = file.parent.name.lower()
-    below = given in file.parent.parents
-    for text in (file.name.lower(), folder if below or words.fullmatch(folder) else ""):
-        if word := words.search(text):
-            start = re.split(r"[-.]", text[: word.start()])[-1]
-            rest = re.split(r"[-.]", text[word.end() :])[0]
-            more = _VARIANT.match(text, word.end() + len(rest))
-            name, variant = (_COUNTER.sub("", part) for part in (rest, more[0] if more else ""))
-            return re.sub(r"^\d+_", "", start), word[0] + name, variant
-    return "", "", ""
+def _kind(path: Path) -> re.Pattern[str] | None:
+    name = path.name.lower()
+    return next((kind for kind in _KINDS if kind.search(name)), None)
 
 
-def _warn_of_missing(found: list[tuple[Path, Path]]) -> None:
-    """Warns if names such as `train-00000-of-01024` count more shards than there are."""
-    groups: dict[tuple[str, str, int, bool], list[Path]] = {}
-    for given, file in found:
-        # Each download has a folder of its own, so the files are grouped by where they came from.
-        if name := _ONE_OF.fullmatch(remote.url_of(file) or data_files.location_of(file)):
-            groups.setdefault((name[1], name[2], int(name[3]), given == file), []).append(file)
-    for (start, end, total, is_named), files in groups.items():
-        # Shards that the user named are a choice if they are few, or if the others lie beside them.
-        if (count := len(files)) >= total or (is_named and 2 * count <= total):
-            continue
-        beside, first = os.listdir(files[0].parent), os.path.basename(start)
-        if sum(name.startswith(first) and name.endswith(end) for name in beside) < total:
-            warn_once(
-                f"Only {count:,} of the {total:,} shards {start}*{end} are loaded. If you "
-                "want all rows, check that the others have been written or copied there."
-            )
+def _is_company(path: Path) -> bool:
+    name = path.name.lower()
+    return bool(_NOTES.search(name) or _ABOUT.search(name))
 
 
-def _refuse_configs(found: list[tuple[Path, Path]]) -> None:
-    folders: dict[Path, set[Path]] = {}
-    for given, file in found:
-        folders.setdefault(given, set()).add(file.parent)
-    for given, parents in folders.items():
-        if len(parents) > 1:
-            names = sorted(str(parent.relative_to(given)) for parent in parents)
-            raise DataError(
-                f"{given} has shards in several folders, which may be configs of one data set: "
-                f"{names}. Load one, such as {given / names[0]}, or join them with a glob."
-            )
+def _is_illustration(path: Path) -> bool:
+    """Whether a file may be the picture of a README, and not one of a series."""
+    return path.name.lower().endswith(images.SUFFIXES) and not re.search(r"\d", path.stem)
+
+
+def _without_numbers(form: Sequence[str]) -> list[str]:
+    return re.sub(r"#( of \d+)?", "", " ".join(form)).split()
+
+
+def _is_usual(word: str) -> bool:
+    return any(is_split(word, split) for split in ("train", "validation", "test"))
+
+
+def _is_other_split(words: set[str], own: set[str]) -> bool:
+    return bool(words and own) and not any(is_split(x, y) for x in words for y in own)
+
+
+def _location(path: Path) -> str:
+    """The path or URL by which the user knows a file."""
+    return remote.url_of(path) or data_files.location_of(path)
+
+
+def _name(path: Path) -> Name:
+    return Name.of(path, _location(path))

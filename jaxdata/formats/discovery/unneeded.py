@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from jaxdata.codecs import images
 
-_SHARD = re.compile(r"\.(tar|tar\.gz|tgz|parquet|tfrec(ords?)?)$|(^|/)[a-z]+-\d+-of-\d+$")
+_SHARD = re.compile(r"\.(tar|tar\.gz|tgz|parquet|arrow|tfrec(ords?)?)$|(^|/)[a-z]+-\d+-of-\d+$")
 # Each word for a split, and the one word that stands for all of its synonyms.
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -40,4 +40,4 @@ def of_other_splits(split: str | None, names: Collection[str]) -> set[str]:
 
 
 def _splits_in(name: str) -> set[str]:
-    return {_SPLITS[word] for word in re.split(r"[-_./]", name.lower()) if word in _SPLITS}
+    return {_SPLITS[word] for word in re.split(r"[\W\d_]+", name.lower()) if word in _SPLITS}
