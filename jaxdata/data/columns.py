@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -95,6 +95,9 @@ class Column(abc.ABC):
         image through a pipeline without being named, and a save keeps the role.
     """
 
+    BY_ROW: ClassVar[tuple[str, ...]]
+    """The attributes that are columns with one entry for each of this one's rows."""
+
     name: str
     loaded_by: Any = dataclasses.field(default=None, kw_only=True)
     decoded_from: "Column | None" = dataclasses.field(default=None, kw_only=True)
@@ -112,6 +115,14 @@ class Column(abc.ABC):
     @abc.abstractmethod
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Copies the rows `[N]` into `[N, ...]`, or into `[N]` objects if they vary in size."""
+
+    def cut(self, rows: range) -> Self:
+        """Some adjacent rows as a column of their own, on the same bytes."""
+        if len(rows) == len(self):
+            return self
+        inner: dict[str, Any] = {name: getattr(self, name) for name in self.BY_ROW}
+        cut = {name: column.cut(rows) for name, column in inner.items() if column is not None}
+        return dataclasses.replace(self, **cut)
 
     @abc.abstractmethod
     def summary(self, rows: np.ndarray) -> np.ndarray:

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from jaxdata.codecs.checksums import row_checksums
 from jaxdata.codecs.records import row_checksum
-from jaxdata.data.columns import Column, FieldSpec, KernelLayout, as_summary
+from jaxdata.data.columns import Column, FieldSpec, KernelLayout, as_summary, chunks
 from jaxdata.storage.byte_stores import ByteStore, Memory, mapped_file_of, sparse_zeros
 from jaxdata.storage.fetched import FetchedArray, FetchedBytes
 
@@ -19,8 +20,11 @@ class Dense(Column):
     """Rows that lie `stride` bytes apart in a store, from `offset` on. Each row is contiguous.
 
     A stride of 0 gives every row the same value. With `checksums`, each row is checked the first
-    time that it is read: a check in every epoch would cost as much as the copy.
+    time that it is read: a check in every epoch would cost as much as the copy. No row is checked
+    if the store `is_checked` whole.
     """
+
+    BY_ROW = ("checksums", "decoded_from")
 
     store: ByteStore
     offset: int
@@ -28,6 +32,7 @@ class Dense(Column):
     shape: tuple[int, ...]
     dtype: np.dtype
     checksums: "Dense | None" = None
+    is_checked: bool = dataclasses.field(default=False, kw_only=True)
 
     @classmethod
     def of(
@@ -80,8 +85,12 @@ class Dense(Column):
     def __len__(self) -> int:
         return self.shape[0]
 
+    def cut(self, rows: range) -> Self:
+        offset, shape = self.offset + rows.start * self.stride, (len(rows), *self.shape[1:])
+        return dataclasses.replace(super().cut(rows), offset=offset, shape=shape)
+
     def take(self, rows: np.ndarray) -> np.ndarray:
-        if self.checksums is not None:
+        if self.checksums is not None and not self.is_checked:
             for row in rows[self._verified[rows] == 0].tolist():
                 if row_checksum(self.values[row]) != self.checksums.values[row]:
                     raise self.damaged(row)
@@ -93,10 +102,17 @@ class Dense(Column):
             return as_summary(self.checksums.values[rows])
         if self.row_bytes < CHECKSUMMED_ROW_BYTES:
             return self.values[rows].reshape(-1).view(np.uint8).reshape(-1, self.row_bytes)
-        return as_summary([row_checksum(self.values[row]) for row in rows.tolist()])
+        found = np.empty(len(rows), np.uint32)
+        for piece in chunks(len(rows), self.row_bytes):
+            some = rows[piece]
+            is_run = (np.diff(some) == 1).all()
+            found[piece] = row_checksums(
+                self.values[slice(some[0], some[-1] + 1) if is_run else some]
+            )
+        return as_summary(found)
 
     def layout(self) -> KernelLayout:
-        if self.checksums is None:
+        if self.checksums is None or self.is_checked:
             return KernelLayout(self.values)
         return KernelLayout(self.values, None, self.checksums.values, self._verified)
 

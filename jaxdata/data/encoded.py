@@ -40,6 +40,8 @@ class Encoded(Column):
       names: For unchecked images, the UTF-8 names of those that are not loose files.
     """
 
+    BY_ROW = ("index", "checksums", "pixels", "names")
+
     kind: str
     index: Dense
     blob: Dense

@@ -12,8 +12,6 @@ import numpy as np
 
 from jaxdata.data.columns import Column
 from jaxdata.data.combining import concat
-from jaxdata.data.dense import Dense
-from jaxdata.data.encoded import Encoded
 from jaxdata.data.ragged import Ragged, is_untyped
 from jaxdata.data.saved import from_store
 from jaxdata.data.source import Source, columns_of, replaced, table_of
@@ -93,24 +91,10 @@ def _flush_of(column: Column, rows: np.ndarray) -> np.ndarray:
 
 def _as_flushed(part: Source, rows: int, known: np.ndarray) -> Source:
     views = {
-        field: View((dataclasses.replace(_first_rows(column, rows), flushes=known),))
+        field: View((dataclasses.replace(column.cut(range(rows)), flushes=known),))
         for field, (column,) in columns_of(part).items()
     }
     return replaced(part, views=views)
-
-
-def _first_rows(column: Column, rows: int) -> Column:
-    def cut(dense: Dense) -> Dense:
-        return dataclasses.replace(dense, shape=(rows, *dense.shape[1:]))
-
-    if len(column) == rows:
-        return column
-    if isinstance(column, Encoded):
-        return dataclasses.replace(column, index=cut(column.index))
-    if isinstance(column, Ragged):
-        return dataclasses.replace(column, extents=cut(column.extents))
-    assert isinstance(column, Dense)
-    return cut(column)
 
 
 def _typed_alike(parts: list[Source]) -> list[Source]:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdata.codecs.checksums import row_checksums
 from jaxdata.codecs.records import row_checksum
-from jaxdata.data.columns import BYTES, TEXT, Column, FieldSpec, KernelLayout, as_summary
+from jaxdata.data.columns import BYTES, TEXT, Column, FieldSpec, KernelLayout, as_summary, chunks
 from jaxdata.data.dense import Dense
 from jaxdata.storage.fetched import FetchedBytes
 
@@ -26,13 +27,17 @@ class Ragged(Column):
     """Rows that are each a range of the rows of another column, `items`.
 
     `extents` is int64 `[N, 2]`. If `kind` is "text" or "bytes", the items are uint8, and text is
-    UTF-8. If it is "list", they are any dense column, or text or bytes.
+    UTF-8. If it is "list", they are any dense column, or text or bytes. A row is compared with its
+    entry in `checksums` whenever it is read, unless the store `is_checked` whole.
     """
+
+    BY_ROW = ("extents", "checksums")
 
     kind: str
     extents: Dense
     items: "Dense | Ragged"
     checksums: Dense | None = None
+    is_checked: bool = dataclasses.field(default=False, kw_only=True)
 
     @classmethod
     def of_lengths(cls, name: str, kind: str, lengths: Any, items: "Dense | Ragged") -> "Ragged":
@@ -81,15 +86,22 @@ class Ragged(Column):
     def summary(self, rows: np.ndarray) -> np.ndarray:
         if self.checksums is not None:
             return as_summary(self.checksums.values[rows])
+        offsets, lengths = self.checked_ranges(rows, self.extents.values[rows], len(self.items)).T
         if isinstance(self.items, Dense):
-            return as_summary([row_checksum(self._items_of(row)) for row in rows.tolist()])
-        inner = (self.items.summary(np.arange(*self._bounds(row))) for row in rows.tolist())
-        return as_summary([row_checksum(summary) for summary in inner])
+            data, size = self.items.values, self.items.row_bytes
+        else:
+            starts = np.cumsum(lengths) - lengths
+            data = self.items.summary(
+                np.arange(lengths.sum()) + np.repeat(offsets - starts, lengths)
+            )
+            offsets, size = starts, 4
+        flat = data.reshape(-1).view(np.uint8)
+        return as_summary(_range_checksums(flat, offsets * size, lengths * size))
 
     def layout(self) -> KernelLayout:
         assert isinstance(self.items, Dense), "The kernels do not read lists of text."
         blob = self.items.values.reshape(-1).view(np.uint8)
-        checksums = None if self.checksums is None else self.checksums.values
+        checksums = None if self.checksums is None or self.is_checked else self.checksums.values
         return KernelLayout(self.extents.values, blob, checksums)
 
     @property
@@ -120,9 +132,21 @@ class Ragged(Column):
         if isinstance(self.items, Ragged):
             return self.items.take(np.arange(*self._bounds(row)))
         items = self.items.values[slice(*self._bounds(row))]
-        if self.checksums is not None and row_checksum(items) != self.checksums.values[row]:
+        checksums = None if self.is_checked else self.checksums
+        if checksums is not None and row_checksum(items) != checksums.values[row]:
             raise self.damaged(row)
         return items
+
+
+def _range_checksums(data: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """uint32 `[N]`: the CRC-32C of some ranges of bytes. Those of one length take one call."""
+    found, order = np.zeros(len(offsets), np.uint32), np.argsort(lengths)
+    for alike in np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1):
+        if length := int(lengths[alike[:1]].sum()):
+            windows = np.lib.stride_tricks.sliding_window_view(data, length)
+            for piece in chunks(len(alike), length):
+                found[alike[piece]] = row_checksums(windows[offsets[alike[piece]]])
+    return found
 
 
 def is_untyped(column: object) -> bool:

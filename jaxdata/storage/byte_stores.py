@@ -10,7 +10,7 @@ import os
 import sys
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
@@ -40,6 +40,10 @@ class ByteStore(Protocol):
     def version(self) -> tuple[Any, ...]:
         """Values that are different if the bytes are."""
 
+    @property
+    def crcs(self) -> Mapping[tuple[int, int], int]:
+        """The CRC-32 of the ranges for which a file holds one, by their offset and length."""
+
     def bytes_from(self, offset: int) -> np.ndarray:
         """The bytes from `offset` to the end as a read-only uint8 array, without a copy."""
 
@@ -49,6 +53,7 @@ class Memory:
 
     def __init__(self, data: np.ndarray) -> None:
         self._data = data
+        self.crcs: dict[tuple[int, int], int] = {}
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -78,6 +83,7 @@ class MappedFile:
         Of a file that grows, only the first `up_to` bytes are mapped, and its times are ignored.
         """
         self.path, self._checksum, self._first = path.absolute(), checksum, 0
+        self.crcs: dict[tuple[int, int], int] = {}
         with open(path, "rb") as file:
             self._stamp = _stamp(os.fstat(file.fileno()))
             if up_to is not None:
@@ -93,7 +99,7 @@ class MappedFile:
         self = cls.__new__(cls)
         self.path, self._checksum, self._first = Path(str(array.filename)), None, array.offset
         self._stamp, self.size = _stamp(self.path.stat()), array.offset + array.nbytes
-        self._address, self._memmap = address_of(array), array
+        self._address, self._memmap, self.crcs = address_of(array), array, {}
         return self
 
     @property
@@ -129,7 +135,7 @@ class MappedFile:
     def __reduce__(self) -> tuple[Any, ...]:
         extent = (self._first, self.size)
         known = (self._checksum, self._stamp, extent, self._sample(*extent), self.grows)
-        return _map_again, (self.path, *known)
+        return _map_again, (self.path, *known), {"crcs": self.crcs}
 
     def _sample(self, start: int, end: int) -> int:
         """A checksum of some evenly spaced pages, for the changes that the times do not show."""
@@ -149,6 +155,7 @@ class Scattered:
 
     def __init__(self, buffers: Sequence[Any]) -> None:
         self._arrays = [np.frombuffer(buffer, np.uint8) for buffer in buffers or [b"0"]]
+        self.crcs: dict[tuple[int, int], int] = {}
         addresses = np.array([array.ctypes.data for array in self._arrays], np.int64)
         self._address = int(addresses.min())
         self.offsets = addresses - self._address

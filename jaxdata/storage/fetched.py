@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from jaxdata.errors import DataError
 from jaxdata.storage import data_files
-from jaxdata.storage.byte_stores import MappedFile
+from jaxdata.storage.byte_stores import MappedFile, mapped_file_of
 from jaxdata.storage.data_files import DataFile
 
 ALIGNMENT = 1 << 16
@@ -32,6 +33,7 @@ class FetchedBytes:
 
     def __init__(self, files: Sequence[DataFile]) -> None:
         self.files = tuple(files)
+        self.crcs: dict[tuple[int, int], int] = {}
         self.starts = starts_of([file.size for file in self.files])
 
     @functools.cached_property
@@ -90,6 +92,19 @@ class FetchedArray:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+
+def with_crc(array: Any, crc: int, header: bytes = b"") -> Any:
+    """Notes the CRC-32 that a file holds of `header` and then a mapped or fetched array's bytes.
+
+    Fingerprints then cover the array without reading it. Returns the array.
+    """
+    crc ^= zlib_ng.crc32_combine(zlib_ng.crc32(header), 0, array.nbytes)
+    if isinstance(array, FetchedArray):
+        array.store.crcs[array.offset, array.nbytes] = crc
+    elif array.size and (file := mapped_file_of(array)):
+        file.crcs[file.offset_of(array), array.nbytes] = crc
+    return array
 
 
 NARROW_ROW_BYTES = 256

@@ -18,6 +18,7 @@ class JoinedFiles:
 
     def __init__(self, files: Sequence[LocalFile]) -> None:
         self.files = tuple(files)
+        self.crcs: dict[tuple[int, int], int] = {}
         self.starts = starts_of([file.size for file in self.files])
         # The gaps read as zeros, so a damaged index entry fails its checksum and does not crash.
         self._address = reserve(self, int(self.starts[-1]) + 1)

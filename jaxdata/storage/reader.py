@@ -13,7 +13,7 @@ from zlib_ng import zlib_ng
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.storage import data_files, manifest
 from jaxdata.storage.byte_stores import MappedFile, mapped_file_of
-from jaxdata.storage.fetched import FetchedArray, remote_array
+from jaxdata.storage.fetched import FetchedArray, remote_array, with_crc
 from jaxdata.storage.manifest import JOURNAL, LOCK, MANIFEST, PART_ID, PARTS, Entry
 from jaxdata.storage.names import natural
 from jaxdata.storage.progress import progress
@@ -94,6 +94,7 @@ def _map(path: Path, entry: Entry, checked_up_to: int, grows: bool) -> np.ndarra
         raise manifest.damaged(path, f"it has {file.size} bytes, not {entry.nbytes}")
     if entry.nbytes <= checked_up_to and checksum(path, entry.nbytes) != entry.crc32:
         raise manifest.damaged(path, "its checksum does not match")
+    file.crcs[0, entry.nbytes] = entry.crc32
     return file.bytes_from(0)[: entry.nbytes].view(entry.dtype).reshape(entry.shape)
 
 
@@ -105,7 +106,7 @@ def _remote(folder: Path, seen: manifest.Manifest, name: str) -> np.ndarray | Fe
     copy = mapped_file_of(array) if isinstance(array, np.ndarray) else None
     if copy and copy.version != (entry.nbytes, entry.crc32):
         raise manifest.damaged(folder / entry.file, "its checksum does not match")
-    return array
+    return with_crc(array, entry.crc32)
 
 
 def _row_bytes(name: str, seen: manifest.Manifest) -> float | None:

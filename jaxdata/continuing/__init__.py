@@ -11,6 +11,8 @@ from jaxdata.data import fingerprints
 from jaxdata.data.growth import earlier_rows
 from jaxdata.data.source import Source, name_of, table_of
 from jaxdata.errors import DataError
+from jaxdata.ops import chain
+from jaxdata.ops.base import Context, Op
 from jaxdata.plan.cursors import Cursor, Origin
 from jaxdata.plan.rounding import parts_and_ways
 from jaxdata.plan.schedule import PER_HOST, Plan
@@ -24,6 +26,29 @@ class _Saved(NamedTuple):
     content: str | int
     cursor: Cursor
     group: tuple[int, int]
+
+
+def identity_of(
+    plan: Plan, sources: Sequence[Source], ops: Sequence[Op], named: Context, origin: Origin | None
+) -> states.Identity:
+    """All that decides the batches of a plan. `named` has the masks and boxes that were named."""
+    tables = [table_of(source) for source in sources]
+    masks, boxes = dict(named.masks), list(named.boxes)
+    following = f" with masks={masks} and boxes={boxes}" if masks or boxes else ""
+
+    def version_1() -> tuple[list[str], str]:
+        names = (", ".join(op.describe(version=1) for op in ops) or "None") + following
+        return [fingerprints.version_1(table.views) for table in tables], names
+
+    limits = [only for _, only in chain.leaves(chain.place(ops, sources)) if only is not None]
+    names = (", ".join(map(repr, ops)) or "none") + (f" for the sources {limits}" if limits else "")
+    earlier = origin.epoch_rows if origin else [None] * len(sources)
+    first = [
+        None if rows is None else fingerprints.of_views(table.views, rows)
+        for table, rows in zip(tables, earlier, strict=True)
+    ]
+    contents, weights = [t.fingerprint for t in tables], [t.weights_hash for t in tables]
+    return states.Identity(plan, contents, first, weights, names + following, version_1)
 
 
 def origin_of(
