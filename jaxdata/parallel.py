@@ -38,12 +38,27 @@ def _quotas(root: Path) -> Iterator[int]:
 
 
 CPUS = usable_cores()
+# How many bytes of data one task may hold, and all tasks that are under way or wait to be taken.
+TASK_BYTES, BYTES_IN_FLIGHT = 4 << 20, 128 << 20
 
 
-def batched(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    """Yields the items in lists of `size`. The last list may be shorter."""
+def batched(
+    items: Iterable[Any], size: int, bytes_of: Callable[[Any], int] | None = None
+) -> Iterator[list[Any]]:
+    """Yields the items in lists of `size`. With `bytes_of`, a list also ends at TASK_BYTES."""
     remaining = iter(items)
-    return iter(lambda: list(itertools.islice(remaining, size)), [])
+
+    def take() -> list[Any]:
+        if bytes_of is None:
+            return list(itertools.islice(remaining, size))
+        some, total = [], 0
+        for item in remaining:
+            some.append(item)
+            if (total := total + bytes_of(item)) >= TASK_BYTES or len(some) == size:
+                break
+        return some
+
+    return iter(take, [])
 
 
 def ordered_map(
@@ -53,23 +68,28 @@ def ordered_map(
     *,
     threads: int | None = None,
     failed: threading.Event | None = None,
+    bytes_of: Callable[[Any], int] | None = None,
 ) -> Iterator[Any]:
     """Yields `function(item)` for each item in order, computing the results on threads.
 
     Each task handles `group` items, and there is one thread for each core unless `threads` says
-    otherwise. About two tasks for each thread are submitted ahead, so memory stays bounded. After
-    an error or Ctrl-C, `failed` is set, so that long tasks can end early.
+    otherwise. About two tasks for each thread are submitted ahead. If `bytes_of` tells the memory
+    that an item takes, no more are than fit in BYTES_IN_FLIGHT, however many cores there are.
+    After an error or Ctrl-C, `failed` is set, so that long tasks can end early.
     """
-    threads = threads or CPUS
+    threads, held = threads or CPUS, 0
     pool = concurrent.futures.ThreadPoolExecutor(threads)
-    pending: collections.deque[concurrent.futures.Future] = collections.deque()
+    pending: collections.deque[tuple[concurrent.futures.Future, int]] = collections.deque()
     try:
         for some in batched(items, group):
-            pending.append(pool.submit(_apply, function, some))
-            if len(pending) > 2 * threads:
-                yield from pending.popleft().result()
+            size = sum(map(bytes_of, some)) if bytes_of else 0
+            pending.append((pool.submit(_apply, function, some), size))
+            held += size
+            while len(pending) > 2 * threads or held > BYTES_IN_FLIGHT:
+                held -= pending[0][1]
+                yield from pending.popleft()[0].result()
         while pending:
-            yield from pending.popleft().result()
+            yield from pending.popleft()[0].result()
     except BaseException:
         if failed:
             failed.set()

@@ -87,8 +87,8 @@ def write_part(out: Path, source: jd.Source, classes: np.ndarray) -> None:
         random = np.random.default_rng(FLAGS.seed)
         chosen = (random.permutation(np.flatnonzero(real == c))[:FITTED_ROWS] for c in classes)
         models = [fit(source[rows]["image"], FLAGS.rank) for rows in chosen]
-        while len(writer) < FLAGS.rows:
-            first = len(writer) // step * step
+
+        def block(first: int) -> tuple[np.ndarray, np.ndarray]:
             places = np.arange(first, first + step) % len(classes)
             noise = np.random.default_rng([*job, first]).standard_normal((step, FLAGS.rank), "f")
             images = np.empty((step, *shape), np.uint8)
@@ -97,9 +97,28 @@ def write_part(out: Path, source: jd.Source, classes: np.ndarray) -> None:
                 images[rows] = pixels(mean + noise[rows, : len(factor)] @ factor).reshape(
                     -1, *shape
                 )
+            return images, classes[places]
+
+        if len(writer):
+            require_same_job(out, block(0)[0][: len(writer)])
+        while len(writer) < FLAGS.rows:
+            first = len(writer) // step * step
+            images, labels = block(first)
             wanted = slice(len(writer) - first, FLAGS.rows - first)
-            writer.append(image=images[wanted], label=classes[places[wanted]])
+            writer.append(image=images[wanted], label=labels[wanted])
             writer.flush()
+
+
+def require_same_job(out: Path, expected: np.ndarray) -> None:
+    """Raises unless the part begins with these images, give or take another machine's rounding."""
+    part = out if FLAGS.part is None else out / "jaxdata.parts" / str(FLAGS.part)
+    written = jd.load(part)
+    found = written[: len(expected)]["image"] if "image" in written.spec else np.empty(0)
+    if found.shape != expected.shape or np.abs(found.astype(np.int16) - expected).max() > 1:
+        raise ValueError(
+            f"{part} was not made with --seed={FLAGS.seed}, --rank={FLAGS.rank} and this --data. "
+            "Continue it with the flags that began it, or choose another --part or --out."
+        )
 
 
 def main(_: list[str]) -> None:

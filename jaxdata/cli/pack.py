@@ -19,15 +19,17 @@ from absl import flags
 
 from jaxdata import cluster
 from jaxdata.cli import common
+from jaxdata.codecs.images import PACK_SHRINKS_IT
 from jaxdata.data.packing import pack
-from jaxdata.data.source import table_of
-from jaxdata.errors import whole_number
+from jaxdata.data.source import Source, table_of
+from jaxdata.errors import DataError, whole_number
 from jaxdata.formats import loading
 from jaxdata.formats.discovery.paths import expand, items
+from jaxdata.formats.readers.checking import Shrinking
 from jaxdata.storage.transfer import urls
 from jaxdata.storage.transfer.buckets import Bucket
 from jaxdata.storage.transfer.publish import destination, place_of, stored_meta
-from jaxdata.storage.writer import refuse_foreign
+from jaxdata.storage.writer import require_replaceable
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -37,6 +39,7 @@ def define_flags(values: flags.FlagValues) -> None:
         "max_side", None, "Shrink larger images to this long side.", flag_values=values
     )
     flags.DEFINE_integer("quality", None, "JPEG quality; 90 with --max_side.", flag_values=values)
+    flags.DEFINE_integer("bits", None, "The bits in use in 16-bit images.", flag_values=values)
     flags.DEFINE_bool(
         "skip_damaged", False, "Leave out damaged images, and list them.", flag_values=values
     )
@@ -51,6 +54,7 @@ def run(values: flags.FlagValues) -> None:
     options: dict[str, Any] = common.load_options(values) | (
         {"skip_damaged": True} if values.skip_damaged else {}
     )
+    options |= {} if values.bits is None else {"bits": values.bits}
     # Making tiles finds any damage to the main image, but too late to leave its row out.
     is_tiled = values.max_side or values.quality
     if is_tiled and not (options.get("skip_damaged") or options.get("fields")):
@@ -58,10 +62,10 @@ def run(values: flags.FlagValues) -> None:
     if values.ray is not None:
         cluster.connect(values.ray)  # A wrong address is reported before a long load.
     with destination(out, options.get("storage_options")) as folder:
-        refuse_foreign(folder)
+        require_replaceable(folder)
         if _is_input(data, out, options.get("storage_options")):
             raise ValueError(f"--out={urls.shown(out)} is the data itself. Choose another folder.")
-        source = loading.load(data, values.split, **options)
+        source = _load(data, values.split, options, values.max_side)
         # For a bucket, the folder lies in an entry of the cache that lasts until the upload ends.
         is_uploaded = isinstance(place_of(out, options.get("storage_options")), Bucket)
         pack(
@@ -76,6 +80,25 @@ def run(values: flags.FlagValues) -> None:
     for line in table_of(source).notes.skipped:
         print(f"Skipped: {line}")
     print(f"Packed {len(source):,} rows into {urls.shown(out)} ({size / 1e6:,.1f} MB)")
+
+
+def _load(data: str, split: str | None, options: dict[str, Any], max_side: int | None) -> Source:
+    """Loads as any program would, which reuses its listing or index, unless an image is too large.
+
+    The load is then made again, and shrinks such images as it checks them.
+    """
+    if max_side is None:
+        return loading.load(data, split, **options)
+    try:
+        source = loading.load(data, split, **options)
+        if not any(PACK_SHRINKS_IT in line for line in table_of(source).notes.skipped):
+            return source
+    except DataError as error:
+        if PACK_SHRINKS_IT not in str(error):
+            raise
+    check = Shrinking(options.get("check", "full"))
+    check.max_side = max_side
+    return loading.load(data, split, **options | {"check": check})
 
 
 def _is_input(data: str, out: str, storage_options: Mapping[str, Any] | None) -> bool:

@@ -10,6 +10,10 @@ from jaxdata.codecs.records import Colours, Seen
 from jaxdata.errors import DataError
 
 _USUAL_BITS = (8, 10, 12, 14)
+_PASS_BITS = (
+    "Pass bits={bits} if they hold {bits}-bit data, or bits=16 if they are that dark "
+    "(to pack: --bits={bits})."
+)
 
 
 class Survey:
@@ -19,6 +23,12 @@ class Survey:
         self.peaks: dict[str, int] = {}
         # For each class id and colour, the first mask that has the pair.
         self._pairs: dict[str, dict[tuple[int, bytes, bool], Colours]] = {}
+
+    def copy(self) -> "Survey":
+        """A survey that goes on from this one, and leaves it as it is."""
+        other = Survey()
+        other.peaks, other._pairs = self.peaks.copy(), {k: x.copy() for k, x in self._pairs.items()}
+        return other
 
     def add(self, field: str, seen: Seen) -> None:
         """Takes note of one image, and raises if it is a mask that contradicts an earlier one."""
@@ -48,13 +58,12 @@ def surveyed(title: str, rows: Iterable[Any]) -> Iterator[Any]:
         require_used_bits(title, field, peak)
 
 
-def require_used_bits(title: str, field: str, peak: int) -> None:
+def require_used_bits(title: str, field: str, peak: int, fix: str = _PASS_BITS) -> None:
     """Raises if 16-bit images whose largest value is `peak` would all be nearly black."""
     if bits := next((bits for bits in _USUAL_BITS if 0 < peak < 1 << bits), None):
         raise DataError(
             f"{title}: no 16-bit image in {field!r} has a value above {peak:,} of 65,535, so no "
-            f"pixel would be above {peak >> 8} of 255. Pass bits={bits} if they hold {bits}-bit "
-            f"data, or bits=16 if they are that dark (to pack: --bits={bits})."
+            f"pixel would be above {peak >> 8} of 255. {fix.format(bits=bits)}"
         )
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxdata.codecs import images
-from jaxdata.codecs.records import EncodedImage
+from jaxdata.codecs.records import EncodedImage, Examined
+from jaxdata.codecs.survey import Survey, require_used_bits
 from jaxdata.data import masks, stored
 from jaxdata.data.columns import ENCODED_IMAGE, Column, FieldSpec, RowSpec
 from jaxdata.data.dense import Dense
@@ -21,12 +22,13 @@ Values = Column | list[EncodedImage] | masks.MaskRows
 Batch = dict[str, Values]
 # Lists that have all been empty so far. The first filled one decides the type of their items.
 ANY_LIST = FieldSpec((None,), np.dtype(object))
+_CONVERT = "Give their pixels in 8 bits, or save jd.from_files(paths, bits={bits})."
 
 
-def checked_batch(name: str, fields: Mapping[str, Any], spec: RowSpec) -> Batch:
+def checked_batch(name: str, fields: Mapping[str, Any], spec: RowSpec, survey: Survey) -> Batch:
     """Converts a batch. `spec` is one of the earlier rows, if there are any.
 
-    The result is empty if the batch has no rows.
+    `survey` takes note of the batch's image files. The result is empty if the batch has no rows.
     """
     if not all(isinstance(field, str) for field in fields):
         raise TypeError(f"{name}: the names of fields must be strings, found {list(fields)}.")
@@ -37,9 +39,9 @@ def checked_batch(name: str, fields: Mapping[str, Any], spec: RowSpec) -> Batch:
     for field in sorted(fields, key=lambda field: field != "image"):
         values, earlier, image = fields[field], spec.get(field), made.get("image")
         if isinstance(image, list) and masks.are_masks(field, values, earlier):
-            made[field] = masks.checked_rows(name, field, values, image, earlier)
+            made[field] = masks.checked_rows(name, field, values, image, earlier, survey)
         else:
-            made[field] = _converted(name, field, values, rows, earlier)
+            made[field] = _converted(name, field, values, rows, earlier, survey)
     return {field: made[field] for field in fields}
 
 
@@ -108,7 +110,7 @@ def _row_count(name: str, fields: Mapping[str, Any]) -> int:
 
 
 def _converted(
-    name: str, field: str, values: Any, rows: int, earlier: FieldSpec | None
+    name: str, field: str, values: Any, rows: int, earlier: FieldSpec | None, survey: Survey
 ) -> Column | list[EncodedImage]:
     # The usual batch is just like the earlier ones, and then only its labels need a check.
     is_alike = type(values) is np.ndarray and (values.shape[1:], values.dtype) == earlier
@@ -125,7 +127,11 @@ def _converted(
     is_python = isinstance(values, list | tuple)
     if field == "image" and (is_python or getattr(values, "dtype", None) == np.dtype(object)):
         if any(isinstance(value, bytes | bytearray | memoryview) for value in values):
-            return list(ordered_map(lambda row: _encoded(name, *row), enumerate(values)))
+            found = list(ordered_map(lambda row: _examined(name, *row), enumerate(values)))
+            for image in found:
+                survey.add(field, image.seen)
+            require_used_bits(name, field, survey.peaks[field], _CONVERT)
+            return [EncodedImage.of(image.record, image.data) for image in found]
         if len({np.shape(value) for value in values}) > 1:
             raise DataError(
                 f"{name}: field 'image' has rows of different shapes. Resize them to one shape, "
@@ -139,15 +145,14 @@ def _converted(
     return make_column(name, role_of(field, values), values)
 
 
-def _encoded(name: str, row: int, data: Any) -> EncodedImage:
+def _examined(name: str, row: int, data: Any) -> Examined:
     where = f"{name}: the image in row {row} of the batch"
     if not isinstance(data, bytes | bytearray | memoryview):
         raise DataError(f"{where} is {type(data).__name__}, and others are bytes. Encode all.")
     try:
-        record, kept, _ = images.examine(where, bytes(data), kept_pixels=0)
+        return images.examine(where, bytes(data), kept_pixels=0)
     except images.BadImageError as error:
         raise DataError(f"{error.args[0]}. Replace it, or leave its row out.") from None
-    return EncodedImage.of(record, kept)
 
 
 def _is_list(spec: FieldSpec) -> bool:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata.codecs import images, masks, tiles
-from jaxdata.codecs.records import PNG_16, EncodedImage, Record
+from jaxdata.codecs.records import PNG_16, EncodedImage, Record, Seen
+from jaxdata.codecs.survey import Survey
 from jaxdata.data.columns import Column, FieldSpec, is_fixed
 from jaxdata.data.encoded import KINDS, Encoded
 from jaxdata.data.fields import is_scalar
@@ -108,22 +109,30 @@ def are_masks(field: str, values: Any, earlier: FieldSpec | None) -> bool:
 
 
 def checked_rows(
-    name: str, field: str, values: Any, beside: list[EncodedImage], earlier: FieldSpec | None
+    name: str,
+    field: str,
+    values: Any,
+    beside: list[EncodedImage],
+    earlier: FieldSpec | None,
+    survey: Survey,
 ) -> MaskRows:
     """Encodes a batch's masks, each the bytes of a file or an array, for the images `beside`."""
 
-    def encoded(row: int) -> EncodedImage:
+    def encoded(row: int) -> tuple[EncodedImage, Seen]:
         where, image = f"{field!r} in row {row} of the batch for {name}", beside[row].record
         if not _is_file(values[row]):
             masks.require_size(where, np.shape(values[row]), image, "in that row")
-            return masks.encode(where, np.asarray(values[row]))
+            return masks.encode(where, np.asarray(values[row])), 0
         try:
-            record, data, _ = masks.examiner(image, "in that row")(where, bytes(values[row]))
+            found = masks.examiner(image, "in that row")(where, bytes(values[row]))
         except images.BadImageError as error:
             raise DataError(f"{error.args[0]}. Replace it, or leave its row out.") from None
-        return EncodedImage.of(record, data)
+        return EncodedImage.of(found.record, found.data), found.seen
 
-    rows = list(ordered_map(encoded, range(len(beside))))
+    rows = []
+    for mask, seen in ordered_map(encoded, range(len(beside))):
+        survey.add(field, seen)
+        rows.append(mask)
     is_wide = earlier == KINDS["mask16"] or any(row.record.kind == PNG_16 for row in rows)
     return MaskRows("mask16" if is_wide else "mask8", rows)
 

@@ -2,17 +2,17 @@
 
 import functools
 import itertools
-import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxdata import cluster
-from jaxdata.codecs.records import EncodedImage
-from jaxdata.data import batches, masks, stored
-from jaxdata.data.columns import Column, FieldSpec, RowSpec, chunks, is_fixed
+from jaxdata import cluster, parallel
+from jaxdata.codecs.records import EncodedImage, Record
+from jaxdata.codecs.survey import Survey
+from jaxdata.data import batches, columns, masks, stored
+from jaxdata.data.columns import Column, RowSpec
 from jaxdata.data.dense import Dense
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.fields import is_scalar, make_columns
@@ -22,17 +22,17 @@ from jaxdata.data.source import Source, roles_of, table_of
 from jaxdata.data.table import Notes, Table
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
-from jaxdata.parallel import ordered_map
 from jaxdata.storage import cache
 from jaxdata.storage.progress import progress
 from jaxdata.storage.reader import Store
 from jaxdata.storage.transfer.publish import destination
 from jaxdata.storage.writer import Writer, writing
 
-# What a row is taken to weigh when it is decided how many to copy at once.
-_USUAL_IMAGE_BYTES, _USUAL_RAGGED_BYTES = 128 << 10, 4 << 10
-
 _TASK_ROWS = 32  # Enough to outweigh the cost of a request to a bucket, or of a Ray task.
+_WEIGHED_ROWS = 1 << 15
+_OBJECT_BYTES = 256  # About what Python adds to a row that is an object of its own.
+# Decoded pixels are held only while a task runs, so they get this many times the room of files.
+_ROOM_FOR_PIXELS = 4
 
 Encoder = Callable[[Any, int], EncodedImage]
 """Gives the image to store, for a column and a row of it."""
@@ -51,7 +51,8 @@ def save(
         also be an iterable of batches, each a dict of what `writer`'s `append` takes; they are
         written in constant memory. A pipeline's batches lose their padding rows and the fields
         that start with `_`.
-      path: A folder that is new, empty or an earlier save; or such a URL, as in `s3://a/b`.
+      path: A folder that is new, empty or an earlier save; or such a URL, as in `s3://a/b`. What
+        `writer` has flushed is never replaced.
       storage_options: For a URL: credentials and other settings of the file system.
 
     Returns:
@@ -83,12 +84,13 @@ def _not_saveable(found: str) -> TypeError:
 def _write_batches(out: Writer, given: Iterable[Any]) -> None:
     describe(out, None)
     spec: RowSpec = {}
+    survey = Survey()
     with progress(f"Writing {out.path}", None) as bar:
         for number, fields in enumerate(given):
             if not isinstance(fields, Mapping):
                 raise _not_saveable(f"an iterable of {type(fields).__name__}")
             name = f"{out.path}, batch {number}"
-            batch = batches.checked_batch(name, _without_bookkeeping(name, fields), spec)
+            batch = batches.checked_batch(name, _without_bookkeeping(name, fields), spec, survey)
             spec = batches.joined_spec(name, batches.spec_of(batch), spec)
             bar.update(batches.append_batch(out, batch))
     if not spec:
@@ -141,18 +143,10 @@ def write_source(
     shrunk = masks.shrinking(source, max_side)
     encoders |= {field: mask.encode for field, mask in shrunk.items()}
     todo = range(out.length(next(iter(views))), len(source))
-    make = functools.partial(_images_of, {field: views[field] for field in encoders}, encoders)
-    tasks = (todo[at : at + _TASK_ROWS] for at in range(0, len(todo), _TASK_ROWS) if encoders)
-    images = itertools.chain.from_iterable(
-        ordered_map(make, tasks, 1) if ray is None else cluster.ordered_map(ray, make, tasks)
-    )
-    row_bytes = sum(
-        _USUAL_IMAGE_BYTES if field in encoders else _usual_bytes(view.spec)
-        for field, view in views.items()
-    )
+    encoded = {field: views[field] for field in encoders}
+    images = _made_images(encoded, encoders, todo, ray) if encoders else iter(())
     with progress(f"Writing {out.path}", len(source), done=todo.start) as bar:
-        for piece in list(chunks(len(todo), row_bytes)) or [slice(0, 0)]:
-            rows = todo[piece]
+        for rows, _ in _pieces(views, todo, columns.CHUNK_BYTES) if todo else [(todo, 0)]:
             made = list(itertools.islice(images, len(rows)))
             for field, view in views.items():
                 if field in encoders:
@@ -210,8 +204,67 @@ def cached_source(kind: str, name: str, key: object, build: Callable[[Writer], N
     return from_store(cache.cached(kind, key, build_source), name)
 
 
-def _usual_bytes(spec: FieldSpec) -> int:
-    return math.prod(spec.shape) * spec.dtype.itemsize if is_fixed(spec) else _USUAL_RAGGED_BYTES
+def _pieces(
+    views: Mapping[str, View], todo: range, most_bytes: int, most_rows: int = _WEIGHED_ROWS
+) -> Iterator[tuple[range, int]]:
+    """Cuts rows into runs of up to `most_bytes`, or of one larger row, and gives their bytes."""
+    for first in range(0, len(todo), _WEIGHED_ROWS):
+        rows, start = todo[first : first + _WEIGHED_ROWS], 0
+        ends = np.cumsum(np.append(0, sum(x.collect(rows, _bytes_of) for x in views.values())))
+        while start < len(rows):
+            stop = int(np.searchsorted(ends, ends[start] + most_bytes, "right")) - 1
+            stop = min(max(stop, start + 1), start + most_rows)
+            yield rows[start:stop], int(ends[stop] - ends[start])
+            start = stop
+
+
+def _bytes_of(column: Column, rows: np.ndarray) -> np.ndarray:
+    """int64 `[N]`: the memory that a copy of each row takes, going by the column's index alone."""
+    if isinstance(column, Encoded):
+        record = Record(*column.index.values[rows].T)
+        # A plain image can be a tiny file, and yet take a few bits a pixel in tiles.
+        sizes = np.max([record.length, record.file_size, record.height * record.width // 4], 0)
+    elif isinstance(column, Dense):
+        return np.full(len(rows), column.row_bytes, np.int64)
+    else:
+        assert isinstance(column, Ragged)
+        extents = column.checked_ranges(rows, column.extents.values[rows], len(column.items))
+        if isinstance(column.items, Dense):
+            sizes = extents[:, 1] * column.items.row_bytes
+        else:
+            inner = column.items.lengths
+            sizes = np.array([inner[at : at + n].sum() + n * _OBJECT_BYTES for at, n in extents])
+    return np.maximum(sizes, 0) + _OBJECT_BYTES
+
+
+def _pixel_bytes_of(column: Column, rows: np.ndarray) -> np.ndarray:
+    if not isinstance(column, Encoded):
+        return _bytes_of(column, rows)
+    record = Record(*column.index.values[rows].T)
+    return record.height * record.width * 3
+
+
+def _made_images(
+    views: Mapping[str, View], encoders: Mapping[str, Encoder], todo: range, ray: str | None
+) -> Iterator[dict[str, EncodedImage]]:
+    """Yields the images of each row, which threads or a cluster make ahead of time."""
+    make = functools.partial(_images_of, views, encoders)
+    if ray is not None or any(view.is_fetched for view in views.values()):
+        task_bytes = columns.CHUNK_BYTES
+    else:
+        task_bytes = min(parallel.TASK_BYTES, parallel.BYTES_IN_FLIGHT // (2 * parallel.CPUS))
+    tasks = _pieces(views, todo, task_bytes, _TASK_ROWS)
+    decoded = [views[field] for field, encode in encoders.items() if encode is not Encoded.read]
+
+    def bytes_of(task: tuple[range, int]) -> int:
+        pixels = (int(view.collect(task[0], _pixel_bytes_of).max()) for view in decoded)
+        return max(task[1], sum(pixels) // _ROOM_FOR_PIXELS)
+
+    return itertools.chain.from_iterable(
+        parallel.ordered_map(lambda task: make(task[0]), tasks, 1, bytes_of=bytes_of)
+        if ray is None
+        else cluster.ordered_map(ray, make, (rows for rows, _ in tasks))
+    )
 
 
 def _images_of(

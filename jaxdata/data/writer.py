@@ -1,25 +1,32 @@
 """`writer`: adds batches to a data set that can be read, and can survive a kill, at any time."""
 
+import atexit
+import contextlib
+import functools
+import logging
 import os
 import re
 import threading
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from jaxdata.codecs.survey import Survey
 from jaxdata.data import batches, saved, stored
 from jaxdata.data.checks import require_labels_below
 from jaxdata.data.columns import RowSpec
 from jaxdata.data.source import make_source
-from jaxdata.errors import DataError, warn_once, whole_number
+from jaxdata.errors import DataError, whole_number
 from jaxdata.storage.appending import Appender, PartWriter
 from jaxdata.storage.reader import Store
 from jaxdata.storage.transfer.publish import place_of
 from jaxdata.storage.transfer.uploading import Uploader
 
 _PART_NAME = re.compile(r"(?!jaxdata\.)\w[\w.+=@-]{0,199}", re.ASCII)
+_OPEN: "weakref.WeakSet[DataWriter]" = weakref.WeakSet()
 
 
 def writer(
@@ -42,7 +49,8 @@ def writer(
 
     Returns:
       A context manager with `append(**batch)`, `flush()` and `len()`. Leaving it flushes, also
-      after an exception, and so does `close()`.
+      after an exception, and so do `close()`, dropping the writer and the end of the program.
+      Only the process that opened it can use it.
 
     Raises:
       DataError: If another writer has this part open, or the folder holds only other files. A
@@ -75,8 +83,8 @@ class DataWriter:
     """One open part of a data set. Several threads may share it."""
 
     def __init__(self, out: PartWriter) -> None:
-        self._out, self._name = out, out.name
-        self._lock, self._is_open = threading.RLock(), True
+        self._out, self._name, self._survey = out, out.name, Survey()
+        self._lock, self._is_open, self._process = threading.RLock(), False, os.getpid()
         try:
             self._spec = _spec_of(out, own=True)
         except BaseException:
@@ -84,6 +92,9 @@ class DataWriter:
             raise
         self._flushed = len(self)
         saved.describe(out, out.meta.get("class_names"))
+        self._is_open = True
+        _OPEN.add(self)
+        _flush_at_exit()
 
     def __len__(self) -> int:
         """The rows of this part so far, flushed or not."""
@@ -107,18 +118,19 @@ class DataWriter:
           DataError: If the fields, shapes or dtypes are not those of the earlier rows or of the
             other parts. The writer stays usable, and keeps all earlier batches.
         """
-        with self._lock:
+        with self._own_lock():
             self._require_open()
-            spec = self._spec or _spec_of(self._out)
-            checked = batches.checked_batch(self._name, batch, spec)
+            spec, survey = self._spec or _spec_of(self._out), self._survey.copy()
+            checked = batches.checked_batch(self._name, batch, spec, survey)
             others = "earlier rows" if self._spec else "other parts"
             spec = batches.joined_spec(self._name, batches.spec_of(checked), spec, others)
             if (names := self._out.meta["class_names"]) and "label" in checked:
                 labels = make_source(self._name, {"label": checked["label"]})
                 require_labels_below(labels, len(names), "the saved source has")
+            self._out.require_held()
             with self._out.all_or_nothing():
                 batches.append_batch(self._out, checked)
-                self._spec = spec
+                self._spec, self._survey = spec, survey
 
     def flush(self) -> None:
         """Puts all rows so far on the disk or in the bucket, and makes them visible to `load`.
@@ -126,9 +138,10 @@ class DataWriter:
         Returns:
           None.
         """
-        with self._lock:
+        with self._own_lock():
             self._require_open()
             if len(self) > self._flushed:
+                self._out.require_held()
                 self._out.publish(self._flushed, self._require_like_other_parts)
                 self._flushed = len(self)
 
@@ -138,6 +151,8 @@ class DataWriter:
         Returns:
           None.
         """
+        if os.getpid() != self._process:  # The rows and the lock are the parent's.
+            return
         with self._lock:
             if self._is_open:
                 try:
@@ -153,15 +168,25 @@ class DataWriter:
         self.close()
 
     def __del__(self) -> None:
-        if (
-            getattr(self, "_flushed", None) is not None
-            and self._is_open
-            and len(self) > self._flushed
-        ):
-            warn_once(f"{self!r} was dropped, so its later rows are lost. Use it in a with block.")
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise self._foreign()
 
     def __repr__(self) -> str:
         return f"DataWriter({self._name}: {len(self)} rows, {self._flushed} flushed)"
+
+    def _own_lock(self) -> Any:
+        # This comes before the lock, which a thread of the parent may have held during a fork.
+        if os.getpid() != self._process:
+            raise self._foreign()
+        return self._lock
+
+    def _foreign(self) -> DataError:
+        return DataError(
+            f"The writer of {self._name} belongs to process {self._process}, which opened it. In "
+            "each other process, open jd.writer(path, part=...) with a part of its own."
+        )
 
     def _require_open(self) -> None:
         if not self._is_open:
@@ -171,6 +196,24 @@ class DataWriter:
         # Another part may have been flushed for the first time since our first batch.
         if not self._flushed:
             batches.joined_spec(self._name, self._spec, _spec_of(self._out), "other parts")
+
+
+def _flush_open_writers() -> None:
+    for out in list(_OPEN):
+        try:
+            if out._is_open and out._process == os.getpid():
+                out.flush()
+        except (DataError, OSError):
+            logging.getLogger("jaxdata").exception("%r could not be flushed at exit.", out)
+
+
+@functools.cache
+def _flush_at_exit() -> None:
+    # An upload needs thread pools, which are shut down before `atexit` runs, and a process of
+    # `multiprocessing` runs only this first hook. The second is for threads that write after it.
+    with contextlib.suppress(RuntimeError):  # The main thread has ended already.
+        threading._register_atexit(_flush_open_writers)  # type: ignore[attr-defined]
+    atexit.register(_flush_open_writers)
 
 
 def _spec_of(out: PartWriter, *, own: bool = False) -> RowSpec:

@@ -19,6 +19,50 @@ class PartWriter(writer.Writer, abc.ABC):
 
     name: str
 
+    def hold(self, folder: Path) -> None:
+        """Makes and locks a folder, or raises if another writer has it."""
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / LOCK, timeout=0, thread_local=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise DataError(
+                f"{self.name} is open in another writer. Give each writer a part= of its own."
+            ) from None
+        self._lock, self._locked_inode = lock, _inode_of(lock.lock_file)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the lock file is still the one that was locked. Someone may have removed it."""
+        return _inode_of(self._lock.lock_file) == self._locked_inode
+
+    def require_held(self) -> None:
+        """Raises if another writer has opened the part since, and would share this one's files."""
+        if self.is_held:
+            return
+        # If no other writer has come, or one has left no trace, this one locks the part again.
+        try:
+            if not self.path.is_dir():
+                raise self._taken_over()
+            self.hold(Path(self._lock.lock_file).parent)
+            self._require_untouched()
+        except (DataError, FileNotFoundError):
+            self._lock.release()
+            self._locked_inode = -1
+            raise self._taken_over() from None
+
+    def _require_untouched(self) -> None:
+        for entry in self._arrays.values():
+            if reader.checksum(self.path / entry.file, entry.nbytes) != entry.crc32:
+                raise self._taken_over()
+
+    def _taken_over(self) -> DataError:
+        return DataError(
+            f"{self.name} was opened by another writer, or was removed, so this writer's rows "
+            f"since its last flush are not published. Do not remove {LOCK}, which is never stale, "
+            "and give each writer a part= of its own."
+        )
+
     @property
     def rows(self) -> int:
         """The rows of this part so far, flushed or not."""
@@ -73,7 +117,7 @@ class Appender(PartWriter):
         for folder in (root, self.path):
             if not reader.is_store(folder):
                 writer.refuse_foreign(folder, but=PARTS)
-        self._lock = sole_writer(self.path, self.name)
+        self.hold(self.path)
         try:
             self._reopen()
         except BaseException:
@@ -91,7 +135,9 @@ class Appender(PartWriter):
             draft = manifest.draft(self.path, Manifest(self._arrays, self.meta))
             with flushes.recorded(self.root, self.meta[PART_ID], published_rows):
                 last_check()
+                self._require_own_manifest()
                 os.replace(draft, self.path / MANIFEST)
+                self._flushed = self._manifest_now()
             _sync_folder(self.path)
             if not published_rows:
                 _sync_folder(self.path.parent)
@@ -100,8 +146,23 @@ class Appender(PartWriter):
     def close(self) -> None:
         self._lock.release()
 
+    def _manifest_now(self) -> bytes | None:
+        try:
+            return (self.path / MANIFEST).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def _require_own_manifest(self) -> None:
+        if self._manifest_now() != self._flushed:
+            raise self._taken_over()
+
+    def _require_untouched(self) -> None:
+        self._require_own_manifest()
+        super()._require_untouched()
+
     def _reopen(self) -> None:
         """Goes back to the last flush, and drops whatever a killed writer added after it."""
+        self._flushed = self._manifest_now()
         has_journal = (self.path / JOURNAL).exists()
         if has_journal and manifest.read(self.path / JOURNAL).meta.get("job"):
             raise DataError(
@@ -115,6 +176,7 @@ class Appender(PartWriter):
             self._arrays, self.meta = saved.arrays, saved.meta
             (self.path / JOURNAL).unlink(missing_ok=True)
         elif has_journal or not any(map(manifest.DATA_FILE.fullmatch, os.listdir(self.path))):
+            self.meta[PART_ID] = secrets.token_hex(8)
             self.checkpoint()  # The journal shows that the manifest is not lost, but yet to come.
         else:
             raise manifest.damaged(self.path / MANIFEST, "the file is missing")
@@ -125,17 +187,11 @@ class Appender(PartWriter):
                 os.truncate(self.path / entry.file, entry.nbytes)
 
 
-def sole_writer(folder: Path, name: str) -> filelock.BaseFileLock:
-    """Makes and locks a folder, or raises if another writer has it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / LOCK, timeout=0, thread_local=False)
+def _inode_of(path: str) -> int | None:
     try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise DataError(
-            f"{name} is open in another writer. Give each writer a part= of its own."
-        ) from None
-    return lock
+        return os.stat(path).st_ino
+    except FileNotFoundError:
+        return None
 
 
 def require_source(name: str, saved: Manifest) -> None:

@@ -11,7 +11,7 @@ import re
 import secrets
 from pathlib import Path
 
-from jaxdata.errors import DataError, warn_once
+from jaxdata.errors import DataError
 from jaxdata.storage import manifest
 from jaxdata.storage.manifest import PARTS
 
@@ -85,10 +85,9 @@ def read(root: Path) -> list[Commit]:
     commits = []
     for number in range(count(os.listdir(root / LOG)) if (root / LOG).is_dir() else 0):
         if not (file := root / file_name(number)).is_file():
-            warn_once(
-                f"{file} is missing, so that flush and all later ones are left out. If the data "
-                "set is still being copied, load it again later. Otherwise restore the file."
+            raise manifest.DamagedError(
+                f"{file} is missing, but later flushes are there. If the data set is still being "
+                "copied, load it again later. Otherwise restore the file."
             )
-            break
         commits.append(Commit.parse(str(file), file.read_bytes()))
     return commits

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import ctypes
 import functools
+import json
 import os
 import secrets
 import time
@@ -17,8 +18,8 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from jaxdata.errors import DataError
-from jaxdata.storage import manifest
-from jaxdata.storage.manifest import JOURNAL, LOCK, MANIFEST, PARTS, Entry, Manifest
+from jaxdata.storage import commits, manifest
+from jaxdata.storage.manifest import JOURNAL, LOCK, MANIFEST, PART_ID, PARTS, Entry, Manifest
 
 # For longer writes Linux breaks up fresh huge pages, which is several times slower in a virtual
 # machine that gives its free pages back to the host.
@@ -155,9 +156,11 @@ def locked(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def writing(path: Path, job: str | None = None) -> Iterator[Writer]:
     """Writes or replaces the store in `path`. With a `job`, continues from its last checkpoint."""
-    refuse_foreign(path)
-    with locked(path), writing_locked(path, job) as writer:
-        yield writer
+    require_replaceable(path)
+    with locked(path):
+        require_replaceable(path, is_locked=True)  # A writer may have flushed in the meantime.
+        with writing_locked(path, job) as writer:
+            yield writer
 
 
 @contextlib.contextmanager
@@ -209,6 +212,36 @@ def _start_write_back(path: str, start: int, end: int) -> None:
         with open(path, "rb", buffering=0) as file:
             extent = ctypes.c_int64(start), ctypes.c_int64(end - start)
             _sync_file_range(file.fileno(), *extent, _SYNC_FILE_RANGE_WRITE)
+
+
+def require_replaceable(path: Path, *, is_locked: bool = False) -> None:
+    """Raises if a save to `path` would delete anything but an earlier save."""
+    refuse_foreign(path)
+    refuse_flushed(str(path.resolve()), meta_in(path / MANIFEST))
+    if not is_locked and PART_ID in meta_in(path / JOURNAL).get("meta", ()):
+        try:
+            with filelock.FileLock(path / LOCK, timeout=0):
+                pass
+        except filelock.Timeout:
+            raise DataError(f"{path} is open in a jd.writer. Choose another folder.") from None
+
+
+def refuse_flushed(name: str, meta: dict[str, Any]) -> None:
+    """Raises if the store of this name and `meta` has a writer's rows, which exist nowhere else."""
+    *_, parent, own = ["", *name.rstrip("/").split("/")]
+    if PART_ID in meta or (parent == PARTS and commits.part_of(own) is not None):
+        raise DataError(
+            f"{name} holds rows that jd.writer flushed, which are never replaced. Choose another "
+            "place, or remove this one first."
+        )
+
+
+def meta_in(file: Path | bytes) -> dict[str, Any]:
+    """The `meta` of a manifest, even one that fails its checksum. It is empty without one."""
+    try:
+        return dict(json.loads(file if isinstance(file, bytes) else file.read_bytes())["meta"])
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return {}
 
 
 def refuse_foreign(path: Path, but: str | None = None) -> None:

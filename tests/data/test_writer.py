@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import shutil
+import shutil
 import threading
 import tracemalloc
 
@@ -63,6 +64,7 @@ def test_readers_see_only_flushed_rows_and_keep_them(tmp_path):
     with pytest.raises(ValueError, match="is closed"):
         out.append(**data)
     pickled = pickle.dumps(early)
+    shutil.rmtree(tmp_path)
     jd.save(source(6), tmp_path)
     with pytest.raises(jd.DataError, match="changed since this source was pickled"):
         pickle.loads(pickled)
@@ -262,8 +264,8 @@ def test_a_saved_folder_is_not_taken_for_a_split_of_image_files(tmp_path):
         jd.load(tmp_path, "test")
 
 
-def test_a_writer_that_is_dropped_says_that_it_lost_rows(tmp_path, caplog):
+def test_a_writer_that_is_dropped_flushes(tmp_path):
     out = jd.writer(tmp_path)
     out.append(label=[1, 2])
     del out
-    assert "2 rows, 0 flushed) was dropped" in caplog.text
+    assert jd.load(tmp_path)["label"].tolist() == [1, 2]

@@ -202,14 +202,17 @@ def test_a_writer_names_a_commit_that_is_missing(s3):
         jd.writer(url, storage_options=s3.options)
 
 
-def test_the_stored_sample_opens_and_damage_to_it_is_named(tmp_path, caplog):
+def test_the_stored_sample_opens_and_damage_to_it_is_named(tmp_path):
     assert jd.load(STORED)["value"].tolist() == [2, 3, 0, 1, 4, 5]
     copy = shutil.copytree(STORED, tmp_path / "copy")
     with pytest.raises(jd.DataError, match="copy of what jd.writer wrote to a bucket"):
         jd.writer(copy)
     first, second, _ = sorted(copy.glob("jaxdata.parts/+log/*.json"))
-    second.unlink()
-    assert len(jd.load(copy)) == 2 and "0000000001.json is missing" in caplog.text
+    second.rename(tmp_path / "aside")
+    with pytest.raises(jd.DataError, match="0000000001.json is missing.*restore the file"):
+        jd.load(copy)
+    (tmp_path / "aside").rename(second)
+    assert len(jd.load(copy)) == 6
     commit = json.loads(first.read_text())
     for change, message in [({"version": 2}, "Upgrade"), ({"stores": ["../.."]}, "is damaged")]:
         first.write_text(json.dumps(commit | change))

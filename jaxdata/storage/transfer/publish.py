@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -33,7 +32,7 @@ def destination(
     if isinstance(bucket, Path):
         yield bucket
         return
-    stored_files(bucket)
+    writer.refuse_flushed(bucket.name, stored_meta(path, storage_options))
     _require_writable(bucket)
     entry = cache.root() / f"upload-{bucket.key}"
     with cache.explained(), writer.locked(entry):
@@ -66,17 +65,12 @@ def stored_meta(
     """The `meta` of the store that a write to `path` would replace. It is empty without one."""
     place = place_of(path, storage_options)
     if isinstance(place, Path):
-        file = place / manifest.MANIFEST
-        text = file.read_bytes() if file.is_file() else b""
-    elif manifest.MANIFEST in stored_files(place):
-        with place.explained():
-            text = place.system.cat_file(f"{place.path}/{manifest.MANIFEST}")
-    else:
+        return writer.meta_in(place / manifest.MANIFEST)
+    if manifest.MANIFEST not in stored_files(place):
         return {}
-    try:
-        return dict(json.loads(text)["meta"])
-    except (ValueError, KeyError, TypeError):
-        return {}
+    with place.explained(), contextlib.suppress(FileNotFoundError):
+        return writer.meta_in(place.system.cat_file(f"{place.path}/{manifest.MANIFEST}"))
+    return {}
 
 
 def stored_files(bucket: Bucket, *, in_parts: bool = False) -> set[str]:

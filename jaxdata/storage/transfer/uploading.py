@@ -37,7 +37,7 @@ class Uploader(appending.PartWriter):
         self._abandoned: set[str] = set()
         self._uploaded_rows = 0
         with cache.explained():
-            self._lock = appending.sole_writer(self._entry, self.name)
+            self.hold(self._entry)
         try:
             with cache.explained(), origins.reading(bucket.name):
                 origins.record(self._entry)
@@ -80,7 +80,8 @@ class Uploader(appending.PartWriter):
         self._remove_abandoned()
 
     def close(self) -> None:
-        shutil.rmtree(self._entry, ignore_errors=True)
+        if self.is_held:
+            shutil.rmtree(self._entry, ignore_errors=True)
         self._lock.release()
 
     def _reopen(self) -> None:
@@ -106,6 +107,7 @@ class Uploader(appending.PartWriter):
             saved = self._manifest(folder_name)
             appending.require_source(self.name, saved)
             self.meta["class_names"] = saved.meta.get("class_names")
+            self.meta |= {"roles": saved.meta["roles"]} if "roles" in saved.meta else {}
             self._uploaded_rows = appending.rows_in(saved.arrays)
         for commit in self._log:
             if commit.part == self._part:

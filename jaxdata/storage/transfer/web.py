@@ -41,10 +41,23 @@ class WebServer:
         with self._explained():
             self.key = cache.digest(urls.address(url))
             settings = {**fsspec.config.conf.get(urlsplit(url).scheme, {}), **options}
-        self._request = {
-            "headers": {"Accept-Encoding": "identity", **settings.get("headers", {})},
-            "timeout": options.get("timeout", remote_files.SILENCE_SECONDS),
-        }
+        headers = settings.get("headers") or {}
+        timeout = options.get("timeout", remote_files.SILENCE_SECONDS)
+        # The values stay out of the messages, since they may be secrets.
+        if not isinstance(headers, Mapping) or not all(
+            isinstance(x, str | bytes | None) for pair in headers.items() for x in pair
+        ):
+            found = "other values in it" if isinstance(headers, Mapping) else type(headers).__name__
+            raise DataError(
+                f"{self.name}: 'headers' in storage_options must be a dict of strings, such as "
+                f"{{'Authorization': 'Bearer ...'}}; found {found}."
+            )
+        if not isinstance(timeout, int | float | tuple | None):
+            raise DataError(
+                f"{self.name}: 'timeout' in storage_options must be a number of seconds; found "
+                f"{type(timeout).__name__}."
+            )
+        self._request = {"headers": {"Accept-Encoding": "identity", **headers}, "timeout": timeout}
 
     def headers(self) -> dict[str, Any]:
         """The headers of a request, with any login from the URL or from `~/.netrc`."""
