@@ -14,7 +14,7 @@ from jaxdata.data.source import Source
 from jaxdata.device.placement import row_sharding, split_over
 from jaxdata.device.resident import Resident
 from jaxdata.errors import one_of, whole_number
-from jaxdata.ops.arguments import masks_and_boxes
+from jaxdata.ops.arguments import following
 from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.custom import as_ops
 from jaxdata.plan.schedule import PER_HOST, Plan, host_share
@@ -52,13 +52,17 @@ class Pipeline:
       masks: The integer fields `[H, W]` or `[H, W, 1]` that follow `image` through every geometric
         op. Padding gets the class 255. A dict from name to class chooses another fill.
       boxes: The float32 fields `[K, 4]` that follow `image` too, as `(ymin, xmin, ymax, xmax)` from
-        0 to 1. Each gains a field `<name>_valid`, as docs/masks.md explains.
+        0 to 1. Each gains a field `<name>_valid`, as docs/masks.md explains. Fields that
+        the load knows to be masks or boxes follow without being named.
+      aligned: `[]` says that no further field follows `image`. Without it, a geometric op is
+        refused if another field has the image's size or looks like boxes.
       threads: How many threads do the host's work. The default is one for each core that this
         process may use, given its affinity and its cgroup's quota. It never changes a batch.
       ray_workers: How many Ray actors make this host's batches for `as_numpy`, `for_jit` and
         `for_pmap`, each with `threads` threads. It uses this process's Ray connection, or else
         RAY_ADDRESS, as docs/ray.md explains. It never changes a batch.
       _continues: The state that `continued` was given. Do not pass it yourself.
+      _advice: What a recipe adds to the error for a state that does not fit. Do not pass it either.
 
     >>> import jaxdata as jd
     >>> train = Pipeline(jd.load("sample"), batch_size=64, host=[jd.ops.pad_crop(2)])
@@ -78,9 +82,11 @@ class Pipeline:
     device: Sequence[Any] = ()
     masks: Sequence[str] | Mapping[str, int] = ()
     boxes: Sequence[str] = ()
+    aligned: Sequence[str] | None = None
     threads: int | None = None
     ray_workers: int | None = None
     _continues: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+    _advice: str = dataclasses.field(default="", repr=False)
     _runner: Runner = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -107,15 +113,17 @@ class Pipeline:
             "shuffle": self.shuffle,
         }
         host, device = as_ops("host", self.host), as_ops("device", self.device)
-        masks, boxes = masks_and_boxes(self.masks, self.boxes)
+        named = following(self.masks, self.boxes, self.aligned)
+        context = Context(planning["batch_size"], repeats, **named)
         runner = Runner(
             data.sources,
             host,
             device,
-            Context(planning["batch_size"], repeats, masks, boxes),
+            context,
             _count("threads", self.threads),
             _count("ray_workers", self.ray_workers),
             self._continues,
+            self._advice,
             weights=data.weights,
             rounding=data.rounding,
             repeats=repeats,
@@ -124,7 +132,8 @@ class Pipeline:
         )
         # The class is frozen, and so are its lists.
         vars(self).update(planning, host=host, device=device, _runner=runner)
-        vars(self).update(masks=dict(masks), boxes=boxes)
+        vars(self).update(masks=dict(context.masks), boxes=context.boxes)
+        vars(self).update(aligned=() if context.others_stay else None)
         vars(self).update(repeat=repeats if np.ndim(self.repeat) else repeats[0])
         vars(self).update(per_host=modes if np.ndim(self.per_host) else modes[0])
 
@@ -313,8 +322,8 @@ class Pipeline:
         Raises:
           ValueError: If `start` is a state of another pipeline. The message says what differs.
         """
-        identity = self._runner.identity(self._runner.plan())
-        return identity.state_at(identity.first_step(start))
+        plan = self._runner.plan(start=start)
+        return self._runner.identity(plan).state_at(self._runner.begin(plan, start, False))
 
     def resident(
         self, sharding: Any = None, *, for_pmap: bool = False, seeds: Sequence[int] | None = None
@@ -349,7 +358,7 @@ class Pipeline:
         index = whole_number(
             "process_index", jax.process_index() if together else index, 0, count - 1
         )
-        share, plan = host_share(self.batch_size, count), self._runner.plan(count)
+        share, plan = host_share(self.batch_size, count), self._runner.plan(count, start)
         step = self._runner.begin(plan, start, together)
         slots = np.arange(index * share, (index + 1) * share)
         plan.warn_of_cut_lanes(slots)

@@ -11,6 +11,7 @@ from jaxdata.device.program import DeviceProgram
 from jaxdata.device.sharing import shared
 from jaxdata.host.program import HostProgram
 from jaxdata.ops import chain
+from jaxdata.ops.alignment import with_followers, with_safe_fills
 from jaxdata.ops.annotation_checks import check_annotations
 from jaxdata.ops.base import Context, Op
 from jaxdata.ops.chain import Placed
@@ -23,19 +24,24 @@ def compile_programs(
     device: Sequence[Op],
     context: Context,
     threads: int | None = None,
-) -> tuple[HostProgram, DeviceProgram]:
-    """Checks that every op is in the right list and fits the rows, and compiles both lists."""
+) -> tuple[HostProgram, DeviceProgram, Context]:
+    """Checks that every op is in the right list and fits the rows, and compiles both lists.
+
+    The context that it returns also has the masks and boxes that follow without being named.
+    """
     on_host = chain.place(host, sources)
     on_device = chain.place(device, sources, len(host), on_host)
     _check_lists(on_host, on_device)
-    check_annotations(sources, (*on_host, *on_device), context)
+    context = with_followers(sources, ops := (*on_host, *on_device), context)
+    check_annotations(sources, ops, context)
+    context = with_safe_fills(sources, ops, context)
     host_program = HostProgram(sources, on_host, context, threads)
     spec = host_program.python.spec
     device_program = shared(
         on_device, (*spec.items(), context), lambda: DeviceProgram(on_device, spec, context)
     )
-    _check_labels(sources, (*on_host, *on_device))
-    return host_program, device_program
+    _check_labels(sources, ops)
+    return host_program, device_program, context
 
 
 def pickled_as_call(description: Any) -> tuple[Any, ...]:

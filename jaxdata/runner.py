@@ -17,6 +17,7 @@ from jaxdata.data.source import Source, name_of, table_of
 from jaxdata.device.hosts import require_agreement
 from jaxdata.device.packed import pack
 from jaxdata.device.placement import Placement, split_over
+from jaxdata.device.prefetch import HostStream, Share
 from jaxdata.device.resident import Resident, ResidentProgram
 from jaxdata.device.sharing import shared
 from jaxdata.device.stacks import stacked
@@ -25,7 +26,6 @@ from jaxdata.host.batches import batches_as_dataset, host_batches
 from jaxdata.ops import chain
 from jaxdata.ops.base import Context, Op
 from jaxdata.ops.chain import Placed
-from jaxdata.plan.rounding import Fixed
 from jaxdata.plan.schedule import Plan
 from jaxdata.programs import compile_programs
 from jaxdata.ray_batches import Job, RayBatches
@@ -45,19 +45,24 @@ class Runner:
         threads: int | None,
         ray_workers: int | None,
         state: Mapping[str, Any] | None,
+        advice: str,
         **planning: Any,
     ) -> None:
         """`planning` has the arguments of `Plan` that do not come from the sources or the hosts.
 
-        With a `state`, the plans go on where its stream stopped.
+        With a `state`, the plans go on where its stream stopped. `advice` is added to the
+        error for a state that does not fit.
         """
-        self._sources, self._ops, self._context = sources, (*host, *device), context
-        self.host, self.device = compile_programs(sources, host, device, self._context, threads)
-        self._ray_workers = ray_workers
-        self._job = functools.partial(Job, sources, host, context, threads)
+        self._sources, self._ops, self._named = sources, (*host, *device), context
+        self.host, self.device, self._context = compile_programs(
+            sources, host, device, context, threads
+        )
+        self._ray_workers, self._state, self._advice = ray_workers, state, advice
+        self._job = functools.partial(Job, sources, host, self._context, threads)
         self._kept: dict[Any, Any] = {}
         order = planning["seed"], planning["shuffle"]
-        self._origin = None if state is None else origin_of(state, sources, *order)
+        with self._advised(state):
+            self._origin = None if state is None else origin_of(state, sources, *order)
         self._planning: dict[str, Any] = planning | {
             "sizes": [len(source) for source in sources],
             "row_weights": [_row_weights(source, planning["shuffle"]) for source in sources],
@@ -65,20 +70,40 @@ class Runner:
         }
         self.plan(1)
 
-    def plan(self, hosts: int | None = None) -> Plan:
-        """The plan for this many hosts; by default, for as many as JAX has."""
+    def plan(self, hosts: int | None = None, start: Start = 0) -> Plan:
+        """The plan of a stream from `start` on this many hosts; by default, as many as JAX has."""
         # One global batch needs no host count, and asking JAX for it would start its backend.
         hosts = 1 if set(self._planning["per_host"]) == {"shard"} else hosts or jax.process_count()
         if hosts not in self._kept:
-            self._kept[hosts] = plan = Plan(hosts=hosts, **self._planning)
-            if isinstance(plan.rule, Fixed):
-                plan.rule.warn_of_moved_shares()
-        return self._kept[hosts]
+            plan = Plan(hosts=hosts, **self._planning)
+            self._kept[hosts] = self._as_saved(plan, hosts, self._state)
+        return self._as_saved(self._kept[hosts], hosts, start)
+
+    def _as_saved(self, plan: Plan, hosts: int, state: Any) -> Plan:
+        """Keeps the fixed quotas of a state of this very pipeline, where the default would carry.
+
+        The default once fixed the quotas wherever they fitted, and such a run keeps its batches.
+        """
+        if isinstance(state, Mapping) and plan.form.carried and not self._planning["rounding"]:
+            with contextlib.suppress(ValueError):
+                fixed = Plan(hosts=hosts, **self._planning | {"rounding": "batch"})
+                self.identity(fixed).first_step(state)
+                return fixed
+        return plan
+
+    @contextlib.contextmanager
+    def _advised(self, state: Any) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            if self._advice and isinstance(state, Mapping):
+                error.args = (f"{error} {self._advice}",)
+            raise
 
     def identity(self, plan: Plan) -> Identity:
         """All that decides the batches of a plan."""
         tables, ops = [table_of(source) for source in self._sources], self._ops
-        masks, boxes = dict(self._context.masks), list(self._context.boxes)
+        masks, boxes = dict(self._named.masks), list(self._named.boxes)
         following = f" with masks={masks} and boxes={boxes}" if masks or boxes else ""
 
         def version_1() -> tuple[list[str], str]:
@@ -113,7 +138,8 @@ class Runner:
                 step, fits = identity.first_step(start), True
             further |= {"start": step, "state": fits}
             require_agreement(identity.describe() | {k: str(x) for k, x in further.items()})
-        return identity.first_step(start)
+        with self._advised(start):
+            return identity.first_step(start)
 
     def dataset(self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int) -> Any:
         """The batches of some slots from `step` on, as a dataset for the user."""
@@ -130,13 +156,15 @@ class Runner:
     def stream(self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int) -> Stream:
         """A stream of the NumPy batches of some slots, from `step` on."""
         batches, tally = self._host_batches(plan, slots, dims, step)
-        return Stream(batches, step, self.identity(plan), tally)
+        stream = HostStream(batches, step, self.identity(plan), tally)
+        stream.share = Share(plan.batch_size, slots, dims, functools.partial(self.stream, plan))
+        return stream
 
     def deliver(
         self, starts: dict[Any, int], rows: int, start: Start, sharding: Any, stack: int | None
     ) -> Stream:
         """A stream on the devices of `starts`: global with a `sharding`, or else for `pmap`."""
-        plan, device = self.plan(), self.device
+        plan, device = self.plan(start=start), self.device
         require_fixed(device.spec, "A stream to the devices")
         together = sharding is None or not sharding.is_fully_addressable
         step = self.begin(plan, start, together, stack=stack)

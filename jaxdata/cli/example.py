@@ -7,7 +7,7 @@ from absl import flags
 from jaxdata import ops
 from jaxdata.cli import common
 from jaxdata.data.combining import Mix, mix
-from jaxdata.data.source import Source
+from jaxdata.data.source import Source, roles_of
 from jaxdata.errors import number_between
 from jaxdata.formats.loading import load
 from jaxdata.pipeline import Pipeline
@@ -52,12 +52,14 @@ def make_pipeline(
     batch_size: int,
     device: Any = (),
     first: Any = (),
+    masks: Any = (),
     **options: Any,
 ) -> Pipeline:
     """Builds a shuffled pipeline, which also crops and flips if the data has images.
 
     `batch_size` is used unless --batch_size is given. `device` has further ops for the images, and
-    `first` host ops for before the crop. `options` go to the pipeline.
+    `first` host ops for before the crop. `masks` follow the image beside the known ones, and are
+    padded with the background. `options` go to the pipeline.
     """
     crop = (
         ops.random_resized_crop(values.size)
@@ -65,6 +67,7 @@ def make_pipeline(
         else ops.pad_crop(values.pad)
     )
     images = "image" in data.sources[0].spec
+    known = [k for source in data.sources for k, role in roles_of(source).items() if role == "mask"]
     return Pipeline(
         data,
         batch_size=batch_size if values.batch_size is None else values.batch_size,
@@ -72,5 +75,7 @@ def make_pipeline(
         repeat=[values.repeat, 1][: len(data.sources)],
         host=[*first, crop, ops.flip()] if images else [],
         device=device if images else [],
+        masks=dict.fromkeys([*masks, *known] if images else (), 0),
+        aligned=[],
         **options,
     )

@@ -14,7 +14,7 @@ from jaxdata.data.columns import TEXT
 from jaxdata.data.combining import Mix
 from jaxdata.data.masks import mask_fields
 from jaxdata.data.ragged import Ragged
-from jaxdata.data.source import table_of
+from jaxdata.data.source import roles_of, table_of
 from jaxdata.ops.base import Batch
 from jaxdata.pipeline import Pipeline
 
@@ -64,7 +64,9 @@ def build(values: flags.FlagValues, data: Mix) -> tuple[Pipeline, Batch, Parts]:
         if values.masks or values.boxes:
             raise
         # Fields that only looked like masks or boxes do not keep the rest from being shown.
-        pipeline, masks, boxes = example.make_pipeline(values, data, 64), [], []
+        rest = tuple(s.select(*(k for k in s.spec if k not in roles_of(s))) for s in data.sources)
+        pipeline = example.make_pipeline(values, dataclasses.replace(data, sources=rest), 64)
+        masks, boxes = [], []
         print(printable(f"Masks and boxes are not drawn. {error}"))
     parts = Parts(("image",), tuple(masks), tuple(boxes), caption)
     return pipeline, pipeline.batch_at(values.step), parts
@@ -74,7 +76,8 @@ def _box_fields(data: Mix) -> list[str]:
     return [
         name
         for name, (shape, dtype) in data.sources[0].spec.items()
-        if "box" in name.lower() and shape[1:] == (4,) and dtype.kind == "f"
+        if roles_of(data.sources[0]).get(name) == "boxes"
+        or ("box" in name.lower() and shape[1:] == (4,) and dtype.kind == "f")
     ]
 
 

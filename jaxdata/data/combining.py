@@ -68,7 +68,8 @@ def mix(sources: Sequence[Source], weights: Sequence[float], *, rounding: str | 
       weights: One number of at least 0 for each source. They are scaled to add up to 1.
       rounding: "batch" gives a source the same whole number of rows in every batch. "carry"
         carries remainders from step to step, so that any weights and repeats fit any batch size,
-        and the shares are exact over time. None means "batch" wherever that fits, and else "carry".
+        and the shares are exact over time. None means "batch" wherever that moves no share by more
+        than 2% of itself, and else "carry".
 
     Returns:
       Data for a `Pipeline`, with the attributes `sources`, `weights` and `rounding`.

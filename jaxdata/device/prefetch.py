@@ -1,12 +1,16 @@
 """Defines `prefetch`, which sends any iterable's batches to the devices in the background."""
 
 import contextlib
+import itertools
+import math
 import time
-from collections.abc import Generator, Iterable, Iterator
-from typing import Any
+import zlib
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.profiler import TraceAnnotation
 from jax.sharding import PartitionSpec as P
 from jax.sharding import Sharding
@@ -14,6 +18,24 @@ from jax.sharding import Sharding
 from jaxdata.background import Background
 from jaxdata.device.placement import over_all_devices, split_over
 from jaxdata.stream import STAGES, Stream, Timed, continued_through
+
+
+class Share(NamedTuple):
+    """The slots of each batch that a stream delivers, as `[*dims, ...]`.
+
+    `open(slots, dims, step)` makes a stream of other slots of the same batches.
+    """
+
+    batch_size: int
+    slots: np.ndarray
+    dims: tuple[int, ...]
+    open: Callable[[np.ndarray, tuple[int, ...], int], Stream]
+
+
+class HostStream(Stream):
+    """A stream of `Pipeline.as_numpy`, which knows which share of the global batch it has."""
+
+    share: Share
 
 
 def prefetch(batches: Iterable[Any], sharding: Any = None) -> Stream:
@@ -24,7 +46,9 @@ def prefetch(batches: Iterable[Any], sharding: Any = None) -> Stream:
 
     Args:
       batches: An iterable of pytrees of numbers, usually arrays `[rows, ...]`. It may reuse its
-        buffers. On several hosts, each gives its own part of the global batch.
+        buffers. On several hosts, each gives the rows that its devices hold. Hosts that hold the
+        same rows must give the same values, which is checked on the first batch. A stream of
+        `Pipeline.as_numpy` gives the rows of `for_jit`, under any sharding.
       sharding: A `jax.sharding.Sharding` or one device. By default, the first dimension is split
         over the mesh of `jax.set_mesh`, or else over all devices. Scalars are replicated.
 
@@ -44,9 +68,67 @@ def prefetch(batches: Iterable[Any], sharding: Any = None) -> Stream:
         raise TypeError(
             f"sharding must be a jax.sharding.Sharding or a device, found {sharding!r}."
         )
+    rows = None
+    if not sharding.is_fully_addressable:
+        if isinstance(batches, HostStream):
+            batches, rows = _with_rows_of(sharding, batches)
+        elif not isinstance(batches, Stream) and _has_replicas_on_other_hosts(sharding):
+            batches = _with_equal_replicas(sharding, iter(batches))
     if not isinstance(batches, Stream):
-        return Stream(Background(_transfer(_timed(iter(batches)), sharding)))
-    return continued_through(batches, lambda timed: Background(_transfer(timed, sharding)))
+        return Stream(Background(_transfer(_timed(iter(batches)), sharding, rows)))
+    return continued_through(batches, lambda timed: Background(_transfer(timed, sharding, rows)))
+
+
+def _fitted(sharding: Sharding, rank: int) -> Sharding:
+    """The sharding for an array of this many dimensions."""
+    if isinstance(sharding, jax.NamedSharding):
+        return sharding.update(spec=P(*tuple(sharding.spec)[:rank]))
+    return sharding
+
+
+def _held_rows(sharding: Sharding, rows: int, host: int) -> tuple[int, ...]:
+    """Which of a global array's rows the devices of a host hold."""
+    indices = _fitted(sharding, 1).devices_indices_map((rows,)).items()
+    held = (range(rows)[index[0]] for device, index in indices if device.process_index == host)
+    return tuple(sorted(set(itertools.chain.from_iterable(held))))
+
+
+def _with_rows_of(sharding: Sharding, stream: HostStream) -> tuple[Stream, int]:
+    """A stream of the slots that this host's devices hold, and the global first dimension."""
+    share = stream.share
+    inner = math.prod(share.dims[1:])
+    held = np.array(_held_rows(sharding, share.batch_size // inner, jax.process_index()))
+    slots = np.add.outer(held * inner, np.arange(inner)).ravel()
+    if np.array_equal(slots, share.slots):
+        return stream, share.batch_size // inner
+    stream.close()
+    dims = (len(held), *share.dims[1:])
+    return share.open(slots, dims, stream.state()["step"]), share.batch_size // inner
+
+
+def _has_replicas_on_other_hosts(sharding: Sharding) -> bool:
+    """Whether two hosts hold the same values, as they do where a model axis spans them."""
+    rank = len(sharding.spec) if isinstance(sharding, jax.NamedSharding) else 1
+    indices = sharding.devices_indices_map((sharding.num_devices,) * rank).items()
+    held = {(str(index), device.process_index) for device, index in indices}
+    return len(held) > len({index for index, _ in held})
+
+
+def _with_equal_replicas(sharding: Sharding, batches: Iterator[Any]) -> Iterator[Any]:
+    """Takes the first batch, and raises on every host if two that hold the same rows differ."""
+    first = list(itertools.islice(batches, 1))
+    arrays = [np.asarray(x) for x in jax.tree.leaves(first) if np.ndim(x)]
+    rows = _held_rows(sharding, sharding.num_devices, jax.process_index())
+    summary = (rows, [zlib.crc32(array.tobytes()) for array in arrays])
+    mine = np.array([zlib.crc32(repr(part).encode()) for part in summary], np.uint32)
+    with jax.transfer_guard("allow"):
+        everyone = np.asarray(multihost_utils.process_allgather(mine))
+    if len(np.unique(everyone, axis=0)) > len(np.unique(everyone[:, 0])):
+        raise ValueError(
+            "Under this sharding several hosts hold the same rows, but their batches differ. "
+            "Give those hosts the same batches, or pass the stream of pipeline.as_numpy() itself."
+        )
+    return itertools.chain(first, batches)
 
 
 def _timed(batches: Iterator[Any]) -> Generator[Timed, None, None]:
@@ -58,7 +140,11 @@ def _timed(batches: Iterator[Any]) -> Generator[Timed, None, None]:
         asked = time.perf_counter()
 
 
-def _transfer(batches: Generator[Timed, None, None], sharding: Sharding) -> Iterator[Timed]:
+def _transfer(
+    batches: Generator[Timed, None, None], sharding: Sharding, rows: int | None
+) -> Iterator[Timed]:
+    """`rows` is the first dimension of the global arrays, or None to infer it from this host's."""
+
     def put(path: Any, leaf: Any) -> jax.Array:
         array = np.asarray(leaf)
         if array.dtype.kind in "OUST":
@@ -67,13 +153,12 @@ def _transfer(batches: Generator[Timed, None, None], sharding: Sharding) -> Iter
                 "device takes only numbers of a fixed shape. Use ops.pad_to, or leave it out."
             )
         _refuse_overflow(array)
-        target = sharding
-        if isinstance(sharding, jax.NamedSharding):
-            target = sharding.update(spec=P(*tuple(sharding.spec)[: array.ndim]))
+        target = _fitted(sharding, array.ndim)
         try:
             if target.is_fully_addressable:
                 return jax.device_put(array, target)
-            return jax.make_array_from_process_local_data(target, array)
+            shape = None if rows is None else (rows, *array.shape[1:])
+            return jax.make_array_from_process_local_data(target, array, shape)
         except ValueError as error:
             raise ValueError(
                 f"batch{jax.tree_util.keystr(path)} of shape {array.shape} does not fit the "

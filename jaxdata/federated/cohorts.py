@@ -15,6 +15,7 @@ from jaxdata.device.program import DeviceProgram
 from jaxdata.errors import true_or_false, whole_number
 from jaxdata.federated.rounds import RoundPlan
 from jaxdata.host.program import HostProgram
+from jaxdata.ops.arguments import following
 from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.custom import as_ops
 from jaxdata.pipeline import MAX_BATCH_SIZE
@@ -44,6 +45,9 @@ class Cohorts:
         order, and pads the last cohort with the client -1.
       host: The ops that `at` applies.
       device: The ops that `on_device` applies.
+      masks: The masks that follow `image` beside those that the load knows, as in `Pipeline`.
+      boxes: Likewise, the fields of boxes.
+      aligned: `[]` says that no further field follows `image`, as in `Pipeline`.
 
     >>> import jaxdata as jd
     >>> clients = jd.splits.iid(jd.load("sample"), 50, seed=0)
@@ -61,6 +65,9 @@ class Cohorts:
     shuffle: bool = True
     host: Sequence[Any] = ()
     device: Sequence[Any] = ()
+    masks: Sequence[str] | Mapping[str, int] = ()
+    boxes: Sequence[str] = ()
+    aligned: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         true_or_false("shuffle", self.shuffle)
@@ -157,14 +164,15 @@ class Cohorts:
         return tuple(self._sources)
 
     @functools.cached_property
-    def _programs(self) -> tuple[HostProgram, DeviceProgram]:
+    def _programs(self) -> tuple[HostProgram, DeviceProgram, Context]:
         if any(table_of(client).weights is not None for client in self._sources.values()):
             raise ValueError(
                 "A client is weighted, but cohorts take each client's rows in whole epochs. Keep "
                 "the weights in a field with source.with_fields, and use them in the loss."
             )
         union = concat(list(self._sources.values()))
-        return compile_programs([union], self.host, self.device, Context(self.batch_size, (1,)))
+        context = Context(self.batch_size, (1,), **following(self.masks, self.boxes, self.aligned))
+        return compile_programs([union], self.host, self.device, context)
 
     @functools.cached_property
     def _starts(self) -> np.ndarray:

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from jaxdata import ops
 from jaxdata.data.source import Source
 from jaxdata.federated.clients import load_clients
 from jaxdata.federated.cohorts import Cohorts
+from jaxdata.ops.arguments import Following, only_following
 
 
 def federated_cifar100(
@@ -20,6 +21,7 @@ def federated_cifar100(
     steps: int | None = None,
     epochs: int | None = 1,
     seed: int = 0,
+    **following: Unpack[Following],
 ) -> Cohorts:
     """Builds federated CIFAR-100 cohorts, whose images are cropped, flipped and standardized.
 
@@ -33,6 +35,7 @@ def federated_cifar100(
       steps: The number of local batches for each client, by default enough for the largest.
       epochs: The largest number of passes over a client's rows in a round. None fills all steps.
       seed: Decides the clients, their rows and every random draw.
+      **following: `masks`, `boxes` and `aligned`, as in `Pipeline`.
 
     Returns:
       `Cohorts`. After `on_device`, `image` is float32 `[clients_per_round, steps, batch_size, crop,
@@ -51,4 +54,5 @@ def federated_cifar100(
         shuffle=train,
         host=host,
         device=[ops.to_float(), ops.standardize()],
+        **only_following(following),
     )

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from jaxdata.data.checks import require_same_spec
-from jaxdata.data.columns import ENCODED_IMAGE, FieldSpec, RowSpec, is_fixed
+from jaxdata.data.columns import ENCODED_IMAGE, Column, FieldSpec, RowSpec, chunks, is_fixed
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, name_of, table_of
-from jaxdata.errors import DataError, warn_once
+from jaxdata.errors import DataError
 from jaxdata.host.steps import Decode, DecodeMask, Gather, Pad, Read, Resized
 from jaxdata.ops import chain, resizing
 from jaxdata.ops.base import Context, field
 from jaxdata.ops.chain import OneSource, Placed
 from jaxdata.ops.kernels import Resize
-from jaxdata.ops.padding import PadTo
+from jaxdata.ops.padding import PadTo, pad_to
 from jaxdata.ops.shapes import spec_after
 from jaxdata.ops.viewing import Views
 
@@ -43,6 +43,10 @@ def plan_reads(
     for op in ops:
         if isinstance(op.kernel, PadTo):
             steps[op.field] = _pad(op, sources, specs)
+    for name in context.boxes:
+        if name not in steps and not is_fixed(specs[0][name]):
+            length = max(1, *(longest_row(source, name) for source in sources))
+            steps[name] = _pad(chain.place([pad_to(name, length)], ())[0], sources, specs)
     rest = [op for op in ops if not isinstance(op.kernel, PadTo)]
     for name in list(specs[0]):
         if found := _decode(name, specs, rest, context):
@@ -65,6 +69,18 @@ def plan_reads(
     return steps | {name: Gather(name, specs[0][name]) for name in plain}, rest, specs[0]
 
 
+def longest_row(source: Source, name: str) -> int:
+    """The most items that any of the source's rows has in a field of lists, text or bytes."""
+
+    def lengths(column: Column, rows: np.ndarray) -> np.ndarray:
+        if isinstance(column, Ragged):
+            return column.lengths[rows]
+        return np.full(len(rows), column.spec.shape[0])
+
+    view, rows = table_of(source).views[name], range(len(source))
+    return max(int(view.collect(rows[piece], lengths).max()) for piece in chunks(len(rows), 64))
+
+
 def _pad(op: Placed, sources: Sequence[Source], specs: list[RowSpec]) -> Pad:
     """The step of a `pad_to`. It also changes `specs` to what the step makes."""
     kernel: PadTo = op.kernel
@@ -77,15 +93,10 @@ def _pad(op: Placed, sources: Sequence[Source], specs: list[RowSpec]) -> Pad:
                     "and leave a field of that name out with source.select."
                 )
         spec.update(made)
-        parts = table_of(source).views[op.field].parts
-        longest = max(
-            part.lengths.max(initial=0) if isinstance(part, Ragged) else part.spec.shape[0]
-            for part in parts
-        )
-        if longest > kernel.length:
-            warn_once(
-                f"{op.name} cuts longer rows: {name_of(source)} has up to {longest} items in "
-                f"{op.field!r}. Raise the length to keep them whole."
+        if not kernel.truncate and (longest := longest_row(source, op.field)) > kernel.length:
+            raise DataError(
+                f"{name_of(source)} has up to {longest} items in {op.field!r}, and {op.name} would "
+                f"lose some. Give it length={longest}, or truncate=True to cut the longer rows."
             )
     return Pad(op.field, op, specs[0][op.field])
 

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxdata.data.columns import ENCODED_IMAGE, Column, is_fixed
-from jaxdata.data.encoded import KINDS, Encoded
+from jaxdata.data.encoded import Encoded
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, image_sizes, name_of, table_of
-from jaxdata.errors import DataError, warn_once
+from jaxdata.errors import DataError
 from jaxdata.ops import chain
 from jaxdata.ops.base import Context
 from jaxdata.ops.chain import Placed
@@ -23,7 +23,6 @@ from jaxdata.ops.viewing import Views
 
 # Annotators let boxes run over the edge, and those are clipped. Further out, they must be pixels.
 _LOWEST, _HIGHEST = -0.5, 1.5
-_ENCODED_MASKS = (KINDS["mask8"], KINDS["mask16"])
 _BOX_FAULTS = (
     "which is not a number. Mend it, or pad with zeros",
     "but boxes go from 0 to 1. If these are pixels, divide y by the image's height and x by its "
@@ -35,7 +34,7 @@ _BOX_FAULTS = (
 def check_annotations(sources: Sequence[Source], ops: Sequence[Placed], context: Context) -> None:
     """Raises if a mask or a field of boxes does not fit its images or the ops."""
     leaves = [op for op, _ in chain.leaves(ops)]
-    padded = {op.field for op in leaves if isinstance(op.kernel, PadTo)}
+    padded = {op.field for op in leaves if isinstance(op.kernel, PadTo)} | set(context.unnamed)
     for source in sources if context.annotations else ():
         _check_fields(source, context, padded)
         for name, _ in context.masks:
@@ -45,17 +44,13 @@ def check_annotations(sources: Sequence[Source], ops: Sequence[Placed], context:
     for op in leaves:
         if isinstance(op.kernel, Views):
             with op.blamed():
-                fix = "Leave masks= and boxes= out, or draw several rows of each with repeat=."
+                fix = "Draw several rows of each example with repeat=."
                 refuse(context.for_field(op.field), "each copy moves on its own", fix)
-    moving = [op for op in leaves if op.kernel.moves]
-    for op in moving:
-        if op.field in context.annotations:
+        if op.kernel.moves and op.field in context.annotations:
             raise ValueError(
                 f"{op.name} would move {op.field!r} apart from the image, which it already "
                 "follows. Take the op out of ops.on."
             )
-    for op in [op for op in moving if op.field == "image"][:1]:
-        _warn_if_left_behind(sources[0], op, context)
 
 
 def _check_fields(source: Source, context: Context, padded: set[str]) -> None:
@@ -147,20 +142,3 @@ def _where(source: Source, field: str, row: int) -> str:
         if isinstance(column, Encoded) and column.records.file_size[local]:
             return f"{name_of(source)}, row {row} ({os.fsdecode(column.entry(local).stored)})"
     return f"{name_of(source)}, row {row}"
-
-
-def _warn_if_left_behind(source: Source, op: Placed, context: Context) -> None:
-    """Warns of fields that look like annotations, and that an op on the image would not move."""
-    if (image := source.spec.get("image")) is None:
-        return
-    for name, spec in source.spec.items():
-        has_ids = len(spec.shape) == 2 and spec.dtype.kind in "iub"
-        has_size = name != "image" and spec.shape[:2] == image.shape[:2]
-        is_mask = spec in _ENCODED_MASKS or (has_size and (has_ids or "mask" in name.lower()))
-        is_boxes = "box" in name.lower() and spec.shape[1:] == (4,)
-        if (is_mask or is_boxes) and name not in context.annotations:
-            warn_once(
-                f"{op.name} moves the pixels of 'image' but not those of the field {name!r}, so "
-                "the two may no longer line up. Give the Pipeline "
-                f"{'masks' if is_mask else 'boxes'}=[{name!r}]."
-            )

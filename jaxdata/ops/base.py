@@ -36,12 +36,16 @@ class Context:
       repeats: How many adjacent slots an example of each source fills.
       masks: The name and the fill of each mask that follows `image`, sorted by name.
       boxes: The names of the fields of boxes that follow `image`, sorted.
+      unnamed: Those of the masks and boxes that follow only because the load knows what they are.
+      others_stay: Whether the user has said, with `aligned=[]`, that no further field follows.
     """
 
     batch_size: int
     repeats: tuple[int, ...]
     masks: tuple[tuple[str, int], ...] = ()
     boxes: tuple[str, ...] = ()
+    unnamed: tuple[str, ...] = ()
+    others_stay: bool = False
 
     @property
     def annotations(self) -> tuple[str, ...]:
@@ -50,7 +54,9 @@ class Context:
 
     def for_field(self, name: str) -> "Context":
         """The context of an op on this field. Masks and boxes follow no field but `image`."""
-        return self if name == "image" else dataclasses.replace(self, masks=(), boxes=())
+        if name == "image":
+            return self
+        return dataclasses.replace(self, masks=(), boxes=(), unnamed=(), others_stay=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,6 +65,7 @@ class Kernel(abc.ABC):
 
     Attributes:
       lists: Which of a pipeline's lists, "host" and "device", the op may be in.
+      unhashed: The op's arguments that change no batch, which its description leaves out.
       field: The field that it works on, unless `ops.on` names another.
       num_classes: A bound that the labels must stay below. The pipeline checks it when it is built.
       custom: Whether it runs a user's function, which may read and change any field.
@@ -67,6 +74,7 @@ class Kernel(abc.ABC):
     """
 
     lists: ClassVar[tuple[str, ...]] = ("device",)
+    unhashed: ClassVar[tuple[str, ...]] = ()
     field: str = "image"
     num_classes: int | None = None
     custom: bool = False
@@ -76,6 +84,11 @@ class Kernel(abc.ABC):
     @property
     def moves(self) -> bool:
         """Whether it moves pixels, so that masks and boxes have to follow."""
+        return self.warps
+
+    @property
+    def pads(self) -> bool:
+        """Whether its result may have pixels from outside the image, where masks get their fill."""
         return self.warps
 
     @abc.abstractmethod
@@ -102,6 +115,7 @@ class Op:
         parameters = inspect.signature(self.make).parameters
         shown = {name: _show(value, version) for name, value in self.arguments.items()}
         changed = [k for k in shown if shown[k] != _show(parameters[k].default, version)]
+        changed = [k for k in changed if k not in self.kernel.unhashed]
         if changed and parameters[changed[-1]].kind is inspect.Parameter.VAR_KEYWORD:
             named = self.arguments[changed.pop()]
             shown |= {name: _show(value, version) for name, value in named.items()}

@@ -14,6 +14,7 @@ from jaxdata.data.source import Source, name_of
 from jaxdata.ops._math import window
 from jaxdata.ops._math.window import WindowTable
 from jaxdata.ops.base import JAX, Batch, Context, Kernel, Op, field, per_row
+from jaxdata.ops.following import require_none_left_behind
 from jaxdata.ops.kernels import Resize, Window
 from jaxdata.ops.padding import PadTo
 from jaxdata.ops.scoping import Group
@@ -70,6 +71,8 @@ class Placed:
             return self.kernel.spread(batch, self.field)
         if self.copies:
             return on_each_copy(applied, root, batch, self.field, self.copies)
+        if self.kernel.moves:
+            require_none_left_behind(batch, context.for_field(self.field))
         return self.on_field(functools.partial(applied, root), batch)
 
     @contextlib.contextmanager
@@ -271,6 +274,7 @@ def _fused(ops: Sequence[Placed]) -> tuple[Placed, ...]:
             joins = fused and isinstance(fused[-1].kernel, Window) and fused[-1].field == op.field
             parts = (*(fused.pop().kernel.parts if joins else ()), op)
             name = ", ".join(part.name for part in parts)
-            op = Placed(name, FusedWindows(op.kernel.spans, parts), op.field, (), copies=op.copies)
+            kernel = FusedWindows(op.kernel.spans, parts, pads=any(p.kernel.pads for p in parts))
+            op = Placed(name, kernel, op.field, (), copies=op.copies)
         fused.append(op)
     return tuple(fused)

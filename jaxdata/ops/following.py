@@ -4,7 +4,9 @@ A pipeline checks that its masks and boxes exist. One that a batch lacks here wa
 user's function, or is not part of the row whose shape is being worked out.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -59,7 +61,61 @@ def refuse(context: Context, because: str, fix: str) -> None:
     """Raises if the image has masks or boxes, for an op that cannot carry them."""
     if names := context.annotations:
         raise ValueError(
-            f"{' and '.join(map(repr, names))} cannot follow it, since {because}. {fix}"
+            f"{' and '.join(map(repr, names))} cannot follow it, since {because}. {fix} Or do "
+            "without them: keep only the other fields with source.select, and do not name these."
+        )
+
+
+def require_none_left_behind(batch: Batch, context: Context) -> None:
+    """Raises if a field that does not follow has the image's size by now.
+
+    The sources' own fields are checked earlier, so this finds those that ops have made or resized.
+    """
+    size = batch["image"].shape[-3:-1] if "image" in batch and not context.others_stay else ()
+    for name, values in batch.items() if len(size) == 2 else ():
+        is_other = name not in ("image", *context.annotations) and hasattr(values, "shape")
+        if is_other and size in itertools.pairwise(values.shape[1:]):
+            raise ValueError(left_behind(name, _spec(values)))
+
+
+def is_to_scale(shape: Sequence[Any], size: Sequence[int]) -> bool:
+    """Whether two adjacent axes of a row are the image's `size`, times or over a whole number."""
+    height, width = size
+    for rows, columns in itertools.pairwise(shape):
+        if rows is None or columns is None:
+            found = columns == width
+        else:
+            # A small matrix, such as a camera's, divides many sizes by chance.
+            is_map = columns > (1 if len(shape) > 2 else 4) and width % columns == 0
+            found = rows * width == columns * height and (columns % width == 0 or is_map)
+        if found:
+            return True
+    return False
+
+
+def left_behind(name: str, spec: FieldSpec, can_follow: bool = True) -> str:
+    """Says that an op would move the image without this field, and what settles that."""
+    fix = "Leave it out with source.select"
+    if can_follow and spec.shape[1:] == (4,):
+        fix = f"If it holds boxes, give boxes=[{name!r}]"
+    elif can_follow and len(spec.shape) >= 2 and spec.shape[2:] in ((), (1,)):
+        fix = f"If it holds class ids, give masks=[{name!r}]" if spec.dtype.kind in "iub" else fix
+    return (
+        f"it moves the pixels of 'image', and the field {name!r}, {spec}, would no longer line up "
+        f"with them. {fix}. If it is meant to stay as it is, give aligned=[]."
+    )
+
+
+def require_channels_last(image: jax.Array) -> None:
+    """Raises if the last three axes look like `[C, H, W]`, as PyTorch's images and latents are."""
+    first, second, last = image.shape[-3:] if image.ndim >= 4 else (0, 0, 0)
+    shorter, longer = sorted((second, last))
+    is_plane = second == last or (2 * first <= shorter and longer <= 2 * shorter)
+    if shorter > 4 and first != second and (first <= 4 or (first in (8, 16, 32) and is_plane)):
+        raise ValueError(
+            f"it needs the layout [H, W, C], and {[first, second, last]} looks like channels "
+            "first. Move the channels to the end with np.moveaxis(x, -3, -1), in "
+            "source.with_fields or in a function before this op."
         )
 
 

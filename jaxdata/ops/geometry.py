@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdata.errors import number_between, one_of, whole_number
 from jaxdata.ops.base import JAX, Batch, Context, Kernel, factory, field
-from jaxdata.ops.following import followed
+from jaxdata.ops.following import followed, require_channels_last
 from jaxdata.ops.kernels import Moving, Span, Window
 from jaxdata.ops.moving_boxes import clipped
 from jaxdata.plan.draws import Draws
@@ -45,7 +45,7 @@ def pad_crop(pad: int, *, mode: str = "zero") -> Kernel:
         crop = Window(lambda draws, height, width: _random(draws, height, width, size))
         return crop.apply(draws, _reflected(batch, context, pad), context)
 
-    return Window(window) if _is_zero(mode) else Moving(reflected)
+    return Window(window, pads=pad > 0) if _is_zero(mode) else Moving(reflected)
 
 
 @factory
@@ -62,7 +62,9 @@ def pad(pad: int, *, mode: str = "zero") -> Kernel:
     """
     pad = whole_number("pad", pad, 0, MAX_SIDE)
     if _is_zero(mode):
-        return Window(lambda _, h, w: (Span(h + 2 * pad, -pad), Span(w + 2 * pad, -pad)))
+        return Window(
+            lambda _, h, w: (Span(h + 2 * pad, -pad), Span(w + 2 * pad, -pad)), pads=pad > 0
+        )
     return Moving(lambda _, batch, context: _reflected(batch, context, pad))
 
 
@@ -152,6 +154,7 @@ def _is_zero(mode: str) -> bool:
 def _reflected(batch: Batch, context: Context, pad: int) -> Batch:
     """Mirrors the image and its masks into a border. The mirrored objects get no boxes."""
     image = field(batch, "image")
+    require_channels_last(image)
     size = np.array(image.shape[-3:-1] * 2, np.float32)
     batch = followed(
         batch,

@@ -15,8 +15,8 @@ from jaxdata.ops._math.instructions import Code
 from jaxdata.ops._math.resample import ResizeAxis
 from jaxdata.ops._math.window import Span, WindowAxis, WindowTable
 from jaxdata.ops.base import JAX, Batch, Context, Kernel, field
-from jaxdata.ops.following import followed, refuse
-from jaxdata.plan.backend import Array, Backend
+from jaxdata.ops.following import followed, refuse, require_channels_last
+from jaxdata.plan.backend import NUMPY, Array, Backend
 from jaxdata.plan.draws import Draws
 
 __all__ = [
@@ -102,6 +102,7 @@ class Window(Kernel):
     lists = ("host", "device")
     moves = True
     spans: Callable[[Draws, int, int], Sequence[Span]]
+    pads: bool = dataclasses.field(default=False, kw_only=True)
 
     def table(self, draws: Draws, height: int, width: int) -> WindowTable:
         """Draws the window of each row."""
@@ -137,6 +138,15 @@ class Resize(Kernel):
     fill: tuple[int, ...] = (0,)
     as_stored: bool = False
     size_field: str | None = None
+
+    @property
+    def pads(self) -> bool:
+        """Whether some draws for a tall or a wide image leave part of the result empty."""
+        sizes = np.tile(np.array([[300, 400], [400, 300]], np.uint32), 128)
+        keys = np.arange(sizes.size, dtype=np.uint32).reshape(-1, 2)
+        table = self.table(Draws(NUMPY, keys), *sizes)
+        scaled, offset = table[:, [2, 6]], table[:, [3, 7]]
+        return bool(((offset < 0) | (offset + self.size > scaled)).any())
 
     def new_fields(self, xp: Backend, heights: Array, widths: Array) -> Batch:
         """What it adds, given the sizes that `table` gets: nothing, or one int32 `[N, 2]`."""
@@ -188,4 +198,5 @@ def _image(batch: Batch) -> jax.Array:
         raise ValueError(
             f"it needs [H, W, C], found {list(image.shape[1:])}. Give the field a channel axis."
         )
+    require_channels_last(image)
     return image

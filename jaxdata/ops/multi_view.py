@@ -11,10 +11,11 @@ from jaxdata.ops import chain
 from jaxdata.ops._math.instructions import WARPS, Code
 from jaxdata.ops.base import Batch, Context, Kernel, Op, factory, field
 from jaxdata.ops.custom import Function, as_ops
-from jaxdata.ops.following import refuse
+from jaxdata.ops.following import refuse, require_channels_last
 from jaxdata.ops.kernels import (
     InJax,
     InTensorFlow,
+    Moving,
     Pixels,
     on_image,
 )
@@ -76,7 +77,7 @@ def aug_splits(count: int, ops: Sequence[Op | Function]) -> Kernel:
         return {**batch, "image": jnp.concatenate([clean[:, None], others], axis=1)}
 
     warps = any(op.kernel.warps for op, _ in chain.leaves(inner))
-    return InJax(
+    return (Moving if moves else InJax)(
         apply, warps=warps, rows_together=lambda context: chain.rows_together(inner, context)
     )
 
@@ -127,6 +128,7 @@ def require_image(image: jax.Array) -> None:
             f"it needs images of [H, W, C] or [views, H, W, C], found {image.shape[1:]}. "
             "Reshape them first; a grey image is [H, W, 1]."
         )
+    require_channels_last(image)
 
 
 def _view_keys(draws: Draws, count: int) -> jax.Array:

@@ -27,6 +27,21 @@ class Cursor(NamedTuple):
         """Whether any row of the epoch has been delivered."""
         return bool(self.position or self.copies)
 
+    def before_growth(self, ways: int, rows: int, epochs: int | None) -> "Cursor":
+        """Where a source that had `rows` rows goes on once it has more.
+
+        `ways` hosts or lanes deliver the copies of that many examples side by side. If some of
+        those examples are of the next epoch, that epoch has begun, and must keep its size and its
+        order. Only the cursor's epoch does so, and the cursor therefore skips the remaining copies.
+        """
+        beyond = self.position + ways - self.epoch_rows
+        if not self.copies or beyond <= 0 or self.epoch + 1 == epochs:
+            return self
+        whole, position = divmod(beyond, rows)
+        if epochs is not None and self.epoch + 1 + whole >= epochs:
+            return Cursor(epochs, 0, rows, 0, self.turn_slots)
+        return Cursor(self.epoch + 1 + whole, position, rows, 0, self.turn_slots)
+
 
 class Origin(NamedTuple):
     """Where a plan takes over from an earlier one.

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata.errors import warn_once
 from jaxdata.plan import layout, tree, wide
 from jaxdata.plan.backend import Array, Backend
 
 ROUNDINGS = ("batch", "carry")
+_MOST_MOVED = 0.02  # By default, fixed quotas may move a share by this fraction of itself.
 Tables = dict[str, Array]
 Located = tuple[Array, Array, Array]
 """Each slot's source, epoch and position, which broadcast to `[steps, slots]`."""
@@ -59,19 +59,10 @@ class Fixed:
         self._shares = shares
         self._counts = layout.quotas(shares.weights, shares.repeats, shares.slots)
         self.quotas: tuple[float, ...] = tuple(count * shares.parts for count in self._counts)
-
-    def warn_of_moved_shares(self) -> None:
-        """Warns of the first source whose share the rounding moves by over a tenth of itself."""
-        part = "lane" if self._shares.in_lanes else "batch"
-        for place, weight in enumerate(self._shares.weights):
-            share = self._counts[place] / self._shares.slots
-            if abs(share - weight) > weight / 10 + 1e-12:
-                return warn_once(
-                    f"Source {place} of the mix has weight {weight:.3g}, but gets {share:.3g} of "
-                    f"each {part}: {self._counts[place]} of {self._shares.slots} rows. Pass "
-                    'rounding="carry" to mix for shares that are exact over time.'
-                )
-        return None
+        self.moves_shares = any(
+            abs(count / shares.slots - weight) > _MOST_MOVED * weight + 1e-12
+            for count, weight in zip(self._counts, shares.weights, strict=True)
+        )
 
     def slots_before(self, step: int) -> list[int]:
         """Returns how many slots of a part each source has filled before `step`."""
@@ -189,7 +180,7 @@ class CarriedForm:
 
 
 def choose(shares: Shares, rounding: str | None) -> Fixed | Carried:
-    """Applies the rule that `mix` was given. None stands for "batch" wherever that fits."""
+    """Applies the rule that `mix` was given. None is "batch" wherever that keeps the shares."""
     if rounding == "carry":
         return Carried(shares)
     try:
@@ -199,6 +190,8 @@ def choose(shares: Shares, rounding: str | None) -> Fixed | Carried:
             return Carried(shares)
         lanes = f" Each of the {shares.parts} lanes is filled like a batch." * shares.in_lanes
         raise ValueError(f'{error}{lanes} With rounding="carry", any batch size fits.') from None
+    if fixed.moves_shares and not rounding:
+        return Carried(shares)
     if shares.in_lanes and not rounding:
         # Rounding within a small lane could move the shares much further than within the batch.
         whole = layout.quotas(shares.weights, shares.repeats, shares.slots * shares.parts)

@@ -62,6 +62,7 @@ class Plan:
         self.shares = Shares(tuple(weights), self.repeats, slots, parts, ways, lanes > 1)
         self.rule = choose(self.shares, rounding)
         self.quotas, self.first_step = self.rule.quotas, origin.step if origin else 0
+        self.moves_shares = not isinstance(self.rule, Carried) and self.rule.moves_shares
         self.pads = epochs is not None or self.first_step > 0
         self._begin(origin)
         self.is_unshifted = not any(self._offsets + self._added)

@@ -7,6 +7,7 @@ from jaxdata.data.source import Source
 from jaxdata.errors import one_of
 from jaxdata.formats.discovery.paths import PathSpec
 from jaxdata.formats.loading import load_for
+from jaxdata.ops.arguments import Following, only_following
 from jaxdata.ops.base import Op
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.shuffle import BlockShuffle
@@ -21,8 +22,13 @@ def placed(augmentation: list[Op], augment_on: str) -> tuple[list[Op], list[Op]]
 
 
 def pipeline(
-    data: Data, train: bool, shuffle: bool | BlockShuffle = True, **options: Any
+    data: Data,
+    train: bool,
+    following: Following,
+    shuffle: bool | BlockShuffle = True,
+    **options: Any,
 ) -> Pipeline:
     """Builds an endless shuffled pipeline for training, or one ordered pass for evaluation."""
+    options |= only_following(following)
     source = data if isinstance(data, Source | Mix) else load_for(data, train=train)
     return Pipeline(source, shuffle=train and shuffle, epochs=None if train else 1, **options)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +12,7 @@ from jaxdata.data.combining import Mix
 from jaxdata.data.source import Source
 from jaxdata.errors import DataError, whole_number
 from jaxdata.formats.loading import load_for
+from jaxdata.ops.arguments import Following
 from jaxdata.ops.base import Batch
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.shuffle import BlockShuffle
@@ -32,6 +33,7 @@ def clip(
     seed: int = 0,
     shuffle: bool | BlockShuffle = True,
     dtype: Any = jnp.float32,
+    **following: Unpack[Following],
 ) -> Pipeline:
     """Builds a pipeline of images and tokenized captions, normalized with CLIP's statistics.
 
@@ -53,6 +55,7 @@ def clip(
       seed: Decides the order of the rows and every random draw.
       shuffle: How to shuffle in training, as in `Pipeline`.
       dtype: The dtype of the images on the device: float32, bfloat16 or float16.
+      **following: `masks`, `boxes` and `aligned`, as in `Pipeline`.
 
     Returns:
       A pipeline whose `image` is `[batch_size, size, size, 3]` of `dtype` on the device. In place
@@ -82,7 +85,7 @@ def clip(
     )
     host, device = [crop, ops.numpy(tokens)], [ops.to_float(dtype), ops.normalize(*_STATS)]
     return pipeline(
-        data, train, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
+        data, train, following, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
     )
 
 

@@ -1,12 +1,13 @@
 """Recipes for ImageNet and other data sets of large photographs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxdata import ops
+from jaxdata.ops.arguments import Following
 from jaxdata.ops.base import Op
 from jaxdata.ops.geometry import Size
 from jaxdata.pipeline import Pipeline
@@ -24,6 +25,7 @@ def imagenet(
     seed: int = 0,
     shuffle: bool | BlockShuffle = True,
     dtype: Any = jnp.float32,
+    **following: Unpack[Following],
 ) -> Pipeline:
     """Builds a standard ImageNet pipeline, normalized with `stats.IMAGENET`.
 
@@ -40,6 +42,7 @@ def imagenet(
       seed: Decides the order of the rows and every random draw.
       shuffle: How to shuffle in training, as in `Pipeline`.
       dtype: The dtype of the images on the device: float32, bfloat16 or float16.
+      **following: `masks`, `boxes` and `aligned`, as in `Pipeline`.
 
     Returns:
       A pipeline whose `image` is `[batch_size, size, size, 3]` of `dtype` on the device.
@@ -47,7 +50,7 @@ def imagenet(
     host = [ops.random_resized_crop(size), ops.flip()] if train else [ops.resize_center_crop(size)]
     device = [ops.to_float(dtype), ops.normalize(*IMAGENET), *([ops.cutout(16)] if train else [])]
     return pipeline(
-        data, train, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
+        data, train, following, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
     )
 
 
@@ -80,6 +83,7 @@ def timm_imagenet(
     seed: int = 0,
     shuffle: bool | BlockShuffle = True,
     dtype: Any = jnp.float32,
+    **following: Unpack[Following],
 ) -> Pipeline:
     """Builds a pipeline with the steps of timm's `create_loader`, in the same order.
 
@@ -123,6 +127,7 @@ def timm_imagenet(
       seed: Decides the order of the rows and every random draw.
       shuffle: How to shuffle in training, as in `Pipeline`.
       dtype: The dtype of the images on the device: float32, bfloat16 or float16.
+      **following: `masks`, `boxes` and `aligned`, as in `Pipeline`.
 
     Returns:
       A pipeline whose `image` is `[batch_size, height, width, 3]` of `dtype` on the device, or
@@ -175,6 +180,7 @@ def timm_imagenet(
     return pipeline(
         data,
         train,
+        following,
         shuffle,
         batch_size=batch_size,
         seed=seed,

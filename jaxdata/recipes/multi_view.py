@@ -1,12 +1,13 @@
 """Recipes that learn from several views of each image: DINO, SimCLR and FixMatch."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import jax.numpy as jnp
 
 from jaxdata import ops
 from jaxdata.errors import number_between, true_or_false, whole_number
+from jaxdata.ops.arguments import Following
 from jaxdata.ops.base import Op
 from jaxdata.ops.paper_variants import fixmatch_augment, pillow_blur
 from jaxdata.ops.tf_crops import simclr_crop
@@ -38,6 +39,7 @@ def dino(
     seed: int = 0,
     shuffle: bool | BlockShuffle = True,
     dtype: Any = jnp.float32,
+    **following: Unpack[Following],
 ) -> Pipeline:
     """Builds DINO's multi-crop pipeline (Caron et al. 2021), normalized with `stats.IMAGENET`.
 
@@ -61,6 +63,7 @@ def dino(
       seed: Decides the order of the rows and every random draw.
       shuffle: How to shuffle in training, as in `Pipeline`.
       dtype: The dtype of the images on the device: float32, bfloat16 or float16.
+      **following: `masks`, `boxes` and `aligned`, as in `Pipeline`.
 
     Returns:
       A pipeline whose `global_1` and `global_2` are `[batch_size, 1, size, size, 3]` of `dtype` on
@@ -87,7 +90,7 @@ def dino(
             )
         host, device = _as_ops(views, augment_on, device)
     return pipeline(
-        data, train, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
+        data, train, following, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
     )
 
 
@@ -103,6 +106,7 @@ def simclr(
     seed: int = 0,
     shuffle: bool | BlockShuffle = True,
     dtype: Any = jnp.float32,
+    **following: Unpack[Following],
 ) -> Pipeline:
     """Builds SimCLR's pipeline (Chen et al. 2020), with pixels from 0 to 1.
 
@@ -124,6 +128,7 @@ def simclr(
       seed: Decides the order of the rows and every random draw.
       shuffle: How to shuffle in training, as in `Pipeline`.
       dtype: The dtype of the images on the device: float32, bfloat16 or float16.
+      **following: `masks`, `boxes` and `aligned`, as in `Pipeline`.
 
     Returns:
       A pipeline whose `views` is `[batch_size, 2, size, size, 3]` of `dtype` on the device. In
@@ -141,7 +146,7 @@ def simclr(
         views = {"views": _View(2, [simclr_crop(size), ops.flip()], colour)}
         host, device = _as_ops(views, augment_on, device)
     return pipeline(
-        data, train, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
+        data, train, following, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
     )
 
 
@@ -167,6 +172,7 @@ def fixmatch(
     flip: float = 0.5,
     seed: int = 0,
     dtype: Any = jnp.float32,
+    **following: Unpack[Following],
 ) -> LabelledAndUnlabelled:
     """Builds FixMatch's pipelines (Sohn et al. 2020) for small images, with pixels from -1 to 1.
 
@@ -184,6 +190,7 @@ def fixmatch(
       flip: The chance of mirroring an image left to right. The paper has 0 for SVHN's digits.
       seed: Decides the order of the rows and every random draw.
       dtype: The dtype of the images on the device: float32, bfloat16 or float16.
+      **following: `masks`, `boxes` and `aligned`, as in `Pipeline`.
 
     Returns:
       The named tuple `(labelled, unlabelled)`. On the device, the first has `image` as
@@ -201,8 +208,10 @@ def fixmatch(
     strong = [*moved, fixmatch_augment(), *scaled, ops.cutout(16)]
     both = ops.views(weak=(1, moved + scaled), strong=(1, strong))
     return LabelledAndUnlabelled(
-        pipeline(labelled, True, batch_size=batch_size, seed=seed, device=moved + scaled),
-        pipeline(unlabelled, True, batch_size=rows, seed=seed, device=[both]),
+        pipeline(
+            labelled, True, following, batch_size=batch_size, seed=seed, device=moved + scaled
+        ),
+        pipeline(unlabelled, True, following, batch_size=rows, seed=seed, device=[both]),
     )
 
 

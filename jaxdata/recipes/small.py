@@ -1,9 +1,10 @@
 """Recipes for small images."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdata import ops, stats
 from jaxdata.data.combining import mix
@@ -11,8 +12,16 @@ from jaxdata.data.source import Source, replaced
 from jaxdata.errors import number_between, whole_number
 from jaxdata.formats.discovery.paths import PathSpec
 from jaxdata.formats.loading import load_for
+from jaxdata.ops.arguments import Following
 from jaxdata.pipeline import Pipeline
 from jaxdata.recipes.assembly import Data, pipeline
+from jaxdata.splits.rows import random_state, stratified
+
+_MOVED = (
+    "The first {0} rows do not hold the classes in proportion, so the seed draws the hold-out. "
+    "To go on with a run that held those rows out, call recipes.deepmind on "
+    "real.subset(slice({0}, None)) with held_out=0."
+)
 
 
 def cifar10(
@@ -22,6 +31,7 @@ def cifar10(
     train: bool = True,
     seed: int = 0,
     dtype: Any = jnp.float32,
+    **following: Unpack[Following],
 ) -> Pipeline:
     """Builds the standard CIFAR-10 pipeline, normalized with `stats.CIFAR10`.
 
@@ -35,11 +45,12 @@ def cifar10(
         augmentation, whose last batch is padded.
       seed: Decides the order of the rows and every random draw.
       dtype: The dtype of the images on the device: float32, bfloat16 or float16.
+      **following: `masks`, `boxes` and `aligned`, as in `Pipeline`.
 
     Returns:
       A pipeline whose `image` is `[batch_size, 32, 32, 3]` of `dtype` on the device.
     """
-    return _small(data, train, batch_size, seed, dtype, stats.CIFAR10, augment=train)
+    return _small(data, train, following, batch_size, seed, dtype, stats.CIFAR10, augment=train)
 
 
 def cifar100(
@@ -49,6 +60,7 @@ def cifar100(
     train: bool = True,
     seed: int = 0,
     dtype: Any = jnp.float32,
+    **following: Unpack[Following],
 ) -> Pipeline:
     """Builds the standard CIFAR-100 pipeline, normalized with `stats.CIFAR100`.
 
@@ -62,11 +74,12 @@ def cifar100(
         augmentation, whose last batch is padded.
       seed: Decides the order of the rows and every random draw.
       dtype: The dtype of the images on the device: float32, bfloat16 or float16.
+      **following: `masks`, `boxes` and `aligned`, as in `Pipeline`.
 
     Returns:
       A pipeline whose `image` is `[batch_size, 32, 32, 3]` of `dtype` on the device.
     """
-    return _small(data, train, batch_size, seed, dtype, stats.CIFAR100, augment=train)
+    return _small(data, train, following, batch_size, seed, dtype, stats.CIFAR100, augment=train)
 
 
 def mnist(
@@ -76,6 +89,7 @@ def mnist(
     train: bool = True,
     seed: int = 0,
     dtype: Any = jnp.float32,
+    **following: Unpack[Following],
 ) -> Pipeline:
     """Builds an MNIST pipeline, normalized with `stats.MNIST`. It neither crops nor flips.
 
@@ -87,6 +101,7 @@ def mnist(
         augmentation, whose last batch is padded.
       seed: Decides the order of the rows and every random draw.
       dtype: The dtype of the images on the device: float32, bfloat16 or float16.
+      **following: `masks`, `boxes` and `aligned`, as in `Pipeline`.
 
     Returns:
       A pipeline whose `image` is `[batch_size, 28, 28, 1]` of `dtype` on the device.
@@ -95,7 +110,7 @@ def mnist(
     >>> train.on_device(train.batch_at(0))["image"].shape
     (8, 28, 28, 1)
     """
-    return _small(data, train, batch_size, seed, dtype, stats.MNIST, augment=False)
+    return _small(data, train, following, batch_size, seed, dtype, stats.MNIST, augment=False)
 
 
 class TrainAndValidation(NamedTuple):
@@ -141,8 +156,10 @@ def deepmind(
       smoothing: The label smoothing of generated rows. Real rows get none.
       cutmix: Whether to apply CutMix.
       group: CutMix draws partners within groups of this many adjacent rows.
-      held_out: How many of the first real examples to keep out of training, for early stopping.
-      seed: Decides the order of the rows and every random draw.
+      held_out: How many real examples to keep out of training, for early stopping. They are the
+        first ones if those hold the classes in proportion, as in a shuffled data set. Otherwise
+        they are drawn from each class in proportion.
+      seed: Decides the order of the rows, every random draw, and a hold-out that is drawn.
 
     Returns:
       The named tuple `(train, validation)`, whose second pipeline is None if `held_out` is 0. On
@@ -155,7 +172,12 @@ def deepmind(
     if num_classes is None:
         num_classes = len(real.class_names or ()) or 1 + int(real["label"].max())
     targets: Any = functools.partial(ops.cutmix, group=group) if cutmix else ops.one_hot
-    kept = real.subset(slice(held_out, None))
+    held: Any = slice(held_out)
+    kept, advice = real.subset(slice(held_out, None)), ""
+    if held_out and not _starts_in_proportion(classes := _classes(real), held_out):
+        held = np.zeros(len(real), bool)
+        held[stratified(classes, [held_out], random_state("hold-out", seed))[0]] = True
+        kept, advice = real.subset(~held), _MOVED.format(held_out)
     data, modes = mix([kept], [1]), ["shard"]
     if extra is not None:
         data = mix([kept, _labelled_images(extra)], [1 - share, share])
@@ -169,12 +191,39 @@ def deepmind(
         per_host=modes,
         host=[ops.pad_crop(4), ops.flip()],
         device=[ops.to_float(), labels],
+        _advice=advice,
     )
     if not held_out:
         return TrainAndValidation(train, None)
-    each_once = replaced(real, weights=None).subset(slice(held_out))
-    validation = pipeline(each_once, False, batch_size=batch_size, device=[ops.to_float()])
+    each_once = replaced(real, weights=None).subset(held)
+    validation = pipeline(each_once, False, {}, batch_size=batch_size, device=[ops.to_float()])
     return TrainAndValidation(train, validation)
+
+
+def _classes(source: Source) -> np.ndarray:
+    """Numbers each row's class from 0, without gaps. A soft label counts as its likeliest class."""
+    labels = source["label"]
+    return np.unique(labels.argmax(axis=1) if labels.ndim > 1 else labels, return_inverse=True)[1]
+
+
+def _starts_in_proportion(classes: np.ndarray, count: int) -> bool:
+    """Whether the first rows hold the classes about as well in proportion as random rows do.
+
+    The measure is the divergence of their classes from those of all rows. Its limit comes from
+    random rows, since the usual approximations fail where a class is expected less than once.
+    """
+    shares = np.bincount(classes) / len(classes)
+
+    def divergence(some: np.ndarray) -> float:
+        found, counts = np.unique(some, return_counts=True)
+        return float(counts @ np.log(counts / (count * shares[found])))
+
+    # A hold-out of very few rows tells little, so the order of all rows is looked at too.
+    if 0 < np.count_nonzero(np.diff(classes)) < len(shares):
+        return False
+    random = random_state("proportion", 0)
+    usual = [divergence(classes[random.randint(len(classes), size=count)]) for _ in range(256)]
+    return bool(divergence(classes[:count]) <= np.mean(usual) + 6 * np.std(usual))
 
 
 def _labelled_images(data: Source | PathSpec) -> Source:
@@ -183,8 +232,17 @@ def _labelled_images(data: Source | PathSpec) -> Source:
 
 
 def _small(
-    data: Data, train: bool, batch_size: int, seed: int, dtype: Any, moments: Any, augment: bool
+    data: Data,
+    train: bool,
+    following: Following,
+    batch_size: int,
+    seed: int,
+    dtype: Any,
+    moments: Any,
+    augment: bool,
 ) -> Pipeline:
     host = [ops.pad_crop(4), ops.flip()] if augment else []
     device = [ops.to_float(dtype), ops.normalize(*moments)]
-    return pipeline(data, train, batch_size=batch_size, seed=seed, host=host, device=device)
+    return pipeline(
+        data, train, following, batch_size=batch_size, seed=seed, host=host, device=device
+    )

@@ -1,11 +1,12 @@
 """The input pipeline of big_vision's ViT-S/16 baseline on ImageNet (Beyer et al. 2022)."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import jax.numpy as jnp
 
 from jaxdata import ops
 from jaxdata.errors import whole_number
+from jaxdata.ops.arguments import Following
 from jaxdata.ops.tf_crops import inception_crop, resize_small_and_crop
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.shuffle import BlockShuffle
@@ -27,6 +28,7 @@ def big_vision(
     seed: int = 0,
     shuffle: bool | BlockShuffle = True,
     dtype: Any = jnp.float32,
+    **following: Unpack[Following],
 ) -> Pipeline:
     """Builds the pipeline of big_vision's `vit_s16_i1k` config, with pixels from -1 to 1.
 
@@ -49,6 +51,7 @@ def big_vision(
       seed: Decides the order of the rows and every random draw.
       shuffle: How to shuffle in training, as in `Pipeline`.
       dtype: The dtype of the images on the device: float32, bfloat16 or float16.
+      **following: `masks`, `boxes` and `aligned`, as in `Pipeline`.
 
     Returns:
       A pipeline whose `image` is `[batch_size, size, size, 3]` of `dtype` on the device. `label` is
@@ -73,5 +76,5 @@ def big_vision(
     else:
         host = [resize_small_and_crop(round(size / 0.875), size)]
     return pipeline(
-        data, train, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
+        data, train, following, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
     )

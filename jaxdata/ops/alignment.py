@@ -1,0 +1,118 @@
+"""Decides which fields follow the image, so that no geometric op leaves one behind in silence.
+
+The fields that the load knows to be masks or boxes follow without being named. Any other field that
+seems to describe the image's pixels is an error, until the user says what becomes of it.
+"""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxdata.data.columns import is_number
+from jaxdata.data.source import Source, image_sizes, name_of, roles_of, table_of
+from jaxdata.data.views import View
+from jaxdata.errors import DataError
+from jaxdata.ops import chain
+from jaxdata.ops.arguments import DEFAULT_FILL, DefaultFill
+from jaxdata.ops.base import Context
+from jaxdata.ops.chain import Placed
+from jaxdata.ops.following import is_to_scale, left_behind
+from jaxdata.ops.viewing import Views
+
+_SAMPLED_ROWS = 64
+_MASKS_AT_ONCE, _SEARCHED_MASKS, _SEARCHED_PIXELS = 8, 1024, 2**27
+_LEAST_GREY = 50  # Class ids start lower than this, and a few grey levels start higher.
+_COORDINATES = re.compile(r"keypoints|landmarks|polygons?$|(^|[^a-z])[xy]_?(min|max)s?$")
+
+
+def with_followers(sources: Sequence[Source], ops: Sequence[Placed], context: Context) -> Context:
+    """Adds the known masks and boxes to `context`, if any op moves the image's pixels."""
+    leaves = [op for op, _ in chain.leaves(ops)]
+    views = [op for op in leaves if isinstance(op.kernel, Views) and op.field == "image"]
+    images = {"image", *(name for op in views for name in op.kernel.counts)}
+    moving = next((op for op in leaves if op.kernel.moves and op.field in images), None)
+    if moving is None:
+        return context
+    sources = [source for source in sources if "image" in source.spec and len(source)]
+    roles = {name: role for source in sources for name, role in roles_of(source).items()}
+    known = sorted(roles.keys() - {"image", *context.annotations})
+    masks = [(name, DEFAULT_FILL) for name in known if roles[name] == "mask"]
+    context = dataclasses.replace(
+        context,
+        masks=tuple(sorted([*context.masks, *masks])),
+        boxes=tuple(sorted([*context.boxes, *(name for name in known if roles[name] == "boxes")])),
+        unnamed=tuple(known),
+    )
+    for source in () if context.others_stay else sources:
+        for name, spec in source.spec.items():
+            if name not in ("image", *context.annotations) and _describes_pixels(source, name):
+                problem = left_behind(name, spec, can_follow=not views)
+                raise DataError(f"{name_of(source)}: {moving.name}: {problem}")
+    return context
+
+
+def with_safe_fills(sources: Sequence[Source], ops: Sequence[Placed], context: Context) -> Context:
+    """Settles the fills that the user left open. Raises if padding would get a real class."""
+    on_image = (op for op, _ in chain.leaves(ops) if op.field == "image")
+    unsettled = [name for name, fill in context.masks if isinstance(fill, DefaultFill)]
+    if unsettled and (padding := next((op for op in on_image if op.kernel.pads), None)):
+        for source, name in itertools.product(sources, unsettled):
+            if _is_a_class(DEFAULT_FILL, source, name):
+                raise DataError(
+                    f"{name_of(source)}: {padding.name} pads the mask {name!r} with 255, which is "
+                    "one of its classes, so padding would pass for that class. Give "
+                    f"masks={{{name!r}: 0}} to pad with the background, or any other fill there."
+                )
+    return dataclasses.replace(context, masks=tuple((k, int(fill)) for k, fill in context.masks))
+
+
+def _is_a_class(fill: int, source: Source, name: str) -> bool:
+    """Whether masks use the fill as a class, and not as the "void" that stands apart from the ids.
+
+    It is a class in masks of grey levels, such as 0 and 255, and among ids that count up to it.
+    Many masks may be empty, so rows are read until enough of them are not.
+    """
+    view, rows = table_of(source).views[name], _spread(source, _SEARCHED_MASKS)
+    values, filled, pixels = set[int](), 0, 0
+    parts = -(-len(rows) // _MASKS_AT_ONCE)
+    for part in range(parts):
+        for mask in view.take(rows[part::parts]):
+            found = np.unique(mask[mask > 0]).tolist()
+            values.update(found)
+            filled, pixels = filled + bool(found), pixels + mask.size
+        if filled >= 2 * _MASKS_AT_ONCE or pixels > _SEARCHED_PIXELS:
+            break
+    is_void = min(values, default=0) < _LEAST_GREY and max(values - {fill}, default=0) < fill - 1
+    return fill in values and not is_void
+
+
+def _describes_pixels(source: Source, name: str) -> bool:
+    """Whether a field has the image's size or a whole multiple, or seems to hold coordinates."""
+    views = table_of(source).views
+    shape, dtype = views[name].spec
+    if not is_number(dtype):
+        return False
+    if shape[:2] == (None, None) or _COORDINATES.search(name.lower()):
+        return True
+    if shape[-1:] == (4,) and ("box" in name.lower() or shape == (None, 4)):
+        return True
+    if len(shape) < 2:
+        return False
+    sizes = np.unique(views["image"].collect(_spread(source), image_sizes), axis=0).tolist()
+    if all(is_to_scale(shape, size) for size in sizes):
+        return True
+    return shape[1:] == (4,) and _are_corners(views[name], _spread(source))
+
+
+def _are_corners(view: View, rows: np.ndarray) -> bool:
+    """Whether these rows of `[K, 4]` could be boxes: two corners each, or else padding."""
+    first, second = np.split(view.take(rows), 2, axis=-1)
+    return bool((first <= second).all() and (first < second).all(axis=-1).any())
+
+
+def _spread(source: Source, count: int = _SAMPLED_ROWS) -> np.ndarray:
+    """The numbers of at most `count` evenly spaced rows."""
+    return np.linspace(0, len(source) - 1, min(len(source), count), dtype=np.int64)
