@@ -9,8 +9,7 @@ import jax
 import numpy as np
 
 from jaxdata.background import Background
-from jaxdata.continuing import origin_of
-from jaxdata.data import fingerprints
+from jaxdata.continuing import identity_of, origin_of
 from jaxdata.data.checks import require_fixed
 from jaxdata.data.row_arguments import require_some_weight
 from jaxdata.data.source import Source, name_of, table_of
@@ -23,7 +22,6 @@ from jaxdata.device.sharing import shared
 from jaxdata.device.stacks import stacked
 from jaxdata.device.upload import on_every_device, upload
 from jaxdata.host.batches import batches_as_dataset, host_batches
-from jaxdata.ops import chain
 from jaxdata.ops.base import Context, Op
 from jaxdata.ops.chain import Placed
 from jaxdata.plan.schedule import Plan
@@ -102,32 +100,7 @@ class Runner:
 
     def identity(self, plan: Plan) -> Identity:
         """All that decides the batches of a plan."""
-        tables, ops = [table_of(source) for source in self._sources], self._ops
-        masks, boxes = dict(self._named.masks), list(self._named.boxes)
-        following = f" with masks={masks} and boxes={boxes}" if masks or boxes else ""
-
-        def version_1() -> tuple[list[str], str]:
-            names = (", ".join(op.describe(version=1) for op in ops) or "None") + following
-            return [fingerprints.version_1(table.views) for table in tables], names
-
-        # An op's description does not tell two sources apart that were given as objects.
-        limits = [
-            only for _, only in chain.leaves(chain.place(ops, self._sources)) if only is not None
-        ]
-        names = (", ".join(map(repr, ops)) or "none") + (
-            f" for the sources {limits}" if limits else ""
-        )
-        contents, weights = [t.fingerprint for t in tables], [t.weights_hash for t in tables]
-        return Identity(plan, contents, self._first_epochs, weights, names + following, version_1)
-
-    @functools.cached_property
-    def _first_epochs(self) -> list[str | None]:
-        """For each source that has grown, the fingerprint of the rows that its epoch began with."""
-        earlier = self._origin.epoch_rows if self._origin else [None] * len(self._sources)
-        return [
-            None if rows is None else fingerprints.of_views(table_of(source).views, rows)
-            for source, rows in zip(self._sources, earlier, strict=True)
-        ]
+        return identity_of(plan, self._sources, self._ops, self._named, self._origin)
 
     def begin(self, plan: Plan, start: Start, together: bool, **further: Any) -> int:
         """Finds the first step of a stream. If all hosts open it `together`, they must agree."""

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxdata.data.columns import is_number
+from jaxdata.data.masks import uses_as_class
 from jaxdata.data.source import Source, image_sizes, name_of, roles_of, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
@@ -23,8 +24,6 @@ from jaxdata.ops.following import is_to_scale, left_behind
 from jaxdata.ops.viewing import Views
 
 _SAMPLED_ROWS = 64
-_MASKS_AT_ONCE, _SEARCHED_MASKS, _SEARCHED_PIXELS = 8, 1024, 2**27
-_LEAST_GREY = 50  # Class ids start lower than this, and a few grey levels start higher.
 _COORDINATES = re.compile(r"keypoints|landmarks|polygons?$|(^|[^a-z])[xy]_?(min|max)s?$")
 
 
@@ -60,33 +59,13 @@ def with_safe_fills(sources: Sequence[Source], ops: Sequence[Placed], context: C
     unsettled = [name for name, fill in context.masks if isinstance(fill, DefaultFill)]
     if unsettled and (padding := next((op for op in on_image if op.kernel.pads), None)):
         for source, name in itertools.product(sources, unsettled):
-            if _is_a_class(DEFAULT_FILL, source, name):
+            if uses_as_class(source, name, DEFAULT_FILL):
                 raise DataError(
                     f"{name_of(source)}: {padding.name} pads the mask {name!r} with 255, which is "
                     "one of its classes, so padding would pass for that class. Give "
                     f"masks={{{name!r}: 0}} to pad with the background, or any other fill there."
                 )
     return dataclasses.replace(context, masks=tuple((k, int(fill)) for k, fill in context.masks))
-
-
-def _is_a_class(fill: int, source: Source, name: str) -> bool:
-    """Whether masks use the fill as a class, and not as the "void" that stands apart from the ids.
-
-    It is a class in masks of grey levels, such as 0 and 255, and among ids that count up to it.
-    Many masks may be empty, so rows are read until enough of them are not.
-    """
-    view, rows = table_of(source).views[name], _spread(source, _SEARCHED_MASKS)
-    values, filled, pixels = set[int](), 0, 0
-    parts = -(-len(rows) // _MASKS_AT_ONCE)
-    for part in range(parts):
-        for mask in view.take(rows[part::parts]):
-            found = np.unique(mask[mask > 0]).tolist()
-            values.update(found)
-            filled, pixels = filled + bool(found), pixels + mask.size
-        if filled >= 2 * _MASKS_AT_ONCE or pixels > _SEARCHED_PIXELS:
-            break
-    is_void = min(values, default=0) < _LEAST_GREY and max(values - {fill}, default=0) < fill - 1
-    return fill in values and not is_void
 
 
 def _describes_pixels(source: Source, name: str) -> bool:
@@ -113,6 +92,6 @@ def _are_corners(view: View, rows: np.ndarray) -> bool:
     return bool((first <= second).all() and (first < second).all(axis=-1).any())
 
 
-def _spread(source: Source, count: int = _SAMPLED_ROWS) -> np.ndarray:
-    """The numbers of at most `count` evenly spaced rows."""
-    return np.linspace(0, len(source) - 1, min(len(source), count), dtype=np.int64)
+def _spread(source: Source) -> np.ndarray:
+    """The numbers of some evenly spaced rows."""
+    return np.linspace(0, len(source) - 1, min(len(source), _SAMPLED_ROWS), dtype=np.int64)

@@ -51,8 +51,8 @@ class Origin(NamedTuple):
       cursors: The cursor of each source there.
       groups: For each source under the earlier plan, its repeat, and how many hosts or lanes took
         different examples of it side by side.
-      epoch_rows: For each source, today's numbers of the rows in its cursor's epoch, in ascending
-        order; or None if those are all its rows.
+      epoch_rows: For each source, today's numbers of the rows in its cursor's epoch, as int64
+        `[R, 2]` ascending runs `(start, stop)`; or None if those are all its rows.
     """
 
     step: int
