@@ -98,5 +98,33 @@ def ordered_map(
         pool.shutdown(cancel_futures=True)
 
 
+def map_in_tasks(
+    function: Callable[[list[Any]], list[Any]],
+    items: Iterable[Any],
+    size: int,
+    bytes_of: Callable[[Any], int],
+) -> Iterator[Any]:
+    """Yields a result for each item, from a `function` that takes up to `size` items at once.
+
+    Memory is bounded in bytes. `bytes_of` weighs both items and results, and an item is expected
+    to give a result as large as a recent one.
+    """
+    expected = TASK_BYTES
+
+    def weight(item: Any) -> int:
+        return max(bytes_of(item), expected)
+
+    tasks = batched(items, size, weight)
+    # Only its last item can take a task far past TASK_BYTES.
+    for results in ordered_map(
+        function,
+        tasks,
+        1,
+        bytes_of=lambda some: weight(some[0]) * (len(some) - 1) + weight(some[-1]),
+    ):
+        expected = max(bytes_of(results[-1]), expected // 2)
+        yield from results
+
+
 def _apply(function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
     return [function(item) for item in items]

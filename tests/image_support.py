@@ -37,7 +37,8 @@ def pillow(file):
     )
     if image.mode.startswith("I"):
         image = Image.fromarray((np.asarray(image) // 256).astype(np.uint8))
-    return np.asarray(image.convert("RGBA"))[..., :3]
+    white = Image.new("RGBA", image.size, "white")
+    return np.asarray(Image.alpha_composite(white, image.convert("RGBA")))[..., :3]
 
 
 def assert_images(source, files):

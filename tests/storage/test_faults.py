@@ -64,7 +64,7 @@ def test_a_stopped_pack_is_refused_and_then_continued(tmp_path, monkeypatch):
     for seed in range(8):
         write(tmp_path / f"data/c/{seed}.jpg", seed)
     folder, encode, encoded = jd.load(tmp_path / "data"), tiles.encode_tiles, []
-    monkeypatch.setattr("jaxdata.data.columns.CHUNK_BYTES", 3 << 17)
+    monkeypatch.setattr("jaxdata.data.columns.CHUNK_BYTES", 1)
     monkeypatch.setattr(tiles, "encode_tiles", lambda *a: encoded.append(1) or encode(*a))
 
     def stop(self):
@@ -78,7 +78,7 @@ def test_a_stopped_pack_is_refused_and_then_continued(tmp_path, monkeypatch):
         jd.load(tmp_path / "out")
     encoded.clear()
     packing.pack(folder, tmp_path / "out", max_side=50, quality=None)
-    assert len(encoded) == 6
+    assert len(encoded) == 7
     packing.pack(folder, tmp_path / "unbroken", max_side=50, quality=None)
     assert_same(*(reader.open_store(tmp_path / name).arrays for name in ("out", "unbroken")))
 

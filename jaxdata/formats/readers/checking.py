@@ -101,6 +101,19 @@ class Checking(NamedTuple):
         return self.kept(EncodedImage.of(found.record, found.data), found.pixels, name, found.seen)
 
 
+def bytes_in(value: Any) -> int:
+    """The bytes of files and arrays in an example or a checked row, however it is wrapped."""
+    kind = type(value)
+    if kind is Checked:
+        return len(value.image.stored)
+    if kind is bytes:
+        return len(value)
+    if kind is dict or isinstance(value, tuple):
+        parts = value.values() if kind is dict else value
+        return sum([bytes_in(part) for part in parts if type(part) not in (int, str)])
+    return value.nbytes if kind is np.ndarray else 0
+
+
 def _colour(background: Any) -> Any:
     values = [background] * 3 if np.ndim(background) == 0 else list(background)
     if len(values) != 3 or isinstance(background, str):
