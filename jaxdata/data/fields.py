@@ -58,6 +58,13 @@ def make_column(name: str, field: str, values: Any, rows: int | None = None) -> 
     )
 
 
+def plain_column(name: str, field: str, values: Any) -> Column:
+    """Makes a column as `make_column` does, but without the rules for `image` and `label`."""
+    if field.startswith("_"):
+        return make_column(name, field, values)  # That refuses the name.
+    return _Field(name, field, is_further=True).column(values)
+
+
 def role_of(field: str, values: Any) -> str:
     """The name to check a field under, where `label` may also be floats `[N, classes]`."""
     shape: Any = getattr(values, "shape", ())
@@ -76,12 +83,21 @@ class _Field:
 
     name: str
     field: str
+    is_further: bool = False
+
+    @property
+    def is_image(self) -> bool:
+        return self.field == "image" and not self.is_further
+
+    @property
+    def is_label(self) -> bool:
+        return self.field in LABELS and not self.is_further
 
     def refuse(self, found: str, fix: str) -> NoReturn:
         raise DataError(f"{self.name}: field {self.field!r} {found}. {fix}.") from None
 
     def column(self, values: Any) -> Dense | Ragged:
-        may_vary = self.field not in ("image", *LABELS)
+        may_vary = not (self.is_image or self.is_label)
         # NumPy would pad every string to the longest, and turn numbers among them into strings.
         if may_vary and isinstance(values, list | tuple) and any(map(_is_wordy, values)):
             return self._varying(values)
@@ -150,7 +166,7 @@ class _Field:
         shape, found = array.shape, f"has shape {array.shape}"
         if 0 in shape[1:]:
             self.refuse(found, "Give one entry, of at least one value, per row")
-        if self.field == "image":
+        if self.is_image:
             if array.ndim not in (3, 4):
                 self.refuse(
                     found,
@@ -165,7 +181,7 @@ class _Field:
                     "Load the file with layout='NCHW', or use .transpose(0, 2, 3, 1) on an array",
                 )
             return array if array.ndim == 4 else array[..., None]
-        if self.field in LABELS:
+        if self.is_label:
             if shape[1:] not in ((), (1,)):
                 self.refuse(found, "Give one class per row; for one-hot rows, .argmax(-1)")
             return array.reshape(len(array))
@@ -175,14 +191,14 @@ class _Field:
         """The dtype that the field takes, and the range that its values must lie in, if any."""
         kind, found = array.dtype.kind, f"has dtype {array.dtype}"
         is_float = is_number(array.dtype) and kind not in "iub"
-        if is_float and self.field in ("image", *LABELS) and array.size:
+        if is_float and (self.is_image or self.is_label) and array.size:
             low, high = float(array[:64].min()), float(array[:64].max())
             found += f", with values from {low:g} to {high:g} in its first rows"
-        if self.field == "image":
+        if self.is_image:
             if kind not in "iu":
                 self.refuse(found, _advice_on_pixels(array[:64] if is_float else np.zeros(1)))
             return np.dtype(np.uint8), None if array.dtype == np.uint8 else (0, 255)
-        if self.field in LABELS:
+        if self.is_label:
             if kind not in "iub":
                 self.refuse(found, "Labels must be integers; convert them to class numbers")
             return np.dtype(np.int32), (-1, _INT32.max)
@@ -203,7 +219,7 @@ class _Field:
             part = array[rows]
             if bounds and not bounds[0] <= int(part.min()) <= int(part.max()) <= bounds[1]:
                 at = np.argwhere((part < bounds[0]) | (part > bounds[1]))[0]
-                optional = file and self.field not in ("image", *LABELS)
+                optional = (file or self.is_further) and not (self.is_image or self.is_label)
                 self.refuse(
                     f"holds {part[tuple(at)]} in {unit} {rows.start + at[0]}",
                     f"Its values must be from {bounds[0]} to {bounds[1]}; rescale or renumber them"

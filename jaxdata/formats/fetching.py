@@ -10,8 +10,7 @@ from jaxdata.errors import DataError
 from jaxdata.formats import registry
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.paths import expand, items
-from jaxdata.formats.options import is_array, parameters_of
-from jaxdata.formats.readers.checking import OPTIONS
+from jaxdata.formats.options import is_array, options_of, parameters_of
 from jaxdata.storage import cache, data_files, origins, remote
 from jaxdata.storage.transfer import urls
 
@@ -21,6 +20,7 @@ _FORMAT_OF_SUFFIX = {
     ".h5": "hdf5",
     ".hdf5": "hdf5",
     ".parquet": "parquet",
+    ".arrow": "arrow",
     ".csv": "table",
     ".tsv": "table",
 }
@@ -42,8 +42,7 @@ def refuse_unknown_options(spec: Any, options: Mapping[str, Any]) -> None:
         parameters = [p for found in formats for p in parameters_of(found.load).values()]
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             return
-        names = {*_COMMON_OPTIONS, *(p.name for p in parameters)}
-        known = sorted(names.union(OPTIONS if "checking" in names else ()) - {"split", "checking"})
+        known = sorted({*_COMMON_OPTIONS, *(x for found in formats for x in options_of(found.load))})
         if unknown := [option for option in options if option not in known]:
             raise DataError(f"{name}: there is no option {unknown[0]!r}. Choose from {known}.")
 

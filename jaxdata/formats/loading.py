@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,16 +15,19 @@ from jaxdata.data.checks import require_labels_below
 from jaxdata.data.combining import concat
 from jaxdata.data.load_calls import Columns, LoadCall
 from jaxdata.data.source import Source, columns_of, noted, pickling_as, replaced, table_of
-from jaxdata.errors import DataError, NoSuchSplitError, UnsplitError, warn_once, whole_number
+from jaxdata.errors import DataError, MissingFileError, NoSuchSplitError, UnsplitError, warn_once, whole_number
 from jaxdata.formats import fetching, registry, sample, streaming, tfds
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.paths import PathSpec, expand_split, items
+from jaxdata.formats.discovery.split_names import is_split
+from jaxdata.formats.indexing import finding
 from jaxdata.formats.options import is_array, parameters_of, read_with
 from jaxdata.storage import data_files, remote
 from jaxdata.storage.transfer.urls import is_url
 
 # A range can name millions of URLs. The first ones are enough to tell one load from another.
 _MOST_URLS = 1 << 17
+_HELD_OUT = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval)(?![a-z])", re.I)
 
 
 def load(
@@ -100,15 +104,9 @@ def is_name(spec: Any) -> bool:
 
 
 def warn_of_omissions(source: Source) -> None:
-    """Says which samples and fields a load has left out."""
-    name, notes = table_of(source).name, table_of(source).notes
-    if notes.skipped:
-        warn_once(f"Left out {len(notes.skipped)} damaged image(s). The first: {notes.skipped[0]}")
-    if fields := list(notes.unread_fields):
-        warn_once(
-            f"{name}: left out the fields {fields[:20]}. Name those that you want with "
-            f"fields={fields[:1]}, or pass fields=[] to leave out all further fields quietly."
-        )
+    """Says which damaged samples a load was asked to leave out."""
+    if skipped := table_of(source).notes.skipped:
+        warn_once(f"Left out {len(skipped)} damaged image(s). The first: {skipped[0]}")
 
 
 def _read(spec: PathSpec, split: str | None, options: dict[str, Any]) -> Source:
@@ -160,7 +158,8 @@ def _read_jobs(
         read, target, _ = job
         with fetching.origin(spec, None if is_name(spec) else target):
             inside = fetching.within_copy(options, spec, target)
-            return read_with(read, target, split, local | inside)
+            training = functools.partial(_training_classes, spec, split, given, read)
+            return read_with(read, target, split, local | inside, training)
 
     source = concat(data_files.each(read_one, jobs))
     # These columns pickle on their own: another process may not know a user's format, and loading
@@ -171,6 +170,38 @@ def _read_jobs(
     arguments = (spec if is_name(spec) else _absolute(spec), split, options, remote.options())
     version = fetching.version(spec, [options[name] for name in _path_options(options)])
     return pickling_as(source, LoadCall(table_of(source).name, _read_columns, arguments, version))
+
+
+def _training_classes(spec: Any, split: str | None, given: dict[str, Any], read: Any) -> Sequence[str]:
+    """The class names of the training split that belongs to a held-out one, if there is any."""
+    if is_split(split or "", "train") or finding.is_sharing():
+        return ()
+    options = {name: value for name, value in given.items() if name != "index"}
+    if "checking" in parameters_of(read) and not {"skip_damaged", "cache_bytes"} & set(options):
+        options |= {"image_key": None, "fields": [], "masks": None}  # No image need be checked.
+    for other, part in [(spec, "train")] * bool(split) + [(x, None) for x in _training_twin(spec)]:
+        try:
+            return _read(other, part, options).class_names or ()
+        except (NoSuchSplitError, UnsplitError, MissingFileError):
+            continue
+        except DataError as error:
+            raise DataError(
+                "Labels that are names get the numbers that they have in the training split, "
+                f"unless you list the names in classes=. But that split does not load: {error}"
+            ) from None
+    return ()
+
+
+def _training_twin(spec: PathSpec) -> list[str]:
+    """The pattern `train*.tar` for `val-0.tar`, or `train/*.tar` for `val/0.tar`, if either fits."""
+    *folders, name = next(items(spec)).rstrip("/").split("/")
+    stem, suffix = os.path.splitext(name)
+    if word := _HELD_OUT.search(stem):
+        rest = "*" if stem[word.end() :] else ""
+        return ["/".join([*folders, f"{stem[: word.start()]}train{rest}{suffix}"])]
+    if folders and _HELD_OUT.fullmatch(folders[-1]):
+        return ["/".join([*folders[:-1], "train", f"*{suffix}"])]
+    return []
 
 
 def _grows_in_place(spec: PathSpec, source: Source) -> bool:

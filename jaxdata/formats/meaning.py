@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from jaxdata.codecs.records import upright
-from jaxdata.data.columns import Column
-from jaxdata.data.fields import LABELS, make_column
+from jaxdata.data.columns import Column, is_number
+from jaxdata.data.fields import plain_column
 from jaxdata.errors import DataError, whole_number
 
 NUMBER = re.compile(r"[-+]?(([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?|nan|inf)", re.I)
@@ -27,7 +27,6 @@ _MISSING_NUMBER = {"None", "none", "na", "NAN", "Nan", "?", "-", "."}
 _WHOLE = re.compile(r"([-+]?[0-9]{1,18})([.,]0*)?")
 # A list of labels, a spreadsheet's error, or the rows that an unclosed quote took in.
 _NOT_A_CLASS = re.compile(r"\[.*\]|\{.*\}|\d+([\s,;|]+\d+)+|#[A-Z/0]+[!?]|-?Infinity|.*\n.*", re.S)
-_EXACT_IN_FLOAT32 = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +123,44 @@ def labels(
             refuse(cell, f"which is none of the {len(names)} classes. List them all in classes=.")
     table = np.array([places[_composed(c)] if c in used else -1 for c in cells], np.int32)
     return Labels(table[codes], names)
+
+
+@dataclasses.dataclass(frozen=True)
+class Numbering:
+    """The options of a load that say how its labels are numbered.
+
+    A format gets them by declaring the parameter `numbering: Numbering`.
+
+    Attributes:
+      classes: The user's class names, in the order of their numbers.
+      first_label: The number that the first class has in the file.
+      training: Loads the class names of the training split, if this is another split.
+    """
+
+    classes: Sequence[str] | None = None
+    first_label: int | None = None
+    training: Callable[[], Sequence[str]] = tuple
+
+    def __post_init__(self) -> None:
+        names = () if self.classes is None else self.classes
+        if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
+            raise TypeError(f"classes must be a list of strings, found {names!r:.80}.")
+        if twice := [name for name, count in collections.Counter(names).items() if count > 1]:
+            raise DataError(f"classes= has {twice[0]!r} twice. Give each class one name.")
+
+    def labels(self, origin: Origin, found: Any, often_from_one: bool = False) -> Labels:
+        """Decides on a whole column, as the function `labels` does."""
+        return labels(
+            origin,
+            found,
+            classes=self.classes,
+            training=self.training,
+            first_label=self.first_label,
+            often_from_one=often_from_one,
+        )
+
+
+NUMBERING_OPTIONS = ("classes", "first_label")
 
 
 def label_cell(origin: Origin, row: int | None, value: Any) -> str:
@@ -328,7 +365,7 @@ def kind_of(value: Any) -> str | None:
     """One of "number", "text", "bytes", "list" and "other"; or None for a null, which NaN is."""
     if isinstance(value, str | bytes):
         return "text" if isinstance(value, str) else "bytes"
-    if isinstance(value, int | float | np.number | np.bool_):
+    if isinstance(value, int | float) or (isinstance(value, np.generic) and is_number(value.dtype)):
         return "number" if value == value else None
     return "list" if _is_list(value) else None if value is None else "other"
 
@@ -351,6 +388,8 @@ class Field:
     _rows: int = 0
     _has_gaps: bool = False
     _types: set[type] = dataclasses.field(default_factory=set)
+    _has_fractions: bool = False
+    _is_exact_as_float: bool = True
     _low: int = 0
     _high: int = 0
 
@@ -370,9 +409,18 @@ class Field:
                 )
             elif kind == "number":
                 self._types.add(type(value))
-                if isinstance(value, int | np.integer):
-                    self._low, self._high = min(self._low, int(value)), max(self._high, int(value))
+                self._see_number(value)
         self._rows += len(values)
+
+    def _see_number(self, value: Any) -> None:
+        # pandas writes integers with gaps as floats, so a whole float may be an integer too.
+        if not isinstance(value, int | np.integer):
+            if not float(value).is_integer() or abs(float(value)) >= 2**63:
+                self._has_fractions = True
+                return
+        if not self._low <= (number := int(value)) <= self._high:
+            self._low, self._high = min(self._low, number), max(self._high, number)
+        self._is_exact_as_float &= _fits_float32(number)
 
     def column(self, values: Sequence[Any]) -> Column:
         """The column of some of the values that were seen. Lists stay ragged."""
@@ -383,23 +431,25 @@ class Field:
             empty = "" if self.kind == "text" else b""
             return self._made([value if kind_of(value) else empty for value in values])
         if (dtype := self._dtype()) is None:
-            return self._made([str(value) if kind_of(value) else "" for value in values])
+            return self._made([str(int(value)) if kind_of(value) else "" for value in values])
         return self._made(np.array([np.nan if x is None else x for x in values], dtype))
 
     def _made(self, values: Any) -> Column:
-        # A field that only has the name of the label or the image is not held to their rules.
-        key = self.origin.key
-        return make_column(str(self.origin.title), f"{key} " if key in _MAIN else key, values)
+        return plain_column(str(self.origin.title), self.origin.key, values)
 
     def _dtype(self) -> Any:
-        """The type that holds all numbers, with the integers among them exact, if there is one."""
+        """The type that holds all numbers, with integers exact, or None if there is none."""
         types = {np.dtype(kind) for kind in self._types}
-        has_floats = self._has_gaps or any(dtype.kind == "f" for dtype in types)
+        integers = {dtype for dtype in types if dtype.kind in "biuO"}
         if len(types) == 1 and (only := min(types)).itemsize <= 4:
-            if only.kind == "f" or not self._has_gaps:
+            if not (integers and self._has_gaps):
                 return only
-        if has_floats:
-            return np.float32 if max(-self._low, self._high) <= _EXACT_IN_FLOAT32 else None
+        if self._has_fractions or not (integers or self._has_gaps):
+            return np.float32
+        if self._is_exact_as_float and (self._has_gaps or types != integers):
+            return np.float32
+        if self._has_gaps:
+            return None
         if self._low >= -(2**31) and self._high < 2**31:
             return np.int32
         return np.uint32 if self._low >= 0 and self._high < 2**32 else None
@@ -409,13 +459,13 @@ class Field:
         if isinstance(value, np.ndarray) and value.dtype != object:
             return value
         kinds = set(map(kind_of, value))
-        if None not in kinds and "list" not in kinds:
+        if None not in kinds and "list" not in kinds:  # `plain_column` refuses mixed kinds.
             return list(value)
         if "list" in kinds:
             rows = [self._list(item) if kind_of(item) else None for item in value]
             gap = np.full(np.shape(next(row for row in rows if row is not None)), np.nan)
             return [gap if row is None else row for row in rows]
-        if any(isinstance(x, int) and abs(x) > _EXACT_IN_FLOAT32 for x in value):
+        if any(isinstance(x, int) and not _fits_float32(x) for x in value):
             self.origin.refuse(
                 None,
                 f"holds {value!r:.60}, and a null among such large integers has no exact form. "
@@ -425,7 +475,8 @@ class Field:
         return [item if kind_of(item) else gap for item in value]
 
 
-_MAIN = ("image", *LABELS)
+def _fits_float32(number: int) -> bool:
+    return abs(number) <= 2**24
 
 
 def column(origin: Origin, values: Sequence[Any]) -> Column:

@@ -2,26 +2,36 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxdata.data.source import Source, name_of
+from jaxdata.data.source import Source, name_of, replaced, table_of
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.split_names import refuse_split
+from jaxdata.formats.meaning import NUMBERING_OPTIONS, Numbering
 from jaxdata.formats.protocol import checked_fields
 from jaxdata.formats.readers.checking import OPTIONS, Checking, checked_depth
 
 # The fields that `fields=` never leaves out.
 _MAIN_FIELDS = ("image", "label", "features")
+# The parameters through which a format takes several options as one value.
+_GROUPS = {"checking": (Checking, OPTIONS), "numbering": (Numbering, NUMBERING_OPTIONS)}
 
 
 def read_with(
-    read: Callable[..., Source], target: Any, split: str | None, options: dict[str, Any]
+    read: Callable[..., Source],
+    target: Any,
+    split: str | None,
+    options: dict[str, Any],
+    training: Callable[[], Sequence[str]] = tuple,
 ) -> Source:
-    """Calls a format's `load` function on a name, a path or a list of paths."""
+    """Calls a format's `load` function on a name, a path or a list of paths.
+
+    `training` loads the class names of the training split, if this is another split.
+    """
     parameters = parameters_of(read)
     title = sniff.title(target) if isinstance(target, list) else target
     own, fields, drops_image = dict(options), None, False
@@ -30,11 +40,8 @@ def read_with(
     if "image_key" not in parameters and own.get("image_key", "") is None:
         drops_image = own.pop("image_key") is None
     kinds = {parameter.kind for parameter in parameters.values()}
-    known = [name for name in parameters if name not in ("split", "checking")]
-    has_images = "checking" in parameters and parameters["checking"].annotation is Checking
-    if has_images:
-        known += OPTIONS
-    elif "check" not in parameters and inspect.Parameter.VAR_KEYWORD not in kinds:
+    known = options_of(read)
+    if "check" not in known and inspect.Parameter.VAR_KEYWORD not in kinds:
         # A format that has no encoded images to check loads the same with either value.
         checked_depth("check", own.pop("check", "full"))
     unknown = [name for name in own if name not in known]
@@ -46,15 +53,48 @@ def read_with(
             )
         known = list(dict.fromkeys([*known, "class_names", "fields", "labels"]))
         raise DataError(f"{title}: this format has no option {unknown[0]!r}. It has {known}.")
-    if has_images:
+    if _declares(parameters, "checking"):
         own["checking"] = Checking.of(**{name: own.pop(name) for name in OPTIONS if name in own})
+    if _declares(parameters, "numbering"):
+        given = {name: own.pop(name) for name in NUMBERING_OPTIONS if name in own}
+        own["numbering"] = Numbering(**given, training=training)
     source = _call(read, target, split, own, title)
     if not isinstance(source, Source):
         raise TypeError(
             f"{title}: the format's load function returned {type(source).__name__}. "
             "Return a source, such as jd.from_arrays(...)."
         )
-    return _chosen(source, fields, drops_image) if fields is not None or drops_image else source
+    source = _chosen(source, fields, drops_image) if fields is not None or drops_image else source
+    return _named_for_what_they_are(source)
+
+
+def options_of(read: Callable[..., Source]) -> list[str]:
+    """The names of the options that a format's `load` function takes."""
+    parameters = parameters_of(read)
+    groups = {name: _GROUPS[name][1] for name in _GROUPS if _declares(parameters, name)}
+    return [option for name in parameters if name != "split" for option in groups.get(name, [name])]
+
+
+def _declares(parameters: Mapping[str, inspect.Parameter], group: str) -> bool:
+    return group in parameters and parameters[group].annotation is _GROUPS[group][0]
+
+
+def _named_for_what_they_are(source: Source) -> Source:
+    """Renames further fields whose keys are `label` or `image`, but which hold something else."""
+    views, names = table_of(source).views, {}
+    if "label" in views:
+        shape, dtype = views["label"].spec
+        is_soft = len(shape) == 1 and shape[0] is not None and dtype.kind in "fV"
+        if not is_soft and (shape or dtype.kind not in "iu"):
+            names["label"] = "labels"
+    if "image" in views and (len(views["image"].spec.shape) != 3 or views["image"].spec.dtype != np.uint8):
+        names["image"] = "pixels"
+    if taken := [(key, name) for key, name in names.items() if name in views]:
+        raise DataError(
+            f"{name_of(source)}: the field {taken[0][0]!r} would load as {taken[0][1]!r}, which is "
+            "another field's name. Leave one of the two out of fields=."
+        )
+    return replaced(source, views={names.get(k, k): x for k, x in views.items()}) if names else source
 
 
 def parameters_of(read: Callable[..., Source]) -> Mapping[str, inspect.Parameter]:

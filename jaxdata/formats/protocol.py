@@ -1,6 +1,7 @@
 """What a format is, and the checks of options that formats share."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -51,9 +52,16 @@ def checked_fields(name: object, fields: Any, available: Collection[str] | None)
     return list(dict.fromkeys(fields))
 
 
-def label_is_optional(image_key: str | None, fields: Any) -> bool:
-    """Whether data without the usual label may load, as latents and captions often have none."""
-    return image_key is None or bool(fields)
+def label_is_optional(image_key: str | None, fields: Any, keys: Collection[str] = ()) -> bool:
+    """Whether data without the usual label may load, as latents and captions often have none.
+
+    Its `keys` show that too, if none may be a label and they have a caption or img2dataset's marks.
+    """
+    if image_key is None or fields:
+        return True
+    names = {key.lower() for key in keys}
+    is_for_text = names & {"txt", "text", "caption", "captions"} or names >= {"url", "status"}
+    return bool(is_for_text) and not any(re.search("label|class|cls|categ", n) for n in names)
 
 
 def require_key(name: object, field: str, key: str, available: Collection[str], noun: str) -> None:

@@ -13,10 +13,11 @@ from jaxdata.data.dense import Dense
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.fields import make_column
 from jaxdata.data.ragged import Ragged
-from jaxdata.data.source import Source
+from jaxdata.data.source import Source, replaced
 from jaxdata.data.table import Notes, Table
 from jaxdata.data.views import View
-from jaxdata.formats.arrays.conversion import renumbered
+from jaxdata.errors import DataError
+from jaxdata.formats import meaning
 from jaxdata.formats.indexing.finding import Index
 from jaxdata.formats.indexing.writing import COPIES, PIXELS, PLACES
 from jaxdata.formats.readers import examples
@@ -38,22 +39,52 @@ class _Blob(Dense):
 
 def source_of(
     index: Index,
-    first_label: int | None = None,
+    numbering: Any = None,
     shaped: Callable[[str, Ragged], Column] = lambda _, column: examples.evened(column),
+    often_from_one: bool = False,
 ) -> Source:
-    """The source of all rows. `shaped` gives each ragged field its final form."""
-    columns = columns_of(index)
-    if first_label is not None:
-        labels = columns["label"].layout().rows if "label" in columns else None
-        if (labels := renumbered(index.title, labels, first_label)) is not None:
-            columns["label"] = make_column(index.title, "label", labels)
+    """The source of all rows. `shaped` gives each ragged field its final form.
+
+    `often_from_one` says that labels without a 0 are ambiguous in this kind of file.
+    """
+    if not isinstance(numbering, meaning.Numbering):
+        numbering = meaning.Numbering(first_label=numbering)
+    columns, meta = columns_of(index), index.store.meta
+    names = meta.get("class_names")
+    if "label" in columns and meta.get("label_key", "label") is not None:
+        columns["label"], names = _numbered(index, columns["label"], numbering, often_from_one)
+    elif numbering.first_label or numbering.classes:
+        given = "classes=" if numbering.classes else f"first_label={numbering.first_label}"
+        raise DataError(f"{index.title}: {given} was given, but no labels are read from it.")
     for field, column in columns.items():
         if isinstance(column, Ragged):
             columns[field] = shaped(field, column)
         elif isinstance(column, Encoded) and column.pixels is not None:
             columns[field] = dataclasses.replace(column.pixels, decoded_from=column)
     views = {field: View((column,)) for field, column in columns.items()}
-    return source_with(index, views, index.store.meta["skipped"])
+    source = source_with(index, views, meta["skipped"])
+    return replaced(source, class_names=None if names is None else tuple(names))
+
+
+def _numbered(
+    index: Index, column: Column, numbering: meaning.Numbering, often_from_one: bool
+) -> tuple[Column, Sequence[str] | None]:
+    """The labels under the options of this load, and their names. Most need no copy."""
+    meta, found = index.store.meta, column.layout().rows
+    origin = meaning.Origin(index.title, meta.get("label_key", "label"))
+    cells, names = meta.get("label_cells"), meta.get("class_names")
+    if cells is None and (names is None or numbering.first_label):
+        numbering = dataclasses.replace(numbering, classes=numbering.classes or names)
+        numbers, names = numbering.labels(origin, found, often_from_one)
+        return (column if numbers is found else make_column(index.title, "label", numbers)), names
+    if cells is None and (not numbering.classes or found.max() >= len(names)):
+        return column, names
+    cells = names if cells is None else cells
+    origin = dataclasses.replace(origin, row=lambda cell: f"row {np.argmax(found == cell)}")
+    table, names = numbering.labels(origin, cells)
+    if not np.array_equal(table, np.arange(len(table))):
+        column = make_column(index.title, "label", np.append(table, -1).astype(np.int32)[found])
+    return column, names
 
 
 def source_with(index: Index, views: dict[str, View], skipped: Sequence[str]) -> Source:

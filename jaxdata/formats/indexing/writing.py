@@ -1,17 +1,21 @@
 """Writes the rows of a scan as an index. docs/storage.md describes its arrays."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxdata.codecs.records import PNG_16
+from jaxdata.codecs.survey import surveyed
 from jaxdata.data import stored
-from jaxdata.data.columns import Column, chunks
+from jaxdata.data.columns import chunks
 from jaxdata.data.dense import Dense
 from jaxdata.data.fields import make_columns
 from jaxdata.errors import DataError
-from jaxdata.formats.indexing.scanning import ClassName, Placed, Reader, Row, Shard
+from jaxdata.formats import meaning
+from jaxdata.formats.indexing.scanning import Placed, Reader, Row, Shard
+from jaxdata.formats.indexing.values import FieldWriter, LabelWriter
 from jaxdata.formats.readers import examples
 from jaxdata.parallel import batched
 from jaxdata.storage.fetched import starts_of
@@ -30,8 +34,8 @@ class IndexWriter:
         self._out, self._title, self._reader, self._shards = out, title, reader, shards
         self._starts: dict[int, int] = {}
         self._end = self._count = 0
-        self._classes: dict[str, int] = {}
-        self._boxes: dict[str, Column] = {}
+        self._values: dict[str, FieldWriter | LabelWriter] = {}
+        self._closing = contextlib.ExitStack()
         self._images: list[str] = []
         self._dropped: list[str] = []
         self._wide_masks: set[str] = set()
@@ -41,8 +45,8 @@ class IndexWriter:
         """Writes all rows. `on_damage` is what damage to an unchecked image will lead to."""
         meta = self._out.meta
         meta.update(self._reader.notes(), skipped=[], skipped_rows=[])
-        with progress(f"Indexing {self._title}", None) as bar:
-            for some in batched(enumerate(rows), _ROWS_PER_WRITE):
+        with progress(f"Indexing {self._title}", None) as bar, self._closing:
+            for some in batched(enumerate(surveyed(self._title, rows)), _ROWS_PER_WRITE):
                 meta["skipped"] += [row for _, row in some if isinstance(row, str)]
                 meta["skipped_rows"] += [number for number, row in some if isinstance(row, str)]
                 kept = [row for _, row in some if not isinstance(row, str)]
@@ -51,33 +55,42 @@ class IndexWriter:
                     values = [row[field] for row in kept]
                     if isinstance(values[0], Placed):
                         self._append_images(field, values, on_damage)
+                    elif field in self._reader.boxes:
+                        self._append_values(field, [_upright_boxes(row, field) for row in kept])
                     elif field not in self._dropped:
                         self._append_values(field, values)
                 self._count += len(kept)
                 bar.update(len(some))
-        self._finish()
+            self._finish()
 
     def _append_values(self, field: str, values: list[Any]) -> None:
         out = self._out
-        if isinstance(values[0], ClassName):
-            values = [self._classes.setdefault(name, len(self._classes)) for name in values]
         if field in self._reader.optional and _overflows(np.asarray(values)):
             self._dropped.append(field)
+            self._values.pop(field, None)
             out.meta.get("columns", {}).pop(field, None)
             for name in filter(out.length, (field, f"_items/{field}")):
                 out.take_back(name)
             return
-        where = f"{self._title}, counting from row {self._count}" if self._count else self._title
-        column = make_columns(where, {field: examples.kept_ragged(field, values)})[field]
-        stored.append_column(out, field, column, checksums=isinstance(column, Dense))
-        if column.spec.shape == (None, 4):
-            self._boxes[field] = column
+        # Where its key is None, a further field only has the name of the image or the label.
+        key = out.meta.get(f"{field}_key", field)
+        if field == "coarse_label" or (field == "image" and key is not None):
+            where = f"{self._title}, counting from row {self._count}" if self._count else self._title
+            column = make_columns(where, {field: [-1 if x is None else x for x in values]})[field]
+            stored.append_column(out, field, column, checksums=True)
+            return
+        if field not in self._values:
+            is_label = field == "label" and key is not None
+            origin = meaning.Origin(self._title, key if is_label else field)
+            self._values[field] = (LabelWriter if is_label else FieldWriter)(out, origin)
+            self._closing.callback(self._values[field].close)
+        self._values[field].append(values)
 
     def _append_images(self, field: str, values: list[Placed], on_damage: str) -> None:
         out = self._out
         if field not in self._images:
             self._images.append(field)
-        encoded, pixels, names = zip(*(value.checked for value in values), strict=True)
+        encoded = [value.checked.image for value in values]
         records = np.array([image.record for image in encoded], np.int64)
         places, copied = np.zeros((len(values), 3), np.int64), out.length(COPIES)
         for row, (checked, shard, place) in enumerate(values):
@@ -93,8 +106,8 @@ class IndexWriter:
         out.append(field, records)
         out.append(PLACES + field, places)
         out.append(CHECKSUMS + field, np.array([image.checksum for image in encoded], np.uint32))
-        stored.append_pixels(out, field, pixels)
-        if names[0] is not None:
+        stored.append_pixels(out, field, [value.checked.pixels for value in values])
+        if names := [x.checked.name for x in values if x.checked.name is not None]:
             stored.append_unchecked(out, field, names, on_damage)
         if any(image.record.kind == PNG_16 for image in encoded):
             self._wide_masks.add(field)
@@ -114,13 +127,10 @@ class IndexWriter:
             raise DataError(f"{self._title} is empty: it has 0 rows. {fix}")
         meta["in_place"] = list(self._starts)
         meta["unread_fields"] = [*meta.get("unread_fields", ()), *self._dropped]
-        if self._classes:
-            meta["class_names"] = sorted(self._classes)
-            rank = {name: place for place, name in enumerate(meta["class_names"])}
-            ranks = np.array([rank[name] for name in self._classes], np.int32)
-            _rewrite(out, "label", ranks.take)
-        for field, column in self._boxes.items():
-            stored.declare_items(out, field, column)
+        for writer in self._values.values():
+            writer.finish()
+        if roles := {field: "boxes" for field in self._reader.boxes if field in self._values}:
+            meta["roles"] = roles
         for field in self._images:
             kind = "mask16" if field in self._wide_masks else "mask8"
             kind = kind if field in self._reader.masks else "image"
@@ -154,10 +164,13 @@ class IndexWriter:
             stored.append_column(self._out, name, Dense.of(name, pixels[rows]), checksums=True)
 
 
-def _rewrite(out: Writer, name: str, change: Callable[[np.ndarray], np.ndarray]) -> None:
-    values = out.take_back(name)
-    for rows in chunks(len(values), values[:1].nbytes):
-        out.append(name, change(values[rows]))
+def _upright_boxes(row: Any, field: str) -> Any:
+    """A row's boxes, turned with its image."""
+    image, boxes = row.get("image"), row[field]
+    orientation = image.checked.image.record.orientation if isinstance(image, Placed) else 1
+    if orientation == 1 or boxes is None or not np.size(boxes):
+        return boxes
+    return meaning.turned_boxes(np.asarray(boxes), orientation)
 
 
 def _overflows(values: np.ndarray) -> bool:

@@ -1,15 +1,17 @@
 """Copies examples with encoded images into a store. Folders and shards have this in common."""
 
 import dataclasses
-import functools
+import io
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from jaxdata.codecs import images
-from jaxdata.codecs.records import SMALL_PIXELS, EncodedImage, Examined
+from jaxdata.codecs.records import SMALL_PIXELS, Examined
+from jaxdata.codecs.survey import surveyed
 from jaxdata.data import saved, stored
 from jaxdata.data.columns import Column, chunks
 from jaxdata.data.dense import Dense
@@ -18,6 +20,7 @@ from jaxdata.data.fields import LABELS, make_column
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, replaced, table_of
 from jaxdata.data.views import View
+from jaxdata.errors import DataError
 from jaxdata.formats.readers.checking import Checked, Checking
 from jaxdata.parallel import batched, ordered_map
 from jaxdata.storage import cache
@@ -26,6 +29,7 @@ from jaxdata.storage.writer import Writer
 
 _ROWS_PER_TASK = 32
 _ROWS_PER_WRITE = 256
+_CHANNELS = ((2,), (3,), (4,))
 
 
 class ImageFile(NamedTuple):
@@ -43,22 +47,25 @@ Example = Mapping[str, Any] | images.BadImageError
 """One row by field, or the reason why it is unusable. Its images are `ImageFile`s."""
 
 
-def write_examples(
-    out: Writer, title: str, examples: Iterable[Example], total: int | None, checking: Checking
-) -> None:
-    """Checks each example's images, on all cores, and copies the example."""
-
-    def check(example: Example, small: dict[int, Examined | None]) -> Mapping[str, Any]:
-        def checked(file: ImageFile) -> Checked:
-            record, data, pixels = small[id(file)] or checking.examine(file.name, file.data)
-            return checking.kept(EncodedImage.of(record, data), pixels, file.name)
-
-        if isinstance(example, images.BadImageError):
-            raise example
-        return {k: checked(x) if isinstance(x, ImageFile) else x for k, x in example.items()}
-
-    prepare = functools.partial(examine_small, checking)
-    write_checked(out, title, prepare, check, examples, total, checking.skip_damaged)
+def pixels_file(name: str, pixels: Any) -> ImageFile:
+    """Raw pixels or class ids as a PNG, so that the rules for image files hold for them too."""
+    try:
+        array = np.asarray(pixels)
+    except ValueError:
+        raise images.BadImageError(f"{name} holds rows of pixels of different lengths") from None
+    array = array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array
+    is_grey = array.ndim == 2
+    fits = array.size and array.dtype.kind in "biu" and (is_grey or array.shape[2:] in _CHANNELS)
+    if not fits or array.min() < 0 or array.max() > (65535 if is_grey else 255):
+        raise DataError(
+            f"{name} holds {array.dtype} values of shape {array.shape}, and pixels are [H, W] or "
+            "[H, W, C], from 0 to 255. To load them as they are, pass image_key=None and name "
+            "them in fields=."
+        )
+    is_deep = is_grey and (array.dtype == np.uint16 or array.max() > 255)
+    image = Image.fromarray(array.astype(np.uint16 if is_deep else np.uint8))
+    image.save(out := io.BytesIO(), "PNG", compress_level=1)
+    return ImageFile(name, out.getvalue())
 
 
 def examine_small(checking: Checking, some: list[Example]) -> dict[int, Examined | None]:
@@ -84,7 +91,8 @@ def write_checked(
     """
     skipped, done = out.meta.setdefault("skipped", []), 0
     with progress(f"Checking {title}", total, " images") as bar:
-        for results in batched(checked_rows(prepare, check, items, skip_damaged), _ROWS_PER_WRITE):
+        every = surveyed(title, checked_rows(prepare, check, items, skip_damaged))
+        for results in batched(every, _ROWS_PER_WRITE):
             skipped += [result for result in results if isinstance(result, str)]
             rows = [result for result in results if not isinstance(result, str)]
             for field in rows[0] if rows else ():
@@ -93,7 +101,7 @@ def write_checked(
                     _append_checked(out, field, values, skip_damaged)
                 else:
                     where = f"{title}, counting from row {done}" if done else title
-                    saved.append_fields(out, where, {field: kept_ragged(field, values)})
+                    saved.append_fields(out, where, {field: _kept_ragged(field, values)})
             done += len(rows)
             bar.update(len(results))
 
@@ -125,14 +133,13 @@ def checked_rows(
 
 
 def _append_checked(out: Writer, field: str, values: list[Checked], skip_damaged: bool) -> None:
-    encoded, pixels, names = zip(*values, strict=True)
-    stored.append_images(out, field, encoded)
-    stored.append_pixels(out, field, pixels)
-    if names[0] is not None:
+    stored.append_images(out, field, [value.image for value in values])
+    stored.append_pixels(out, field, [value.pixels for value in values])
+    if names := [value.name for value in values if value.name is not None]:
         stored.append_unchecked(out, field, names, "mask" if skip_damaged else "raise")
 
 
-def kept_ragged(field: str, values: list[Any]) -> Any:
+def _kept_ragged(field: str, values: list[Any]) -> Any:
     """Keeps lists and arrays ragged, since later rows may differ in length from these few."""
     if field in ("image", *LABELS) or not isinstance(values[0], list | np.ndarray):
         return values

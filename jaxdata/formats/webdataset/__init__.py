@@ -7,6 +7,7 @@ from pathlib import Path
 from jaxdata.data.source import Source, noted
 from jaxdata.formats.discovery import folders, shards, sniff
 from jaxdata.formats.indexing import finding, opening, scanning
+from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.protocol import USUAL, Format
 from jaxdata.formats.readers import archive
 from jaxdata.formats.readers.checking import Checking
@@ -27,7 +28,7 @@ def load(
     label_key: str | None = USUAL,
     fields: Sequence[str] | None = None,
     masks: Sequence[str] | None = None,
-    first_label: int | None = None,
+    numbering: Numbering,
     checking: Checking,
     index: str | os.PathLike[str] | None = None,
 ) -> Source:
@@ -36,7 +37,7 @@ def load(
     masks, further = scanning.checked_masks(title, masks, fields)
     reader = Selection(image_key, label_key, further, masks)
     found = finding.index_of(title, files, reader, checking, index)
-    return noted(opening.source_of(found, first_label), split=split)
+    return noted(opening.source_of(found, numbering), split=split)
 
 
 def _files(folder: Path) -> list[Path]:

@@ -1,0 +1,118 @@
+"""Writes the fields of an index that are not images, in flat memory.
+
+What a value means depends on its whole column, which a scan meets a few rows at a time. So these
+writers hold back what they cannot decide yet.
+"""
+
+import pickle
+import tempfile
+from typing import Any
+
+import numpy as np
+
+from jaxdata.data import stored
+from jaxdata.data.columns import Column, chunks
+from jaxdata.data.dense import Dense
+from jaxdata.errors import DataError
+from jaxdata.formats import meaning
+from jaxdata.storage.writer import Writer
+
+_MOST_NAMES = 1 << 18  # The names are kept in the manifest, whose size has a limit.
+
+
+class FieldWriter:
+    """Writes a further field. Numbers wait in a temporary file until their type is known."""
+
+    def __init__(self, out: Writer, origin: meaning.Origin) -> None:
+        self._out, self._field = out, meaning.Field(origin)
+        self._waiting = tempfile.SpooledTemporaryFile(1 << 20, dir=out.path)  # noqa: SIM115
+        self._pieces = 0
+        self._last: Column | None = None
+
+    def append(self, values: list[Any]) -> None:
+        """Adds the values of the next rows."""
+        self._field.see(values)
+        if self._field.kind in (None, "number"):
+            pickle.dump(values, self._waiting)
+            self._pieces += 1
+        else:
+            self._write_waiting()
+            self._write(values)
+
+    def finish(self) -> None:
+        """Writes what is left."""
+        self._write_waiting()
+        if self._last is not None and self._last.spec.shape == (None, 4):
+            stored.declare_items(self._out, self._field.origin.key, self._last)
+
+    def close(self) -> None:
+        """Removes the temporary file."""
+        self._waiting.close()
+
+    def _write_waiting(self) -> None:
+        self._waiting.seek(0)
+        for _ in range(self._pieces):
+            self._write(pickle.load(self._waiting))  # noqa: S301  This object wrote the file.
+        self._pieces = 0
+
+    def _write(self, values: list[Any]) -> None:
+        self._last = column = self._field.column(values)
+        key = self._field.origin.key
+        stored.append_column(self._out, key, column, checksums=isinstance(column, Dense))
+
+
+class LabelWriter:
+    """Writes the labels as class numbers if that is what they are.
+
+    Otherwise, each is written as its place in `meta["label_cells"]`, the sorted values that were
+    found, and `opening.py` numbers those under the options of each load.
+    """
+
+    def __init__(self, out: Writer, origin: meaning.Origin) -> None:
+        self._out, self._origin = out, origin
+        # Until the end, anything but a class number is stored as -2 minus its place here.
+        self._cells: dict[str, int] = {}
+
+    def append(self, values: list[Any]) -> None:
+        """Adds the labels of the next rows."""
+        rows = enumerate(values, self._out.length("label"))
+        self._out.append("label", np.array([self._code(*row) for row in rows], np.int32))
+
+    def _code(self, row: int, value: Any) -> int:
+        if isinstance(value, int | np.integer) and -1 <= value < 2**31:
+            return int(value)
+        if not (cell := meaning.label_cell(self._origin, row, value)):
+            return -1
+        if len(self._cells) > _MOST_NAMES:
+            self._origin.refuse(
+                row,
+                f"holds over {_MOST_NAMES:,} different names, too many for classes. To load the "
+                f"column as it is, pass {self._origin.as_field}.",
+            )
+        return -2 - self._cells.setdefault(cell, len(self._cells))
+
+    def finish(self) -> None:
+        """Gives the rows that were no plain numbers their final form."""
+        if not self._cells:
+            return
+        codes = self._out.take_back("label")
+        pieces = list(chunks(len(codes), codes.itemsize))
+        used = np.unique(np.concatenate([np.unique(codes[rows]) for rows in pieces]))
+        found = list(self._cells)
+        cells = [found[-2 - code] if code < -1 else str(code) for code in used.tolist()]
+        if (table := self._as_numbers(cells)) is None:
+            self._out.meta["label_cells"] = names = sorted(set(cells) - {"-1"})
+            places = {cell: place for place, cell in enumerate(names)}
+            table = np.array([places.get(cell, -1) for cell in cells])
+        for rows in pieces:
+            self._out.append("label", table[used.searchsorted(codes[rows])].astype(np.int32))
+
+    def _as_numbers(self, cells: list[str]) -> np.ndarray | None:
+        try:
+            numbers, names = meaning.labels(self._origin, cells)
+        except DataError:  # A load's options may yet settle it.
+            return None
+        return numbers if names is None and numbers.min() >= -1 else None
+
+    def close(self) -> None:
+        """Does nothing, since no temporary file is needed."""
