@@ -42,7 +42,9 @@ def refuse_unknown_options(spec: Any, options: Mapping[str, Any]) -> None:
         parameters = [p for found in formats for p in parameters_of(found.load).values()]
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             return
-        known = sorted({*_COMMON_OPTIONS, *(x for found in formats for x in options_of(found.load))})
+        known = sorted(
+            {*_COMMON_OPTIONS, *(x for found in formats for x in options_of(found.load))}
+        )
         if unknown := [option for option in options if option not in known]:
             raise DataError(f"{name}: there is no option {unknown[0]!r}. Choose from {known}.")
 

@@ -15,7 +15,14 @@ from jaxdata.data.checks import require_labels_below
 from jaxdata.data.combining import concat
 from jaxdata.data.load_calls import Columns, LoadCall
 from jaxdata.data.source import Source, columns_of, noted, pickling_as, replaced, table_of
-from jaxdata.errors import DataError, MissingFileError, NoSuchSplitError, UnsplitError, warn_once, whole_number
+from jaxdata.errors import (
+    DataError,
+    MissingFileError,
+    NoSuchSplitError,
+    UnsplitError,
+    warn_once,
+    whole_number,
+)
 from jaxdata.formats import fetching, registry, sample, streaming, tfds
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.paths import PathSpec, expand_split, items
@@ -172,7 +179,9 @@ def _read_jobs(
     return pickling_as(source, LoadCall(table_of(source).name, _read_columns, arguments, version))
 
 
-def _training_classes(spec: Any, split: str | None, given: dict[str, Any], read: Any) -> Sequence[str]:
+def _training_classes(
+    spec: Any, split: str | None, given: dict[str, Any], read: Any
+) -> Sequence[str]:
     """The class names of the training split that belongs to a held-out one, if there is any."""
     if is_split(split or "", "train") or finding.is_sharing():
         return ()
@@ -193,7 +202,7 @@ def _training_classes(spec: Any, split: str | None, given: dict[str, Any], read:
 
 
 def _training_twin(spec: PathSpec) -> list[str]:
-    """The pattern `train*.tar` for `val-0.tar`, or `train/*.tar` for `val/0.tar`, if either fits."""
+    """The pattern `train*.tar` for `val-0.tar`, or `train/*.tar` for `val/0.tar`, or none."""
     *folders, name = next(items(spec)).rstrip("/").split("/")
     stem, suffix = os.path.splitext(name)
     if word := _HELD_OUT.search(stem):

@@ -274,7 +274,7 @@ def _class_names(
         refuse(words[0], f"a word among numbers. {fix}")
     alike = collections.defaultdict(list)
     for cell in used:
-        key = "".join(unicodedata.normalize("NFKC", cell).casefold().split()).rstrip(".")
+        key = "".join(unicodedata.normalize("NFKC", cell).casefold().split()).strip(".\"'")
         alike[key].append(cell)
         if len(key) > 1 and _composed(other := alike[key][0]) != _composed(cell):
             refuse(cell, f"which differs from {other!r} only in spelling. {fix}")
@@ -380,7 +380,8 @@ class Field:
 
     Show it every value with `see`, in as many pieces as memory needs. Then `column` converts the
     same pieces. A null is NaN among numbers, and empty among text, bytes and lists. Integers that
-    no type of 32 bits holds exactly become their digits, as text.
+    no type of 32 bits holds exactly become their digits, as text. Among lists, a single value is
+    a list of one.
     """
 
     origin: Origin
@@ -397,10 +398,10 @@ class Field:
         """Takes note of the next values."""
         for row, value in enumerate(values, self._rows):
             kind = kind_of(value)
-            self.kind = self.kind or kind
+            self.kind = "list" if kind == "list" else self.kind or kind
             if kind is None:
                 self._has_gaps = True
-            elif kind != self.kind or kind == "other":
+            elif self.kind not in (kind, "list") or kind == "other":
                 among = "" if kind == self.kind else f", after rows that hold {self.kind} values"
                 self.origin.refuse(
                     row,
@@ -414,10 +415,12 @@ class Field:
 
     def _see_number(self, value: Any) -> None:
         # pandas writes integers with gaps as floats, so a whole float may be an integer too.
-        if not isinstance(value, int | np.integer):
-            if not float(value).is_integer() or abs(float(value)) >= 2**63:
-                self._has_fractions = True
-                return
+        is_whole = isinstance(value, int | np.integer) or (
+            float(value).is_integer() and abs(float(value)) < 2**63
+        )
+        if not is_whole:
+            self._has_fractions = True
+            return
         if not self._low <= (number := int(value)) <= self._high:
             self._low, self._high = min(self._low, number), max(self._high, number)
         self._is_exact_as_float &= _fits_float32(number)
@@ -441,9 +444,9 @@ class Field:
         """The type that holds all numbers, with integers exact, or None if there is none."""
         types = {np.dtype(kind) for kind in self._types}
         integers = {dtype for dtype in types if dtype.kind in "biuO"}
-        if len(types) == 1 and (only := min(types)).itemsize <= 4:
-            if not (integers and self._has_gaps):
-                return only
+        is_narrow = len(types) == 1 and min(types).itemsize <= 4
+        if is_narrow and not (integers and self._has_gaps):
+            return min(types)
         if self._has_fractions or not (integers or self._has_gaps):
             return np.float32
         if self._is_exact_as_float and (self._has_gaps or types != integers):
@@ -456,6 +459,8 @@ class Field:
 
     def _list(self, value: Any) -> Any:
         """One row's list, with its nulls filled."""
+        if not _is_list(value):
+            return [value]
         if isinstance(value, np.ndarray) and value.dtype != object:
             return value
         kinds = set(map(kind_of, value))

@@ -87,14 +87,18 @@ def _named_for_what_they_are(source: Source) -> Source:
         is_soft = len(shape) == 1 and shape[0] is not None and dtype.kind in "fV"
         if not is_soft and (shape or dtype.kind not in "iu"):
             names["label"] = "labels"
-    if "image" in views and (len(views["image"].spec.shape) != 3 or views["image"].spec.dtype != np.uint8):
+    if "image" in views and (
+        len(views["image"].spec.shape) != 3 or views["image"].spec.dtype != np.uint8
+    ):
         names["image"] = "pixels"
     if taken := [(key, name) for key, name in names.items() if name in views]:
         raise DataError(
             f"{name_of(source)}: the field {taken[0][0]!r} would load as {taken[0][1]!r}, which is "
             "another field's name. Leave one of the two out of fields=."
         )
-    return replaced(source, views={names.get(k, k): x for k, x in views.items()}) if names else source
+    return (
+        replaced(source, views={names.get(k, k): x for k, x in views.items()}) if names else source
+    )
 
 
 def parameters_of(read: Callable[..., Source]) -> Mapping[str, inspect.Parameter]:

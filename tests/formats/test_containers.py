@@ -77,7 +77,7 @@ def test_a_shard_written_by_webdataset(real_data):
     "members, message",
     [
         ([("0.jpg", JPEGS[0])], "sample '0': field 'cls'"),
-        ([("0.cls", b"cat"), ("0.jpg", JPEGS[0])], "found b'cat'"),
+        ([("0.cls", b"1 2"), ("0.jpg", JPEGS[0])], "holds '1 2', which is not one class"),
         ([("0.cls", b"1"), ("0.cls", b"2"), ("0.jpg", JPEGS[0])], "each field once"),
         ([("0.cls", b"1"), ("0.jpg", JPEGS[0][:-100])], r"0\.jpg is cut off"),
         ([], "is empty"),
@@ -136,7 +136,7 @@ def test_parquet_of_small_images_gives_plain_arrays(tmp_path, channels):
 def test_bad_parquet_is_named(tmp_path):
     for files, labels, message in [
         ([None], [0], "row 0: column 'image'"),
-        (JPEGS[:2], [0, None], "row 1: column 'label'"),
+        (JPEGS[:2], [0, 0.5], "row 1: 'label' holds '0.5'"),
     ]:
         with pytest.raises(jd.DataError, match=message):
             jd.load(write_parquet(tmp_path / "x.parquet", files, labels))

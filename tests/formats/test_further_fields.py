@@ -15,6 +15,7 @@ from support import arrays, assert_rows, assert_same, needs_tensorflow
 
 import jaxdata as jd
 from jaxdata import ops
+from jaxdata.data.source import table_of
 
 ROWS = len(JPEGS)
 CAPTIONS = [f"photo nº {n}" for n in range(ROWS)]
@@ -75,10 +76,10 @@ EXPECTED = {"caption": CAPTIONS, "tokens": TOKENS, "latent": LATENTS}
 
 
 @pytest.mark.parametrize("make", [shard, parquet, hdf5, npz])
-def test_fields_come_along_on_request_and_the_load_says_once_what_it_left_out(
+def test_fields_come_along_on_request_and_the_load_notes_what_it_left_out(
     tmp_path, make, caplog, monkeypatch
 ):
-    monkeypatch.setattr("jaxdata.formats.readers.examples._ROWS_PER_WRITE", 1)
+    monkeypatch.setattr("jaxdata.formats.indexing.writing._ROWS_PER_WRITE", 1)
     path, names = make(tmp_path)
     data = jd.load(path, fields=list(names.values()))
     assert list(data.spec) == ["image", "label", *names.values()]
@@ -90,11 +91,9 @@ def test_fields_come_along_on_request_and_the_load_says_once_what_it_left_out(
         "label",
         names["caption"],
     ]
-    assert not caplog.records
-    for _ in range(2):
-        assert list(jd.load([path, path]).spec) == ["image", "label"]
-    (told,) = caplog.messages
-    assert "left out the fields" in told and repr(names["caption"]) in told
+    plain = jd.load([path, path])
+    assert list(plain.spec) == ["image", "label"] and not caplog.records
+    assert names["caption"] in table_of(plain).notes.unread_fields
     for fields in (["nothing"], names["caption"]):
         with pytest.raises(jd.DataError, match=f"{path.name}.*fields=.*{names['caption']}"):
             jd.load(path, fields=fields)
@@ -106,7 +105,7 @@ def test_image_key_none_alone_still_finds_the_usual_image(tmp_path, make):
 
 
 def test_json_numbers_that_start_whole_become_floats(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxdata.formats.readers.examples._ROWS_PER_WRITE", 2)
+    monkeypatch.setattr("jaxdata.formats.indexing.writing._ROWS_PER_WRITE", 2)
     assert jd.load(shard(tmp_path)[0], fields=["score"])["score"].tolist() == [0, 1, 2, 1.5, 2, 2.5]
 
 

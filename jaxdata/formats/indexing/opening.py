@@ -79,6 +79,8 @@ def _numbered(
         return (column if numbers is found else make_column(index.title, "label", numbers)), names
     if cells is None and (not numbering.classes or found.max() >= len(names)):
         return column, names
+    if cells is not None:
+        numbering = dataclasses.replace(numbering, classes=numbering.classes or names)
     cells = names if cells is None else cells
     origin = dataclasses.replace(origin, row=lambda cell: f"row {np.argmax(found == cell)}")
     table, names = numbering.labels(origin, cells)

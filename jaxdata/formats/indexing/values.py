@@ -15,13 +15,14 @@ from jaxdata.data.columns import Column, chunks
 from jaxdata.data.dense import Dense
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
+from jaxdata.formats.indexing.scanning import ClassName
 from jaxdata.storage.writer import Writer
 
 _MOST_NAMES = 1 << 18  # The names are kept in the manifest, whose size has a limit.
 
 
 class FieldWriter:
-    """Writes a further field. Numbers wait in a temporary file until their type is known."""
+    """Writes a further field. Its values wait in a temporary file until their type is known."""
 
     def __init__(self, out: Writer, origin: meaning.Origin) -> None:
         self._out, self._field = out, meaning.Field(origin)
@@ -32,7 +33,7 @@ class FieldWriter:
     def append(self, values: list[Any]) -> None:
         """Adds the values of the next rows."""
         self._field.see(values)
-        if self._field.kind in (None, "number"):
+        if self._field.kind != "list":
             pickle.dump(values, self._waiting)
             self._pieces += 1
         else:
@@ -52,7 +53,7 @@ class FieldWriter:
     def _write_waiting(self) -> None:
         self._waiting.seek(0)
         for _ in range(self._pieces):
-            self._write(pickle.load(self._waiting))  # noqa: S301  This object wrote the file.
+            self._write(pickle.load(self._waiting))  # Only this object has written the file.
         self._pieces = 0
 
     def _write(self, values: list[Any]) -> None:
@@ -72,13 +73,17 @@ class LabelWriter:
         self._out, self._origin = out, origin
         # Until the end, anything but a class number is stored as -2 minus its place here.
         self._cells: dict[str, int] = {}
+        self._are_classes = False
 
     def append(self, values: list[Any]) -> None:
         """Adds the labels of the next rows."""
+        self._are_classes = isinstance(values[0], ClassName)
         rows = enumerate(values, self._out.length("label"))
         self._out.append("label", np.array([self._code(*row) for row in rows], np.int32))
 
     def _code(self, row: int, value: Any) -> int:
+        if isinstance(value, bytes) and len(value) < 10 and value.strip().isdigit():
+            return int(value)
         if isinstance(value, int | np.integer) and -1 <= value < 2**31:
             return int(value)
         if not (cell := meaning.label_cell(self._origin, row, value)):
@@ -100,8 +105,9 @@ class LabelWriter:
         used = np.unique(np.concatenate([np.unique(codes[rows]) for rows in pieces]))
         found = list(self._cells)
         cells = [found[-2 - code] if code < -1 else str(code) for code in used.tolist()]
-        if (table := self._as_numbers(cells)) is None:
-            self._out.meta["label_cells"] = names = sorted(set(cells) - {"-1"})
+        if self._are_classes or (table := self._as_numbers(cells)) is None:
+            names = sorted(set(cells) - {"-1"})
+            self._out.meta["class_names" if self._are_classes else "label_cells"] = names
             places = {cell: place for place, cell in enumerate(names)}
             table = np.array([places.get(cell, -1) for cell in cells])
         for rows in pieces:

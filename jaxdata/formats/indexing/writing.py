@@ -55,8 +55,6 @@ class IndexWriter:
                     values = [row[field] for row in kept]
                     if isinstance(values[0], Placed):
                         self._append_images(field, values, on_damage)
-                    elif field in self._reader.boxes:
-                        self._append_values(field, [_upright_boxes(row, field) for row in kept])
                     elif field not in self._dropped:
                         self._append_values(field, values)
                 self._count += len(kept)
@@ -75,7 +73,9 @@ class IndexWriter:
         # Where its key is None, a further field only has the name of the image or the label.
         key = out.meta.get(f"{field}_key", field)
         if field == "coarse_label" or (field == "image" and key is not None):
-            where = f"{self._title}, counting from row {self._count}" if self._count else self._title
+            where = (
+                f"{self._title}, counting from row {self._count}" if self._count else self._title
+            )
             column = make_columns(where, {field: [-1 if x is None else x for x in values]})[field]
             stored.append_column(out, field, column, checksums=True)
             return
@@ -129,8 +129,6 @@ class IndexWriter:
         meta["unread_fields"] = [*meta.get("unread_fields", ()), *self._dropped]
         for writer in self._values.values():
             writer.finish()
-        if roles := {field: "boxes" for field in self._reader.boxes if field in self._values}:
-            meta["roles"] = roles
         for field in self._images:
             kind = "mask16" if field in self._wide_masks else "mask8"
             kind = kind if field in self._reader.masks else "image"
@@ -162,15 +160,6 @@ class IndexWriter:
         pixels = pixels[..., :1] if may_be_grey and examples.is_grey(pixels) else pixels
         for rows in chunks(len(pixels), pixels[0].nbytes):
             stored.append_column(self._out, name, Dense.of(name, pixels[rows]), checksums=True)
-
-
-def _upright_boxes(row: Any, field: str) -> Any:
-    """A row's boxes, turned with its image."""
-    image, boxes = row.get("image"), row[field]
-    orientation = image.checked.image.record.orientation if isinstance(image, Placed) else 1
-    if orientation == 1 or boxes is None or not np.size(boxes):
-        return boxes
-    return meaning.turned_boxes(np.asarray(boxes), orientation)
 
 
 def _overflows(values: np.ndarray) -> bool:

@@ -1,6 +1,6 @@
 """Turns the columns of an Arrow record batch into the values of each row."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,14 +8,14 @@ import numpy as np
 from jaxdata import lazy
 from jaxdata.codecs.images import BadImageError
 from jaxdata.errors import DataError
-from jaxdata.formats.readers.examples import Example, ImageFile
+from jaxdata.formats.readers.examples import Example, ImageFile, pixels_file
 
 
 def leaves(fields: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields the name and type of each column. The members of a struct are named `a/b`."""
+    """Yields the name and type of each column. A struct's members are `a/b`, also in a list."""
     for field in fields:
-        if _types().is_struct(field.type) and not is_image(field.type):
-            yield from leaves(field.type, f"{prefix}{field.name}/")
+        if _types().is_struct(item := _item_type(field.type)) and not is_image(item):
+            yield from leaves(item, f"{prefix}{field.name}/")
         else:
             yield prefix + field.name, field.type
 
@@ -27,23 +27,25 @@ def is_image(kind: Any) -> bool:
 
 def is_numeric(kind: Any) -> bool:
     """Whether a type is numbers, or lists of numbers at any depth."""
-    types = _types()
-    while types.is_nested(kind) and hasattr(kind, "value_type"):
-        kind = kind.value_type
+    types, kind = _types(), _item_type(kind)
     return types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
 
 
-def rows_of(batch: Any, keys: dict[str, str], path: object, first: int) -> Iterator[Example]:
-    """Yields the rows of a record batch, whose first row has the number `first` in its file."""
+def rows_of(
+    batch: Any, keys: dict[str, str], images: Collection[str], path: object, first: int
+) -> Iterator[Example]:
+    """Yields the rows of a record batch, whose first row has the number `first` in its file.
+
+    The fields in `images` are images whatever their type.
+    """
     arrays = {field: _leaf(batch, key) for field, key in keys.items()}
-    cells = {field: _cells(field, array) for field, array in arrays.items()}
+    cells = {field: _cells(array) for field, array in arrays.items()}
+    images = [field for field in keys if field in images or is_image(arrays[field].type)]
     for place in range(len(batch)):
+        row = {field: _stacked(cells[field][place]) for field in keys}
         name = f"{path}, row {first + place}"
         try:
-            yield {
-                field: _value(name, field, key, arrays[field].type, cells[field][place])
-                for field, key in keys.items()
-            }
+            yield row | {field: _image(name, keys[field], row[field]) for field in images}
         except BadImageError as error:
             yield error
 
@@ -52,43 +54,61 @@ def _types() -> Any:
     return lazy.optional("pyarrow", "tables").types
 
 
+def _is_list(kind: Any) -> bool:
+    return _types().is_nested(kind) and hasattr(kind, "value_type")
+
+
+def _item_type(kind: Any) -> Any:
+    """The type of the items of lists at any depth, or else `kind`."""
+    kind = getattr(kind, "storage_type", kind)
+    return _item_type(kind.value_type) if _is_list(kind) else kind
+
+
 def _leaf(parent: Any, key: str) -> Any:
-    """The array of a column, or of a member of a struct."""
+    """The array of a column, or of a member of a struct. A list of structs gives a list."""
     is_batch = hasattr(parent, "schema")
+    if not is_batch and _is_list(parent.type):
+        lengths = parent.value_lengths().fill_null(0).to_numpy()
+        lists = lazy.optional("pyarrow", "tables").LargeListArray
+        return lists.from_arrays(np.append(0, lengths.cumsum()), _leaf(parent.flatten(), key))
     names = parent.schema.names if is_batch else [field.name for field in parent.type]
     name = key if key in names else next(name for name in names if key.startswith(f"{name}/"))
     child = parent.column(name) if is_batch else parent.flatten()[names.index(name)]
     return child if name == key else _leaf(child, key[len(name) + 1 :])
 
 
-def _cells(field: str, array: Any) -> Any:
-    """Numbers go through NumPy, which keeps their dtype and makes a missing float NaN."""
-    keeps_type = not array.null_count or _types().is_floating(array.type)
-    if field != "label" and is_numeric(array.type) and keeps_type:
+def _cells(array: Any) -> Any:
+    """Numbers go through NumPy to keep their dtype, unless it would make floats of integers."""
+    if hasattr(array, "to_numpy_ndarray") and not array.null_count:  # A tensor in each row.
+        return array.to_numpy_ndarray()
+    array = items = getattr(array, "storage", array)
+    if _types().is_temporal(array.type):
+        return array.cast("string").to_pylist()
+    while _is_list(items.type):
+        items = items.flatten()
+    if is_numeric(items.type) and (not items.null_count or _types().is_floating(items.type)):
         return array.to_numpy(zero_copy_only=False)
     return array.to_pylist()
 
 
-def _value(name: str, field: str, key: str, kind: Any, cell: Any) -> Any:
+def _image(name: str, key: str, cell: Any) -> ImageFile:
     holds = f"{name}: column {key!r} holds"
-    if field == "image" or is_image(kind):
-        data = cell.get("bytes") if isinstance(cell, dict) else cell
-        if data is None and (cell is None or not cell.get("path")):
-            raise BadImageError(f"{holds} no image")
-        if not isinstance(data, bytes):
-            raise DataError(
-                f"{holds} {str(cell)[:80]}, not an encoded image. Write the files with their "
-                "images embedded, or pass image_key=None and name the column in fields=."
-            )
+    data = cell.get("bytes") if isinstance(cell, dict) else cell
+    if data is None and (cell is None or not cell.get("path")):
+        raise BadImageError(f"{holds} no image")
+    if isinstance(data, bytes):
         return ImageFile(name, data)
-    if field in ("label", "coarse_label") and not isinstance(cell, int | np.integer):
+    if isinstance(data, list | np.ndarray) and len(data) and np.ndim(data[0]):
+        return pixels_file(f"{name}: column {key!r}", data)
+    if isinstance(data, np.ndarray) and data.dtype != object:
         raise DataError(
-            f"{holds} {str(cell)[:80]!r}, not a class number. Name the right column with "
-            "label_key=, or None for no labels."
+            f"{holds} {len(data):,} numbers, which may be raw pixels but have no shape. To load "
+            f"them as they are, pass image_key=None, fields={[key]}."
         )
-    if cell is None:
-        raise BadImageError(f"{holds} no value")
-    return _stacked(cell)
+    raise DataError(
+        f"{holds} {str(cell)[:80]}, not an encoded image. Write the files with their images "
+        "embedded, or pass image_key=None and name the column in fields=."
+    )
 
 
 def _stacked(cell: Any) -> Any:
@@ -96,4 +116,5 @@ def _stacked(cell: Any) -> Any:
     if not isinstance(cell, np.ndarray) or cell.dtype != object:
         return cell
     items = [_stacked(item) for item in cell]
-    return np.stack(items) if len({np.shape(item) for item in items}) == 1 else items
+    forms = {(x.shape, x.dtype) if isinstance(x, np.ndarray) else None for x in items}
+    return np.stack(items) if len(forms) == 1 and None not in forms else items

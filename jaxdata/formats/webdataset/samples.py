@@ -12,12 +12,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxdata.codecs import images
-from jaxdata.errors import DataError
-from jaxdata.formats import npy
+from jaxdata.formats import meaning, npy
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.indexing.scanning import Shard
 from jaxdata.formats.readers import archive
-from jaxdata.formats.readers.examples import ImageFile
+from jaxdata.formats.readers.examples import ImageFile, pixels_file
 
 IMAGE_MEMBERS = [suffix[1:] for suffix in images.SUFFIXES]
 _TEXT_MEMBERS = ("txt", "text", "caption", "transcript", "json", "xml", "html")
@@ -39,38 +38,24 @@ class Sample:
 
     @functools.cached_property
     def metadata(self) -> dict[str, Any]:
-        """The values in the sample's `.json` that are not null, with nested keys as `a/b`."""
+        """The values in the sample's `.json`, with nested keys as `a/b`."""
         try:
             tree = json.loads(self.members.get("json") or b"{}")
-            return dict(_flattened(tree, "")) if isinstance(tree, dict) else {}
+            return meaning.flattened(tree) if isinstance(tree, dict) else {}
         except (ValueError, RecursionError) as error:
             raise images.BadImageError(f"{self} has a damaged .json ({error})") from None
 
-    def has(self, field: str) -> bool:
-        """Whether the field is a member, or a key of the `.json`."""
-        return field.lower() in self.members or field in self.metadata
-
     def image(self, extension: str) -> ImageFile:
-        """A member as an image."""
+        """A member as an image. It is an image file, or an array of pixels."""
         name, offset = f"{self.shard}: {self.key}.{extension}", self.offsets[extension]
+        if extension.rpartition(".")[2] == "npy":
+            return pixels_file(name, self.value(extension))
         return ImageFile(name, self.members[extension], None if offset is None else (offset,))
-
-    def label(self, field: str) -> int:
-        """A member, or a key of the `.json`, as a class number."""
-        text = self.members.get(field.lower())
-        text = str(self.metadata.get(field, "")).encode(errors="replace") if text is None else text
-        if not re.fullmatch(rb"\s*(-1|\d{1,9})\s*", text):
-            raise DataError(
-                f"{self}: field {field!r} must be a class number, found {text[:40]!r} among "
-                f"{self.extensions}. Name the right one with label_key=, or None for no labels."
-                + (" If it is an archive of class folders, unpack it." if "/" in self.key else "")
-            )
-        return int(text)
 
     def value(self, field: str) -> Any:
         """Decodes a member by its extension, or else looks the field up in the `.json`."""
         if (data := self.members.get(field.lower())) is None:
-            return self.metadata[field]
+            return self.metadata.get(field)
         kind = field.lower().rpartition(".")[2]
         if kind in IMAGE_MEMBERS:
             return self.image(field.lower())
@@ -78,7 +63,7 @@ class Sample:
             if kind == "npy":
                 return npy.parse("it", io.BytesIO(data))[()]
             if kind in _INTEGER_MEMBERS:
-                return int(data)
+                return int(data) if data.strip() else None
             return data.decode("utf-8-sig") if kind in _TEXT_MEMBERS else data
         except ValueError as error:
             raise images.BadImageError(f"{self} has a damaged .{field} ({error})") from None
@@ -111,11 +96,3 @@ def _members(shard: Shard) -> Iterator[tuple[str, str, archive.Member]]:
         stem, dot, extension = base.partition(".")
         if stem and dot and not sniff.is_hidden(base) and not re.match(r"__[^/]*__(/|$)", name):
             yield folder + slash + stem, extension.lower(), member
-
-
-def _flattened(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}/")
-        elif value is not None:
-            yield prefix + key, value

@@ -1,0 +1,220 @@
+"""Copies the chosen columns of parquet or Arrow files into the cache, in the form of an index."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxdata import lazy
+from jaxdata.data.checks import require_labels_below
+from jaxdata.data.source import Source, noted
+from jaxdata.errors import DataError
+from jaxdata.formats import protocol
+from jaxdata.formats.discovery import sniff
+from jaxdata.formats.indexing import opening, scanning
+from jaxdata.formats.indexing.finding import Index
+from jaxdata.formats.indexing.scanning import Reader, Shard
+from jaxdata.formats.indexing.writing import IndexWriter
+from jaxdata.formats.meaning import Numbering
+from jaxdata.formats.parquet import cells
+from jaxdata.formats.protocol import USUAL
+from jaxdata.formats.readers.checking import Checking
+from jaxdata.formats.readers.examples import Example
+from jaxdata.storage import cache
+from jaxdata.storage.writer import Writer
+
+BATCH_ROWS = 64
+_VERSION = 2
+_USUAL = {
+    "image": ("image", "img", "jpg", "png", "webp"),
+    "label": ("label", "fine_label", "labels"),
+}
+
+
+class Opened(NamedTuple):
+    """An open file: its schema, and a function that yields record batches of some columns."""
+
+    schema: Any
+    read: Callable[[list[str]], Iterator[Any]]
+
+
+@contextlib.contextmanager
+def parquet_file(path: Path) -> Iterator[Opened]:
+    """Opens a parquet file."""
+    parquet = lazy.optional("pyarrow.parquet", "tables")
+    with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        yield Opened(file.schema_arrow, lambda names: file.iter_batches(BATCH_ROWS, columns=names))
+
+
+@dataclasses.dataclass
+class Selection(Reader):
+    """The options of a load. `settle` has the first file decide what they leave open.
+
+    Attributes:
+      keys: The column that each field is read from.
+      failed: How many rows were passed over because img2dataset could not download their images.
+    """
+
+    open: Callable[[Path], contextlib.AbstractContextManager[Opened]]
+    image_key: str | None
+    label_key: str | None
+    fields: list[str] | None
+    masks: Sequence[str] = ()
+    keys: dict[str, str] = dataclasses.field(default_factory=dict)
+    unread: Sequence[str] = ()
+    class_names: list[str] | None = None
+    failed: int = 0
+
+    @property
+    def key(self) -> object:
+        return [self.image_key, self.label_key, self.fields, self.masks]
+
+    def notes(self) -> dict[str, Any]:
+        keys = {f"{field}_key": self._main.get(field) for field in _USUAL}
+        return {"unread_fields": list(self.unread), "class_names": self.class_names, **keys}
+
+    def settle(self, files: Sequence[Path]) -> None:
+        """Chooses the columns, and checks that all files agree on them before any row is read."""
+        for path in files:
+            with self._opened(path) as file:
+                types = dict(cells.leaves(file.schema))
+            keys = self._columns(path, types)
+            if self.keys and self.keys.keys() != keys.keys():
+                raise DataError(
+                    f"{path} has the fields {list(keys)}, but the files before it have "
+                    f"{list(self.keys)}. Name those that they share with fields=."
+                )
+            names = _class_names(path, file.schema, self._main.get("label"))
+            if names and self.class_names not in (None, names):
+                every = list(dict.fromkeys([*(self.class_names or ()), *names]))
+                raise DataError(
+                    f"{path} names its classes differently from the files before it. Load each "
+                    f"with classes={every!r:.2000}, and join them with jd.concat."
+                )
+            self.keys, self.class_names = keys, names or self.class_names
+            self.unread = protocol.unread(types, keys, self.fields)
+
+    def examples(self, shard: Shard) -> Iterator[Example]:
+        with self._opened(path := Path(shard.file.name)) as file:
+            types, done = dict(cells.leaves(file.schema)), 0
+            keys = self._columns(path, types)
+            images = [*self.masks, *(["image"] if "image" in self._main else [])]
+            wanted = [*keys.values(), *({"status"} if {"url", "status"} <= types.keys() else ())]
+            tops = [
+                n for n in file.schema.names if any(f"{k}/".startswith(f"{n}/") for k in wanted)
+            ]
+            for batch in file.read(tops):
+                # img2dataset keeps a row for each URL that failed, which its tars do not have.
+                is_download = len(wanted) > len(keys) and "image" in self._main
+                states = batch["status"].to_pylist() if is_download else [""] * len(batch)
+                rows = cells.rows_of(batch, keys, images, path, done)
+                for state, row in zip(states, rows, strict=True):
+                    if isinstance(row, Exception) and str(state).startswith("failed_to_"):
+                        self.failed += 1
+                    else:
+                        yield row
+                done += len(batch)
+
+    @contextlib.contextmanager
+    def _opened(self, path: Path) -> Iterator[Opened]:
+        arrow = lazy.optional("pyarrow", "tables")
+        try:
+            with self.open(path) as file:
+                yield file
+        except (arrow.ArrowException, OSError, UnicodeError) as error:
+            raise DataError(f"{path} is cut off or damaged ({error}). Fetch it again.") from None
+
+    def _columns(self, path: Path, types: dict[str, Any]) -> dict[str, str]:
+        """The column that each field comes from. `_main` gets those of the image and the label."""
+        image_key, label_key, fields = self.image_key, self.label_key, self.fields
+        usual = {f: next((n for n in names if n in types), None) for f, names in _USUAL.items()}
+        if image_key is None and fields is None and usual["image"]:
+            image_key = USUAL  # On its own, None asks for the usual image in this format.
+        if label_key == USUAL and protocol.label_is_optional(image_key, fields, types):
+            is_further = usual["label"] != "label" and usual["label"] in (fields or ())
+            label_key = None if is_further else usual["label"]
+        asked = {"image": image_key, "label": label_key}
+        self._main = keys = {f: key or usual[f] or f for f, key in asked.items() if key is not None}
+        for field, key in keys.items():
+            protocol.require_key(path, field, key, types, "column")
+        if fields is not None:
+            return protocol.with_further(path, keys, protocol.checked_fields(path, fields, types))
+        further = ["coarse_label"] * ("coarse_label" in types and keys.get("label") == "fine_label")
+        if image_key is None:
+            taken = ("label", *keys.values())
+            further = [
+                k for k in types if cells.is_numeric(types[k]) and k not in taken and k[0] != "_"
+            ]
+        return protocol.with_further(path, keys, further)
+
+
+def source_of(
+    of_split: Callable[[str | None], tuple[str | None, list[Path]]],
+    split: str | None,
+    reader: Selection,
+    numbering: Numbering,
+    checking: Checking,
+) -> Source:
+    """The source of a split. `of_split` gives any split's name and files."""
+    split, files = of_split(split)
+    title, shards = sniff.title(files), Shard.all_of(files)
+
+    def build(out: Writer) -> None:
+        reader.settle(files)
+        rows = scanning.rows_of(reader, checking, shards)
+        on_damage = "mask" if checking.skip_damaged else "raise"
+        IndexWriter(out, title, reader, shards).write(rows, on_damage)
+        out.meta["failed"] = reader.failed
+
+    key = [_VERSION, cache.identity(files), reader.key, checking.key]
+    store = cache.cached("parquet", key, build)
+    if names := store.meta["class_names"]:
+        if split and not numbering.classes:
+            numbering = _as_in_training(title, of_split, reader, names, numbering)
+        if not (numbering.first_label or "label_cells" in store.meta):
+            stored = opening.source_of(Index(title, store, shards))
+            require_labels_below(stored, len(names), "its metadata names")
+    source = opening.source_of(Index(title, store, shards), numbering)
+    failed = [
+        f"{count:,} rows whose images failed to download"
+        for count in [store.meta["failed"]]
+        if count
+    ]
+    return noted(source, split=split, ignored_files=tuple(failed))
+
+
+def _as_in_training(
+    title: str, of_split: Any, reader: Selection, names: list[str], numbering: Numbering
+) -> Numbering:
+    """Numbers the classes as the training split does, whose metadata may list others."""
+    training = dataclasses.replace(reader, keys={}, class_names=None)
+    with contextlib.suppress(DataError):  # There is none, or it is other data.
+        training.settle(of_split("train")[1][:1])
+    if (trained := training.class_names or names) == names:
+        return numbering
+    if added := [name for name in names if name not in trained]:
+        raise DataError(
+            f"{title} has the class {added[0]!r}, which the training split lacks, so the two would "
+            f"number their classes differently. Load both with classes={trained + added!r:.2000}."
+        )
+    return dataclasses.replace(numbering, classes=trained)
+
+
+def _class_names(path: Path, schema: Any, column: str | None) -> list[str] | None:
+    """The names that Hugging Face keeps in the schema, or in a file beside saved data."""
+
+    def in_schema() -> Any:
+        return json.loads(schema.metadata[b"huggingface"])["info"]
+
+    def beside() -> Any:
+        return json.loads(path.with_name("dataset_info.json").read_bytes())
+
+    for info in (in_schema, beside) if column else ():
+        with contextlib.suppress(KeyError, TypeError, ValueError, OSError):
+            feature = info()["features"]
+            for part in [column] if column in feature else str(column).split("/"):
+                feature = feature[part]
+            return list(map(str, feature["names"]))
+    return None
