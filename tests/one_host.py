@@ -33,6 +33,9 @@ def main(me):
         with fresh.for_jit(sharding, start=5) as stream:
             batch = next(stream)
         check_shards(batch, expected)
+        with jd.prefetch(on_host.as_numpy(start=5), sharding) as stream:
+            check_shards(next(stream), expected)
+            assert stream.state() == on_host.state_at(6)
         assert jax.jit(lambda b: b["label"].sum())(batch) == expected["label"].sum()
         assert [
             len(kept.slots) for kept in fresh._runner._kept.values() if hasattr(kept, "slots")
@@ -48,6 +51,13 @@ def main(me):
     mapped = jax.pmap(lambda _, r: r.batch_at(5), in_axes=(0, None))
     assert_same(mapped(np.zeros(2), pipeline.resident(for_pmap=True)), mine)
     check_shards(next(jd.prefetch(on_host.as_numpy(start=5))), expected)
+
+    replicated, same = NamedSharding(mesh, P("a")), np.arange(8)
+    check_shards(next(jd.prefetch([{"x": same}], replicated)), {"x": same})
+    with pytest.raises(ValueError, match="same rows, but their batches differ"):
+        jd.prefetch([{"x": same + me}], replicated)
+    with jd.prefetch(on_host.as_numpy((2, 4), start=5), replicated) as stream:
+        check_shards(next(stream), {k: x.reshape(4, 4, *x.shape[1:]) for k, x in expected.items()})
 
     count = jax.pmap(lambda b: jax.lax.psum(jax.nn.one_hot(b["_index"], 19).sum(0), "i"), "i")
     evaluation = jd.Pipeline(source(19), batch_size=16, shuffle=False, epochs=1)

@@ -1,6 +1,5 @@
-"""What is said about users' TensorFlow functions, and about masks that an op leaves behind."""
+"""What is said about users' TensorFlow functions."""
 
-import numpy as np
 import pytest
 from support import needs_tensorflow, source
 
@@ -46,19 +45,3 @@ def test_a_failure_in_a_tensorflow_function_is_blamed_on_it():
         with pytest.raises(ValueError, match=r"(?s)picky\) failed.*too far") as caught:
             read()
         assert not isinstance(caught.value, jd.DataError) and "verify" not in str(caught.value)
-
-
-@pytest.mark.parametrize(
-    ("shape", "lists", "warns"),
-    [
-        ((8, 8), {"host": [ops.flip()]}, True),
-        ((8, 8, 1), {"device": [ops.pad_crop(2)]}, True),
-        ((8, 8), {"host": [ops.only(0, ops.flip())]}, True),
-        ((8, 8), {"device": [ops.resize(4)]}, True),
-        ((8, 8), {"device": [ops.to_float()]}, False),
-        ((5,), {"host": [ops.flip()]}, False),
-    ],
-)
-def test_a_mask_that_no_longer_lines_up_gets_a_warning(shape, lists, warns, caplog):
-    jd.Pipeline(source(4).with_fields(mask=np.zeros((4, *shape), np.uint8)), batch_size=4, **lists)
-    assert caplog.text.count("not those of the field 'mask'") == warns

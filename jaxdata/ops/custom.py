@@ -86,8 +86,8 @@ def per_batch(function: Function, *, group: int | None = None) -> Kernel:
 def tensorflow(function: Function) -> Kernel:
     """Runs a TensorFlow function on each example, inside the host's tf.data graph.
 
-    Stateful random ops, such as `tf.image.random_flip_left_right`, get a warning, because one seed
-    then gives different batches each time.
+    Stateful random ops, such as `tf.image.random_flip_left_right`, are refused, because one seed
+    would give different batches each time.
 
     Args:
       function: `(seed, example) -> example`. `seed` is an int32 `[2]` for the

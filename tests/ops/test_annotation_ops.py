@@ -203,10 +203,3 @@ def test_they_are_part_of_the_state_and_survive_pickling():
     for options in ({}, {"masks": {"mask": 0}}, BOTH):
         with pytest.raises(ValueError, match="different pipeline"):
             dataclasses.replace(plain, **options).state_at(state)
-
-
-def test_the_warning_names_the_arguments_and_stops_once_they_are_given(caplog):
-    jd.Pipeline(annotated(), batch_size=4, device=[ops.flip()], **BOTH)
-    assert not caplog.text
-    jd.Pipeline(annotated(), batch_size=4, device=[ops.flip()])
-    assert "masks=['mask']" in caplog.text and "boxes=['boxes']" in caplog.text

@@ -141,28 +141,6 @@ def test_a_mask_and_a_box_stay_on_the_pixels_that_they_mark(place, monkeypatch, 
         np.testing.assert_allclose(box * 128, [*within.min(0), *within.max(0) + 1], atol=2)
 
 
-def test_annotations_that_are_left_behind_are_warned_of_under_their_usual_names(caplog, tmp_path):
-    def warned(data, **options):
-        caplog.clear()
-        jd.Pipeline(data, batch_size=1, host=[ops.resize(3)], **options)
-        return [name for name in data.spec if f"of the field {name!r}" in caplog.text]
-
-    data = jd.from_arrays(
-        image=np.zeros((1, 6, 8, 3), np.uint8),
-        segmentation=np.zeros((1, 6, 8), np.uint8),
-        bboxes=np.zeros((1, 2, 4), np.float32),
-        attention_mask=np.zeros((1, 6), np.uint8),
-    )
-    assert warned(data, boxes=["bboxes"]) == ["segmentation"]
-    assert warned(data, masks=["segmentation"]) == ["bboxes"]
-
-    Image.new("L", (8, 6)).save(path := tmp_path / "0.png")
-    with tarfile.open(tmp_path / "0.tar", "w") as tar:
-        tar.add(path, "0.png")
-        tar.add(path, "0.parts.png")
-    assert warned(jd.load(tmp_path / "0.tar", masks=["parts.png"])) == ["parts.png"]
-
-
 def test_a_mask_that_was_loaded_as_an_image_is_refused_with_the_option_to_use(tmp_path):
     with tarfile.open(tmp_path / "0.tar", "w") as tar:
         for row in range(2):

@@ -146,16 +146,6 @@ def test_three_repeats_in_1024_rows_never_mix_with_their_own_copies():
     assert ((np.asarray(pipeline.on_device(batches[1])["label"]) > 0).sum(axis=1) == 2).all()
 
 
-@pytest.mark.parametrize(
-    "weight, rounding, warns", [(0.09, None, 1), (0.09, "carry", 0), (0.12, "batch", 0)]
-)
-def test_a_share_that_moves_by_over_a_tenth_is_warned_of(caplog, weight, rounding, warns):
-    data = jd.mix([source(4), source(4)], [1 - weight, weight], rounding=rounding)
-    jd.Pipeline(data, batch_size=8)
-    assert caplog.text.count("Source 1 of the mix has weight 0.09, but gets 0.125") == warns
-    assert len(caplog.records) == warns
-
-
 def test_an_unknown_rounding_is_refused():
     with pytest.raises(ValueError, match="'batch', 'carry'; found 'up'"):
         jd.mix([source(4)], [1], rounding="up")

@@ -1,0 +1,141 @@
+"""The hold-out of `recipes.deepmind`, a mix's rounding, and states from before they changed."""
+
+import dataclasses
+import json
+import re
+
+import numpy as np
+import pytest
+from support import ROOT, needs_tensorflow
+
+import jaxdata as jd
+from jaxdata import ops
+from jaxdata.data.source import with_roles
+
+# For each case, a state that a66a69f saved, and `100 * _source + _index` of the next batches.
+SAVED = json.loads((ROOT / "tests/stored/a66a69f-defaults.json").read_text())
+PIXELS = np.arange(40 * 16).reshape(40, 4, 4, 1).astype(np.uint8)
+
+
+def numbers(count):
+    return jd.from_arrays(value=np.arange(count))
+
+
+def rows_of(batch):
+    return (100 * batch["_source"] + batch["_index"]).tolist()
+
+
+def assert_resumes(pipeline, case):
+    state, expected = SAVED[case]
+    assert pipeline.state_at(state)["step"] == 3
+    assert [rows_of(pipeline.continued(state).batch_at(step)) for step in (3, 4)] == expected
+
+
+def parts(labels, held_out, seed=0):
+    """The numbers of the rows that `deepmind` trains on, and of those that it validates on."""
+    image = np.arange(len(labels), dtype=">u2").view(np.uint8).reshape(-1, 1, 2, 1)
+    real = jd.from_arrays(image=image, label=labels)
+    train, validation = jd.recipes.deepmind(real, batch_size=4, held_out=held_out, seed=seed)
+    sources = train.data.sources[0], validation.data
+    return [source["image"].reshape(-1, 2).astype(int) @ [256, 1] for source in sources]
+
+
+@pytest.mark.parametrize(
+    "labels, held_out",
+    [
+        (np.arange(20_000) // 2000, 1024),
+        (np.repeat([2, 0, 1], [900, 90, 10]), 100),
+        (np.arange(20) // 10, 2),
+        (np.tile(np.arange(4000) // 400, 2), 1024),
+        (np.concatenate([np.arange(5000) % 500, 500 + np.arange(5000) % 500]), 1000),
+    ],
+    ids=["sorted", "uneven", "tiny", "two sorted sets", "half of the classes first"],
+)
+def test_ordered_rows_get_a_stratified_hold_out(labels, held_out):
+    train, held = parts(labels, held_out)
+    assert sorted([*train, *held]) == list(range(len(labels))) and len(held) == held_out
+    expected = np.bincount(labels) * held_out / len(labels)
+    assert np.abs(np.bincount(labels[held], minlength=len(expected)) - expected).max() < 1
+
+
+def test_the_seed_draws_the_hold_out():
+    first, again, other = (parts(np.arange(400) // 100, 40, seed)[1].tolist() for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("classes", [1, 2, 10, 100, 1000])
+def test_the_first_rows_of_shuffled_data_stay_the_hold_out(classes):
+    labels = np.random.default_rng(classes).permutation(50_000) % classes
+    train, held = parts(labels, 1024)
+    assert held.tolist() == list(range(1024)) and train.tolist() == list(range(1024, 50_000))
+
+
+def test_a_state_whose_hold_out_has_moved_names_the_call_that_resumes_it():
+    real = jd.from_arrays(image=PIXELS, label=np.arange(40) // 10)
+    train = jd.recipes.deepmind(real, batch_size=2, held_out=8).train
+    for resume in (train.state_at, train.continued):
+        with pytest.raises(ValueError, match="held_out=0") as caught:
+            resume(SAVED["hold-out"][0])
+    rest = eval(re.search(r"on (real\.\S+ \S+) with", str(caught.value))[1], {"real": real})
+    assert_resumes(jd.recipes.deepmind(rest, batch_size=2, held_out=0).train, "hold-out")
+
+
+@pytest.mark.parametrize(
+    "weight, rounding, quota",
+    [(0.09, None, 0.72), (0.122, None, 0.976), (0.123, None, 1), (0.09, "batch", 1)],
+)
+def test_by_default_no_share_moves_by_over_two_percent(weight, rounding, quota, caplog):
+    data = jd.mix([numbers(20), numbers(7)], [1 - weight, weight], rounding=rounding)
+    pipeline = jd.Pipeline(data, batch_size=8)
+    drawn = sum(pipeline.batch_at(step)["_source"].sum() for step in range(125))
+    assert pipeline.quotas[1] == pytest.approx(quota) and abs(drawn - 125 * quota) <= 1
+    assert not caplog.records
+
+
+@needs_tensorflow
+def test_a_state_with_fixed_quotas_keeps_its_batches():
+    pipeline = jd.Pipeline(jd.mix([numbers(20), numbers(7)], [0.91, 0.09]), batch_size=8)
+    state, expected = SAVED["quotas"]
+    assert_resumes(pipeline, "quotas")
+    for rows in expected:  # The second stream starts from a state that the first one saved.
+        with pipeline.as_numpy(start=state) as stream:
+            assert rows_of(next(stream)) == rows
+            state = stream.state()
+    carried = dataclasses.replace(pipeline.data, rounding="carry")
+    with pytest.raises(ValueError, match="different pipeline"):
+        dataclasses.replace(pipeline, data=carried).state_at(state)
+
+
+def test_new_weights_with_the_same_nearest_quotas_take_effect():
+    def weighted(share):
+        return jd.Pipeline(jd.mix([numbers(9), numbers(9)], [share, 1 - share]), batch_size=10)
+
+    assert weighted(0.33).continued(weighted(0.3).state_at(2)).quotas[0] == pytest.approx(3.3)
+
+
+def test_states_resume_where_masks_now_follow_or_an_option_is_now_needed():
+    data = jd.from_arrays(image=PIXELS, mask=PIXELS[..., 0] % 5)
+    flipped = {"batch_size": 2, "device": [ops.flip()]}
+    assert_resumes(jd.Pipeline(with_roles(data, {"mask": "mask"}), **flipped), "mask")
+    assert_resumes(jd.Pipeline(data, aligned=[], **flipped), "mask")
+    cut = [ops.pad_to("tokens", 2, truncate=True)]
+    tokens = jd.from_arrays(tokens=[[1, 2, 3], [4]])
+    assert_resumes(jd.Pipeline(tokens, batch_size=2, host=cut), "cut")
+
+
+@pytest.mark.parametrize("epochs", [1, 2, 3])
+@pytest.mark.parametrize("rows", [3, 9])
+def test_a_source_that_grows_within_the_copies_of_lanes_gets_no_extra_copies(rows, epochs):
+    def lanes(count):
+        shuffle = jd.BlockShuffle(block=2, window=2, lanes=4)
+        return jd.Pipeline(numbers(count), batch_size=4, repeat=3, epochs=epochs, shuffle=shuffle)
+
+    early, late = lanes(rows), lanes(15)
+    for step in range(1, min(early.steps, 9)):
+        continued = late.continued(early.state_at(step))
+        batches = [early.batch_at(n) for n in range(step)]
+        batches += [continued.batch_at(n) for n in range(step, continued.steps)]
+        counts = np.bincount(np.concatenate([b["value"][b["_mask"]] for b in batches]))
+        # Only the four examples that were under way may lack copies, at most two each.
+        assert counts.max() <= 3 * epochs and (3 * epochs - counts[:rows]).sum() <= 8, step
+        assert counts[:rows].min() >= epochs
