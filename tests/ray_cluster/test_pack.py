@@ -79,7 +79,7 @@ def test_a_pack_continues_after_the_command_and_then_a_worker_is_killed(
         def checkpoint(out):
             out.checkpoint()
             os.kill(os.getpid(), signal.SIGKILL)
-        Writer.checkpoint_now_and_then, columns.CHUNK_BYTES = checkpoint, 10 << 20
+        Writer.checkpoint_now_and_then, columns.CHUNK_BYTES = checkpoint, 80_000
         main(sys.argv[1:])
     """
     data, out, flags = tmp_path / photos, tmp_path / "there", ["--quality=80"]

@@ -17,3 +17,11 @@ def test_make_extra_continues_a_part_with_the_same_rows(tmp_path):
     assert len({image.tobytes() for image in both["image"]}) == 4000
     made, true = (data["image"][data["label"] == 7] for data in (both, real))
     assert len(made) == 400 and np.abs(made.mean(0) - true.mean(0)).mean() < 6
+
+
+def test_make_extra_does_not_continue_a_part_under_another_seed(tmp_path):
+    command = "scripts/make_extra.py", "--split=test", "--rank=8", f"--out={tmp_path}", "--part=2"
+    python(*command, "--rows=10")
+    refused = python(*command, "--rows=20", "--seed=1", check=False)
+    assert refused.returncode and "was not made with --seed=1" in refused.stderr
+    assert len(jd.load(tmp_path)) == 10

@@ -248,3 +248,13 @@ def test_a_pickled_source_loads_its_url_on_a_machine_with_an_empty_cache(
     web.files["/a.npz"] = npz(OTHER)
     with pytest.raises(jd.DataError, match="changed since this source was pickled"):
         pickle.loads(pickled)
+
+
+@pytest.mark.parametrize("streaming", [{}, {"cache_bytes": 1 << 20}])
+@pytest.mark.parametrize(
+    "options", [{"headers": "secret"}, {"headers": {"a": ["secret"]}}, {"timeout": "secret"}]
+)
+def test_an_option_of_the_wrong_type_is_named_without_its_value(web, options, streaming):
+    with pytest.raises(jd.DataError, match=f"'{min(options)}' in storage_options must") as caught:
+        jd.load(f"{web.url}/a.npz", storage_options=options, **streaming)
+    assert "secret" not in str(caught.value)
