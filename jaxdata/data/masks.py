@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,8 +24,8 @@ _KIND_OF = {KINDS[kind]: kind for kind in ("mask8", "mask16")}
 _SAMPLED_ROWS, _SAMPLED_BYTES = 16, 16 << 20
 
 
-class MaskEncoder(NamedTuple):
-    """How a field of masks is stored: its kind of encoded column, and what makes a row's PNG."""
+class FieldEncoder(NamedTuple):
+    """How a pack stores a field: its kind of encoded column, and what makes a row's file."""
 
     kind: str
     encode: Callable[[Column, int], EncodedImage]
@@ -88,16 +89,36 @@ def _telling_rows(view: View, count: int) -> list[int]:
     return sorted({*spaced(_SAMPLED_ROWS), *sorted(spaced(1024), key=length)[-_SAMPLED_ROWS:]})
 
 
-def shrinking(source: Source, max_side: int | None) -> dict[str, MaskEncoder]:
-    """For each field of masks, what shrinks a row as a pack shrinks its image."""
+def shrinking(
+    source: Source, max_side: int | None, encode: Callable[[Column, int], EncodedImage]
+) -> dict[str, FieldEncoder]:
+    """For each field that lies on the image, what shrinks a row as `encode` shrinks the image."""
     if max_side is None or source.sizes.max(initial=0) <= max_side:
         return {}
-    table, found = table_of(source), {}
-    for field in mask_fields(source):
-        view = table.views[field]
-        encode = functools.partial(_shrunk_row, f"{field!r} of {table.name}", max_side)
-        found[field] = MaskEncoder("mask8" if view.spec.dtype.itemsize == 1 else "mask16", encode)
+    table, found, planes = table_of(source), {}, mask_fields(source)
+    for field, view in table.views.items():
+        if field in planes:
+            shrink = functools.partial(_shrunk_row, f"{field!r} of {table.name}", max_side)
+            found[field] = FieldEncoder(f"mask{min(view.spec.dtype.itemsize, 2) * 8}", shrink)
+        elif field != "image" and _has_sizes(view, source.sizes):
+            if view.spec.shape[2:] != (3,) or view.spec.dtype != np.uint8:
+                others = json.dumps(
+                    {"fields": [k for k in table.views if k not in ("image", field)]}
+                )
+                raise DataError(
+                    f"{table.name}: {field!r} has the size of the image, but is {view.spec}, and a "
+                    "pack shrinks only RGB images and masks. Leave out --max_side, or leave out "
+                    f"the field with --options='{others}'"
+                )
+            found[field] = FieldEncoder("image", encode)
     return found
+
+
+def _has_sizes(view: View, sizes: np.ndarray) -> bool:
+    if isinstance(view.parts[0], Encoded):
+        own = view.collect(range(len(view)), lambda column, rows: column.index.values[rows, 2:4])
+        return np.array_equal(own, sizes)
+    return len(view.spec.shape) >= 2 and bool((sizes == view.spec.shape[:2]).all())
 
 
 def are_masks(field: str, values: Any, earlier: FieldSpec | None) -> bool:

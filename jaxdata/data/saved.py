@@ -130,7 +130,7 @@ def write_source(
 
     Encoded images keep their bytes, unless `encode` makes a new `image`. They are read and encoded
     on this machine's threads, or on the Ray cluster at the address `ray`.
-    If `encode` shrinks images to `max_side`, the masks are shrunk with them.
+    If `encode` shrinks images to `max_side`, what lies on them, such as masks, is shrunk too.
     """
     describe(out, source.class_names)
     if roles := roles_of(source):
@@ -140,7 +140,7 @@ def write_source(
         field: Encoded.read for field, view in views.items() if isinstance(view.parts[0], Encoded)
     }
     encoders |= {"image": encode} if encode else {}
-    shrunk = masks.shrinking(source, max_side)
+    shrunk = masks.shrinking(source, max_side, encode) if encode else {}
     encoders |= {field: mask.encode for field, mask in shrunk.items()}
     todo = range(out.length(next(iter(views))), len(source))
     encoded = {field: views[field] for field in encoders}

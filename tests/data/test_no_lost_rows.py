@@ -4,14 +4,14 @@ import pickle
 
 import numpy as np
 import pytest
-from servers import moto, s3
+from servers import moto, no_pauses, s3
 from support import python, source
 
 import jaxdata as jd
 from jaxdata.cli.main import main
 from jaxdata.data.source import roles_of, with_roles
 
-__all__ = ["moto", "s3"]
+__all__ = ["moto", "no_pauses", "s3"]
 
 
 def values(path, **options):

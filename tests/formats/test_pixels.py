@@ -42,7 +42,7 @@ def loaded(kind, folder, files, masks=None, **options):
         if kind == "folder":
             written(path, files)
         elif kind == "zip":
-            write_zip(path, {f"{n}.png": data for n, data in enumerate(files)})
+            write_zip(path, {f"{c}/{n}.png": data for c in "ab" for n, data in enumerate(files)})
         elif kind == "tar":
             write_samples(path, files, **({"mask.png": masks} if masks else {}))
         else:
@@ -328,3 +328,21 @@ def test_a_huge_image_is_refused_by_its_header_in_our_words(tmp_path, side, fix)
     with pytest.raises(jd.DataError, match=f"{side}x{side} pixels.*{fix}") as caught:
         loaded("files", tmp_path, [data])
     assert "attack" not in str(caught.value)
+
+
+def test_a_pack_leaves_no_field_at_the_size_that_its_image_had(tmp_path):
+    jpeg, command = (
+        encode(picture(140, 160)),
+        ["pack", f"--out={tmp_path / 'out'}", "--max_side=80"],
+    )
+    pair = write_samples(tmp_path / "pair.tar", [jpeg], **{"target.jpg": [jpeg]})
+    main([*command, f"--data={pair}", '--options={"fields": ["target.jpg"]}'])
+    row = jd.load(tmp_path / "out")[0]
+    np.testing.assert_array_equal(row["target.jpg"], row["image"])
+    depth = np.ones((1, 140, 160), np.float32)
+    jd.save([{"image": [jpeg], "depth": depth, "score": [0.5]}], tmp_path / "depth")
+    command.append(f"--data={tmp_path / 'depth'}")
+    with pytest.raises(SystemExit, match="'depth' has the size of the image") as caught:
+        main(command)
+    main([*command, "--options=" + re.search("--options='(.*)'", str(caught.value))[1]])
+    assert list(jd.load(tmp_path / "out").spec) == ["image", "score"]

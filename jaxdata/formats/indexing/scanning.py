@@ -48,13 +48,11 @@ class Reader(abc.ABC):
 
     Attributes:
       masks: The fields whose images are class ids.
-      boxes: The fields that hold `(ymin, xmin, ymax, xmax)` from 0 to 1 of the stored pixels.
       optional: The fields that are left out, rather than refused, if they do not fit in 32 bits.
       finds_grey: Whether small images of one size get one channel if none has any colour.
     """
 
     masks: Sequence[str] = ()
-    boxes: Sequence[str] = ()
     optional: Sequence[str] = ()
     finds_grey = True
 
