@@ -18,8 +18,7 @@ from absl import app, flags
 
 import jaxdata as jd
 from jaxdata.cli import common
-from jaxdata.formats.readers.checking import Checking
-from jaxdata.formats.readers.listing import Listing
+from jaxdata.formats.discovery.folders import Folder
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string("jpeg", None, "A folder of images, at any depth.")

@@ -1,4 +1,4 @@
-"""Zips of images, read in place: class folders, or StyleGAN's and EDM's with a dataset.json."""
+"""Zips of images, read in place by the rules of folders."""
 
 import contextlib
 import dataclasses
@@ -13,21 +13,22 @@ from typing import IO, Any
 import numpy as np
 
 from jaxdata.codecs import images
-from jaxdata.data.source import Source, noted
+from jaxdata.data.source import Source, noted, with_roles
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery import sniff
-from jaxdata.formats.discovery.split_names import refuse_split
-from jaxdata.formats.folder import label_tables, labelling, zip_trees
+from jaxdata.formats.discovery.folders import Folder
+from jaxdata.formats.folder import label_tables, labelling, layout
 from jaxdata.formats.folder.folder_options import Options
-from jaxdata.formats.folder.matching import ImageIndex, has_image_suffix
 from jaxdata.formats.indexing import finding, opening
 from jaxdata.formats.indexing.scanning import Reader, Shard
 from jaxdata.formats.protocol import Format
 from jaxdata.formats.readers import examples
-from jaxdata.storage import data_files
+from jaxdata.formats.readers.archive import MAX_MEMBER_BYTES, MAX_RATIO
+from jaxdata.formats.readers.checking import Checking
+from jaxdata.formats.readers.text_rows import Column
+from jaxdata.storage import cache, data_files
 from jaxdata.storage.data_files import DataFile
 
-_LABELS = "dataset.json"
 # RuntimeError is for an encrypted member, or a method of compression that Python lacks.
 _FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError)
 
@@ -43,38 +44,76 @@ def load(
     labels: str | os.PathLike[str] | bool | None = None,
     classes: Sequence[str] | str | os.PathLike[str] | None = None,
     first_classes: int | None = None,
+    file_column: Column | None = None,
+    label_column: Column | None = None,
     fields: Sequence[str] | None = None,
-    check: str = "full",
-    skip_damaged: bool = False,
+    order: str | None = None,
+    encoding: str = "utf-8",
+    first_label: int | None = None,
+    masks: str | Sequence[str] | bool | None = None,
     skip_unlisted: bool = False,
+    skip_types: Sequence[str] = (),
     index: str | os.PathLike[str] | None = None,
+    checking: Checking,
 ) -> Source:
     options = Options.checked(**{name: x for name, x in locals().items() if name != "index"})
-    with _opened(data_files.location_of(path), data_files.of(path)) as (archive, _):
+    with _opened(data_files.location_of(path), file := data_files.of(path)) as (archive, _):
+        _refuse_bomb(path, archive, file.size)
         return _read(path, archive, options, index)
 
 
+def _refuse_bomb(path: Path, archive: zipfile.ZipFile, size: int) -> None:
+    """Applies the limits of tars. Python reads no more of a member than its header declares."""
+    total = sum(member.file_size for member in archive.infolist())
+    if total > MAX_MEMBER_BYTES + MAX_RATIO * size:
+        raise DataError(
+            f"{path} would unpack to {total:,} bytes, which passes the limit of {MAX_RATIO} times "
+            "the archive's size in all. Unpack the archive yourself if it is sound."
+        )
+
+
 def _read(path: Path, archive: zipfile.ZipFile, options: Options, index: Any) -> Source:
-    members = archive.NameToInfo
-    visible = (name for name in members if not any(map(sniff.is_hidden, name.split("/"))))
-    names = sorted(filter(has_image_suffix, visible))  # StyleGAN reads them in this order too.
-    has_file, split = _LABELS in members or options.labels is not None, options.call.split
-    if _LABELS in members and names:
-        refuse_split(path, split)
-        tree = zip_trees.Tree(None, names, [], [])
-    else:
-        tree = zip_trees.tree_of(path, names, options, needs_classes=not has_file)
+    members = {_plain(name): name for name in archive.NameToInfo}
+
+    def read(name: str) -> bytes:
+        label_tables.check_size(path / name, archive.getinfo(members[name]).file_size)
+        return archive.read(members[name])
+
+    tree = Folder.of_names(path, members, read=read)
+    found = layout.of(tree, options)
+    start = "".join(f"{step}/" for step in found.folder.path.relative_to(path).parts)
+    # Loads of some of the classes share the index of them all. StyleGAN sorts whole paths as text.
+    names = found.names if found.masks else found.folder.paths()
+    names = sorted(names, key=None if "dataset.json" in members else lambda name: name.split("/"))
+    places = {name: place for place, name in enumerate(found.names)}
+    masks = [found.masks[places[x]].relative_to(path).as_posix() for x in names] if found.masks else []
+    reader = _Members([members[start + x] for x in names], [members[x] for x in masks], found.split)
+    reader.is_whole = not masks and len(names) == _count(tree, found.split)
     title = data_files.location_of(path)
-    reader = _Members(tree.names, tree.split)
     source = opening.source_of(finding.index_of(title, [path], reader, options.checking, index))
-    loaded, found = np.asarray(source["member"]), labelling.Labelling()
-    if not has_file:
-        found = zip_trees.by_folder(tree, loaded, options)
-    elif options.labels is not False:
-        file, text = _label_file(path, archive, options)
-        classes = labelling.given_classes(options, ())
-        found = labelling.from_text(file, text, ImageIndex(tree.names), loaded, classes, options)
-    return noted(labelling.applied(source.select("image"), found, options), split=tree.split)
+    loaded = np.asarray(source["member"])
+    taken = np.array([places.get(name, -1) for name in names])[loaded]
+    if not (kept := taken >= 0).all():
+        source, loaded, taken = source.subset(kept), loaded[kept], taken[kept]
+    by_folder = None if found.labels is None else found.labels[taken]
+    described = labelling.of_members(
+        found.folder.path, names, loaded, members, read, options, found.classes, by_folder
+    )
+    source = with_roles(source.select("image", "mask"), {"mask": "mask"}) if masks else source.select("image")
+    source = labelling.applied(source, described, options)
+    return noted(source, split=found.split, ignored_files=tuple(found.notes))
+
+
+def _plain(name: str) -> str:
+    """Returns a member's path as it would be unpacked. Old Windows tools wrote backslashes."""
+    steps = name.replace("\\", "/").split("/")
+    return "/".join(x for x in steps if x not in ("", ".", "..")) + "/" * name.endswith(("/", "\\"))
+
+
+def _count(tree: Folder, split: str | None) -> int:
+    """Returns how many images there are in all the folders of a split's name, or in the zip."""
+    own = (x for x in tree.walk() if split is None or split in x.path.relative_to(tree.path).parts)
+    return sum(len(folder.images) for folder in own)
 
 
 @dataclasses.dataclass
@@ -82,31 +121,44 @@ class _Members(Reader):
     """Reads the images that are named. The field `member` is each one's place among the names."""
 
     names: list[str]
+    mask_names: list[str]
     split: str | None
+    is_whole: bool = True  # Whether the split alone says which members these are.
     finds_grey = False
+
+    def __post_init__(self) -> None:
+        self.masks = ["mask"] if self.mask_names else []
 
     @property
     def key(self) -> object:
-        return ["zip", self.split]
+        part = [] if self.is_whole else [cache.digest(self.names, self.mask_names)]
+        return ["zip", self.split, *part]
 
     def copied_bytes(self, shard: Shard) -> int:
         with _opened(shard, shard.file) as (archive, _):
-            members = map(archive.getinfo, self.names)
+            members = map(archive.getinfo, [*self.names, *self.mask_names])
             return sum(x.file_size for x in members if x.compress_type != zipfile.ZIP_STORED)
 
     def examples(self, shard: Shard) -> Iterator[examples.Example]:
         with _opened(shard, shard.file) as (archive, file):
-            for number, member in enumerate(map(archive.getinfo, self.names)):
-                name = f"{shard}: {member.filename!r}"
-                if member.file_size > images.MAX_FILE_BYTES:
-                    limit = images.MAX_FILE_BYTES >> 20
-                    raise DataError(f"{name} is over the limit of {limit} MiB. Remove it.")
-                if not 0 <= member.header_offset < shard.file.size:
-                    raise zipfile.BadZipFile(f"{member.filename!r} lies outside the file")
-                with archive.open(member) as opened:
-                    start, data = file.tell(), opened.read()  # Opening reads up to the data.
-                place = (start,) if member.compress_type == zipfile.ZIP_STORED else None
-                yield {"image": examples.ImageFile(name, data, place), "member": number}
+            for number, name in enumerate(self.names):
+                row = {"image": _image_file(shard, archive, file, name), "member": number}
+                if self.mask_names:
+                    row["mask"] = _image_file(shard, archive, file, self.mask_names[number])
+                yield row
+
+
+def _image_file(shard: Shard, archive: zipfile.ZipFile, file: IO[bytes], name: str) -> Any:
+    member, title = archive.getinfo(name), f"{shard}: {name!r}"
+    if member.file_size > images.MAX_FILE_BYTES:
+        raise DataError(f"{title} is over the limit of {images.MAX_FILE_BYTES >> 20} MiB. Remove it.")
+    if not 0 <= member.header_offset < shard.file.size:
+        raise zipfile.BadZipFile(f"{name!r} lies outside the file")
+    with archive.open(member) as opened:
+        # Opening reads up to the data. With a size, a member is not inflated beyond it.
+        start, data = file.tell(), opened.read(member.file_size + 1)
+    is_stored = member.compress_type == zipfile.ZIP_STORED
+    return examples.ImageFile(title, data, (start,) if is_stored else None)
 
 
 @contextlib.contextmanager
@@ -119,15 +171,6 @@ def _opened(name: object, data: DataFile) -> Iterator[tuple[zipfile.ZipFile, IO[
             f"{name} is a zip that is cut off, damaged or encrypted ({error}). Fetch it again, or "
             "unpack it and load the folder."
         ) from None
-
-
-def _label_file(path: Path, archive: zipfile.ZipFile, options: Options) -> tuple[Path, str]:
-    """Returns the path and text of the user's label file, or else of the zip's own."""
-    if isinstance(options.labels, Path):
-        return options.labels, label_tables.read_text(options.labels, options.encoding)
-    file = path / _LABELS
-    label_tables.check_size(file, archive.getinfo(_LABELS).file_size)
-    return file, label_tables.decoded(file, archive.read(_LABELS), options.encoding)
 
 
 FORMAT = Format("zip", recognises, load, rank=85, streams=True)

@@ -1,4 +1,4 @@
-"""Words the errors and warnings about a folder: the problem, the tree, and calls that settle it."""
+"""Words the errors about a folder: the problem, the tree, and calls that settle it."""
 
 import dataclasses
 import os
@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxdata.codecs import images
+from jaxdata.errors import DataError
 from jaxdata.formats.discovery import sniff
 from jaxdata.storage import remote
 
 _SHOWN_FOLDERS = (6, 3)  # On the first and second levels of a tree.
 _SHOWN_FILES = 3
-_SHOWN_CLASSES = 50
 
 
 class Variable(str):
@@ -42,10 +42,27 @@ class Call:
         """Returns this call for another folder, which is read as a whole."""
         return Call(folder, None, self.options)
 
-    def __str__(self) -> str:
+    def text(self, spec: object) -> str:
+        """Returns the code of this call, with `spec` as its first argument."""
         options = {"split": self.split, **self.options} if self.split else self.options
         arguments = (f"{name}={_literal(value)}" for name, value in options.items())
-        return f"jd.load({', '.join([_literal(self.path), *arguments])})"
+        return f"jd.load({', '.join([_literal(spec), *arguments])})"
+
+    def __str__(self) -> str:
+        return self.text(self.path)
+
+
+class DoubtError(Exception):
+    """A tree that cannot be loaded as it was asked for. It reaches the user as a `kind`.
+
+    `fixes` has a call for each thing that may be meant, with the likeliest first.
+    """
+
+    def __init__(
+        self, problem: str, fixes: Mapping[str, Call] | None = None, kind: type = DataError
+    ) -> None:
+        super().__init__(problem)
+        self.problem, self.fixes, self.kind = problem, fixes or {}, kind
 
 
 def message(problem: str, call: Call, fixes: Mapping[str, Call]) -> str:
@@ -63,8 +80,6 @@ def some(names: Sequence[object], most: int = 10) -> str:
 
 
 def _literal(value: Any) -> str:
-    if isinstance(value, list | tuple) and len(value) > _SHOWN_CLASSES:
-        return f"[{value[0]!r}, {value[1]!r}, ..., {value[-1]!r}]"
     if isinstance(value, os.PathLike):
         value = remote.url_of(Path(value)) or os.fspath(value)
     return repr(value)

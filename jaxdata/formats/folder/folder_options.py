@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from jaxdata.errors import DataError, one_of, true_or_false, warn_once, whole_number
-from jaxdata.formats.folder import advice, binary_labels
+from jaxdata.errors import DataError, one_of, true_or_false, whole_number
+from jaxdata.formats.folder import advice
 from jaxdata.formats.folder.advice import Call
 from jaxdata.formats.options import is_array
 from jaxdata.formats.protocol import checked_fields
-from jaxdata.formats.readers.checking import Checking, checked_depth
+from jaxdata.formats.readers.checking import Checking
 from jaxdata.formats.readers.text_rows import Column, checked_column
 
 
@@ -28,43 +28,45 @@ class Options:
     fields: list[str] | None = None
     order: str | None = None
     encoding: str = "utf-8"
-    bits: int | None = None
-    check: str = "full"
-    skip_damaged: bool = False
+    first_label: int | None = None
+    masks: str | bool | None = None  # A pattern for the masks. False means that no file is one.
     skip_unlisted: bool = False
     skip_types: Sequence[str] = ()
-    label_array: Any = None  # What `labels=` held, if that was an array or a .npy file.
+    checking: Checking = Checking()  # noqa: RUF009
+    label_array: Any = None  # What `labels=` held, if that was an array.
 
     @classmethod
     def checked(cls, path: Path, split: str | None, **values: Any) -> Self:
         """Checks the arguments of a load. Those at their defaults are left out of the call."""
         defaults = {field.name: field.default for field in dataclasses.fields(cls)}
-        array = values.pop("labels") if is_array(values["labels"]) else None
+        array = values.pop("labels") if is_array(values.get("labels")) else None
+        checking = values.pop("checking", Checking())
         given = {
             name: _CHECKS[name](name, value)
             for name, value in values.items()
             if not (type(value) is type(defaults[name]) and value == defaults[name])
         }
-        if isinstance(given.get("labels"), Path):
-            array = binary_labels.npy_labels(given["labels"])
-        if array is None:
-            return cls(Call(path, split, given), **given)
-        call = Call(path, split, {"labels": advice.Variable("labels"), **given})
-        given.pop("labels", None)
-        return cls(call, labels=False, label_array=array, **given)
+        given |= {} if array is None else {"labels": advice.Variable("labels")}
+        call = Call(path, split, given | image_options(checking))
+        return cls(call, checking=checking, label_array=array).of_call(call)
 
-    @property
-    def checking(self) -> Checking:
-        """How the images are to be checked."""
-        return Checking.of(self.check, self.skip_damaged)
+    def of_call(self, call: Call) -> Self:
+        """Returns the options of a call that was derived from this load's."""
+        given = {name: value for name, value in call.options.items() if name in _CHECKS}
+        if isinstance(given.get("labels"), advice.Variable):
+            given["labels"] = False
+        return type(self)(call, checking=self.checking, label_array=self.label_array, **given)
 
     def error(self, problem: str, fixes: dict[str, Call]) -> DataError:
         """Returns an error that shows the tree, and a call for each thing that may be meant."""
         return DataError(advice.message(problem, self.call, fixes))
 
-    def warn(self, problem: str, fixes: dict[str, Call]) -> None:
-        """Warns of a result that may not be meant, in the same form as `error`."""
-        warn_once(advice.message(problem, self.call, fixes))
+
+def image_options(checking: Checking) -> dict[str, Any]:
+    """Returns the options of a load that give `checking`, but for those at their defaults."""
+    given = {"check": "headers"} if checking.headers_only else dict[str, Any]()
+    names = ("skip_damaged", "bits", "background")
+    return given | {n: x for n in names if (x := getattr(checking, n)) != getattr(Checking(), n)}
 
 
 def _path(name: str, value: Any) -> Path:
@@ -83,6 +85,21 @@ def _classes(name: str, value: Any) -> list[str] | Path:
     return _path(name, value) if isinstance(value, str | os.PathLike) else _names(name, value)
 
 
+def _masks(name: str, value: Any) -> str | bool:
+    if isinstance(value, list | tuple) and len(value) < 2:  # As the formats with keys take it.
+        value = value[0] if value else False
+    if value is not False and not (isinstance(value, str | os.PathLike) and os.fspath(value)):
+        raise TypeError(
+            f"{name} must be the folder of the masks, one pattern for their names such as "
+            f"'*_mask.png', or False; found {value!r:.80}."
+        )
+    return value is not False and os.path.expanduser(value)
+
+
+def _types(name: str, value: Any) -> list[str]:
+    return [x if "*" in x else "." + x.lstrip(".").lower() for x in _names(name, value)]
+
+
 _CHECKS: dict[str, Any] = {
     "labels": lambda name, value: value is not False and _path(name, value),
     "classes": _classes,
@@ -92,9 +109,8 @@ _CHECKS: dict[str, Any] = {
     "fields": lambda name, value: checked_fields("load", value, None),
     "order": lambda name, value: one_of(name, value, ("text", "numeric")),
     "encoding": lambda name, value: str(value),
-    "bits": lambda name, value: whole_number(name, value, 8, 16),
-    "check": checked_depth,
-    "skip_damaged": lambda name, value: bool(value),
+    "first_label": whole_number,
+    "masks": _masks,
     "skip_unlisted": true_or_false,
-    "skip_types": lambda name, value: ["." + s.lstrip(".").lower() for s in _names(name, value)],
+    "skip_types": _types,
 }

@@ -1,228 +1,162 @@
-"""Lists and checks the image files under some folders, and keeps the result in the cache."""
+"""Checks the image files of a folder, and keeps the result in the cache."""
 
-import collections
 import contextlib
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata.codecs import images
-from jaxdata.codecs.records import Examined
 from jaxdata.data import stored
 from jaxdata.data.source import Source, make_source
 from jaxdata.errors import DataError
-from jaxdata.formats.discovery import sniff
-from jaxdata.formats.discovery.folders import subfolders
 from jaxdata.formats.readers import examples
 from jaxdata.formats.readers.checking import Checked, Checking
-from jaxdata.formats.readers.loose_files import Stamp, examine_file, examine_small_files, stamp_of
+from jaxdata.formats.readers.loose_files import (
+    Stamp,
+    examine_file,
+    examine_small_files,
+    stamp_of,
+    unchanged,
+)
 from jaxdata.storage import cache
-from jaxdata.storage.reader import Store, is_store, open_store
+from jaxdata.storage.reader import Store, open_store
 from jaxdata.storage.writer import Writer
 
-MAX_DEPTH = 32
-# Opening a listing looks at every folder, which shows the files that come and go. Up to this many
-# files it also looks at every file. Beyond that, it looks only at the files that a stream does not
-# read itself, since a change to any other is noticed when it is read.
+# Every load reads the names in every folder, since a mounted bucket never changes a folder's times.
+# Up to this many files it also looks at every file. Beyond that, it looks at those in folders that
+# have changed, and at those that a stream does not read itself and so would not notice a change in.
 WATCHED_FILES = 100_000
 
 
-class Listing:
-    """The images of `root / folder` for each of `folders`, sorted by path.
+class Listing(NamedTuple):
+    """The checked images of a folder.
 
     Attributes:
-      source: The images, as the field `image`.
-      folder_of_row: Each row's index into `folders`.
-      listed_of_row: Each row's index into `listed()`.
-      branches: For each of `folders` that has images, how many of its subfolders hold some.
-      other_types: How many files were left out, by their extension in lower case.
-      peak_of_16_bits: The largest value in any 16-bit image, or 0 if there is none.
+      source: The images, as the field `image`, and any masks, as `mask`.
+      root: The folder.
+      names: The paths of all the images within it, with those that were skipped as damaged.
+      listed_of_row: Each row's index into `names`.
+      other_types: How many files are not images, by their extension in lower case.
     """
 
-    def __init__(
-        self, root: Path, folders: Sequence[str], checking: Checking, bits: int = 16
-    ) -> None:
-        self._root, self._folders, self._checking = root.resolve(), list(folders), checking
-        self._bits = bits
-        # A listing of everything keeps its entry when a class is added.
-        whole = folders != [""] and folders == subfolders(root)
-        key = [str(self._root), None if whole else self._folders, checking.key, {"bits": bits}]
-        store = cache.cached("listing", key, self._build, self._fresh)
-        image = stored.read_column(store, str(root), "image")
-        skipped = tuple(store.meta["skipped"])
-        self.source: Source = make_source(str(root), {"image": image}, skipped=skipped)
-        self.folder_of_row = store.arrays["folder"]
-        self.listed_of_row = store.arrays["file"]
-        self.branches: dict[str, int] = store.meta["branches"]
-        self.other_types: dict[str, int] = store.meta["other_types"]
-        self.peak_of_16_bits = int(store.arrays["peak"].max())
-        self._arrays = store.arrays
-
-    def files(self) -> list[str]:
-        """Returns each row's path."""
-        paths = self.listed()
-        return [paths[n] for n in self.listed_of_row.tolist()]
+    source: Source
+    root: Path
+    names: Sequence[str]
+    listed_of_row: np.ndarray
+    other_types: Mapping[str, int]
 
     def listed(self) -> list[str]:
-        """Returns every image's path, with those that were skipped as damaged."""
-        return os.fsdecode(self._arrays["files"].tobytes()).split("\0")
+        """Returns the whole path of each of `names`."""
+        start = os.path.join(self.root, "")
+        return [start + name for name in self.names]
 
-    def _fresh(self, store: Store) -> bool:
+
+def checked(
+    root: Path, names: Sequence[str], checking: Checking, part: object
+) -> tuple[Source, np.ndarray]:
+    """Returns the sound ones of the images `names` below `root`, and their places in `names`.
+
+    `part` says which of the folder's images these are. The cache has one entry for each.
+    """
+    files = _Files(root, names, checking)
+    store = cache.cached("listing", [str(root), part, checking.key], files.build, files.is_fresh)
+    image = stored.read_column(store, str(root), "image")
+    source = make_source(str(root), {"image": image}, skipped=tuple(store.meta["skipped"]))
+    return examples.finish(source, grey=False), store.arrays["file"]
+
+
+class _Files:
+    """Builds the cache entry of some files, and tells whether an entry still fits them."""
+
+    def __init__(self, root: Path, names: Sequence[str], checking: Checking) -> None:
+        self.root, self.names, self.checking = root, names, checking
+        self.joined = np.frombuffer(os.fsencode("\0".join(names)), np.uint8)
+        self._start = os.path.join(root, "")
+
+    def path(self, name: str) -> bytes:
+        return os.fsencode(self._start + name)
+
+    def stamps(self, names: Sequence[str]) -> np.ndarray:
+        found = [stamp_of(self.path(name)) for name in names]
+        return np.array(found, np.int64).reshape(-1, len(Stamp._fields))
+
+    def is_fresh(self, store: Store) -> bool:
         arrays = store.arrays
-        in_place = arrays["in_place"]
-        watched = np.flatnonzero(~in_place | (len(in_place) <= WATCHED_FILES))
-        files = _paths(arrays["files"]) if len(watched) else []
-        dirs = zip(_paths(arrays["dirs"]), arrays["dirs_seen"].tolist(), strict=True)
+        if not np.array_equal(arrays["names"], self.joined):
+            return False
+        watched = ~arrays["in_place"] | (len(self.names) <= WATCHED_FILES)
         try:
-            return (
-                store.meta["folders"] == self._folders
-                and all(_is_same(stamp_of(path), seen, True) for path, seen in dirs)
-                and all(
-                    _is_same(stamp_of(files[n]), arrays["files_seen"][n].tolist(), in_place[n])
-                    for n in watched.tolist()
-                )
-            )
+            if not watched.all():
+                folders = self.stamps(store.meta["folders"])
+                watched |= (folders != arrays["folders_seen"])[:, :3].any(1)[arrays["folder"]]
+            places = np.flatnonzero(watched)
+            now = self.stamps([self.names[n] for n in places.tolist()])
         except OSError:
             return False
+        return bool(unchanged(now, arrays["seen"][places]).all())
 
-    def _build(self, out: Writer) -> None:
-        walk = _Walk()
-        files: list[tuple[bytes, int]] = []
-        out.meta.update(folders=self._folders, branches={})
-        for place, folder in enumerate(self._folders):
-            top = os.fsencode(self._root / folder)
-            if paths := sorted(walk.images(top)):
-                files += ((path, place) for path in paths)
-                below = (path[len(top) + 1 :].partition(b"/") for path in paths)
-                out.meta["branches"][folder] = len({name for name, slash, _ in below if slash})
-        out.meta["other_types"] = dict(walk.other_types)
-        seen = np.zeros((len(files), len(Stamp._fields)), np.int64)
+    def build(self, out: Writer) -> None:
+        names, checking = self.names, self.checking
+        folders: dict[str, int] = {}
+        places = [folders.setdefault(name.rpartition("/")[0], len(folders)) for name in names]
+        folders_seen = self.stamps(list(folders))
+        seen = np.zeros((len(names), len(Stamp._fields)), np.int64)
         # The height, width and size in place of each image. Skipped ones keep their zeros.
-        sizes = np.zeros((len(files), 3), np.int64)
-        known, checking = _Known(out.path, self._checking), self._checking
+        sizes = np.zeros((len(names), 3), np.int64)
+        known = _Known(out.path, self)
 
         def examine_small(numbers: list[int]) -> Any:
-            paths = (files[number][0] for number in numbers)
-            return examine_small_files([path for path in paths if path not in known.rows], checking)
+            new = (names[number] for number in numbers if names[number] not in known.rows)
+            return examine_small_files(list(map(self.path, new)), checking)
 
         def check(number: int, small: Any) -> Mapping[str, Any]:
-            (path, place), peak = files[number], 0
-            if path in small:
-                stamp, image = small[path]
+            if (path := self.path(names[number])) in small:
+                seen[number], image = small[path]
+            elif names[number] in known.rows:
+                seen[number], image = known.get(names[number])
             else:
-                stamp = stamp_of(path)
-                seen[number] = stamp
-                image, peak = known.get(path, stamp) or self._examine(path, stamp)
+                seen[number] = stamp = stamp_of(path)
+                image = examine_file(path, stamp, checking)
             record = image.image.record
-            seen[number], sizes[number] = stamp, (record.height, record.width, record.file_size)
-            return {"image": image, "folder": place, "file": number, "peak": peak}
+            sizes[number] = record.height, record.width, record.file_size
+            return {"image": image, "file": number, "peak": image.seen}
 
-        numbers, skip = range(len(files)), checking.skip_damaged
-        examples.write_checked(
-            out, str(self._root), examine_small, check, numbers, len(files), skip
-        )
-        if not out.length("image") and is_store(self._root):
-            raise DataError(f"{self._root} is saved data. Load that folder itself, with no split.")
+        numbers, skip = range(len(names)), checking.skip_damaged
+        examples.write_checked(out, str(self.root), examine_small, check, numbers, len(names), skip)
         if not out.length("image"):
-            others = ", ".join(f"{n:,} {kind!r}" for kind, n in walk.other_types.most_common(3))
-            raise DataError(
-                f"{self._root} is empty: it has no sound image ({' '.join(images.SUFFIXES)})."
-                + (f" Its files are of other types: {others}." if others else "")
-            )
+            raise DataError(f"{self.root} has no sound image. The first: {out.meta['skipped'][0]}")
         is_alike = examples.is_small_and_alike(*sizes[sizes[:, 0] > 0, :2].T)
+        out.meta["folders"] = list(folders)
         out.append("in_place", (sizes[:, 2] > 0) & (checking.headers_only or not is_alike))
-        for kind, names, stamps in (
-            ("dirs", walk.dirs, [*walk.dirs.values()]),
-            ("files", (path for path, _ in files), seen),
-        ):
-            out.append(kind, np.frombuffer(b"\0".join(names), np.uint8))
-            out.append(f"{kind}_seen", np.asarray(stamps, np.int64))
-
-    def _examine(self, path: bytes, stamp: Stamp) -> tuple[Checked, int]:
-        """Checks an image, and returns it with its largest value if it has 16 bits."""
-        peak = 0
-
-        def examine(name: str, data: bytes) -> Examined:
-            nonlocal peak
-            found = self._checking.examine(name, data, self._bits)
-            peak = 0 if found.data is data else images.peak_of_16_bits(name, data)
-            if self._bits < 16 and peak >> self._bits:
-                raise DataError(
-                    f"{name} holds the value {peak:,}, which does not fit bits={self._bits}. "
-                    f"Pass bits={min(peak.bit_length(), 16)} or more."
-                )
-            return found
-
-        return examine_file(path, stamp, self._checking, examine), peak
+        out.append("names", self.joined)
+        out.append("seen", seen)
+        out.append("folder", np.array(places, np.int32))
+        out.append("folders_seen", folders_seen)
 
 
 class _Known:
-    """What an outdated listing found, so that only new and changed files are read again."""
+    """What an outdated listing found, so that only new and changed files are read again.
 
-    def __init__(self, path: Path, checking: Checking) -> None:
-        self._checking = checking
-        self.rows: dict[bytes, int] = {}
-        with contextlib.suppress(OSError, DataError):
-            store = open_store(path)
-            self._arrays = store.arrays
-            self._images: Any = stored.read_column(store, "", "image")
-            paths = _paths(store.arrays["files"])
-            self.rows = {paths[n]: row for row, n in enumerate(store.arrays["file"].tolist())}
-
-    def get(self, path: bytes, stamp: Stamp) -> tuple[Checked, int] | None:
-        """Returns what `Listing._examine` gave for a file, if the file is still the same."""
-        if (row := self.rows.get(path)) is None:
-            return None
-        arrays, number = self._arrays, self._arrays["file"][row]
-        if not _is_same(stamp, arrays["files_seen"][number].tolist(), arrays["in_place"][number]):
-            return None
-        pixels = self._images.pixels and self._images.pixels.values[row]
-        return self._checking.kept(self._images.entry(row), pixels), int(arrays["peak"][row])
-
-
-class _Walk:
-    """Finds the images below folders, and keeps note of the folders and of the other files."""
-
-    def __init__(self) -> None:
-        self.dirs: dict[bytes, Stamp] = {}
-        self.other_types: collections.Counter[str] = collections.Counter()
-
-    def images(self, folder: bytes, above: tuple[bytes, ...] = ()) -> Iterator[bytes]:
-        real = os.path.realpath(folder)
-        if real in above or len(above) > MAX_DEPTH:
-            raise DataError(
-                f"{os.fsdecode(folder)} links back to a folder above it, or is over {MAX_DEPTH} "
-                "folders deep. Remove the link, or flatten the folders."
-            )
-        self.dirs[folder] = stamp_of(folder)
-        with os.scandir(folder) as scan:
-            entries = list(scan)
-        for entry in entries:
-            name = os.fsdecode(entry.name).lower()
-            if sniff.is_hidden(name):
-                continue
-            if entry.is_dir():
-                yield from self.images(entry.path, (*above, real))
-            elif name.endswith(images.SUFFIXES):
-                yield entry.path
-            else:
-                kind = os.path.splitext(name)[1]
-                self.other_types[kind if re.fullmatch(r"\.[a-z]\w{0,7}", kind) else ""] += 1
-
-
-def _paths(joined: np.ndarray) -> list[bytes]:
-    return joined.tobytes().split(b"\0")
-
-
-def _is_same(stamp: Stamp, seen: list[int], in_place: bool) -> bool:
-    """Compares two stamps of one path.
-
-    The inode tells apart files that changed places, so it guards the pixels that are kept in the
-    cache. Files that are read in place have a checksum for that, and their inodes are ignored,
-    because a mounted bucket numbers its files anew each time.
+    Attributes:
+      rows: The old row of each file that is still the same, by its name.
     """
-    return list(stamp[:3]) == seen[:3] and (in_place or stamp.inode == seen[3])
+
+    def __init__(self, path: Path, files: _Files) -> None:
+        self._checking = files.checking
+        self.rows: dict[str, int] = {}
+        with contextlib.suppress(OSError, DataError):
+            self._arrays = arrays = (store := open_store(path)).arrays
+            self._images: Any = stored.read_column(store, "", "image")
+            listed = os.fsdecode(arrays["names"].tobytes()).split("\0")
+            names = [listed[number] for number in arrays["file"].tolist()]
+            self._now = files.stamps(names)
+            same = unchanged(self._now, arrays["seen"][arrays["file"]])
+            self.rows = {names[row]: row for row in np.flatnonzero(same).tolist()}
+
+    def get(self, name: str) -> tuple[np.ndarray, Checked]:
+        """Returns the stamp of one of `rows`, and what checking it gave."""
+        row, column = self.rows[name], self._images
+        pixels, peak = column.pixels and column.pixels.values[row], int(self._arrays["peak"][row])
+        return self._now[row], self._checking.kept(column.entry(row), pixels, seen=peak)

@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxdata.codecs import images, small_pngs
 from jaxdata.codecs.records import EncodedImage, Examined, Record, row_checksum
 from jaxdata.formats.readers.checking import Checked, Checking
@@ -29,6 +31,21 @@ def stamp_of(path: bytes) -> Stamp:
     return Stamp(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino % 2**63)
 
 
+def unchanged(now: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Compares the stamps `[N, 4]` of some paths with their earlier ones, and returns `[N]`.
+
+    A mounted bucket numbers its files anew each time, so a new inode alone is no change. It counts
+    only where two files that are otherwise alike have changed places.
+    """
+    same = (now[:, :3] == seen[:, :3]).all(axis=1)
+    if len(moved := np.flatnonzero(same & (now[:, 3] != seen[:, 3]))):
+        before, after = (list(map(tuple, x[moved].tolist())) for x in (seen, now))
+        if set(before) == set(after) or len(moved) < len(now):
+            others = set(before)
+            same[moved] = [stamp not in others for stamp in after]
+    return same
+
+
 def examine_file(
     path: bytes, stamp: Sequence[int], checking: Checking, examine: Examine | None = None
 ) -> Checked:
@@ -40,9 +57,10 @@ def examine_file(
         )
     with open(name, "rb", buffering=0) as file:
         data = file.read()
-    record, kept, pixels = (examine or checking.examine)(name, data)
-    image = _in_place(path, stamp, record, data) if kept is data else EncodedImage.of(record, kept)
-    return checking.kept(image, pixels)
+    found = (examine or checking.examine)(name, data)
+    if found.data is not data:
+        return checking.copied(found)
+    return checking.kept(_in_place(path, stamp, found.record, data), found.pixels, seen=found.seen)
 
 
 def examine_small_files(

@@ -1,0 +1,524 @@
+"""Finds the one like set of images that a load takes from a folder or a zip.
+
+A set is `images`, `class/images` or `split/class/images`, perhaps within folders that only wrap
+it. Every other image is another split's or a mask, and every other file is known company. Where
+a tree can be read in two ways, the load stops and gives a call for each. Names decide nearly
+everything, so this comes before the images are checked. docs/folders.md gives the rules.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxdata.errors import DataError, NoSuchSplitError
+from jaxdata.formats.discovery.folders import Folder, is_plain, split_role, subject, without_role
+from jaxdata.formats.discovery.split_names import choose_split, refuse_split
+from jaxdata.formats.folder import advice, labelling, left_out, mask_files, nearby
+from jaxdata.formats.folder.advice import Call, DoubtError, some
+from jaxdata.formats.folder.folder_options import Options
+from jaxdata.storage import remote
+from jaxdata.storage.names import natural
+
+# Names that say how files are stored, or what kind they are, and not what they show.
+_STORAGE = re.compile(
+    r"(jpe?g|png)?_?(image|img)s?([-_ ]?\d+)?|jpe?gs?|pngs?|masks|annotations|labels"
+    r"|(part|chunk|shard|batch|fold|split)[-_ ]?\d+",
+    re.IGNORECASE,
+)
+# Names that are those of splits if they stand beside one with a usual name.
+_FURTHER_SPLIT = re.compile(
+    r"unlabell?ed|unsup\w*|extra|pred(ict(ions?)?)?|inference|query|gallery|public|private",
+    re.IGNORECASE,
+)
+_AS_CLASSES = "If these folders are the classes"
+_MOST_STEPS, _MOST_SETS = 6, 3
+
+
+@dataclasses.dataclass
+class Layout:
+    """The images that a load takes, and what their folders say of them.
+
+    Attributes:
+      folder: The folder that holds them.
+      split: The name of their split's folder, if they are one of several splits.
+      names: Their paths, counted from `folder`, in the order of the rows.
+      classes: The class names of all splits, if the folders or `classes=` give any.
+      labels: Each image's place in `classes`, `[N]`, if it lies in a class folder.
+      masks: Each image's mask, if `masks=` was given.
+      other_types: How many files are not images, by their extension in lower case.
+      notes: What was left out, in words.
+    """
+
+    folder: Folder
+    split: str | None
+    names: list[str] = dataclasses.field(default_factory=list)
+    classes: list[str] = dataclasses.field(default_factory=list)
+    labels: np.ndarray | None = None
+    masks: list[Path] | None = None
+    other_types: dict[str, int] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+def of(root: Folder, options: Options) -> Layout:
+    """Returns the layout of a tree, or raises an error whose calls have been tried on the tree."""
+    try:
+        return _Reading(root, options).layout()
+    except DoubtError as doubt:
+        fixes: dict[str, Call] = {}
+        for meaning, call in doubt.fixes.items():
+            if (fix := _completed(root, call, options)) and str(fix) not in map(str, fixes.values()):
+                fixes[meaning] = fix
+        raise doubt.kind(advice.message(doubt.problem, options.call, fixes)) from None
+
+
+def _completed(root: Folder, call: Call, given: Options) -> Call | None:
+    """Adds to a call whatever else it needs in order to load. Returns None if nothing helps."""
+    for _ in range(_MOST_STEPS):
+        if root.is_packed and call.path != root.path:
+            break
+        try:
+            found = _Reading(root.at(call.path), options := given.of_call(call)).layout()
+        except DoubtError as doubt:
+            if not doubt.fixes:
+                break
+            call = next(iter(doubt.fixes.values()))
+            continue
+        except DataError:
+            break
+        if found.masks and not mask_files.hold_class_ids(root, found.masks[0]):
+            break
+        if options.labels is None and found.labels is None:
+            return call.using(**_label_file(found.folder, options))
+        return call
+    return None
+
+
+def _label_file(folder: Folder, options: Options) -> Mapping[str, object]:
+    """Returns the options that load a label file for the folder's images, if one lies near."""
+    if folder.is_packed:
+        return {}
+    start = folder.path.resolve()
+    unused = nearby.unused_labels(folder.path, [f"{start}/{x}" for x in folder.paths()], options)
+    return unused[0].options if unused else {}
+
+
+class _Reading:
+    """One attempt to read a tree under some options. It raises a `DoubtError` where it cannot."""
+
+    def __init__(self, root: Folder, options: Options) -> None:
+        self.root, self.options, self.call = root, options, options.call
+        self.notes: list[str] = []
+        self.levels: dict[str, Folder] = {}  # For each split, the folder that has its classes.
+
+    def layout(self) -> Layout:
+        options, suffixes = self.options, self.root.suffixes
+        hidden = [x if "*" in x else f"*{x}" for x in options.skip_types if x in suffixes or "*" in x]
+        self.notes += [f"the files {some(hidden)}"] if hidden else []
+        hidden += [options.masks] if options.masks else []
+        found = self._layout(hidden)
+        if options.masks:
+            masks = mask_files.paired(self.root, found.folder, found.names, options)
+            kept = [place for place, mask in enumerate(masks) if mask]
+            if lacking := len(masks) - len(kept):
+                found.notes.append(f"{lacking:,} image(s) that have no mask")
+            found.names, found.masks = [found.names[n] for n in kept], list(filter(None, masks))
+            found.labels = None if found.labels is None else found.labels[kept]
+        return found
+
+    def _layout(self, hidden: list[str]) -> Layout:
+        options, call = self.options, self.call
+        root = self.root.without(mask_files.matcher(self.root.path, x) for x in hidden)
+        top, siblings = self._split(root)
+        other_types = left_out.other_types(top, options)
+        if not top.holds_images:
+            others = f" Its files are of other types: {left_out.counted(other_types)}."
+            raise DataError(
+                f"{top.path} is empty: it has no image ({' '.join(top.suffixes)})"
+                + (f" besides {some(hidden)}." if hidden else ".")
+                + (others if other_types else "")
+            )
+        by_split = self._class_folders(top, siblings)
+        classes = labelling.given_classes(options, {x for n in by_split.values() for x in n})
+        folder = _level(top, {*classes, *next(iter(by_split.values()), ())})
+        inner = next((x for x in folder.walk() if x is not root and _splits(x)), None)
+        if top is root and not inner:
+            refuse_split(root.path, call.split)
+        metadata = self._metadata(folder)
+        has_fields = bool(metadata) and nearby.names_further_images(folder.path, options)
+        is_listed = isinstance(options.labels, Path)
+        if options.masks is not False and not has_fields:
+            kinds = mask_files.kinds_in(folder, classes)
+            certain = [x.pattern for x in kinds if x.is_certain and x.pattern not in hidden]
+            if certain and options.masks:  # The kinds that `masks=` does not name are company.
+                return self._layout(hidden + certain)
+            if certain or (kinds and not (options.masks or is_listed or metadata)):
+                raise self._masks_found(folder, certain or [x.pattern for x in kinds])
+        if inner and ((call.split and top is root) or not (classes or is_listed)):
+            raise self._several_sets(folder, f"hold splits of their own, as {inner.path} does", {})
+        is_split = top is not root or len(by_split) > 1
+        found = Layout(folder, top.name if is_split else None, [], classes, notes=self.notes)
+        found.other_types = other_types
+        if options.labels is None and not (has_fields or self._is_storage(folder, metadata)):
+            self._by_class(found, top, by_split)
+        elif not classes and set(by_split) - {top.name}:
+            found.classes = self._sorted(by_split)
+        if found.labels is None:
+            found.names = found.folder.paths()
+        if other_types:
+            self.notes.append(f"files of other types: {left_out.counted(other_types)}")
+        return found
+
+    # Splits
+
+    def _split(self, root: Folder) -> tuple[Folder, list[Folder]]:
+        """Returns the folder of the split that is asked for, or `root`, and the splits beside it."""
+        options, call = self.options, self.call
+        for folder in _wrapped(root):
+            named = labelling.given_classes(options, folder.folders)
+            if not call.split and folder.filled and set(folder.filled) <= set(named):
+                break
+            if splits := _splits(folder, call.split, options.labels is not None):
+                top = folder.filled[self._chosen(folder, splits)]
+                self._leave_out(folder, [], "beside its splits", {})
+                others = [folder.filled[name] for name in splits if name != top.name]
+                return top, others or _beside(top)
+        return root, _beside(root)
+
+    def _chosen(self, folder: Folder, splits: list[str]) -> str:
+        split, options = self.call.split, self.options
+        role = split_role(split or "train")
+        ordered = sorted(splits, key=lambda name: split_role(name) != role)
+        shown = ordered[: 1 if isinstance(options.labels, Path) else _MOST_SETS]
+        fixes = {f"To load {x!r}": dataclasses.replace(self.call, split=x) for x in shown}
+        try:
+            name = choose_split(folder.path, split, splits)
+        except NoSuchSplitError as error:
+            alike = [x for x in splits if split_role(x) == role and is_plain(split or "train")]
+            if len(alike) != 1:
+                if not alike and any(split_role(x) == role for x in folder.folders):
+                    left_out.other_types(folder, options)  # The split may be all HEIC.
+                raise DoubtError(str(error), fixes, DataError if alike else type(error)) from None
+            name = alike[0]
+        # With `labels=`, such folders may as well be parts of one set that is meant as a whole.
+        is_usual = all(map(is_plain, splits)) or (is_plain(name) and folder.filled[name].filled)
+        if not (split or is_usual or options.labels is None):
+            raise DoubtError(
+                f"The folders {some(ordered)} of {folder.path} are splits. Choose one with split=.",
+                fixes,
+            )
+        return name
+
+    def _class_folders(self, top: Folder, siblings: list[Folder]) -> dict[str, list[str]]:
+        """Returns the class folders of `top` and of the main splits, with the training split first.
+
+        A split whose folders share no name with the training split's has none.
+        """
+        trains = [x for x in siblings if split_role(x.name) == "train"]
+        twins = [x for x in trains if without_role(x.name) == without_role(top.name)]
+        usual = [x for x in trains if is_plain(x.name)]
+        if split_role(top.name) == "train":
+            trains = [] if is_plain(top.name) else usual
+        else:
+            trains = twins or usual or (trains if len(trains) == 1 else [])
+        splits = [*trains[:1], top, *(x for x in siblings if is_plain(x.name) and x not in trains)]
+        known: set[str] = set()
+        for split in splits:
+            level = self.levels[split.name] = _level(split, known)
+            known = known or set(level.filled)
+        inner = {
+            name: sorted(level.filled if level.is_packed else level.folders)
+            for name, level in self.levels.items()
+            if known & set(level.filled)
+        }
+        if top.name in inner or top.path != self.root.path or is_plain(top.name):
+            return inner
+        # A name such as test_photos does not tie a folder to the others, but shared classes do.
+        return self._class_folders(top, []) if siblings else {}
+
+    def _metadata(self, folder: Folder) -> set[str]:
+        """Returns the names of the standard label files in `folder` and on the way to it."""
+        steps = folder.path.relative_to(self.root.path).parts
+        way = itertools.accumulate(steps, Path.joinpath, initial=self.root.path)
+        return set(nearby.STANDARD_FILES).intersection(x for p in way for x in folder.entries(p)[1])
+
+    def _masks_found(self, folder: Folder, patterns: list[str]) -> DoubtError:
+        call = self.call
+        fixes = {
+            f"To load {x!r} as the field 'mask'": call.using(masks=x.removesuffix("/*"))
+            for x in patterns[:_MOST_SETS]
+        }
+        fixes["To leave them out"] = call.using(skip_types=[*self.options.skip_types, *patterns])
+        fixes["If they are images in their own right"] = call.using(masks=False)
+        return DoubtError(
+            f"The files {some(patterns)} in {folder.path} seem to be masks or other versions of "
+            "the images there, and would become rows.",
+            fixes,
+        )
+
+    # Classes
+
+    def _is_storage(self, folder: Folder, metadata: set[str]) -> bool:
+        """Whether the subfolders are known not to be classes, since files describe their images."""
+        names, options = list(folder.filled), self.options
+        if options.file_column is not None or options.label_column is not None:
+            return True
+        is_stylegan = "dataset.json" in metadata
+        if names and options.classes is not None and not is_stylegan:
+            return False
+        # img2dataset writes a table and a summary beside each of its numbered folders.
+        logs = [{f"{name}.parquet", f"{name}_stats.json"} for name in names if name.isdigit()]
+        if names and len(logs) == len(names) and all(map(set(folder.files).intersection, logs)):
+            return True
+        is_alone = len({name for x in self.levels.values() for name in x.filled}) == 1
+        is_sure = folder.is_packed if is_stylegan else is_alone
+        is_stored = _are_chunks(names) or all(map(_STORAGE.fullmatch, names))
+        return bool(metadata) and (is_sure or is_stored)
+
+    def _sorted(self, by_split: Mapping[str, list[str]]) -> list[str]:
+        """Returns the classes of all splits. Those that only a split such as val_v2 has come last."""
+        key = natural if self.options.order == "numeric" else str
+        main = [x for n, x in enumerate(by_split) if not n or is_plain(x)]
+        first = {name for split in main for name in by_split[split]}
+        return sorted(first, key=key) + sorted(set().union(*by_split.values()) - first, key=key)
+
+    def _by_class(self, found: Layout, top: Folder, by_split: Mapping[str, list[str]]) -> None:
+        """Gives the images their labels by folder, if they lie in class folders."""
+        folder, options, call = found.folder, self.options, self.call
+        found.classes = names = found.classes or self._sorted(by_split)
+        if not set(names) & set(folder.filled):
+            is_test = split_role(top.name) == "test" and len(folder.filled) < 2
+            found.classes = []
+            if (names and not is_test) or options.first_classes:
+                raise self._classless(folder, names)
+            return
+        if options.classes is None:
+            self._refuse_doubtful(folder, top, names, by_split)
+        others = [name for name in folder.filled if name not in names]
+        self._leave_out(folder, others, "without a class", {} if others else self._unlabelled())
+        found.classes = labelling.first_classes(names, options)
+        numbers = {name: number for number, name in enumerate(found.classes)}
+        paths = {name: x.paths() for name, x in folder.filled.items() if name in numbers}
+        found.names = [f"{name}/{path}" for name in paths for path in paths[name]]
+        counts = list(map(len, paths.values()))
+        found.labels = np.repeat(np.array([numbers[name] for name in paths], np.int32), counts)
+        if not found.names:
+            raise DataError(f"{folder.path} has no image of the classes that {call} keeps.")
+
+    def _classless(self, folder: Folder, names: list[str]) -> DoubtError:
+        problem = f"{folder.path} has no class folders. Name its label file with labels=."
+        fixes = {}
+        if needed := _label_file(folder, self.options):
+            fixes["To use the label file"] = self.call.using(**needed)
+        call = self.call.without("first_classes")
+        if folder.filled:
+            problem = (
+                f"{folder.path} has the folders {some(list(folder.filled))}, and none is among the "
+                f"classes ({some(names)}). Name its label file with labels=, or its classes with "
+                "classes=."
+            )
+            fixes[_AS_CLASSES] = call.using(classes=list(folder.filled))
+        return DoubtError(problem, fixes | self._unlabelled())
+
+    def _refuse_doubtful(
+        self, folder: Folder, top: Folder, names: list[str], by_split: Mapping[str, list[str]]
+    ) -> None:
+        """Raises unless the subfolders are certainly the classes, and `names` their one order."""
+        call, order, here = self.call, self.options.order, folder.path
+        as_classes = {_AS_CLASSES: call.using(classes=names)}
+        unlabelled = self._unlabelled()
+        if like := _named_like_splits(list(folder.filled)):
+            fixes = {f"If {x!r} is a split": dataclasses.replace(call, split=x) for x in like[:3]}
+            raise DoubtError(
+                f"The folders {some(like)} of {here} are named like splits, but stand among "
+                "folders that may be classes.",
+                ({} if top is not folder or call.split else fixes) | as_classes,
+            )
+        if stored := [name for name in folder.filled if _STORAGE.fullmatch(name)]:
+            alone = {f"To load {stored[0]!r} alone": call.at(here / stored[0])}
+            raise DoubtError(
+                f"The folders {some(stored)} of {here} are named for parts or kinds of data, and "
+                "may not be classes.",
+                unlabelled | alone | as_classes,
+            )
+        if order is None and _are_chunks(names):
+            raise DoubtError(
+                f"The numbered folders {some(names)} of {here} may be classes, or only chunks of "
+                "one set of images.",
+                unlabelled | {_AS_CLASSES: call.using(order="numeric")},
+            )
+        if nested := [x.name for x in folder.filled.values() if len(_end(x).filled) > 1]:
+            why = f"hold several folders of images, as {nested[0]!r} does"
+            raise self._several_sets(folder, why, unlabelled)
+        levels = [self.levels[split] for split in by_split]
+        if empty := [x for x in names if not any(x in level.filled for level in levels)]:
+            filled = [name for name in names if name not in empty]
+            raise DoubtError(
+                f"The folders {some(empty)} of {here} hold no images, but would take up labels.",
+                {"To leave them out": call.using(classes=filled)} | as_classes,
+            )
+        training = next((name for name in by_split if split_role(name) == "train"), None)
+        if training and (extra := [x for x in names if x not in by_split[training]]):
+            trained = call.using(classes=[name for name in names if name not in extra])
+            raise DoubtError(
+                f"The classes {some(extra)} are not in the split {training!r}, so the splits of "
+                f"{call.path} differ in their classes. Give every split the same classes=.",
+                {"To use the training classes alone": trained} | as_classes,
+            )
+        is_held_out = split_role(top.name) not in (None, "train") and not subject(top.name)
+        if is_held_out and top.path == call.path and (url := remote.url_of(top.path)):
+            above = Call(Path(), top.name, call.options).text(url.rstrip("/").rpartition("/")[0])
+            raise DoubtError(
+                f"The classes of {url} would be numbered without the splits beside it, so its "
+                f"labels would shift if it lacks a class. To number them together:\n    {above}",
+                {"If it has every class": call.using(classes=names)},
+            )
+        if order is None and _are_numbered(names) and sorted(names, key=natural) != sorted(names):
+            raise DoubtError(
+                f"The numbered classes of {here} sort in one way as text, {some(names)}, and in "
+                "another as numbers.",
+                {
+                    "To sort them by number": call.using(order="numeric"),
+                    "To sort them as text, as torchvision does": call.using(order="text"),
+                },
+            )
+
+    def _several_sets(self, folder: Folder, why: str, more: dict[str, Call]) -> DoubtError:
+        call, names = self.call, list(folder.filled)
+        is_chosen = any(map(split_role, folder.path.relative_to(call.path).parts))
+        fixes = {
+            f"To load {x!r} alone": Call(folder.path / x, None if is_chosen else call.split, call.options)
+            for x in names[:_MOST_SETS]
+        }
+        whole = call if is_chosen else call.at(call.path)
+        return DoubtError(
+            f"The folders {some(names)} of {folder.path} {why}, so they may be several sets of "
+            "images, and not classes." + " Unpack the zip to load one of them." * folder.is_packed,
+            fixes | more | {_AS_CLASSES: whole.using(classes=names)},
+        )
+
+    def _unlabelled(self) -> dict[str, Call]:
+        call = self.call.without("first_classes").without("classes").using(labels=False)
+        return {"For all the images, without labels": call}
+
+    def _leave_out(self, folder: Folder, inner: list[str], why: str, more: dict[str, Call]) -> None:
+        """Raises for the images directly in `folder` and below `inner`, unless they may go."""
+        count, notes = len(folder.images), []
+        if count:
+            notes.append(f"{count:,} image(s) directly in {folder.path}, {why}")
+        if inner:
+            notes.append(f"the folders of {folder.path} that classes= does not name: {some(inner)}")
+        if notes and not self.options.skip_unlisted:
+            fixes = {"To leave them out": self.call.using(skip_unlisted=True)} | more
+            raise DoubtError(f"The load would leave out {' and '.join(notes)}.", fixes)
+        self.notes += [note for note in notes if note not in self.notes]
+
+
+def _level(top: Folder, classes: set[str]) -> Folder:
+    """Goes down through the folders that only wrap the class folders or the images."""
+    chain = []
+    for folder in _wrapped(top):
+        if classes & set(folder.filled):
+            return folder
+        chain.append(folder)
+    if len(chain) == 1 or len(chain[-1].filled) > 1:
+        return chain[-1]
+    # A lone folder of images is a class, unless its name or its company says otherwise.
+    parent, last = chain[-2:]
+    beside = any(x.files or x.folders for x in parent.folders.values() if x is not last)
+    is_storage = _STORAGE.fullmatch(last.name) or last.name in (parent.name, parent.path.stem)
+    return last if beside or is_storage else parent
+
+
+def _wrapped(folder: Folder) -> Iterator[Folder]:
+    """Yields a folder, and goes on down for as long as all its images are in one subfolder."""
+    yield folder
+    while not folder.images and len(folder.filled) == 1:
+        yield (folder := next(iter(folder.filled.values())))
+
+
+def _end(folder: Folder) -> Folder:
+    return [*_wrapped(folder)][-1]
+
+
+def _splits(folder: Folder, asked: str | None = None, is_labelled: bool = False) -> list[str]:
+    """Returns the subfolders with images if they are splits, and nothing if they may be classes.
+
+    Splits differ only in the split's name, or have classes in common. So seg_train and seg_test
+    are splits, but bullet_train and test_tube are not, and nor are car and train.
+    """
+    inner = folder.filled
+    named = [name for name in inner if split_role(name)]
+    if not named and asked not in inner:
+        return []
+    # Masks are no split, though train_masks has a split's name.
+    names = [name for name in inner if not mask_files.is_named_so(name)]
+    names = names if any(map(split_role, names)) else list(inner)
+    named = [name for name in names if split_role(name)]
+    classes = {name: set(_end(inner[name]).filled) for name in names}
+    usual = list(filter(is_plain, named))
+
+    def belongs(name: str) -> bool:
+        shares = any(classes[name] & classes[other] for other in named if other != name)
+        return bool(split_role(name) or _FURTHER_SPLIT.fullmatch(name) or shares)
+
+    is_whole = all(map(belongs, names))
+    are_related = any(
+        split_role(a) != split_role(b) and (subject(a) == subject(b) or classes[a] & classes[b])
+        for a, b in itertools.combinations(named, 2)
+    )
+    has_classes = any(inner[name].filled and not inner[name].images for name in named)
+    if (usual and is_whole) or (are_related and (is_whole or has_classes or is_labelled or asked)):
+        return names
+    wanted = [x for x in names if asked and (x == asked or split_role(x) == split_role(asked))]
+    wanted = [x for x in wanted if x == asked or (is_plain(asked or "") and x in named)]
+    is_split = any(
+        is_labelled or x in _named_like_splits(names) or classes[x] or names == [x] == named
+        for x in wanted
+    )
+    return names if is_split else []
+
+
+def _beside(top: Folder) -> list[Folder]:
+    """Returns the other splits beside a folder that is named as one, if it is on a disk."""
+    path = Path(os.path.abspath(top.path))
+    if path.is_symlink() and not split_role(path.name):
+        path = path.resolve()  # A link to a split's folder has the same classes as that folder.
+    # Unpacking train.zip into a folder of its own name gives train/train.
+    path = path.parent if path.parent.name == path.name else path
+    if top.is_packed or not split_role(path.name):
+        return []
+    with contextlib.suppress(PermissionError):
+        others = top.at(path.parent).folders.values()
+        pattern = without_role(path.name)
+        return [
+            other
+            for other in others
+            if split_role(other.name) and other.name != path.name
+            if without_role(other.name) == pattern or not subject(other.name)
+            if other.holds_images
+        ]
+    return []
+
+
+def _named_like_splits(names: Sequence[str]) -> list[str]:
+    """Returns those that say nothing but a split's name. "train" alone may be a vehicle."""
+    like = [name for name in names if split_role(name) and not subject(name)]
+    return [] if [name.lower() for name in like] == ["train"] else like
+
+
+def _are_chunks(names: Sequence[str]) -> bool:
+    """Whether the names are padded numbers, as tools give the folders that they fill in turn."""
+    widths = {len(name) if name.isdigit() else 0 for name in names}
+    return len(widths) == 1 and min(widths) > 2 and any(name[0] == "0" for name in names)
+
+
+def _are_numbered(names: Sequence[str]) -> bool:
+    """Whether all names have a number after the same start, as in `7`, `class7` or `7_cat`."""
+    starts = {match and match[1] for match in (re.match(r"(\D*)\d", name) for name in names)}
+    return len(starts) == 1 and None not in starts

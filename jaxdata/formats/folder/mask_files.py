@@ -1,0 +1,254 @@
+"""Tells masks from the images of a tree, and pairs each image with its mask by file name."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdata.codecs import images
+from jaxdata.errors import DataError
+from jaxdata.formats.discovery import sniff
+from jaxdata.formats.discovery.folders import Folder, split_role
+from jaxdata.formats.folder import advice
+from jaxdata.formats.folder.advice import DoubtError
+from jaxdata.formats.folder.folder_options import Options
+
+_START = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
+_WORDS = "mask seg segmentation segmented annotation label lbl gt truth trimap matte depth".split()
+_WORD = rf"{_START}(?i:(?:ground.?)?(?:{'|'.join(_WORDS)})(?:s|maps?|ids)?)(?![a-z])"
+_MASK = re.compile(_WORD)
+_IMAGE = re.compile(rf"{_START}(?i:(?:image|img|rgb|photo)s?)(?![a-z])")
+_EITHER = re.compile(rf"[\W_]*(?:{_MASK.pattern}|{_IMAGE.pattern})")
+_LAST_WORD = re.compile(r"[-_. ][A-Za-z][A-Za-z0-9]*\.\w+$|\.\w+$")
+_LOSSY = (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".avif")
+# Kinds of file whose names do not give them away are looked for among so many names and folders.
+_SAMPLE, _FEW_FOLDERS = 200, 6
+# Class ids have at most the first number of values, and a photograph has more than the second.
+_MASK_VALUES, _PHOTO_VALUES = 24, 100
+
+
+class Kind(NamedTuple):
+    """Files that belong to other images, as masks do, and so are not rows.
+
+    Attributes:
+      pattern: What `masks=` or `skip_types=` calls them.
+      is_certain: False if they may be mere copies, such as `x_flipped.png` beside `x.png`.
+    """
+
+    pattern: str
+    is_certain: bool = True
+
+
+def matcher(root: Path, pattern: str) -> re.Pattern[str]:
+    """Matches the absolute paths that `FOLDER`, `NAME*` or `FOLDER/NAME*` stands for."""
+    place, name = _parts(root, pattern)
+    start = re.escape(place) if os.path.isabs(place) else re.escape(os.path.abspath(root))
+    start += "/(.*/)?" + re.escape(place) if place and not os.path.isabs(place) else ""
+    name = "[^/]*".join(map(re.escape, name.split("*")))
+    return re.compile(f"{start}/(.*/)?(?i:{name})", re.DOTALL)
+
+
+def _parts(root: Path, pattern: str) -> tuple[str, str]:
+    """Returns a pattern's folder, which is absolute or a name at any depth, and its file name."""
+    place, name = os.path.split(pattern) if "*" in pattern else (pattern.rstrip("/"), "*")
+    here = Path(os.path.abspath(root))
+    if place.startswith(("/", "..")) and (here / place).is_dir():
+        return os.path.abspath(here / place), name
+    if place and here.is_dir() and not any(x.joinpath(place).is_dir() for x in [here, *sniff.visible(here)]):
+        for start in [*here.parents, Path.cwd()] if "/" in place else [here.parent]:
+            if (start / place).is_dir():
+                return os.path.abspath(start / place), name
+    return place.removeprefix("./"), name
+
+
+def is_named_so(name: str) -> bool:
+    """Returns whether a word of `name` is one for masks."""
+    return bool(_MASK.search(name))
+
+
+def kinds_in(top: Folder, classes: Sequence[str]) -> list[Kind]:
+    """Finds the masks below `top`: in folders beside those of the images, and among the images."""
+    found: list[Kind] = []
+    for number, folder in enumerate(top.walk()):
+        inner = folder.filled
+        if folder is top and set(classes) & set(inner):
+            inner = {name: x for name, x in inner.items() if name not in classes}
+        for name, masks in inner.items():
+            others = [x for x in folder.filled.values() if x is not masks]
+            is_few = len(others) < _FEW_FOLDERS
+            if (is_few and folder is top) or _MASK.search(name):
+                found += [Kind(f"{name}/*")] * _are_masks(masks, others, is_few)
+        if len(folder.images) > 1:
+            found += _among(folder, {kind.pattern for kind in found}, number < _FEW_FOLDERS)
+    return list(dict.fromkeys(found))
+
+
+def _are_masks(masks: Folder, others: Sequence[Folder], is_few: bool) -> bool:
+    word = _MASK.search(masks.name)
+    # Where both folders have the word, as with_mask and without_mask do, it says nothing.
+    others = [x for x in others if not word or word[0].lower() not in x.name.lower()]
+    if word and any(_IMAGE.search(other.name) for other in others):
+        return True
+    own = _first_paths(masks)
+    if not is_few or (not word and own[0].lower().endswith(_LOSSY)):
+        return False
+    for other in others:
+        if pairs := _pairs(_first_paths(other), own):
+            is_photo = word and _count_values(masks, pairs[0][1]) > 256
+            if (word and not is_photo) or _look_like_masks(masks, pairs):
+                return True
+    return False
+
+
+def _first_paths(top: Folder) -> list[str]:
+    paths = (f"{folder.path}/{name}" for folder in top.walk() for name in folder.images)
+    return list(itertools.islice(paths, _SAMPLE))
+
+
+def _among(folder: Folder, known: set[str], is_sampled: bool) -> Iterator[Kind]:
+    """Yields the kinds of file in one folder that are named after others there."""
+    names, text = folder.images, "/".join(folder.images).lower()
+    words = {}
+    for name in names if any(word in text for word in _WORDS) else ():
+        if word := _MASK.search(name):
+            start = len(name[: word.start()].rstrip("-_. "))
+            words[f"*{name[start : word.end()]}*" if start else f"{word[0]}*"] = word[0].lower()
+    for pattern in sorted(words.keys() - known):
+        own = [name for name in names if pattern.strip("*") in name]
+        if _pairs([name for name in names if words[pattern] not in name.lower()], own):
+            yield Kind(pattern)
+    groups = collections.defaultdict(list)
+    for name in names[:_SAMPLE] if is_sampled else ():
+        if not _MASK.search(name) and (ending := _LAST_WORD.search(name)):
+            groups[ending[0]].append(f"{folder.path}/{name}")
+    large = {ending: own for ending, own in groups.items() if len(own) > 1}
+    for (ending, own), (other, rest) in itertools.permutations(large.items(), 2):
+        if len(large) > _FEW_FOLDERS or len(pairs := _pairs(rest, own)) < max(len(own) - 1, 2):
+            continue
+        is_lossless = not ending.lower().endswith(_LOSSY)
+        if is_lossless and _look_like_masks(folder, pairs):
+            yield Kind(f"*{ending}")
+        elif not _stem(other) and (_stem(ending) or is_lossless) and 2 * len(own) > len(rest):
+            yield Kind(f"*{ending}", is_certain=False)
+
+
+def _look_like_masks(tree: Folder, pairs: Sequence[tuple[str, str]]) -> bool:
+    return all(
+        0 < _count_values(tree, mask) <= _MASK_VALUES and _count_values(tree, image) > _PHOTO_VALUES
+        for image, mask in pairs[:3]
+    )
+
+
+def _count_values(tree: Folder, path: str) -> int:
+    """Returns how many colours an image has, up to 257, or 0 if it cannot be read."""
+    with contextlib.suppress(DataError, OSError), images.opened(path, tree.read(Path(path))) as x:
+        if len(x.getbands()) == 1:
+            return min(len(np.unique(x)), 257)
+        return len(x.getcolors(256) or range(257))
+    return 0
+
+
+def hold_class_ids(tree: Folder, path: Path) -> bool:
+    """Returns whether a file is one that `masks=` takes: lossless, and not in colour."""
+    if path.suffix.lower() in (".npy", *_LOSSY):
+        return path.suffix.lower() == ".npy"
+    with contextlib.suppress(DataError, OSError), images.opened(str(path), tree.read(path)) as x:
+        return len(x.getbands()) == 1 or not np.ptp(np.asarray(x.convert("RGB")), axis=-1).any()
+    return False
+
+
+def paired(
+    root: Folder, folder: Folder, names: Sequence[str], options: Options
+) -> list[Path | None]:
+    """Returns the mask that `masks=` gives each of the images `names` below `folder`, or None."""
+    pattern, call = str(options.masks), options.call
+    place, _ = _parts(root.path, pattern)
+    top = root.at(Path(place) if os.path.isabs(place) else root.path)
+    top = dataclasses.replace(top, suffixes=(*images.SUFFIXES, ".npy"))
+    is_there = top.is_packed or top.path.is_dir()
+    start, own = os.path.abspath(top.path), os.path.abspath(folder.path)
+    every = [f"{start}/{path}" for path in top.paths()] if is_there else []
+    masks = list(filter(matcher(root.path, pattern).fullmatch, every))
+    shared = len(os.path.commonpath([start, own]))
+    if role := _role(own[shared:]):
+        masks = [x for x in masks if _role(os.path.dirname(x[shared:])) in (role, None)]
+    if not masks:
+        raise DoubtError(
+            f"masks={pattern!r} matches no file for the images of {folder.path}. Give the masks' "
+            "folder, a pattern for their names such as '*_mask.png', or both, as in 'gt/*_ids.png'."
+        )
+    paths = [f"{own}/{name}" for name in names]
+    found = collections.defaultdict(list)
+    for image, mask in _pairs(paths, masks):
+        found[image].append(mask)
+    counts = collections.Counter(mask for some in found.values() for mask in some)
+    if len(found) != len(counts) or sum(counts.values()) != len(found) or not found:
+        endings = {x[0] for mask in masks[:_SAMPLE] if (x := _LAST_WORD.search(mask))}
+        ordered = sorted(endings, key=lambda ending: ("label" not in ending.lower(), ending))
+        folder_part = os.path.dirname(pattern) if "*" in pattern else pattern
+        raise DoubtError(
+            f"The files of masks={pattern!r}, such as {masks[0]}, do not pair one to one by name "
+            f"with the images, such as {paths[0]}. Narrow the pattern to one kind of file, or "
+            "pass both lists to jd.from_files.",
+            {
+                f"For the {x} files": call.using(masks=os.path.join(folder_part, f"*{x}"))
+                for x in (ordered[:_FEW_FOLDERS] if len(ordered) > 1 else ())
+            },
+        )
+    # A mask among the images that has no image is a further mask of one, or a row that would be lost.
+    places = {os.path.dirname(path) for path in paths}
+    spare = [mask for mask in masks if mask not in counts and os.path.dirname(mask) in places]
+    absent = [path for path in paths if path not in found]
+    if (absent or spare) and not options.skip_unlisted:
+        lack = "image(s) have no mask" if absent else "mask(s) have no image of their name"
+        raise DoubtError(
+            f"With masks={pattern!r}, {len(absent or spare):,} {lack}: "
+            f"{advice.some(absent or spare, 3)}.",
+            {"To leave those out": call.using(skip_unlisted=True)},
+        )
+    back = [found[path][0][len(start) + 1 :] if path in found else None for path in paths]
+    return [None if path is None else top.path / path for path in back]
+
+
+def _role(path: str) -> str | None:
+    return next(filter(None, map(split_role, path.split("/"))), None)
+
+
+def _pairs(paths: Sequence[str], masks: Sequence[str]) -> list[tuple[str, str]]:
+    """Pairs the files whose paths are the same, but for what marks each list as a whole."""
+    both = (paths, masks)
+    places = [[path.rpartition("/")[0] for path in some] for some in both]
+    ours, theirs = ({step for x in set(some) for step in x.split("/")} for some in places)
+    shared = ours & theirs
+    short = {x: tuple(s for s in x.split("/") if s in shared) for x in {*places[0], *places[1]}}
+    best: list[tuple[str, str]] = []
+    for image_ids, mask_ids in itertools.product(*map(_ids, both)):
+        by_key = collections.defaultdict(list)
+        for mask, place, name in zip(masks, places[1], mask_ids, strict=True):
+            by_key[short[place], name].append(mask)
+        keyed = zip(paths, places[0], image_ids, strict=True)
+        found = [(x, mask) for x, at, name in keyed for mask in by_key.get((short[at], name), ())]
+        best = max(best, found, key=len)
+        if len(best) >= min(map(len, both)):
+            break
+    return best
+
+
+def _ids(paths: Sequence[str]) -> list[list[str]]:
+    """Returns the files' stems: whole, without words such as "mask", and without a shared end."""
+    stems = [_stem(path) for path in paths]
+    shared = os.path.commonprefix([stem[::-1] for stem in stems])[::-1]
+    end = re.search(r"[\W_]+[A-Za-z].*", shared)
+    cut = [stem.removesuffix(end[0] if end else "") for stem in stems]
+    return [stems, [_EITHER.sub("", stem).strip("-_. ") or stem for stem in stems], cut]
+
+
+def _stem(path: str) -> str:
+    return path.rpartition("/")[2].rpartition(".")[0]
