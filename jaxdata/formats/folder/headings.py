@@ -8,9 +8,11 @@ KAGGLE_BOXES = "PredictionString"  # Each cell is a synset and its box, once for
 
 _FILE = re.compile(r"(file|image|img|photo)(id|name|path|file|filename)?s?|id|path|fname")
 _LABEL = re.compile(r"(label|class|classes|category|target)(id|idx|index|name)?|synset|wnid")
-_TEXT = re.compile(rf"(text|caption|prompt|description|sentence)s?|{CONDITION}")
+_TEXT = re.compile(rf"(te?xt|caption|prompt|description|sentence)s?|{CONDITION}")
 _ASIDE = re.compile(r"(note|comment|remark)s?|split|k?fold|width|height|url|licen[sc]e|date")
 _SUM = re.compile(r"(grand|sub)?totals?|sum")
+# Hugging Face's headings for image files. The prefix is the field's name.
+HUB_FILES = re.compile(r"(?:(.+)_)?file_names?")
 _INDEX = re.compile(r"|index|idx|unnamed\d+")
 
 
@@ -54,7 +56,6 @@ def header_score(cells: Sequence[str], named: Collection[str]) -> int:
     """Counts the cells that are usual headings, or that the user `named`, in lower case."""
     starts_with_id = re.search(r"[\d.]", cells[0]) and not is_index(cells[0])
     if len(cells) < 2 or (starts_with_id and 2 not in map(label_rank, cells)):
-        return sum(
-            cell.lower() in named for cell in cells
-        )  # A title, or a row whose class is "target".
+        # This is a title, or a row whose class is "target".
+        return sum(cell.lower() in named for cell in cells)
     return sum(c.lower() in named or is_file(c) or label_rank(c) > 0 or is_text(c) for c in cells)

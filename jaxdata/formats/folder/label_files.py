@@ -1,22 +1,37 @@
-"""Gives each image its row of a label file, and decides which column holds the labels."""
+"""Ties the rows of a label file to the images, and finds their labels and further values.
 
+What those values mean is for `formats/meaning.py` to say.
+"""
+
+import contextlib
 import dataclasses
+import functools
+import importlib
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jaxdata.errors import DataError
-from jaxdata.formats.folder import advice, by_order, devkit, headings
+from jaxdata.formats import meaning
+from jaxdata.formats.discovery import folders
+from jaxdata.formats.folder import advice, headings, label_tables
 from jaxdata.formats.folder.folder_options import Options
 from jaxdata.formats.folder.label_tables import LabelTable
-from jaxdata.formats.folder.matching import ImageIndex, has_image_suffix, stem
-from jaxdata.formats.folder.other_folders import OtherFolders
-from jaxdata.formats.readers.text_rows import NUMBER
+from jaxdata.formats.folder.matching import ImageIndex, OtherFolders, has_image_suffix, stem
+from jaxdata.formats.readers.text_rows import NUMBER, counts_from_one
+from jaxdata.storage.names import natural
 
 UNLISTED = -1
 _IMAGENET_NAME = re.compile(r"ILSVRC\d+_val_(\d+)")
+_SYNSET = re.compile(r"n\d{8}")
+
+
+class UnrelatedError(DataError):
+    """A label file that has no row for any of the images."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +41,15 @@ class Matched:
     table: LabelTable
     row_of_image: np.ndarray  # An index into `table.rows`, or UNLISTED.
     label_column: int | None
-    values: list[str]  # Each row's label as written. Rows that describe no image have "".
+    values: list[Any]  # Each row's label as it was found. Rows that describe no image have "".
+    more_rows: dict[int, list[int]] = dataclasses.field(default_factory=dict)  # By image.
+
+    def origin(self, place: int, rows: Sequence[int] | None = None) -> meaning.Origin:
+        """Describes a column for messages about all of its values, or about those in `rows`."""
+        key = self.table.headings[place] or f"column {place}"
+        at = range(len(self.table.rows)) if rows is None else rows
+        where = self.table.where
+        return meaning.Origin(self.table.name, key, lambda n: where(at[n]), "label_column=False")
 
 
 def match(table: LabelTable, index: ImageIndex, classes: list[str], options: Options) -> Matched:
@@ -39,20 +62,22 @@ def match(table: LabelTable, index: ImageIndex, classes: list[str], options: Opt
     if not used:
         raise _no_images(table, index)
     _check_widths(table, used)
+    if table.headings == ["", ""] and options.label_column is False and options.fields:
+        # The one column beside the names has no heading, and takes that of the field.
+        table = dataclasses.replace(table, headings=[options.fields[0]] * 2)
+        table.headings[table.file_column or 0] = ""
     column = _label_column(table, used, classes, options)
     values = [""] * len(names) if column is None else _label_values(table, column)
-
-    asked = [table.column(table.find(field)) for field in options.fields or ()]
-    rows = _row_of_each_image(table, index, names, found, [values, *asked])
 
     # A row for an absent image still counts towards the classes, but a title or a sum does not.
     dotted = all(has_image_suffix(names[row]) for row in used)
     for row, name in enumerate(names):
-        is_prose = "." not in name and (dotted or name.startswith("#"))
-        stray = not name or headings.is_sum(name) or is_prose
-        if found[row] is None and (stray or name == table.headings[table.file_column]):
-            values[row] = ""
-    return Matched(table, np.array(rows), column, values)
+        if found[row] is None:
+            is_prose = "." not in name and (dotted or name.startswith("#"))
+            if not name or headings.is_sum(name) or is_prose or name in table.headings:
+                values[row] = ""
+    rows, more = _rows_of_each_image(index, names, found)
+    return Matched(table, np.array(rows), column, values, more)
 
 
 def _images_named(
@@ -71,49 +96,39 @@ def _images_named(
     }
     if foreign and len(foreign) == len(found) - found.count(None):
         row = min(foreign)
-        raise DataError(
-            f"{table.name} describes another folder: line {table.rows[row].line} names "
+        raise UnrelatedError(
+            f"{table.name} describes another folder: {table.where(row)} names "
             f"{names[row]!r}, which is not {foreign[row]}. Give this folder's label file or, if "
             "the images were moved or converted, take the folders out of the file's names."
         )
     return [None if row in foreign else image for row, image in enumerate(found)]
 
 
-def _row_of_each_image(
-    table: LabelTable,
-    index: ImageIndex,
-    names: list[str],
-    found: list[int | None],
-    columns: list[list[str]],
-) -> list[int]:
-    """Of the rows that name one image, takes the closest. Equal ones must agree in `columns`."""
-    rows, ties = [UNLISTED] * len(index.paths), []
+def _rows_of_each_image(
+    index: ImageIndex, names: list[str], found: list[int | None]
+) -> tuple[list[int], dict[int, list[int]]]:
+    """Returns the first and any further rows of each image. Only its closest names count."""
+    rows = [UNLISTED] * len(index.paths)
+    more: dict[int, list[int]] = {}
     for row, image in enumerate(found):
         if image is None:
             continue
-        if (other := rows[image]) == UNLISTED:
-            rows[image] = row
-            continue
-        lead = index.closeness(names[row], image) - index.closeness(names[other], image)
+        lead = 1
+        if (other := rows[image]) != UNLISTED:
+            pair = names[row], names[other]
+            lead = pair[0] != pair[1] and np.subtract(*(index.closeness(n, image) for n in pair))
         if lead > 0:
             rows[image] = row
+            more.pop(image, None)
         elif lead == 0:
-            ties.append((image, other, row))
-    for image, first, second in ties:
-        if rows[image] == first and any(cells[first] != cells[second] for cells in columns):
-            raise DataError(
-                f"{table.name}, lines {table.rows[first].line} and {table.rows[second].line} both "
-                f"name {index.paths[image]}, with different values. Keep one row for each image."
-            )
-    return rows
+            more.setdefault(image, []).append(row)
+    return rows, more
 
 
-def _label_values(table: LabelTable, column: int) -> list[str]:
-    """Returns each row's label as it is written."""
-    cells = table.column(column)
+def _label_values(table: LabelTable, column: int) -> list[Any]:
     if table.headings[column] == headings.KAGGLE_BOXES:
-        return [cell.partition(" ")[0] for cell in cells]
-    return cells
+        return [cell.partition(" ")[0] for cell in table.column(column)]
+    return table.values(column)
 
 
 def _check_widths(table: LabelTable, used: list[int]) -> None:
@@ -192,7 +207,7 @@ def _counts_rows(cells: Sequence[str]) -> bool:
 
 
 def _no_images(table: LabelTable, index: ImageIndex) -> DataError:
-    return DataError(
+    return UnrelatedError(
         f"{table.name} names none of the images: line {table.rows[0].line} holds "
         f"{advice.some([cell[:60] for cell in table.rows[0].cells])}, and the first image is "
         f"{index.paths[0]}. Give a label file that has each image's path, name or id in a column."
@@ -209,18 +224,18 @@ def _by_order(
     if table.headings == [""]:
         table = _with_single_heading(table, count, classes, options)
     column = table.find(options.label_column or 0)
-    values = _label_values(table, column)
-    paths = (has_image_suffix(v) or ("/" in v and index.find(v) is not None) for v in values)
+    values, cells = _label_values(table, column), table.column(column)
+    paths = (has_image_suffix(c) or ("/" in c and index.find(c) is not None) for c in cells)
     if headings.is_file(table.headings[column]) or any(paths):
         raise options.error(
             f"{table.name} holds file names, but no labels. Put a class after each name.",
             {"To load the images without labels": options.call.using(labels=False)},
         )
-    if options.label_column is None and all(re.fullmatch(r"-?[0-9]+", v) for v in values):
-        values = devkit.synsets(table, values, options)
 
     # ImageNet's names hold their line numbers, so a part of its folder works too.
     lines = [int(m[1]) - 1 for path in index.paths if (m := _IMAGENET_NAME.fullmatch(stem(path)))]
+    if options.label_column is None and all(re.fullmatch(r"-?[0-9]+", cell) for cell in cells):
+        values = _devkit_synsets(table, cells, bool(lines), options)
     if len(lines) == count and 0 <= min(lines) <= max(lines) < len(values):
         return Matched(table, np.array(lines), column, values)
     if count != len(values):
@@ -228,8 +243,54 @@ def _by_order(
             f"{table.name} has {len(values):,} labels for {count:,} images. Give one for each "
             "image, in the order of their names, or put the file name before each label."
         )
-    rows = by_order.places(table.name, index.paths, options, always_warn=True)
-    return Matched(table, rows, column, values)
+    return Matched(table, places_by_order(table.name, index.paths, options), column, values)
+
+
+def places_by_order(name: str, paths: Sequence[str], options: Options) -> np.ndarray:
+    """Returns the place of each path's label, `[N]`, in the list of labels called `name`.
+
+    It needs `order=` unless the usual ways to sort the paths all agree.
+    """
+    as_text = np.arange(len(paths))
+    if options.order == "text":
+        return as_text
+    by_number = sorted(range(len(paths)), key=lambda image: natural(paths[image]))
+    if options.order == "numeric":
+        return np.argsort(by_number)
+    fixes = {"If they are sorted as text, with 10 before 2 and Z before a": "text"}
+    if by_number != as_text.tolist():
+        fixes["If 2 comes before 10"] = "numeric"
+    lower = [path.lower() for path in paths]
+    if len(fixes) > 1 or lower != sorted(lower):
+        raise options.error(
+            f"{name} names no images, so its labels go by the order of their paths, and these can "
+            "be sorted in more than one way. Put each image's name beside its label, or say how.",
+            {case: options.call.using(order=order) for case, order in fixes.items()},
+        )
+    return as_text
+
+
+def _devkit_synsets(table: LabelTable, ids: list[str], is_imagenet: bool, options: Options) -> Any:
+    """Returns the synset of each id of ImageNet's devkit, and any other numbers as they are."""
+    meta = Path(table.name).with_name("meta.mat")
+    if any(table.headings) or not (is_imagenet or "ILSVRC" in table.name or meta.is_file()):
+        return ids
+    if not meta.is_file():
+        raise options.error(
+            f"{table.name} holds bare numbers. In ImageNet's devkit those are not the usual class "
+            f"numbers, and need {meta} beside them.",
+            {"If they are class numbers": options.call.using(label_column=0)},
+        )
+    scipy_io = importlib.import_module("scipy.io")
+    faults = (KeyError, ValueError, TypeError, IndexError, OSError, scipy_io.matlab.MatReadError)
+    try:
+        rows = scipy_io.loadmat(meta, squeeze_me=True)["synsets"]
+        names = {int(row[0]): str(row[1]) for row in rows} | {-1: ""}
+        return [names[int(number)] for number in ids]
+    except faults as error:
+        raise DataError(
+            f"{meta} does not explain {table.name} ({error!r}). Unpack the devkit again."
+        ) from None
 
 
 def _with_single_heading(
@@ -243,3 +304,132 @@ def _with_single_heading(
     if len(rest) + 1 != images and (usual or all(map(NUMBER.fullmatch, rest))):
         return dataclasses.replace(table, headings=[first], rows=table.rows[1:])
     return table
+
+
+def labels(matched: Matched, classes: list[str], options: Options) -> meaning.Labels:
+    """Returns the label of each image, or -1. `classes` are the names that are known already."""
+    table, firsts = matched.table, matched.row_of_image
+    assert matched.label_column is not None
+    origin = matched.origin(matched.label_column)
+    cells = [meaning.label_cell(origin, row, value) for row, value in enumerate(matched.values)]
+    if classes:  # Rows for absent images need no class. Their numbers still show how they count.
+        own = {*firsts.tolist(), *(row for rows in matched.more_rows.values() for row in rows)}
+        by_name = {cells[row] for row in own} <= {*classes, ""}
+        numbers = set() if by_name else set(map(str, range(len(classes) + 1)))
+        cells = [cell if row in own or cell in numbers else "" for row, cell in enumerate(cells)]
+    written = set(cells) - {""}
+    training = functools.cache(lambda: _training_labels(matched, written, options))
+
+    def training_names() -> Collection[str]:
+        if (
+            not training()
+            and _is_held_out(matched, options)
+            and not all(map(_SYNSET.match, written))
+        ):
+            names = sorted(written - meaning.MISSING - {"-1"})
+            raise options.error(
+                f"{table.name} has the labels of a held-out split, and no training file with these "
+                "classes was found. If it lacks a class, the splits would number their classes "
+                "differently. Pass the training source's class_names as classes=.",
+                {"If no class is lacking": options.call.using(classes=names)},
+            )
+        return training()
+
+    # StyleGAN's tool counts from 0. Any other file may not, unless the training split has a 0.
+    from_one = Path(table.name).name != "dataset.json" and counts_from_one(written)
+    found = meaning.labels(
+        origin,
+        cells,
+        classes=classes,
+        training=training_names,
+        first_label=options.first_label,
+        often_from_one=from_one and counts_from_one({*written, *training()}),
+    )
+    for image, rows in matched.more_rows.items():
+        first = firsts[image]
+        if other := next((r for r in rows if found.numbers[r] != found.numbers[first]), None):
+            raise DataError(
+                f"{table.name}, {table.where(first)} and {table.where(other)} give one image the "
+                f"labels {cells[first]!r} and {cells[other]!r}. Keep one of them or, for a list of "
+                f"each image's values, pass {origin.as_field}."
+            )
+    return meaning.Labels(np.where(firsts == UNLISTED, -1, found.numbers[firsts]), found.names)
+
+
+def field(matched: Matched, place: int, images: np.ndarray) -> Any:
+    """Returns a column's values for `images`. They are lists if the rows of any image differ."""
+    table, more = matched.table, matched.more_rows
+    firsts = zip(images.tolist(), matched.row_of_image[images].tolist(), strict=True)
+    groups = [[first, *more.get(image, ())] for image, first in firsts]
+    rows = [row for group in groups for row in group]
+    column, cells = table.values(place), table.column(place)
+    values = [column[row] for row in rows]
+    is_text = headings.is_text(table.headings[place]) or place == table.file_column
+    if table.records is None and not is_text:
+        values = meaning.parsed(matched.origin(place, rows), values)
+    each = iter(values)
+    lists = [[next(each) for _ in group] for group in groups]
+    varies = any(cells[row] != cells[group[0]] for group in groups for row in group[1:])
+    origin = matched.origin(place, [group[0] for group in groups])
+    return meaning.column(origin, lists if varies else [found[0] for found in lists])
+
+
+def _training_labels(matched: Matched, own: set[str], options: Options) -> set[str]:
+    """Returns the labels in the training split's twin of a file, as train.csv is of val.csv."""
+    table = matched.table
+    same = [
+        None if p is None else table.option(p) for p in (table.file_column, matched.label_column)
+    ]
+    for file, label in (same if table.file_column is not None else (None, None), (None, None)):
+        alike = dataclasses.replace(options, file_column=file, label_column=label, fields=None)
+        with contextlib.suppress(DataError, OSError):
+            found = {cell for twin in _twins(table) for cell in _labels_in(twin, alike)}
+            if own & found:
+                return found
+    return set()
+
+
+def _twins(table: LabelTable) -> Iterable[Path]:
+    path = Path(table.name)
+    if table.files is None:
+        return filter(None, [folders.training_twin(path)])
+    split = path.absolute().parents[1]
+    if folders.split_role(split.name) in (None, "train"):
+        return []
+    names = [n for n in folders.subfolders(split.parent) if folders.split_role(n) == "train"]
+    return [twin for name in names for twin in (split.parent / name).rglob(path.name)]
+
+
+def _labels_in(twin: Path, options: Options) -> list[str]:
+    """Returns the labels in another split's file, whose images are not listed."""
+    data = label_tables.read_bytes(twin)
+    # A first reading finds the file's own names, which then serve as the images.
+    table = label_tables.parse(str(twin), data, None, options)
+    if len(table.headings) == 1:
+        return [cell for cell in table.column(0) if not headings.label_rank(cell)]
+    place = table.file_column
+    if place is None:
+        place = max(range(len(table.headings)), key=lambda n: _names_files(table, n))
+    names = table.column(place) + (table.headings if isinstance(options.file_column, int) else [])
+    index = ImageIndex([n for n in dict.fromkeys(names) if n and not headings.is_sum(n)])
+    matched = match(label_tables.parse(str(twin), data, index, options), index, [], options)
+    return [meaning.label_cell(matched.origin(0), None, value) for value in matched.values]
+
+
+def _names_files(table: LabelTable, place: int) -> tuple[bool, bool, bool]:
+    heading = table.headings[place]
+    has_suffix = any(map(has_image_suffix, table.column(place)))
+    return has_suffix, headings.is_file(heading), not headings.is_index(heading)
+
+
+def _is_held_out(matched: Matched, options: Options) -> bool:
+    """Whether the file describes a validation or test split, and nothing else."""
+    if role := folders.split_role(Path(matched.table.name).stem):
+        return role != "train"
+    own = (matched.row_of_image != UNLISTED).sum() + sum(map(len, matched.more_rows.values()))
+    if sum(value != "" for value in matched.values) > own and not any(_twins(matched.table)):
+        return False  # One file for all the splits gives each of them the same classes.
+    folder = options.call.path.absolute() / (options.call.split or "")
+    if folders.split_role(folder.name) in (None, "train") or not os.access(folder.parent, os.R_OK):
+        return False
+    return "train" in map(folders.split_role, folders.subfolders(folder.parent))

@@ -1,28 +1,48 @@
-"""Finds label files that the user did not name: standard ones, and others that fit the images."""
+"""Finds what describes the images although the user did not name it.
 
+That is metadata under a standard name, a file beside each image, or any label file that fits.
+"""
+
+import collections
 import contextlib
 import dataclasses
+import functools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery import folders, sniff
 from jaxdata.formats.folder import headings, label_files, label_tables
 from jaxdata.formats.folder.folder_options import Options
-from jaxdata.formats.folder.label_files import UNLISTED
+from jaxdata.formats.folder.label_files import UNLISTED, Matched
+from jaxdata.formats.folder.label_tables import LabelTable
 from jaxdata.formats.folder.matching import ImageIndex, stem
+from jaxdata.formats.readers import text_rows
 
-# The first two are Hugging Face's, and the third is StyleGAN's and EDM's.
-STANDARD_FILES = ("metadata.csv", "metadata.jsonl", "dataset.json")
+# The first three are Hugging Face's, and the last is StyleGAN's and EDM's.
+STANDARD_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "dataset.json")
+SIDECARS = (".txt", ".text", ".caption", ".tags", ".json", ".xml", ".cls")
+"""The usual extensions of a file that describes the image of the same name."""
 _SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl")
 # Kaggle's sample_submission.csv looks like a label file, but its values are placeholders.
 _PREDICTIONS = re.compile(r"submission|sample[\W_]?sub(mit|\b)", re.IGNORECASE)
-# The search is a courtesy, so these limits keep it from slowing a large folder down.
+_LIKELY = re.compile(r"\.([ct]sv|jsonl)$|label|class|annot|dataset|train|val|test", re.IGNORECASE)
+# The search runs in every load, so these limits keep it from slowing a large folder down.
 _MOST_FILES = 16
 _MOST_IMAGES = 100_000
 _HEAD_BYTES = 1 << 16
+
+
+class Files(NamedTuple):
+    """How to find and read the files among the images. The default is on the disk."""
+
+    has: Callable[[str], bool] = os.path.isfile
+    read: Callable[[str], bytes] = lambda path: label_tables.read_bytes(Path(path))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,28 +59,153 @@ def standard_file(*places: Path) -> Path | None:
     return next((f for p in places for name in STANDARD_FILES if (f := p / name).is_file()), None)
 
 
-def unread_columns(file: Path, options: Options) -> list[str]:
-    """Returns the headings at the top of a metadata file, but for those of names and labels."""
-    with contextlib.suppress(DataError, OSError, LookupError):
-        with open(file, encoding=options.encoding, errors="replace") as stream:
-            text = "".join(stream.readline(_HEAD_BYTES) for _ in range(2)).removeprefix("\ufeff")
-        names = label_tables.parse(str(file), text, None).headings
-        usual = (headings.is_file, headings.is_index, headings.label_rank)
-        return [name for name in names if not any(test(name) for test in usual)]
-    return []
+def is_unlabelled(data: bytes) -> bool:
+    """Returns whether this is StyleGAN's dataset.json for images that have no labels."""
+    return bool(re.fullmatch(rb'\s*\{\s*"labels"\s*:\s*null\s*\}\s*', data))
 
 
-def unused_labels(folder: Path, paths: Sequence[str], options: Options) -> list[Unused]:
-    """Returns the labels for `paths` that files in or beside `folder` hold, the fullest first."""
+def up_to(folder: Path, top: Path) -> list[Path]:
+    """Returns `folder`, and the folders above it as far as `top`."""
+    return [folder, *(above for above in folder.parents if above.is_relative_to(top))]
+
+
+def metadata(folder: Path, index: ImageIndex, files: Files, options: Options) -> LabelTable | None:
+    """Reads the standard files in and below `folder`, or else the nearest one above it."""
+
+    def read(place: Path, own: Callable[[], ImageIndex]) -> LabelTable | None:
+        found = [place / name for name in STANDARD_FILES if files.has(str(place / name))]
+        if len(hub := [file for file in found if file.stem == "metadata"]) > 1:
+            raise options.error(
+                f"{place} has the metadata files {[file.name for file in hub]}, which may differ.",
+                {f"To read {file.name}": options.call.using(labels=file) for file in hub},
+            )
+        if not found or is_unlabelled(data := files.read(str(found[0]))):
+            return None
+        return label_tables.parse(str(found[0]), data, own(), options)
+
+    below, top = collections.defaultdict(list), index.folder
+    for path in index.paths:
+        place = path
+        while len(place := place.rpartition("/")[0]) > len(top):
+            below[place[len(top) :] + "/"].append(path)
+    indexes = {s: functools.partial(ImageIndex, below[s], top + s) for s in sorted(below)}
+    tables = {s: table for s, own in indexes.items() if (table := read(folder / s, own))}
+    if tables:
+        own = read(folder, lambda: index)
+        return label_tables.joined(folder, {"": own} | tables if own else tables)
+    above = (read(place, lambda: index) for place in up_to(folder, options.call.path))
+    return next(filter(None, above), None)
+
+
+def further_images(table: LabelTable, files: Files) -> dict[str, int]:
+    """Returns the columns such as `mask_file_name`, by the name of the field that each would be."""
+    places, folder = {}, folder_of(table)
+    for place, heading in enumerate(table.headings):
+        if (named := headings.HUB_FILES.fullmatch(heading)) and place != table.file_column:
+            own = table.column(table.file_column or 0)
+            lists = enumerate(map(label_tables.listed, table.values(place)))
+            others = (name for row, names in lists for name in names if name != own[row])
+            if any(files.has(str(folder / name)) for name in others):
+                name = named[1] or "images"
+                places[{"label": "mask", "image": "other_image"}.get(name, name)] = place
+    return places
+
+
+def folder_of(table: LabelTable) -> Path:
+    """Returns the folder in which the paths of a metadata file start."""
+    return Path(table.name).parents[1 if table.files else 0]
+
+
+def names_further_images(folder: Path, options: Options) -> bool:
+    """Returns whether the folder's metadata makes some of its images fields of the others."""
+    if file := standard_file(*up_to(folder, options.call.path)):
+        with contextlib.suppress(DataError, OSError, ImportError):
+            if b"_file_name" in (data := label_tables.read_bytes(file)):
+                table = label_tables.parse(str(file), data, None, _any_columns(options))
+                return table.file_column is not None and bool(further_images(table, Files()))
+    return False
+
+
+def _any_columns(options: Options) -> Options:
+    return dataclasses.replace(options, label_column=None, fields=None)
+
+
+def sidecars(
+    folder: Path,
+    paths: Sequence[str],
+    keys: Collection[str],
+    kinds: Collection[str],
+    files: Files,
+    encoding: str,
+) -> Matched:
+    """Reads the files beside the images, as a table with a row for each image that has them all.
+
+    Args:
+      folder: The folder of the images.
+      paths: Their paths.
+      keys: What to read: extensions such as "txt", or else keys within the `.json` files.
+      kinds: The extensions that occur in the folder, such as ".txt".
+      files: How to read them.
+      encoding: That of the files.
+    """
+    own = [key for key in keys if f".{key.lower()}" in kinds]
+    wanted = list(dict.fromkeys([*own, "json"])) if len(own) < len(keys) else own
+    rows, records, names = np.full(len(paths), UNLISTED), [], []
+    for image, path in enumerate(paths):
+        if not all(found := [sidecar(path, key, files) for key in wanted]):
+            continue
+        record: dict[str, Any] = {}
+        for key, file in zip(wanted, found, strict=True):
+            text = label_tables.decoded(file, files.read(file), encoding)
+            if key == "json" and len(own) < len(keys):
+                tree = text_rows.json_value(file, text)
+                record = (tree if isinstance(tree, dict) else {}) | record
+            if key in own:
+                is_number = key == "cls" and re.fullmatch(r"\s*-?[0-9]{1,9}\s*", text)
+                record[key] = int(text) if is_number else text.strip()
+        rows[image] = len(records)
+        records.append((1, record))
+        names.append(os.path.basename(found[0]))
+    name = str(folder / "*" / f"*.{wanted[0]}")
+    table = dataclasses.replace(LabelTable.of_records(name, records), files=names)
+    return Matched(table, rows, None, [])
+
+
+def sidecar(path: str, extension: str, files: Files) -> str:
+    """Returns the path of the file with that extension beside an image, or "" if there is none."""
+    starts, ends = (path.rpartition(".")[0], path), (extension.lower(), extension.upper())
+    return next(filter(files.has, (f"{s}.{end}" for end in ends for s in starts)), "")
+
+
+def text_files(folder: Path, options: Options) -> list[Path]:
+    """Returns the files in or beside `folder` that might hold its labels."""
     here = folder.absolute()
-    places = dict.fromkeys([here, here.parent, options.call.path.absolute()])
+    places = dict.fromkeys([here.parent, *up_to(here, options.call.path.absolute())])
     files = [file for place in places for file in _text_files(place)]
     role = folders.split_role(here.name)
-    files = [f for f in files if not role or folders.split_role(f.stem) in (role, None)]
-    stems = {stem(path) for path in paths[:_MOST_IMAGES]} if files else set()
-    files = [file for file in files if _mentions(file, stems)]
-    index = ImageIndex(paths if files else (), f"{folder.resolve()}/")
-    found = [unused for file in files for unused in _tried(file, index, options)]
+    return [f for f in files if not role or folders.split_role(f.stem) in (role, None)]
+
+
+def unused_labels(
+    folder: Path, paths: Sequence[str], options: Options, *, all_rows: bool = True
+) -> list[Unused]:
+    """Returns the labels for `paths` that files in or beside `folder` hold, the fullest first.
+
+    Without `all_rows`, the first rows of each file are enough for a very large folder.
+    """
+    files, step = text_files(folder, options), len(paths) // _MOST_IMAGES + 1
+    stems = {stem(path) for path in paths[::step]} if files else set()
+    found: list[Unused] = []
+    for file in files:
+        # A file with an image's name describes that image alone.
+        if file.stem in stems or not stems & (named := _first_names(file)):
+            continue
+        with contextlib.suppress(DataError):
+            data, some = label_tables.read_bytes(file), paths
+            if not all_rows and step > 1 and file.suffix != ".json":
+                data = data[:_HEAD_BYTES].rpartition(b"\n")[0]
+                some = [p for p in paths if p[p.rfind("/") + 1 : p.rfind(".")] in named]
+            found += _tried(file, data, ImageIndex(some, f"{folder.resolve()}/"), options)
     return sorted(found, key=lambda unused: -len(unused.labels))
 
 
@@ -72,47 +217,69 @@ def _text_files(folder: Path) -> list[Path]:
         return []
     names = [name for name in names if not _PREDICTIONS.search(name)]
     if len(names) > _MOST_FILES:
-        names = [n for n in names if n in STANDARD_FILES or n.lower().endswith((".csv", ".tsv"))]
+        names = [name for name in names if _LIKELY.search(name)]
     return [folder / name for name in sorted(names) if not sniff.is_hidden(name)][:_MOST_FILES]
 
 
-def _mentions(file: Path, stems: set[str]) -> bool:
+def _first_names(file: Path) -> set[str]:
+    """Returns every word and cell at the top of a file, as the stem of an image's name."""
     if not file.is_file() or not os.access(file, os.R_OK):
-        return False
+        return set()
     with open(file, "rb") as stream:
         text = stream.read(_HEAD_BYTES).decode(errors="replace")
     cells = text.translate(dict.fromkeys(map(ord, ',;|\t"\r'), "\n")).split("\n")
-    return any(stem(name.strip()) in stems for name in {*cells, *text.split()})
+    return {stem(name.strip()) for name in {*cells, *text.split()}}
 
 
-def _tried(file: Path, index: ImageIndex, options: Options) -> Iterator[Unused]:
+def _tried(file: Path, data: bytes, index: ImageIndex, options: Options) -> Iterator[Unused]:
     """Yields each column of the file that may hold labels, and gives the images more than one."""
-    with contextlib.suppress(DataError):
-        table = label_tables.parse(str(file), label_tables.read_text(file, options.encoding), index)
-        if table.file_column is None:
-            return
-        if file.name in STANDARD_FILES and not any(map(headings.label_rank, table.headings)):
-            return
-        asked = dataclasses.replace(options, labels=file, label_column=None, fields=None)
-        try:
-            tries = [(asked, label_files.match(table, index, [], asked))]
-        except DataError:  # The label column is in doubt, so any whose values repeat may be it.
-            places = set(range(len(table.headings))) - {table.file_column}
-            columns = [p for p in sorted(places) if len(set(table.column(p))) < len(table.rows)]
-            each = (dataclasses.replace(asked, label_column=table.option(p)) for p in columns[:4])
-            tries = [(one, label_files.match(table, index, [], one)) for one in each]
-        for one, matched in tries:
-            rows = zip(index.paths, matched.row_of_image.tolist(), strict=True)
-            labels = {path: matched.values[row] for path, row in rows if row != UNLISTED}
-            needed: dict[str, object] = {"labels": file}
-            needed |= {} if one.label_column is None else {"label_column": one.label_column}
-            needed |= {"skip_unlisted": True} if len(labels) < len(index.paths) else {}
-            if _are_classes(table.headings[matched.label_column or 0], set(labels.values())):
-                yield Unused(file, needed, labels)
+    asked = dataclasses.replace(_any_columns(options), labels=file)
+    table = label_tables.parse(str(file), data, index, asked)
+    if table.file_column is None:
+        return
+    if file.name in STANDARD_FILES and not any(map(headings.label_rank, table.headings)):
+        return
+    try:
+        tries = [(asked, label_files.match(table, index, [], asked))]
+    except DataError:  # The label column is in doubt, so any whose values repeat may be it.
+        places = set(range(len(table.headings))) - {table.file_column}
+        columns = [p for p in sorted(places) if len(set(table.column(p))) < len(table.rows)]
+        each = (dataclasses.replace(asked, label_column=table.option(p)) for p in columns[:4])
+        tries = [(one, label_files.match(table, index, [], one)) for one in each]
+    for one, matched in tries:
+        labels = written_labels(matched, index)
+        needed: dict[str, object] = {"labels": file}
+        needed |= {} if one.label_column is None else {"label_column": one.label_column}
+        needed |= {"skip_unlisted": True} if len(labels) < len(index.paths) else {}
+        if _are_classes(matched, list(labels.values())):
+            yield Unused(file, needed, labels)
 
 
-def _are_classes(heading: str, values: set[str]) -> bool:
-    fractions = any(re.fullmatch(r"-?\d*\.0*[1-9]\d*", value) for value in values)
-    return len(values) > 1 and not (
-        fractions or headings.is_aside(heading) or headings.is_text(heading)
-    )
+def written_labels(matched: Matched, index: ImageIndex) -> dict[str, str]:
+    """Returns the label of each image that has a row, as text and by its path."""
+    rows = zip(index.paths, matched.row_of_image.tolist(), strict=True)
+    return {path: label_tables.cell(matched.values[row]) for path, row in rows if row != UNLISTED}
+
+
+def _are_classes(matched: Matched, labels: list[str]) -> bool:
+    """Whether a column looks like the classes of the images, and not like notes or a chance fit."""
+    table, values = matched.table, set(labels)
+    heading, names = table.headings[matched.label_column or 0], table.column(table.file_column or 0)
+    if len(values) < 2 or headings.is_aside(heading) or headings.is_text(heading):
+        return False
+    if any(re.fullmatch(r"-?\d*\.0*[1-9]\d*|[\[{].*", value) for value in values):
+        return False
+    cells = table.column(matched.label_column or 0)
+    rows = matched.more_rows.items()
+    if any(
+        cells[row] != cells[matched.row_of_image[image]] for image, more in rows for row in more
+    ):
+        return False  # These are captions, or the classes of objects.
+    if headings.label_rank(heading) and not names[-1].isdigit():
+        return True
+    if not headings.label_rank(heading) and len(values) == len(labels):
+        if len(labels) > _MOST_FILES or any(value.count(" ") > 1 for value in values):
+            return False  # These are ids or captions.
+    # Any column of small numbers names images that are numbered, as in a list of the classes.
+    is_named = headings.is_file(table.headings[table.file_column or 0]) or len(values) < len(labels)
+    return not names[-1].isdigit() or (is_named and 2 * len(labels) > len(matched.row_of_image))

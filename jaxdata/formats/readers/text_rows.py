@@ -79,6 +79,12 @@ def json_record(name: object, text: str, line: int) -> dict[str, Any]:
     return record
 
 
+def counts_from_one(cells: Iterable[str]) -> bool:
+    """Returns whether a file's labels are most of the numbers from 1 to some count, without a 0."""
+    numbers = {int(m[1]) for cell in cells if (m := re.fullmatch(r"([0-9]{1,9})([.,]0*)?", cell))}
+    return len(numbers) > 1 and min(numbers) == 1 and 4 * len(numbers) > 3 * max(numbers)
+
+
 def checked_column(option: str, column: Column) -> Column:
     """Returns `column` if it is a name or a whole number, or says what `option` must be."""
     return column if isinstance(column, str) else whole_number(option, column, -(2**31))
