@@ -37,8 +37,9 @@ def ask_timm(*arguments: object) -> dict:
 
 def main(_: list[str]) -> None:
     with common.reported("check_timm_model"), tempfile.TemporaryDirectory() as scratch:
-        listing = Listing(Path(common.required(FLAGS, "jpeg")), [""], Checking())
-        source, config = listing.source.subset(slice(FLAGS.rows)), ask_timm()
+        folder = Path(common.required(FLAGS, "jpeg")).resolve()
+        paths = [f"{folder}/{name}" for name in Folder.on_disk(folder).paths()[: FLAGS.rows]]
+        source, config = jd.from_files(paths), ask_timm()
         pipeline = jd.recipes.timm_imagenet(
             source,
             train=False,
@@ -54,7 +55,7 @@ def main(_: list[str]) -> None:
         np.savez(
             Path(scratch, "ours.npz"),
             image=np.concatenate(ours),
-            path=listing.files()[: len(source)],
+            path=paths,
         )
         result = ask_timm(Path(scratch, "ours.npz"))
     print(

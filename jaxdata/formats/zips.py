@@ -86,7 +86,9 @@ def _read(path: Path, archive: zipfile.ZipFile, options: Options, index: Any) ->
     names = found.names if found.masks else found.folder.paths()
     names = sorted(names, key=None if "dataset.json" in members else lambda name: name.split("/"))
     places = {name: place for place, name in enumerate(found.names)}
-    masks = [found.masks[places[x]].relative_to(path).as_posix() for x in names] if found.masks else []
+    masks = (
+        [found.masks[places[x]].relative_to(path).as_posix() for x in names] if found.masks else []
+    )
     reader = _Members([members[start + x] for x in names], [members[x] for x in masks], found.split)
     reader.is_whole = not masks and len(names) == _count(tree, found.split)
     title = data_files.location_of(path)
@@ -99,7 +101,11 @@ def _read(path: Path, archive: zipfile.ZipFile, options: Options, index: Any) ->
     described = labelling.of_members(
         found.folder.path, names, loaded, members, read, options, found.classes, by_folder
     )
-    source = with_roles(source.select("image", "mask"), {"mask": "mask"}) if masks else source.select("image")
+    source = (
+        with_roles(source.select("image", "mask"), {"mask": "mask"})
+        if masks
+        else source.select("image")
+    )
     source = labelling.applied(source, described, options)
     return noted(source, split=found.split, ignored_files=tuple(found.notes))
 
@@ -151,7 +157,9 @@ class _Members(Reader):
 def _image_file(shard: Shard, archive: zipfile.ZipFile, file: IO[bytes], name: str) -> Any:
     member, title = archive.getinfo(name), f"{shard}: {name!r}"
     if member.file_size > images.MAX_FILE_BYTES:
-        raise DataError(f"{title} is over the limit of {images.MAX_FILE_BYTES >> 20} MiB. Remove it.")
+        raise DataError(
+            f"{title} is over the limit of {images.MAX_FILE_BYTES >> 20} MiB. Remove it."
+        )
     if not 0 <= member.header_offset < shard.file.size:
         raise zipfile.BadZipFile(f"{name!r} lies outside the file")
     with archive.open(member) as opened:

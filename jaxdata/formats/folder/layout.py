@@ -72,7 +72,9 @@ def of(root: Folder, options: Options) -> Layout:
     except DoubtError as doubt:
         fixes: dict[str, Call] = {}
         for meaning, call in doubt.fixes.items():
-            if (fix := _completed(root, call, options)) and str(fix) not in map(str, fixes.values()):
+            if (fix := _completed(root, call, options)) and str(fix) not in map(
+                str, fixes.values()
+            ):
                 fixes[meaning] = fix
         raise doubt.kind(advice.message(doubt.problem, options.call, fixes)) from None
 
@@ -118,7 +120,9 @@ class _Reading:
 
     def layout(self) -> Layout:
         options, suffixes = self.options, self.root.suffixes
-        hidden = [x if "*" in x else f"*{x}" for x in options.skip_types if x in suffixes or "*" in x]
+        hidden = [
+            x if "*" in x else f"*{x}" for x in options.skip_types if x in suffixes or "*" in x
+        ]
         self.notes += [f"the files {some(hidden)}"] if hidden else []
         hidden += [options.masks] if options.masks else []
         found = self._layout(hidden)
@@ -177,7 +181,7 @@ class _Reading:
     # Splits
 
     def _split(self, root: Folder) -> tuple[Folder, list[Folder]]:
-        """Returns the folder of the split that is asked for, or `root`, and the splits beside it."""
+        """Returns the folder of the wanted split, or else `root`, and the splits beside it."""
         options, call = self.options, self.call
         for folder in _wrapped(root):
             named = labelling.given_classes(options, folder.folders)
@@ -281,7 +285,7 @@ class _Reading:
         return bool(metadata) and (is_sure or is_stored)
 
     def _sorted(self, by_split: Mapping[str, list[str]]) -> list[str]:
-        """Returns the classes of all splits. Those that only a split such as val_v2 has come last."""
+        """Returns the classes of all splits. Any that a split such as val_v2 adds come last."""
         key = natural if self.options.order == "numeric" else str
         main = [x for n, x in enumerate(by_split) if not n or is_plain(x)]
         first = {name for split in main for name in by_split[split]}
@@ -392,7 +396,9 @@ class _Reading:
         call, names = self.call, list(folder.filled)
         is_chosen = any(map(split_role, folder.path.relative_to(call.path).parts))
         fixes = {
-            f"To load {x!r} alone": Call(folder.path / x, None if is_chosen else call.split, call.options)
+            f"To load {x!r} alone": Call(
+                folder.path / x, None if is_chosen else call.split, call.options
+            )
             for x in names[:_MOST_SETS]
         }
         whole = call if is_chosen else call.at(call.path)

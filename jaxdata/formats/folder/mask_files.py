@@ -21,7 +21,10 @@ from jaxdata.formats.folder.advice import DoubtError
 from jaxdata.formats.folder.folder_options import Options
 
 _START = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
-_WORDS = "mask seg segmentation segmented annotation label lbl gt truth trimap matte depth".split()
+_WORDS = (
+    *("mask", "seg", "segmentation", "segmented", "annotation", "label", "lbl", "gt", "truth"),
+    *("trimap", "matte", "depth"),
+)
 _WORD = rf"{_START}(?i:(?:ground.?)?(?:{'|'.join(_WORDS)})(?:s|maps?|ids)?)(?![a-z])"
 _MASK = re.compile(_WORD)
 _IMAGE = re.compile(rf"{_START}(?i:(?:image|img|rgb|photo)s?)(?![a-z])")
@@ -61,7 +64,11 @@ def _parts(root: Path, pattern: str) -> tuple[str, str]:
     here = Path(os.path.abspath(root))
     if place.startswith(("/", "..")) and (here / place).is_dir():
         return os.path.abspath(here / place), name
-    if place and here.is_dir() and not any(x.joinpath(place).is_dir() for x in [here, *sniff.visible(here)]):
+    if (
+        place
+        and here.is_dir()
+        and not any(x.joinpath(place).is_dir() for x in [here, *sniff.visible(here)])
+    ):
         for start in [*here.parents, Path.cwd()] if "/" in place else [here.parent]:
             if (start / place).is_dir():
                 return os.path.abspath(start / place), name
@@ -202,7 +209,7 @@ def paired(
                 for x in (ordered[:_FEW_FOLDERS] if len(ordered) > 1 else ())
             },
         )
-    # A mask among the images that has no image is a further mask of one, or a row that would be lost.
+    # A mask among the images that pairs with none is a second mask of one, or a misjudged row.
     places = {os.path.dirname(path) for path in paths}
     spare = [mask for mask in masks if mask not in counts and os.path.dirname(mask) in places]
     absent = [path for path in paths if path not in found]
@@ -244,7 +251,7 @@ def _pairs(paths: Sequence[str], masks: Sequence[str]) -> list[tuple[str, str]]:
 def _ids(paths: Sequence[str]) -> list[list[str]]:
     """Returns the files' stems: whole, without words such as "mask", and without a shared end."""
     stems = [_stem(path) for path in paths]
-    shared = os.path.commonprefix([stem[::-1] for stem in stems])[::-1]
+    shared = os.path.commonprefix([stem[::-1] for stem in stems])[::-1]  # noqa: RUF071
     end = re.search(r"[\W_]+[A-Za-z].*", shared)
     cut = [stem.removesuffix(end[0] if end else "") for stem in stems]
     return [stems, [_EITHER.sub("", stem).strip("-_. ") or stem for stem in stems], cut]
