@@ -8,6 +8,7 @@ everything, so this comes before the images are checked. docs/folders.md gives t
 
 import contextlib
 import dataclasses
+import difflib
 import itertools
 import os
 import re
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxdata.errors import DataError, NoSuchSplitError
+from jaxdata.errors import DataError, NoSuchSplitError, warn_once
 from jaxdata.formats.discovery.folders import Folder, is_plain, split_role, subject, without_role
 from jaxdata.formats.discovery.split_names import choose_split, refuse_split
 from jaxdata.formats.folder import advice, labelling, left_out, mask_files, nearby
@@ -68,7 +69,7 @@ class Layout:
 def of(root: Folder, options: Options) -> Layout:
     """Returns the layout of a tree, or raises an error whose calls have been tried on the tree."""
     try:
-        return _Reading(root, options).layout()
+        found = (reading := _Reading(root, options)).layout()
     except DoubtError as doubt:
         fixes: dict[str, Call] = {}
         for meaning, call in doubt.fixes.items():
@@ -77,6 +78,9 @@ def of(root: Folder, options: Options) -> Layout:
             ):
                 fixes[meaning] = fix
         raise doubt.kind(advice.message(doubt.problem, options.call, fixes)) from None
+    if reading.unnamed and not options.skip_unlisted:
+        warn_once(f"Left out {reading.unnamed}. Pass skip_unlisted=True to do so quietly.")
+    return found
 
 
 def _completed(root: Folder, call: Call, given: Options) -> Call | None:
@@ -116,6 +120,7 @@ class _Reading:
     def __init__(self, root: Folder, options: Options) -> None:
         self.root, self.options, self.call = root, options, options.call
         self.notes: list[str] = []
+        self.unnamed = ""  # The folders that the user has left out of `classes=`, in words.
         self.levels: dict[str, Folder] = {}  # For each split, the folder that has its classes.
 
     def layout(self) -> Layout:
@@ -189,7 +194,7 @@ class _Reading:
                 break
             if splits := _splits(folder, call.split, options.labels is not None):
                 top = folder.filled[self._chosen(folder, splits)]
-                self._leave_out(folder, [], "beside its splits", {})
+                self._leave_out_images(folder, "beside its splits", {})
                 others = [folder.filled[name] for name in splits if name != top.name]
                 return top, others or _beside(top)
         return root, _beside(root)
@@ -303,8 +308,8 @@ class _Reading:
             return
         if options.classes is None:
             self._refuse_doubtful(folder, top, names, by_split)
-        others = [name for name in folder.filled if name not in names]
-        self._leave_out(folder, others, "without a class", {} if others else self._unlabelled())
+        self._leave_out_images(folder, "without a class", self._unlabelled())
+        self._leave_out_folders(folder, names)
         found.classes = labelling.first_classes(names, options)
         numbers = {name: number for number, name in enumerate(found.classes)}
         paths = {name: x.paths() for name, x in folder.filled.items() if name in numbers}
@@ -412,17 +417,33 @@ class _Reading:
         call = self.call.without("first_classes").without("classes").using(labels=False)
         return {"For all the images, without labels": call}
 
-    def _leave_out(self, folder: Folder, inner: list[str], why: str, more: dict[str, Call]) -> None:
-        """Raises for the images directly in `folder` and below `inner`, unless they may go."""
-        count, notes = len(folder.images), []
-        if count:
-            notes.append(f"{count:,} image(s) directly in {folder.path}, {why}")
-        if inner:
-            notes.append(f"the folders of {folder.path} that classes= does not name: {some(inner)}")
-        if notes and not self.options.skip_unlisted:
+    def _leave_out_images(self, folder: Folder, why: str, more: dict[str, Call]) -> None:
+        """Raises if there are images directly in `folder`, unless the user lets them go."""
+        note = f"{len(folder.images):,} image(s) directly in {folder.path}, {why}"
+        if folder.images and not self.options.skip_unlisted:
             fixes = {"To leave them out": self.call.using(skip_unlisted=True)} | more
-            raise DoubtError(f"The load would leave out {' and '.join(notes)}.", fixes)
-        self.notes += [note for note in notes if note not in self.notes]
+            raise DoubtError(f"There are {note}, such as {folder.images[0]!r}.", fixes)
+        self.notes += [note] if folder.images and note not in self.notes else []
+
+    def _leave_out_folders(self, folder: Folder, names: list[str]) -> None:
+        """Notes the folders that `classes=` does not name, and raises if it misspells one."""
+        if not (others := sorted(set(folder.filled) - set(names))):
+            return
+        self.unnamed = f"the folders of {folder.path} that classes= does not name: {some(others)}"
+        self.notes.append(self.unnamed)
+        absent = sorted(set(names).difference(*(x.folders for x in self.levels.values())))
+        spelled = {name.lower(): name for name in others}
+        for name in () if self.options.skip_unlisted else absent[:20]:
+            if close := difflib.get_close_matches(name.lower(), spelled, 1, 0.8):
+                meant = [spelled[close[0]] if x == name else x for x in names]
+                raise DoubtError(
+                    f"classes= names {name!r}, which has no folder in {folder.path}, and would "
+                    f"leave out the folder {spelled[close[0]]!r}.",
+                    {
+                        "If that folder is the class": self.call.using(classes=meant),
+                        "To leave it out": self.call.using(skip_unlisted=True),
+                    },
+                )
 
 
 def _level(top: Folder, classes: set[str]) -> Folder:
@@ -437,7 +458,8 @@ def _level(top: Folder, classes: set[str]) -> Folder:
     # A lone folder of images is a class, unless its name or its company says otherwise.
     parent, last = chain[-2:]
     beside = any(x.files or x.folders for x in parent.folders.values() if x is not last)
-    is_storage = _STORAGE.fullmatch(last.name) or last.name in (parent.name, parent.path.stem)
+    is_storage = _STORAGE.fullmatch(last.name) or last.name == parent.name
+    is_storage = is_storage or (last.is_packed and parent.path.suffix.lower() == ".zip")
     return last if beside or is_storage else parent
 
 
