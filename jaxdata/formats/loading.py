@@ -5,8 +5,7 @@ import functools
 import itertools
 import math
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,12 +28,12 @@ from jaxdata.formats.discovery.paths import PathSpec, expand_split, items
 from jaxdata.formats.discovery.split_names import is_split
 from jaxdata.formats.indexing import finding
 from jaxdata.formats.options import is_array, parameters_of, read_with
+from jaxdata.formats.protocol import training_twin
 from jaxdata.storage import data_files, remote
 from jaxdata.storage.transfer.urls import is_url
 
 # A range can name millions of URLs. The first ones are enough to tell one load from another.
 _MOST_URLS = 1 << 17
-_HELD_OUT = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval)(?![a-z])", re.I)
 
 
 def load(
@@ -85,11 +84,30 @@ def load(
         options["cache_bytes"] = whole_number("cache_bytes", whole, 1, 2**62)
     with remote.configured(storage_options):
         source = _read(spec, split, options)
+        _refuse_moved_names(
+            source, names or (), lambda: _read(spec, split, options | {"classes": names})
+        )
     warn_of_omissions(source)
     if names is None:
         return source
     require_labels_below(source, len(names), "class_names has")
     return replaced(source, class_names=tuple(names))
+
+
+def _refuse_moved_names(source: Source, names: Sequence[str], renumber: Callable[[], Any]) -> None:
+    """Raises if `class_names` would give a class another's name, where `classes` is meant."""
+    places = {name: place for place, name in enumerate(source.class_names or ())}
+    if moved := [(name, n) for n, name in enumerate(names) if places.get(name, n) != n]:
+        try:
+            renumber()
+        except DataError:  # The format cannot renumber, or these are other classes.
+            return
+        name, place = moved[0]
+        raise DataError(
+            f"{table_of(source).name}: class_names= calls label {place} {name!r}, which is label "
+            f"{places[name]} in the data, and it changes no label. To number the classes in this "
+            f"order, pass classes={list(names)!r:.2000} instead."
+        )
 
 
 def load_for(spec: PathSpec, *, train: bool, **options: Any) -> Source:
@@ -188,7 +206,8 @@ def _training_classes(
     options = {name: value for name, value in given.items() if name != "index"}
     if "checking" in parameters_of(read) and not {"skip_damaged", "cache_bytes"} & set(options):
         options |= {"image_key": None, "fields": [], "masks": None}  # No image need be checked.
-    for other, part in [(spec, "train")] * bool(split) + [(x, None) for x in _training_twin(spec)]:
+    twin = training_twin(next(items(spec)))
+    for other, part in [(spec, "train")] * bool(split) + [(x, None) for x in twin]:
         try:
             return _read(other, part, options).class_names or ()
         except (NoSuchSplitError, UnsplitError, MissingFileError):
@@ -199,18 +218,6 @@ def _training_classes(
                 f"unless you list the names in classes=. But that split does not load: {error}"
             ) from None
     return ()
-
-
-def _training_twin(spec: PathSpec) -> list[str]:
-    """The pattern `train*.tar` for `val-0.tar`, or `train/*.tar` for `val/0.tar`, or none."""
-    *folders, name = next(items(spec)).rstrip("/").split("/")
-    stem, suffix = os.path.splitext(name)
-    if word := _HELD_OUT.search(stem):
-        rest = "*" if stem[word.end() :] else ""
-        return ["/".join([*folders, f"{stem[: word.start()]}train{rest}{suffix}"])]
-    if folders and _HELD_OUT.fullmatch(folders[-1]):
-        return ["/".join([*folders[:-1], "train", f"*{suffix}"])]
-    return []
 
 
 def _grows_in_place(spec: PathSpec, source: Source) -> bool:

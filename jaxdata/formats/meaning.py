@@ -269,8 +269,11 @@ def _class_names(
     names = sorted(set(map(_composed, used)))
     fix = f"Correct it, or if these are the classes, pass classes={_listed(names)}."
     words = [cell for cell in used if not NUMBER.fullmatch(cell)]
-    # Digits beside single letters are the usual classes of characters.
-    if 2 * len(words) <= len(used) or (len(words) < len(used) and len(set(words)) < 3):
+    numbers = {_whole(cell) for cell in used if NUMBER.fullmatch(cell)}
+    # Among many names, a number may be a name too: an aeroplane's, or a digit beside letters.
+    are_strays = len(words) < 3 or 2 * len(words) <= len(used)
+    are_counted = numbers >= {0, 1} or numbers >= {1, 2}
+    if numbers and (are_strays or (are_counted and max(map(len, words)) > 1)):
         refuse(words[0], f"a word among numbers. {fix}")
     alike = collections.defaultdict(list)
     for cell in used:
@@ -300,7 +303,7 @@ def _class_names(
 
 
 def _listed(names: list[str]) -> str:
-    return repr(names) if len(names) <= 50 else f"[...], with all {len(names):,} names"
+    return repr(names) if len(names) <= 200 else f"[...], with all {len(names):,} names"
 
 
 def _present(cells: Iterable[str], classes: Collection[str]) -> dict[str, None]:

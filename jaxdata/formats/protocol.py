@@ -1,6 +1,7 @@
 """What a format is, and the checks of options that formats share."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from jaxdata.errors import DataError
 
 USUAL: Any = ""
 """The default of `image_key` and `label_key` in a format that looks under several usual names."""
+_HELD_OUT = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval)(?![a-z])", re.I)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +64,18 @@ def label_is_optional(image_key: str | None, fields: Any, keys: Collection[str] 
     names = {key.lower() for key in keys}
     is_for_text = names & {"txt", "text", "caption", "captions"} or names >= {"url", "status"}
     return bool(is_for_text) and not any(re.search("label|class|cls|categ", n) for n in names)
+
+
+def training_twin(path: str) -> list[str]:
+    """The pattern `train*.tar` for `val-0.tar`, or `train/*.tar` for `val/0.tar`, or none."""
+    *folders, name = path.rstrip("/").split("/")
+    stem, suffix = os.path.splitext(name)
+    if word := _HELD_OUT.search(stem):
+        rest = "*" if stem[word.end() :] else ""
+        return ["/".join([*folders, f"{stem[: word.start()]}train{rest}{suffix}"])]
+    if folders and _HELD_OUT.fullmatch(folders[-1]):
+        return ["/".join([*folders[:-1], "train", f"*{suffix}"])]
+    return []
 
 
 def require_key(name: object, field: str, key: str, available: Collection[str], noun: str) -> None:

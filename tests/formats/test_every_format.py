@@ -254,7 +254,9 @@ def suggested(message):
 @pytest.mark.parametrize(
     "case, write",
     [
-        pytest.param(case, write, id=f"{title}-{name}", marks=[needs_tensorflow] * (write is tfrecord))
+        pytest.param(
+            case, write, id=f"{title}-{name}", marks=[needs_tensorflow] * (write is tfrecord)
+        )
         for title, case in CASES.items()
         for name, write in FORMATS.items()
         if name not in case.cannot_hold

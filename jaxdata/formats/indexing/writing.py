@@ -17,6 +17,7 @@ from jaxdata.formats import meaning
 from jaxdata.formats.indexing.scanning import Placed, Reader, Row, Shard
 from jaxdata.formats.indexing.values import FieldWriter, LabelWriter
 from jaxdata.formats.readers import examples
+from jaxdata.formats.readers.checking import bytes_in
 from jaxdata.parallel import batched
 from jaxdata.storage.fetched import starts_of
 from jaxdata.storage.progress import progress
@@ -46,7 +47,7 @@ class IndexWriter:
         meta = self._out.meta
         meta.update(self._reader.notes(), skipped=[], skipped_rows=[])
         with progress(f"Indexing {self._title}", None) as bar, self._closing:
-            for some in batched(enumerate(surveyed(self._title, rows)), _ROWS_PER_WRITE):
+            for some in batched(enumerate(surveyed(self._title, rows)), _ROWS_PER_WRITE, bytes_in):
                 meta["skipped"] += [row for _, row in some if isinstance(row, str)]
                 meta["skipped_rows"] += [number for number, row in some if isinstance(row, str)]
                 kept = [row for _, row in some if not isinstance(row, str)]

@@ -1,5 +1,7 @@
 """Turns the columns of an Arrow record batch into the values of each row."""
 
+import io
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -8,7 +10,11 @@ import numpy as np
 from jaxdata import lazy
 from jaxdata.codecs.images import BadImageError
 from jaxdata.errors import DataError
+from jaxdata.formats import npy
 from jaxdata.formats.readers.examples import Example, ImageFile, pixels_file
+
+# JPEG, PNG, WebP, BMP, GIF, TIFF, PPM and AVIF.
+_IMAGE_START = re.compile(rb"\xff\xd8|\x89PNG|RIFF|BM|GIF8|II[*+]|MM\0|P[1-7fy]|....ftyp", re.S)
 
 
 def leaves(fields: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -96,14 +102,21 @@ def _image(name: str, key: str, cell: Any) -> ImageFile:
     data = cell.get("bytes") if isinstance(cell, dict) else cell
     if data is None and (cell is None or not cell.get("path")):
         raise BadImageError(f"{holds} no image")
+    as_they_are = f"To load them as they are, pass image_key=None, fields={[key]}"
     if isinstance(data, bytes):
+        if data.startswith(b"\x93NUMPY"):
+            return pixels_file(f"{name}: column {key!r}", npy.parse(name, io.BytesIO(data)))
+        if data and not _IMAGE_START.match(data):
+            raise BadImageError(
+                f"{holds} {len(data):,} bytes that are no image file, and may be raw pixels "
+                f"without a shape. {as_they_are}. Otherwise the image is damaged"
+            )
         return ImageFile(name, data)
     if isinstance(data, list | np.ndarray) and len(data) and np.ndim(data[0]):
         return pixels_file(f"{name}: column {key!r}", data)
     if isinstance(data, np.ndarray) and data.dtype != object:
         raise DataError(
-            f"{holds} {len(data):,} numbers, which may be raw pixels but have no shape. To load "
-            f"them as they are, pass image_key=None, fields={[key]}."
+            f"{holds} {len(data):,} numbers, which may be raw pixels without a shape. {as_they_are}."
         )
     raise DataError(
         f"{holds} {str(cell)[:80]}, not an encoded image. Write the files with their images "

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import glob
 import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from jaxdata.data.source import Source, noted
 from jaxdata.errors import DataError
 from jaxdata.formats import protocol
 from jaxdata.formats.discovery import sniff
+from jaxdata.formats.discovery.split_names import is_split
 from jaxdata.formats.indexing import opening, scanning
 from jaxdata.formats.indexing.finding import Index
 from jaxdata.formats.indexing.scanning import Reader, Shard
@@ -171,8 +173,9 @@ def source_of(
     key = [_VERSION, cache.identity(files), reader.key, checking.key]
     store = cache.cached("parquet", key, build)
     if names := store.meta["class_names"]:
-        if split and not numbering.classes:
-            numbering = _as_in_training(title, of_split, reader, names, numbering)
+        if not numbering.classes and not is_split(split or "", "train"):
+            trained = _training_names(of_split, files[0], reader) or names
+            numbering = _as_in_training(title, trained, names, numbering)
         if not (numbering.first_label or "label_cells" in store.meta):
             stored = opening.source_of(Index(title, store, shards))
             require_labels_below(stored, len(names), "its metadata names")
@@ -185,14 +188,20 @@ def source_of(
     return noted(source, split=split, ignored_files=tuple(failed))
 
 
-def _as_in_training(
-    title: str, of_split: Any, reader: Selection, names: list[str], numbering: Numbering
-) -> Numbering:
-    """Numbers the classes as the training split does, whose metadata may list others."""
+def _training_names(of_split: Any, file: Path, reader: Selection) -> list[str] | None:
+    """The class names in the schema of the training split, if it lies beside a held-out `file`."""
+    files = [Path(x) for twin in protocol.training_twin(str(file)) for x in sorted(glob.glob(twin))]
     training = dataclasses.replace(reader, keys={}, class_names=None)
     with contextlib.suppress(DataError):  # There is none, or it is other data.
-        training.settle(of_split("train")[1][:1])
-    if (trained := training.class_names or names) == names:
+        training.settle((files or of_split("train")[1])[:1])
+    return training.class_names
+
+
+def _as_in_training(
+    title: str, trained: list[str], names: list[str], numbering: Numbering
+) -> Numbering:
+    """Numbers the classes as the training split does, whose metadata may list others."""
+    if trained == names:
         return numbering
     if added := [name for name in names if name not in trained]:
         raise DataError(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -21,8 +20,8 @@ from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, replaced, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
-from jaxdata.formats.readers.checking import Checked, Checking
-from jaxdata.parallel import batched, ordered_map
+from jaxdata.formats.readers.checking import Checked, Checking, bytes_in
+from jaxdata.parallel import batched, map_in_tasks, ordered_map
 from jaxdata.storage import cache
 from jaxdata.storage.progress import progress
 from jaxdata.storage.writer import Writer
@@ -92,7 +91,7 @@ def write_checked(
     skipped, done = out.meta.setdefault("skipped", []), 0
     with progress(f"Checking {title}", total, " images") as bar:
         every = surveyed(title, checked_rows(prepare, check, items, skip_damaged))
-        for results in batched(every, _ROWS_PER_WRITE):
+        for results in batched(every, _ROWS_PER_WRITE, bytes_in):
             skipped += [result for result in results if isinstance(result, str)]
             rows = [result for result in results if not isinstance(result, str)]
             for field in rows[0] if rows else ():
@@ -129,7 +128,7 @@ def checked_rows(
                 results.append(error.args[0])
         return results
 
-    return itertools.chain.from_iterable(ordered_map(attempt, batched(items, _ROWS_PER_TASK), 1))
+    return map_in_tasks(attempt, items, _ROWS_PER_TASK, bytes_in)
 
 
 def _append_checked(out: Writer, field: str, values: list[Checked], skip_damaged: bool) -> None:
