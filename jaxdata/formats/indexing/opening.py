@@ -74,16 +74,18 @@ def _numbered(
     origin = meaning.Origin(index.title, meta.get("label_key", "label"))
     cells, names = meta.get("label_cells"), meta.get("class_names")
     if cells is None and (names is None or numbering.first_label):
-        numbering = dataclasses.replace(numbering, classes=numbering.classes or names)
-        numbers, names = numbering.labels(origin, found, often_from_one)
-        return (column if numbers is found else make_column(index.title, "label", numbers)), names
-    if cells is None and (not numbering.classes or found.max() >= len(names)):
+        counting = dataclasses.replace(numbering, classes=names or numbering.classes)
+        numbers, given = counting.labels(origin, found, often_from_one)
+        column = column if numbers is found else make_column(index.title, "label", numbers)
+        if names is None:
+            return column, given
+        found, numbering = numbers, dataclasses.replace(numbering, first_label=None)
+    if cells is None and not numbering.classes:
         return column, names
-    if cells is not None:
-        numbering = dataclasses.replace(numbering, classes=numbering.classes or names)
-    cells = names if cells is None else cells
+    # Each stored label is now a place among `cells`, so only those need to be numbered.
+    numbering = dataclasses.replace(numbering, classes=numbering.classes or names)
     origin = dataclasses.replace(origin, row=lambda cell: f"row {np.argmax(found == cell)}")
-    table, names = numbering.labels(origin, cells)
+    table, names = numbering.labels(origin, cells or names)
     if not np.array_equal(table, np.arange(len(table))):
         column = make_column(index.title, "label", np.append(table, -1).astype(np.int32)[found])
     return column, names
