@@ -20,8 +20,8 @@ def common_class_names(sources: Sequence[Source]) -> tuple[str, ...] | None:
             if at is not None:
                 found = f"label {at} is {names[at]!r} against {first[at]!r}"
             raise DataError(
-                f"{name} and {first_name} name their classes differently: {found}. Load both with one "
-                "list for classes=, or load one with class_names= if the labels do mean the same."
+                f"{name} and {first_name} name their classes differently: {found}. Load both "
+                "with one list for classes=, or one with class_names= if the labels mean the same."
             )
     for source in sources if named else ():
         if source.class_names is None:

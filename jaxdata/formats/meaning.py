@@ -346,7 +346,7 @@ def parsed(origin: Origin, cells: Sequence[str]) -> list[Any]:
 
 def flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
     """Names nested keys `a/b`. A list of structs becomes one list for each of their members."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
             flat |= {f"{key}/{name}": x for name, x in flattened(value).items()}
@@ -431,7 +431,7 @@ class Field:
     def column(self, values: Sequence[Any]) -> Column:
         """The column of some of the values that were seen. Lists stay ragged."""
         if self.kind == "list":
-            rows = (self._list(value) if kind_of(value) else [] for value in values)
+            rows: Iterable[Any] = (self._list(value) if kind_of(value) else [] for value in values)
             return self._made(np.fromiter(rows, object, len(values)))
         if self.kind in ("text", "bytes"):
             empty = "" if self.kind == "text" else b""

@@ -1,6 +1,7 @@
 """What labels and further fields mean in shards: across rows, across splits, and when refused."""
 
 import io
+import itertools
 import json
 
 import numpy as np
@@ -160,7 +161,7 @@ def test_nulls_within_lists(tmp_path, suffix):
 def test_a_json_key_may_be_absent_or_of_one_value(tmp_path):
     about = [{}, {"score": 0.5, "tags": "wet"}, {"tags": ["dry", "old"], "odd": 1}, {"odd": "x"}]
     rows = ([(f"{n}.png", PNG), (f"{n}.json", json.dumps(x).encode())] for n, x in enumerate(about))
-    (path := tmp_path / "a.tar").write_bytes(tar_bytes(sum(rows, [])))
+    (path := tmp_path / "a.tar").write_bytes(tar_bytes(itertools.chain(*rows)))
     source = jd.load(path, fields=["score", "tags"])
     np.testing.assert_equal(source["score"], [np.nan, 0.5, np.nan, np.nan])
     assert plain(source["tags"]) == plain([[], ["wet"], ["dry", "old"], []])
@@ -223,7 +224,7 @@ def test_img2dataset_gives_the_same_rows_as_tars_and_as_parquet(tmp_path, caplog
         [(f"{n}.jpg", PNG), (f"{n}.json", json.dumps(rows[n]).encode()), (f"{n}.txt", b"photo")]
         for n in (1, 3)
     ]
-    (tmp_path / "tars/00000.tar").write_bytes(tar_bytes(sum(members, [])))
+    (tmp_path / "tars/00000.tar").write_bytes(tar_bytes(itertools.chain(*members)))
     pq.write_table(table := pa.Table.from_pylist(rows), tmp_path / "tars/00000.parquet")
     table = table.append_column("jpg", pa.array([None, PNG] * 2))
     pq.write_table(table, tmp_path / "tables/00000.parquet")

@@ -26,7 +26,7 @@ class FieldWriter:
 
     def __init__(self, out: Writer, origin: meaning.Origin) -> None:
         self._out, self._field = out, meaning.Field(origin)
-        self._waiting = tempfile.SpooledTemporaryFile(1 << 20, dir=out.path)  # noqa: SIM115
+        self._waiting = tempfile.SpooledTemporaryFile(1 << 20, dir=str(out.path))  # noqa: SIM115
         self._pieces = 0
         self._last: Column | None = None
 

@@ -116,7 +116,7 @@ def _image(name: str, key: str, cell: Any) -> ImageFile:
         return pixels_file(f"{name}: column {key!r}", data)
     if isinstance(data, np.ndarray) and data.dtype != object:
         raise DataError(
-            f"{holds} {len(data):,} numbers, which may be raw pixels without a shape. {as_they_are}."
+            f"{holds} {len(data):,} numbers, perhaps raw pixels without a shape. {as_they_are}."
         )
     raise DataError(
         f"{holds} {str(cell)[:80]}, not an encoded image. Write the files with their images "
