@@ -36,6 +36,8 @@ _LIKELY = re.compile(r"\.([ct]sv|jsonl)$|label|class|annot|dataset|train|val|tes
 _MOST_FILES = 16
 _MOST_IMAGES = 100_000
 _HEAD_BYTES = 1 << 16
+# Among more images than this, some have the same class.
+_FEW_IMAGES = 16
 
 
 class Files(NamedTuple):
@@ -277,9 +279,9 @@ def _are_classes(matched: Matched, labels: list[str]) -> bool:
         return False  # These are captions, or the classes of objects.
     if headings.label_rank(heading) and not names[-1].isdigit():
         return True
-    if not headings.label_rank(heading) and len(values) == len(labels):
-        if len(labels) > _MOST_FILES or any(value.count(" ") > 1 for value in values):
-            return False  # These are ids or captions.
+    is_long = len(labels) > _FEW_IMAGES or any(value.count(" ") > 1 for value in values)
+    if not headings.label_rank(heading) and len(values) == len(labels) and is_long:
+        return False  # These are ids or captions.
     # Any column of small numbers names images that are numbered, as in a list of the classes.
     is_named = headings.is_file(table.headings[table.file_column or 0]) or len(values) < len(labels)
     return not names[-1].isdigit() or (is_named and 2 * len(labels) > len(matched.row_of_image))

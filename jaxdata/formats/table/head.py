@@ -7,10 +7,22 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from jaxdata.errors import DataError
+from jaxdata.formats import meaning
 from jaxdata.formats.readers.text_rows import BLANK, DELIMITERS, NUMBER, Column, Row, delimited_rows
 
 MAX_LINE = 1 << 20
 HEAD_LINES = 1000
+
+
+def label_origin(path: Path, lines: list[int]) -> meaning.Origin:
+    """Describes the different cells of the label column, which first occur on `lines`."""
+    return _LabelColumn(path, "label", lambda place: f"line {lines[place]}")
+
+
+class _LabelColumn(meaning.Origin):
+    @property
+    def as_field(self) -> str:
+        return "label_column= for another column, which makes this one a feature"
 
 
 def line_blocks(path: Path, encoding: str, size: int) -> Iterator[tuple[int, list[str]]]:

@@ -13,11 +13,12 @@ import numpy as np
 
 from jaxdata.data import saved
 from jaxdata.data.columns import chunks
-from jaxdata.data.source import Source
-from jaxdata.errors import one_of, whole_number
+from jaxdata.data.source import Source, replaced
+from jaxdata.errors import DataError, one_of, whole_number
+from jaxdata.formats import meaning
 from jaxdata.formats.discovery.split_names import refuse_split
-from jaxdata.formats.readers.text_rows import Column, checked_column
-from jaxdata.formats.table.parsing import DTYPES, Parser
+from jaxdata.formats.readers.text_rows import Column, checked_column, counts_from_one
+from jaxdata.formats.table.parsing import DTYPES, Parser, label_origin
 from jaxdata.formats.table.table_layout import Options, find_layout
 from jaxdata.storage import cache
 from jaxdata.storage.writer import Writer
@@ -41,7 +42,6 @@ def load(
     split: str | None,
     *,
     label_column: Column | None = None,
-    first_label: int = 0,
     dtype: Any = None,
     skip_columns: Sequence[Column] = (),
     skip_rows: int = 0,
@@ -49,6 +49,7 @@ def load(
     delimiter: str | None = None,
     decimal: str | None = None,
     encoding: str = "utf-8",
+    numbering: meaning.Numbering,
 ) -> Source:
     refuse_split(path, split)
     if not isinstance(header, bool | None):
@@ -64,18 +65,26 @@ def load(
         decimal=None if decimal is None else one_of("decimal", decimal, (".", ",")),
         encoding=encoding,
     )
-    first_label = whole_number("first_label", first_label, -(2**31))
     if dtype is not None:
         dtype = one_of("dtype", dtype if isinstance(dtype, str) else np.dtype(dtype).name, DTYPES)
 
     def build(out: Writer) -> None:
-        _write(out, Parser(find_layout(path, options), first_label, dtype))
+        saved.describe(out, None)
+        _write(out, Parser(find_layout(path, options), dtype))
+        if not out.length("label"):
+            raise DataError(f"{path} is empty: it has 0 rows. Check the file and its header.")
 
-    key = [cache.identity([path]), dataclasses.asdict(options), first_label, dtype]
-    return saved.cached_source("table", str(path), key, build)
+    key = [cache.identity([path]), dataclasses.asdict(options), dtype, {"labels": "cells"}]
+    store = cache.cached("table", key, build)
+    source, cells = saved.from_store(store, str(path)), store.meta["cells"]
+    origin = label_origin(path, store.meta["lines"])
+    found = numbering.labels(origin, cells, often_from_one=counts_from_one(cells))
+    labels = found.numbers.astype(np.int32)[source["label"]]
+    return replaced(source.with_fields(label=labels), class_names=found.names)
 
 
 def _write(out: Writer, parser: Parser) -> None:
+    """Writes the features, and each label as its place among the different label cells."""
     dtype = None
     for features, labels in parser.blocks():
         if dtype and dtype != parser.dtype:  # These rows need a wider dtype than those before.
@@ -85,3 +94,4 @@ def _write(out: Writer, parser: Parser) -> None:
         dtype = parser.dtype
         out.append("label", labels)
         out.append("features", features.astype(dtype, copy=False))
+    out.meta.update(cells=list(parser.places), lines=parser.first_lines)

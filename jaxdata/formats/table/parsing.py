@@ -2,16 +2,19 @@
 
 import bisect
 import collections
+import re
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
 from jaxdata import lazy
 from jaxdata.errors import DataError
+from jaxdata.formats import meaning
 from jaxdata.formats.readers.text_rows import BLANK, NUMBER, delimited_rows
 from jaxdata.formats.table import json_lines
-from jaxdata.formats.table.head import line_blocks
+from jaxdata.formats.table.head import label_origin, line_blocks
 from jaxdata.formats.table.table_layout import Layout
 from jaxdata.storage.progress import progress
 
@@ -20,20 +23,25 @@ THREADS = 3
 # pyarrow walks a block once for each column, which is quicker if the block stays in cache.
 _CACHED_BYTES = 1 << 20
 _INTEGERS = ("uint8", "int8", "uint16", "int16", "int32")
+_MANY_LABELS = 1000
 DTYPES = (*_INTEGERS, "float32")
-_INT32 = np.iinfo(np.int32)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Parser:
-    """Reads a table once. `dtype` is the narrowest that holds the features read so far."""
+    """Reads a table once.
 
-    def __init__(self, layout: Layout, first_label: int, dtype: str | None) -> None:
+    Attributes:
+      dtype: The narrowest that holds the features read so far.
+      places: The different cells of the label column, each with its place in the order of reading.
+      first_lines: The line on which each of those first occurs.
+    """
+
+    def __init__(self, layout: Layout, dtype: str | None) -> None:
         self._layout = layout
         self._fixed = dtype
-        self._first_label = first_label
-        # -1 means unlabelled, so no shift may make one.
-        self._labels = (first_label or -1, _INT32.max + min(first_label, 0))
+        self.places: dict[str, int] = {}
+        self.first_lines: list[int] = []
         self._low, self._high, self._whole = 0.0, 0.0, True
         self._too_wide: DataError | None = None
         self._csv = lazy.optional("pyarrow.csv", "tables")
@@ -44,7 +52,7 @@ class Parser:
         return self._fixed or _narrowest(self._low, self._high, self._whole) or "float32"
 
     def blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields each block's features `[N, F]`, in a dtype that holds them, and labels `[N]`."""
+        """Yields each block's features `[N, F]`, in a dtype that holds them, and `places` `[N]`."""
         ahead: collections.deque[tuple[list[str], np.ndarray, Future]] = collections.deque()
         with ThreadPoolExecutor(THREADS) as pool:
             for lines, numbers in self._lines():
@@ -80,21 +88,15 @@ class Parser:
 
         def first_bad(good: np.ndarray, values: np.ndarray, fix: str) -> DataError:
             row, place = np.argwhere(~good.T)[0]
-            column = self._layout.label if values is labels else self._layout.features[place]
+            column = self._layout.features[place]
             return self._bad_cell(numbers[row], column, f"{values[place, row]:.15g}", fix)
 
-        if (values := parsing.result()) is None:
+        if (parsed := parsing.result()) is None:
             # The first bad line ends the shortest prefix that fails to parse.
             ends = range(1, len(lines))
             row = bisect.bisect(ends, False, key=lambda end: self._parse(lines[:end]) is None)
             raise self._bad_line(numbers[row], lines[row])
-        labels, features = values[:1].astype(np.float64), values[1:]
-        low, high = self._labels
-        good = (labels >= low) & (labels <= high) & (labels == np.floor(labels))
-        if not good.all():
-            fix = f"Labels are whole numbers from {low} to {high}"
-            raise first_bad(good, labels, f"{fix}; check label_column= and first_label=")
-
+        labels, features = self._places(parsed[0], numbers), parsed[1]
         low, high = features.min().item(), features.max().item()
         whole = features.dtype.kind != "f" or bool((features == np.floor(features)).all())
         if not -_FLOAT32_MAX <= low <= high <= _FLOAT32_MAX:
@@ -113,13 +115,27 @@ class Parser:
                 self._too_wide = self._too_wide or error  # A later fraction allows float32.
         self._low, self._high = min(self._low, low), max(self._high, high)
         self._whole &= whole
-        return (
-            np.ascontiguousarray(features.astype(dtype or "float32", copy=False).T),
-            (labels[0] - self._first_label).astype(np.int32),
-        )
+        return np.ascontiguousarray(features.astype(dtype or "float32", copy=False).T), labels
 
-    def _parse(self, lines: list[str]) -> np.ndarray | None:
-        """Returns `[1 + F, N]` with the labels first, or None if a line is not all numbers."""
+    def _places(self, column: Any, numbers: np.ndarray) -> np.ndarray:
+        """Returns the place of each of a block's label cells among the different ones."""
+        is_first, path = not self.places, self._layout.path
+        codes, cells = column.indices.to_numpy(), column.dictionary.to_pylist()
+        cells = [cell.strip().strip('"') for cell in cells]
+        for cell, row in zip(cells, np.unique(codes, return_index=True)[1], strict=True):
+            if "\ufffd" in cell or re.fullmatch(r"(grand |sub)?total|sum|mean|average", cell, re.I):
+                fix = "Check encoding=" if "\ufffd" in cell else "Remove this summary of the rows"
+                raise self._bad_cell(numbers[row], self._layout.label, repr(cell[:40]), fix)
+            if cell not in self.places:
+                self.places[cell] = len(self.places)
+                self.first_lines.append(int(numbers[row]))
+        if is_first and len(cells) > _MANY_LABELS and all(map(NUMBER.fullmatch, cells)):
+            # A column of scores would otherwise fill the memory before it is refused.
+            meaning.labels(label_origin(path, self.first_lines), list(self.places))
+        return np.array([self.places[cell] for cell in cells], np.int32)[codes]
+
+    def _parse(self, lines: list[str]) -> tuple[Any, np.ndarray] | None:
+        """Returns the label cells and the features `[F, N]`, or None if a line is not numbers."""
         text = "\n".join([*lines, ""]).encode(errors="replace")
         # Small integers are quicker to check than floats, but pyarrow takes 0x10 for one.
         plain = not any(mark in text for mark in (self._layout.decimal.encode(), b"x", b"X"))
@@ -127,17 +143,17 @@ class Parser:
         integers = ("uint8", "int16") if self.dtype == "uint8" else ("int16",)
         for kind in (*integers, "float64") if plain else ("float64",):
             try:
-                values = self._parse_as(text, kind, longest)
+                labels, values = self._parse_as(text, kind, longest)
             except self._arrow.ArrowInvalid:
                 continue
-            return values if values.shape[1] == len(lines) else None
+            return (labels, values) if values.shape[1] == len(lines) else None
         return None
 
-    def _parse_as(self, text: bytes, kind: str, longest: int) -> np.ndarray:
+    def _parse_as(self, text: bytes, kind: str, longest: int) -> tuple[Any, np.ndarray]:
         layout, arrow = self._layout, self._arrow
-        wanted = [str(column) for column in (layout.label, *layout.features)]
+        wanted = [str(column) for column in layout.features]
         types = dict.fromkeys(wanted, arrow.type_for_alias(kind))
-        types |= dict.fromkeys(map(str, layout.margins), arrow.string())
+        types |= dict.fromkeys(map(str, [layout.label, *layout.margins]), arrow.string())
         table = self._csv.read_csv(
             arrow.BufferReader(text),
             self._csv.ReadOptions(
@@ -157,7 +173,8 @@ class Parser:
         )
         if any("".join(table[str(c)].to_pylist()).strip() for c in layout.margins):
             raise arrow.ArrowInvalid("a value in an empty column")
-        return np.stack([column.to_numpy() for column in table.columns[: len(wanted)]])
+        labels = table[str(layout.label)].combine_chunks().dictionary_encode()
+        return labels, np.stack([column.to_numpy() for column in table.columns[: len(wanted)]])
 
     def _bad_line(self, number: int, line: str) -> DataError:
         layout = self._layout
@@ -169,7 +186,7 @@ class Parser:
                 f"{where} has {len(cells)} cells, but the table has {len(layout.names)} columns; "
                 f"it starts with {line[:40]!r}. Correct or remove it{title}."
             )
-        for column in sorted((layout.label, *layout.features, *layout.margins)):
+        for column in sorted((*layout.features, *layout.margins)):
             cell = cells[column]
             if column in layout.margins:
                 fix = cell and "The first rows leave this column empty; fill them in, or empty it"

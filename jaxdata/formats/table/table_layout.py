@@ -62,12 +62,14 @@ def find_layout(path: Path, options: Options) -> Layout:
     held = [c for c in range(width) if any(any(row.cells[c : c + 1]) for row in rows)]
     columns = list(range(held[0], held[-1] + 1)) if held else []
     names, first_line = [""] * width, rows[0].line
-    if _is_header(path, rows[0], columns, options):
+    if _is_header(path, rows, columns, options):
         if len(rows[0].cells) != width:
             raise _wrong_width(path, rows[0], width)
         names, first_line = [name.lstrip("# ") for name in rows[0].cells], rows[0].last_line + 1
         rows = rows[1:]
     label, features = _roles(path, names, columns, options)
+    if options.label_column is None and rows:
+        _refuse_words(path, rows, names, features, columns[0])
     decimal = options.decimal or _decimal(path, delimiter, rows, features)
     margins = sorted(set(range(width)) - set(columns))
     return Layout(
@@ -107,7 +109,10 @@ def _without_titles(
         crowded = len(row.filled) > max(1, len(rows[start].filled) // 2)
         if len(row.cells) == width and (number or crowded):
             return rows[place:]
-        if number and options.header is False:
+        # A row that is nearly all numbers may be a damaged example, where a title is words.
+        if number and (
+            options.header is False or sum(map(bool, map(NUMBER.fullmatch, row.filled))) > 1
+        ):
             raise DataError(
                 f"{path}, line {row.line} holds a number, but has {len(row.cells)} cells where the "
                 f"rows below have {width}. If it is an example, correct it; if it is a title, "
@@ -125,7 +130,8 @@ def _wrong_width(path: Path, row: Row, width: int) -> DataError:
     )
 
 
-def _is_header(path: Path, row: Row, columns: list[int], options: Options) -> bool:
+def _is_header(path: Path, rows: list[Row], columns: list[int], options: Options) -> bool:
+    row = rows[0]
     if options.header is not None:
         return options.header
     if any(isinstance(column, str) for column in (options.label_column, *options.skip_columns)):
@@ -133,11 +139,14 @@ def _is_header(path: Path, row: Row, columns: list[int], options: Options) -> bo
     skipped = {find_column(path, column, [], columns) for column in options.skip_columns}
     cells = {c: cell for c, cell in enumerate(row.cells) if cell and c not in skipped}
     words = [c for c, cell in cells.items() if not NUMBER.fullmatch(cell)]
+    if len(words) == 1 < len(cells) and any(cells[words[0]] in r.cells for r in rows[1:]):
+        return False  # A word that comes again below is the name of a class.
     if 0 < len(words) < len(cells):
         raise DataError(
             f"{path}, line {row.line}, column {words[0] + 1} holds {cells[words[0]][:40]!r} among "
             "numbers. If the line is a header, pass header=True; if it is a title, "
-            f"skip_rows={row.last_line}; otherwise write a number there, or pass skip_columns=."
+            f"skip_rows={row.last_line}; if the word is its class, header=False; otherwise write a "
+            "number there, or pass skip_columns=."
         )
     if len(row.filled) > 3 and row.filled == list(map(str, range(len(row.filled)))):
         raise DataError(
@@ -174,6 +183,20 @@ def _roles(
             f"skip_columns=[{kept[0] - columns[0]}] to leave it out, or name it in the header."
         )
     return label, [column for column in kept if column != label]
+
+
+def _refuse_words(
+    path: Path, rows: list[Row], names: list[str], features: list[int], first: int
+) -> None:
+    """Raises if a column of words, such as the last of iris.csv, may be the one with the labels."""
+    for column in features:
+        cells = (cell for row in rows for cell in row.cells[column : column + 1])
+        if all(cell and not NUMBER.fullmatch(cell) for cell in cells):
+            option = names[column] or column - first
+            raise DataError(
+                f"{path}: column {column + 1} holds words. If they are the classes, pass "
+                f"label_column={option!r}. To leave them out, pass skip_columns={[option]}."
+            )
 
 
 def _decimal(path: Path, delimiter: str, rows: list[Row], features: list[int]) -> str:
