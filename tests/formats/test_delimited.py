@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from label_support import advised
 from support import assert_same, needs_tensorflow
 
 import jaxdata as jd
@@ -87,21 +88,26 @@ def test_options(load, text, options):
         ("1,0\n" + ROWS, {}, "line 1 has 2 cells"),
         ("NA,1,,\n" + ROWS, {}, "line 1, column 1 holds 'NA'.*skip_rows=1"),
         ("abc,,,1\n" + ROWS, {}, "line 1, column 1 holds 'abc'.*skip_rows=1"),
-        ("NA,1,,\n" + ROWS, {"header": False}, "line 1, column 1 holds 'NA'"),
-        ("abc,,,1\n" + ROWS, {"header": False}, "line 1, column 1 holds 'abc'"),
+        ("NA,1,,\n" + ROWS, {"header": False}, "line 1, column 3 holds nothing"),
+        ("abc,,,1\n" + ROWS, {"header": False}, "line 1, column 2 holds nothing"),
         ("l,0\n" + ROWS, {"header": False}, "line 1 holds a number.*skip_rows=1"),
         ("Title\n\nl,0\n" + ROWS, {"header": False}, "line 3 holds a number.*skip_rows=3"),
         ("1 0 1 1\n" + ROWS, {}, "line 1 has 1 cells"),
         ("Title\n\n" + HEADER + ROWS + "1,0,x,1", {}, r"line 7, column 3 \('tea'\) holds 'x'"),
         (ROWS * 40 + "1,0,,1\n" + ROWS, {}, "line 121, column 3 holds nothing"),
-        (HEADER + "NA,NA,NA,NA\n" + ROWS, {}, "line 2, column 1 .* holds 'NA'"),
+        (HEADER + "NA,NA,NA,NA\n" + ROWS, {}, "line 2, column 2 .* holds 'NA'"),
         ("3,0,?,1\n" + ROWS, {}, r"line 1, column 3 holds '\?'"),
         (ROWS + "1,0,0x1,1", {}, "line 4, column 3 holds '0x1'"),
         (ROWS + "1,0,nan,1", {}, "line 4, column 3 holds nan"),
         (ROWS + "1,0,1e39,1", {}, "line 4, column 3 holds 1e"),
         (ROWS + "1,0,4294967301,1", {}, "line 4, column 3 holds 4294967301"),
-        (ROWS + "1.5,0,1,1", {}, "line 4, column 1 holds 1.5"),
-        (ROWS + "0,0,1,1", {"first_label": 1}, "line 4, column 1 holds 0"),
+        (ROWS + "1.5,0,1,1", {}, "line 4: 'label' holds '1.5'"),
+        (ROWS + "about 2,0,1,1", {}, "line 4: 'label' holds 'about 2', a word among numbers"),
+        (HEADER + "cat,0,1,1\nCat,1,1,1", {}, "line 3: 'label' holds 'Cat'"),
+        (HEADER + "cat,0,1,1\nTotal,0,1,1", {}, "line 3, column 1 .* holds 'Total'"),
+        ((HEADER + "b\xe4r,0,1,1").encode("cp1252"), {}, "line 2, column 1 .* encoding="),
+        ("Sales,1,2\n" + ROWS, {}, "line 1 .*3 cells"),
+        (ROWS + "0,0,1,1", {"first_label": 1}, "line 4: .* below first_label=1"),
         (ROWS + "1,0,256,1", {"dtype": "uint8"}, "line 4, column 3 holds 256"),
         (ROWS + "1,0,0.5,1", {"dtype": np.int32}, "line 4, column 3 holds 0.5"),
         ("1,0,\n" * 1200 + "1,0,5", {}, "line 1201, column 3 holds '5'"),
@@ -150,6 +156,30 @@ def test_json_lines(load, small_blocks):
     ]:
         with pytest.raises(jd.DataError, match=message):
             load(bad, "t.jsonl", skip_columns=["id"])
+
+
+@pytest.mark.parametrize("header", ["", "a,b,kind\n"])
+def test_labels_as_names_and_nulls(tmp_path, header):
+    (tmp_path / "t.csv").write_text(header + "5,1,rose\n4,0,iris\n3,2,rose\n")
+    source = advised("column 3 holds words", tmp_path / "t.csv")[0]
+    assert (source.class_names, source["label"].tolist()) == (("iris", "rose"), [1, 0, 1])
+    assert source["features"].tolist() == [[5, 1], [4, 0], [3, 2]]
+    (tmp_path / "train.csv").write_text(HEADER + "ant,0,1,1\n,1,0,0\nbee,1,1,0\nNA,1,1,0")
+    (tmp_path / "test.csv").write_text(HEADER + "bee,0,1,1\n")
+    assert jd.load(tmp_path / "train.csv")["label"].tolist() == [0, -1, 1, -1]
+    assert jd.load(tmp_path / "test.csv")["label"].tolist() == [1]
+
+
+def test_labels_in_json_lines(load):
+    lines = '{"label": [0, 0, 1], "x": {"a": 4}}\n{"label": null, "x": {"a": 5}}'
+    expected = {"label": np.int32([2, -1]), "features": np.uint8([[4], [5]])}
+    assert_same(load(lines, "t.jsonl")[:], expected)
+
+
+def test_labels_from_one(tmp_path):
+    (tmp_path / "t.csv").write_text("2,0\n1,1\n3,1\n")
+    shifted, kept = advised("may count from 1", tmp_path / "t.csv")
+    assert (shifted["label"].tolist(), kept["label"].tolist()) == ([1, 0, 2], [2, 1, 3])
 
 
 def test_limits(load):

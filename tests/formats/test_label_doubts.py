@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import scipy.io
-from folder_support import assert_true_labels, put, quiet_load, refused, warned
+from folder_support import assert_true_labels, put, quiet_load, refused
+from label_support import advised
 
 import jaxdata as jd
+from jaxdata.formats.folder import nearby
 
 
 @pytest.mark.parametrize("prefix", ["", "./", "d/", "/kaggle/input/d/", "C:\\d\\"])
@@ -49,8 +51,8 @@ def test_numbers_for_zero_padded_class_folders(tmp_path, caplog):
         put(tmp_path, {"l.csv": rows})
         assert_true_labels(quiet_load(caplog, **arguments), [0, 1])
     put(tmp_path, {"l.csv": "x,1\ny,2"})
-    kept, named = warned(caplog, "gives the class '02', but it may mean .* '01'", **arguments)
-    assert kept["label"].tolist() == [1, 2]
+    places, named = advised("name of the class '01' or the place of the class '02'", **arguments)
+    assert places["label"].tolist() == [1, 2]
     assert_true_labels(named, [0, 1])
 
 
@@ -79,7 +81,7 @@ def test_a_training_file_with_other_headings(tmp_path, caplog, training):
 def test_classes_from_a_held_out_file_alone(tmp_path, caplog, name, others):
     put(tmp_path, SPLITS | {name: VAL} | others)
     for spec in ((tmp_path, "val"), (tmp_path / "val",)):
-        (alone,) = warned(caplog, "alone, .* classes=", *spec, labels=tmp_path / name)
+        (alone,) = refused(caplog, "held-out split.* classes=", *spec, labels=tmp_path / name)
         assert alone.class_names == ("ant", "cow")
         source = quiet_load(caplog, *spec, labels=tmp_path / name, classes=["ant", "bee", "cow"])
         assert_true_labels(source, [0, 2])
@@ -94,8 +96,8 @@ def test_an_array_follows_order(tmp_path, caplog):
     folder, labels = put(tmp_path / "d", {f"{n}.png": n for n in (1, 2, 10)}), [1, 2, 10]
     assert_true_labels(quiet_load(caplog, folder, labels=labels, order="numeric"), [1, 10, 2])
     assert quiet_load(caplog, folder, labels=labels, order="text")["label"].tolist() == labels
-    assert jd.load(folder, labels=labels)["label"].tolist() == labels
-    assert "order='numeric'" in caplog.text
+    with pytest.raises(jd.DataError, match="labels=labels, order='numeric'"):
+        jd.load(folder, labels=labels)
     put(folder, {"1.png": b"damaged"})
     for given in (labels, labels[1:]):
         source = jd.load(folder, labels=given, order="numeric", skip_damaged=True)
@@ -128,14 +130,14 @@ def test_a_file_of_classes_for_a_flat_folder(tmp_path, caplog, lines, values, na
 def test_binary_label_files(tmp_path, caplog):
     folder = put(tmp_path / "d", {f"{n}.png": n for n in (1, 2, 10)})
     np.save(tmp_path / "l.npy", np.uint8([[1], [2], [10]]))
-    kept, _, numeric = warned(caplog, "order of their paths", folder, labels=tmp_path / "l.npy")
-    assert kept["label"].tolist() == [1, 2, 10]
+    text, numeric = refused(caplog, "order of their paths", folder, labels=tmp_path / "l.npy")
+    assert text["label"].tolist() == [1, 2, 10]
     assert_true_labels(numeric, [1, 10, 2])
-    np.save(tmp_path / "scores.npy", np.ones(3))
+    np.save(tmp_path / "cube.npy", np.ones((3, 2, 2)))
     np.save(tmp_path / "objects.npy", np.array([1, 2, None]))
     np.savez(tmp_path / "l.npz", [1, 2, 10])
     scipy.io.savemat(tmp_path / "l.mat", {"labels": [1, 2, 10]})
-    kinds = {"scores.npy": "float64", "objects.npy": "objects", "l.npz": "zip", "l.mat": "MATLAB"}
+    kinds = {"cube.npy": "float64", "objects.npy": "Object", "l.npz": "zip", "l.mat": "MATLAB"}
     for name, kind in kinds.items():
         with pytest.raises(jd.DataError, match=f"{name} .*{kind}.* array for labels="):
             jd.load(folder, labels=tmp_path / name)
@@ -147,4 +149,68 @@ def test_a_sample_submission_is_not_offered(tmp_path, caplog, name):
     put(tmp_path, {"d/x.png": 0, "d/y.png": 1, name: rows})
     assert list(quiet_load(caplog, tmp_path / "d").spec) == ["image"]
     put(tmp_path, {"answers.csv": rows})
-    assert_true_labels(warned(caplog, "answers.csv has labels", tmp_path / "d")[1], [0, 1])
+    assert_true_labels(refused(caplog, "answers.csv has labels", tmp_path / "d")[0], [0, 1])
+
+
+def test_a_label_file_that_is_not_named(tmp_path, caplog):
+    put(tmp_path, {"d/x.png": 0, "d/y.png": 1, "d/z.png": 5, "d/l.csv": "id,label\nx,0\ny,1"})
+    used, plain = refused(caplog, "l.csv has labels", tmp_path / "d")
+    assert_true_labels(used, [0, 1])
+    assert list(plain.spec) == ["image"] and len(plain) == 3
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"log.csv": "epoch,steps\n0,100\n1,200\n2,300"},
+        {"classes.txt": "0 cat\n1 dog\n2 cow"},
+        {"c.csv": "file,caption\n0.png,a cat\n1.png,a dog"},
+        {"c.txt": "0.png\ta small grey cat\n1.png\ta big old dog"},
+        {f"d/{n}.txt": "0 1 1 2 2\n1 3 3 4 4" for n in range(3)},
+        {"d/dataset.json": '{"name": "scans", "labels": {"a": "liver"}}'},
+    ],
+)
+def test_other_files_near_the_images_are_no_labels(tmp_path, caplog, files):
+    put(tmp_path, {f"d/{n}.png": n for n in range(3)} | files)
+    assert list(quiet_load(caplog, tmp_path / "d").spec) == ["image"]
+
+
+PETS = {"cat/a.png": 0, "cat/b.png": 1, "dog/c.png": 1}
+
+
+@pytest.mark.parametrize("name, most", [("l.csv", 9), ("l.csv", 2), ("metadata.csv", 9)])
+def test_a_file_beside_class_folders(tmp_path, caplog, monkeypatch, name, most):
+    monkeypatch.setattr(nearby, "_MOST_IMAGES", most)
+
+    def write(*labels):
+        rows = "".join(f"{path},{label}\n" for path, label in zip(PETS, labels, strict=True))
+        put(tmp_path, PETS | {name: "file_name,label\n" + rows})
+
+    for agreeing in (("cat", "cat", "dog"), ("Cat", "", "Dog"), (1, 1, 2), ("x", "x", "y")):
+        write(*agreeing)
+        assert quiet_load(caplog, tmp_path)["label"].tolist() == [0, 0, 1]
+    write("cat", "dog", "dog")
+    by_file, by_folder = refused(caplog, "other classes than their folders", tmp_path)
+    assert_true_labels(by_file, [0, 1, 1])
+    assert by_folder["label"].tolist() == [0, 0, 1]
+
+
+def test_labels_from_one(tmp_path, caplog):
+    put(tmp_path, {"d/a.png": 0, "d/b.png": 2, "l.csv": "id,label\na,1\nb,3\nc,2"})
+    arguments = {"spec": tmp_path / "d", "labels": tmp_path / "l.csv"}
+    shifted, kept = advised("may count from 1", **arguments)
+    assert_true_labels(shifted, [0, 2])
+    assert kept["label"].tolist() == [1, 3]
+    assert_true_labels(advised("may count from 1", **arguments, classes=list("xyz"))[0], [0, 2])
+
+
+def test_a_held_out_file_may_lack_class_0(tmp_path, caplog):
+    put(tmp_path, {"val/a.png": 1, "val/b.png": 2, "val.csv": "id,label\na,1\nb,2"})
+    put(tmp_path, {"train.csv": "id,label\nx,0\ny,1\nz,2"})
+    assert_true_labels(quiet_load(caplog, tmp_path / "val", labels=tmp_path / "val.csv"), [1, 2])
+
+
+def test_another_letter_case_in_a_held_out_file(tmp_path):
+    put(tmp_path, SPLITS | {"train.csv": "a.png,ant\nb.png,cow", "val.csv": "e.png,ant\nf.png,Cow"})
+    with pytest.raises(jd.DataError, match="line 2: .*'Cow'"):
+        jd.load(tmp_path, "val", labels=tmp_path / "val.csv")

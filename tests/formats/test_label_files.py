@@ -5,7 +5,8 @@ import sys
 
 import numpy as np
 import pytest
-from folder_support import assert_true_labels, greys, put, quiet_load, refused, warned
+from folder_support import assert_true_labels, greys, put, quiet_load, refused
+from label_support import advised
 
 import jaxdata as jd
 
@@ -65,6 +66,9 @@ FORMS = {
     "pandas' json": '{"bild":{"0":"a.png","1":"b.png","2":"c.png"},"art":{"0":0,"1":2,"2":10}}',
     "pandas' json with names as the index": json.dumps({"label": ABC}),
     "pandas' json by rows": json.dumps({name: {"label": n} for name, n in ABC.items()}),
+    "one-hot rows": "\n".join(
+        json.dumps({"id": name, "label": np.eye(11)[n].tolist()}) for name, n in ABC.items()
+    ),
     "a json mapping": json.dumps(ABC),
 }
 
@@ -121,29 +125,29 @@ def test_values(given, caplog, text, names, labels):
 @pytest.mark.parametrize(
     "values, problem",
     [
-        (["2", "10", "about 3"], "'about 3' among numbers"),
-        (["cat", "Cat", "dog"], "differ only in spelling"),
+        (["2", "10", "about 3"], "line 3: .* 'about 3', a word among numbers"),
+        (["cat", "Cat", "dog"], "line 2: .* 'Cat', which differs from 'cat'"),
         (["cat", "cat\x1b[0m", "dog"], "control character"),
-        (["EU", "NA", "AS"], "'NA' among other codes"),
+        (["EU", "NA", "AS"], "'NA', which may be a class"),
     ],
 )
 def test_classes_that_look_like_slips(given, caplog, values, problem):
     arguments = given("".join(f"{n},{value}\n" for n, value in zip(ABC, values, strict=True)))
-    kept, same = warned(caplog, problem, **arguments)
-    assert kept.class_names == same.class_names == tuple(sorted(set(values) - {"NA"}))
+    source = advised(problem, **arguments)[0]
+    assert [source.class_names[label] for label in source["label"]] == values
     assert quiet_load(caplog, **arguments, classes=values)["label"].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
     "text, problem",
     [
-        ("a,0\nb,2.5\nc,1", "line 2: '2.5' is not a whole number"),
-        ("a,0\nb,-2\nc,1", "line 2: '-2' is not a whole number"),
-        ("a,0\nb,#DIV/0!\nc,1", "line 2: '#DIV/0!' is not one class"),
-        ("id,label\na,0\nb,1 2\nc,1", "line 3: '1 2' is not one class"),
+        ("a,0\nb,2.5\nc,1", "line 2: .* '2.5', which is not a class number"),
+        ("a,0\nb,-2\nc,1", "line 2: .*-2"),
+        ("a,0\nb,#DIV/0!\nc,1", "line 2: .* '#DIV/0!', which is not one class"),
+        ("id,label\na,0\nb,1 2\nc,1", "line 3: .* '1 2', which is not one class"),
         ('id,label\na,x\nb,y\nc,"x\nd,y', "line 4: .* close every quote"),
         ("id,label\na,x\nb,big, red\nc,x", "line 3 has 3 cells"),
-        (ROWS + "b.png,3", "lines 2 and 4 both name"),
+        (ROWS + "b.png,3", "line 2 and line 4 give one image the labels '2' and '3'"),
         ("x.png,0\ny.png,2\nz.png,10", "names none of the images"),
         ("file\na.png\nb.png\nc.png", "file names, but no labels"),
         ("id,label\n", "is empty"),
@@ -163,9 +167,9 @@ def test_columns_that_headings_do_not_settle(given, caplog):
     assert_true_labels(grade, [0, 2, 10])
     assert site.class_names == ("x", "y") and list(neither.spec) == ["image", "grade", "site"]
     arguments = given("left,right,label\na,b,0\nb,c,2\nc,a,10")
-    with pytest.raises(jd.DataError, match="file_column='left'"):
-        jd.load(**arguments)
-    assert jd.load(**arguments, file_column=1)["label"].tolist() == [10, 0, 2]
+    left, right = refused(caplog, "all name images", **arguments)
+    assert_true_labels(left, [0, 2, 10])
+    assert right["label"].tolist() == jd.load(**arguments, file_column=1)["label"].tolist() == [10, 0, 2]
     assert_true_labels(jd.load(**given(ROWS.encode("utf-16")), encoding="utf-16"), [0, 2, 10])
 
 
@@ -176,11 +180,17 @@ def test_images_that_the_file_lacks(given, caplog):
 
 def test_labels_by_order(given, caplog):
     arguments = given("big cat\nsmall dog\nsmall dog", {"1.png": 0, "2.png": 1, "10.png": 1})
-    kept, text, numeric = warned(caplog, "in the order of their paths", **arguments)
-    assert kept["label"].tolist() == text["label"].tolist() == [0, 1, 1]
+    text, numeric = refused(caplog, "sorted in more than one way", **arguments)
+    assert text["label"].tolist() == [0, 1, 1]
     assert_true_labels(numeric, [0, 1, 1])
     arguments = given("4\n5\n6", {"1.png": 4, "2.png": 5, "10.png": 6})
-    assert_true_labels(refused(caplog, "bare numbers", **arguments, order="numeric")[0], [4, 6, 5])
+    assert_true_labels(quiet_load(caplog, **arguments, order="numeric"), [4, 6, 5])
+
+
+def test_an_order_that_is_not_in_doubt_needs_no_option(given, caplog):
+    assert_true_labels(quiet_load(caplog, **given("0\n2\n10")), [0, 2, 10])
+    (text,) = refused(caplog, "more than one way", **given("5\n0\n2\n10", {"Z.png": 5}))
+    assert_true_labels(text, [5, 0, 2, 10])
 
 
 @pytest.mark.parametrize("name", ["{}.csv", "{}_labels.txt", "{}/metadata.csv"])
@@ -193,8 +203,7 @@ def test_splits_share_the_training_files_classes(tmp_path, caplog, name):
 
     assert_true_labels(quiet_load(caplog, **write("train", [0, 1, 2])), [0, 1, 2])
     assert_true_labels(quiet_load(caplog, **write("val", [0, 2])), [0, 2])
-    kept, as_trained = warned(caplog, "training labels lack: 'asp'", **write("test", [2, 3]))
-    assert kept.class_names == ("asp", "cow")
+    (as_trained,) = advised("'asp', a class that the training split lacks", **write("test", [2, 3]))
     assert_true_labels(as_trained, [2, 3])
 
 
@@ -216,7 +225,7 @@ def test_hugging_faces_metadata(tmp_path, caplog, name, folders):
     put(
         tmp_path / "train", {f"{folders[0]}a.png": 0, f"{folders[1]}b.png": 1, name: METADATA[name]}
     )
-    (plain,) = warned(caplog, r"left out the fields \['text', 'score', 'votes'\]", tmp_path)
+    plain = quiet_load(caplog, tmp_path)
     assert list(plain.spec) == ["image", "label"][: len(set(folders))]
     source = quiet_load(caplog, tmp_path, fields=["text", "score", "votes"])
     assert set(source.spec) == {*plain.spec, "text", "score", "votes"} and greys(source) == [0, 1]
@@ -230,7 +239,7 @@ def test_fields_follow_their_images(given, caplog):
     arguments = given(text, ABC | {"a.png": b"damaged"}) | {"skip_damaged": True}
     source = jd.load(**arguments, fields=["caption"], first_classes=1)
     assert (greys(source), source["caption"].tolist()) == ([10], ["third"])
-    with pytest.raises(jd.DataError, match="line 4: column 'score' holds 'oops'"):
+    with pytest.raises(jd.DataError, match="line 4: 'score' holds 'oops'"):
         jd.load(**given(text), fields=["score"])
     (captions,) = refused(caplog, "no column that holds", **given("id,text\na,x\nb,y\nc,z"))
     assert list(captions.spec) == ["image", "text"]
@@ -238,10 +247,12 @@ def test_fields_follow_their_images(given, caplog):
 
 def test_names_that_the_training_folders_lack_are_refused(tmp_path):
     put(tmp_path, {"train/Cat/0.png": 0, "train/Dog/0.png": 1, "val/a.png": 1, "l.txt": "a dog"})
-    with pytest.raises(jd.DataError, match="'dog' is none of the 2 classes"):
+    with pytest.raises(jd.DataError, match="'dog', which is none of the 2 classes"):
         jd.load(tmp_path, "val", labels=tmp_path / "l.txt")
 
 
 def test_labels_as_an_array(given):
     source = jd.load(given("")["spec"], labels=np.array([1, 0, 1]), classes=["x", "y"])
+    assert (source.class_names, source["label"].tolist()) == (("x", "y"), [1, 0, 1])
+    source = jd.load(given("")["spec"], labels=np.array(["y", "x", "y"]))
     assert (source.class_names, source["label"].tolist()) == (("x", "y"), [1, 0, 1])
