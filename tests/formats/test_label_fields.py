@@ -63,7 +63,9 @@ def test_an_image_without_its_caption(tmp_path, caplog):
 
 def test_a_label_in_the_json_beside_each_image(tmp_path, caplog):
     kinds = {f"{n}.json": json.dumps({"kind": x}) for n, x in zip("abc", "xyz", strict=True)}
-    assert_true_labels(quiet_load(caplog, put(tmp_path, IMAGES | kinds), label_column="kind"), [0, 1, 2])
+    assert_true_labels(
+        quiet_load(caplog, put(tmp_path, IMAGES | kinds), label_column="kind"), [0, 1, 2]
+    )
 
 
 CAPTIONS = [("b", "a dog, wet"), ("a", "a cat"), ("b", "it swims"), ("c", "7"), ("b", "it swims")]
@@ -150,7 +152,9 @@ def test_lists_and_nested_objects(tmp_path, caplog, form, as_structs):
     for name, own, words in zip(IMAGES, boxes, tags, strict=True):
         objects = {"bbox": own, "category": [7] * len(own)}
         structs = [{"bbox": box, "category": 7} for box in own]
-        rows.append({"file_name": name, "objects": structs if as_structs else objects, "tags": words})
+        rows.append(
+            {"file_name": name, "objects": structs if as_structs else objects, "tags": words}
+        )
     write_metadata(put(tmp_path, IMAGES), form, rows)
     for fields in (["tags", "objects"], ["tags", "objects/bbox", "objects/category"]):
         source = quiet_load(caplog, tmp_path, fields=fields)
@@ -160,7 +164,9 @@ def test_lists_and_nested_objects(tmp_path, caplog, form, as_structs):
 
 
 def test_lists_of_numbers_with_one_shape_are_an_array(tmp_path):
-    write_metadata(put(tmp_path, IMAGES), "jsonl", [{"file_name": n, "v": [1, x]} for n, x in IMAGES.items()])
+    write_metadata(
+        put(tmp_path, IMAGES), "jsonl", [{"file_name": n, "v": [1, x]} for n, x in IMAGES.items()]
+    )
     found = jd.load(tmp_path, fields=["v"])["v"]
     np.testing.assert_array_equal(found, np.int32([[1, 0], [1, 1], [1, 2]]), strict=True)
 
@@ -181,7 +187,10 @@ def test_further_images_are_fields_and_not_rows(tmp_path, caplog, main, pattern)
     rows = []
     for n in range(2):
         image, edges, mask = (pattern.format(kind=k, n=n) for k in ("photo", "edges", "mask"))
-        put(tmp_path, {image: n, edges: n + 10, mask: encode(np.full((4, 4), n + 3, np.uint8), "PNG")})
+        put(
+            tmp_path,
+            {image: n, edges: n + 10, mask: encode(np.full((4, 4), n + 3, np.uint8), "PNG")},
+        )
         rows.append({main: image, "edges_file_name": edges, "mask_file_name": mask})
     write_metadata(tmp_path, "jsonl", rows)
     for options in ({}, {"labels": False}):

@@ -169,7 +169,11 @@ def test_columns_that_headings_do_not_settle(given, caplog):
     arguments = given("left,right,label\na,b,0\nb,c,2\nc,a,10")
     left, right = refused(caplog, "all name images", **arguments)
     assert_true_labels(left, [0, 2, 10])
-    assert right["label"].tolist() == jd.load(**arguments, file_column=1)["label"].tolist() == [10, 0, 2]
+    assert (
+        right["label"].tolist()
+        == jd.load(**arguments, file_column=1)["label"].tolist()
+        == [10, 0, 2]
+    )
     assert_true_labels(jd.load(**given(ROWS.encode("utf-16")), encoding="utf-16"), [0, 2, 10])
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata.data.ragged import Ragged
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
 from jaxdata.formats.discovery import folders
@@ -22,6 +23,7 @@ from jaxdata.formats.folder import advice, headings, label_tables
 from jaxdata.formats.folder.folder_options import Options
 from jaxdata.formats.folder.label_tables import LabelTable
 from jaxdata.formats.folder.matching import ImageIndex, OtherFolders, has_image_suffix, stem
+from jaxdata.formats.readers import examples
 from jaxdata.formats.readers.text_rows import NUMBER, counts_from_one
 from jaxdata.storage.names import natural
 
@@ -371,7 +373,8 @@ def field(matched: Matched, place: int, images: np.ndarray) -> Any:
     lists = [[next(each) for _ in group] for group in groups]
     varies = any(cells[row] != cells[group[0]] for group in groups for row in group[1:])
     origin = matched.origin(place, [group[0] for group in groups])
-    return meaning.column(origin, lists if varies else [found[0] for found in lists])
+    made = meaning.column(origin, lists if varies else [found[0] for found in lists])
+    return examples.evened(made) if isinstance(made, Ragged) and not varies else made
 
 
 def _training_labels(matched: Matched, own: set[str], options: Options) -> set[str]:
