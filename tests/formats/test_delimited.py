@@ -106,7 +106,7 @@ def test_options(load, text, options):
         (HEADER + "cat,0,1,1\nCat,1,1,1", {}, "line 3: 'label' holds 'Cat'"),
         (HEADER + "cat,0,1,1\nTotal,0,1,1", {}, "line 3, column 1 .* holds 'Total'"),
         ((HEADER + "b\xe4r,0,1,1").encode("cp1252"), {}, "line 2, column 1 .* encoding="),
-        ("Sales,1,2\n" + ROWS, {}, "line 1 .*3 cells"),
+        ("Sales,1,2\n" + ROWS, {}, "line 1, column 1 holds 'Sales'"),
         (ROWS + "0,0,1,1", {"first_label": 1}, "line 4: .* below first_label=1"),
         (ROWS + "1,0,256,1", {"dtype": "uint8"}, "line 4, column 3 holds 256"),
         (ROWS + "1,0,0.5,1", {"dtype": np.int32}, "line 4, column 3 holds 0.5"),

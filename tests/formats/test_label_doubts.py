@@ -195,6 +195,14 @@ def test_a_file_beside_class_folders(tmp_path, caplog, monkeypatch, name, most):
     assert by_folder["label"].tolist() == [0, 0, 1]
 
 
+@pytest.mark.parametrize("labels, numbers", [("xyx", [0, 1, 0]), ("075", [0, 7, 5])])
+def test_a_file_with_other_classes_than_the_splits_folders(tmp_path, caplog, labels, numbers):
+    put(tmp_path, {f"{split}/{path}": 0 for split in ("train", "val") for path in PETS})
+    put(tmp_path, {"train.csv": "".join(f"{p},{x}\n" for p, x in zip(PETS, labels, strict=True))})
+    by_file, _ = refused(caplog, "other classes than their folders", tmp_path)
+    assert by_file["label"].tolist() == numbers and by_file.class_names != ("cat", "dog")
+
+
 def test_labels_from_one(tmp_path, caplog):
     put(tmp_path, {"d/a.png": 0, "d/b.png": 2, "l.csv": "id,label\na,1\nb,3\nc,2"})
     arguments = {"spec": tmp_path / "d", "labels": tmp_path / "l.csv"}
@@ -205,7 +213,7 @@ def test_labels_from_one(tmp_path, caplog):
 
 
 def test_a_held_out_file_may_lack_class_0(tmp_path, caplog):
-    put(tmp_path, {"val/a.png": 1, "val/b.png": 2, "val.csv": "id,label\na,1\nb,2"})
+    put(tmp_path, {"val/a.png": 1, "val/b.png": 2, "val.csv": "id,label\na,1\nb,2\nc,3"})
     put(tmp_path, {"train.csv": "id,label\nx,0\ny,1\nz,2"})
     assert_true_labels(quiet_load(caplog, tmp_path / "val", labels=tmp_path / "val.csv"), [1, 2])
 

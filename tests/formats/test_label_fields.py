@@ -40,6 +40,8 @@ def test_files_beside_the_images(tmp_path, caplog, folders, zipped):
         files[f"{folder}{n}.png.caption"] = "007"
         files[f"{folder}{n}.json"] = json.dumps({"score": [0.5, None][n], "exif": {"iso": n}})
         files[f"{folder}{n}.cls"] = f"{n}\n"
+    if folders[0] == "00000/":  # As img2dataset writes them.
+        files |= {f"{folder[:-1]}_stats.json": "{}" for folder in folders}
     path = put(tmp_path / "d", files)
     if zipped:
         with zipfile.ZipFile(path := tmp_path / "d.zip", "w") as archive:

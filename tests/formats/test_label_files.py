@@ -142,7 +142,7 @@ def test_classes_that_look_like_slips(given, caplog, values, problem):
     "text, problem",
     [
         ("a,0\nb,2.5\nc,1", "line 2: .* '2.5', which is not a class number"),
-        ("a,0\nb,-2\nc,1", "line 2: .*-2"),
+        ("a,0\nb,-2\nc,1", "line 2: 'column 1' holds '?-2"),
         ("a,0\nb,#DIV/0!\nc,1", "line 2: .* '#DIV/0!', which is not one class"),
         ("id,label\na,0\nb,1 2\nc,1", "line 3: .* '1 2', which is not one class"),
         ('id,label\na,x\nb,y\nc,"x\nd,y', "line 4: .* close every quote"),

@@ -338,14 +338,14 @@ def labels(matched: Matched, classes: list[str], options: Options) -> meaning.La
         return training()
 
     # StyleGAN's tool counts from 0. Any other file may not, unless the training split has a 0.
-    from_one = Path(table.name).name != "dataset.json" and counts_from_one(written)
+    from_one = Path(table.name).name != "dataset.json" and counts_from_one(written, len(cells))
     found = meaning.labels(
         origin,
         cells,
         classes=classes,
         training=training_names,
         first_label=options.first_label,
-        often_from_one=from_one and counts_from_one({*written, *training()}),
+        often_from_one=from_one and counts_from_one({*written, *training()}, len(cells)),
     )
     for image, rows in matched.more_rows.items():
         first = firsts[image]

@@ -338,8 +338,17 @@ class _Reading:
         values = set(map(label_tables.cell, matched.values)) - {""}
         if values <= set(classes):
             return classes
+        if options.classes is None:
+            # Folders that the labels have nothing to do with only store the images.
+            in_folders = self.paths[0][len(self.index.folder) :].partition("/")[0] in classes
+            names = values - meaning.MISSING - {"-1"}
+            places = set(map(str, range(len(classes) + 1))) if options.labels else set()
+            is_apart = (
+                values.isdisjoint(classes) and not {n.removesuffix(".0") for n in names} <= places
+            )
+            return [] if in_folders and is_apart else classes
         if not isinstance(options.classes, Path):
-            return [] if self.by_folder is not None and options.classes is None else classes
+            return classes
         # The labels may use the lines of the file otherwise than was assumed.
         other = _read_classes(options.classes, values, options.encoding)
         fits_better = len(values.intersection(other)) > len(values.intersection(classes))

@@ -79,10 +79,11 @@ def json_record(name: object, text: str, line: int) -> dict[str, Any]:
     return record
 
 
-def counts_from_one(cells: Iterable[str]) -> bool:
+def counts_from_one(cells: Iterable[str], rows: int) -> bool:
     """Returns whether a file's labels are most of the numbers from 1 to some count, without a 0."""
     numbers = {int(m[1]) for cell in cells if (m := re.fullmatch(r"([0-9]{1,9})([.,]0*)?", cell))}
-    return len(numbers) > 1 and min(numbers) == 1 and 4 * len(numbers) > 3 * max(numbers)
+    least = 2 if rows > 10 else 3  # In a few rows, a 1 and a 2 without a 0 may well be chance.
+    return len(numbers) >= least and min(numbers) == 1 and 4 * len(numbers) > 3 * max(numbers)
 
 
 def checked_column(option: str, column: Column) -> Column:

@@ -78,7 +78,7 @@ def load(
     store = cache.cached("table", key, build)
     source, cells = saved.from_store(store, str(path)), store.meta["cells"]
     origin = label_origin(path, store.meta["lines"])
-    found = numbering.labels(origin, cells, often_from_one=counts_from_one(cells))
+    found = numbering.labels(origin, cells, often_from_one=counts_from_one(cells, len(source)))
     labels = found.numbers.astype(np.int32)[source["label"]]
     return replaced(source.with_fields(label=labels), class_names=found.names)
 
