@@ -1,6 +1,7 @@
 """Trees of flat images whose grey value is their true class, and the calls that messages give."""
 
 import re
+import zipfile
 
 import numpy as np
 import pytest
@@ -18,6 +19,13 @@ def put(root, files):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return root
+
+
+def zipped(folder):
+    with zipfile.ZipFile(folder.with_suffix(".zip"), "w") as archive:
+        for file in sorted(folder.rglob("*"), reverse=True):
+            archive.write(file, file.relative_to(folder))
+    return folder.with_suffix(".zip")
 
 
 def pets(*folders):

@@ -1,4 +1,4 @@
-"""Trees that are not plainly class/images. Every call that a message suggests is run."""
+"""Trees that are not plainly class/images, as folders and as zips. Every suggested call is run."""
 
 import json
 import os
@@ -8,11 +8,26 @@ import zlib
 
 import numpy as np
 import pytest
-from folder_support import assert_true_labels, greys, pets, put, quiet_load, refused, warned
-from image_support import assert_images, encode, write
+from folder_support import assert_true_labels, greys, pets, put, quiet_load, refused, zipped
+from image_support import assert_images, encode, picture, write
+from PIL import Image
 
 import jaxdata as jd
-from jaxdata.formats.readers import listing
+from jaxdata.codecs import images
+from jaxdata.data.source import roles_of
+from jaxdata.formats.readers import listing, loose_files
+
+
+@pytest.fixture(params=["folder", "zip"])
+def made(request, tmp_path):
+    """Writes a tree, and returns the path of its folder or of a zip of it."""
+
+    def make(files):
+        folder = put(tmp_path / "data", files)
+        return zipped(folder) if request.param == "zip" else folder
+
+    return make
+
 
 PETS = {"cat/c.png": 0, "dog/d.png": 1}
 CLEAN = {
@@ -31,141 +46,319 @@ CLEAN = {
     "numbers within names": {"Audi 100/a.png": 0, "BMW 3/b.png": 1},
     "a list that agrees": PETS | {"list.txt": "cat/c.png 1\ndog/d.png 2"},
     "folds": {"a/1.png": 0, "b/2.png": 1, "folds.csv": "file,fold\n1.png,0\n2.png,0\n3.png,1"},
+    "people with masks": {"with_mask/0.png": 0, "without_mask/0.png": 1},
+    "company": PETS | {"cat/c.xml": "", "cat/c.npy": "", "dog/LICENSE": "", "model.pt": ""},
+    "cub": pets("images") | {"parts/parts.txt": "1 back"},
+    "doubled": pets("train/train", "test/test"),
+    "wrapped twice": pets("archive/data/train", "archive/data/val"),
+    "wrapped within a split": pets("train/images", "val/images"),
 }
 
 
 @pytest.mark.parametrize("tree", CLEAN)
-def test_clean_trees_get_no_warning(tmp_path, caplog, tree):
-    assert_true_labels(quiet_load(caplog, put(tmp_path, CLEAN[tree])), [0, 1])
+def test_clean_trees_load_without_a_word(made, caplog, tree):
+    assert_true_labels(quiet_load(caplog, made(CLEAN[tree]), fields=[]), [0, 1])
 
 
-NOT_CLASSES = {
-    "training_set": (pets("training_set", "test_set"), "are splits"),
-    "a shared start": (pets("seg_train", "seg_test") | {"seg_pred/0.png": 0}, "are splits"),
-    "title case": (pets("Train Data", "Validation Data"), "are splits"),
-    "years": (pets("train2017", "val2017"), "are splits"),
-    "doubled variants": (pets("seg_train/seg_train", "seg_test/seg_test"), "are splits"),
-    "cub": (pets("images") | {"parts/parts.txt": "1 back"}, "Only 'images'"),
-    "doubled": (pets("train/train", "test/test"), "Only 'train'"),
-    "wrapped twice": (pets("archive/data/train", "archive/data/val"), "Only 'archive'"),
-    "versions": (pets("v1/train", "v1/test", "v2/train", "v2/test"), "splits of their own"),
-}
+SPLITS = [
+    ("training_set", "test_set"),
+    ("seg_train", "seg_test"),
+    ("Train Data", "Test Data"),
+    ("train2017", "test2017"),
+    ("seg_train/seg_train", "seg_test/seg_test"),
+    ("train/train", "test/test"),
+    ("TRN", "tst"),
+    ("myTrainSet", "myTestSet"),
+]
 
 
-@pytest.mark.parametrize("split", [None, "train"])
-@pytest.mark.parametrize("tree", NOT_CLASSES)
-def test_folders_that_cannot_be_classes(tmp_path, caplog, tree, split):
-    files, problem = NOT_CLASSES[tree]
-    meant, *_, as_classes = refused(caplog, problem, put(tmp_path, files), split)
-    assert_true_labels(meant, [0, 1])
-    assert meant.class_names == ("cat", "dog") != as_classes.class_names
+@pytest.mark.parametrize("train, test", SPLITS)
+def test_splits_of_any_spelling_stay_apart_and_share_their_classes(made, caplog, train, test):
+    path = made(pets(train) | {f"{test}/dog/0.png": 1, "seg_pred/0.png": 7})
+    for split, labels in ((None, [0, 1]), ("train", [0, 1]), ("test", [1])):
+        assert_true_labels(quiet_load(caplog, path, split), labels)
+    if path.is_dir():
+        assert_true_labels(quiet_load(caplog, path / test), [1])
 
 
-def test_the_error_shows_the_tree_and_keeps_the_split(tmp_path, caplog):
-    put(tmp_path, pets("data/train") | {"data/val/dog/0.png": 1, "data/notes\x1b.txt": ""})
-    tree = r"\n    data/  'notes\\x1b.txt'\n      train/  2 folder\(s\)\n      val/"
-    assert_true_labels(refused(caplog, tree, tmp_path, "validation")[0], [1])
-
-
-def test_flat_splits_and_annotation_folders_lead_to_their_label_file(tmp_path, caplog):
-    files = {"images/a.png": 1, "images/b.png": 0, "boxes/a.xml": "", "y.csv": "id,label\na,1\nb,0"}
-    assert_true_labels(refused(caplog, "Only 'images'", put(tmp_path / "x", files))[0], [1, 0])
-
-
-@pytest.mark.parametrize("names", [("trainA", "testA"), ("train", "test1"), ("train", "val_v2")])
-def test_splits_without_class_folders(tmp_path, caplog, names):
-    put(tmp_path, {f"{names[0]}/a.png": 3, f"{names[1]}/a.png": 4})
-    train, test, _ = refused(caplog, "are splits", tmp_path)
+@pytest.mark.parametrize(
+    "names", [("trainA", "testA"), ("train", "test1"), ("train", "val_v2"), ("train", "holdout")]
+)
+def test_splits_without_class_folders(made, caplog, names):
+    path = made({f"{names[0]}/a.png": 3, f"{names[1]}/a.png": 4})
+    train, test = quiet_load(caplog, path), quiet_load(caplog, path, names[1])
     assert (greys(train), greys(test), list(train.spec)) == ([3], [4], ["image"])
-
-
-@pytest.mark.parametrize("train, test", [("seg_train", "seg_test"), ("train/train", "test/test")])
-def test_splits_named_otherwise_share_their_classes(tmp_path, caplog, train, test):
-    put(tmp_path, pets(train) | {f"{test}/dog/0.png": 1})
-    assert_true_labels(quiet_load(caplog, tmp_path / test), [1])
 
 
 def test_a_label_file_for_a_split_with_a_longer_name(tmp_path, caplog):
     put(tmp_path, {"train_images/a.png": 3, "test_images/b.png": 4, "y.csv": "a,3"})
-    (train,) = refused(caplog, "are splits", tmp_path, "train", labels=tmp_path / "y.csv")
+    assert_true_labels(quiet_load(caplog, tmp_path, "train", labels=tmp_path / "y.csv"), [3])
+    (train,) = refused(caplog, "are splits", tmp_path, labels=tmp_path / "y.csv")
     assert_true_labels(train, [3])
 
 
+def test_the_error_shows_the_tree(tmp_path, caplog):
+    put(tmp_path, pets("data/train") | {"data/val/dog/0.png": 1, "data/notes\x1b.txt": ""})
+    tree = r"\n    data/  'notes\\x1b.txt'\n      train/  2 folder\(s\)\n      val/"
+    assert list(map(greys, refused(caplog, tree, tmp_path, "test"))) == [[0, 1], [1]]
+
+
+def test_flat_splits_and_annotation_folders_lead_to_their_label_file(tmp_path, caplog):
+    files = {"images/a.png": 1, "images/b.png": 0, "boxes/a.xml": "", "y.csv": "id,label\na,1\nb,0"}
+    assert_true_labels(refused(caplog, "y.csv has labels", put(tmp_path / "x", files))[0], [1, 0])
+
+
+def summary(source):
+    """The grey value of each row, paired with its label if it has one."""
+    labels = source["label"].tolist() if "label" in source.spec else None
+    return list(zip(greys(source), labels, strict=True)) if labels else greys(source)
+
+
+RIGHT = [(0, 0), (1, 1)]
+ELEVEN = sorted(range(11), key=str)
+BY_NUMBER = [[(n, n) for n in ELEVEN], [(n, place) for place, n in enumerate(ELEVEN)]]
+# Each has the files, the load's options, words of the error, and the rows of each suggested call.
+# A zip gets no call for one of its inner folders, and those results are tuples.
+DOUBTS = {
+    "versions": (
+        pets("v1/train", "v1/test") | {"v2/train/cat/0.png": 5, "v2/test/cat/0.png": 6},
+        {},
+        "splits of their own",
+        [tuple(RIGHT), ((5, 0),), [(0, 0), (1, 0), (0, 0), (1, 0), (6, 1), (5, 1)]],
+    ),
+    "splits within classes, without labels": (
+        {"cat/train/0.png": 1, "cat/test/0.png": 2, "dog/train/0.png": 3, "dog/test/0.png": 4},
+        {"labels": False},
+        "splits of their own",
+        [(1,), (3,), [2, 1, 4, 3]],
+    ),
+    "two sets, or splits in another language": (
+        pets("entrainement") | {"essai/cat/0.png": 5, "essai/dog/0.png": 6},
+        {},
+        "several folders",
+        [tuple(RIGHT), ((5, 0), (6, 1)), [0, 1, 5, 6], [(0, 0), (1, 0), (5, 1), (6, 1)]],
+    ),
+    "two training sets": (
+        {"trainA/0.png": 1, "trainB/0.png": 2, "testA/0.png": 3},
+        {},
+        "no split 'train'",
+        [[1], [2], [3]],
+    ),
+    "a split among classes": (
+        PETS | {"test/0.png": 2},
+        {},
+        "named like splits",
+        [[2], [*RIGHT, (2, 2)]],
+    ),
+    "parts": (
+        {"part1/a.png": 0, "part2/b.png": 1},
+        {},
+        "named for parts",
+        [[0, 1], (0,), RIGHT],
+    ),
+    "chunks": ({"00000/a.png": 0, "00001/b.png": 1}, {}, "only chunks", [[0, 1], RIGHT]),
+    **{
+        f"numbered as {form}": (
+            {f"{form.format(n)}/a.png": n for n in range(11)},
+            {},
+            "in one way as text",
+            BY_NUMBER,
+        )
+        for form in ("{}", "class{}", "{}-x")
+    },
+    **{
+        f"a class that only validation has, in {split}": (
+            pets("train", "val") | {"val/bird/0.png": 9},
+            {"split": split},
+            "'bird' are not in the split 'train'",
+            [RIGHT, [(9, 0)] * (split == "val") + [(0, 1), (1, 2)]],
+        )
+        for split in ("train", "val")
+    },
+    "a class in another letter case": (
+        pets("training_set") | {"test_set/cat/0.png": 0, "test_set/Dog/0.png": 1},
+        {"split": "test"},
+        "'Dog' are not in",
+        [[(0, 0)], [(1, 2), (0, 0)]],
+    ),
+    "a test split with other classes": (
+        pets("test") | {"train/ant/0.png": 0, "train/bee/0.png": 1},
+        {"split": "test"},
+        "none is among the classes",
+        [RIGHT, [0, 1]],
+    ),
+    "a misspelt class": (
+        PETS,
+        {"classes": ["cat", "dogs"]},
+        "names 'dogs'",
+        [RIGHT, [(0, 0)]],
+    ),
+    "an image without a class": (PETS | {"z.png": 5}, {}, "without a class", [RIGHT, [0, 1, 5]]),
+    "an image without a split": (pets("train", "val") | {"z.png": 5}, {}, "its splits", [RIGHT]),
+    "pictures that cannot be read": (
+        PETS | {"dog/1.HEIC": "", "cat/2.heic": "", "raw.cr2": "", "cat/notes.txt": ""},
+        {},
+        "2 .heic, 1 .cr2. ",
+        [RIGHT],
+    ),
+    "a class that cannot be read": (PETS | {"bee/1.heic": ""}, {}, "1 .heic", [RIGHT]),
+    "a picture without extension": (PETS | {"dog/download": 1}, {}, "1 without ext", [RIGHT]),
+    "samples of an unknown type": (PETS | {"dog/1.mp4": "", "dog/2.mp4": ""}, {}, "2 .mp4", [RIGHT]),
+    "two versions of each image": (
+        {"a.png": 1, "a_flipped.png": 2, "b.png": 3, "b_flipped.png": 4},
+        {},
+        "other versions",
+        [[1, 3], [1, 3], [1, 2, 3, 4]],
+    ),
+    "two doubts at once": (
+        {f"{n}/a.png": n for n in range(11)} | {"z.heic": ""},
+        {},
+        "1 .heic",
+        BY_NUMBER[:1],
+    ),
+}
+
+
+@pytest.mark.parametrize("doubt", DOUBTS)
+def test_a_doubt_stops_the_load_and_each_suggested_call_works(made, caplog, doubt):
+    files, options, words, results = DOUBTS[doubt]
+    path = made(files)
+    expected = [list(rows) for rows in results if path.is_dir() or isinstance(rows, list)]
+    assert list(map(summary, refused(caplog, words, path, **options))) == expected
+
+
+def test_a_suggested_call_spells_out_any_number_of_classes(tmp_path, caplog):
+    put(tmp_path, {f"c{n:02}/0.png": n for n in range(60)} | {"boxes/0.xml": ""})
+    without, kept = refused(caplog, "'boxes' .* no images", tmp_path)
+    assert_true_labels(without, list(range(60)))
+    assert kept["label"].tolist() == list(range(1, 61))
+
+
+def test_img2datasets_folders_are_not_classes(made, caplog):
+    files = {f"0000{n}/0000{n}0000.png": n for n in range(2)}
+    files |= {name.replace("png", "txt"): f"photo {n}" for name, n in files.items()}
+    path = made(files | {f"0000{n}_stats.json": "{}" for n in range(2)})
+    source = quiet_load(caplog, path, fields=["txt"])
+    assert summary(source) == [0, 1] and source["txt"].tolist() == ["photo 0", "photo 1"]
+
+
+def ids(n):
+    return ((np.arange(20 * 24).reshape(20, 24) // 100 + n) % 4).astype(np.uint8)
+
+
+# The paths of the nth image and of its mask, and of other files that belong to it.
+MASKED = {
+    "among the images": ("{}.png", "{}_mask.png"),
+    "a word in front": ("img_{}.png", "mask_{}.png"),
+    "two endings": ("{}_sat.png", "{}-GT.png"),
+    "no telling word": ("{}.png", "{}_x.png"),
+    "another extension": ("{}.bmp", "{}.png"),
+    "in a folder beside them": ("images/{}.png", "masks/{}.png"),
+    "in a folder of any name": ("a/{}.png", "b/{}.png"),
+    "within a split": ("train/images/{}.png", "train/masks/{}_m.png"),
+    "each with splits": ("images/train/{}.png", "annotations/train/{}.png"),
+    "one folder for each": ("images/{}/0.png", "labels/{}/0.png"),
+    "voc": ("JPEGImages/{}.png", "SegmentationClass/{}.png", "SegmentationObject/{}.png"),
+    "cityscapes": (
+        "leftImg8bit/train/ulm/ulm_{}_leftImg8bit.png",
+        "gtFine/train/ulm/ulm_{}_gtFine_labelIds.png",
+        "gtFine/train/ulm/ulm_{}_gtFine_instanceIds.png",
+    ),
+}
+
+
+def masked(image, mask, *others, count=3):
+    files = {}
+    for n in range(count):
+        files[image.format(n)] = encode(picture(20, 24, n), image[-3:].upper())
+        files[mask.format(n)] = encode(ids(n), "PNG")
+        files |= {other.format(n): encode(ids(n) * 0, "PNG") for other in others}
+    return files
+
+
+def assert_masks(source, rows):
+    np.testing.assert_array_equal(source["image"], [picture(20, 24, n) for n in rows])
+    np.testing.assert_array_equal(source["mask"], [ids(n) for n in rows])
+    assert roles_of(source) == {"mask": "mask"}
+
+
+@pytest.mark.parametrize("tree", MASKED)
+def test_masks_are_never_rows_or_classes(made, caplog, tree):
+    path = made(masked(*MASKED[tree]))
+    with_masks, *others = refused(caplog, "seem to be masks", path, labels=False)
+    assert_masks(with_masks, range(3))
+    assert [len(x) for x in others if "mask" not in x.spec][0] == 3
+    with pytest.raises(jd.DataError, match="seem to be masks"):
+        jd.load(path)
+
+
+def test_masks_pair_within_their_class_and_split(made, caplog):
+    files = masked("train/c{}/0.png", "train/c{}/0_mask.png")
+    files |= {"val/c2/0.png": files["train/c1/0.png"], "val/c2/0_mask.png": encode(ids(1), "PNG")}
+    path = made(files)
+    train, val = (quiet_load(caplog, path, x, masks="*_mask.png") for x in ("train", "val"))
+    assert_masks(train, range(3))
+    assert_masks(val, [1])
+    assert (train["label"].tolist(), val["label"].tolist()) == ([0, 1, 2], [2])
+
+
+def test_masks_outside_the_folder_and_as_arrays(tmp_path, caplog):
+    put(tmp_path, masked("images/val/{}.png", "ids/val/{}.png") | {"ids/train/0.png": 9})
+    for masks in (tmp_path / "ids", "../../ids", ["ids/val"]):
+        assert_masks(quiet_load(caplog, tmp_path / "images/val", masks=masks), range(3))
+    for n in range(3):
+        np.save(tmp_path / f"images/val/{n}.npy", ids(n))
+    assert_masks(quiet_load(caplog, tmp_path / "images/val", masks="*.npy"), range(3))
+
+
+def test_masks_that_do_not_pair(made, caplog):
+    files = masked("{}.png", "{}_mask.png")
+    del files["1_mask.png"]
+    path = made(files)
+    (source,) = refused(caplog, r"1 image\(s\) have no mask", path, masks="*_mask.png")
+    assert_masks(source, [0, 2])
+    with pytest.raises(jd.DataError, match="matches no file"):
+        jd.load(path, masks="*_seg.png")
+    with pytest.raises(TypeError, match="folder of the masks"):
+        jd.load(path, masks=3)
+
+
+def test_masks_in_colour_are_not_offered_as_class_ids(made, caplog):
+    red = encode(np.dstack([ids(0) * 60, ids(0) * 0, ids(0) * 0]), "PNG")
+    path = made({"0.png": encode(picture(20, 24), "PNG"), "0_mask.png": red})
+    assert list(map(len, refused(caplog, "seem to be masks", path))) == [1, 2]
+
+
 def test_one_class(tmp_path, caplog):
-    put(tmp_path, {"faces/0.png": 0})
-    kept, unlabelled, same = warned(caplog, "one class, 'faces'", tmp_path)
-    assert kept.class_names == same.class_names == ("faces",) and list(unlabelled.spec) == ["image"]
+    assert quiet_load(caplog, put(tmp_path / "x", {"faces/0.png": 0})).class_names == ("faces",)
+    assert summary(quiet_load(caplog, put(tmp_path / "y", {"images/0.png": 3}))) == [3]
 
 
-def test_images_beside_masks(tmp_path, caplog):
-    put(tmp_path, {"images/0.png": 7, "masks/0.png": 1})
-    assert list(map(greys, warned(caplog, "kinds of file", tmp_path))) == [[7, 1], [7], [7, 1]]
+def test_a_split_that_cannot_be_read_is_named_for_that(tmp_path):
+    with pytest.raises(jd.DataError, match="does not read.*1 .heic"):
+        jd.load(put(tmp_path, pets("train") | {"val/dog/1.heic": ""}), "val")
 
 
-def test_a_class_with_no_images(tmp_path, caplog):
-    put(tmp_path, pets("x") | {"x/annotations/0.xml": ""})
-    kept, without, same = warned(caplog, "'annotations' .* no images", tmp_path / "x")
-    assert kept["label"].tolist() == same["label"].tolist() == [1, 2]
-    assert_true_labels(without, [0, 1])
-
-
-@pytest.mark.parametrize("split, before", [("train", [1, 2]), ("val", [0, 1, 2])])
-def test_a_class_that_only_validation_has(tmp_path, caplog, split, before):
-    put(tmp_path, pets("train", "val") | {"val/bird/0.png": 9})
-    kept, trained, same = warned(caplog, "'bird' are not in", tmp_path, split)
-    assert kept["label"].tolist() == same["label"].tolist() == before
-    assert_true_labels(trained, [0, 1])
-
-
-def test_classes_that_hold_several_folders(tmp_path, caplog):
-    put(tmp_path, pets("photo", "sketch"))
-    kept, one, same = warned(caplog, "several folders", tmp_path)
-    assert kept["label"].tolist() == same["label"].tolist() == [0, 0, 1, 1]
-    assert_true_labels(one, [0, 1])
-
-
-@pytest.mark.parametrize("form", ["{}", "class{}", "{}_x"])
-def test_numbered_classes(tmp_path, caplog, form):
-    put(tmp_path, {f"{form.format(n)}/a.png": n for n in range(11)})
-    kept, numeric, text = warned(caplog, "sorted as text", tmp_path)
-    assert kept.class_names == text.class_names == tuple(sorted(map(form.format, range(11))))
-    assert_true_labels(numeric, greys(kept))
-
-
-def test_images_outside_the_classes(tmp_path, caplog):
-    put(tmp_path, pets("x") | {"x/cover.png": 5})
-    for source in warned(caplog, r"1 image\(s\) directly in", tmp_path / "x"):
-        assert_true_labels(source, [0, 1])
-
-
-def test_a_test_split_with_other_classes(tmp_path, caplog):
-    put(tmp_path, pets("test") | {"train/ant/0.png": 0, "train/bee/0.png": 1})
-    kept, own, unlabelled = warned(caplog, "without labels", tmp_path, "test")
-    assert list(kept.spec) == list(unlabelled.spec) == ["image"]
-    assert_true_labels(own, [0, 1])
-
-
-def test_pictures_of_other_types_are_counted(tmp_path, caplog):
-    put(tmp_path, pets("x") | {"x/dog/1.HEIC": "", "x/cat/2.heic": "", "x/cat/3.cr2": ""})
-    put(tmp_path, {"x/cat/notes.txt": ""})
-    assert list(map(len, warned(caplog, "read: 2 .heic, 1 .cr2. ", tmp_path / "x"))) == [2, 2]
-    with pytest.raises(jd.DataError, match="other types: 1 '.heic'"):
-        jd.load(put(tmp_path / "y", {"dog/1.heic": ""}))
+def test_transparent_pixels_lie_on_the_background(made):
+    path = made({"0.png": encode(np.zeros((4, 4, 4), np.uint8), "PNG")})
+    assert (greys(jd.load(path)), greys(jd.load(path, background=40))) == ([255], [40])
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF"])
-def test_twelve_bits_in_sixteen(tmp_path, caplog, kind):
+def test_twelve_bits_in_sixteen(made, caplog, kind):
     values = np.linspace(0, 4095, 64).astype(np.uint16).reshape(8, 8)
-    put(tmp_path, {"a.png": encode(values, kind), "dark.png": encode(values // 9, kind)})
-    kept, scaled, same = warned(caplog, "above 4,095", tmp_path)
-    for source, step in ((kept, 256), (scaled, 16), (same, 256)):
-        np.testing.assert_array_equal(
-            source["image"][..., 0], [values // step, values // 9 // step]
-        )
-    put(tmp_path, {"full.png": encode(values * 16, kind)})
-    assert len(quiet_load(caplog, tmp_path)) == 3
-    with pytest.raises(jd.DataError, match="full.png holds the value 65,520.*bits=12"):
-        jd.load(tmp_path, bits=12, skip_damaged=True)
+    path = made({"a.png": encode(values, kind), "dark.png": encode(values // 9, kind)})
+    with pytest.raises(jd.DataError, match="above 4,095.*bits=12.*bits=16"):
+        jd.load(path)
+    for bits, step in ((12, 16), (16, 256)):
+        found = quiet_load(caplog, path, bits=bits)["image"][..., 0]
+        np.testing.assert_array_equal(found, [values // step, values // 9 // step])
+    made({"full.png": encode(values * 16, kind)})
+    assert len(quiet_load(caplog, path)) == 3
+    made({"b.png": encode(values, kind)})
+    assert len(quiet_load(caplog, path)) == 4
+    with pytest.raises(jd.DataError, match="full.png.* holds the value 65,520.*bits=12"):
+        jd.load(path, bits=12, skip_damaged=True)
 
 
 def test_twelve_bits_of_colour(tmp_path, caplog):
@@ -176,15 +369,16 @@ def test_twelve_bits_of_colour(tmp_path, caplog):
     header = b"IHDR" + struct.pack(">IIBBBBB", 5, 4, 16, 2, 0, 0, 0)
     rows = b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in values))
     put(tmp_path, {"a.png": b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, [header, rows, b"IEND"]))})
-    for source, step in zip(warned(caplog, "above 4,095", tmp_path), (256, 16, 256), strict=True):
-        np.testing.assert_array_equal(source["image"][0], values // step)
+    with pytest.raises(jd.DataError, match="above 4,095"):
+        jd.load(tmp_path)
+    np.testing.assert_array_equal(quiet_load(caplog, tmp_path, bits=12)["image"][0], values // 16)
 
 
-@pytest.mark.parametrize("place", ["train/labels.txt", "train.csv", "train/metadata.csv"])
+@pytest.mark.parametrize("place", ["train/labels.txt", "train.csv"])
 def test_a_label_file_that_would_be_ignored(tmp_path, caplog, place):
     put(tmp_path, {"train/a.png": 1, "train/b.png": 0, place: "id,label\na,1\nb,0"})
-    kept, labelled, same = warned(caplog, "was not read", tmp_path)
-    assert list(kept.spec) == list(same.spec) == ["image"]
+    labelled, unlabelled = refused(caplog, "does not name it", tmp_path)
+    assert list(unlabelled.spec) == ["image"]
     assert_true_labels(labelled, [1, 0])
 
 
@@ -206,8 +400,8 @@ def test_files_that_label_nothing_are_passed_over(tmp_path, caplog):
 def test_a_label_file_that_contradicts_the_folders(tmp_path, caplog, text, labels):
     put(tmp_path, dict(zip(["day1/a.png", "day1/b.png", "day2/c.png"], labels, strict=True)))
     put(tmp_path, {"labels.csv": text})
-    kept, labelled, same = warned(caplog, "other classes than their folders", tmp_path, fields=[])
-    assert kept["label"].tolist() == same["label"].tolist() == [0, 0, 1]
+    labelled, same = refused(caplog, "other classes than their folders", tmp_path, fields=[])
+    assert same["label"].tolist() == [0, 0, 1]
     assert_true_labels(labelled, labels)
 
 
@@ -218,13 +412,6 @@ def test_tiny_imagenets_validation_split(tmp_path, caplog):
     labelled, unlabelled = refused(caplog, "none is among the classes", tmp_path, "val")
     assert_true_labels(labelled, [2, 1])
     assert labelled.class_names == ("n00", "n01", "n02") and list(unlabelled.spec) == ["image"]
-
-
-def zipped(folder):
-    with zipfile.ZipFile(folder.with_suffix(".zip"), "w") as archive:
-        for file in sorted(folder.rglob("*.*"), reverse=True):
-            archive.write(file, file.relative_to(folder))
-    return folder.with_suffix(".zip")
 
 
 CHUNKS = {"00000/img00000000.png": 6, "00000/img00000001.png": 9, "00001/img00001000.png": 4}
@@ -246,12 +433,56 @@ def test_stylegan(tmp_path, caplog, pack):
 def test_other_zips(tmp_path, caplog):
     archive = zipped(put(tmp_path, pets("x")) / "x")
     assert_true_labels(quiet_load(caplog, archive), [0, 1])
-    nested = zipped(put(tmp_path, pets("y/seg_train") | pets("y/seg_test")) / "y")
-    with pytest.raises(jd.DataError, match="Unpack it"):
-        jd.load(nested)
     archive.write_bytes(archive.read_bytes()[:-30])
     with pytest.raises(jd.DataError, match="x.zip is a zip that is cut off"):
         jd.load(archive)
+
+
+@pytest.mark.parametrize("form", ["./{}/0.png", "/{}//0.png", "{}\\0.png", "../{}/0.png"])
+def test_a_zips_members_count_as_they_would_be_unpacked(tmp_path, caplog, form):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for n, name in enumerate(["cat", "dog"]):
+            archive.writestr(form.format(name), encode(np.full((4, 4, 3), n, np.uint8), "PNG"))
+    assert_true_labels(quiet_load(caplog, tmp_path / "a.zip"), [0, 1])
+
+
+def test_a_zip_that_unpacks_to_far_more_than_its_size_is_refused_unread(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for n in range(8):
+            archive.writestr(f"{n}/0.png", bytes(1000))
+            archive.getinfo(f"{n}/0.png").file_size = 1 << 28
+    with pytest.raises(jd.DataError, match="2,147,483,648 bytes.*100 times the archive's size"):
+        jd.load(tmp_path / "a.zip")
+
+
+@pytest.mark.parametrize("watched", [0, 100])
+def test_a_mounted_bucket_shows_added_files_and_a_new_mount_reads_none(
+    tmp_path, monkeypatch, watched
+):
+    """gcsfuse gives every folder the time of the mount, and numbers the files anew for each."""
+    mount, read, stat, examine = [1], [], os.stat, images.examine
+
+    def stamp_of(path):
+        if os.path.isdir(path):
+            return loose_files.Stamp(0, mount[0], mount[0], mount[0])
+        found = stat(path)
+        return loose_files.Stamp(found.st_size, *[found.st_mtime_ns] * 2, found.st_ino + mount[0])
+
+    def add(numbers):
+        for n in numbers:
+            Image.new("RGB", (4, 4), (n, n, n)).save(tmp_path / f"{n:02}.bmp")
+
+    monkeypatch.setattr(listing, "WATCHED_FILES", watched)
+    monkeypatch.setattr(listing, "stamp_of", stamp_of)
+    monkeypatch.setattr(images, "examine", lambda *given: read.append(1) or examine(*given))
+    add(range(6))
+    assert greys(jd.load(tmp_path)) == list(range(6))
+    add(range(6, 11))
+    assert greys(jd.load(tmp_path)) == list(range(11)) and len(read) == 11
+    mount[0] = 2
+    assert greys(jd.load(tmp_path)) == list(range(11))
+    add([11])
+    assert greys(jd.load(tmp_path)) == list(range(12)) and len(read) == 12
 
 
 def set_times(root):
@@ -285,4 +516,4 @@ def test_a_large_folder_watches_only_the_files_that_streams_do_not_read(tmp_path
     looked_at, stamp_of = [], listing.stamp_of
     monkeypatch.setattr(listing, "stamp_of", lambda path: looked_at.append(path) or stamp_of(path))
     jd.load(tmp_path / "mixed")
-    assert list(map(os.path.basename, looked_at)) == [b"mixed", b"1.webp"]
+    assert list(map(os.path.basename, looked_at)) == [b"", b"1.webp"]

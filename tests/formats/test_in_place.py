@@ -138,10 +138,9 @@ def test_a_zip_of_class_folders_loads_as_it_would_unpacked(tmp_path, cache_dir, 
         assert_rows(found[field], expected[field])
 
 
-def test_a_flat_zip_needs_to_be_told_about_labels(tmp_path):
+def test_a_flat_zip_has_no_labels_but_those_of_a_file(tmp_path):
     path = write_zip(tmp_path / "a.zip", {"x/0.jpg": JPEGS[0], "x/1.jpg": JPEGS[1]})
-    with pytest.raises(jd.DataError, match="labels=.*Unpack it"):
-        jd.load(path)
+    assert list(jd.load(path).spec) == ["image"]
     assert_images(jd.load(path, labels=False), JPEGS[:2])
     (tmp_path / "labels.txt").write_text("1.jpg 0\n0.jpg 1\n")
     assert jd.load(path, labels=tmp_path / "labels.txt")["label"].tolist() == [1, 0]

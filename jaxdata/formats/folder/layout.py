@@ -304,7 +304,7 @@ class _Reading:
             is_test = split_role(top.name) == "test" and len(folder.filled) < 2
             found.classes = []
             if (names and not is_test) or options.first_classes:
-                raise self._classless(folder, names)
+                raise self._classless(folder if folder.filled else top, folder, names)
             return
         if options.classes is None:
             self._refuse_doubtful(folder, top, names, by_split)
@@ -319,18 +319,19 @@ class _Reading:
         if not found.names:
             raise DataError(f"{folder.path} has no image of the classes that {call} keeps.")
 
-    def _classless(self, folder: Folder, names: list[str]) -> DoubtError:
+    def _classless(self, top: Folder, folder: Folder, names: list[str]) -> DoubtError:
         problem = f"{folder.path} has no class folders. Name its label file with labels=."
         fixes = {}
         if needed := _label_file(folder, self.options):
             fixes["To use the label file"] = self.call.using(**needed)
         call = self.call.without("first_classes")
-        if folder.filled:
+        if top.filled:
             problem = (
-                f"{folder.path} has the folders {some(list(folder.filled))}, and none is among the "
+                f"{top.path} has the folders {some(list(top.filled))}, and none is among the "
                 f"classes ({some(names)}). Name its label file with labels=, or its classes with "
                 "classes=."
             )
+        if folder.filled:
             fixes[_AS_CLASSES] = call.using(classes=list(folder.filled))
         return DoubtError(problem, fixes | self._unlabelled())
 
@@ -371,9 +372,12 @@ class _Reading:
                 f"The folders {some(empty)} of {here} hold no images, but would take up labels.",
                 {"To leave them out": call.using(classes=filled)} | as_classes,
             )
-        training = next((name for name in by_split if split_role(name) == "train"), None)
-        if training and (extra := [x for x in names if x not in by_split[training]]):
-            trained = call.using(classes=[name for name in names if name not in extra])
+        training = next((name for name in by_split if split_role(name) == "train"), "")
+        # The classes that a further split such as val_v2 adds come last, and so shift no label.
+        main = (x for x in by_split if is_plain(x) or without_role(x) == without_role(training))
+        extra = sorted({x for split in main for x in by_split[split]} - {*by_split.get(training, names)})
+        if extra:
+            trained = call.using(classes=[x for x in names if x in by_split[training]], skip_unlisted=True)
             raise DoubtError(
                 f"The classes {some(extra)} are not in the split {training!r}, so the splits of "
                 f"{call.path} differ in their classes. Give every split the same classes=.",
