@@ -203,7 +203,12 @@ DOUBTS = {
     ),
     "a class that cannot be read": (PETS | {"bee/1.heic": ""}, {}, "1 .heic", [RIGHT]),
     "a picture without extension": (PETS | {"dog/download": 1}, {}, "1 without ext", [RIGHT]),
-    "samples of an unknown type": (PETS | {"dog/1.mp4": "", "dog/2.mp4": ""}, {}, "2 .mp4", [RIGHT]),
+    "samples of an unknown type": (
+        PETS | {"dog/1.mp4": "", "dog/2.mp4": ""},
+        {},
+        "2 .mp4",
+        [RIGHT],
+    ),
     "two versions of each image": (
         {"a.png": 1, "a_flipped.png": 2, "b.png": 3, "b_flipped.png": 4},
         {},

@@ -375,9 +375,13 @@ class _Reading:
         training = next((name for name in by_split if split_role(name) == "train"), "")
         # The classes that a further split such as val_v2 adds come last, and so shift no label.
         main = (x for x in by_split if is_plain(x) or without_role(x) == without_role(training))
-        extra = sorted({x for split in main for x in by_split[split]} - {*by_split.get(training, names)})
+        extra = sorted(
+            {x for split in main for x in by_split[split]} - {*by_split.get(training, names)}
+        )
         if extra:
-            trained = call.using(classes=[x for x in names if x in by_split[training]], skip_unlisted=True)
+            trained = call.using(
+                classes=[x for x in names if x in by_split[training]], skip_unlisted=True
+            )
             raise DoubtError(
                 f"The classes {some(extra)} are not in the split {training!r}, so the splits of "
                 f"{call.path} differ in their classes. Give every split the same classes=.",
