@@ -1,7 +1,8 @@
 """A stream's saved state: how far it has got, and which pipeline it came from.
 
-docs/storage.md describes the format. A state of version 2 holds only integers, in a structure that
-depends on nothing but the number of sources, so that Orbax can save it beside the weights.
+docs/states.md describes the format. A state holds only integers, in a structure that depends on
+nothing but the number of sources, so that Orbax can save it beside the weights. That structure must
+not change, since a checkpoint of an earlier version is restored into a state of today.
 """
 
 import contextlib
@@ -10,14 +11,14 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxdata.errors import whole_number
+from jaxdata.errors import DataError, whole_number
 from jaxdata.plan.cursors import Cursor
 from jaxdata.plan.schedule import PER_HOST, STEP_LIMIT, Plan
 from jaxdata.plan.shuffle import BlockShuffle
 
-VERSION = 2
+VERSION = 3
 Start = int | Mapping[str, Any]
-_ORDER = "the hash of the row weights, and of a carried mix's weights and batch size,"
+_ORDER = "the hash of the row weights, and of a mix's weights and batch size,"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,26 +27,34 @@ class Identity:
 
     Attributes:
       plan: Which rows the stream delivers.
-      contents: The fingerprint of each source.
-      first_epochs: For a source that has grown, the fingerprint of the rows of its first epoch.
       row_weights: For a weighted source, a hash of its weights.
       ops: The description of all ops.
-      version_1: Gives `contents` and `ops` as a state of version 1 holds them.
+      content: Gives the hash of a source's rows, from its place and from whether it has grown since
+        the current epoch began.
+      holds: Tells, from those two and a state's hash, whether the source has that state's rows.
+      upgraded: Turns a state of any version into today's, given this identity.
     """
 
     plan: Plan
-    contents: Sequence[str]
-    first_epochs: Sequence[str | None]
     row_weights: Sequence[str | None]
     ops: str
-    version_1: Callable[[], tuple[Sequence[str], str]]
+    content: Callable[[int, bool], int]
+    holds: Callable[[int, bool, int], bool]
+    upgraded: Callable[[Mapping[str, Any], "Identity"], Mapping[str, Any]]
+
+    def order(self, with_weights: bool | None = None) -> int:
+        """A hash of the weights that decide the order, or that the quotas do not stand for."""
+        plan = self.plan
+        if with_weights is None:
+            with_weights = bool(plan.form.carried or plan.moves_shares)
+        further = [(plan.batch_size, plan.shares.weights)] if with_weights else []
+        order = [*further, *(self.row_weights if plan.form.weighted else ())]
+        return hashed(repr(order)) if order else 0
 
     def state_at(self, step: int) -> dict[str, Any]:
         """The state of a stream that has delivered the steps before `step`."""
         plan, shuffle = self.plan, self.plan.shuffle
         blocks = shuffle if isinstance(shuffle, BlockShuffle) else None
-        further = [(plan.batch_size, plan.shares.weights)] if plan.form.carried else []
-        order = [*further, *(self.row_weights if plan.form.weighted else ())]
         fingerprint = {
             "seed": plan.seed,
             "epochs": plan.epochs or 0,
@@ -53,18 +62,17 @@ class Identity:
             "block": blocks.block if blocks else 0,
             "window": blocks.window if blocks else 0,
             "hosts": plan.hosts,
-            "order": _hashed(repr(order)) if order else 0,
-            "ops": _hashed(self.ops),
+            "order": self.order(),
+            "ops": hashed(self.ops),
         }
         sources = []
         for place, cursor in enumerate(plan.cursors(step)):
             rows, repeat = plan.sizes[place], plan.repeats[place]
-            part = self.first_epochs[place] if cursor.epoch_rows < rows else None
             carried = -1 - (cursor.turn_slots * repeat + cursor.copies)
             sources.append(
                 {
                     "rows": rows,
-                    "content": content_hash(self.contents[place], part),
+                    "content": self.content(place, cursor.epoch_rows < rows),
                     "quota": carried if plan.form.carried else plan.quotas[place],
                     "repeat": repeat,
                     "per_host": PER_HOST.index(plan.per_host[place]) if plan.hosts > 1 else 0,
@@ -89,11 +97,12 @@ class Identity:
         else:
             with reading(start, "start must be a step or"):
                 step = step_of(start)
-                differences = self._differences(start, max(step, first))
+                differences = self._differences(self.upgraded(start, self), max(step, first))
             if differences:
                 raise ValueError(
                     f"This state is from a different pipeline: {'; '.join(differences)}. Build the "
-                    "same pipeline, or use pipeline.continued(state) to go on with this one."
+                    "same pipeline, or use pipeline.continued(state) to go on with this one. "
+                    "If rows were changed on purpose, pass start=state['step']."
                 )
         if step < first:
             raise ValueError(
@@ -103,18 +112,16 @@ class Identity:
 
     def _differences(self, state: Mapping[str, Any], step: int) -> list[str]:
         own = self.state_at(step)
+        for place, (was, source) in enumerate(zip(state["sources"], own["sources"], strict=False)):
+            has_grown, content = source["epoch_rows"] < source["rows"], int(was["content"])
+            if was["rows"] == source["rows"] and self.holds(place, has_grown, content):
+                source["content"] = content  # The same rows may be stored another way by now.
         saved, now = settings_of(state), settings_of(own)
-        if state["version"] == 1:
-            contents, ops = self.version_1()
-            data = [f"{n} rows {x}" for n, x in zip(self.plan.sizes, contents, strict=True)]
-            now |= {"data": ", ".join(data), "ops": ops}
-            is_same_ops, is_same_place = True, self.plan.is_unshifted
-        else:
-            is_same_ops = state["fingerprint"]["ops"] == own["fingerprint"]["ops"]
-            is_same_place = list(map(cursor_of, state["sources"])) == self.plan.cursors(step)
-        found = [f"{k} was {saved.get(k)} and is {now[k]}" for k in now if saved.get(k) != now[k]]
-        if not is_same_ops:
+        found = [f"{k} was {saved[k]} and is {now[k]}" for k in now if saved[k] != now[k]]
+        found += state.get("differences", ())
+        if state["fingerprint"]["ops"] != own["fingerprint"]["ops"]:
             found.append(f"ops were different, and are now {self.ops}")
+        is_same_place = list(map(cursor_of, state["sources"])) == self.plan.cursors(step)
         if not (found or is_same_place):
             found.append("its sources are at other places, since one of the two was continued")
         return found
@@ -123,13 +130,15 @@ class Identity:
 @contextlib.contextmanager
 def reading(state: Any, needs: str) -> Iterator[None]:
     """Refuses a state of a later version, and turns any failure to read it into a clear error."""
-    if isinstance(state, Mapping) and state.get("version", VERSION) not in (1, VERSION):
+    if isinstance(state, Mapping) and state.get("version", VERSION) not in (1, 2, VERSION):
         raise ValueError(
             f"The stream state has version {state['version']!r}, and this jaxdata reads up to "
             f"{VERSION}. Upgrade jaxdata."
         )
     try:
         yield
+    except DataError:  # The data is at fault, and not the state.
+        raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, SyntaxError):
         raise ValueError(f"{needs} what stream.state() returned; found {state!r}.") from None
 
@@ -146,11 +155,6 @@ def cursor_of(source: Mapping[str, Any]) -> Cursor:
     return Cursor(epoch, position, rows, copies, turn_slots)
 
 
-def content_hash(rows: str, epoch_rows: str | None) -> int:
-    """A source's `content`, from the fingerprints of its rows and of a smaller epoch's rows."""
-    return _hashed(rows + (epoch_rows or ""))
-
-
 def shuffle_in_words(shuffle: bool | BlockShuffle) -> str:
     """A pipeline's `shuffle`, as `settings_of` words it."""
     if isinstance(shuffle, BlockShuffle):
@@ -163,9 +167,7 @@ def _blocks_in_words(block: int, window: int, lanes: int) -> str:
 
 
 def settings_of(state: Mapping[str, Any]) -> dict[str, str]:
-    """The settings in a state, as version 1 words them. Only that version names the ops."""
-    if state["version"] == 1:
-        return {_ORDER: "0", **state["fingerprint"]}
+    """The settings in a state, in words. The ops are not among them."""
     # A checkpoint may give the numbers back as arrays.
     own = {name: int(value) for name, value in state["fingerprint"].items()}
     sources = [{name: int(value) for name, value in s.items()} for s in state["sources"]]
@@ -185,6 +187,6 @@ def settings_of(state: Mapping[str, Any]) -> dict[str, str]:
     return {name: str(value) for name, value in settings.items()}
 
 
-def _hashed(text: str) -> int:
+def hashed(text: str) -> int:
     """31 bits, which survive a trip through JAX's int32."""
     return zlib.crc32(text.encode(errors="surrogatepass")) >> 1

@@ -1,14 +1,15 @@
-"""Reads from a saved state where a changed pipeline must go on, and checks that it can."""
+"""Checks saved states against a pipeline's data, and finds where a changed pipeline goes on."""
 
-import ast
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
 from jaxdata import state as states
-from jaxdata.data import fingerprints
-from jaxdata.data.growth import earlier_rows
+from jaxdata.continuing import migration
+from jaxdata.data import fingerprints, growth
+from jaxdata.data.fingerprints import Runs
 from jaxdata.data.source import Source, name_of, table_of
 from jaxdata.errors import DataError
 from jaxdata.ops import chain
@@ -18,14 +19,9 @@ from jaxdata.plan.rounding import parts_and_ways
 from jaxdata.plan.schedule import PER_HOST, Plan
 from jaxdata.plan.shuffle import BlockShuffle
 
-
-class _Saved(NamedTuple):
-    """What a state of any version says of one source. `group` is as in `Origin.groups`."""
-
-    rows: int
-    content: str | int
-    cursor: Cursor
-    group: tuple[int, int]
+# A source of more rows is fingerprinted when a state is first needed, so that it starts as quickly.
+# Any other is at once, so that a stream has a state even after its files or its server have failed.
+_EAGER_ROWS = 1 << 24
 
 
 def identity_of(
@@ -35,20 +31,30 @@ def identity_of(
     tables = [table_of(source) for source in sources]
     masks, boxes = dict(named.masks), list(named.boxes)
     following = f" with masks={masks} and boxes={boxes}" if masks or boxes else ""
-
-    def version_1() -> tuple[list[str], str]:
-        names = (", ".join(op.describe(version=1) for op in ops) or "None") + following
-        return [fingerprints.version_1(table.views) for table in tables], names
-
+    # An op's description does not tell two sources apart that were given as objects.
     limits = [only for _, only in chain.leaves(chain.place(ops, sources)) if only is not None]
     names = (", ".join(map(repr, ops)) or "none") + (f" for the sources {limits}" if limits else "")
-    earlier = origin.epoch_rows if origin else [None] * len(sources)
-    first = [
-        None if rows is None else fingerprints.of_views(table.views, rows)
-        for table, rows in zip(tables, earlier, strict=True)
-    ]
-    contents, weights = [t.fingerprint for t in tables], [t.weights_hash for t in tables]
-    return states.Identity(plan, contents, first, weights, names + following, version_1)
+
+    def epoch_of(place: int, has_grown: bool) -> Runs | None:
+        return origin.epoch_rows[place] if origin and has_grown else None
+
+    @functools.cache
+    def content(place: int, has_grown: bool) -> int:
+        return fingerprints.content_of(tables[place].fingerprint, epoch_of(place, has_grown))
+
+    def holds(place: int, has_grown: bool, saved: int) -> bool:
+        whole = np.array([[0, len(tables[place])]])
+        return tables[place].held(whole, epoch_of(place, has_grown), saved)
+
+    def upgraded(state: Mapping[str, Any], identity: states.Identity) -> Mapping[str, Any]:
+        state = migration.with_settings_of(state, identity, ops, following)
+        return migration.upgraded(state, sources)
+
+    for place, table in enumerate(tables):
+        if len(table) <= _EAGER_ROWS:
+            content(place, False)
+    weights = [table.weights_hash for table in tables]
+    return states.Identity(plan, weights, names + following, content, holds, upgraded)
 
 
 def origin_of(
@@ -56,8 +62,19 @@ def origin_of(
 ) -> Origin:
     """Returns where the stream of `state` stopped, in terms of today's sources."""
     with states.reading(state, "continued needs"):
+        state = migration.upgraded(state, sources)
         step, settings = states.step_of(state), states.settings_of(state)
-        saved = _version_1(settings, step) if state["version"] == 1 else _version_2(state)
+        saved = [{name: int(value) for name, value in s.items()} for s in state["sources"]]
+        cursors = list(map(states.cursor_of, saved))
+        hosts, lanes, epochs = (
+            int(state["fingerprint"][k]) for k in ("hosts", "shuffle", "epochs")
+        )
+        ways = parts_and_ways([PER_HOST[s["per_host"]] for s in saved], hosts, max(lanes, 1))[1]
+        for entry, cursor in zip(saved, cursors, strict=True):
+            if not (
+                cursor.epoch >= 0 and 0 <= cursor.position < cursor.epoch_rows <= entry["rows"]
+            ):
+                raise ValueError
     now = {"seed": str(seed), "shuffle": states.shuffle_in_words(shuffle)}
     if changed := [f"{k} was {settings[k]} and is {now[k]}" for k in now if settings[k] != now[k]]:
         raise ValueError(
@@ -69,78 +86,30 @@ def origin_of(
             f"The state has {len(saved)} source(s), and this pipeline has {len(sources)}. To bring "
             "a source in later, give it the weight 0 from the start; to drop one, give it 0."
         )
-    rows = tuple(_epoch_rows(*each) for each in zip(range(len(saved)), sources, saved, strict=True))
-    return Origin(step, tuple(s.cursor for s in saved), tuple(s.group for s in saved), rows)
+    places = [
+        _place_in(place, source, saved[place], ways[place], epochs or None)
+        for place, source in enumerate(sources)
+    ]
+    groups = tuple(zip((entry["repeat"] for entry in saved), ways, strict=True))
+    return Origin(step, tuple(c for c, _ in places), groups, tuple(runs for _, runs in places))
 
 
-def _version_2(state: Mapping[str, Any]) -> list[_Saved]:
-    saved, hosts = [], int(state["fingerprint"]["hosts"])
-    modes = [PER_HOST[int(entry["per_host"])] for entry in state["sources"]]
-    lanes = max(int(state["fingerprint"]["shuffle"]), 1)
-    for entry, ways in zip(state["sources"], parts_and_ways(modes, hosts, lanes)[1], strict=True):
-        rows, cursor = int(entry["rows"]), states.cursor_of(entry)
-        if not (cursor.epoch >= 0 and 0 <= cursor.position < cursor.epoch_rows <= rows):
-            raise ValueError
-        saved.append(_Saved(rows, int(entry["content"]), cursor, (int(entry["repeat"]), ways)))
-    return saved
-
-
-def _version_1(settings: Mapping[str, str], step: int) -> list[_Saved]:
-    """Such a state has no cursors, but its settings are enough to make its plan again."""
-    data = [entry.split(" rows ") for entry in settings["data"].split(", ")]
-    quotas, repeats, epochs = (
-        ast.literal_eval(settings[name]) for name in ("quotas", "repeat", "epochs")
-    )
-    modes, _, hosts = settings["per_host"].removesuffix(" hosts").partition(" on ")
-    plan = Plan(
-        sizes=[int(rows) for rows, _ in data],
-        weights=[quota / sum(quotas) for quota in quotas],
-        repeats=repeats,
-        per_host=modes.split(", ") if hosts else ["shard"] * len(data),
-        batch_size=sum(quotas),
-        seed=0,
-        shuffle=False,
-        epochs=epochs,
-        hosts=int(hosts or 1),
-        rounding="batch",
-    )
-    groups = zip(plan.repeats, plan.shares.ways, strict=True)
-    return list(map(_Saved, plan.sizes, (x for _, x in data), plan.cursors(step), groups))
-
-
-def _epoch_rows(place: int, source: Source, saved: _Saved) -> np.ndarray | None:
-    """Checks that the source still has the saved rows, and finds those of the cursor's epoch."""
-    if len(source) < saved.rows:
-        _refuse(place, source, f"had {saved.rows} rows, and has {len(source)}")
-    views, cursor = table_of(source).views, saved.cursor
-    if isinstance(saved.content, str):
-        if saved.content in fingerprints.version_1_of_start(views, saved.rows):
-            is_whole = saved.rows == len(source) or not cursor.has_begun
-            return None if is_whole else np.arange(saved.rows, dtype=np.int32)
+def _place_in(
+    place: int, source: Source, saved: Mapping[str, int], ways: int, epochs: int | None
+) -> tuple[Cursor, Runs | None]:
+    """Checks that the source still has the saved rows. Gives its cursor and that epoch's rows."""
+    count, cursor = saved["rows"], states.cursor_of(saved)
+    if len(source) < count:
+        _refuse(place, source, f"had {count} rows, and has {len(source)}")
+    for rows, epoch in growth.histories(source, count, cursor.epoch_rows):
+        if table_of(source).held(rows, growth.within(rows, epoch), saved["content"]):
+            break
     else:
-        for rows, whole in _as_it_was(source, saved.rows):
-            if cursor.epoch_rows == saved.rows:
-                if states.content_hash(whole, None) == saved.content:
-                    return rows if cursor.has_begun else None
-                continue
-            for epoch_rows, part in _as_it_was(source, cursor.epoch_rows):
-                if states.content_hash(whole, part) == saved.content:
-                    return epoch_rows
-    _refuse(place, source, f"does not hold the {saved.rows} rows that it had, with the same fields")
-
-
-def _as_it_was(source: Source, count: int) -> Iterator[tuple[np.ndarray | None, str]]:
-    """Yields the rows that the source may have had at that size, each with their fingerprint.
-
-    It grew either at its end, or wherever its writers added to their parts.
-    """
-    table = table_of(source)
-    if count == len(source):
-        yield None, table.fingerprint
-        return
-    flushed, first = earlier_rows(source, count), np.arange(count, dtype=np.int32)
-    for rows in [first] if flushed[-1] == count - 1 else [flushed, first]:
-        yield rows, fingerprints.of_views(table.views, rows)
+        _refuse(place, source, f"does not hold the {count} rows that it had, with the same fields")
+    if len(source) > count:
+        earlier = cursor.before_growth(ways=ways, rows=count, epochs=epochs)
+        cursor, epoch = earlier, epoch if earlier.epoch == cursor.epoch else rows
+    return cursor, epoch if cursor.has_begun and cursor.epoch_rows < len(source) else None
 
 
 def _refuse(place: int, source: Source, problem: str) -> NoReturn:

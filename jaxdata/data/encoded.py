@@ -93,7 +93,7 @@ class Encoded(Column):
             if self.unchecked != "mask":
                 raise
             raise DataError(
-                f"{error.args[0]}, and a saved source cannot mask a row. Replace it, or load with "
+                f"{error.args[0]}, and only a batch can mask a row. Replace it, or load with "
                 'check="full" and skip_damaged=True, which leaves it out.'
             ) from None
 
@@ -102,19 +102,17 @@ class Encoded(Column):
         if not self.unchecked:
             return np.ones(len(rows), bool)
         new = np.unique(rows[self._verdicts[rows] == 0]).tolist()
-        check = functools.partial(self._decode_unless_masked, with_pixels=False)
-        list(ordered_map(check, new, len(new) // (4 * threads) + 1, threads=threads))
+        list(ordered_map(self._judge, new, len(new) // (4 * threads) + 1, threads=threads))
         return self._verdicts[rows] == _SOUND
 
-    def _decode_unless_masked(self, row: int, with_pixels: bool) -> Any:
+    def _judge(self, row: int) -> None:
         try:
-            return self._decode(row, with_pixels)
+            self._decode(row, with_pixels=False)
         except images.BadImageError as error:
             if self.unchecked != "mask":
                 raise
             self._verdicts[row] = _DAMAGED
-            warn_once(f"{error.args[0]}. It reads as black, and batches mask its row.")
-            return np.zeros((self.records.height[row], self.records.width[row], 3), np.uint8)
+            warn_once(f"{error.args[0]}. Batches mask its row, as skip_damaged=True asks.")
 
     def _decode(self, row: int, with_pixels: bool) -> Any:
         record, data, _ = self._read(row)
@@ -152,8 +150,7 @@ class Encoded(Column):
     def take(self, rows: np.ndarray) -> np.ndarray:
         taken = np.empty(len(rows), object)
         for place, row in enumerate(rows.tolist()):
-            pixels = self._decode_unless_masked(row, with_pixels=True)
-            taken[place] = np.require(pixels, self.spec.dtype, "W")
+            taken[place] = np.require(self.decode(row), self.spec.dtype, "W")
         return taken
 
     def summary(self, rows: np.ndarray) -> np.ndarray:

@@ -1,113 +1,349 @@
-"""Hashes that tell sources apart by their content. Saved states hold them, so they never change."""
+"""Hashes that tell sources apart by their content. Saved states hold them, so they never change.
 
+Each column's rows are covered by the strongest of three methods that is cheap for it:
+
+- By rows: the CRC-32 of the rows' summaries. It does not depend on where the rows are kept. A store
+  holds this very number for each of its arrays, so whole columns are not read.
+- By files: the CRC-32 of the column's bytes, which an npz holds, and the choice of rows.
+- By a sample, and the choice of rows. This is for large arrays that come with no checksum.
+
+The same rows may get another method where they are stored another way, so `candidates` gives what
+they would have had there. docs/states.md says what users can rely on.
+"""
+
+import functools
 import hashlib
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from jaxdata.data.columns import Column, FieldSpec, is_fixed
-from jaxdata.data.dense import Dense
+from jaxdata.data.columns import Column, FieldSpec, chunks, is_fixed
+from jaxdata.data.dense import CHECKSUMMED_ROW_BYTES, Dense
 from jaxdata.data.encoded import Encoded
-from jaxdata.data.views import View
+from jaxdata.data.ragged import Ragged
+from jaxdata.data.views import View, mapped_files
+from jaxdata.storage.byte_stores import HASHED_BYTES
+from jaxdata.storage.watch import require_unchanged
 
-_MOST_BYTES = 64 << 20
+Runs = np.ndarray
+"""int64 `[R, 2]`: where each of some ascending runs of rows starts and stops."""
+
+_UNUSED, _ROWS, _FILES, _SAMPLE = range(4)
+# Up to this size, local data is read even if it has a checksum, which a careless edit leaves stale.
+_REREAD_BYTES = 64 << 20
+_SAMPLED_BYTES, _SAMPLED_ROWS = 64 << 20, 256
+_ROWS_AT_ONCE = 1 << 16
+_MOST_CANDIDATES = 1024
 
 
-def of_views(views: Mapping[str, View], rows: np.ndarray | None = None) -> str:
-    """Hashes every byte of some evenly spaced rows, and the choice of rows in full.
+def of_views(views: Mapping[str, View], runs: Runs | None = None) -> str:
+    """The fingerprint of all rows, or the one that a source had when it had only some `runs`."""
+    fields = _fields(views, runs)
+    return _joined(fields, [field.digest(field.usual) for field in fields])
 
-    Choosing the first N rows in order counts as no choice. With `rows`, it gives the fingerprint
-    that a source had before it grew, when it had only those rows.
+
+def candidates(views: Mapping[str, View], runs: Runs, content: int) -> Iterator[str]:
+    """Yields the fingerprints that these rows may have had when a state got this `content`.
+
+    That number tells the method of the main field. Only for that one is much data read.
     """
-    digest, choices = hashlib.sha256(), {name: _choice(view, rows) for name, view in views.items()}
-    # Beside a writer's columns, other fields' row numbers shift whenever one of its parts grows.
-    is_written = any(written for written, _ in choices.values())
-    for name, view in sorted(views.items()):
-        count, (written, choice) = len(view if rows is None else rows), choices[name]
-        digest.update(f"{name} {view.spec} {count}".encode(errors="surrogatepass"))
-        if choice is not None and written == is_written:
-            digest.update(choice.astype(np.int32, copy=False).data)
-        sample = _evenly_spaced(count, _sample_size(view.spec))
-        sample = sample if rows is None else rows[sample]
-        summary = view.collect_content(sample, lambda c, local: c.summary(local), _lacks_checksums)
-        digest.update(summary.tobytes())
-    return digest.hexdigest()[:16]
+    fields = _fields(views, runs)
+    options = (f.digests(content % 4 if f is fields[0] else _UNUSED) for f in fields)
+    for digests in itertools.islice(itertools.product(*options), _MOST_CANDIDATES):
+        yield _joined(fields, digests)
 
 
-def version_1(views: Mapping[str, View]) -> str:
-    """The fingerprint that stream states of version 1 hold."""
-    main = next(iter(views.values()))  # All fields then shared one choice of rows.
-    return _version_1(views, len(main), main.rows)
+def content_of(fingerprint: str, epoch: Runs | None) -> int:
+    """A source's `content` in a state. `epoch` has the rows of an epoch that is smaller than it.
 
-
-def version_1_of_start(views: Mapping[str, View], count: int) -> list[str]:
-    """What `version_1` may have given when the source had only its first `count` rows."""
-    rows = next(iter(views.values())).resolve(range(count)).astype(np.int32)
-    choices = [rows, None] if (rows == np.arange(count)).all() else [rows]
-    return [_version_1(views, count, choice) for choice in choices]
-
-
-def _version_1(views: Mapping[str, View], count: int, choice: np.ndarray | None) -> str:
-    digest = hashlib.sha256(str(count).encode())
-    if choice is not None:
-        digest.update(choice.data)
-    for name, view in sorted(views.items()):
-        digest.update(f"{name} {view.spec.shape} {view.spec.dtype}".encode())
-        rows = _evenly_spaced(count, 2**16 if view.spec.shape == () else 256)
-        digest.update(view.collect_content(rows, _summary_version_1, _is_dense).tobytes())
-    return digest.hexdigest()[:16]
-
-
-def _choice(view: View, rows: np.ndarray | None) -> tuple[bool, np.ndarray | None]:
-    """Whether any of the rows are a writer's, and the row numbers to hash, if they are a choice.
-
-    A writer's rows are numbered within their parts, which is what stays the same as those grow.
+    It has 31 bits, which survive a trip through JAX's int32. The lowest two are a method.
     """
-    is_written = np.array([part.flushes is not None for part in view.parts])
-    chosen = view.rows if rows is None else view.resolve(rows)
-    if chosen is None:
-        return bool(is_written.any()), None
-    if is_written.any():
-        parts = np.searchsorted(view.starts, chosen, side="right") - 1
-        if is_written[parts].any():
-            before = np.array([_rows_before(column) for column in view.parts])
-            local, step = chosen - view.starts[parts] + before[parts], np.diff(chosen, prepend=-1)
-            return True, None if ((step == 1) | ((step > 0) & (local == 0))).all() else local
-    return False, None if (chosen == np.arange(len(chosen), dtype=np.int32)).all() else chosen
+    text = fingerprint + ("" if epoch is None else str(epoch.tolist()))
+    return int(hashlib.sha256(text.encode()).hexdigest()[:8], 16) >> 3 << 2 | int(fingerprint[0])
+
+
+def sample_of(spec: FieldSpec, count: int) -> np.ndarray:
+    """The evenly spaced rows that stand for `count` rows of a field."""
+    most = _SAMPLED_ROWS
+    if is_fixed(spec):
+        most = min(most, max(4, _SAMPLED_BYTES // _row_bytes(spec))) if spec.shape else 2**16
+    return np.linspace(0, count - 1, min(count, most), dtype=int)
+
+
+def summaries(view: View, rows: np.ndarray) -> np.ndarray:
+    """The `Column.summary` of some rows. They are fetched only if they have no checksums."""
+    return view.collect_content(rows, lambda column, own: column.summary(own), _lacks_checksums)
+
+
+def rows_at(runs: Runs, places: np.ndarray) -> np.ndarray:
+    """The rows at some places among the rows of `runs`."""
+    ends = np.cumsum(runs[:, 1] - runs[:, 0])
+    return places + (runs[:, 1] - ends)[np.searchsorted(ends, places, side="right")]
+
+
+def _fields(views: Mapping[str, View], runs: Runs | None) -> list["_Field"]:
+    """The fields by name, but for the main one, which is first: the image, or else the widest."""
+    require_unchanged(mapped_files(views.values()))
+    written = {k for k, view in views.items() if any(x.flushes is not None for x in view.parts)}
+    main = max(sorted(views), key=lambda name: (name == "image", _row_bytes(views[name].spec)))
+    return [
+        # Beside a writer's columns, other fields' row numbers shift whenever a part grows.
+        _Field(name, views[name], runs, keeps_numbers=name in written or not written)
+        for name in sorted(views, key=lambda name: (name != main, name))
+    ]
+
+
+def _joined(fields: Sequence["_Field"], digests: Sequence[tuple[int, ...]]) -> str:
+    text = repr(
+        [(f.name, str(f.view.spec), f.count, *d) for f, d in zip(fields, digests, strict=True)]
+    )
+    return f"{digests[0][0]}{hashlib.sha256(text.encode()).hexdigest()[:15]}"
+
+
+class _Field:
+    """Some rows of one field, as pieces of its columns laid end to end.
+
+    A piece is a range within one column, or an array of rows. An array of `methods` gives the
+    method of each column, which is `_UNUSED` if it has none of the rows.
+    """
+
+    def __init__(self, name: str, view: View, runs: Runs | None, keeps_numbers: bool) -> None:
+        self.name, self.view, self._keeps_numbers = name, view, keeps_numbers
+        self._runs = np.array([[0, len(view)]]) if runs is None else runs
+        self._all, self._pieces = View(view.parts), list(_pieces(view, self._runs))
+        self._sizes, self._counts = np.diff(view.starts), np.zeros(len(view.parts), np.int64)
+        for piece in self._pieces:
+            if isinstance(piece, range):
+                self._counts[self._column_of(piece.start)] += len(piece)
+            else:
+                self._counts += np.bincount(self._column_of(piece), minlength=len(self._sizes))
+        self.count = int(self._counts.sum())
+        self._used = self._counts > 0
+
+        def each(describe: Any) -> np.ndarray:
+            return np.array([describe(column) for column in view.parts])
+
+        self._has_crcs = each(lambda x: all(_known_crc(a) is not None for a in _arrays(x)))
+        self._is_local = each(lambda x: not x.fetched)
+        # A row that varies in size takes about as long to find as 128 bytes take to read.
+        extra = 0 if is_fixed(view.spec) else 128
+        self._bytes = each(lambda x: sum(len(a) * a.row_bytes for a in _arrays(x)) + extra * len(x))
+        self._costs = self._bytes / np.maximum(self._sizes, 1) * self._counts
+        self._is_free = each(lambda x: not _lacks_checksums(x) or x.flushes is not None)
+        if _is_narrow(view.parts[0]):
+            is_near = self._is_local | (self._counts == self._sizes)
+            self._is_free |= (self._has_crcs & is_near) | (not view.spec.shape)
+
+    @functools.cached_property
+    def usual(self) -> np.ndarray:
+        """The strongest methods that are cheap here."""
+        rest = self._used & ~self._is_free
+        bare, checked = rest & ~self._has_crcs, rest & self._has_crcs
+        methods = self._used * _ROWS
+        # A sample of a few rows would fetch all of them too.
+        for some in (bare & self._is_local, bare & ~self._is_local):
+            is_cheap = self._is_local[some].all() or self._counts[some].sum() <= _SAMPLED_ROWS
+            limit = HASHED_BYTES if self._is_local[some].all() else _SAMPLED_BYTES
+            if not is_cheap or self._costs[some].sum() > limit:
+                methods[some] = _SAMPLE
+        is_whole = (self._counts == self._sizes)[checked].all()
+        if is_whole or not self._is_local[checked].all() or self._cost(checked) > HASHED_BYTES:
+            methods[checked] = _FILES
+        return methods
+
+    def digests(self, unlimited: int) -> list[tuple[int, ...]]:
+        """The digests by all methods that are affordable, and by the method `unlimited`."""
+        options = {self.usual.tobytes(): self.usual}
+        is_scalar = is_fixed(self.view.spec) and not self.view.spec.shape
+        for method in () if is_scalar else (_ROWS, _FILES, _SAMPLE):
+            for kept in (self._is_free, False):
+                methods = self._used * np.where(kept, _ROWS, method)
+                cost = self._cost((methods == _ROWS) & ~self._is_free)
+                cost += self._bytes[(methods == _FILES) & ~self._has_crcs].sum()
+                if cost <= HASHED_BYTES or method == unlimited:
+                    options[methods.tobytes()] = methods
+        found = [self.digest(methods) for methods in options.values()]
+        # A file may have been written again with more rows at its end.
+        for methods in options.values():
+            spare = (self._bytes - self._costs)[methods == _FILES].sum()
+            may_trim = self.count < len(self.view) or spare <= HASHED_BYTES
+            if spare > 0 and may_trim and not self._choice(methods):
+                found.append(self.digest(methods, trimmed=True))
+        return list(dict.fromkeys(found))
+
+    def digest(self, methods: np.ndarray, trimmed: bool = False) -> tuple[int, ...]:
+        """The one method of all columns, or 0, and checksums for each method and the choice."""
+        used = set(methods.tolist()) - {_UNUSED}
+        sample = 0
+        if _SAMPLE in used:
+            rows = rows_at(self._runs, sample_of(self.view.spec, self.count))
+            sample = crc32(summaries(self.view, rows).tobytes())
+        choice = self._choice(methods) if self._keeps_numbers else 0
+        only = min(used) if len(used) == 1 else _UNUSED
+        return (
+            only,
+            self._by_rows(methods == _ROWS),
+            *self._by_files(methods, trimmed),
+            sample,
+            choice,
+        )
+
+    def _by_rows(self, covered: np.ndarray) -> int:
+        crc, width = 0, _row_bytes(self.view.spec) if _is_narrow(self.view.parts[0]) else 4
+        rereads = self._counts[covered].sum() * width <= _REREAD_BYTES
+        for piece in self._within(covered):
+            if isinstance(piece, range):
+                place = self._column_of(piece.start)
+                column: Any = self.view.parts[place]
+                if (held := column if _is_narrow(column) else column.checksums) is not None:
+                    first = piece.start - int(self.view.starts[place])
+                    own = _crc_of(held, range(first, first + len(piece)), rereads)
+                    crc = crc32_combine(crc, own, len(piece) * width)
+                    continue
+            for rows in _in_arrays(piece):
+                crc = crc32(summaries(self._all, rows).tobytes(), crc)
+        return crc
+
+    def _by_files(self, methods: np.ndarray, trimmed: bool) -> list[int]:
+        """A checksum for each array of the columns. If `trimmed`, they end with their last row."""
+        crcs: dict[int, int] = {}
+        rereads = self._bytes[methods == _FILES].sum() <= _REREAD_BYTES
+        for place in np.flatnonzero(methods == _FILES):
+            column = self.view.parts[place]
+            lengths = _lengths(column, int(self._counts[place]) if trimmed else None)
+            for number, (array, length) in enumerate(zip(_arrays(column), lengths, strict=True)):
+                own = _crc_of(array, range(length), rereads)
+                crcs[number] = crc32_combine(crcs.get(number, 0), own, length * array.row_bytes)
+        return list(crcs.values())
+
+    def _choice(self, methods: np.ndarray) -> int:
+        """A hash of which rows are taken from the columns that are not covered by rows.
+
+        It is 0 if they are the first ones, in order, so that it stays the same as a source grows.
+        """
+        rest = methods > _ROWS
+        shifts = np.cumsum(self._sizes * rest) - self.view.starts[1:]
+        crc, done, is_in_order = 0, 0, True
+        for piece in self._within(rest):
+            is_range = isinstance(piece, range)
+            if is_in_order and is_range and piece[0] + shifts[self._column_of(piece[0])] == done:
+                done += len(piece)
+                continue
+            for rows in _in_arrays(piece):
+                moves = rows + shifts[self._column_of(rows)] - np.arange(done, done + len(rows))
+                moves = np.trim_zeros(moves, "f") if is_in_order else moves
+                crc, done = crc32(moves.astype("<i8").data, crc), done + len(rows)
+                is_in_order &= not len(moves)
+        return crc
+
+    def _within(self, columns: np.ndarray) -> Iterator[Any]:
+        """Yields the pieces, without the rows of other columns than these."""
+        for piece in self._pieces if columns.any() else ():
+            if not isinstance(piece, range):
+                yield piece[columns[self._column_of(piece)]]
+            elif columns[self._column_of(piece.start)]:
+                yield piece
+
+    def _cost(self, columns: np.ndarray) -> float:
+        return float(self._costs[columns].sum())
+
+    def _column_of(self, rows: Any) -> Any:
+        return np.searchsorted(self.view.starts, rows, side="right") - 1
+
+
+def _pieces(view: View, runs: Runs) -> Iterator[range | np.ndarray]:
+    """Yields the rows of `runs` as the parts number them, in ranges where they are adjacent."""
+    found: list[Any] = []
+    for start, stop in runs.tolist():
+        if view.rows is None:
+            found.append(range(start, stop))
+            continue
+        for first in range(start, stop, _ROWS_AT_ONCE):
+            rows = view.rows[first : min(first + _ROWS_AT_ONCE, stop)]
+            if not (np.diff(rows) == 1).all():
+                found.append(rows)
+            elif found and isinstance(found[-1], range) and found[-1].stop == rows[0]:
+                found[-1] = range(found[-1].start, int(rows[-1]) + 1)
+            else:
+                found.append(range(int(rows[0]), int(rows[-1]) + 1))
+    for piece in found:
+        if isinstance(piece, range):
+            low, high = np.searchsorted(view.starts, [piece.start + 1, piece.stop])
+            ends = [piece.start, *view.starts[low:high].tolist(), piece.stop]
+            yield from filter(None, itertools.starmap(range, itertools.pairwise(ends)))
+        else:
+            yield piece
+
+
+def _in_arrays(piece: range | np.ndarray) -> Iterator[np.ndarray]:
+    for first in range(0, len(piece), _ROWS_AT_ONCE):
+        rows = piece[first : first + _ROWS_AT_ONCE]
+        yield np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+
+
+def _crc_of(array: Dense, rows: range, rereads: bool) -> int:
+    """The CRC-32 of some rows' bytes. If they are most of a file, only the others are read."""
+    known = None if rereads and not array.fetched else _known_crc(array)
+    if known is None or rows.start or len(rows) < len(array) / 2:
+        return _read_crc(array, rows)
+    rest = range(rows.stop, len(array))
+    # Combining multiplies by a power of x, whose order modulo CRC-32's polynomial is 2**32 - 1.
+    back = -len(rest) * array.row_bytes % (2**32 - 1)
+    return crc32_combine(known ^ _read_crc(array, rest), 0, back)
+
+
+def _read_crc(array: Dense, rows: range) -> int:
+    crc = 0
+    for piece in chunks(len(rows), array.row_bytes):
+        first, count = rows.start + piece.start, piece.stop - piece.start
+        if array.fetched:
+            crc = crc32(array.span(first, count), crc)
+        else:
+            values = np.ascontiguousarray(array.values[first : first + count])
+            crc = crc32(values.reshape(-1).view(np.uint8).data, crc)
+    return crc
+
+
+def _known_crc(array: Dense) -> int | None:
+    """The CRC-32 of all rows, if their file holds it."""
+    if array.stride != array.row_bytes:
+        return None
+    return array.store.crcs.get((array.offset, len(array) * array.row_bytes)) if len(array) else 0
+
+
+def _arrays(column: Column) -> list[Dense]:
+    """The arrays that hold a column's content."""
+    if isinstance(column, Ragged):
+        return [column.extents, *_arrays(column.items)]
+    if isinstance(column, Encoded):
+        return [column.index, column.blob] if column.checksums is None else [column.checksums]
+    assert isinstance(column, Dense)
+    return [column]
+
+
+def _lengths(column: Column, rows: int | None) -> list[int]:
+    """How much of each of `_arrays` belongs to a column's first `rows`, or to all of them."""
+    if rows is None or isinstance(column, Encoded):
+        return list(map(len, _arrays(column)))
+    if isinstance(column, Ragged):
+        return [rows, *_lengths(column.items, int(column.extents.values[:rows][-1:].sum()))]
+    return [rows]
 
 
 def _lacks_checksums(column: Any) -> bool:
     return column.checksums is None
 
 
-def _is_dense(column: Column) -> bool:
-    return isinstance(column, Dense)
+def _is_narrow(column: Column) -> bool:
+    """Whether the rows are their own summaries."""
+    return isinstance(column, Dense) and column.row_bytes < CHECKSUMMED_ROW_BYTES
 
 
-def _rows_before(column: Column) -> int:
-    """How many rows of a writer's part are in earlier columns."""
-    return 0 if column.flushes is None else -int(column.flushes[:, 1].min(initial=0))
-
-
-def _sample_size(spec: FieldSpec) -> int:
-    if not is_fixed(spec):
-        return 256
-    row_bytes = math.prod(spec.shape) * spec.dtype.itemsize
-    return 2**16 if not spec.shape else min(256, max(4, _MOST_BYTES // row_bytes))
-
-
-def _evenly_spaced(count: int, most: int) -> np.ndarray:
-    return np.linspace(0, count - 1, min(count, most), dtype=int)
-
-
-def _summary_version_1(column: Column, rows: np.ndarray) -> np.ndarray:
-    if isinstance(column, Encoded):
-        r = column.records
-        size = np.where(r.file_size[rows] > 0, r.file_size[rows], r.length[rows])
-        return np.stack([r.height[rows], r.width[rows], size], axis=1).astype(np.float64)
-    if not isinstance(column, Dense):
-        return column.summary(rows)  # Version 1 had no such column, so no state will match.
-    flat = column.values[rows].reshape(len(rows), math.prod(column.spec.shape))
-    return flat[:, :: flat.shape[1] // 4096 + 1].astype(np.float64)
+def _row_bytes(spec: FieldSpec) -> int:
+    """The size of a row. A dimension that varies counts as 100."""
+    shape = spec.shape if spec.dtype.kind not in "US" else (*spec.shape, None)
+    return math.prod(size or 100 for size in shape) * max(spec.dtype.itemsize, 1)

@@ -5,13 +5,15 @@ its rows were flushed, which tells the rows that a source had at any earlier tim
 """
 
 import dataclasses
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from jaxdata.data.columns import Column
+from jaxdata.data.columns import Column, chunks
 from jaxdata.data.combining import concat
+from jaxdata.data.fingerprints import Runs
 from jaxdata.data.ragged import Ragged, is_untyped
 from jaxdata.data.saved import from_store
 from jaxdata.data.source import Source, columns_of, replaced, table_of
@@ -66,16 +68,61 @@ def _in_order(path: Path, committed: Collection[Path]) -> list[Path]:
     return sorted(parts, key=lambda folder: natural(parts[folder]))
 
 
-def earlier_rows(source: Source, count: int) -> np.ndarray:
-    """int32 `[count]`, ascending: today's numbers of the rows that the source had at that size.
+def histories(source: Source, count: int, epoch_rows: int) -> Iterator[tuple[Runs, Runs]]:
+    """Yields the rows that the source may have had at the size `count`, and at `epoch_rows` before.
 
-    They are the rows that were flushed first. If no writer made the source, they are its first.
+    It grew either wherever its writers added to their parts, or at its end.
     """
-    for view in table_of(source).views.values():
+    for rows, epoch in itertools.product(_earlier(source, count), _earlier(source, epoch_rows)):
+        if (np.diff(_places_in(rows, epoch)) == np.diff(epoch)).all():
+            yield rows, epoch
+
+
+def within(rows: Runs, epoch: Runs) -> Runs | None:
+    """The rows of `epoch` as a source of only `rows` numbered them, or None if they are all."""
+    return None if np.array_equal(rows, epoch) else _merged(_places_in(rows, epoch))
+
+
+def _places_in(runs: Runs, rows: np.ndarray) -> np.ndarray:
+    """How many rows of `runs` come before each of `rows`."""
+    ends = np.cumsum(np.diff(runs))
+    counts = np.stack([ends - np.diff(runs).ravel(), ends], axis=1)
+    return np.interp(rows, runs.ravel(), counts.ravel()).round().astype(np.int64)
+
+
+def _earlier(source: Source, count: int) -> list[Runs]:
+    """The `count` rows that were flushed first, and the first `count` rows if those are others."""
+    first = np.array([[0, count]], np.int64)
+    for view in table_of(source).views.values() if count < len(source) else ():
         if any(part.flushes is not None for part in view.parts):
-            order = np.argsort(view.collect(range(len(view)), _flush_of), kind="stable")
-            return np.sort(order[:count]).astype(np.int32)
-    return np.arange(count, dtype=np.int32)
+            starts = _flush_starts(view)
+            order = np.argsort(view.collect(starts, _flush_of), kind="stable")
+            lengths = np.diff(starts, append=len(view))[order]
+            taken = np.clip(count - (np.cumsum(lengths) - lengths), 0, lengths)[np.argsort(order)]
+            flushed = _merged(np.stack([starts, starts + taken], axis=1)[taken > 0])
+            return [first] if np.array_equal(flushed, first) else [flushed, first]
+    return [first]
+
+
+def _flush_starts(view: View) -> np.ndarray:
+    """The ascending rows of a view at which the rows of another flush may begin."""
+    if view.rows is None:
+        known = zip(view.starts, view.parts, strict=False)
+        inner = [at + x.flushes[:, 1].clip(0, len(x)) for at, x in known if x.flushes is not None]
+        return np.unique(np.concatenate([view.starts, *inner]))[:-1]
+    return np.concatenate(
+        [
+            rows.start
+            + np.flatnonzero(np.diff(view.collect(range(len(view))[rows], _flush_of), prepend=-3))
+            for rows in chunks(len(view), 64)
+        ]
+    )
+
+
+def _merged(runs: Runs) -> Runs:
+    """Joins the runs that touch."""
+    is_gap = runs[1:, 0] > runs[:-1, 1]
+    return np.stack([runs[np.append(True, is_gap), 0], runs[np.append(is_gap, True), 1]], axis=1)
 
 
 def _flush_of(column: Column, rows: np.ndarray) -> np.ndarray:

@@ -63,18 +63,10 @@ def kmeans_labels(source: Source, k: int, *, seed: int, field: str | None = None
         out.append("label", model.fit_predict(points).astype(np.int32))
 
     key = [content.hexdigest(), spec.dtype.str, width, k, seed]
-    return _relabelled(source, cache.cached("kmeans", key, build).arrays["label"])
-
-
-def _relabelled(source: Source, labels: np.ndarray) -> Source:
-    """Gives `label` the row numbers of the other fields, as the fingerprints of version 1 need."""
-    views = table_of(source.select(*source.spec)).views
-    first = next(iter(views.values()))
-    column = np.full(first.starts[-1], -1, np.int32)
-    column[first.resolve(range(len(first)))] = labels
-    label = View((Dense.of(name_of(source), column),), first.rows)
-    if not np.array_equal(label.take(range(len(first))), labels):  # One row, with two labels.
-        label = View((Dense.of(name_of(source), labels),))
+    labels = Dense.of(name_of(source), cache.cached("kmeans", key, build).arrays["label"])
+    views = table_of(source).views
+    rows = next(iter(views.values())).rows
+    label = View((labels,), made_of=() if rows is None else (rows,))
     return replaced(source, views={**views, "label": label}, class_names=None)
 
 

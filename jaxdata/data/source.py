@@ -1,6 +1,5 @@
 """`Source`: the read-only table of named fields that users hold."""
 
-import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -103,10 +102,7 @@ class Source:
             raise DataError(
                 f"{name_of(self)}: asked for the fields {list(fields)}, but it has {list(views)}."
             )
-        # Each selection has column objects of its own. That decides how `concat` numbers the
-        # rows of several selections, and the fingerprints in saved states hold those numbers.
-        chosen = {n: View(tuple(map(copy.copy, views[n].parts)), views[n].rows) for n in fields}
-        return replaced(self, views=chosen)
+        return replaced(self, views={name: views[name] for name in fields})
 
     def with_fields(self, /, **fields: Any) -> "Source":
         """Makes a view with fields added or replaced. The other fields are not copied.

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -75,8 +76,25 @@ class Table:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of a sample of the rows, which is the same wherever they are stored."""
+        """A hash of the rows. See `data/fingerprints.py`."""
         return fingerprints.of_views(self.views)
+
+    def fingerprint_of(self, runs: fingerprints.Runs) -> str:
+        """The fingerprint that the table had when it had only these rows."""
+        is_whole = np.diff(runs).sum() == len(self)
+        return self.fingerprint if is_whole else fingerprints.of_views(self.views, runs)
+
+    def held(self, runs: fingerprints.Runs, epoch: fingerprints.Runs | None, content: int) -> bool:
+        """Whether these are the rows of a state's `content`, however they were stored then."""
+        # An answer can cost a read of all rows, and opening a stream asks more than once.
+        answers = vars(self).setdefault("answers", {})
+        if (
+            key := (runs.tobytes(), None if epoch is None else epoch.tobytes(), content)
+        ) not in answers:
+            others = fingerprints.candidates(self.views, runs, content)
+            found = itertools.chain([self.fingerprint_of(runs)], others)
+            answers[key] = any(fingerprints.content_of(x, epoch) == content for x in found)
+        return answers[key]
 
     @functools.cached_property
     def weights_hash(self) -> str | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from jaxdata.data import load_calls
 from jaxdata.data.columns import Column, FieldSpec
 from jaxdata.data.holding import Wanted, fetch_now
+from jaxdata.storage.byte_stores import Mapped
 
 # Long reads are done in pieces, so that the row numbers do not outweigh a field of small values.
 _ROWS_AT_ONCE = 1 << 15
@@ -21,10 +22,13 @@ class View:
     """The rows `rows` of the columns `parts`, or all their rows in order if `rows` is None.
 
     Each field has a view of its own, which is how a field can be added to a subset without a copy.
+    `made_of` has the row numbers of the views that this one was just made of, from which
+    `continuing/migration.py` works out what earlier states hashed.
     """
 
     parts: tuple[Column, ...]
     rows: np.ndarray | None = None
+    made_of: tuple[np.ndarray, ...] = ()
 
     @functools.cached_property
     def starts(self) -> np.ndarray:
@@ -122,7 +126,11 @@ class View:
 def subset_views(views: dict[str, View], rows: np.ndarray | range) -> dict[str, View]:
     """The views of some rows. Fields that shared their row numbers go on sharing them."""
     distinct = {id(view.rows): view for view in views.values()}
-    chosen = {key: view.resolve(rows).astype(np.int32) for key, view in distinct.items()}
+    if isinstance(rows, range):
+        rows = np.arange(rows.start, rows.stop, rows.step, np.int32)
+    else:
+        rows = rows.astype(np.int32)
+    chosen = {key: view.resolve(rows) for key, view in distinct.items()}
     return {name: View(view.parts, chosen[id(view.rows)]) for name, view in views.items()}
 
 
@@ -138,7 +146,20 @@ def concat_views(views: Sequence[View]) -> View:
             total += view.starts[-1]
     rows = [view.resolve(range(len(view))) + offsets[view.parts] for view in views]
     parts = tuple(part for group in offsets for part in group)
-    return View(parts, np.concatenate(rows).astype(np.int32))
+    joined = np.concatenate(rows).astype(np.int32)
+    ends = np.cumsum([len(piece) for view in views for piece in view.made_of or [view]])
+    return View(parts, joined, tuple(np.split(joined, ends[:-1])))
+
+
+def mapped_files(views: Iterable[View]) -> list[Mapped]:
+    """The files that the rows of some views are read from in place."""
+    stores, columns = {}, [part for view in views for part in view.parts]
+    while columns:
+        state = columns.pop().__getstate__()
+        state.pop("decoded_from")
+        columns += [inner for inner in state.values() if isinstance(inner, Column)]
+        stores[state.get("store")] = None
+    return list(dict.fromkeys(file for store in stores for file in getattr(store, "mapped", ())))
 
 
 def _as_ranges(rows: np.ndarray | None) -> Any:

@@ -11,10 +11,13 @@ import numpy as np
 
 from jaxdata.background import Background
 from jaxdata.data.columns import FieldSpec
+from jaxdata.data.source import table_of
+from jaxdata.data.views import mapped_files
 from jaxdata.host.damage import Screened, damaged_rows
 from jaxdata.host.program import HostProgram, graph_module
 from jaxdata.ops.base import Batch
 from jaxdata.plan.schedule import Plan
+from jaxdata.storage.watch import Watch
 from jaxdata.stream import STAGES, Tally, Timed
 
 
@@ -23,10 +26,22 @@ def host_batches(
 ) -> tuple[Iterator[Timed], Tally]:
     """Starts at `step`. Gives the batches of some slots as `[*dims]`, and their tally."""
     tally = Tally()
+    watch = Watch(mapped_files(view for s in host.sources for view in table_of(s).views.values()))
     if host.screen or host.fetched:
         graph_module("running")  # It refuses a forked process.
-        return Background(_fed(host, plan, slots, dims, step, tally)), tally
-    return _from_graph(host, plan, slots, dims, step), tally
+        return Background(_watched(_fed(host, plan, slots, dims, step, tally), watch)), tally
+    return _from_graph(host, plan, slots, dims, step, watch), tally
+
+
+def _watched(batches: Any, watch: Watch) -> Generator[Timed, None, None]:
+    """Lets no batch pass that may have been read from a changed file."""
+    with contextlib.closing(watch), contextlib.closing(batches):
+        # Taking a batch has the graph read a later one, which a shortened file would not survive.
+        watch.check_reported()
+        for batch in batches:
+            watch.check()
+            yield batch
+            watch.check_reported()
 
 
 def batches_as_dataset(
@@ -76,7 +91,7 @@ def _fed(
 
 
 def _from_graph(
-    host: HostProgram, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int
+    host: HostProgram, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int, watch: Watch
 ) -> Iterator[Timed]:
     def explain(done: int, message: str) -> None:
         host.explain(plan.rows_at(step + done, slots), message)
@@ -85,8 +100,8 @@ def _from_graph(
     dataset = host.dataset(plan, slots, (math.prod(dims),) if needs_python else dims, step)
     batches = graph_module("running").stream(dataset, explain)
     if not needs_python:
-        return batches
-    completed = _completed(batches, host.python, dims)
+        return _watched(batches, watch)
+    completed = _watched(_completed(batches, host.python, dims), watch)
     return Background(completed) if host.python.is_slow else completed
 
 

@@ -116,13 +116,14 @@ def of_slots(xp: Backend, tables: Tables, slots: Array) -> Tables:
 
 
 def run_tables(epoch_rows: list[np.ndarray | None]) -> Tables:
-    """Writes each source's ascending rows as runs: where each starts, and how far it has moved."""
-    moves = [np.zeros(1) if rows is None else rows - np.arange(len(rows)) for rows in epoch_rows]
-    firsts = [np.flatnonzero(np.diff(move, prepend=-1)) for move in moves]
-    shape = len(moves), 1 << (max(map(len, firsts)) - 1).bit_length()
+    """For each source's runs of rows: where each once started, and how far it has moved."""
+    each = [np.zeros((1, 2), np.int64) if runs is None else runs for runs in epoch_rows]
+    shape = len(each), 1 << (max(map(len, each)) - 1).bit_length()
     starts, moved = np.full(shape, 2**32 - 1, np.uint32), np.zeros(shape, np.uint32)
-    for place, (move, first) in enumerate(zip(moves, firsts, strict=True)):
-        starts[place, : len(first)], moved[place, : len(first)] = first, move[first]
+    for place, runs in enumerate(each):
+        lengths = runs[:, 1] - runs[:, 0]
+        firsts = np.cumsum(lengths) - lengths
+        starts[place, : len(runs)], moved[place, : len(runs)] = firsts, runs[:, 0] - firsts
     return {"run_starts": starts, "run_moves": moved}
 
 

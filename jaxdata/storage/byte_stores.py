@@ -65,6 +65,20 @@ class Memory:
         return view
 
 
+class Mapped(NamedTuple):
+    """What `storage/watch.py` needs to know of a file whose first `size` bytes are mapped.
+
+    `crc` is their checksum, in a store. A file that `grows` may rightly be written to.
+    """
+
+    path: str
+    inode: int
+    size: int
+    mtime_ns: int
+    grows: bool
+    crc: int | None = None
+
+
 class MappedFile:
     """A file that is mapped into memory, for as long as this object or an array on it lives.
 
@@ -85,7 +99,8 @@ class MappedFile:
         self.path, self._checksum, self._first = path.absolute(), checksum, 0
         self.crcs: dict[tuple[int, int], int] = {}
         with open(path, "rb") as file:
-            self._stamp = _stamp(os.fstat(file.fileno()))
+            self._stat = os.fstat(file.fileno())
+            self._stamp = _stamp(self._stat)
             if up_to is not None:
                 self._stamp, self.grows = (min(up_to, self._stamp[0]), 0, 0), True
             self.size = self._stamp[0]
@@ -98,13 +113,28 @@ class MappedFile:
         """Wraps a mapping that NumPy made, which may cover only a part of its file."""
         self = cls.__new__(cls)
         self.path, self._checksum, self._first = Path(str(array.filename)), None, array.offset
-        self._stamp, self.size = _stamp(self.path.stat()), array.offset + array.nbytes
+        self._stat = self.path.stat()
+        self._stamp, self.size = _stamp(self._stat), array.offset + array.nbytes
         self._address, self._memmap, self.crcs = address_of(array), array, {}
         return self
 
     @property
     def version(self) -> tuple[int, ...]:
         return self._stamp if self._checksum is None else (self.size, self._checksum)
+
+    @property
+    def mapped(self) -> list[Mapped]:
+        """The file, unless the path of a user's mapping had led to another one all along."""
+        stat, size, may_change = self._stat, self.size, self.grows
+        if self._memmap is not None:
+            if stat.st_size < size:
+                return []
+            may_change = self._memmap.mode != "r"  # It is as much the user's as an array in memory.
+        elif self._checksum is not None:
+            size = min(self.crcs, default=(0, size))[1]  # A store's file may go on after its array.
+        return [
+            Mapped(str(self.path), stat.st_ino, size, stat.st_mtime_ns, may_change, self._checksum)
+        ]
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -133,9 +163,28 @@ class MappedFile:
         return [hashlib.sha256(data.data).hexdigest(), self.offset_of(array) - start]
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._memmap is not None and not self._is_at_its_path():
+            raise DataError(
+                f"{self.path} is no longer the file that this array maps (its content is "
+                "different), so the source cannot be pickled as that location. Map the file again, "
+                "or make the source of a copy, with np.array(array)."
+            )
         extent = (self._first, self.size)
         known = (self._checksum, self._stamp, extent, self._sample(*extent), self.grows)
         return _map_again, (self.path, *known), {"crcs": self.crcs}
+
+    def _is_at_its_path(self) -> bool:
+        """Whether the path has the mapped bytes. Its file may have been replaced since."""
+        try:
+            if _inode_at(self._address) == self.path.stat().st_ino:
+                return True
+            data = self.bytes_from(self._first)
+            with open(self.path, "rb") as file:
+                file.seek(self._first)
+                pieces = (data[at : at + (1 << 24)] for at in range(0, len(data), 1 << 24))
+                return all(file.read(len(piece)) == piece.tobytes() for piece in pieces)
+        except FileNotFoundError:
+            return False
 
     def _sample(self, start: int, end: int) -> int:
         """A checksum of some evenly spaced pages, for the changes that the times do not show."""
@@ -264,6 +313,15 @@ def changed_since_pickling(what: object, cause: str) -> DataError:
         f"{what} has changed since this source was pickled ({cause}). "
         "Put the data back as it was, or load it again instead of unpickling."
     )
+
+
+def _inode_at(address: int) -> int | None:
+    """The inode of the file that is mapped at an address, if the system tells."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as lines:
+        for extent, _, _, _, inode, *_ in map(bytes.split, lines):
+            if address < int(extent.partition(b"-")[2], 16):
+                return int(inode)
+    return None
 
 
 def _stamp(stat: os.stat_result) -> tuple[int, int, int]:

@@ -16,15 +16,13 @@ from jaxdata.storage.streaming import kept, row_cache
 from jaxdata.storage.transfer import mirror
 
 _NAME = re.compile(r"([a-z0-9]+)-([0-9a-f]{32})(-[0-9a-f]{16})?")
-# The files and folders in the entries that are not stores. Older versions wrote "remote" ones.
+# The files and folders in the entries that are not stores.
 _CONTENTS = {
     "download": (mirror.DATA, mirror.PARTIAL, mirror.INDEX),
     "upload": (mirror.DATA,),
     "url": (remote.LISTING,),
     "stream": (kept.COPIES, kept.OBJECTS, row_cache.ROWS, row_cache.KEYS),
-    "remote": ("whole", "partial"),
 }
-_OLDER = "an older jaxdata wrote it"
 _STOPPED = "its writer was stopped"
 
 
@@ -78,9 +76,6 @@ def remove_outdated(entries: list[CacheEntry]) -> Iterator[CacheEntry]:
 
 def _remove(entry: CacheEntry) -> bool:
     path = entry.path
-    if path.is_symlink():
-        path.unlink()
-        return True
     with _held(path) as free:
         if not (free and _is_entry(path) and _written(path) == entry.written):
             return False
@@ -100,10 +95,8 @@ def _kind(path: Path) -> str:
 
 
 def _is_entry(path: Path) -> bool:
-    if not _NAME.fullmatch(path.name):
+    if not _NAME.fullmatch(path.name) or path.is_symlink():
         return False
-    if path.is_symlink():  # Older versions kept links to their downloads.
-        return _kind(path) == "link" and os.readlink(path).startswith("remote-")
     try:
         names = os.listdir(path)
     except OSError:
@@ -119,15 +112,13 @@ def _is_entry(path: Path) -> bool:
 def _fault(path: Path) -> str | None:
     """Why the entry is outdated, judged by itself and its inputs."""
     kind, known = _kind(path), origins.recorded(path)
-    if kind in ("remote", "link"):
-        return _OLDER
     if kind == "upload" or (kind in _CONTENTS and not known):
         return _STOPPED
     if kind not in _CONTENTS:
         try:
             version = json.loads((path / manifest.MANIFEST).read_bytes())["version"]
             if version < manifest.VERSION:
-                return _OLDER
+                return "an older jaxdata wrote it"
         except FileNotFoundError:
             return _STOPPED
         except (ValueError, KeyError, TypeError):

@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 
 from jaxdata.errors import DataError
-from jaxdata.storage.byte_stores import changed_since_pickling, map_file, mapped_file_of, reserve
+from jaxdata.storage.byte_stores import (
+    Mapped,
+    changed_since_pickling,
+    map_file,
+    mapped_file_of,
+    reserve,
+)
 from jaxdata.storage.data_files import DataFile, LocalFile
 from jaxdata.storage.fetched import FetchedArray, FetchedBytes, starts_of
 
@@ -19,13 +25,16 @@ class JoinedFiles:
     def __init__(self, files: Sequence[LocalFile]) -> None:
         self.files = tuple(files)
         self.crcs: dict[tuple[int, int], int] = {}
+        self.mapped: list[Mapped] = []
         self.starts = starts_of([file.size for file in self.files])
         # The gaps read as zeros, so a damaged index entry fails its checksum and does not crash.
         self._address = reserve(self, int(self.starts[-1]) + 1)
         for file, start in zip(self.files, self.starts.tolist(), strict=False):
             with file.open() as opened:
-                if os.fstat(opened.fileno()).st_size != file.size:
+                if (stat := os.fstat(opened.fileno())).st_size != file.size:
                     raise DataError(f"{file.name} changed while it was loaded. Load it again.")
+                # Each image has a checksum, so only the size of a file needs watching.
+                self.mapped.append(Mapped(file.name, stat.st_ino, file.size, 0, grows=True))
                 if file.size:
                     map_file(opened, file.size, self._address + start, mmap.MAP_SHARED | _MAP_FIXED)
 

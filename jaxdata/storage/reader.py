@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -52,9 +53,22 @@ def part_folders(path: Path) -> list[Path]:
     if not (path / PARTS).is_dir():
         return [path]
     folders = [path, *sorted((path / PARTS).iterdir(), key=natural)]
-    if published := [folder for folder in folders if (folder / MANIFEST).is_file()]:
+    if published := list(filter(_is_published, folders)):
         return published
     raise DataError(f"{path} is empty: none of its parts has been written yet. Wait for a writer.")
+
+
+def _is_published(folder: Path) -> bool:
+    """Whether a part has a manifest. One that has rows, and lost its manifest, is an error."""
+    if (folder / MANIFEST).is_file():
+        return True
+    # A bucket's flush has "~" in its name, and its files are uploaded before its manifest.
+    names = [] if "~" in folder.name or not folder.is_dir() else os.listdir(folder)
+    has_rows = any(map(manifest.DATA_FILE.fullmatch, names)) and JOURNAL not in names
+    # A first flush renames its manifest into place before it removes the journal.
+    if has_rows and not ((folder / JOURNAL).is_file() or (folder / MANIFEST).is_file()):
+        raise manifest.damaged(folder / MANIFEST, "the file is missing")
+    return False
 
 
 def open_store(path: Path, *, verify: bool = False, checked_up_to: int | None = None) -> Store:
