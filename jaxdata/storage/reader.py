@@ -14,6 +14,7 @@ from zlib_ng import zlib_ng
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.storage import data_files, manifest
 from jaxdata.storage.byte_stores import MappedFile, mapped_file_of
+from jaxdata.storage.commits import part_of
 from jaxdata.storage.fetched import FetchedArray, remote_array, with_crc
 from jaxdata.storage.manifest import JOURNAL, LOCK, MANIFEST, PART_ID, PARTS, Entry
 from jaxdata.storage.names import natural
@@ -62,8 +63,8 @@ def _is_published(folder: Path) -> bool:
     """Whether a part has a manifest. One that has rows, and lost its manifest, is an error."""
     if (folder / MANIFEST).is_file():
         return True
-    # A bucket's flush has "~" in its name, and its files are uploaded before its manifest.
-    names = [] if "~" in folder.name or not folder.is_dir() else os.listdir(folder)
+    # The files of a flush to a bucket are uploaded before its manifest.
+    names = [] if part_of(folder.name) is not None or not folder.is_dir() else os.listdir(folder)
     has_rows = any(map(manifest.DATA_FILE.fullmatch, names)) and JOURNAL not in names
     # A first flush renames its manifest into place before it removes the journal.
     if has_rows and not ((folder / JOURNAL).is_file() or (folder / MANIFEST).is_file()):
