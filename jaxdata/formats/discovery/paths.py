@@ -5,7 +5,7 @@ import glob
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from jaxdata.errors import DataError, MissingFileError
@@ -33,12 +33,11 @@ def expand_split(spec: PathSpec, split: str | None) -> list[Path]:
 def _expanded(spec: PathSpec, unneeded: remote.Unneeded) -> Iterator[tuple[str | None, list[Path]]]:
     """Yields each glob with its matches, and None with the paths that are named as they are."""
     stand_ins = data_files.current()
+    remotely = stand_ins.stage if stand_ins else functools.partial(remote.stage, unneeded=unneeded)
     for (are_urls, pattern), texts in itertools.groupby(items(spec), _kind_of):
-        if not are_urls:
-            yield pattern, [path for text in texts for path in _local(text)]
-            continue
-        paths = stand_ins.stage(texts) if stand_ins else remote.stage(texts, unneeded)
-        is_literal = len(paths) == 1 and "*" not in (pattern or "")  # Brackets in a name.
+        paths = (remotely if are_urls else _locally)(texts)
+        # Brackets may be a part of an object's name.
+        is_literal = are_urls and len(paths) == 1 and "*" not in (pattern or "")
         yield None if is_literal else pattern, paths
 
 
@@ -73,6 +72,10 @@ def items(spec: PathSpec) -> Iterator[str]:
         raise DataError(f"The range {braces[0]} is empty. Put the smaller number first.")
     for n in range(int(braces[1]), int(braces[2]) + 1):
         yield from items(f"{text[: braces.start()]}{n:0{len(braces[1])}}{text[braces.end() :]}")
+
+
+def _locally(texts: Iterable[str]) -> list[Path]:
+    return [path for text in texts for path in _local(text)]
 
 
 def _local(text: str) -> list[Path]:

@@ -128,7 +128,7 @@ class _Item:
         files = (x for path in given for x in (inside(path) if path in self.folders else [path]))
         self.names = list(map(_name, files))
         # Splits are looked for below this folder, and only failing that in its own name.
-        shared = os.path.commonprefix([name.folder for name in self.names])
+        shared = os.path.commonprefix([name.folder for name in self.names])  # noqa: RUF071
         is_folder = spec and not self.pattern
         self.root = f"{spec}".rstrip("/") + "/" if is_folder else shared[: shared.rfind("/") + 1]
 

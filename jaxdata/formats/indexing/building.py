@@ -20,8 +20,11 @@ from jaxdata.storage.data_files import LocalFile
 from jaxdata.storage.writer import Writer
 
 VERSION = 1
+# It rises when a scan gives other values for the same files. Shared indexes stay in use if they can.
+RULES = 2
 FOLDER = ".jaxdata-index"
 _REQUESTS_AT_ONCE = 32
+_NOTICEABLE_BYTES = 1 << 16
 
 
 @dataclasses.dataclass
@@ -59,7 +62,7 @@ class Job:
         whole = [os.path.abspath(path) for path in paths]
         folder = os.path.commonpath({os.path.dirname(path) for path in whole})
         self.names = [path[len(folder) :].lstrip("/") for path in whole]
-        self.options = cache.digest(reader.key, checking.key)
+        self.options = cache.digest(reader.key, checking.index_key)
         name = cache.digest(VERSION, self.names, self.options)
         self.beside = f"{data_files.location_of(Path(folder)).rstrip('/')}/{FOLDER}/{name}"
 
@@ -84,6 +87,7 @@ class Job:
         out.meta.update(
             kind="index",
             index_version=VERSION,
+            rules=RULES,
             options=self.options,
             described=f"{self.reader.key}, {self.checking}",
             shards=[[name, x.file.size, x.file.version, md5] for name, x, md5 in listed],
@@ -123,7 +127,8 @@ class Job:
                 f"{name}, and its copy needs about {size:,} bytes, but {out.path} has {free:,} "
                 "free. Choose another place with --out."
             )
-        warn_once(
-            f"{name}, so it cannot be read in place: about {size:,} bytes are copied once, into "
-            f"{out.path}. docs/formats.md says which shards need no copy."
-        )
+        if size > _NOTICEABLE_BYTES:
+            warn_once(
+                f"{name}, so it cannot be read in place: about {size:,} bytes are copied once, "
+                f"into {out.path}. docs/shards.md says which shards need no copy."
+            )

@@ -5,12 +5,13 @@ import contextvars
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from jaxdata.data import stored
 from jaxdata.errors import DataError, MissingFileError, warn_once
 from jaxdata.formats.discovery.paths import expand
 from jaxdata.formats.indexing import scanning
-from jaxdata.formats.indexing.building import VERSION, Job, Sharing
+from jaxdata.formats.indexing.building import RULES, VERSION, Job, Sharing
 from jaxdata.formats.indexing.scanning import Reader, Shard
 from jaxdata.formats.readers.checking import Checking
 from jaxdata.parallel import ordered_map
@@ -25,6 +26,7 @@ from jaxdata.storage.transfer.remote_files import ChangedError, UnreachableError
 from jaxdata.storage.writer import Writer, writing
 
 _AGAIN = "Run `jaxdata index` again, with the options of this load"
+_UNTURNED = "it was made before boxes turned with their images, and some of these are turned"
 
 
 class Index(NamedTuple):
@@ -71,6 +73,15 @@ def index_of(
     return Index(title, job.shared(request) if request else job.found(), job.shards)
 
 
+def _has_unturned_boxes(store: Store) -> bool:
+    """Whether an index of the first rules has boxes, and images with an EXIF orientation."""
+    if "rules" in store.meta or store.meta.get("columns", {}).get("image") != "image":
+        return False
+    columns: dict[str, Any] = stored.read_columns(store, "index")
+    has_boxes = any(column.spec.shape in ((4,), (None, 4)) for column in columns.values())
+    return has_boxes and bool((columns["image"].records.orientation != 1).any())
+
+
 class _Search(Job):
     """The places where a job's index may be."""
 
@@ -86,24 +97,31 @@ class _Search(Job):
             )
         if fault := self._fault(store := open_store(folder)):
             raise DataError(f"The index {shown} does not fit {self.title}: {fault}. {_AGAIN}.")
-        return store
+        return self._scanned(location, _UNTURNED) if _has_unturned_boxes(store) else store
 
     def found(self) -> Store:
         """The index beside the shards if it fits, and else the one in this machine's cache."""
-        folder = data_files.folder_at(self.beside)
+        folder, fault = data_files.folder_at(self.beside), None
         if folder and (folder / MANIFEST).is_file():
             try:
-                if not (fault := self._fault(store := open_store(folder))):
+                fault = self._fault(store := open_store(folder))
+                if not (fault := fault or (_UNTURNED if _has_unturned_boxes(store) else None)):
                     return store
             except (OverLimitError, UnreachableError, ChangedError):
                 raise  # The index may be sound, and a scan of all shards would be no remedy.
             except DataError as error:
                 fault = str(error).rstrip(".")
-            warn_once(f"The index {self.beside} is not used: {fault}. {_AGAIN}.")
+        return self._scanned(self.beside, fault)
+
+    def _scanned(self, passed_over: str, fault: str | None) -> Store:
+        """The index in this machine's cache. It has the right rows, at the cost of a scan."""
+        if fault:
+            warn_once(f"The index {urls.shown(passed_over)} is not used: {fault}. {_AGAIN}.")
         if self.is_local:
             origins.note(self.paths)
         files = [(shard.file.name, shard.file.size, shard.file.version) for shard in self.shards]
-        return cache.cached("index", [VERSION, files, self.options], self.build)
+        key = [VERSION, RULES, files, self.options, self.checking.key]
+        return cache.cached("index", key, self.build)
 
     def shared(self, request: Sharing) -> Store:
         """Scans the shards, and writes the index where all hosts find it."""

@@ -24,6 +24,7 @@ MAX_CHUNK_BYTES = 8 << 30
 # Reading one row unpacks its whole chunk, so the records of a larger compressed group are copied.
 MAX_GROUP_BYTES = 1 << 20
 _BLOCK, _BLOCK_HEADER, _CHUNK_HEADER, _FIRST_CHUNK = 1 << 16, 24, 40, 64
+_MAX_WINDOW_LOG = 27
 _MAGIC = 0x71930E704FDAE05E
 _UNPACK = {
     ord("b"): cramjam.brotli.decompress_into,
@@ -31,6 +32,10 @@ _UNPACK = {
     ord("s"): cramjam.snappy.decompress_raw_into,
 }
 _FAULTS = (ValueError, IndexError, KeyError, struct.error, cramjam.DecompressionError)
+
+
+class _UnreadableError(Exception):
+    """A sound file that the options of its writer put out of reach."""
 
 
 class Place(NamedTuple):
@@ -82,8 +87,10 @@ def records(name: object, file: DataFile) -> Iterator[tuple[bytes, Place | None]
     """Yields each record with its place, if it can be read in place. Damage ends the file."""
     try:
         with file.open() as opened:
-            for chunk in _chunks(name, file, opened):
+            for chunk in _chunks(file, opened):
                 yield from chunk.records(opened)
+    except _UnreadableError as error:
+        raise DataError(f"{name} {error}. Write it again with 'group_size:1'.") from None
     except DataError:
         raise
     except _FAULTS as error:
@@ -147,15 +154,12 @@ class _Chunk(NamedTuple):
             yield bytes(values[start : start + length]), place
 
 
-def _chunks(name: object, file: DataFile, opened: IO[bytes]) -> Iterator[_Chunk]:
+def _chunks(file: DataFile, opened: IO[bytes]) -> Iterator[_Chunk]:
     start, end = _FIRST_CHUNK, _end_of_records(file)
     while start < end:
         chunk = _Chunk.at(start, _read(opened, start, _CHUNK_HEADER))
         if chunk.kind == b"t":
-            raise DataError(
-                f"{name} was written with the option 'transpose', which scatters each record. "
-                "Write it again with 'group_size:1'."
-            )
+            raise _UnreadableError("was written with 'transpose', which scatters each record")
         if chunk.end > end or chunk.kind not in b"rpm":
             raise ValueError(f"the chunk at byte {start} has a wrong header")
         if chunk.kind == b"r":
@@ -204,9 +208,25 @@ def _unpacked(data: memoryview, codec: int) -> memoryview:
     if size > MAX_CHUNK_BYTES:
         raise ValueError(f"a chunk of {size:,} bytes is over the limit of {MAX_CHUNK_BYTES:,}")
     out = np.empty(size, np.uint8).data
-    if size and _UNPACK[codec](data[at:], out) != size:
+    packed = _with_fitting_window(data[at:], size) if codec == ord("z") else data[at:]
+    if size and _UNPACK[codec](packed, out) != size:
         raise ValueError("a chunk is shorter than it says")
     return out
+
+
+def _with_fitting_window(frame: memoryview, size: int) -> memoryview:
+    """Lowers the window that a zstd frame asks for, if the decoder would refuse it.
+
+    No match reaches further back than the `size` of the content, so that window is enough.
+    """
+    if len(frame) < 6 or frame[4] & 0x20 or frame[5] <= (_MAX_WINDOW_LOG - 10) << 3:
+        return frame  # With that flag, the frame states no window.
+    if (needed := max(17, (size - 1).bit_length())) > _MAX_WINDOW_LOG:
+        raise _UnreadableError(
+            f"was written with a 'window_log' above {_MAX_WINDOW_LOG} and chunks of {size:,} "
+            "bytes, which need more memory than zstd allows"
+        )
+    return memoryview(b"".join([frame[:5], bytes([(needed - 10) << 3]), frame[6:]]))
 
 
 def _varint(data: bytes | memoryview, at: int) -> tuple[int, int]:

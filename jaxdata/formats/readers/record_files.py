@@ -1,7 +1,7 @@
 """Yields the records of TFRecord and ArrayRecord files, with the place of each in its file."""
 
 import contextlib
-import gzip
+import io
 import struct
 import zlib
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ from jaxdata.storage.data_files import DataFile
 
 MAX_RECORD_BYTES = 1 << 30
 _HEAD_BYTES = 1024
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 class Stored(NamedTuple):
@@ -38,23 +39,24 @@ class Stored(NamedTuple):
 
 
 def kind_of(file: DataFile) -> str | None:
-    """Tells "tfrecord", "gzip" (a gzipped TFRecord file) and "array_record" by their content."""
+    """Tells "tfrecord", "compressed" (one with GZIP or ZLIB) and "array_record" by content."""
     head = file.read(0, min(file.size, _HEAD_BYTES))
     if head.startswith(record_chunks.SIGNATURE):
         return "array_record"
     if _is_header(head):
         return "tfrecord"
     with contextlib.suppress(zlib.error):
-        if _is_header(zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, 12)):
-            return "gzip"
+        start = (stream := zlib.decompressobj(_GZIP_OR_ZLIB)).decompress(head, 12)
+        if _is_header(start) or (stream.eof and not start):
+            return "compressed"
     return None
 
 
 def copied_bytes(file: DataFile) -> int:
     """Roughly how much of a file has to be copied, because it is compressed."""
     kind = kind_of(file)
-    is_copied = kind == "gzip" or (kind == "array_record" and record_chunks.has_large_groups(file))
-    return file.size if is_copied else 0
+    is_copied = kind == "array_record" and record_chunks.has_large_groups(file)
+    return file.size if is_copied or kind == "compressed" else 0
 
 
 def records(name: object, file: DataFile) -> Iterator[Stored | BadImageError]:
@@ -66,15 +68,38 @@ def records(name: object, file: DataFile) -> Iterator[Stored | BadImageError]:
             yield found if is_damage else Stored(f"{name}, record {number}", *found)  # type: ignore[misc]
         return
     with file.open() as opened:
-        is_plain = opened.read(2) != b"\x1f\x8b" or kind == "tfrecord"
-        opened.seek(0)
-        unpacked: Any = opened if is_plain else gzip.GzipFile(fileobj=opened, mode="rb")
+        is_plain = kind != "compressed"
+        unpacked: Any = opened if is_plain else io.BufferedReader(_Inflated(opened), 1 << 16)
         try:
             yield from _tfrecords(name, unpacked, is_plain)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        except (EOFError, zlib.error) as error:
             yield BadImageError(
                 f"{name} is cut off or damaged ({error}), so the records from there on are lost"
             )
+
+
+class _Inflated(io.RawIOBase):
+    """What GZIP or ZLIB streams unpack to. Python has a file object only for the first kind."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._stream = file, zlib.decompressobj(_GZIP_OR_ZLIB)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            rest = self._stream.unused_data if self._stream.eof else self._stream.unconsumed_tail
+            data = rest or self._file.read(1 << 16)
+            if self._stream.eof:
+                if not data:
+                    return 0
+                self._stream = zlib.decompressobj(_GZIP_OR_ZLIB)  # Files can be concatenated.
+            if unpacked := self._stream.decompress(data, len(buffer)):
+                buffer[: len(unpacked)] = unpacked
+                return len(unpacked)
+            if not (data or self._stream.eof):
+                raise EOFError("its compressed data ends too early")
 
 
 def _tfrecords(name: object, file: IO[bytes], is_plain: bool) -> Iterator[Stored | BadImageError]:

@@ -1,25 +1,23 @@
 """TFRecord and ArrayRecord files of tf.train.Example records, which are read in place."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
 
 from jaxdata.data.columns import Column
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, noted
-from jaxdata.errors import warn_once
 from jaxdata.formats.discovery import folders, shards, sniff
 from jaxdata.formats.indexing import finding, opening, scanning
+from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.protocol import USUAL, Format
-from jaxdata.formats.readers import examples, record_files
+from jaxdata.formats.readers import boxes, examples, record_files
 from jaxdata.formats.readers.checking import Checking
 from jaxdata.formats.tf_examples.selection import Selection, is_of_objects
 from jaxdata.storage import data_files
 
-_NAME = re.compile(r"(\.(tfrecords?|tfrec|records?|array_?record)(-\d+)?|-\d+-of-\d+)(\.gz)?$")
+# Where the converters of DeepLab and of the Model Garden put class ids.
+_MASK = "image/segmentation/class/encoded"
 
 
 def recognises(path: Path) -> bool:
@@ -29,8 +27,9 @@ def recognises(path: Path) -> bool:
     if not path.is_file():
         return False
     file = data_files.of(path)
-    # A writer leaves a shard empty if it has no records for it.
-    return bool(record_files.kind_of(file) if file.size else _NAME.search(path.name.lower()))
+    return bool(
+        record_files.kind_of(file) if file.size else shards.RECORDS.search(path.name.lower())
+    )
 
 
 def load(
@@ -41,27 +40,27 @@ def load(
     label_key: str | None = USUAL,
     fields: Sequence[str] | None = None,
     masks: Sequence[str] | None = None,
-    first_label: int | None = None,
+    numbering: Numbering,
     checking: Checking,
     index: str | os.PathLike[str] | None = None,
 ) -> Source:
     split, files = shards.of_split(paths, split, _files)
     title = sniff.title(files)
-    masks, further = scanning.checked_masks(title, masks, fields)
+    _, further = scanning.checked_masks(title, None, fields)
+    if masks is None and image_key is not None and _MASK in (further or ()):
+        masks = [_MASK]
+    masks, further = scanning.checked_masks(title, masks, further)
     reader = Selection(image_key, label_key, further, masks)
     found = finding.index_of(title, files, reader, checking, index)
-    if empty := [shard for shard in found.shards if not shard.file.size]:
-        warn_once(
-            f"{len(empty):,} of the {len(files):,} shards have no bytes, such as {empty[0]}. If "
-            "they should hold rows, write or copy them again."
-        )
-    is_imagenets = found.store.meta["label_key"] == "image/class/label"
-    if first_label is None and is_imagenets and np.min(found.store.arrays["label"]) == 1:
-        warn_once(
-            f"{title}: the lowest label is 1, as in ImageNet's usual TFRecords. Pass first_label=1 "
-            "to count the classes from 0, or first_label=0 to keep the labels as they are."
-        )
-    return noted(opening.source_of(found, first_label, _shaped), split=split)
+    meta = found.store.meta
+    tensors = [field for field, kind in meta.get("kinds", {}).items() if kind == "tensor"]
+
+    def shaped(field: str, column: Ragged) -> Column:
+        return examples.evened(column) if field in tensors else _shaped(field, column)
+
+    from_one = meta["label_key"] == "image/class/label"  # As in ImageNet's usual TFRecords.
+    source = opening.source_of(found, numbering, shaped, often_from_one=from_one)
+    return noted(boxes.marked(source, set(source.spec) - set(tensors)), split=split)
 
 
 def _shaped(field: str, column: Ragged) -> Column:
@@ -72,7 +71,7 @@ def _shaped(field: str, column: Ragged) -> Column:
 
 
 def _files(folder: Path) -> list[Path]:
-    return shards.find(folder, _NAME)
+    return shards.find(folder, shards.RECORDS)
 
 
 FORMAT = Format(

@@ -2,24 +2,31 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from jaxdata.codecs.images import BadImageError
-from jaxdata.errors import DataError
 from jaxdata.formats import protocol
 from jaxdata.formats.indexing.scanning import Reader, Shard
 from jaxdata.formats.protocol import USUAL
-from jaxdata.formats.readers import record_files
-from jaxdata.formats.readers.example_protos import features_of, values_of
-from jaxdata.formats.readers.examples import Example
+from jaxdata.formats.readers import boxes, record_files
+from jaxdata.formats.readers.example_protos import features_of, tensor_of, values_of
+from jaxdata.formats.readers.examples import Example, ImageFile, pixels_file
 from jaxdata.formats.readers.record_files import Stored
+from jaxdata.formats.tf_examples import pixels
 
-_USUAL_KEYS = {"image": ("image/encoded", "image"), "label": ("image/class/label", "label")}
+_USUAL_KEYS = {
+    "image": ("image/encoded", "image", "image_raw", "jpg", "png", "webp"),
+    "label": ("image/class/label", "label"),
+}
 _SIDES = ("ymin", "xmin", "ymax", "xmax")
-_IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG\r\n")
+_NULL = [b""]  # img2dataset writes this for a missing value of any type.
+_RECORDS_SEEN = 16
+
+Features = Mapping[str, Any]
 
 
 def is_of_objects(key: str) -> bool:
@@ -29,11 +36,12 @@ def is_of_objects(key: str) -> bool:
 
 @dataclasses.dataclass
 class Selection(Reader):
-    """The options of a load. The first record settles the rest.
+    """The options of a load. The first records settle the rest, since the files have no schema.
 
     Attributes:
       keys: The feature that each field is read from.
-      kinds: What each field holds: "image", "label", "boxes", "bytes", or else "values".
+      kinds: What each field holds: "file" or "pixels" for an image; or "label", "boxes", "tensor",
+        "text", "bytes" or "numbers".
     """
 
     image_key: str | None
@@ -43,97 +51,144 @@ class Selection(Reader):
     keys: dict[str, str] = dataclasses.field(default_factory=dict)
     kinds: dict[str, str] = dataclasses.field(default_factory=dict)
     unread: Sequence[str] = ()
+    has_only_lists = True
 
     @property
     def key(self) -> object:
         return ["tfrecord", self.image_key, self.label_key, self.fields, self.masks]
 
     def settled(self, shards: Sequence[Shard]) -> Self:
-        for shard in shards:
+        def sound(shard: Shard) -> Iterator[tuple[str, Features]]:
             for record in record_files.records(shard, shard.file):
                 with contextlib.suppress(BadImageError):  # The scan reports that.
                     if isinstance(record, Stored):
-                        return self._settled_by(record.name, features_of(record))
+                        yield record.name, _features(record)
+
+        for shard in shards:
+            if first := list(itertools.islice(sound(shard), _RECORDS_SEEN)):
+                return self._settled_by(first[0][0], [features for _, features in first])
         return self
 
     def copied_bytes(self, shard: Shard) -> int:
-        return record_files.copied_bytes(shard.file)
+        return shard.file.size if self._has_pixels else record_files.copied_bytes(shard.file)
+
+    @property
+    def why_copied(self) -> str:
+        return "holds pixels and not image files" if self._has_pixels else "is compressed"
+
+    @property
+    def _has_pixels(self) -> bool:
+        return self.kinds.get("image") == "pixels"
 
     def notes(self) -> dict[str, Any]:
-        return {"unread_fields": list(self.unread), "label_key": self.keys.get("label")}
+        main = {"image": ("file", "pixels"), "label": ("label",)}
+        keys = {f"{x}_key": self.keys[x] if self.kinds.get(x) in main[x] else None for x in main}
+        return keys | {"unread_fields": list(self.unread), "kinds": self.kinds}
 
     def examples(self, shard: Shard) -> Iterator[Example]:
         for record in record_files.records(shard, shard.file):
             try:
                 if isinstance(record, BadImageError):
                     raise record
-                features = features_of(record)
-                yield {field: self._value(record, features, field) for field in self.keys}
+                features, row = _features(record), dict[str, Any]()
+                for field in self.keys:
+                    row[field] = self._value(record, features, field, row.get("image"))
+                yield row
             except BadImageError as error:
                 yield error
 
-    def _settled_by(self, name: str, features: Mapping[str, Any]) -> Self:
-        names, keys = sorted(features), {}
+    def _settled_by(self, name: str, first: Sequence[Features]) -> Self:
+        names, keys = sorted({key for features in first for key in features}), {}
         for field, key in {"image": self.image_key, "label": self.label_key}.items():
             if key == USUAL:
-                key = next((k for k in _USUAL_KEYS[field] if k in features), _USUAL_KEYS[field][0])
-                optional = protocol.label_is_optional(self.image_key, self.fields)
-                key = None if field == "label" and optional and key not in features else key
+                key = next((k for k in _USUAL_KEYS[field] if k in names), _USUAL_KEYS[field][0])
+                optional = protocol.label_is_optional(self.image_key, self.fields, names)
+                key = None if field == "label" and optional and key not in names else key
             if key is not None:
                 protocol.require_key(name, field, key, names, "feature")
                 keys[field] = key
-        kinds = {field: field for field in keys}
+        kinds = {x: "label" if x == "label" else _image_kind(first, k) for x, k in keys.items()}
         others = [key for key in names if key not in keys.values()]
         further = others if self.fields is None and self.image_key is None else self.fields or []
         keys = protocol.with_further(name, keys, further)
-        kinds = {key: self._kind(name, features, key) for key in further} | kinds
+        kinds = {key: self._kind(name, first, names, key) for key in further} | kinds
         unread = protocol.unread(names, keys, self.fields)
         return dataclasses.replace(self, keys=keys, kinds=kinds, unread=unread)
 
-    def _kind(self, name: str, features: Mapping[str, Any], key: str) -> str:
-        if key not in features and (f"{key}/ymin" in features or key == "image/object/bbox"):
+    def _kind(self, name: str, first: Sequence[Features], names: list[str], key: str) -> str:
+        if key not in names and (f"{key}/ymin" in names or key == "image/object/bbox"):
             return "boxes"
         if not is_of_objects(key):
-            protocol.checked_fields(name, [key], sorted(features))
-        values = values_of(features.get(key))
-        if not isinstance(values, list):
-            return "values"
-        is_one = len(values) == 1 and not is_of_objects(key)
-        if key in self.masks or (is_one and values[0].startswith(_IMAGE_STARTS)):
-            return "image"
-        return "values" if all(map(_is_text, values)) else "bytes"
+            protocol.checked_fields(name, [key], names)
+        if key in self.masks:
+            return _image_kind(first, key)
+        lists = [values_of(features.get(key)) for features in first]
+        filled = [x for x in lists if len(x) and not _is_null(x)]
+        if not (filled and isinstance(filled[0], list)):
+            return "numbers"
+        if len(filled[0]) == 1 and not is_of_objects(key):
+            if pixels.is_file(filled[0]):
+                return "file"
+            if isinstance(tensor_of(filled[0][0]), np.ndarray):
+                return "tensor"
+        strings = (value for values in filled if isinstance(values, list) for value in values)
+        return "text" if all(map(_is_text, strings)) else "bytes"
 
-    def _value(self, record: Stored, features: Mapping[str, Any], field: str) -> Any:
+    def _value(self, record: Stored, features: Features, field: str, image: Any) -> Any:
         key, kind = self.keys[field], self.kinds[field]
         if kind == "boxes":
-            sides = [values_of(features.get(f"{key}/{side}")) for side in _SIDES]
-            if len({len(side) for side in sides}) > 1 or any(map(_has_strings, sides)):
-                raise BadImageError(
-                    f"{record.name}: {key}/{{{','.join(_SIDES)}}} must be lists of numbers of one "
-                    f"length, found the lengths {list(map(len, sides))}"
-                )
-            return np.stack(sides, axis=1).astype(np.float32)
+            return boxes.upright(_boxes(record, features, key), image, pixels.stated_size(features))
         if key not in features and not is_of_objects(key):
             raise BadImageError(f"{record.name} has no feature {key!r} (it has {sorted(features)})")
         values = values_of(features.get(key))
-        if kind == "image":
-            if len(values) != 1 or not _has_strings(values):
-                raise BadImageError(f"{record.name}: {key!r} does not hold one image file")
-            return record.image(f"{record.name}: {key!r}", values[0])  # type: ignore[arg-type]
-        if kind == "label":
-            if len(values) != 1 or not isinstance(values[0], np.integer):
-                raise DataError(
-                    f"{record.name}: feature {key!r} must be one class number, found "
-                    f"{values!r:.60}. Name the right one with label_key=, or None for no labels."
-                )
-            return int(values[0])
-        if kind == "values" and isinstance(values, list):
-            return [value.decode(errors="surrogateescape") for value in values]
-        return values
+        if kind in ("file", "pixels"):
+            return _image(record, features, key, values, kind)
+        if isinstance(values, np.ndarray):
+            return values[0].item() if len(values) == 1 and not is_of_objects(key) else values
+        if kind in ("label", "tensor"):
+            tensor = tensor_of(values[0]) if len(values) == 1 else None
+            if tensor is None and kind == "tensor":
+                raise BadImageError(f"{record.name}: {key!r} does not hold a serialized tensor")
+            return values if tensor is None else tensor if np.ndim(tensor) else np.array(tensor)[()]
+        if kind == "numbers" and _is_null(values) and not is_of_objects(key):
+            return None
+        return values if kind == "bytes" else [x.decode(errors="surrogateescape") for x in values]
 
 
-def _has_strings(values: Any) -> bool:
-    return isinstance(values, list) and bool(values)
+def _features(record: Stored) -> Features:
+    """A record that is only a serialized tensor counts as one with the feature `image`."""
+    return features_of(record) if tensor_of(record.data) is None else {"image": [record.data]}
+
+
+def _image_kind(first: Sequence[Features], key: str) -> str:
+    """Raw pixels can start as a file does, and a file can be damaged, so most records decide."""
+    lists = [values_of(features[key]) for features in first if key in features]
+    filled = [values for values in lists if not _is_null(values)]
+    return "file" if 2 * sum(map(pixels.is_file, filled)) >= len(filled) else "pixels"
+
+
+def _image(record: Stored, features: Features, key: str, values: Any, kind: str) -> ImageFile:
+    name = f"{record.name}: {key!r}"
+    if kind == "pixels":
+        found = pixels.pixels_of(record.name, key, features)
+        return record.image(name, found) if isinstance(found, bytes) else pixels_file(name, found)
+    if len(values) != 1 or not isinstance(values, list):
+        raise BadImageError(f"{name} does not hold one image file")
+    return record.image(name, values[0])
+
+
+def _boxes(record: Stored, features: Features, key: str) -> np.ndarray:
+    sides = [values_of(features.get(f"{key}/{side}")) for side in _SIDES]
+    if len(set(map(len, sides))) > 1 or any(isinstance(x, list) and x for x in sides):
+        raise BadImageError(
+            f"{record.name}: {key}/{{{','.join(_SIDES)}}} must be lists of numbers of one "
+            f"length, found the lengths {list(map(len, sides))}"
+        )
+    return np.stack(sides, axis=1).astype(np.float32)
+
+
+def _is_null(values: Any) -> bool:
+    return isinstance(values, list) and values == _NULL
 
 
 def _is_text(value: bytes) -> bool:

@@ -1,22 +1,26 @@
 """TensorFlow Datasets. Each split's prepared shards are read in place, through one index."""
 
+import functools
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxdata.data.source import Source, noted, replaced, table_of
+from jaxdata.data.columns import Column
+from jaxdata.data.ragged import Ragged
+from jaxdata.data.source import Source, noted, replaced
 from jaxdata.errors import DataError, NoSuchSplitError
 from jaxdata.formats.discovery.paths import expand
 from jaxdata.formats.discovery.split_names import is_split
-from jaxdata.formats.indexing import finding, scanning
+from jaxdata.formats.indexing import finding, opening, scanning
+from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.protocol import Format
+from jaxdata.formats.readers import boxes, examples
 from jaxdata.formats.readers.checking import Checking
 from jaxdata.formats.tfds import builders, slices
 from jaxdata.formats.tfds.features import Features
 from jaxdata.formats.tfds.shards import SplitReader
-from jaxdata.formats.tfds.slices import Slice
 from jaxdata.storage import data_files
 from jaxdata.storage.transfer import urls
 
@@ -36,13 +40,11 @@ def load(
     label_key: str | None = "label",
     fields: Sequence[str] | None = None,
     masks: Sequence[str] | None = None,
-    check: str = "full",
-    skip_damaged: bool = False,
+    numbering: Numbering,
+    checking: Checking,
     index: str | os.PathLike[str] | None = None,
 ) -> Source:
     """`data` is a data set's name, or the folder that TFDS has prepared."""
-    # The index lists damaged images and goes on, since a slice may not include them.
-    checking = Checking.of(check, skip_damaged=True)
     if isinstance(data, Path):
         name, builder = data_files.location_of(data), builders.of_folder(data)
     else:
@@ -52,7 +54,8 @@ def load(
     title = f"{name} ({split})"
     if not splits[split].num_examples:
         raise DataError(f"{title} is empty: it has 0 rows. Choose a larger slice.")
-    masks, fields = scanning.checked_masks(title, masks, fields)
+    named, fields = scanning.checked_masks(title, masks, fields)
+    masks = None if masks is None else named
     features = Features(title, builder.info.features, image_key, label_key, fields, masks)
     file_format = getattr(builder.info.file_format, "value", "tfrecord")
     if file_format not in _FILE_FORMATS:
@@ -64,14 +67,23 @@ def load(
         shards = splits[whole].file_instructions
         reader = SplitReader(features, file_format, [shard.take for shard in shards])
         paths = _paths([shard.filename for shard in shards])
-        return finding.index_of(f"{name} ({whole})", paths, reader, checking, index)
+        # The index lists damaged images and goes on, since a slice may not include them.
+        lenient = checking._replace(skip_damaged=True)
+        return finding.index_of(f"{name} ({whole})", paths, reader, lenient, index)
 
-    pieces = _slices(splits, split)
+    def shaped(field: str, column: Ragged) -> Column:
+        return column if features.varies(features.keys[field]) else examples.evened(column)
+
+    pieces = slices.of_expression(splits, split)
     indexes = {whole: index_of(whole) for whole in dict.fromkeys(x.split for x in pieces)}
-    source = slices.source_of(title, indexes, pieces, features.ragged, bool(skip_damaged))
-    dropped = [field for field in features.keys if field not in table_of(source).views]
+    opened = functools.partial(opening.source_of, numbering=numbering, shaped=shaped)
+    source = slices.source_of(title, indexes, pieces, opened, checking.skip_damaged)
+    dropped = [field for field in features.keys if field not in source.spec]
     source = noted(source, split=split, unread_fields=(*features.unread, *dropped))
-    return replaced(source, class_names=tuple(features.class_names or ()) or None)
+    source = boxes.marked(source, [field for field in features.boxes if field in source.spec])
+    # TFDS's names go by the numbers in the file.
+    names = source.class_names or (features.class_names or [])[max(numbering.first_label or 0, 0) :]
+    return replaced(source, class_names=tuple(names) or None)
 
 
 def _checked_split(name: str, splits: Any, split: str | None) -> str:
@@ -94,23 +106,6 @@ def _checked_split(name: str, splits: Any, split: str | None) -> str:
             "or a slice such as 'train[:1024]'."
         ) from None
     return split
-
-
-def _slices(splits: Any, expression: str) -> list[Slice]:
-    """The ranges of whole splits that an expression such as `train[:10%]+test` stands for."""
-    starts = {}
-    for name, info in splits.items():
-        first = 0
-        for shard in info.file_instructions if info.num_examples else ():
-            starts[shard.filename] = (name, first)
-            first += shard.take
-    found: list[Slice] = []
-    for piece in splits[expression].file_instructions:
-        name, first = starts[piece.filename]
-        start = first + piece.skip
-        goes_on = found and (found[-1].split, found[-1].stop) == (name, start)
-        found.append(Slice(name, found.pop().start if goes_on else start, start + piece.take))
-    return found
 
 
 def _paths(files: list[str]) -> list[Path]:

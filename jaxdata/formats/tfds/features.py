@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ class Features:
       keys: The feature that each field is read from.
       optional: The fields that come along by default, and so must not make the load fail.
       masks: The fields that are read as class ids.
+      boxes: The fields that hold boxes on the image, as `(ymin, xmin, ymax, xmax)`.
     """
 
     def __init__(
@@ -30,26 +32,25 @@ class Features:
         image_key: str | None,
         label_key: str | None,
         fields: Sequence[str] | None,
-        masks: Sequence[str],
+        masks: Sequence[str] | None,
     ) -> None:
         tfds = importlib.import_module("tensorflow_datasets")
-        self.connector, self.masks, self._fields = features, masks, fields
-        self._image_type, self._tensor_type = tfds.features.Image, tfds.features.Tensor
+        self.connector, self._fields, self._kinds = features, fields, tfds.features
         self._infos = dict(flattened(features.get_tensor_info()))
         self._top_level = set(features.keys())
         self._features = {key: _feature_at(tfds, features, key) for key in self._infos}
         if label_key == "label" and label_key not in self._infos:
-            label_key = None if protocol.label_is_optional(image_key, fields) else label_key
+            is_optional = protocol.label_is_optional(image_key, fields, self._infos)
+            label_key = None if is_optional else label_key
+        self.image_key, self.label_key = image_key, label_key
         main = {"image": image_key, "label": label_key}
         self.keys = {field: key for field, key in main.items() if key is not None}
         for field, key in self.keys.items():
             protocol.require_key(title, field, key, self._infos, "feature")
-        if label_key and (
-            self._infos[label_key].shape not in ((), (1,)) or self.is_text(label_key)
-        ):
+        if label_key and not self._is_one_class(label_key):
             raise DataError(
                 f"{title}: the feature {label_key!r} is {self._features[label_key]} of shape "
-                f"{self._infos[label_key].shape}, a list or text and not one class for each row. "
+                f"{self._infos[label_key].shape}, a list and not one class for each row. "
                 f"Pass label_key=None, and fields=[{label_key!r}] to bring it along."
             )
         if fields is None:
@@ -62,7 +63,11 @@ class Features:
             self.keys = protocol.with_further(title, self.keys, further)
         if label_key is None and "label" in self.keys and self._infos["label"].shape:
             self.keys["labels"] = self.keys.pop("label")  # `label` is always one class.
-        for key in masks:
+        further_keys = [key for field, key in self.keys.items() if field == key != image_key]
+        known = [key for key in further_keys if image_key and self._is_mask(key)]
+        self.masks = known if masks is None else masks
+        self.boxes = [key for key in further_keys if image_key and self._are_boxes(key, image_key)]
+        for key in self.masks:
             if not self._is_image(key):
                 raise DataError(
                     f"{title}: masks= names {key!r}, which is {self._features[key]} and not one "
@@ -85,11 +90,6 @@ class Features:
         """The features that are left out, unless the user chose the fields."""
         return list(protocol.unread(self._infos, self.keys, self._fields))
 
-    @property
-    def ragged(self) -> list[str]:
-        """The fields whose length is declared to vary."""
-        return [field for field, key in self.keys.items() if self.varies(key)]
-
     @functools.cached_property
     def encoded(self) -> list[str]:
         """The chosen features that keep their bytes."""
@@ -110,18 +110,50 @@ class Features:
     def description(self) -> list[str]:
         """The declared shape and dtype of each field."""
         infos = (self._infos[key] for key in self.keys.values())
-        return [f"{np.dtype(info.np_dtype)} {info.shape}" for info in infos]
+        found = [f"{np.dtype(info.np_dtype)} {info.shape}" for info in infos]
+        return found + ["converted"] * self._is_converted(self.image_key)
 
     def varies(self, key: str) -> bool:
         """Whether a feature's shape is declared to vary."""
         return None in self._infos[key].shape
 
     def is_encoded(self, key: str) -> bool:
-        """Whether a feature is a mask, or one image of any size, which keeps its bytes."""
-        return self._is_image(key) and (self.varies(key) or key in self.masks)
+        """Whether a feature is an image file that keeps its bytes, so that TFDS does not decode it."""
+        is_kept = self.varies(key) or key in self.masks or self._is_converted(key)
+        return self._is_image(key) and is_kept
+
+    def _is_converted(self, key: str | None) -> bool:
+        """Whether this is the image, of one size, with alpha or 16 bits for the load to convert."""
+        if key is None or key != self.image_key or not self._is_image(key) or self.varies(key):
+            return False
+        return self._infos[key].shape[2] in (2, 4) or self._infos[key].np_dtype == np.uint16
+
+    def _is_one_class(self, key: str) -> bool:
+        """Whether a feature is one value, or a row that may be one-hot and is no list of classes."""
+        info, is_class = self._infos[key], isinstance(self._features[key], self._kinds.ClassLabel)
+        is_row = len(info.shape) == 1 and not (info.sequence_rank or is_class or self.varies(key))
+        return info.shape in ((), (1,)) or is_row
+
+    def _is_mask(self, key: str) -> bool:
+        """Whether a feature is declared to hold class ids, or is one channel that is named so."""
+        feature, info = self._features[key], self._infos[key]
+        if not self._is_image(key) or info.shape[2] != 1 or np.dtype(info.np_dtype).kind != "u":
+            return False
+        is_named = re.search(r"(?<![a-z])(segmentation|mask)s?(?![a-z])", key.lower())
+        is_exact = feature.encoding_format != "jpeg"
+        return isinstance(feature, self._kinds.LabeledImage) or bool(is_named and is_exact)
+
+    def _are_boxes(self, key: str, image_key: str) -> bool:
+        """Of several photographs in a row, boxes belong to the one that is nested with them."""
+        if not isinstance(feature := self._features[key], self._kinds.BBoxFeature):
+            return False
+        order = getattr(getattr(feature, "bbox_format", None), "value", "YXYX")
+        photos = [x for x in self._infos if self._is_image(x) and self._infos[x].shape[2] != 1]
+        beside = [x for x in photos if x.partition("/")[0] == key.partition("/")[0]]
+        return order.endswith("YXYX") and image_key in (beside or [image_key])
 
     def _is_image(self, key: str) -> bool:
-        is_image = isinstance(self._features[key], self._image_type)
+        is_image = isinstance(self._features[key], self._kinds.Image)
         return is_image and len(self._infos[key].shape) == 3
 
     def is_text(self, key: str) -> bool:
@@ -130,7 +162,7 @@ class Features:
 
     def _is_plain(self, key: str) -> bool:
         """Whether a feature is numbers of one shape at the top level."""
-        info, is_tensor = self._infos[key], isinstance(self._features[key], self._tensor_type)
+        info, is_tensor = self._infos[key], isinstance(self._features[key], self._kinds.Tensor)
         fixed = None not in info.shape and not info.sequence_rank
         return is_tensor and key in self._top_level and fixed and is_number(np.dtype(info.np_dtype))
 

@@ -10,7 +10,7 @@ from jaxdata import lazy
 from jaxdata.codecs.images import BadImageError
 from jaxdata.errors import DataError
 from jaxdata.formats.indexing.scanning import Reader, Shard
-from jaxdata.formats.readers import record_files
+from jaxdata.formats.readers import boxes, record_files
 from jaxdata.formats.readers.example_protos import features_of, values_of
 from jaxdata.formats.readers.examples import Example
 from jaxdata.formats.readers.record_files import Stored
@@ -36,6 +36,9 @@ class SplitReader(Reader):
         chosen = self.features
         return ["tfds", list(chosen.keys.items()), self.optional, self.masks, chosen.description]
 
+    def notes(self) -> dict[str, Any]:
+        return {"image_key": self.features.image_key, "label_key": self.features.label_key}
+
     def copied_bytes(self, shard: Shard) -> int:
         pixels = self.features.large_pixel_bytes * self.lengths[shard.number]
         if not self.features.encoded:
@@ -56,6 +59,8 @@ class SplitReader(Reader):
                 count += len(some)
                 for record, found in zip(some, self._decoded([x.data for x in some]), strict=True):
                     found |= self._images(record)
+                    image = found.get(self.features.image_key or "")
+                    found |= {x: boxes.upright(found[x], image) for x in self.features.boxes}
                     yield {field: found[key] for field, key in keys.items()}
         except (tf.errors.OpError, BadImageError) as error:
             raise _damaged(shard, getattr(error, "message", None) or error.args[0]) from None

@@ -1,0 +1,84 @@
+"""Reads an image that a record holds as pixels: a serialized tensor, raw bytes or a list."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxdata.errors import DataError
+from jaxdata.formats.readers.example_protos import tensor_of, values_of
+
+_FILE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG\r\n|RIFF.{4}WEBP|GIF8[79]a|BM.{4}\0{4}|II[*+]\0|MM\0[*+]|P[1-6f]\s|.{4}ftyp",
+    re.DOTALL,
+)
+_SIDES = (("height", "rows"), ("width", "cols", "columns"))
+_DEPTH = ("depth", "channels", "num_channels")
+
+
+def is_file(values: Any) -> bool:
+    """Whether a feature's list is one file that starts as an image does."""
+    return isinstance(values, list) and len(values) == 1 and bool(_FILE.match(values[0]))
+
+
+def stated_size(features: Mapping[str, Any]) -> tuple[int, ...]:
+    """The height and width that a record gives for its image, if it gives both."""
+    size = tuple(side for names in _SIDES for side in _numbers(features, names)[:1])
+    return size if len(size) == 2 else ()
+
+
+def pixels_of(name: str, key: str, features: Mapping[str, Any]) -> np.ndarray | bytes:
+    """The pixels of a feature, or the bytes of an image file that a tensor wraps."""
+    values = values_of(features.get(key))
+    if isinstance(values, np.ndarray):
+        return _shaped(name, key, values, features, f"a list of {len(values):,} numbers")
+    if len(values) != 1:
+        raise _no_image(name, key, f"a list of {len(values):,} strings")
+    if (tensor := tensor_of(values[0])) is None:
+        raw = np.frombuffer(values[0], np.uint8)
+        return _shaped(name, key, raw, features, f"{len(raw):,} raw bytes")
+    if isinstance(tensor, bytes):
+        return tensor
+    found = f"a serialized tensor of {tensor.dtype} {list(tensor.shape)}"
+    if tensor.ndim == 1:
+        return _shaped(name, key, tensor, features, found)
+    return _checked(name, key, tensor, found)
+
+
+def _shaped(
+    name: str, key: str, flat: np.ndarray, features: Mapping[str, Any], found: str
+) -> np.ndarray:
+    """Gives flat pixels the shape that other features state."""
+    if not (shape := _numbers(features, ("shape",)) or list(stated_size(features))):
+        raise _no_image(name, key, f"{found}, with no features 'height' and 'width' to shape them")
+    if len(shape) == 2 and len(flat) != math.prod(shape):
+        # Four bytes for each pixel may be a float as well as RGBA, so that has to be stated.
+        shape += _numbers(features, _DEPTH)[:1] or [3]
+    if min(shape) < 1 or math.prod(shape) != len(flat):
+        raise _no_image(name, key, f"{found}, which are not 8-bit pixels of the shape {shape}")
+    return _checked(name, key, flat.reshape(shape), f"{found} of the shape {shape}")
+
+
+def _checked(name: str, key: str, pixels: np.ndarray, found: str) -> np.ndarray:
+    if pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[2] > 4:
+        pixels = np.moveaxis(pixels, 0, -1)
+    is_image = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4))
+    if not is_image or pixels.dtype.kind not in "biu":
+        raise _no_image(name, key, f"{found}, and pixels are integers [H, W] or [H, W, C]")
+    return pixels
+
+
+def _numbers(features: Mapping[str, Any], names: tuple[str, ...]) -> list[int]:
+    """The integers of the first feature that has one of these names, such as `image/height`."""
+    keys = (start + name for name in names for start in ("image/", "", "image_", "img_"))
+    values = values_of(next((features[key] for key in keys if key in features), None))
+    return values.tolist() if isinstance(values, np.ndarray) and values.dtype == np.int64 else []
+
+
+def _no_image(name: str, key: str, found: str) -> DataError:
+    return DataError(
+        f"{name}: {key!r} does not hold one image file, but {found}. To load the feature as it is, "
+        f"pass image_key=None, fields={[key]}."
+    )
