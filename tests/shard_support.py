@@ -2,7 +2,6 @@
 
 import io
 import tarfile
-import tempfile
 import zipfile
 
 import numpy as np
@@ -55,13 +54,6 @@ def imagenet_records(files, first=0):
         example({"image/encoded": data, "image/class/label": first + n})
         for n, data in enumerate(files)
     ]
-
-
-def frame_records(records):
-    """The bytes of a TFRecord file, as TensorFlow writes it."""
-    with tempfile.NamedTemporaryFile() as file:
-        write_tfrecord(file.name, records)
-        return file.read()
 
 
 def write_tfrecord(path, records, compression=None):

@@ -6,11 +6,13 @@ import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from shard_support import JPEGS, example, frame_records, tar_bytes
+from shard_support import JPEGS, example, tar_bytes, write_tfrecord
+from support import needs_tensorflow
 
 import jaxdata as jd
 
-FORMATS = ["tar", "parquet", "tfrec"]
+TFREC = pytest.param("tfrec", marks=needs_tensorflow)
+FORMATS = ["tar", "parquet", TFREC]
 UUIDS = ["3f2a9c1e-77b0-4c1d-9e55-0a1b2c3d4e5f", "b81d44aa-0c3e-4f6a-8d21-99887766aabb"]
 
 
@@ -24,7 +26,7 @@ def write(folder, names, ending="tar"):
         elif ending == "parquet":
             pq.write_table(pa.table({"image": [{"bytes": JPEGS[0]}], "label": [label]}), path)
         else:
-            path.write_bytes(frame_records([example({"image": JPEGS[0], "label": label})]))
+            write_tfrecord(path, [example({"image": JPEGS[0], "label": label})])
     return folder
 
 
@@ -64,7 +66,7 @@ def test_any_word_in_the_place_of_train_is_another_split(tmp_path, form, other):
         ("a/0", "a/1", "b/0"),
         ("learnset0", "learnset1", "testset0"),
         ("train-00000-of-00002", "train-00001-of-00002", "train-00000-of-00001"),
-        (f"part-00000-{UUIDS[0]}-c000", f"part-00001-{UUIDS[0]}-c000", f"part-00000-{UUIDS[1]}-c000"),
+        [f"part-0000{n}-{UUIDS[export]}-c000" for n, export in [(0, 0), (1, 0), (0, 1)]],
         ("train2014-0", "train2014-1", "train2017-0"),
         ("img_64-0", "img_64-1", "img_128-0"),
         ("x-v1-0", "x-v1-1", "x-v2-0"),
@@ -74,7 +76,7 @@ def test_any_word_in_the_place_of_train_is_another_split(tmp_path, form, other):
         ("0", "1", "train-0"),
         ("0", "1", "val/0"),
     ],
-)  # fmt: skip
+)
 def test_unlike_shards_stop_the_load_with_a_call_for_each_set(tmp_path, names, spec):
     *alone, joined = suggested("load one", write(tmp_path, names) / spec)
     assert sorted(alone) == [[0, 1], [2]] and sorted(joined) == [0, 1, 2]
@@ -163,7 +165,7 @@ def test_an_empty_shard_stops_the_load(tmp_path, ending):
         assert suggested(f"1 of the 3 shards are empty.*1.{ending}", tmp_path / spec) == [[0, 2]]
 
 
-@pytest.mark.parametrize("ending", ["tar", "tfrec"])
+@pytest.mark.parametrize("ending", ["tar", TFREC])
 def test_company_is_passed_over(tmp_path, caplog, ending):
     write(write(tmp_path, ["00000", "00001"], ending), ["00001", "00000"], "parquet")
     for name in ("00000_stats.json", "00000.idx", "README.md", "LICENSE", "_SUCCESS", ".DS_Store"):
@@ -180,6 +182,7 @@ def test_any_other_file_stops_the_load(tmp_path, stray):
     assert suggested(re.escape(f"['{stray}']"), tmp_path) == [[0, 1]]
 
 
+@needs_tensorflow
 def test_a_glob_does_not_join_formats(tmp_path):
     write(write(tmp_path, "01"), ["2"], "tfrec")
     assert suggested("several formats", tmp_path / "*") == [[0, 1], [0], [0, 1, 0]]

@@ -1,4 +1,5 @@
 import concurrent.futures
+import functools
 import io
 import os
 import pickle
@@ -8,11 +9,13 @@ import filelock
 import numpy as np
 import pytest
 from image_support import assert_images, encode, picture
+from PIL import Image
 from shard_support import bytes_in, noise
 from support import arrays, assert_rows, assert_same, needs_tensorflow
 from tfds_support import build_tfds, examples
 
 import jaxdata as jd
+from jaxdata.data.source import roles_of
 
 pytestmark = [needs_tensorflow, pytest.mark.usefixtures("offline_tfds")]
 
@@ -58,8 +61,8 @@ def test_val_means_validation_and_a_large_integer_is_left_out(tmp_path, caplog):
         assert set(loaded.spec) == {"image", "label", "year"}
         assert loaded["year"].tolist() == data["year"][rows].tolist()
     assert "'hash'" in caplog.text
-    with pytest.raises(jd.DataError, match="'hash' holds 10995116277"):
-        jd.load("tfds:tiny", data_dir=tmp_path, fields=["hash"])
+    digits = jd.load("tfds:tiny", "val", data_dir=tmp_path, fields=["hash"])["hash"]
+    assert list(map(int, digits)) == data["hash"][order["validation"]].tolist()
 
 
 @pytest.mark.parametrize("length", [None, 2])
@@ -77,7 +80,7 @@ def test_a_label_that_is_a_list_is_not_called_damage(tmp_path, length):
 
 
 @pytest.mark.parametrize("file_format", ["tfrecord", "array_record"])
-def test_further_features_of_every_kind(tmp_path, file_format, caplog):
+def test_further_features_of_every_kind(tmp_path, file_format):
     import tensorflow_datasets as tfds
 
     kinds = tfds.features
@@ -121,7 +124,6 @@ def test_further_features_of_every_kind(tmp_path, file_format, caplog):
         for field in fields:
             found = [np.asarray(row).tolist() for row in loaded[field]]
             assert found == [np.asarray(expected[field][n]).tolist() for n in order], field
-    assert "left out the fields" in caplog.text and "meta/place/city" in caplog.text
     with pytest.raises(jd.DataError, match="no field 'meta'.*meta/score"):
         jd.load("tfds:tiny", data_dir=tmp_path, fields=["meta"])
 
@@ -212,6 +214,7 @@ def test_masks_are_class_ids_and_boxes_are_lists(tmp_path, size):
     assert loaded.spec["boxes"] == ((None, 4), np.float32)
     assert_rows(loaded["seg"], [ids[n] for n in order])
     assert_rows(loaded["boxes"], [[list(box)] * n for n in order])
+    assert roles_of(loaded) == {"seg": "mask", "boxes": "boxes"}
     with pytest.raises(jd.DataError, match="masks= names 'boxes'.*not one image"):
         jd.load("tfds:tiny", data_dir=tmp_path, masks=["boxes"])
 
@@ -222,3 +225,50 @@ def test_large_images_of_a_declared_size_are_copied_with_a_warning(tmp_path, cap
     loaded = jd.load("tfds:tiny", data_dir=tmp_path)
     np.testing.assert_array_equal(loaded["image"], data["image"][order], strict=True)
     assert "declares one size" in caplog.text and "101,400 bytes are copied" in caplog.text
+
+
+def test_known_masks_and_boxes_have_their_roles_and_turn_with_the_image(tmp_path):
+    import tensorflow_datasets as tfds
+
+    kinds, exif = tfds.features, Image.Exif()
+    ids, exif[0x112] = np.zeros((16, 32, 1), np.uint8), 6
+    ids[:8, 8:16] = 3
+    photo = encode(np.repeat(ids * 85, 3, axis=2), exif=exif, quality=100)
+    row = {
+        "label": b"otter",
+        "boxes": [kinds.BBox(0.0, 0.25, 0.5, 0.5)],
+    }
+    features = {
+        "label": kinds.Text(),
+        "boxes": kinds.Sequence(kinds.BBoxFeature()),
+        "parts": kinds.LabeledImage(labels=4),
+        "segmentation_mask": kinds.Image(shape=(None, None, 1)),
+        "depth": kinds.Image(shape=(None, None, 1)),
+    }
+    row |= dict.fromkeys(list(features)[2:], ids)
+    rows = [row | {"image": io.BytesIO(photo)} for _ in range(2)]
+    build_tfds(tmp_path, "tiny", {"train": rows}, (None, None, 3), "tfrecord", "jpeg", **features)
+    loaded = jd.load("tfds:tiny", data_dir=tmp_path, fields=list(features)[1:])
+    assert roles_of(loaded) == {"boxes": "boxes", "parts": "mask", "segmentation_mask": "mask"}
+    assert (loaded["label"].tolist(), loaded.class_names) == ([0, 0], ("otter",))
+    turned = np.rot90(ids[..., 0], -1)
+    np.testing.assert_array_equal(loaded[0]["image"][..., 0] > 128, turned == 3)
+    np.testing.assert_array_equal(loaded[0]["parts"], turned)
+    assert loaded[0]["boxes"].tolist() == [[0.25, 0.5, 0.5, 1.0]]
+    assert not roles_of(jd.load("tfds:tiny", data_dir=tmp_path, fields=["parts"], masks=[]))
+
+
+def test_images_of_one_size_take_background_and_bits(tmp_path):
+    import tensorflow_datasets as tfds
+
+    drawing, deep = np.zeros((4, 4, 4), np.uint8), np.full((4, 4, 1), 4095, np.uint16)
+    drawing[0, :, 3] = 255
+    scan = tfds.features.Image(shape=(4, 4, 1), dtype=np.uint16)
+    rows = [{"image": drawing, "label": 0, "scan": deep}] * 2
+    build_tfds(tmp_path, "tiny", {"train": rows}, (4, 4, 4), scan=scan)
+    load = functools.partial(jd.load, "tfds:tiny", data_dir=tmp_path)
+    assert load()[0]["image"][:2, 0, 0].tolist() == [0, 255]
+    assert load(background=9)[0]["image"][:2, 0, 0].tolist() == [0, 9]
+    with pytest.raises(jd.DataError, match="bits=12"):
+        load(image_key="scan")
+    assert (load(image_key="scan", bits=12)["image"] == 255).all()

@@ -20,7 +20,7 @@ from jaxdata.storage.data_files import LocalFile
 from jaxdata.storage.writer import Writer
 
 VERSION = 1
-# It rises when a scan gives other values for the same files. Shared indexes stay in use if they can.
+# This rises when a scan comes to give other values for the same files. It is in the cache's key.
 RULES = 2
 FOLDER = ".jaxdata-index"
 _REQUESTS_AT_ONCE = 32

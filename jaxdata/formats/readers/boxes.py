@@ -15,13 +15,13 @@ _MOST_RELATIVE = 1.5
 _ROWS_JUDGED = 256
 
 
-def upright(boxes: np.ndarray, image: Any, stated: tuple[int, ...] = ()) -> np.ndarray:
+def upright(boxes: Any, image: Any, stated: tuple[int, ...] = ()) -> Any:
     """Applies an image file's EXIF orientation to `(ymin, xmin, ymax, xmax)`, as `[..., 4]`.
 
     As with masks, they were drawn on the stored pixels, unless only the upright image has the
     `stated` height and width.
     """
-    if not (isinstance(image, ImageFile) and boxes.size):
+    if not (isinstance(image, ImageFile) and np.size(boxes)):
         return boxes
     if image.data.startswith(b"\xff\xd8") and not any(x in image.data for x in (b"Exif", b"tiff:")):
         return boxes
@@ -33,7 +33,7 @@ def upright(boxes: np.ndarray, image: Any, stated: tuple[int, ...] = ()) -> np.n
     shown = size[::-1] if orientation > 4 else size
     if orientation == 1 or stated == shown != size:
         return boxes
-    if boxes.max() <= _MOST_RELATIVE:
+    if (boxes := np.asarray(boxes, np.float32)).max() <= _MOST_RELATIVE:
         return meaning.turned_boxes(boxes, orientation)
     turned = meaning.turned_boxes(boxes / np.tile(size, 2), orientation)
     return (turned * np.tile(shown, 2)).astype(boxes.dtype)

@@ -51,7 +51,6 @@ class Selection(Reader):
     keys: dict[str, str] = dataclasses.field(default_factory=dict)
     kinds: dict[str, str] = dataclasses.field(default_factory=dict)
     unread: Sequence[str] = ()
-    has_only_lists = True
 
     @property
     def key(self) -> object:

@@ -10,7 +10,7 @@ from typing import Any
 from jaxdata.data.columns import Column
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, noted, replaced
-from jaxdata.errors import DataError, NoSuchSplitError
+from jaxdata.errors import DataError, NoSuchSplitError, warn_once
 from jaxdata.formats.discovery.paths import expand
 from jaxdata.formats.discovery.split_names import is_split
 from jaxdata.formats.indexing import finding, opening, scanning
@@ -79,6 +79,11 @@ def load(
     opened = functools.partial(opening.source_of, numbering=numbering, shaped=shaped)
     source = slices.source_of(title, indexes, pieces, opened, checking.skip_damaged)
     dropped = [field for field in features.keys if field not in source.spec]
+    if dropped:
+        warn_once(
+            f"{title}: left out {dropped}, whose integers do not fit in 32 bits. Name them in "
+            "fields= to get their digits as text, or name only the others."
+        )
     source = noted(source, split=split, unread_fields=(*features.unread, *dropped))
     source = boxes.marked(source, [field for field in features.boxes if field in source.spec])
     # TFDS's names go by the numbers in the file.

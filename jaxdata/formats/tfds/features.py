@@ -118,7 +118,7 @@ class Features:
         return None in self._infos[key].shape
 
     def is_encoded(self, key: str) -> bool:
-        """Whether a feature is an image file that keeps its bytes, so that TFDS does not decode it."""
+        """Whether a feature is an image file that keeps its bytes, and is not decoded by TFDS."""
         is_kept = self.varies(key) or key in self.masks or self._is_converted(key)
         return self._is_image(key) and is_kept
 
@@ -129,7 +129,7 @@ class Features:
         return self._infos[key].shape[2] in (2, 4) or self._infos[key].np_dtype == np.uint16
 
     def _is_one_class(self, key: str) -> bool:
-        """Whether a feature is one value, or a row that may be one-hot and is no list of classes."""
+        """Whether a feature is one value, or a row of numbers that may be one-hot."""
         info, is_class = self._infos[key], isinstance(self._features[key], self._kinds.ClassLabel)
         is_row = len(info.shape) == 1 and not (info.sequence_rank or is_class or self.varies(key))
         return info.shape in ((), (1,)) or is_row
