@@ -108,7 +108,9 @@ def labels(
     places = {_composed(name): place for place, name in enumerate(names or ())}
     are_names = bool(names) and not first and all(_composed(cell) in places for cell in used)
     if not are_names and all(map(NUMBER.fullmatch, used)):
-        numbers = _numbers(origin, used, names if first is None else None, refuse)
+        numbers = _numbers(
+            origin, used, names if first is None else None, min(first or 0, -1), refuse
+        )
         table = np.array([numbers.get(cell, -1) for cell in cells], np.int64)
         return Labels(_counted_from_0(origin, table[codes], names, first, often_from_one), names)
     if first:
@@ -229,12 +231,16 @@ def _counted_from_0(
 
 
 def _numbers(
-    origin: Origin, used: Collection[str], names: Any, refuse: Callable[[str, str], NoReturn]
+    origin: Origin,
+    used: Collection[str],
+    names: Any,
+    least: int,
+    refuse: Callable[[str, str], NoReturn],
 ) -> dict[str, int]:
     """The label that each number means: the class of that name, or else the number itself."""
     whole = {}
     for cell in used:
-        if (number := _whole(cell)) is None or abs(number) >= 2**31:
+        if (number := _whole(cell)) is None or not least <= number < 2**31:
             refuse(
                 cell,
                 f"which is not a class number. For scores or ids, pass {origin.as_field}. If such "

@@ -266,8 +266,10 @@ def test_the_same_rows_mean_the_same(tmp_path, case, write, caplog):
     columns = {"image": PHOTOS, "label": [2, 0, 1]} | case.columns
     path, options = write(tmp_path / "rows", columns)
     options |= case.options
-    if case.error:
-        with pytest.raises(jd.DataError, match=case.error) as refused:
+    # An array's fourth channel may be infrared, so it is not taken for alpha unasked.
+    asks = write in (npz, hdf5) and columns["image"] is DRAWINGS and not case.options
+    if error := "alpha" if asks else case.error:
+        with pytest.raises(jd.DataError, match=error) as refused:
             jd.load(path, **options)
         options |= suggested(str(refused.value))
     source = jd.load(path, **options)
