@@ -115,10 +115,10 @@ def _rows_of_each_image(
     for row, image in enumerate(found):
         if image is None:
             continue
-        lead = 1
-        if (other := rows[image]) != UNLISTED:
-            pair = names[row], names[other]
-            lead = pair[0] != pair[1] and np.subtract(*(index.closeness(n, image) for n in pair))
+        other = rows[image]
+        lead = int(other == UNLISTED)
+        if not lead and names[row] != names[other]:
+            lead = index.closeness(names[row], image) - index.closeness(names[other], image)
         if lead > 0:
             rows[image] = row
             more.pop(image, None)

@@ -354,7 +354,7 @@ def _quoted_rows(name: str, lines: list[str], delimiter: str, index: ImageIndex)
 
 def _in_two(row: Row, line: str) -> Row:
     """Returns a row of words as its first word, and the rest of the line as it is written."""
-    rest = line.partition(row.cells[0])[2].removeprefix('"').lstrip(" \t:,;").rstrip()
+    rest = line[line.find(row.cells[0]) + len(row.cells[0]) :].removeprefix('"').lstrip(" \t:,;").rstrip()
     return row._replace(cells=[row.cells[0], rest if row.cells[2:] else "".join(row.cells[1:])])
 
 

@@ -273,7 +273,8 @@ class _Reading:
             m for m in self.tables if m is labelled or any(m is c for c, _ in columns.values())
         ]
         kept = self._kept(self.tables[:1] + needed if isinstance(options.labels, Path) else needed)
-        images, fields = self.loaded[kept], {}
+        images = self.loaded[kept]
+        fields: dict[str, Any] = {}
         found = Labelling(None if kept.all() else kept, fields, fields_left_out=self._unread())
         if labelled is not None:
             numbers, names = label_files.labels(labelled, self._classes(labelled), options)

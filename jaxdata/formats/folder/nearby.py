@@ -152,7 +152,8 @@ def sidecars(
     """
     own = [key for key in keys if f".{key.lower()}" in kinds]
     wanted = list(dict.fromkeys([*own, "json"])) if len(own) < len(keys) else own
-    rows, records, names = np.full(len(paths), UNLISTED), [], []
+    rows, names = np.full(len(paths), UNLISTED), []
+    records: list[tuple[int, dict[str, Any]]] = []
     for image, path in enumerate(paths):
         if not all(found := [sidecar(path, key, files) for key in wanted]):
             continue
