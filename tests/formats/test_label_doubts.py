@@ -209,6 +209,7 @@ def test_labels_from_one(tmp_path, caplog):
     shifted, kept = advised("may count from 1", **arguments)
     assert_true_labels(shifted, [0, 2])
     assert kept["label"].tolist() == [1, 3]
+    assert_true_labels(refused(caplog, "does not name it", tmp_path / "d")[0], [0, 2])
     assert_true_labels(advised("may count from 1", **arguments, classes=list("xyz"))[0], [0, 2])
 
 

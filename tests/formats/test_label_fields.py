@@ -76,6 +76,7 @@ SEVERAL = {
     "spaces": "image caption\n" + "".join(f"{n}.png {text}\n" for n, text in CAPTIONS),
     "flickr": "".join(f"{n}.png#{k}\t{text}\n" for k, (n, text) in enumerate(CAPTIONS)),
     "jsonl": "\n".join(json.dumps({"id": n, "caption": text}) for n, text in CAPTIONS),
+    "mapping": json.dumps({k: [text for n, text in CAPTIONS if n == k] for k in "abc"}),
     "coco": json.dumps(
         {
             "images": [{"id": ord(name[0]), "file_name": name} for name in IMAGES],
@@ -171,6 +172,17 @@ def test_lists_of_numbers_with_one_shape_are_an_array(tmp_path):
     )
     found = jd.load(tmp_path, fields=["v"])["v"]
     np.testing.assert_array_equal(found, np.int32([[1, 0], [1, 1], [1, 2]]), strict=True)
+
+
+def test_several_labels_for_one_image_load_as_a_field(tmp_path):
+    rows = [{"file_name": name, "labels": [5, *range(n)]} for name, n in IMAGES.items()]
+    write_metadata(put(tmp_path, IMAGES), "jsonl", rows)
+    for source in (
+        *advised("line 2: .* not one class", tmp_path),
+        jd.load(tmp_path, fields=["labels"]),
+    ):
+        assert list(source.spec) == ["image", "labels"]
+        assert lists(source["labels"]) == [[5], [5, 0], [5, 0, 1]]
 
 
 def test_the_label_in_a_flat_folders_metadata_comes_along(tmp_path, caplog):

@@ -5,7 +5,6 @@ What those values mean is for `formats/meaning.py` to say.
 
 import contextlib
 import dataclasses
-import functools
 import importlib
 import os
 import re
@@ -153,7 +152,11 @@ def _label_column(
     if options.label_column is not None:
         return None if options.label_column is False else table.find(options.label_column)
     names = table.headings
-    others = [place for place in range(len(names)) if place != table.file_column]
+    # A column of lists that the user asks for, such as several labels of each image, is a field.
+    asked = [name for name in options.fields or () if name in names and name != "label"]
+    first = table.records[used[0]] if table.records else {}
+    lists = [names.index(name) for name in asked if isinstance(first.get(name), list)]
+    others = [place for place in range(len(names)) if place not in (table.file_column, *lists)]
     if rank := max((headings.label_rank(names[place]) for place in others), default=0):
         others = [place for place in others if headings.label_rank(names[place]) == rank]
     elif options.labels is None or (options.fields and Path(table.name).stem == "metadata"):
@@ -320,14 +323,10 @@ def labels(matched: Matched, classes: list[str], options: Options) -> meaning.La
         numbers = set() if by_name else set(map(str, range(len(classes) + 1)))
         cells = [cell if row in own or cell in numbers else "" for row, cell in enumerate(cells)]
     written = set(cells) - {""}
-    training = functools.cache(lambda: _training_labels(matched, written, options))
 
     def training_names() -> Collection[str]:
-        if (
-            not training()
-            and _is_held_out(matched, options)
-            and not all(map(_SYNSET.match, written))
-        ):
+        trained = _training_labels(matched, written, options)
+        if not trained and _is_held_out(matched, options) and not all(map(_SYNSET.match, written)):
             names = sorted(written - meaning.MISSING - {"-1"})
             raise options.error(
                 f"{table.name} has the labels of a held-out split, and no training file with these "
@@ -335,17 +334,15 @@ def labels(matched: Matched, classes: list[str], options: Options) -> meaning.La
                 "differently. Pass the training source's class_names as classes=.",
                 {"If no class is lacking": options.call.using(classes=names)},
             )
-        return training()
+        return trained
 
-    # StyleGAN's tool counts from 0. Any other file may not, unless the training split has a 0.
-    from_one = Path(table.name).name != "dataset.json" and counts_from_one(written, len(cells))
     found = meaning.labels(
         origin,
         cells,
         classes=classes,
         training=training_names,
         first_label=options.first_label,
-        often_from_one=from_one and counts_from_one({*written, *training()}, len(cells)),
+        often_from_one=may_count_from_one(matched, written, options),
     )
     for image, rows in matched.more_rows.items():
         first = firsts[image]
@@ -356,6 +353,14 @@ def labels(matched: Matched, classes: list[str], options: Options) -> meaning.La
                 f"each image's values, pass {origin.as_field}."
             )
     return meaning.Labels(np.where(firsts == UNLISTED, -1, found.numbers[firsts]), found.names)
+
+
+def may_count_from_one(matched: Matched, written: set[str], options: Options) -> bool:
+    """Whether the labels seem to, here and in the training split. StyleGAN's never do."""
+    rows = len(matched.values)
+    if Path(matched.table.name).name == "dataset.json" or not counts_from_one(written, rows):
+        return False
+    return counts_from_one(written | _training_labels(matched, written, options), rows)
 
 
 def field(matched: Matched, place: int, images: np.ndarray) -> Any:

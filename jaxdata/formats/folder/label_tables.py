@@ -274,8 +274,11 @@ def _is_column(name: str, values: Collection[Any]) -> bool:
 
 def _pair(item: Any) -> dict[str, Any]:
     file, label = item if isinstance(item, list) and len(item) == 2 else (item, None)
+    if not isinstance(label, list):
+        return {"file_name": file, "label": label}
     # StyleGAN's label can be a vector, such as a camera pose, which is not a class.
-    return {"file_name": file, known.CONDITION if isinstance(label, list) else "label": label}
+    is_text = any(isinstance(item, str) for item in label)
+    return {"file_name": file, "caption" if is_text else known.CONDITION: label}
 
 
 def _delimited_table(name: str, text: str, index: ImageIndex, named: set[str]) -> LabelTable:
@@ -354,7 +357,12 @@ def _quoted_rows(name: str, lines: list[str], delimiter: str, index: ImageIndex)
 
 def _in_two(row: Row, line: str) -> Row:
     """Returns a row of words as its first word, and the rest of the line as it is written."""
-    rest = line[line.find(row.cells[0]) + len(row.cells[0]) :].removeprefix('"').lstrip(" \t:,;").rstrip()
+    rest = (
+        line[line.find(row.cells[0]) + len(row.cells[0]) :]
+        .removeprefix('"')
+        .lstrip(" \t:,;")
+        .rstrip()
+    )
     return row._replace(cells=[row.cells[0], rest if row.cells[2:] else "".join(row.cells[1:])])
 
 

@@ -21,9 +21,10 @@ from jaxdata.errors import DataError
 from jaxdata.formats import meaning
 from jaxdata.formats.files import from_files
 from jaxdata.formats.folder import headings, label_files, label_tables, nearby
-from jaxdata.formats.folder.folder_options import Options
+from jaxdata.formats.folder.folder_options import Options, image_options
 from jaxdata.formats.folder.label_files import UNLISTED, Matched
 from jaxdata.formats.folder.matching import ImageIndex
+from jaxdata.formats.readers.checking import Shrinking
 from jaxdata.formats.readers.listing import Listing
 
 _MASK = re.compile(r"(.+_)?(mask|segmentation|annotation)")
@@ -261,7 +262,7 @@ class _Reading:
         options, labelled = self.options, self.labelled
         has_label = labelled is not None or self.by_folder is not None
         columns: dict[str, tuple[Matched, int]] = {}
-        for field in options.fields or ():
+        for field in [*(options.fields or ()), *(self.further.keys() & {options.masks})]:
             if not (field == "label" and has_label):
                 columns |= self._places(field) or self._refuse_field(field)
         if labelled is None and (_names_labels(options) or options.first_label):
@@ -366,11 +367,15 @@ class _Reading:
                     f"{values[row]!r:.80}, and a field takes one unpacked image file in each row. "
                     f"Correct it or, for the names alone, pass fields={[table.headings[place]]}."
                 )
-        files = [folder / values[row] for row in rows]
-        if _MASK.fullmatch(field):
+        files, checking = [folder / values[row] for row in rows], self.options.checking
+        given = image_options(checking) | {"skip_damaged": False}  # The rows are settled by now.
+        if checking.max_side:
+            given["check"] = check = Shrinking(given.get("check", "full"))
+            check.max_side = checking.max_side
+        if field == self.options.masks or _MASK.fullmatch(field):
             own = [self.paths[image] for image in images.tolist()]
-            return table_of(from_files(own, masks=files)).views["mask"].parts[0]
-        return table_of(from_files(files)).views["image"].parts[0]
+            return table_of(from_files(own, masks=files, **given)).views["mask"].parts[0]
+        return table_of(from_files(files, **given)).views["image"].parts[0]
 
 
 def _names_labels(options: Options) -> bool:

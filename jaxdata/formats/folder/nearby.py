@@ -118,14 +118,14 @@ def folder_of(table: LabelTable) -> Path:
     return Path(table.name).parents[1 if table.files else 0]
 
 
-def names_further_images(folder: Path, options: Options) -> bool:
-    """Returns whether the folder's metadata makes some of its images fields of the others."""
+def names_further_images(folder: Path, options: Options) -> list[str]:
+    """Returns the fields that the folder's metadata makes of some of its images, if any."""
     if file := standard_file(*up_to(folder, options.call.path)):
         with contextlib.suppress(DataError, OSError, ImportError):
             if b"_file_name" in (data := label_tables.read_bytes(file)):
                 table = label_tables.parse(str(file), data, None, _any_columns(options))
-                return table.file_column is not None and bool(further_images(table, Files()))
-    return False
+                return [] if table.file_column is None else list(further_images(table, Files()))
+    return []
 
 
 def _any_columns(options: Options) -> Options:
@@ -255,6 +255,11 @@ def _tried(file: Path, data: bytes, index: ImageIndex, options: Options) -> Iter
         needed |= {} if one.label_column is None else {"label_column": one.label_column}
         needed |= {"skip_unlisted": True} if len(labels) < len(index.paths) else {}
         if _are_classes(matched, list(labels.values())):
+            written = set(map(label_tables.cell, matched.values))
+            if options.first_label is None and label_files.may_count_from_one(
+                matched, written, one
+            ):
+                needed["first_label"] = 1
             yield Unused(file, needed, labels)
 
 
