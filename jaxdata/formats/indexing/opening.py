@@ -13,7 +13,7 @@ from jaxdata.data.dense import Dense
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.fields import make_column
 from jaxdata.data.ragged import Ragged
-from jaxdata.data.source import Source, replaced
+from jaxdata.data.source import Source
 from jaxdata.data.table import Notes, Table
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
@@ -23,6 +23,8 @@ from jaxdata.formats.indexing.writing import COPIES, PIXELS, PLACES
 from jaxdata.formats.readers import examples
 from jaxdata.formats.readers.record_chunks import ChunkedBytes
 from jaxdata.storage.joined import file_of, joined
+
+_AS_FOUND = meaning.Numbering()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,7 +41,7 @@ class _Blob(Dense):
 
 def source_of(
     index: Index,
-    numbering: Any = None,
+    numbering: meaning.Numbering = _AS_FOUND,
     shaped: Callable[[str, Ragged], Column] = lambda _, column: examples.evened(column),
     often_from_one: bool = False,
 ) -> Source:
@@ -47,8 +49,6 @@ def source_of(
 
     `often_from_one` says that labels without a 0 are ambiguous in this kind of file.
     """
-    if not isinstance(numbering, meaning.Numbering):
-        numbering = meaning.Numbering(first_label=numbering)
     columns, meta = columns_of(index), index.store.meta
     names = meta.get("class_names")
     if "label" in columns and meta.get("label_key", "label") is not None:
@@ -62,8 +62,8 @@ def source_of(
         elif isinstance(column, Encoded) and column.pixels is not None:
             columns[field] = dataclasses.replace(column.pixels, decoded_from=column)
     views = {field: View((column,)) for field, column in columns.items()}
-    source = source_with(index, views, meta["skipped"])
-    return replaced(source, class_names=None if names is None else tuple(names))
+    notes = Notes(skipped=tuple(meta["skipped"]), unread_fields=tuple(meta["unread_fields"]))
+    return Source(Table(index.title, views, None if names is None else tuple(names), notes))
 
 
 def _numbered(
@@ -89,13 +89,6 @@ def _numbered(
     if not np.array_equal(table, np.arange(len(table))):
         column = make_column(index.title, "label", np.append(table, -1).astype(np.int32)[found])
     return column, names
-
-
-def source_with(index: Index, views: dict[str, View], skipped: Sequence[str]) -> Source:
-    """The source of some views of an index's columns."""
-    names, unread = index.store.meta.get("class_names"), index.store.meta["unread_fields"]
-    notes = Notes(skipped=tuple(skipped), unread_fields=tuple(unread))
-    return Source(Table(index.title, views, None if names is None else tuple(names), notes))
 
 
 def columns_of(index: Index) -> dict[str, Column]:

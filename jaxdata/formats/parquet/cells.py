@@ -47,11 +47,15 @@ def rows_of(
     arrays = {field: _leaf(batch, key) for field, key in keys.items()}
     cells = {field: _cells(array) for field, array in arrays.items()}
     images = [field for field in keys if field in images or is_image(arrays[field].type)]
-    for place in range(len(batch)):
-        row = {field: _stacked(cells[field][place]) for field in keys}
-        name = f"{path}, row {first + place}"
+    for field in (field for field in keys if _item_type(arrays[field].type) != arrays[field].type):
+        cells[field] = list(map(_stacked, cells[field]))
+    start = f"{path}, row "
+    for number, values in enumerate(zip(*cells.values(), strict=True), first):
+        row = dict(zip(keys, values, strict=True))
         try:
-            yield row | {field: _image(name, keys[field], row[field]) for field in images}
+            for field in images:
+                row[field] = _image(f"{start}{number}", keys[field], row[field])
+            yield row
         except BadImageError as error:
             yield error
 
@@ -98,20 +102,20 @@ def _cells(array: Any) -> Any:
 
 
 def _image(name: str, key: str, cell: Any) -> ImageFile:
-    holds = f"{name}: column {key!r} holds"
     data = cell.get("bytes") if isinstance(cell, dict) else cell
+    if isinstance(data, bytes) and (not data or _IMAGE_START.match(data)):
+        return ImageFile(name, data)
+    holds = f"{name}: column {key!r} holds"
     if data is None and (cell is None or not cell.get("path")):
         raise BadImageError(f"{holds} no image")
     as_they_are = f"To load them as they are, pass image_key=None, fields={[key]}"
     if isinstance(data, bytes):
         if data.startswith(b"\x93NUMPY"):
             return pixels_file(f"{name}: column {key!r}", npy.parse(name, io.BytesIO(data)))
-        if data and not _IMAGE_START.match(data):
-            raise BadImageError(
-                f"{holds} {len(data):,} bytes that are no image file, and may be raw pixels "
-                f"without a shape. {as_they_are}. Otherwise the image is damaged"
-            )
-        return ImageFile(name, data)
+        raise BadImageError(
+            f"{holds} {len(data):,} bytes that are no image file, and may be raw pixels "
+            f"without a shape. {as_they_are}. Otherwise the image is damaged"
+        )
     if isinstance(data, list | np.ndarray) and len(data) and np.ndim(data[0]):
         return pixels_file(f"{name}: column {key!r}", data)
     if isinstance(data, np.ndarray) and data.dtype != object:

@@ -11,6 +11,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from jaxdata.codecs import images
 from jaxdata.formats import meaning, npy
 from jaxdata.formats.discovery import sniff
@@ -51,6 +53,11 @@ class Sample:
         if extension.rpartition(".")[2] == "npy":
             return pixels_file(name, self.value(extension))
         return ImageFile(name, self.members[extension], None if offset is None else (offset,))
+
+    def mask(self, field: str) -> Any:
+        """A member as a mask, whatever its extension, unless that is one of text or numbers."""
+        value = self.value(field)
+        return self.image(field.lower()) if isinstance(value, bytes | np.ndarray) else value
 
     def value(self, field: str) -> Any:
         """Decodes a member by its extension, or else looks the field up in the `.json`."""

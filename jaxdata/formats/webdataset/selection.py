@@ -178,6 +178,6 @@ class Selection(Reader):
             is_text = key.lower() in sample.members and not key.lower().endswith("npy")
             row["label"] = sample.members[key.lower()] if is_text else sample.value(key)
         for field in self.fields or ():
-            is_mask = field in self.masks and field.lower() in sample.members
-            row.setdefault(field, sample.image(field.lower()) if is_mask else sample.value(field))
+            if field not in row:
+                row[field] = sample.mask(field) if field in self.masks else sample.value(field)
         return row
