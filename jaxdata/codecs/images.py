@@ -281,7 +281,3 @@ def _png(pixels: np.ndarray) -> bytes:
     out = io.BytesIO()
     Image.fromarray(pixels).save(out, "PNG", compress_level=1)
     return out.getvalue()
-
-
-def peak_of_16_bits(name: str, data: bytes) -> int:  # TEMPORARY
-    return examine(name, data).seen

@@ -1,8 +1,7 @@
 """The index entry of an encoded image, and decoding a whole image in Python."""
 
-import dataclasses
 import io
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import google_crc32c
 import numpy as np
@@ -62,17 +61,13 @@ Seen = int | Colours
 """What `survey.py` judges: a mask's colours, or a 16-bit image's largest value, or else 0."""
 
 
-@dataclasses.dataclass(slots=True)
-class Examined:
+class Examined(NamedTuple):
     """A checked image: its record, the bytes for the graph, and any upright pixels that it kept."""
 
     record: Record
     data: bytes
     pixels: np.ndarray | None = None
     seen: Seen = 0
-
-    def __iter__(self) -> Any:  # TEMPORARY
-        return iter((self.record, self.data, self.pixels))
 
 
 class EncodedImage(NamedTuple):

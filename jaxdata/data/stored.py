@@ -111,11 +111,13 @@ def read_column(store: Store, name: str, field: str) -> Column:
             raise manifest.damaged(store.path, f"its array {key!r} has the wrong shape or dtype")
         return Dense.of(name, array)
 
-    def checksums(content: str | None) -> Dense | None:
-        """The rows' checksums, unless the array `content` was checked whole on opening."""
-        array = store.arrays.get(content or "", np.empty(0))
-        is_checked = isinstance(array, np.ndarray) and array.nbytes <= store.checked_up_to
-        if _CHECKSUMS + field not in store.arrays or (content and is_checked):
+    def is_checked(key: str) -> bool:
+        """Whether an array was checked whole on opening."""
+        array = store.arrays.get(key, np.empty(0))
+        return isinstance(array, np.ndarray) and array.nbytes <= store.checked_up_to
+
+    def checksums() -> Dense | None:
+        if _CHECKSUMS + field not in store.arrays:
             return None
         if len(found := dense(_CHECKSUMS + field, np.uint32)) != len(store.arrays[field]):
             raise manifest.damaged(store.path, f"{field!r} and its checksums differ in length")
@@ -123,19 +125,21 @@ def read_column(store: Store, name: str, field: str) -> Column:
 
     kind, items = store.meta.get("columns", {}).get(field), _ITEMS + field
     if kind is None:
-        return dataclasses.replace(dense(field), checksums=checksums(field))
+        return dataclasses.replace(
+            dense(field), checksums=checksums(), is_checked=is_checked(field)
+        )
     if kind in encoded.KINDS:
         index = dense(field, np.int64, (len(Record._fields),))
         unchecked = store.meta.get("unchecked", {}).get(field)
         names = read_column(store, name, _NAMES + field) if unchecked else None
         pixels = dense(_PIXELS + field) if _PIXELS + field in store.arrays else None
         blob = dense(items, np.uint8)
-        return Encoded(name, kind, index, blob, checksums(None), pixels, unchecked, names)
+        return Encoded(name, kind, index, blob, checksums(), pixels, unchecked, names)
     content = read_column(store, name, items) if kind == "list" else dense(items, np.uint8)
     if kind not in ("list", "text", "bytes") or not isinstance(content, Dense | Ragged):
         raise manifest.damaged(store.path, f"the field {field!r} has the unknown kind {kind!r}")
     extents = dense(field, np.int64, (len(Extent._fields),))
-    return Ragged(name, kind, extents, content, checksums(items))
+    return Ragged(name, kind, extents, content, checksums(), is_checked=is_checked(items))
 
 
 def _append_numbers(out: Writer, name: str, values: np.ndarray) -> None:

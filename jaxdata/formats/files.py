@@ -19,7 +19,12 @@ from jaxdata.errors import DataError, MissingFileError
 from jaxdata.formats.loading import warn_of_omissions
 from jaxdata.formats.readers import examples
 from jaxdata.formats.readers.checking import Checking
-from jaxdata.formats.readers.loose_files import examine_file, examine_small_files, stamp_of
+from jaxdata.formats.readers.loose_files import (
+    examine_file,
+    examine_small_files,
+    stamp_of,
+    unchanged,
+)
 from jaxdata.storage import cache
 from jaxdata.storage.reader import open_store
 from jaxdata.storage.writer import Writer
@@ -147,7 +152,7 @@ def _open(lists: Mapping[str, list[bytes]], checking: Checking) -> tuple[Source,
             out.append(f"_stamps/{field}", stamps[field])
 
     def fresh(store: Any) -> bool:
-        return all(np.array_equal(store.arrays[f"_stamps/{f}"], stamps[f]) for f in lists)
+        return all(unchanged(stamps[f], store.arrays[f"_stamps/{f}"]).all() for f in lists)
 
     key = {field: cache.digest(os.fsdecode(data.tobytes())) for field, data in joined.items()}
     store = cache.cached("files", [key, checking.key], build, fresh)

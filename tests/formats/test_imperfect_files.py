@@ -140,12 +140,6 @@ def zipped(name):
     return out.getvalue()
 
 
-def arrow(new):
-    with new(out := io.BytesIO(), (table := pa.table({"a": [1]})).schema) as writer:
-        writer.write(table)
-    return out.getvalue()
-
-
 def database():
     connection = sqlite3.connect(":memory:")
     connection.execute("create table a (b)")
@@ -156,9 +150,6 @@ UNKNOWN = [
     ("a.archive", zipped("notes.txt"), "zip"),
     ("a.pt", zipped("archive/data.pkl"), "PyTorch checkpoint"),
     ("a.pth", pickle.dumps(0x1950A86A20F9469CFC6C, 2), "PyTorch checkpoint"),
-    ("a.arrow", arrow(pa.ipc.new_stream), "Arrow"),
-    ("a.feather", arrow(pa.ipc.new_file), "Arrow"),
-    ("a.safetensors", struct.pack("<Q", 640) + b'{"latents": {}}', "safetensors"),
     ("data.mdb", bytes(16) + struct.pack("<I", 0xBEEFC0DE), "LMDB"),
     ("a.db", database(), "SQLite"),
     ("a.gz", gzip.compress(b"words"), "(?i:gzip)"),

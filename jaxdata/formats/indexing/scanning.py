@@ -150,7 +150,8 @@ def md5_of(shard: Shard) -> str | None:
 def _placed(shard: Shard, file: ImageFile, found: Examined, checking: Checking) -> Placed:
     checked = checking.copied(found, file.name)
     place = file.place if found.data is file.data else None
-    checked.image = checked.image if place is None else checked.image._replace(stored=b"")
+    if place is not None:
+        checked = checked._replace(image=checked.image._replace(stored=b""))
     return Placed(checked, shard.number, place)
 
 

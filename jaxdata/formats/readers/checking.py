@@ -1,6 +1,5 @@
 """How thoroughly a load checks encoded images, and what it keeps of each."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -13,8 +12,7 @@ from jaxdata.errors import one_of, whole_number
 OPTIONS = ("check", "skip_damaged", "bits", "background")
 
 
-@dataclasses.dataclass(slots=True)
-class Checked:
+class Checked(NamedTuple):
     """An image on its way into a store.
 
     Attributes:
@@ -29,9 +27,6 @@ class Checked:
     pixels: np.ndarray | None = None
     name: str | None = None
     seen: Seen = 0
-
-    def __iter__(self) -> Any:  # TEMPORARY
-        return iter((self.image, self.pixels, self.name))
 
 
 class Shrinking(str):
@@ -77,11 +72,9 @@ class Checking(NamedTuple):
             return self.key
         return ["headers", self.skip_damaged] if self.headers_only else self.skip_damaged
 
-    def examine(self, name: str, data: bytes, bits: int = 16) -> Examined:
+    def examine(self, name: str, data: bytes) -> Examined:
         """Checks one image."""
-        how = images.Conversion(
-            self.bits or (bits if bits < 16 else None), self.background, self.max_side
-        )
+        how = images.Conversion(self.bits, self.background, self.max_side)
         return (images.examine_header if self.headers_only else images.examine)(name, data, how)
 
     def examine_small(self, files: Sequence[bytes]) -> Sequence[Examined | None]:
