@@ -1,6 +1,7 @@
 """HDF5 files of arrays, which are mapped in place, or copied once if chunked or compressed."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sys
@@ -14,11 +15,12 @@ from jaxdata import lazy
 from jaxdata.data import stored
 from jaxdata.data.columns import chunks
 from jaxdata.data.fields import make_column
-from jaxdata.data.source import Source
 from jaxdata.errors import DataError
 from jaxdata.formats import npy
 from jaxdata.formats.arrays import keys as naming
-from jaxdata.formats.arrays.named import NamedArrays, Request, loader
+from jaxdata.formats.arrays.keyed import Keyed
+from jaxdata.formats.arrays.named import NamedArrays
+from jaxdata.formats.arrays.parts import Part, Request
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.protocol import USUAL, Format
 from jaxdata.storage import cache
@@ -79,6 +81,7 @@ class _Datasets(NamedArrays):
 
     def __init__(self, path: Path, file: Any) -> None:
         super().__init__(path, list(file))
+        self._path = path
         self._file, self._identity = file, functools.cache(lambda: cache.identity([path]))
 
     def describe(self, key: str) -> tuple[tuple[int, ...], np.dtype]:
@@ -89,11 +92,12 @@ class _Datasets(NamedArrays):
         return dataset.shape or (), npy.stored_dtype(dataset.dtype)
 
     def read(self, key: str) -> Any:
-        return _values(self.path, _member(self.path, self._file, key), self._identity)
+        return _values(self._path, _member(self._path, self._file, key), self._identity)
 
-    def source(self, request: Request) -> Source:
+    def part(self, request: Request) -> Part:
         asked = [request.image_key, request.label_key]
-        asked += request.fields if isinstance(request.fields, list | tuple) else []
+        for keys in (request.fields, request.masks):
+            asked += keys if isinstance(keys, list | tuple) else []
         paths = (key for key in asked if isinstance(key, str) and "/" in key)
         self.names += [key for key in paths if key in self._file]
         usual = [k for k in self.names if k == "image" or naming.FEDML.split_of(k)]
@@ -102,8 +106,8 @@ class _Datasets(NamedArrays):
         # In this format, image_key=None on its own asks for the usual images, if there are any.
         has_pixels = not all(map(self.holds_floats, usual))
         if request.image_key is None and request.fields is None and has_pixels:
-            request = request._replace(image_key=USUAL)
-        return super().source(request)
+            request = dataclasses.replace(request, image_key=USUAL)
+        return super().part(request)
 
 
 def _member(path: Path, file: Any, key: str) -> Any:
@@ -156,5 +160,4 @@ def _values(path: Path, dataset: Any, identity: Callable[[], Any]) -> Any:
     return stored.read_column(store, name, "values") if varies else store.arrays["values"]
 
 
-load = loader(opened)
-FORMAT = Format("hdf5", recognises, load, rank=20)
+FORMAT = Format("hdf5", recognises, Keyed(opened).load, rank=20, joins_paths=True)

@@ -7,17 +7,20 @@ import struct
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jaxdata.data import saved
 from jaxdata.data.columns import chunks
-from jaxdata.data.source import Source, columns_of, noted
-from jaxdata.errors import DataError, warn_once
-from jaxdata.formats.arrays.conversion import Layout, arranged, renumbered
+from jaxdata.data.source import Source, columns_of
+from jaxdata.errors import DataError
+from jaxdata.formats.arrays.conversion import Layout
+from jaxdata.formats.arrays.parts import Part, Request, joined
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.paths import PathSpec, expand
 from jaxdata.formats.discovery.split_names import choose_split, refuse_split
+from jaxdata.formats.meaning import Numbering, Origin
 from jaxdata.formats.options import is_array
 from jaxdata.formats.protocol import Format
 from jaxdata.storage import cache
@@ -36,9 +39,9 @@ def load(
     path: Path,
     split: str | None,
     *,
-    labels: PathSpec | None = None,
+    labels: Any = None,
     layout: Layout | None = None,
-    first_label: int | None = None,
+    numbering: Numbering,
 ) -> Source:
     if path.is_dir():
         splits = _splits(path)
@@ -46,6 +49,7 @@ def load(
         path = _only_variant(path, splits[split])
     else:
         refuse_split(path, split)
+    _require_emnist_options(path, layout, numbering.first_label)
     files = [path]
     if not is_array(labels):
         files.append(_labels_beside(path) if labels is None else _only(labels))
@@ -60,15 +64,12 @@ def load(
                 f"{out.length('label')} labels. Use the two files of one split."
             )
 
-    source = noted(saved.cached_source("idx", str(path), cache.identity(files), build), split=split)
-    source = source.with_fields(label=labels) if is_array(labels) else source
-    _warn_of_emnist(path, layout, first_label)
-    if layout is not None:
-        grey = columns_of(source)["image"][0].layout().rows[..., 0]
-        source = source.with_fields(image=arranged(path, grey, layout))
-    if first_label is not None:
-        source = source.with_fields(label=renumbered(path, source["label"], first_label))
-    return source
+    found = columns_of(saved.cached_source("idx", str(path), cache.identity(files), build))
+    rows = {field: parts[0].layout().rows for field, parts in found.items()}
+    labels = np.asarray(labels) if is_array(labels) else rows["label"]
+    image, origin = {"image": rows["image"][..., 0]}, Origin(files[-1], "label")
+    part = Part(str(path), image, layout, labels, origin, notes={"split": split})
+    return joined([part], Request(split, numbering))
 
 
 def _only_variant(folder: Path, variants: dict[str, Path]) -> Path:
@@ -81,16 +82,18 @@ def _only_variant(folder: Path, variants: dict[str, Path]) -> Path:
     return variants[names[0]]
 
 
-def _warn_of_emnist(path: Path, layout: Layout | None, first_label: int | None) -> None:
+def _require_emnist_options(path: Path, layout: Layout | None, first_label: int | None) -> None:
+    """Libraries differ in whether they undo EMNIST's oddities, and a model may rely on either."""
+    needed = []
     if path.name.startswith("emnist-") and layout is None:
-        warn_once(
-            f"{path}: EMNIST stores its images transposed. Pass layout='NWH' to get them "
-            "upright, or layout='NHW' to keep them as stored."
-        )
+        needed.append(("stores its images transposed", "layout='NWH'", "layout='NHW'"))
     if path.name.startswith("emnist-letters-") and first_label is None:
-        warn_once(
-            f"{path}: EMNIST numbers its letters from 1 to 26. Pass first_label=1 to count them "
-            "from 0, or first_label=0 to keep them."
+        needed.append(("numbers its letters from 1", "first_label=1", "first_label=0"))
+    if needed:
+        facts, undone, kept = zip(*needed, strict=True)
+        raise DataError(
+            f"{path}: EMNIST {' and '.join(facts)}. To undo that, pass {', '.join(undone)}. To "
+            f"keep the data as it is stored, pass {', '.join(kept)}."
         )
 
 

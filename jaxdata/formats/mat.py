@@ -1,7 +1,7 @@
 """MATLAB's `.mat` files, and the folder in which SVHN has one for each split."""
 
 import contextlib
-import functools
+import dataclasses
 import re
 import subprocess
 import sys
@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from jaxdata.codecs import images
-from jaxdata.data.source import Source, noted
-from jaxdata.errors import DataError, warn_once
+from jaxdata.errors import DataError
 from jaxdata.formats import hdf5
 from jaxdata.formats.arrays import keys as naming
 from jaxdata.formats.arrays.copied import CopiedArrays
-from jaxdata.formats.arrays.named import NamedArrays, Request, loader
+from jaxdata.formats.arrays.keyed import Keyed
+from jaxdata.formats.arrays.named import NamedArrays
+from jaxdata.formats.arrays.parts import Part, Request
 from jaxdata.formats.discovery import sniff
-from jaxdata.formats.discovery.split_names import choose_split
 from jaxdata.formats.protocol import USUAL, Format
 from jaxdata.storage import cache
 
@@ -40,9 +40,10 @@ class _MatArrays(NamedArrays):
 
     noun = "variable"
 
-    def __init__(self, stored: NamedArrays, is_hdf5: bool) -> None:
-        super().__init__(stored.path, [name for name in stored.names if name[:1] != "#"])
+    def __init__(self, path: Path, stored: NamedArrays, is_hdf5: bool) -> None:
+        super().__init__(path, [name for name in stored.names if name[:1] != "#"])
         self._stored, self._is_hdf5 = stored, is_hdf5
+        self._is_named_svhn = bool(_SVHN_FILE.fullmatch(path.name))
         shape = self.describe("X")[0] if sorted(self.names) == ["X", "y"] else ()
         self._looks_like_svhn = len(shape) == 4 and shape[:3] == (32, 32, 3)
         if self._looks_like_svhn:
@@ -60,36 +61,36 @@ class _MatArrays(NamedArrays):
         # MATLAB has no arrays of one dimension, only matrices of one row or one column.
         return (value.T if self._is_hdf5 else value).reshape(self.describe(key)[0])
 
-    def convert(self, values: dict[str, Any], keys: dict[str, str], request: Request) -> None:
-        labels = values.get("label")
-        # MATLAB keeps class numbers as doubles, like any other number.
-        if labels is not None and self.holds_floats(keys["label"]):
-            is_whole = (np.abs(labels) < 2**31).all() and (labels == np.round(labels)).all()
-            values["label"] = labels.astype(np.int64) if is_whole else labels
-        is_named = bool(_SVHN_FILE.fullmatch(self.path.name))
-        if self._looks_like_svhn and (is_named or request.image_key == USUAL):
-            if "image" in values and request.layout is None:
-                request = request._replace(layout="HWCN")
-            if keys.get("label") == "y" and request.first_label is None:
-                values["label"] = self._digits(values["label"], is_named)
-        elif request.layout is None and _has_rows_last(getattr(values.get("image"), "shape", ())):
+    def part(self, request: Request) -> Part:
+        is_svhn = self._looks_like_svhn and (self._is_named_svhn or request.image_key == USUAL)
+        if is_svhn and request.image_key is not None and request.layout is None:
+            request = dataclasses.replace(request, layout="HWCN")
+        part = super().part(request)
+        shape = getattr(part.fields.get("image"), "shape", ())
+        if part.layout is None and _has_rows_last(shape):
+            last, first = ("HWCN", "NHWC") if len(shape) == 4 else ("HWN", "NHW")
             raise DataError(
-                f"{self.path}: {keys['image']!r} has shape {values['image'].shape}, and MATLAB "
-                "often counts images along the last axis. Say which order it has, such as "
-                "layout='HWCN', layout='HWN' or layout='NHWC'."
+                f"{self.path}: the images have shape {shape}, and MATLAB often counts them along "
+                f"the last axis. If so, pass layout={last!r}; if along the first, layout={first!r}."
             )
-        super().convert(values, keys, request)
+        if isinstance(part.labels, np.ndarray) and request.numbering.first_label is None:
+            used = np.unique(part.labels).tolist()
+            if is_svhn and 10 in used and 0 not in used:
+                part.labels = self._digits(part.labels)
+            else:  # MATLAB counts from 1.
+                part.often_from_one = len(used) > 1 and used == list(range(1, len(used) + 1))
+        return part
 
-    def _digits(self, labels: np.ndarray, is_named: bool) -> np.ndarray:
+    def _digits(self, labels: np.ndarray) -> np.ndarray:
         """SVHN's labels run from 1 to 10, and 10 stands for the digit 0."""
-        if labels.min() < 1 or labels.max() != 10:
-            return labels
-        if not is_named:
-            warn_once(
-                f"{self.path} has the variables and shapes of SVHN, so its label 10 was read as "
-                "the digit 0. Pass first_label=0 to keep the labels, or 1 to count them from 1."
+        if not self._is_named_svhn:
+            raise DataError(
+                f"{self.path} has the variables and shapes of SVHN, whose label 10 is the digit 0, "
+                "but not its name. If it is SVHN, give it its own name, such as train_32x32.mat. "
+                "Otherwise pass first_label=1 to count the labels from 0, or first_label=0 to "
+                "keep them."
             )
-        return labels % 10
+        return np.where(labels == 10, 0, labels)
 
 
 def _has_rows_last(shape: tuple[int, ...]) -> bool:
@@ -109,18 +110,17 @@ def recognises(path: Path) -> bool:
     return path.suffix.lower() == ".mat" or sniff.head(path).startswith(b"MATLAB ")
 
 
-def _svhn_files(folder: Path) -> dict[str, Path]:
-    found = (_SVHN_FILE.fullmatch(file.name) for file in folder.glob("*_32x32.mat"))
-    return {match[1]: folder / match[0] for match in found if match}
+def _svhn_files(folder: Path) -> list[Path]:
+    return [file for file in sniff.visible(folder) if _SVHN_FILE.fullmatch(file.name)]
 
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[NamedArrays]:
     if sniff.head(path).startswith(b"MATLAB 7.3"):
         with hdf5.opened(path) as arrays:
-            yield _MatArrays(arrays, is_hdf5=True)
+            yield _MatArrays(path, arrays, is_hdf5=True)
     else:
-        yield _MatArrays(CopiedArrays("mat", path, _read_all), is_hdf5=False)
+        yield _MatArrays(path, CopiedArrays("mat", path, _read_all), is_hdf5=False)
 
 
 def _read_all(path: Path) -> dict[str, Any]:
@@ -142,16 +142,4 @@ def _read_all(path: Path) -> dict[str, Any]:
     }
 
 
-_load_file = loader(_opened)
-
-
-@functools.wraps(_load_file)  # This gives it the signature that `jd.load` checks options against.
-def load(path: Path, split: str | None, **options: Any) -> Source:
-    if not path.is_dir():
-        return _load_file(path, split, **options)
-    files = _svhn_files(path)
-    split = choose_split(path, split, files)
-    return noted(_load_file(files[split], None, **options), split=split)
-
-
-FORMAT = Format("mat", recognises, load, rank=46)
+FORMAT = Format("mat", recognises, Keyed(_opened, inside=_svhn_files).load, rank=46, joins_paths=True)

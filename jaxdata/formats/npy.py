@@ -1,5 +1,6 @@
 """NumPy's `.npy` files, mapped in place."""
 
+import dataclasses
 import io
 import math
 import re
@@ -11,23 +12,31 @@ from typing import IO, Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from jaxdata.data.columns import is_number
-from jaxdata.data.combining import concat
-from jaxdata.data.source import Source, make_source
-from jaxdata.errors import DataError, warn_once
-from jaxdata.formats.arrays.conversion import Layout, arranged, renumbered
-from jaxdata.formats.discovery import sniff
-from jaxdata.formats.discovery.paths import expand
-from jaxdata.formats.discovery.split_names import refuse_split
+from jaxdata.data.columns import FieldSpec, is_number
+from jaxdata.data.source import Source, noted, replaced
+from jaxdata.errors import DataError
+from jaxdata.formats.arrays import samples
+from jaxdata.formats.arrays.conversion import Layout, arranged
+from jaxdata.formats.arrays.parts import Part, Request, joined
+from jaxdata.formats.discovery import shards, sniff
+from jaxdata.formats.discovery.folders import split_role
+from jaxdata.formats.discovery.paths import PathSpec, expand
+from jaxdata.formats.discovery.shard_names import form_of
+from jaxdata.formats.meaning import Numbering, Origin
 from jaxdata.formats.options import is_array
-from jaxdata.formats.protocol import Format, checked_fields
+from jaxdata.formats.protocol import USUAL, Format, checked_fields
 from jaxdata.storage import data_files
 from jaxdata.storage.byte_stores import MappedFile
 from jaxdata.storage.fetched import remote_array
-from jaxdata.storage.names import natural
 
-_LABELS = "labels.npy"
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val)", re.IGNORECASE)
+LABELS = "labels.npy"
+KEY = "array"
+"""What messages call the one array of a file."""
+# The files of CIFAR-10-C and its kin all hold the same images, each with another corruption.
+_CORRUPTION = re.compile(
+    r"\w+_(noise|blur)|snow|frost|fog|brightness|contrast|elastic_transform|pixelate"
+    r"|jpeg_compression|spatter|saturate"
+)
 
 
 class Header(NamedTuple):
@@ -97,6 +106,18 @@ def parse(name: str, file: io.BytesIO) -> np.ndarray:
     return header.view(np.frombuffer(file.read(), np.uint8))
 
 
+def parse_sample(name: str, data: bytes) -> dict[str, np.ndarray]:
+    """The array of a file that holds one sample, under `KEY`."""
+    return {KEY: parse(name, io.BytesIO(data))}
+
+
+def specs(path: Path) -> samples.Specs:
+    """Describes the array of a file without reading it."""
+    with data_files.of(path).open() as opened:
+        header = read_header(str(path), opened)
+    return {KEY: FieldSpec(header.shape, header.dtype)}
+
+
 def map_array(path: Path, *, by_range: bool = False) -> Any:
     """The array in a `.npy` file. `Header.within` explains `by_range`."""
     file = data_files.of(sniff.existing(path))
@@ -109,18 +130,8 @@ def map_array(path: Path, *, by_range: bool = False) -> Any:
 
 
 def recognises(path: Path) -> bool:
-    if path.is_dir():
-        return bool(_in_folder(path))
-    return path.suffix.lower() == ".npy" or sniff.head(path).startswith(b"\x93NUMPY")
-
-
-def _in_folder(folder: Path) -> list[Path]:
-    """Lists a folder that has `labels.npy`, the arrays that it labels, and no other data."""
-    entries = sniff.visible(folder) if (folder / _LABELS).is_file() else []
-    data = [e for e in entries if e.is_dir() or e.suffix.lower() not in ("", ".txt", ".md")]
-    # Files that are named like splits must not be joined.
-    is_plain = all(e.suffix == ".npy" and not _SPLIT_WORD.search(e.stem) for e in data)
-    return sorted(data, key=natural) if is_plain and len(data) > 1 else []
+    named = path.is_file() and path.suffix.lower() == ".npy"
+    return named or sniff.head(path).startswith(b"\x93NUMPY")
 
 
 def load(
@@ -130,69 +141,169 @@ def load(
     labels: Any = None,
     image_key: str | None = "image",
     fields: Sequence[str] | None = None,
+    masks: PathSpec | None = None,
     layout: Layout | None = None,
-    first_label: int | None = None,
+    numbering: Numbering,
+    bits: int | None = None,
+    background: Any = USUAL,
+    sample_per_file: bool | None = None,
 ) -> Source:
     """Joins files of one array each. That is the image, or else the field that `fields` names."""
-    title = sniff.title(paths)
-    refuse_split(paths[0], split)
-    names = [] if fields is None else checked_fields(title, fields, None)
-    if image_key not in ("image", None) or len(names) > (image_key is None):
+    request = Request(**{k: x for k, x in locals().items() if k not in ("paths", "labels")})
+    found = Found.among(paths, labels, masks)
+    if sample_per_file is None and len(found.data) > 1:
+        request = dataclasses.replace(request, sample_per_file=found.labels_each_file())
+    if not samples.are_samples(found.data, specs, request):
+        return of_parts(found.data, found, request)
+    split, files = samples.chosen(found.data, split)
+    part = part_of(files.title, samples.Stacked(files, parse_sample).read(KEY), request)
+    if found.masks:
+        stacked = samples.Stacked(samples.Files.at(files.title, found.masks), parse_sample)
+        part.fields["mask"], part.masks = stacked.read(KEY), ["mask"]
+    return noted(found.joined([part], found.labels, request), split=split)
+
+
+def part_of(name: str, array: Any, request: Request) -> Part:
+    """Gives the one array of some files its field."""
+    names = [] if request.fields is None else checked_fields(name, request.fields, None)
+    if request.image_key not in (USUAL, "image", None) or len(names) > (request.image_key is None):
         raise DataError(
-            f"{title} holds one array without a name. Load it as the image, or under another name "
+            f"{name} holds one array without a name. Load it as the image, or under another name "
             "with image_key=None and fields=['latent']. Add other files with source.with_fields."
         )
-    field = image_key or next(iter(names), "features")
-    paths = [file for path in paths for file in (_in_folder(path) if path.is_dir() else [path])]
-    paths, files = _images_and_labels(paths, labels)
-    found = data_files.each(lambda path: map_array(path, by_range=field == "image"), paths)
-    arrays = [arranged(path, array, layout) for path, array in zip(paths, found, strict=True)]
-    given = [renumbered(file, map_array(file), first_label) for file in files]
-    if len(files) == 1 < len(paths):
-        files, given = files * len(paths), _for_each_part(paths, arrays, files[0], given[0])
-    if files and len(files) != len(paths):
+    field = next(iter(names), "features") if request.image_key is None else "image"
+    return Part(name, {field: array}, request.layout)
+
+
+class Found(NamedTuple):
+    """The files that a load has met, sorted by what they hold.
+
+    Attributes:
+      data: The files of images or features.
+      labels: The files of labels.
+      masks: The files of masks.
+      given: The option `labels`, which may be an array, or False for no labels.
+    """
+
+    data: list[Path]
+    labels: list[Path]
+    masks: list[Path]
+    given: Any
+
+    @classmethod
+    def among(cls, paths: Sequence[Path], labels: Any, masks: Any) -> "Found":
+        """Tells the files apart, since a folder or a glob often has all kinds."""
+        beside = [path for path in paths if path.name == LABELS]
+        is_named = not (labels is None or labels is False or is_array(labels))
+        files, of_masks = expand(labels) if is_named else [], expand(masks) if masks else []
+        taken = {file.resolve() for file in (*files, *beside, *of_masks)}
+        names = {file.name for file in taken}
+        if labels is False or is_named:  # The labels of other splits are not data either.
+            taken |= {path.resolve() for path in paths if samples.LABEL.search(path.stem)}
+            names |= {file.name for file in taken}
+        if data := [path for path in paths if not (path.name in names and path.resolve() in taken)]:
+            return cls(data, beside if labels is None else files, of_masks, labels)
+        return cls(list(paths), files, of_masks, labels)
+
+    def labels_each_file(self) -> bool | None:
+        """Whether there is one label for each file, and not for each row. None if it may be both."""
+        if is_array(self.given):
+            count = len(self.given)
+        elif len(self.labels) == 1:
+            count = (*specs(self.labels[0])[KEY].shape, 1)[0]
+        else:
+            return False if self.labels else None
+        if count != len(self.data):
+            return False
+        shape = specs(self.data[0])[KEY].shape
+        return None if shape[:1] in ((1,), (count,)) or len(shape) > 3 else True
+
+    def joined(self, parts: list[Part], files: list[Path], request: Request) -> Source:
+        """Joins parts, with the labels of these files or of the array that was given."""
+        for part, (file, labels) in zip(parts, _for_each(parts, "labels", files), strict=False):
+            part.labels, part.origin = labels, Origin(file, KEY, no_label="labels=False")
+            part.name += f" with {file}"
+        try:
+            if not is_array(self.given):
+                return joined(parts, request)
+            source = joined(parts, dataclasses.replace(request, numbering=Numbering()))
+        except DataError as error:
+            # These files have no keys that `fields=` could name.
+            advice = f"pass labels=False, fields={[KEY]}"
+            fix = "pass labels=False, and add it with source.with_fields(target=np.load(file))"
+            error.args = (str(error).replace(advice, fix),)
+            raise
+        labels = np.asarray(self.given)
+        if labels.ndim == 2 and labels.dtype.kind in "fV" and labels.shape[1] > 1:
+            return source.with_fields(label=labels)  # Soft labels stay as they are.
+        numbers, names = request.numbering.labels(Origin(parts[0].name, "labels="), labels)
+        return replaced(source.with_fields(label=numbers), class_names=names)
+
+
+def of_parts(paths: Sequence[Path], found: Found, request: Request) -> Source:
+    """Joins files that each hold many rows. `paths` are `found.data`, or the folder of those."""
+    data, title = found.data, sniff.title(paths)
+    is_named = found.given is not None and len(found.labels) == 1 and not paths[0].is_dir()
+    may_share = (
+        (is_named or any(_CORRUPTION.fullmatch(path.stem) for path in data))
+        and len({form_of(path.name) for path in data}) > 1
+        and not any(split_role(path.name) for path in data)
+        and len({path.parent for path in data}) == 1
+    )
+    paths = [Path(path) for path in data] if may_share else paths
+    split, data = shards.of_split(paths, request.split, lambda folder: found.data)
+    by_range = request.image_key is not None
+    arrays = data_files.each(lambda path: map_array(path, by_range=by_range), data)
+    parts = [part_of(str(path), x, request) for path, x in zip(data, arrays, strict=True)]
+    for part, (_, masks) in zip(parts, _for_each(parts, "masks", found.masks), strict=False):
+        part.fields["mask"], part.masks = masks, ["mask"]
+    files = found.labels if found.given is not None else _labels_beside(title, data, found)
+    if len(files) == 1 < len(parts) and len(np.atleast_1d(map_array(files[0]))) == _rows(parts[0]):
+        # A numbered file, such as label-0.npy, has the labels of one part and not of each.
+        if not (may_share or files[0].stem[-1:].isdigit()):
+            raise DataError(
+                f"{files[0]} has {_rows(parts[0])} labels, as many as one of the {len(parts)} "
+                f"parts of {title}. Give a file for each part, or one for all rows. If every part "
+                f"has these same labels, pass labels=[{data_files.location_of(files[0])!r}] * "
+                f"{len(parts)}."
+            )
+        files = files * (len(parts) if may_share else 1)
+    return noted(found.joined(parts, files, request), split=split)
+
+
+def _labels_beside(title: str, chosen: list[Path], found: Found) -> list[Path]:
+    """The `labels.npy` of the chosen parts. Labels that may or may not be theirs are an error."""
+    homes, roles = {path.parent for path in chosen}, {split_role(path.name) for path in chosen}
+    beside = [file for file in found.labels if file.parent in homes]
+    others = [path for path in set(found.data) - set(chosen) if path.parent in homes]
+    unused = [x for x in others if samples.LABEL.search(x.stem) and split_role(x.name) in roles]
+    if doubtful := sorted(unused) or (beside if others else []):
+        names = list(map(data_files.location_of, doubtful))
         raise DataError(
-            f"{title}: labels= names {len(files)} files for {len(paths)} of images. "
+            f"{title}: {names[0]} may have the labels of {chosen[0].name}. To use it, pass "
+            f"labels={names if names[1:] else names[0]!r}. For no labels, pass labels=False."
+        )
+    if len(beside) > 1:
+        return [path.with_name(LABELS) for path in chosen]
+    return beside or (found.labels if len(found.data) == len(chosen) else [])
+
+
+def _rows(part: Part) -> int:
+    field, array = next(iter(part.fields.items()))
+    return (*np.shape(arranged(part.name, array, part.layout if field == "image" else None)), 1)[0]
+
+
+def _for_each(parts: list[Part], option: str, files: list[Path]) -> list[tuple[Path, Any]]:
+    """Each part's array from a file of its own, or its cut of one file for all rows."""
+    if len(files) == 1 < len(parts):
+        ends = np.cumsum(list(map(_rows, parts)))[:-1]
+        return [(files[0], cut) for cut in np.split(np.atleast_1d(map_array(files[0])), ends)]
+    if files and len(files) != len(parts):
+        raise DataError(
+            f"{parts[0].name}: {option}= names {len(files)} files for {len(parts)} of images. "
             "Give one for each, or one for all rows."
         )
-    parts = []
-    for place, array in enumerate(arrays):
-        name = " with ".join(map(str, [paths[place], *files[place : place + 1]]))
-        parts.append(make_source(name, {field: array} | ({"label": given[place]} if files else {})))
-    if files or (labels := renumbered(title, labels, first_label)) is None:
-        return concat(parts)
-    return concat(parts).with_fields(label=labels)
-
-
-def _images_and_labels(paths: list[Path], labels: Any) -> tuple[list[Path], list[Path]]:
-    """Tells the files of images from those of labels, since a glob often matches both."""
-    beside = [path for path in paths if path.name == _LABELS]
-    files = beside if labels is None or is_array(labels) else expand(labels)
-    taken = {file.resolve() for file in (*files, *beside)}
-    if not (images := [path for path in paths if path.resolve() not in taken]):
-        return paths, [] if files is beside else files
-    if files is beside and len(beside) > 1:
-        return images, [] if is_array(labels) else [path.with_name(_LABELS) for path in images]
-    return images, [] if is_array(labels) else files
-
-
-def _for_each_part(
-    paths: list[Path], arrays: list[np.ndarray], file: Path, labels: np.ndarray
-) -> list[np.ndarray]:
-    """Cuts one file's labels among the parts, or repeats them if each part has all of the rows."""
-    labels, sizes = np.atleast_1d(labels), [(*array.shape, 1)[0] for array in arrays]
-    # A numbered file, such as label-0.npy, has the labels of one part and not of each.
-    if set(sizes) != {len(labels)} or file.stem[-1:].isdigit():
-        return np.split(labels, np.cumsum(sizes)[:-1])
-    if len({re.sub(r"\d+", "", path.name) for path in paths}) == 1 or any(
-        _SPLIT_WORD.search(path.stem) for path in paths
-    ):
-        warn_once(
-            f"{sniff.title(paths)}: every part got the same {len(labels)} labels of {file}. If "
-            "the parts are different images, give a file for each. If this is meant, list the "
-            "file once for each part in labels=."
-        )
-    return [labels] * len(paths)
+    return [(file, map_array(file, by_range=option == "masks")) for file in files]
 
 
 FORMAT = Format("npy", recognises, load, rank=15, joins_paths=True, streams=True)

@@ -9,14 +9,14 @@ import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.formats.arrays.copied import CopiedArrays
-from jaxdata.formats.arrays.named import loader
+from jaxdata.formats.arrays.keyed import Keyed
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.protocol import Format
 from jaxdata.formats.readers import unpickle
 
 # A protocol from 2 on, and then the start of a frame, dict, list, tuple or class name.
 _START = re.compile(rb"\x80[\x02-\x05][\x95}\](c]")
-_SCALARS = (int, float, str, bytes)
+_SCALARS = (int, float, str, bytes, type(None))
 
 
 def recognises(path: Path) -> bool:
@@ -53,7 +53,7 @@ def _rows(name: str, value: Any) -> Any:
         isinstance(item, int | float) for row in lists for item in row
     ):
         return None
-    if not any(isinstance(row, str | bytes) for row in rows):
+    if not any(isinstance(row, str | bytes | None) for row in rows):
         with contextlib.suppress(ValueError):  # Rows of different lengths stay a list.
             return np.array(rows)
     return rows
@@ -65,5 +65,5 @@ def _size(row: Any) -> int:
     return 8 * len(row) if isinstance(row, list | tuple | str | bytes) else 8
 
 
-load = loader(lambda path: contextlib.nullcontext(CopiedArrays("pickle", path, _read_all)))
-FORMAT = Format("pickle", recognises, load, rank=45)
+_KEYED = Keyed(lambda path: contextlib.nullcontext(CopiedArrays("pickle", path, _read_all)))
+FORMAT = Format("pickle", recognises, _KEYED.load, rank=45, joins_paths=True)

@@ -1,1 +1,1 @@
-"""What the formats that hold plain arrays share: keys, splits, axis order and label numbering."""
+"""What the formats that hold plain arrays share: keys, splits, axis order, parts and samples."""

@@ -1,13 +1,21 @@
-"""Applies the options `layout` and `first_label` to arrays as they are stored."""
+"""Brings arrays as they are stored into the form of images and masks: axes, bits and alpha."""
 
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxdata.errors import DataError, warn_once, whole_number
+from jaxdata.codecs import images, survey
+from jaxdata.data import columns
+from jaxdata.errors import DataError, whole_number
+from jaxdata.formats.protocol import USUAL
+from jaxdata.formats.readers.checking import Checking
+from jaxdata.storage import cache
+from jaxdata.storage.byte_stores import mapped_file_of
 from jaxdata.storage.fetched import FetchedArray
+from jaxdata.storage.writer import Writer
 
 Layout = str | Mapping[str, int]
 """The stored order of the axes, such as "NCHW"; or the axes of a row in order, with their sizes."""
@@ -19,7 +27,7 @@ def arranged(name: object, image: Any, layout: Layout | None) -> Any:
     """Returns a view `[N, H, W, C]`, or `[N, H, W]` if grey, of images stored in `layout`."""
     if layout is None:
         return image
-    axes, stored = _axes(name, layout), np.shape(image)
+    axes, stored = axes_of(name, layout), np.shape(image)
     if isinstance(image, FetchedArray):
         if axes == "NHWC"[: image.ndim]:
             return image
@@ -50,24 +58,105 @@ def arranged(name: object, image: Any, layout: Layout | None) -> Any:
     return image.transpose([axes.index(axis) for axis in "NHWC" if axis in axes])
 
 
-def renumbered(name: object, labels: Any, first_label: int | None) -> Any:
-    """Returns the labels `[N]` counted from 0, given that they are stored from `first_label`."""
-    if first_label is None or not (first := whole_number("first_label", first_label, -(2**31))):
-        return labels
-    if labels is None:
-        raise DataError(f"{name}: first_label={first} was given, but no labels are read from it.")
-    values = np.asarray(labels)
-    if values.dtype.kind not in "iu" or not values.size:
-        return labels  # Making the column will say what is wrong with them.
-    if (lowest := int(values.min())) < first:
+def as_pixels(title: str, parts: Sequence[Any], bits: int | None, background: Any) -> list[Any]:
+    """Scales all parts' integers of up to 16 bits to 8, and blends alpha if that is asked for.
+
+    Values that are not pixels pass unchanged, since making their column says what is wrong.
+    """
+
+    def is_deep(part: Any) -> bool:
+        is_integer = isinstance(part, np.ndarray) and part.dtype.kind in "iu"
+        return is_integer and part.itemsize > 1 and part.ndim > 2 and part.size > 0
+
+    def ends(rows: np.ndarray) -> np.ndarray:
+        return np.array([rows.min(), rows.max()])
+
+    found = [_mapped(part, "ends", ends) for part in parts if is_deep(part)]
+    low, peak = min((int(x.min()) for x in found), default=0), max(map(np.max, found), default=0)
+    if low < 0 or peak >= 1 << 16:
+        return list(parts)
+    if bits is None and peak > 255:
+        survey.require_used_bits(title, "image", int(peak))
+    used = bits or (16 if peak > 255 else 8)
+    images.checked_peak(title, np.array(peak), used)
+
+    def converted(part: Any) -> Any:
+        if is_deep(part) and used > 8:
+            part = _mapped(part, used, lambda rows: (rows >> (used - 8)).astype(np.uint8))
+        if background is USUAL or part is None or part.shape[3:] not in ((2,), (4,)):
+            return part
+        _require_local(title, part, "blended on background=")
+        if not (is_deep(part) or part.dtype == np.uint8):
+            return part
+        colour = Checking.of(background=background).background
+        return _mapped(part, [colour], lambda rows: images.blended(rows.astype(np.uint8), colour))
+
+    return list(map(converted, parts))
+
+
+def class_ids(name: str, field: str, masks: Any, layout: Layout | None, image: Any) -> Any:
+    """Returns masks as uint8 or uint16 `[N, H, W]`. They are stored in their images' `layout`."""
+    if not isinstance(masks, np.ndarray | FetchedArray):
+        raise DataError(f"{name}: masks= names {field!r}, which is not an array of one shape.")
+    stored = masks.shape
+    if isinstance(layout, Mapping):
+        layout = {k: 1 if k in "Cc" else n for k, n in layout.items() if masks.ndim > 3 or k not in "Cc"}
+    elif layout is not None and masks.ndim < 4:
+        layout = axes_of(name, layout).replace("C", "")
+    masks = arranged(name, masks, layout)
+    size = masks.shape[1:3] if image is None else image.shape[1:3]
+    if len(size) != 2 or masks.shape[1:] not in (size, (*size, 1)):
         raise DataError(
-            f"{name} has the label {lowest}, which is below first_label={first}. "
-            "Give the number that the first class has in the file."
+            f"{name}: the masks {field!r} have shape {stored}, but need one class id for each "
+            f"pixel of images of {size}. To load them as they are, name them in fields= instead."
         )
-    return values.astype(np.int64) - first
+    if isinstance(masks, FetchedArray):
+        masks = dataclasses.replace(masks, shape=masks.shape[:3])
+    elif masks.ndim == 4:
+        masks = masks[..., 0]
+    if masks.dtype in (np.uint8, np.uint16) or not len(masks):
+        return masks
+    _require_local(name, masks, f"converted from {masks.dtype} to class ids")
+    dtype = np.uint8 if masks.itemsize == 1 else np.uint16
+
+    def narrowed(rows: np.ndarray) -> np.ndarray:
+        is_number = columns.is_number(rows.dtype)
+        with np.errstate(invalid="ignore"):
+            ids = rows.astype(dtype) if is_number else None
+        if ids is None or (ids != rows).any():
+            odd = rows.flat[0] if ids is None else rows[ids != rows][0]
+            raise DataError(
+                f"{name}: the masks {field!r} hold {odd}. Make their class ids whole numbers from "
+                "0 to 65535, with one such as 255 for pixels to ignore; or to load them as they "
+                "are, name them in fields= instead."
+            )
+        return ids
+
+    return _mapped(masks, "class ids", narrowed)
 
 
-def _axes(name: object, layout: Layout) -> str:
+def _require_local(name: str, array: Any, change: str) -> None:
+    if isinstance(array, FetchedArray):
+        raise DataError(
+            f"{name}: rows that are read by range cannot be {change}. Load it without cache_bytes."
+        )
+
+
+def _mapped(array: np.ndarray, key: object, function: Callable[[np.ndarray], Any]) -> np.ndarray:
+    """Applies a function to runs of rows. For a large file, the cache keeps the result by `key`."""
+    runs = (function(array[rows]) for rows in columns.chunks(len(array), array[:1].nbytes))
+    if array.nbytes <= columns.CHUNK_BYTES or not (file := mapped_file_of(array)):
+        return np.concatenate(list(runs)) if len(array) else array
+
+    def build(out: Writer) -> None:
+        for values in runs:
+            out.append("values", np.ascontiguousarray(values))
+
+    whole = [file.content_key(array), array.strides, array.shape, array.dtype.str, key]
+    return cache.cached("converted", whole, build).arrays["values"]
+
+
+def axes_of(name: object, layout: Layout) -> str:
     """The letters of a layout in upper case. The rows come first unless it places N elsewhere."""
     if isinstance(layout, Mapping):
         for axis, size in layout.items():
@@ -85,18 +174,25 @@ def _axes(name: object, layout: Layout) -> str:
     return axes
 
 
+def may_be_flat(values: int) -> bool:
+    """Whether a row of this many values may be a square image, grey or RGB."""
+    return any(_side(values, channels) for channels in (1, 3))
+
+
+def _side(values: int, channels: int) -> int:
+    side = math.isqrt(values // channels)
+    return side if channels * side * side == values else 0
+
+
 def _square(name: object, values: int, has_channels: bool) -> dict[str, int]:
     """The sizes of the square RGB or grey image that a flat row of this many values holds."""
-    for channels in (3, 1) if has_channels else (1,):
-        side = math.isqrt(values // channels)
-        if channels * side * side == values:
-            if has_channels and channels == 1:
-                warn_once(
-                    f"{name}: took rows of {values} values for grey images of {side} x {side} "
-                    "pixels. Confirm that with layout='HW', or give the sizes in a dict."
-                )
-            return {"C": channels, "H": side, "W": side}
+    channels = 3 if has_channels else 1
+    if side := _side(values, channels):
+        return {"C": channels, "H": side, "W": side}
+    side = _side(values, 1)
+    grey = f"For grey images of {side} x {side} pixels, pass layout='HW'. " if side else ""
     raise DataError(
         f"{name}: rows of {values} values are not square {'RGB' if has_channels else 'grey'} "
-        "images. Give the sizes in their stored order, as in layout={'C': 3, 'H': 24, 'W': 32}."
+        f"images. {grey}For other images, give the sizes in their stored order, as in "
+        "layout={'C': 3, 'H': 24, 'W': 32}."
     )

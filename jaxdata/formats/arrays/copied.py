@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxdata.data import stored
 from jaxdata.data.columns import chunks, is_number
-from jaxdata.data.fields import make_column
+from jaxdata.data.dense import Dense
 from jaxdata.errors import DataError
+from jaxdata.formats import meaning
 from jaxdata.formats.arrays.named import NamedArrays
 from jaxdata.storage import cache
 from jaxdata.storage.writer import Writer
@@ -30,7 +31,7 @@ class CopiedArrays(NamedArrays):
                 for number, (key, value) in enumerate(read_all(path).items())
             }
 
-        self._store = cache.cached(kind, cache.identity([path]), build)
+        self._store = cache.cached(kind, [cache.identity([path]), 2], build)
         self._entries = self._store.meta["entries"]
         super().__init__(path, sorted(self._entries))
 
@@ -50,7 +51,8 @@ class CopiedArrays(NamedArrays):
             )
         slot, form = self._entries[key]
         if form == "column":
-            return stored.read_column(self._store, str(self.path), slot)
+            column = stored.read_column(self._store, str(self.path), slot)
+            return column.values if isinstance(column, Dense) else column
         return self._store.arrays[slot].T if form == "transposed" else self._store.arrays[slot]
 
 
@@ -58,7 +60,7 @@ def _copy(out: Writer, slot: str, name: str, value: Any) -> list[str] | None:
     """Writes a value under the name `slot`. Returns that name and the form that it has there."""
     if isinstance(value, list) and value:
         try:
-            column = make_column(name, slot, value)
+            column = meaning.column(meaning.Origin(name, slot), value)
         except DataError:  # A key that is no field must not keep the others from loading.
             return None
         stored.append_column(out, slot, column)

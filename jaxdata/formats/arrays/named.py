@@ -1,40 +1,25 @@
-"""Makes a source of a file of named arrays, in the same way for npz, HDF5, MATLAB and pickles."""
+"""Chooses among the named arrays of one file, by the options of a load."""
 
 import abc
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxdata.data.columns import is_number
-from jaxdata.data.source import Source, make_source
-from jaxdata.errors import DataError, warn_once
-from jaxdata.formats import protocol
+from jaxdata.errors import DataError
+from jaxdata.formats import meaning, protocol
 from jaxdata.formats.arrays import keys as naming
-from jaxdata.formats.arrays.conversion import Layout, arranged, renumbered
+from jaxdata.formats.arrays.conversion import arranged
+from jaxdata.formats.arrays.parts import Part, Request
 from jaxdata.formats.protocol import USUAL
-
-_IMAGENET_CLASSES = 1000
-
-
-class Request(NamedTuple):
-    """The options of a load, as docs/arrays.md describes them."""
-
-    split: str | None
-    image_key: str | None
-    label_key: str | None
-    fields: Sequence[str] | None
-    layout: Layout | None
-    first_label: int | None
 
 
 class NamedArrays(abc.ABC):
     """An open file of arrays by name. A format implements `describe` and `read`.
 
     Attributes:
-      path: The file.
+      path: The file, for messages.
       names: Its keys.
       noun: What messages call a key.
       namings: The customary names of images and labels, in the order in which they are tried.
@@ -45,7 +30,7 @@ class NamedArrays(abc.ABC):
     namings: Sequence[naming.Naming] = naming.NAMINGS
     brings_numbers = True
 
-    def __init__(self, path: Path, names: Sequence[str]) -> None:
+    def __init__(self, path: object, names: Sequence[str]) -> None:
         self.path, self.names = path, list(names)
 
     @abc.abstractmethod
@@ -56,56 +41,36 @@ class NamedArrays(abc.ABC):
     def read(self, key: str) -> Any:
         """An array, mapped if possible, or a column if its rows are text or vary in length."""
 
-    def source(self, request: Request) -> Source:
+    def part(self, request: Request) -> Part:
         """Reads the arrays that the options choose."""
+        masks = _checked_masks(self.path, request.masks, self.names)
         split, keys, latents = self._main_keys(request)
         for field, key in keys.items():
             protocol.require_key(self.path, field, key, self.names, self.noun)
         values = {field: self.read(key) for field, key in keys.items()}
-        self.convert(values, keys, request)
         further, others = self._further(request, split, keys, values, latents)
         if latents in further and (latents == "image" or request.fields is None):
             # The field `image` is always pixels, so floats in its place get another name.
             further.remove(latents)
             keys["features"] = latents
-        keys = protocol.with_further(self.path, keys, further)
-        values |= {field: self.read(key) for field, key in keys.items() if field not in values}
-        return make_source(
-            str(self.path),
-            values,
-            split=split,
-            labels=f"the {self.noun} {keys['label']!r}" if "label" in keys else None,
-            unread_fields=protocol.unread(others, keys, request.fields),
-        )
+        label_key, labels = keys.get("label"), values.pop("label", None)
+        # Masks under the key `label`, as segmentation data has them, are not classes of rows.
+        named = {"mask" if key == "label" else key: key for key in masks}
+        further = [key for key in further if key not in masks]
+        keys = protocol.with_further(self.path, keys | named, further)
+        unread = (field for field in keys if field not in values)
+        values |= {k: self.read(keys[k]) for k in unread if not (k == "label" and label_key)}
+        notes = {
+            "split": split,
+            "labels": label_key and f"the {self.noun} {label_key!r}",
+            "unread_fields": protocol.unread(others, keys, request.fields),
+        }
+        origin = meaning.Origin(self.path, label_key) if label_key else None
+        return Part(str(self.path), values, request.layout, labels, origin, list(named), notes=notes)
 
-    def convert(self, values: dict[str, Any], keys: dict[str, str], request: Request) -> None:
-        """Puts the axes of `values["image"]` in order, and numbers `values["label"]` from 0."""
-        if "image" in values:
-            values["image"] = arranged(self.path, values["image"], request.layout)
-        elif request.layout is not None:
-            raise DataError(f"{self.path}: layout= is for images, and image_key=None loads none.")
-        labels = renumbered(self.path, values.get("label"), request.first_label)
-        if not isinstance(labels, np.ndarray):
-            return
-        values["label"], shape = labels, getattr(values.get("image"), "shape", ())
-        if labels.ndim == 2 and labels.shape[1] > 1:
-            raise DataError(
-                f"{self.path}: {keys['label']!r} has shape {labels.shape}, and field 'label' is "
-                f"one class per row. For several labels a row, or one-hot rows, pass "
-                f"label_key=None and fields=[{keys['label']!r}], or save their .argmax(-1)."
-            )
-        if (labels.size,) == shape[-1:] != shape[:1]:
-            raise DataError(
-                f"{self.path}: the fields differ in length: there are {labels.size} labels, and "
-                f"the images have shape {shape}. If their last axis counts them, pass "
-                "layout='HWCN', or layout='HWN' for grey images."
-            )
-        is_open = request.layout and request.first_label is None and labels.dtype.kind in "iu"
-        if is_open and labels.max(initial=0) == _IMAGENET_CLASSES and labels.min() > 0:
-            warn_once(
-                f"{self.path}: the labels reach 1000 and none is 0, as in downsampled ImageNet. "
-                "Pass first_label=1 to count them from 0, or first_label=0 to keep them."
-            )
+    def has_splits(self) -> bool:
+        """Whether the keys name splits, as `x_train` does."""
+        return any(split for naming in self.namings for split in naming.splits(self.names))
 
     def holds_floats(self, key: str) -> bool:
         """Whether the file has an array of floats, which cannot be pixels, under this key."""
@@ -114,8 +79,8 @@ class NamedArrays(abc.ABC):
 
     def _main_keys(self, request: Request) -> tuple[str | None, dict[str, str], str | None]:
         """The split, the keys of `image` and `label`, and any floats in the images' usual place."""
-        split, image_key, label_key, fields = request[:4]
-        namings = self.namings
+        split, image_key, label_key = request.split, request.image_key, request.label_key
+        namings, masks = self.namings, request.masks or ()
         if image_key is None and split is None:
             # Without images to read, a key such as "x_mean" must not be taken for a split.
             strict = (n._replace(needs_label=True) if "{}" in n.image else n for n in namings)
@@ -127,8 +92,9 @@ class NamedArrays(abc.ABC):
             choice = naming.for_image_key(self.path, self.names, split, namings, image_key)
         label = label_key
         if label_key == USUAL or (label_key == "label" and label_key not in self.names):
-            optional = protocol.label_is_optional(image_key, fields)
-            label = None if optional and choice.label not in self.names else choice.label
+            optional = protocol.label_is_optional(image_key, request.fields or masks, self.names)
+            is_absent = choice.label not in self.names or choice.label in masks
+            label = None if optional and is_absent else choice.label
         keys = {} if image_key is None else {"image": choice.image}
         latents = choice.image if image_key is None and self.holds_floats(choice.image) else None
         return choice.split, keys | ({"label": label} if label else {}), latents
@@ -151,6 +117,8 @@ class NamedArrays(abc.ABC):
         taken = {*keys.values(), *(k.format(s) for n, s in splits for k in (n.image, n.label))}
         free = (k for k in sorted(self.names) if k[:1] != "_" and (k not in taken or k == latents))
         found = {key: self.describe(key) for key in free}
+        if request.layout is not None and "image" in values:
+            values = values | {"image": arranged(self.path, values["image"], request.layout)}
         shapes = [v.shape if isinstance(v, np.ndarray) else (len(v),) for v in values.values()]
         # With neither images nor labels, the largest array sets the number of rows.
         shapes = shapes or sorted((shape for shape, _ in found.values()), key=np.prod)[::-1]
@@ -161,20 +129,8 @@ class NamedArrays(abc.ABC):
         return [key for key in numbers if key == latents or key not in ("image", "label")], others
 
 
-def loader(opened: Callable[[Path], AbstractContextManager[NamedArrays]]) -> Callable[..., Source]:
-    """Makes the `load` function of a format from the function that opens its files."""
-
-    def load(
-        path: Path,
-        split: str | None,
-        *,
-        image_key: str | None = USUAL,
-        label_key: str | None = USUAL,
-        fields: Sequence[str] | None = None,
-        layout: Layout | None = None,
-        first_label: int | None = None,
-    ) -> Source:
-        with opened(path) as arrays:
-            return arrays.source(Request(split, image_key, label_key, fields, layout, first_label))
-
-    return load
+def _checked_masks(name: object, masks: Any, keys: Sequence[str]) -> list[str]:
+    masks = [] if masks is None else masks
+    if not isinstance(masks, list | tuple) or not all(key in keys for key in masks):
+        raise DataError(f"{name}: masks={masks!r} must be a list of its keys, which are {keys}.")
+    return list(masks)

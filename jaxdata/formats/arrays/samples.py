@@ -1,0 +1,263 @@
+"""Array files that each hold one sample, and how to tell them from parts that hold many rows."""
+
+import collections
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdata.codecs import images
+from jaxdata.data import columns, stored
+from jaxdata.data.columns import FieldSpec, is_number
+from jaxdata.data.dense import Dense
+from jaxdata.data.fields import plain_column
+from jaxdata.data.ragged import Ragged
+from jaxdata.errors import DataError
+from jaxdata.formats import meaning
+from jaxdata.formats.arrays import conversion
+from jaxdata.formats.arrays.named import NamedArrays
+from jaxdata.formats.arrays.parts import Request
+from jaxdata.formats.discovery import sniff
+from jaxdata.formats.discovery.folders import split_role
+from jaxdata.formats.discovery.split_names import choose_split, refuse_split
+from jaxdata.storage import cache, data_files
+from jaxdata.storage.progress import progress
+from jaxdata.storage.writer import Writer
+
+Parse = Callable[[str, bytes], Mapping[str, np.ndarray]]
+"""Gives the arrays in the bytes of one file, by key. The first argument is the file's name."""
+
+Specs = Mapping[str, FieldSpec]
+"""The shape and dtype of each whole array in a file."""
+
+PART = re.compile(r"(?<![a-z])(part|shard|chunk|batch|rank|fold)s?(?![a-z])|\d[-_]of[-_]\d", re.I)
+LABEL = re.compile(r"(?<![a-z])(labels?|y|cls|class(es)?|targets?)(?![a-z])|^arr_1$", re.I)
+_MOST_PROBED = 16
+_LONGEST_SAMPLE = 8192  # No embedding, caption or image has a longer first axis.
+_MOST_CHANNELS = 16
+
+
+def guess(
+    names: Sequence[str], specs_of: Callable[[int], Specs], request: Request, in_folder: bool
+) -> bool | None:
+    """Whether files are single samples, going by their names and shapes. None if both may be so.
+
+    `specs_of` describes the file at a place in `names`. A folder is read as samples more readily
+    than a glob or a list, since those are the usual way to name parts.
+    """
+    if all(PART.search(name.rpartition("/")[2]) for name in names):
+        return False
+    if not (first := specs_of(0)):
+        return False
+    numbers = [key for key in first if is_number(first[key].dtype)] or list(first)
+    main = max(numbers, key=lambda key: np.prod(first[key].shape))
+    main = request.image_key if request.image_key in first else main
+    shape, dtype = first[main]
+    for key, label in first.items():
+        if key != main and (key == request.label_key or LABEL.search(key)):
+            if label.shape and label.shape[0] in (*shape[:1], *shape[-1:][: len(shape) > 2]):
+                return False
+            if label.shape in ((), (1,)):
+                return True
+    if not shape or len(shape) > 3 or not 1 < shape[0] <= _LONGEST_SAMPLE:
+        return not shape
+    if request.layout is not None:
+        return len(shape) == 3 and "C" in conversion.axes_of(names[0], request.layout)
+    is_image = request.image_key is not None and dtype.kind in "iu"
+    if is_image and (len(shape) != 3 or shape[0] > 4 or shape[2] <= 4):
+        if len(shape) != 2:
+            return shape[2:] in ((1,), (3,), (4,))
+        return None if shape[0] != shape[1] and conversion.may_be_flat(shape[1]) else True
+    places = dict.fromkeys([*range(min(len(names), _MOST_PROBED)), len(names) - 1])
+    *most, last = (specs_of(n).get(main, first[main]).shape for n in places)
+    is_even = set(most) <= {shape}
+    if is_even and last[1:] == shape[1:] and last < shape and (most[1:] or not in_folder):
+        return False  # The last part is usually shorter.
+    small, *sides = shape if shape[0] <= shape[-1] else shape[::-1]
+    is_latent = len(sides) == 2 and small <= _MOST_CHANNELS <= min(sides) and dtype.kind not in "iu"
+    return True if is_latent and is_even and last == shape and in_folder else None
+
+
+def settled(title: object, guessed: bool | None, specs_of: Callable[[int], Specs]) -> bool:
+    """Returns a guess that is certain, and otherwise names the option that settles it."""
+    if guessed is not None:
+        return guessed
+    shape = max((spec.shape for spec in specs_of(0).values()), key=np.prod)
+    raise DataError(
+        f"{title}: the first file has an array of shape {shape}, which may be one sample, or "
+        f"{shape[0]} rows of a larger array. Pass sample_per_file=True for one row for each file, "
+        "or sample_per_file=False to join the files along their first axis."
+    )
+
+
+def are_samples(paths: Sequence[Path], specs: Callable[[Path], Specs], request: Request) -> bool:
+    """Whether the files of a glob or a list are single samples."""
+    if request.sample_per_file is not None or len(paths) < 2:
+        return bool(request.sample_per_file)
+
+    def specs_of(place: int) -> Specs:
+        return specs(paths[place])
+
+    guessed = guess([path.name for path in paths], specs_of, request, in_folder=False)
+    return settled(sniff.title(paths), guessed, specs_of)
+
+
+def of_split(title: object, names: Sequence[str], split: str | None) -> tuple[str | None, list[int]]:
+    """The split and the places of its samples, if each name shows one, as `test_7.npy` does."""
+    places = collections.defaultdict(list)
+    for place, name in enumerate(names):
+        places[split_role(name) or ""].append(place)
+    if "" in places:
+        refuse_split(title, split)
+        return None, list(range(len(names)))
+    split = choose_split(title, split, places)
+    return split, places[split]
+
+
+class Files(NamedTuple):
+    """The files of some samples, in the order of the rows.
+
+    Attributes:
+      title: What messages call them all.
+      names: What messages call each.
+      sizes: The number of bytes in each.
+      read: Returns the bytes of the file at a place.
+      version: A cache key that changes whenever one of them does.
+    """
+
+    title: str
+    names: Sequence[str]
+    sizes: Sequence[int]
+    read: Callable[[int], bytes]
+    version: object
+
+    @classmethod
+    def at(cls, title: str, paths: Sequence[Path]) -> "Files":
+        """Describes files that are not in an archive."""
+        files = list(map(data_files.of, paths))
+        names, sizes = [file.name for file in files], [file.size for file in files]
+        version = [names, sizes, [file.version for file in files]]
+        return cls(title, names, sizes, lambda n: files[n].read(0, sizes[n]), version)
+
+    def arrays(self, place: int, parse: Parse) -> Mapping[str, np.ndarray]:
+        """Reads one file."""
+        require_sample_size(self.names[place], self.sizes[place])
+        return parse(self.names[place], self.read(place))
+
+
+def chosen(paths: Sequence[Path], split: str | None) -> tuple[str | None, Files]:
+    """The split and the files that a glob or a list of samples gives."""
+    title = sniff.title(paths)
+    names = [path.name if split_role(path.name) else path.parent.name for path in paths]
+    found, places = of_split(title, names, split)
+    if split is None and len(places) < len(paths):
+        if not hasattr(paths[0], "pattern"):  # Files that are named one by one are a choice.
+            return None, Files.at(title, paths)
+        raise DataError(f"{title}: the files are named for several splits. Pass split={found!r}.")
+    return found, Files.at(title, [paths[place] for place in places])
+
+
+def require_sample_size(name: str, size: int) -> None:
+    """Refuses to read more into memory than a sample can be."""
+    if size > images.MAX_FILE_BYTES:
+        raise DataError(
+            f"{name} has {size:,} bytes, and the limit for one sample is "
+            f"{images.MAX_FILE_BYTES:,}. If it holds many rows, pass sample_per_file=False."
+        )
+
+
+class Stacked(NamedArrays):
+    """The arrays of all samples, stacked by key. They are copied once into the cache."""
+
+    def __init__(self, files: Files, parse: Parse) -> None:
+        self._files, self._parse = files, parse
+        self._store = cache.cached("samples", files.version, self._build)
+        self._slots = self._store.meta["slots"]
+        super().__init__(files.title, list(self._slots))
+
+    def describe(self, key: str) -> tuple[tuple[int, ...], np.dtype]:
+        with contextlib.suppress(DataError):  # A key that is no field must not stop the others.
+            value = self.read(key)
+            if isinstance(value, np.ndarray):
+                return value.shape, value.dtype
+        return (len(self._files.names),), np.dtype(object)
+
+    def read(self, key: str) -> Any:
+        slot, title = self._slots[key], self._files.title
+        if fault := self._store.meta["faults"].get(key):
+            raise DataError(fault)
+        if f"{slot} shapes" not in self._store.arrays:
+            column = stored.read_column(self._store, title, slot)
+            return column.values if isinstance(column, Dense) else column
+        shapes, values = self._store.arrays[f"{slot} shapes"], self._store.arrays[slot]
+        if (shapes == shapes[0]).all():
+            return values.reshape(len(shapes), *shapes[0].tolist())
+        if (odd := (shapes[:, 1:] != shapes[0, 1:]).any(axis=1)).any():
+            place = int(odd.argmax())
+            raise DataError(
+                f"{self._files.names[place]}: {key!r} has shape {tuple(shapes[place].tolist())}, "
+                f"but {tuple(shapes[0].tolist())} in {self._files.names[0]}. Only the first axis "
+                "may vary. Give the samples one size, or save images of any size as image files."
+            )
+        items: Any = plain_column(title, key, values.reshape(-1, *shapes[0, 1:].tolist()))
+        return Ragged.of_lengths(title, "list", shapes[:, 0], items)
+
+    def _build(self, out: Writer) -> None:
+        files = self._files
+        cache.require_room(files.title, sum(files.sizes))
+        first = files.arrays(0, self._parse)
+        slots = {key: f"array{number}" for number, key in enumerate(first)}
+        plain: dict[str, list[Any]] = {k: [] for k, x in first.items() if not _is_block(x)}
+        faults: dict[str, str] = {}
+        with progress(f"Stacking {files.title}", len(files.names), " files") as bar:
+            for places in _runs(files.sizes):
+                rows = [files.arrays(place, self._parse) for place in places]
+                for key, slot in slots.items():
+                    for place, row in zip(places, rows, strict=True):
+                        if key not in faults and (odd := _unlike(row.get(key), first[key])):
+                            faults[key] = (
+                                f"{files.names[place]} has {odd} as {key!r}, but {files.names[0]} "
+                                f"has {FieldSpec(first[key].shape, first[key].dtype)}. Save the "
+                                "samples alike, and move other arrays elsewhere."
+                            )
+                    if key in faults:
+                        continue
+                    if key in plain:
+                        plain[key] += (_plain(row[key]) for row in rows)
+                    else:
+                        out.append(f"{slot} shapes", np.array([row[key].shape for row in rows]))
+                        dtype = first[key].dtype.newbyteorder("=")
+                        out.append(slot, np.concatenate([r[key].ravel() for r in rows], dtype=dtype))
+                bar.update(len(rows))
+        for key in plain.keys() - faults.keys():
+            try:
+                origin = meaning.Origin(files.title, key, files.names.__getitem__)
+                stored.append_column(out, slots[key], meaning.column(origin, plain[key]))
+            except DataError as error:
+                faults[key] = str(error)
+        out.meta.update(slots=slots, faults=faults)
+
+
+def _runs(sizes: Sequence[int]) -> Iterable[range]:
+    """Cuts the files into runs that are small enough to hold in memory."""
+    return (range(rows.start, rows.stop) for rows in columns.chunks(len(sizes), 4 * max(sizes)))
+
+
+def _is_block(array: np.ndarray) -> bool:
+    """Whether a sample's value is an array of numbers, and not one number or text."""
+    return array.ndim > 0 and is_number(array.dtype)
+
+
+def _plain(array: np.ndarray) -> Any:
+    return array[()] if is_number(array.dtype) else array.tolist()
+
+
+def _unlike(array: np.ndarray | None, first: np.ndarray) -> str | None:
+    """Describes an array if it cannot be stacked on the first sample's."""
+    if array is None:
+        return "nothing"
+    forms = {_is_block(x) and (x.ndim, x.dtype.name) for x in (array, first)}
+    return str(FieldSpec(array.shape, array.dtype)) if len(forms) > 1 else None
