@@ -142,4 +142,6 @@ def _read_all(path: Path) -> dict[str, Any]:
     }
 
 
-FORMAT = Format("mat", recognises, Keyed(_opened, inside=_svhn_files).load, rank=46, joins_paths=True)
+FORMAT = Format(
+    "mat", recognises, Keyed(_opened, inside=_svhn_files).load, rank=46, joins_paths=True
+)

@@ -206,7 +206,7 @@ class Found(NamedTuple):
         return cls(list(paths), files, of_masks, labels)
 
     def labels_each_file(self) -> bool | None:
-        """Whether there is one label for each file, and not for each row. None if it may be both."""
+        """Whether there is a label for each file, and not for each row. None if both may be so."""
         if is_array(self.given):
             count = len(self.given)
         elif len(self.labels) == 1:

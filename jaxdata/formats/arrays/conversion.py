@@ -20,6 +20,7 @@ from jaxdata.storage.writer import Writer
 Layout = str | Mapping[str, int]
 """The stored order of the axes, such as "NCHW"; or the axes of a row in order, with their sizes."""
 
+_ROWS_SAMPLED = 16
 _WORDS = {"CHANNELS_FIRST": "CHW", "PLANAR": "CHW", "CHANNELS_LAST": "HWC"}
 
 
@@ -94,13 +95,29 @@ def as_pixels(title: str, parts: Sequence[Any], bits: int | None, background: An
     return list(map(converted, parts))
 
 
+def refuse_hidden_alpha(name: str, image: Any) -> None:
+    """Raises if the last of four channels looks like alpha, and not like a further band."""
+    if not (isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[3:] == (4,)):
+        return
+    last = image[:: max(len(image) // _ROWS_SAMPLED, 1)][:_ROWS_SAMPLED, ..., 3]
+    clear, opaque = np.count_nonzero(last == 0), np.count_nonzero(last == 255)
+    if clear and opaque and 2 * (clear + opaque) > last.size:
+        raise DataError(
+            f"{name}: the images have four channels, and the last looks like alpha. To blend them "
+            "on white as image files are, pass background=255. To keep all four channels, pass "
+            "layout='NHWC'."
+        )
+
+
 def class_ids(name: str, field: str, masks: Any, layout: Layout | None, image: Any) -> Any:
     """Returns masks as uint8 or uint16 `[N, H, W]`. They are stored in their images' `layout`."""
     if not isinstance(masks, np.ndarray | FetchedArray):
         raise DataError(f"{name}: masks= names {field!r}, which is not an array of one shape.")
     stored = masks.shape
     if isinstance(layout, Mapping):
-        layout = {k: 1 if k in "Cc" else n for k, n in layout.items() if masks.ndim > 3 or k not in "Cc"}
+        layout = {
+            k: 1 if k in "Cc" else n for k, n in layout.items() if masks.ndim > 3 or k not in "Cc"
+        }
     elif layout is not None and masks.ndim < 4:
         layout = axes_of(name, layout).replace("C", "")
     masks = arranged(name, masks, layout)

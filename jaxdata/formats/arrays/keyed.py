@@ -66,7 +66,9 @@ class Keyed:
         def read(path: Path) -> Part:
             with self.opened(path) as arrays:
                 is_settled = split is not None and not arrays.has_splits()
-                part = arrays.part(dataclasses.replace(request, split=None) if is_settled else request)
+                part = arrays.part(
+                    dataclasses.replace(request, split=None) if is_settled else request
+                )
             part.notes["split"] = part.notes["split"] or split
             return part
 

@@ -66,7 +66,9 @@ class NamedArrays(abc.ABC):
             "unread_fields": protocol.unread(others, keys, request.fields),
         }
         origin = meaning.Origin(self.path, label_key) if label_key else None
-        return Part(str(self.path), values, request.layout, labels, origin, list(named), notes=notes)
+        return Part(
+            str(self.path), values, request.layout, labels, origin, list(named), notes=notes
+        )
 
     def has_splits(self) -> bool:
         """Whether the keys name splits, as `x_train` does."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxdata.data.columns import Column
 from jaxdata.data.combining import concat
-from jaxdata.data.fields import make_column, plain_column
+from jaxdata.data.fields import LABELS, make_column, plain_column
 from jaxdata.data.source import Source, make_source, with_roles
 from jaxdata.errors import DataError, true_or_false
 from jaxdata.formats import meaning
@@ -73,8 +73,12 @@ class Part:
 def joined(parts: Sequence[Part], request: Request) -> Source:
     """Lays the parts end to end, with their images, masks and labels in the usual form."""
     images = [_arranged(part) for part in parts]
+    if request.background is USUAL and parts[0].layout is None:
+        conversion.refuse_hidden_alpha(parts[0].name, images[0])
     images = conversion.as_pixels(parts[0].name, images, request.bits, request.background)
     labels, classes = _numbered(parts, request)
+    for field in parts[0].fields.keys() - {*LABELS, "image", *parts[0].masks}:
+        _keep_exact(parts, field)
     sources = []
     for part, image, label in zip(parts, images, labels, strict=True):
         fields = {k: x for k, x in (("image", image), ("label", label)) if x is not None}
@@ -82,8 +86,7 @@ def joined(parts: Sequence[Part], request: Request) -> Source:
             if field in part.masks:
                 fields[field] = conversion.class_ids(part.name, field, values, part.layout, image)
             elif field == "label" and not _are_integers(values):
-                is_made = isinstance(values, Column | FetchedArray)
-                make = make_column if is_made else plain_column
+                make = make_column if isinstance(values, Column | FetchedArray) else plain_column
                 fields[field] = make(part.name, "labels", values)
             else:
                 fields.setdefault(field, values)
@@ -112,6 +115,28 @@ def _arranged(part: Part) -> Any:
             f"layout={'HWCN' if len(shape) == 4 else 'HWN'!r}."
         )
     return image
+
+
+def _keep_exact(parts: Sequence[Part], field: str) -> None:
+    """Has `meaning` choose the type of 64-bit integers that int32 or float32 would not hold."""
+    found = [part.fields.get(field) for part in parts]
+    arrays = [x for x in found if isinstance(x, np.ndarray) and x.ndim == 1 and x.size]
+    if len(arrays) < len(parts) or any(x.dtype.kind not in "iuf" for x in arrays):
+        return
+
+    def is_wide(array: np.ndarray) -> bool:
+        low, high = np.fmin.reduce(array), np.fmax.reduce(array)
+        if array.dtype.kind != "f":
+            return not -(2**31) <= int(low) <= int(high) < 2**31
+        # Integers with gaps are stored as floats, with NaN in the gaps.
+        return bool(max(-low, high) > 2**24 and np.isnan(array).any())
+
+    if any(is_wide(array) for array in arrays if array.itemsize > 4):
+        decided = meaning.Field(meaning.Origin(parts[0].name, field))
+        for array in arrays:
+            decided.see(array.tolist())
+        for part, array in zip(parts, arrays, strict=True):
+            part.fields[field] = decided.column(array.tolist())
 
 
 def _numbered(parts: Sequence[Part], request: Request) -> tuple[list[Any], Sequence[str] | None]:

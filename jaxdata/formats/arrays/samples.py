@@ -105,7 +105,9 @@ def are_samples(paths: Sequence[Path], specs: Callable[[Path], Specs], request: 
     return settled(sniff.title(paths), guessed, specs_of)
 
 
-def of_split(title: object, names: Sequence[str], split: str | None) -> tuple[str | None, list[int]]:
+def of_split(
+    title: object, names: Sequence[str], split: str | None
+) -> tuple[str | None, list[int]]:
     """The split and the places of its samples, if each name shows one, as `test_7.npy` does."""
     places = collections.defaultdict(list)
     for place, name in enumerate(names):
@@ -230,7 +232,9 @@ class Stacked(NamedArrays):
                     else:
                         out.append(f"{slot} shapes", np.array([row[key].shape for row in rows]))
                         dtype = first[key].dtype.newbyteorder("=")
-                        out.append(slot, np.concatenate([r[key].ravel() for r in rows], dtype=dtype))
+                        out.append(
+                            slot, np.concatenate([r[key].ravel() for r in rows], dtype=dtype)
+                        )
                 bar.update(len(rows))
         for key in plain.keys() - faults.keys():
             try:
