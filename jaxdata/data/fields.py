@@ -67,7 +67,7 @@ def plain_column(name: str, field: str, values: Any) -> Column:
 
 def role_of(field: str, values: Any) -> str:
     """The name to check a field under, where `label` may also be floats `[N, classes]`."""
-    shape: Any = getattr(values, "shape", ())
+    shape: Any = () if isinstance(values, Column) else getattr(values, "shape", ())
     is_matrix = field == "label" and len(shape) == 2 and shape[1] > 1
     return "soft label" if is_matrix and np.asarray(values[:0]).dtype.kind in "fV" else field
 

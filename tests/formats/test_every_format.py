@@ -76,8 +76,11 @@ def folder_with(name, write):
 
 
 def zipped(path, columns):
-    write_zip(path := path.with_suffix(".zip"), files_with(columns, "metadata.jsonl", as_jsonl))
-    return path, {}
+    """A zip's masks are paired with its images by their names."""
+    masks = {f"{n}_mask.png": png(mask) for n, mask in enumerate(columns.get("mask", ()))}
+    files = files_with(columns | {"mask": ()}, "metadata.jsonl", as_jsonl) | masks
+    write_zip(path := path.with_suffix(".zip"), files)
+    return path, {"masks": "*_mask.png"} if masks else {}
 
 
 def tar(path, columns):
@@ -265,7 +268,7 @@ def suggested(message):
 def test_the_same_rows_mean_the_same(tmp_path, case, write, caplog):
     columns = {"image": PHOTOS, "label": [2, 0, 1]} | case.columns
     path, options = write(tmp_path / "rows", columns)
-    options |= case.options
+    options = case.options | options
     # An array's fourth channel may be infrared, so it is not taken for alpha unasked.
     asks = write in (npz, hdf5) and columns["image"] is DRAWINGS and not case.options
     if error := "alpha" if asks else case.error:

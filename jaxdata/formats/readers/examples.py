@@ -15,7 +15,7 @@ from jaxdata.data import saved, stored
 from jaxdata.data.columns import Column, chunks
 from jaxdata.data.dense import Dense
 from jaxdata.data.encoded import Encoded
-from jaxdata.data.fields import LABELS, make_column
+from jaxdata.data.fields import make_column
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, replaced, table_of
 from jaxdata.data.views import View
@@ -88,7 +88,7 @@ def write_checked(
 
     Those that are left out are listed in `out.meta["skipped"]`.
     """
-    skipped, done = out.meta.setdefault("skipped", []), 0
+    skipped = out.meta.setdefault("skipped", [])
     with progress(f"Checking {title}", total, " images") as bar:
         every = surveyed(title, checked_rows(prepare, check, items, skip_damaged))
         for results in batched(every, _ROWS_PER_WRITE, bytes_in):
@@ -99,9 +99,7 @@ def write_checked(
                 if isinstance(values[0], Checked):
                     _append_checked(out, field, values, skip_damaged)
                 else:
-                    where = f"{title}, counting from row {done}" if done else title
-                    saved.append_fields(out, where, {field: _kept_ragged(field, values)})
-            done += len(rows)
+                    saved.append_fields(out, title, {field: values})
             bar.update(len(results))
 
 
@@ -136,13 +134,6 @@ def _append_checked(out: Writer, field: str, values: list[Checked], skip_damaged
     stored.append_pixels(out, field, [value.pixels for value in values])
     if names := [value.name for value in values if value.name is not None]:
         stored.append_unchecked(out, field, names, "mask" if skip_damaged else "raise")
-
-
-def _kept_ragged(field: str, values: list[Any]) -> Any:
-    """Keeps lists and arrays ragged, since later rows may differ in length from these few."""
-    if field in ("image", *LABELS) or not isinstance(values[0], list | np.ndarray):
-        return values
-    return np.fromiter(values, object, len(values))
 
 
 def finish(source: Source, *, grey: bool, ragged: Collection[str] = ()) -> Source:
