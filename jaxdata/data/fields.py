@@ -158,7 +158,12 @@ class _Field:
         except (ValueError, TypeError):
             self.refuse(
                 "has rows that differ in more than their length",
-                "Only the first dimension of a row may vary; for images, use jd.from_files",
+                "Only the first dimension of a row may vary; "
+                + (
+                    "leave it out of fields="
+                    if self.is_further
+                    else "for images, use jd.from_files"
+                ),
             )
         return self._dense(joined, "item")
 
