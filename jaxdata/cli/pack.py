@@ -98,7 +98,8 @@ def _load(data: str, split: str | None, options: dict[str, Any], max_side: int |
             raise
     check = Shrinking(options.get("check", "full"))
     check.max_side = max_side
-    return loading.load(data, split, **options | {"check": check})
+    options = options | {"check": check}
+    return loading.load(data, split, **options)
 
 
 def _is_input(data: str, out: str, storage_options: Mapping[str, Any] | None) -> bool:

@@ -22,6 +22,10 @@ from jaxdata.codecs.records import (
 from jaxdata.errors import DataError
 
 _FIX = "Save the class ids as a grey or palette PNG."
+_ARRAY_FAULTS = (
+    *(ValueError, EOFError, MemoryError, OverflowError, RecursionError),
+    *(SyntaxError, TokenError, TypeError),  # The header is a Python literal.
+)
 _GREYS = bytes(value for value in range(256) for _ in "RGB")
 _BLACK_AND_WHITE = bytes([0, 0, 0, 255, 255, 255])
 
@@ -88,7 +92,7 @@ def _array_of(name: str, data: bytes) -> np.ndarray:
     """The class ids in a .npy file, in the smallest dtype that holds them."""
     try:
         ids = np.load(io.BytesIO(data), allow_pickle=False)
-    except (ValueError, EOFError, MemoryError, SyntaxError, TokenError, TypeError) as error:
+    except _ARRAY_FAULTS as error:
         raise images.BadImageError(f"{name} is not a sound array of numbers ({error})") from None
     if ids.ndim == 3 and 1 in ids.shape[::2]:
         ids = ids[..., 0] if ids.shape[2] == 1 else ids[0]

@@ -241,7 +241,7 @@ def _pixel_bytes_of(column: Column, rows: np.ndarray) -> np.ndarray:
     if not isinstance(column, Encoded):
         return _bytes_of(column, rows)
     record = Record(*column.index.values[rows].T)
-    return record.height * record.width * 3
+    return np.multiply(record.height, record.width) * 3
 
 
 def _made_images(
