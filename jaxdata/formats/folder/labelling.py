@@ -368,7 +368,8 @@ class _Reading:
                     f"Correct it or, for the names alone, pass fields={[table.headings[place]]}."
                 )
         files, checking = [folder / values[row] for row in rows], self.options.checking
-        given = image_options(checking) | {"skip_damaged": False}  # The rows are settled by now.
+        given = image_options(checking)
+        given.pop("skip_damaged", None)  # The rows are settled by now.
         if checking.max_side:
             given["check"] = check = Shrinking(given.get("check", "full"))
             check.max_side = checking.max_side
