@@ -8,6 +8,7 @@ import struct
 
 import numpy as np
 import pytest
+from array_support import advised
 from support import arrays, assert_same
 
 import jaxdata as jd
@@ -148,5 +149,9 @@ def test_an_emnist_folder_lists_its_variants(tmp_path, caplog):
     upright = jd.load(letters, layout="NWH", first_label=1)
     assert_same(upright[:], {"image": stored.swapaxes(1, 2), "label": np.int32([0, 25, 6])})
     assert not caplog.text
-    assert_same(jd.load(letters)[:], {"image": stored, "label": labels.astype(np.int32)})
-    assert "layout='NWH'" in caplog.text and "first_label=1" in caplog.text
+    undone, kept = advised(letters, "transposed and numbers its letters from 1")
+    assert_same(undone[:], upright[:])
+    assert_same(kept[:], {"image": stored, "label": labels.astype(np.int32)})
+    undone, kept = advised(tmp_path / "emnist-digits-train-images-idx3-ubyte.gz", "transposed")
+    assert_same(undone[:], {"image": stored.swapaxes(1, 2), "label": labels.astype(np.int32)})
+    assert_same(kept[:], {"image": stored, "label": labels.astype(np.int32)})

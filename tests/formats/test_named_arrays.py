@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pytest
 import scipy.io
+from array_support import advised
 from support import arrays, assert_same
 
 import jaxdata as jd
@@ -53,7 +54,7 @@ def test_splits_by_their_usual_names(path, image, label, caplog):
         jd.load(path, "train", image_key=image.format("val"))
 
 
-def test_chosen_keys_and_fields(path, caplog):
+def test_chosen_keys_and_fields(path):
     score = np.linspace(0, 1, 7, dtype=np.float32)
     write(path, a=IMAGE, b=LABEL, score=score, mean=np.zeros(3))
     with pytest.raises(jd.DataError, match="'image'; it has .*'a', 'b'.*image_key="):
@@ -61,7 +62,6 @@ def test_chosen_keys_and_fields(path, caplog):
     with pytest.raises(jd.DataError, match="label_key="):
         jd.load(path, image_key="a")
     assert_same(jd.load(path, image_key="a", label_key="b")[:], DATA)
-    assert "left out the fields ['score']" in caplog.text
     loaded = jd.load(path, image_key="a", label_key="b", fields=["score"])
     assert_same(loaded[:], DATA | {"score": score})
     assert_same(pickle.loads(pickle.dumps(loaded))[:], loaded[:])
@@ -110,11 +110,10 @@ def test_options_that_do_not_fit_are_refused(tmp_path, image, options, message):
         jd.load(write(tmp_path / "a.npz", image=image, label=LABEL), **options)
 
 
-def test_flat_grey_rows(tmp_path, caplog):
+def test_flat_grey_rows(tmp_path):
     path = write(tmp_path / "a.npz", image=IMAGE[..., 0].reshape(7, 36), label=LABEL)
-    for layout, warns in (("HW", False), ("CHW", True)):
-        np.testing.assert_array_equal(jd.load(path, layout=layout)["image"], IMAGE[..., :1])
-        assert ("grey images of 6 x 6" in caplog.text) == warns
+    (grey,) = advised(path, "grey images of 6 x 6", layout="CHW")
+    np.testing.assert_array_equal(grey["image"], IMAGE[..., :1])
 
 
 def test_downsampled_imagenet(tmp_path, caplog):
@@ -126,8 +125,8 @@ def test_downsampled_imagenet(tmp_path, caplog):
         expected = {"image": IMAGE[:2], "label": np.int32([0, 999])}
         assert_same(jd.load(path, layout="CHW", first_label=1)[:], expected)
     assert not caplog.text
-    assert jd.load(pickled, layout="CHW")["label"].tolist() == [1, 1000]
-    assert "first_label=1" in caplog.text
+    found = advised(pickled, "may count from 1", layout="CHW")
+    assert [source["label"].tolist() for source in found] == [[0, 999], [1, 1000]]
 
 
 def test_adm_samples(tmp_path):
@@ -141,11 +140,9 @@ def test_adm_samples(tmp_path):
 
 
 def test_several_labels_a_row_come_as_a_field(tmp_path):
-    findings = np.eye(7, 14, dtype=np.uint8)
+    findings = np.tri(7, 14, dtype=np.uint8)
     path = write(tmp_path / "chestmnist.npz", test_images=IMAGE, test_labels=findings)
-    with pytest.raises(jd.DataError, match=r"label_key=None and fields=\['test_labels'\]"):
-        jd.load(path, "test")
-    loaded = jd.load(path, "test", label_key=None, fields=["test_labels"])
+    (loaded,) = advised(path, "not one class", split="test")
     assert_same(loaded[:], {"image": IMAGE, "test_labels": findings})
 
 
@@ -193,8 +190,19 @@ def test_the_svhn_rule_is_not_applied_to_other_files_in_silence(tmp_path, caplog
     assert loaded["label"].tolist() == [10, 1, 9, 10]
     assert jd.load(path, first_label=1)["label"].tolist() == [9, 0, 8, 9]
     assert not caplog.text
-    assert_same(jd.load(path)[:], expected)
-    assert "label 10 was read as the digit 0" in caplog.text
+    found = advised(path, "shapes of SVHN.* such as train_32x32.mat")
+    assert [source["label"].tolist() for source in found] == [[9, 0, 8, 9], [10, 1, 9, 10]]
+    assert_same(jd.load(path.rename(tmp_path / "train_32x32.mat"))[:], expected)
+
+
+def test_matlabs_labels_from_1_and_axes_need_a_word(tmp_path):
+    path = write(tmp_path / "a.mat", image=IMAGE[:4], label=[2.0, 1.0, 3.0, 1.0])
+    found = advised(path, "may count from 1")
+    assert [source["label"].tolist() for source in found] == [[1, 0, 2, 0], [2, 1, 3, 1]]
+    stored = IMAGE[:, :, :5, 0]
+    last, first = advised(write(path, image=stored), "along the last axis", label_key=None)
+    np.testing.assert_array_equal(last["image"][..., 0], stored.transpose(2, 0, 1))
+    np.testing.assert_array_equal(first["image"][..., 0], stored)
 
 
 def test_a_mat_file_of_version_7_3_has_matlabs_axes(tmp_path):

@@ -126,7 +126,9 @@ def test_the_sample_is_small_balanced_and_credited():
 
 
 def test_real_cifar_files(real_data):
-    for path in real_data.glob("cifar/*.npz"):
+    paths = sorted(real_data.glob("cifar/*.npz"))
+    assert paths, f"{real_data} has no cifar/*.npz"
+    for path in paths:
         stored = dict(np.load(path))
         assert_same(
             jd.load(path)[:],
@@ -160,7 +162,7 @@ def test_a_damaged_copy_of_a_url_is_fetched_again(tmp_path, cache_dir):
 
 
 def test_an_unwanted_key_can_be_left_out(tmp_path):
-    np.savez(tmp_path / "a.npz", **DATA, seed=np.arange(30) + 2**40)
+    np.savez(tmp_path / "a.npz", **DATA, seed=np.arange(60).reshape(30, 2) + 2**40)
     with pytest.raises(jd.DataError, match=r"'seed'.*fields=\[\]"):
         jd.load(tmp_path / "a.npz")
     assert_same(jd.load(tmp_path / "a.npz", fields=[])[:], DATA)
@@ -188,15 +190,6 @@ def test_cifar_10_c_shares_one_file_of_labels(tmp_path, caplog):
     assert list(jd.load(tmp_path / "fog.npy").spec) == ["image"]
     assert jd.load(labels, image_key=None)["features"].tolist() == DATA["label"].tolist()
     assert not caplog.text
-
-
-def test_parts_and_splits_do_not_share_labels_in_silence(tmp_path, caplog):
-    write_corruptions(tmp_path, ("x_train", "x_test"))
-    with pytest.raises(jd.DataError, match=r"named as splits"):
-        jd.load(tmp_path)
-    write_corruptions(tmp_path, ("part-0", "part-1"))
-    jd.load(tmp_path / "part-*.npy", labels=tmp_path / "labels.npy")
-    assert "every part got the same 30 labels" in caplog.text
 
 
 def test_thousands_of_parts_need_no_file_descriptors(tmp_path):

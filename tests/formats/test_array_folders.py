@@ -1,0 +1,242 @@
+"""Several array files are parts or samples, and every one of them is accounted for."""
+
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+from array_support import advised, write_tree
+from support import arrays, assert_rows, assert_same
+
+import jaxdata as jd
+from jaxdata.data.source import roles_of
+
+LATENTS = np.random.default_rng(0).normal(size=(4, 8, 16, 16)).astype(np.float32)
+DATA = arrays(4, (6, 7, 3))
+IMAGE, LABEL = DATA["image"], DATA["label"]
+MASKS = IMAGE[..., 0] % 5
+CLASSES = ["heron", "heron", "otter", "otter"]
+
+
+@pytest.fixture(params=["data", "data.zip"])
+def path(request, tmp_path):
+    return tmp_path / request.param
+
+
+def edm2(labels=(5, 0, 2, 0)):
+    names = [f"{n // 2:05}/img-mean-std-{n:08}.npy" for n in range(4)]
+    listed = labels and list(zip(names, labels, strict=True))
+    return dict(zip(names, LATENTS, strict=True)) | {"dataset.json": {"labels": listed}}
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_edm2_has_one_row_for_each_file(path, compression, caplog):
+    source = jd.load(write_tree(path, edm2(), compression), image_key=None)
+    expected = {"features": LATENTS, "label": np.int32([5, 0, 2, 0])}
+    assert_same(source[:], expected)
+    assert_same(pickle.loads(pickle.dumps(source))[:], expected)
+    assert list(jd.load(path, image_key=None, fields=["latent"]).spec) == ["latent", "label"]
+    with pytest.raises(jd.DataError, match="image_key=None"):
+        jd.load(path)
+    assert_same(jd.load(write_tree(path, edm2(None)), image_key=None)[:], {"features": LATENTS})
+    assert not caplog.text
+
+
+def test_a_stored_zip_of_latents_is_read_in_place_and_checked(tmp_path, cache_dir):
+    path = write_tree(tmp_path / "a.zip", edm2())
+    jd.load(path, image_key=None)
+    assert sum(file.stat().st_size for file in cache_dir.rglob("*.bin")) < LATENTS[0].nbytes
+    path.write_bytes(path.read_bytes().replace(LATENTS[2, 3].tobytes(), LATENTS[2, 4].tobytes()))
+    with pytest.raises(jd.DataError, match="damaged"):
+        jd.load(path, image_key=None)[2]
+
+
+def test_one_changed_value_in_a_sample_is_seen(path):
+    jd.load(write_tree(path, edm2()), image_key=None)
+    changed = LATENTS.copy()
+    changed[3, 1, 2, 3] += 1
+    write_tree(path, edm2() | {"00001/img-mean-std-00000003.npy": changed[3]})
+    np.testing.assert_array_equal(jd.load(path, image_key=None)["features"], changed)
+
+
+@pytest.mark.parametrize("suffix", ["npy", "npz", "safetensors"])
+def test_class_and_split_folders_label_the_samples(path, suffix):
+    def content(image):
+        return image if suffix == "npy" else {"image": image}
+
+    files = {f"train/{CLASSES[n]}/{n}.{suffix}": content(IMAGE[n]) for n in range(4)}
+    write_tree(path, files | {f"val/otter/9.{suffix}": content(IMAGE[1]), "README.md": "Birds"})
+    train, val = jd.load(path), jd.load(path, "validation")
+    assert_same(train[:], {"image": IMAGE, "label": np.int32([0, 0, 1, 1])})
+    assert_same(val[:], {"image": IMAGE[1:2], "label": np.int32([1])})
+    assert train.class_names == val.class_names == ("heron", "otter")
+    assert jd.load(path, classes=["otter", "heron"])["label"].sum() == 2
+
+
+def test_samples_with_keys_bring_their_labels_masks_and_captions(path):
+    rows = zip(IMAGE, CLASSES, MASKS.astype(np.int64), strict=True)
+    files = {
+        f"{n * 5}.npz": {"image": image, "label": name, "seg": mask, "text": "a" * n}
+        for n, (image, name, mask) in enumerate(rows)
+    }
+    for spec in [write_tree(path, files), *[path / "*.npz"] * path.is_dir()]:
+        source = jd.load(spec, masks=["seg"], fields=["text"])
+        assert source["text"].tolist() == ["", "a", "aa", "aaa"]
+        expected = {"image": IMAGE, "label": np.int32([0, 0, 1, 1]), "seg": MASKS.astype("u2")}
+        assert_same(source.select(*expected)[:], expected)
+        assert source.class_names == ("heron", "otter") and roles_of(source) == {"seg": "mask"}
+
+
+def test_a_flat_folder_takes_labels_from_a_table_or_an_array_file(tmp_path):
+    path = write_tree(tmp_path / "data", {f"{n * 5}.npy": IMAGE[n] for n in range(4)})
+    assert_same(jd.load(path)[:], {"image": IMAGE})
+    table = "file,label\n" + "".join(f"{n * 5}.npy,{LABEL[n]}\n" for n in (2, 0, 3, 1))
+    write_tree(tmp_path / "other", {"y.csv": table, "y.npy": LABEL})
+    for labels in (tmp_path / "other/y.npy", LABEL):
+        assert_same(jd.load(path, labels=labels)[:], DATA)
+        assert_same(jd.load(path / "*.npy", labels=labels)[:], DATA)
+    by_table = jd.load(path, labels=tmp_path / "other/y.csv")
+    assert_same(by_table.subset([0, 3, 1, 2])[:], DATA)  # As image folders, in the order of text.
+    assert_same(jd.load(write_tree(path, {"labels.npy": LABEL}))[:], DATA)
+
+
+def test_captions_beside_samples_and_samples_of_any_length(path):
+    rows = [LATENTS[n, 0, : n + 2] for n in range(4)]
+    files = {f"{CLASSES[n]}/{n}.npy": rows[n] for n in range(4)}
+    write_tree(path, files | {f"{CLASSES[n]}/{n}.txt": f"bird {n}" for n in range(4)})
+    for fields, field in ((["txt"], "features"), (["tokens", "txt"], "tokens")):
+        source = jd.load(path, image_key=None, fields=fields)
+        assert_rows(source[field], rows)
+        assert source["txt"].tolist() == [f"bird {n}" for n in range(4)]
+
+
+@pytest.mark.parametrize("shape", [(5,), (5, 6), (4, 8, 8)])
+@pytest.mark.parametrize("pattern", ["", "*.npy"])
+def test_files_that_may_be_samples_or_parts_need_a_word(tmp_path, shape, pattern):
+    values = np.random.default_rng(0).normal(size=(3, *shape)).astype(np.float32)
+    path = write_tree(tmp_path / "data", {f"emb_{n}.npy": values[n] for n in range(3)})
+    each, joined = advised(path / pattern, "may be one sample", image_key=None)
+    np.testing.assert_array_equal(each["features"], values)
+    np.testing.assert_array_equal(joined["features"], np.concatenate(values))
+
+
+def test_a_glob_never_joins_latents_along_their_channels(tmp_path):
+    path = write_tree(tmp_path / "data", {f"{n}.npy": LATENTS[n] for n in range(4)})
+    assert_same(jd.load(path, image_key=None)[:], {"features": LATENTS})
+    each, _ = advised(path / "*.npy", "may be one sample", image_key=None)
+    assert_same(each[:], {"features": LATENTS})
+
+
+@pytest.mark.parametrize(
+    "names, sizes", [("part-{}.npy", (2, 2, 2)), ("emb_{}.npy", (3, 3, 2)), ("{}.npz", (2, 3, 2))]
+)
+def test_parts_are_known_by_their_names_sizes_or_labels(tmp_path, names, sizes):
+    values = LATENTS.reshape(-1, 16)[: sum(sizes)]
+    cuts = enumerate(np.split(values, np.cumsum(sizes)[:-1]))
+    keyed = names.endswith("z")
+    files = {names.format(n): {"image": x, "label": [n] * len(x)} if keyed else x for n, x in cuts}
+    for spec in (write_tree(tmp_path / "data", files), tmp_path / "data" / names.format("*")):
+        np.testing.assert_array_equal(jd.load(spec, image_key=None)["features"], values)
+
+
+def test_class_folders_of_whole_batches_are_not_taken_for_samples(tmp_path):
+    path = write_tree(tmp_path / "data", {"heron/all.npy": IMAGE, "otter/all.npy": IMAGE})
+    with pytest.raises(jd.DataError, match="sample_per_file"):
+        jd.load(path)
+
+
+@pytest.mark.parametrize("suffix", ["npz", "safetensors"])
+def test_train_and_test_parts_stay_apart(tmp_path, suffix):
+    names = {"train_0": [0], "train_1": [1, 2], "test_0": [3]}
+    files = {f"{k}.{suffix}": {"image": IMAGE[n], "label": LABEL[n]} for k, n in names.items()}
+    path = write_tree(tmp_path / "data", files)
+    assert_same(jd.load(path)[:], {"image": IMAGE[:3], "label": LABEL[:3]})
+    assert_same(jd.load(path, "test")[:], {"image": IMAGE[3:], "label": LABEL[3:]})
+    found = advised(path / f"*.{suffix}", "several splits")
+    assert sorted(map(len, found)) == [1, 3, 4]
+
+
+def test_train_and_test_samples_stay_apart(tmp_path):
+    files = {f"{'test' if n == 3 else 'train'}_{n}.npy": IMAGE[n] for n in range(4)}
+    path = write_tree(tmp_path / "data", files)
+    assert_same(jd.load(path)[:], {"image": IMAGE[:3]})
+    assert_same(jd.load(path, "test")[:], {"image": IMAGE[3:]})
+    assert_same(advised(path / "*.npy", "several splits")[0][:], {"image": IMAGE[:3]})
+
+
+def test_unrelated_arrays_are_not_joined(tmp_path):
+    files = {"photos.npy": IMAGE, "targets_hd.npy": IMAGE[::-1], "labels.npy": LABEL}
+    path = write_tree(tmp_path / "data", files)
+    for spec in (path, path / "*.npy"):
+        photos, targets, _ = advised(spec, "photos.npy; .*targets_hd.npy")
+        assert_same(photos[:], {"image": IMAGE})
+        assert_same(targets[:], {"image": IMAGE[::-1]})
+
+
+def test_unrelated_arrays_among_samples_are_not_rows(tmp_path):
+    files = {f"{n}.npy": IMAGE[n] for n in range(3)}
+    path = write_tree(tmp_path / "data", files | {"mean.npy": IMAGE[3]})
+    assert len(advised(path, "unrelated arrays")[0]) == 4
+    assert_same(jd.load(path, skip_types=["mean*"])[:], {"image": IMAGE[:3]})
+    with pytest.raises(jd.DataError, match="unrelated arrays"):
+        jd.load(path / "*.npy")
+    path = write_tree(tmp_path / "more", files | {"stats.npz": {"mean": IMAGE[3]}})
+    assert_same(advised(path, "'stats.npz' among")[0][:], {"image": IMAGE[:3]})
+
+
+def test_masks_beside_samples_are_not_rows(path):
+    files = {f"{n}.npy": IMAGE[n] for n in range(4)} | {f"{n}_mask.npy": MASKS[n] for n in range(4)}
+    masked = jd.load(write_tree(path, files), masks="*_mask.npy")
+    assert_same(masked[:], {"image": IMAGE, "mask": MASKS})
+    assert roles_of(masked) == {"mask": "mask"}
+    with pytest.raises(jd.DataError, match=r"masks='\*_mask.npy'"):
+        jd.load(path)
+
+
+def test_a_missing_part_is_named(tmp_path):
+    path = write_tree(tmp_path / "data", {f"part-0{n}.npy": IMAGE[n : n + 1] for n in (0, 1, 3)})
+    assert_same(advised(path, "part-02.npy is missing")[0][:], {"image": IMAGE[[0, 1, 3]]})
+
+
+def test_parts_share_one_file_of_labels_only_when_told_to(tmp_path):
+    path = write_tree(tmp_path / "data", {"part-0.npy": IMAGE, "part-1.npy": IMAGE[::-1]})
+    write_tree(path, {"labels.npy": LABEL})
+    for spec, options in ((path, {}), (path / "part-*.npy", {"labels": path / "labels.npy"})):
+        (shared,) = advised(spec, "as many as one of the 2 parts", **options)
+        assert shared["label"].tolist() == LABEL.tolist() * 2
+
+
+@pytest.mark.parametrize("labels", ["labels.npy", "train_labels.npy"])
+def test_labels_that_may_be_a_splits_are_neither_used_nor_dropped_in_silence(tmp_path, labels):
+    files = {"train.npy": IMAGE, "test.npy": IMAGE[::-1], labels: LABEL}
+    used, without = advised(write_tree(tmp_path / "data", files), "may have the labels")
+    assert_same(used[:], DATA)
+    assert_same(without[:], {"image": IMAGE})
+
+
+def test_each_split_folder_has_its_own_labels(tmp_path):
+    files = {"train/images.npy": IMAGE, "train/labels.npy": LABEL}
+    files |= {"test/images.npy": IMAGE[:2], "test/labels.npy": LABEL[2:]}
+    path = write_tree(tmp_path / "data", files)
+    assert_same(jd.load(path)[:], DATA)
+    assert_same(jd.load(path, "test")[:], {"image": IMAGE[:2], "label": LABEL[2:]})
+
+
+@pytest.mark.parametrize(
+    "odd, message",
+    [(IMAGE[0, :, :5], r"3.npy: .* has shape \(6, 5, 3\)"), (LATENTS[0], "3.npy has float32")],
+)
+def test_an_unlike_sample_is_named(path, odd, message):
+    write_tree(path, {f"{n}.npy": IMAGE[n] for n in range(3)} | {"3.npy": odd})
+    with pytest.raises(jd.DataError, match=message):
+        jd.load(path)
+
+
+def test_a_zip_of_parts_is_to_be_unpacked_and_an_npz_may_be_named_zip(tmp_path):
+    parts = write_tree(tmp_path / "a.zip", {"part-0.npy": IMAGE, "part-1.npy": IMAGE})
+    with pytest.raises(jd.DataError, match="Unpack it"):
+        jd.load(parts)
+    zipfile.ZipFile(parts).extractall(tmp_path / "a")
+    assert len(jd.load(tmp_path / "a")) == 8
+    named = write_tree(tmp_path / "b.zip", {"image.npy": IMAGE, "label.npy": LABEL})
+    assert_same(jd.load(named)[:], DATA)
