@@ -304,14 +304,16 @@ class _Reading:
         further = [key for key in fields[int(skipped) :] if key not in keys]
         has_own = request.label_key in keys or (request.label_key == USUAL and "label" in keys)
         if has_own or request.label_key is None or self.found.labels or is_array(self.labels):
-            given["labels"] = False
+            # A flat folder's own labels.npy needs no option, so suggested calls must keep it.
+            is_beside = self.found.labels and self.labels is None and not self.tree.root.folders
+            given["labels"] = None if is_beside else False
         else:
             given["classes"] = request.numbering.classes
             given["first_label"] = request.numbering.first_label
         given["masks"] = request.masks if self.suffix == ".npy" else False
         options = Options.checked(split=request.split, fields=further or None, **given)
-        own = {x.name: getattr(request, x.name) for x in dataclasses.fields(request)[2:]}
-        shown = {k: x for k, x in own.items() if x is not getattr(Request, k) and k != "fields"}
+        names = ("image_key", "label_key", "layout", "bits", "background", "sample_per_file")
+        shown = {k: x for k in names if (x := getattr(request, k)) is not getattr(Request, k)}
         return dataclasses.replace(options, call=options.call.using(**shown))
 
     def _is_column(self, fields: list[str]) -> bool:
@@ -335,14 +337,9 @@ class _Reading:
             split = named or split
         if found.labels is not None or self._is_described():
             return split, places
-        sets = {form_of(_stem(found.names[place])): found.names[place] for place in places}
-        if len(sets) > 1 and not self.request.sample_per_file:
-            raise options.error(
-                f"The names of the files in {self.title} differ in more than their numbers, as in "
-                f"{some(list(sets.values()), 4)}, so they may be unrelated arrays. Load one kind "
-                "with a glob, or leave out the others with a pattern in skip_types=.",
-                {"If each is one sample": options.call.using(sample_per_file=True)},
-            )
+        if problem := samples.unlike_names([found.names[n] for n in places], self.request):
+            fix = options.call.using(sample_per_file=True)
+            raise options.error(f"{self.title}: {problem}", {"If each is one sample": fix})
         return split, sorted(places, key=lambda place: natural(found.names[place]))
 
     def _part(self, names: list[str], keys: samples.Specs, options: Options) -> Part:
@@ -350,7 +347,8 @@ class _Reading:
         own = request.fields and [x for x in request.fields if x not in (options.fields or ())]
         request = dataclasses.replace(request, split=None, fields=own)
         if self.suffix == ".npy":
-            array = self._in_place(names, files) if request.image_key is None else None
+            is_as_stored = request.image_key is None and request.layout is None
+            array = self._in_place(names, files) if is_as_stored else None
             if array is None:
                 array = samples.Stacked(files, npy.parse_sample).read(npy.KEY)
             return npy.part_of(self.title, array, request)

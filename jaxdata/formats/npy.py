@@ -155,7 +155,7 @@ def load(
         request = dataclasses.replace(request, sample_per_file=found.labels_each_file())
     if not samples.are_samples(found.data, specs, request):
         return of_parts(found.data, found, request)
-    split, files = samples.chosen(found.data, split)
+    split, files = samples.chosen(found.data, request)
     part = part_of(files.title, samples.Stacked(files, parse_sample).read(KEY), request)
     if found.masks:
         stacked = samples.Stacked(samples.Files.at(files.title, found.masks), parse_sample)
@@ -199,7 +199,7 @@ class Found(NamedTuple):
         taken = {file.resolve() for file in (*files, *beside, *of_masks)}
         names = {file.name for file in taken}
         if labels is False or is_named:  # The labels of other splits are not data either.
-            taken |= {path.resolve() for path in paths if samples.LABEL.search(path.stem)}
+            taken |= {path.resolve() for path in paths if _may_be_labels(path)}
             names |= {file.name for file in taken}
         if data := [path for path in paths if not (path.name in names and path.resolve() in taken)]:
             return cls(data, beside if labels is None else files, of_masks, labels)
@@ -276,8 +276,9 @@ def _labels_beside(title: str, chosen: list[Path], found: Found) -> list[Path]:
     homes, roles = {path.parent for path in chosen}, {split_role(path.name) for path in chosen}
     beside = [file for file in found.labels if file.parent in homes]
     others = [path for path in set(found.data) - set(chosen) if path.parent in homes]
-    unused = [x for x in others if samples.LABEL.search(x.stem) and split_role(x.name) in roles]
-    if doubtful := sorted(unused) or (beside if others else []):
+    unused = [x for x in others if split_role(x.name) in roles and _may_be_labels(x)]
+    is_split = any(split_role(path.name) for path in (*chosen, *others))
+    if doubtful := sorted(unused) or (beside if others and is_split else []):
         names = list(map(data_files.location_of, doubtful))
         raise DataError(
             f"{title}: {names[0]} may have the labels of {chosen[0].name}. To use it, pass "
@@ -286,6 +287,10 @@ def _labels_beside(title: str, chosen: list[Path], found: Found) -> list[Path]:
     if len(beside) > 1:
         return [path.with_name(LABELS) for path in chosen]
     return beside or (found.labels if len(found.data) == len(chosen) else [])
+
+
+def _may_be_labels(path: Path) -> bool:
+    return bool(samples.LABEL.search(path.stem)) and len(specs(path)[KEY].shape) in (1, 2)
 
 
 def _rows(part: Part) -> int:

@@ -36,6 +36,8 @@ def test_edm2_has_one_row_for_each_file(path, compression, caplog):
     assert_same(source[:], expected)
     assert_same(pickle.loads(pickle.dumps(source))[:], expected)
     assert list(jd.load(path, image_key=None, fields=["latent"]).spec) == ["latent", "label"]
+    moved = jd.load(path, image_key=None, layout="CHW")["features"]
+    np.testing.assert_array_equal(moved, LATENTS.transpose(0, 2, 3, 1))
     with pytest.raises(jd.DataError, match="image_key=None"):
         jd.load(path)
     assert_same(jd.load(write_tree(path, edm2(None)), image_key=None)[:], {"features": LATENTS})
@@ -169,8 +171,8 @@ def test_unrelated_arrays_are_not_joined(tmp_path):
     path = write_tree(tmp_path / "data", files)
     for spec in (path, path / "*.npy"):
         photos, targets, _ = advised(spec, "photos.npy; .*targets_hd.npy")
-        assert_same(photos[:], {"image": IMAGE})
-        assert_same(targets[:], {"image": IMAGE[::-1]})
+        np.testing.assert_array_equal(photos["image"], IMAGE)
+        np.testing.assert_array_equal(targets["image"], IMAGE[::-1])
 
 
 def test_unrelated_arrays_among_samples_are_not_rows(tmp_path):
@@ -178,19 +180,17 @@ def test_unrelated_arrays_among_samples_are_not_rows(tmp_path):
     path = write_tree(tmp_path / "data", files | {"mean.npy": IMAGE[3]})
     assert len(advised(path, "unrelated arrays")[0]) == 4
     assert_same(jd.load(path, skip_types=["mean*"])[:], {"image": IMAGE[:3]})
-    with pytest.raises(jd.DataError, match="unrelated arrays"):
-        jd.load(path / "*.npy")
+    assert len(advised(path / "*.npy", "unrelated arrays")[0]) == 4
     path = write_tree(tmp_path / "more", files | {"stats.npz": {"mean": IMAGE[3]}})
     assert_same(advised(path, "'stats.npz' among")[0][:], {"image": IMAGE[:3]})
 
 
 def test_masks_beside_samples_are_not_rows(path):
     files = {f"{n}.npy": IMAGE[n] for n in range(4)} | {f"{n}_mask.npy": MASKS[n] for n in range(4)}
-    masked = jd.load(write_tree(path, files), masks="*_mask.npy")
+    masked, without, *_ = advised(write_tree(path, files), "seem to be masks")
     assert_same(masked[:], {"image": IMAGE, "mask": MASKS})
     assert roles_of(masked) == {"mask": "mask"}
-    with pytest.raises(jd.DataError, match=r"masks='\*_mask.npy'"):
-        jd.load(path)
+    assert_same(without[:], {"image": IMAGE})
 
 
 def test_a_missing_part_is_named(tmp_path):

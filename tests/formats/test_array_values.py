@@ -65,9 +65,13 @@ def test_damaged_safetensors_are_named(tmp_path, damage):
 
 
 def test_names_are_numbered_over_all_parts_and_as_in_training(tmp_path):
-    labels = {"train-0": ["vole", "vole"], "train-1": ["heron", "otter"], "test": ["vole", "otter"]}
+    labels = {
+        "train-0": ["vole", "vole"],
+        "train-1": ["heron", "otter"],
+        "test-0": ["vole", "otter"],
+    }
     write_tree(tmp_path, {f"{k}.npz": {"image": IMAGE[:2], "label": x} for k, x in labels.items()})
-    for spec, expected in (("train-*.npz", [2, 2, 0, 1]), ("test.npz", [2, 1])):
+    for spec, expected in (("train-*.npz", [2, 2, 0, 1]), ("test-0.npz", [2, 1])):
         source = jd.load(tmp_path / spec)
         assert source["label"].tolist() == expected
         assert source.class_names == ("heron", "otter", "vole")
@@ -109,11 +113,9 @@ def test_wide_integers_stay_exact_in_every_part(tmp_path):
 )
 def test_masks_become_class_ids_that_follow_the_image(tmp_path, write, stored, dtype):
     write_tree(tmp_path, {"x.npy": IMAGE, "m.npy": stored})
-    for source in (
-        jd.load(write(image=IMAGE, mask=stored), masks=["mask"]),
-        jd.load(write(image=IMAGE, label=stored), masks=["label"]),
-        jd.load(tmp_path / "x.npy", masks=tmp_path / "m.npy"),
-    ):
+    for key in ("mask", "label", None):
+        path = write(image=IMAGE, **{key: stored}) if key else tmp_path / "x.npy"
+        source = jd.load(path, masks=[key or tmp_path / "m.npy"])
         assert_same(source[:], {"image": IMAGE, "mask": MASKS.astype(dtype)})
         assert roles_of(source) == {"mask": "mask"}
 
@@ -178,3 +180,10 @@ def test_alpha_is_blended_or_kept_and_a_fourth_band_stays(write):
 def test_the_advice_on_rows_that_come_last_works(write):
     path = write(image=IMAGE.transpose(1, 2, 3, 0), label=LABEL)
     assert_same(advised(path, "last axis counts them")[0][:], DATA)
+
+
+def test_latents_take_a_layout(write):
+    latents, tokens = IMAGE.astype(np.float16), MASKS.astype(np.float16)
+    path = write(latents=latents.transpose(0, 3, 1, 2), tokens=tokens)
+    loaded = jd.load(path, image_key=None, layout="NCHW")
+    assert_same(loaded[:], {"latents": latents, "tokens": tokens})

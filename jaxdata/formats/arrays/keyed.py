@@ -51,7 +51,7 @@ class Keyed:
         """The format's `load` function."""
         request = Request(**{k: x for k, x in locals().items() if k not in ("self", "paths")})
         if self.parse and samples.are_samples(paths, self.specs, request):
-            split, files = samples.chosen(paths, split)
+            split, files = samples.chosen(paths, request)
             request = dataclasses.replace(request, split=None)
             part = samples.Stacked(files, self.parse).part(request)
             return noted(joined([part], request), split=split)

@@ -132,7 +132,7 @@ class NamedArrays(abc.ABC):
 
 
 def _checked_masks(name: object, masks: Any, keys: Sequence[str]) -> list[str]:
-    masks = [] if masks is None else masks
+    masks = masks or []
     if not isinstance(masks, list | tuple) or not all(key in keys for key in masks):
         raise DataError(f"{name}: masks={masks!r} must be a list of its keys, which are {keys}.")
     return list(masks)

@@ -96,10 +96,18 @@ def joined(parts: Sequence[Part], request: Request) -> Source:
 
 
 def _arranged(part: Part) -> Any:
-    """The part's images with their rows first and their channels last, or None if it has none."""
+    """The part's images with their rows first and their channels last, or None if it has none.
+
+    Without images, the layout is that of the latents, which are put in order in the part itself.
+    """
     if (image := part.fields.get("image")) is None:
-        if part.layout is not None:
-            raise DataError(f"{part.name}: layout= is for images, and image_key=None loads none.")
+        planes = [k for k, x in part.fields.items() if getattr(x, "ndim", 0) > 2]
+        latents = [field for field in planes if field not in part.masks]
+        if part.layout is not None and not latents:
+            raise DataError(f"{part.name}: layout= is for images and latents, and none are loaded.")
+        for field in latents if part.layout else ():
+            if part.fields[field].ndim == max(part.fields[k].ndim for k in latents):
+                part.fields[field] = conversion.arranged(part.name, part.fields[field], part.layout)
         return None
     if isinstance(image, Column):
         raise DataError(

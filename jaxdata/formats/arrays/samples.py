@@ -22,6 +22,8 @@ from jaxdata.formats.arrays.named import NamedArrays
 from jaxdata.formats.arrays.parts import Request
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.folders import split_role
+from jaxdata.formats.discovery.shard_names import form_of
+from jaxdata.formats.discovery.shards import Matched
 from jaxdata.formats.discovery.split_names import choose_split, refuse_split
 from jaxdata.storage import cache, data_files
 from jaxdata.storage.progress import progress
@@ -52,16 +54,16 @@ def guess(
         return False
     if not (first := specs_of(0)):
         return False
-    numbers = [key for key in first if is_number(first[key].dtype)] or list(first)
-    main = max(numbers, key=lambda key: np.prod(first[key].shape))
+    labels = [key for key in first if key == request.label_key or LABEL.search(key)]
+    numbers = [key for key in first if is_number(first[key].dtype) and key not in labels]
+    main = max(numbers or first, key=lambda key: np.prod(first[key].shape))
     main = request.image_key if request.image_key in first else main
     shape, dtype = first[main]
-    for key, label in first.items():
-        if key != main and (key == request.label_key or LABEL.search(key)):
-            if label.shape and label.shape[0] in (*shape[:1], *shape[-1:][: len(shape) > 2]):
-                return False
-            if label.shape in ((), (1,)):
-                return True
+    for count in (first[key].shape[:1] for key in labels):
+        if count and (count == shape[:1] or (count == shape[-1:] and len(shape) > 3)):
+            return False
+        if count in ((), (1,)):
+            return True
     if not shape or len(shape) > 3 or not 1 < shape[0] <= _LONGEST_SAMPLE:
         return not shape
     if request.layout is not None:
@@ -150,16 +152,30 @@ class Files(NamedTuple):
         return parse(self.names[place], self.read(place))
 
 
-def chosen(paths: Sequence[Path], split: str | None) -> tuple[str | None, Files]:
+def chosen(paths: Sequence[Path], request: Request) -> tuple[str | None, Files]:
     """The split and the files that a glob or a list of samples gives."""
-    title = sniff.title(paths)
+    title, is_glob = sniff.title(paths), isinstance(paths[0], Matched)
+    if not is_glob and request.split is None:  # Files that are named one by one are a choice.
+        return None, Files.at(title, paths)
     names = [path.name if split_role(path.name) else path.parent.name for path in paths]
-    found, places = of_split(title, names, split)
-    if split is None and len(places) < len(paths):
-        if not hasattr(paths[0], "pattern"):  # Files that are named one by one are a choice.
-            return None, Files.at(title, paths)
-        raise DataError(f"{title}: the files are named for several splits. Pass split={found!r}.")
-    return found, Files.at(title, [paths[place] for place in places])
+    split, places = of_split(title, names, request.split)
+    if request.split is None and len(places) < len(paths):
+        raise DataError(f"{title}: the files are named for several splits. Pass split={split!r}.")
+    paths = [paths[place] for place in places]
+    if is_glob and (problem := unlike_names([path.name for path in paths], request)):
+        raise DataError(f"{title}: {problem} If each is one sample, pass sample_per_file=True.")
+    return split, Files.at(title, paths)
+
+
+def unlike_names(names: Sequence[str], request: Request) -> str | None:
+    """Says so if files that nothing else ties together differ in more than their numbers."""
+    sets = {form_of(name.rpartition("/")[2]): name for name in names}
+    if len(sets) == 1 or request.sample_per_file or request.masks is False:
+        return None
+    return (
+        f"The names of the files differ in more than their numbers, as in {[*sets.values()][:4]}, "
+        "so they may be unrelated arrays. Load one kind with a glob that matches only those."
+    )
 
 
 def require_sample_size(name: str, size: int) -> None:
