@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from jaxdata.codecs import images
-from jaxdata.data.source import Source, noted, with_roles
+from jaxdata.data.source import Source, with_roles
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.folders import Folder
@@ -107,7 +107,7 @@ def _read(path: Path, archive: zipfile.ZipFile, options: Options, index: Any) ->
         else source.select("image")
     )
     source = labelling.applied(source, described, options)
-    return noted(source, split=found.split, ignored_files=tuple(found.notes))
+    return found.noted(source, options)
 
 
 def _plain(name: str) -> str:

@@ -1,5 +1,6 @@
 """Trees that are not plainly class/images, as folders and as zips. Every suggested call is run."""
 
+import io
 import json
 import os
 import struct
@@ -15,6 +16,7 @@ from PIL import Image
 import jaxdata as jd
 from jaxdata.codecs import images
 from jaxdata.data.source import roles_of
+from jaxdata.formats.folder import image_folder
 from jaxdata.formats.readers import listing, loose_files
 
 
@@ -479,6 +481,10 @@ def test_a_mounted_bucket_shows_added_files_and_a_new_mount_reads_none(
 
     monkeypatch.setattr(listing, "WATCHED_FILES", watched)
     monkeypatch.setattr(listing, "stamp_of", stamp_of)
+    monkeypatch.setattr(image_folder, "stamp_of", stamp_of)
+    device = stat(tmp_path).st_dev
+    table = f"9 1 {os.major(device)}:{os.minor(device)} / /gcs rw - fuse.gcsfuse bucket rw\n"
+    monkeypatch.setattr(image_folder, "open", lambda *_, **__: io.StringIO(table), raising=False)
     monkeypatch.setattr(images, "examine", lambda *given: read.append(1) or examine(*given))
     add(range(6))
     assert greys(jd.load(tmp_path)) == list(range(6))
@@ -488,6 +494,20 @@ def test_a_mounted_bucket_shows_added_files_and_a_new_mount_reads_none(
     assert greys(jd.load(tmp_path)) == list(range(11))
     add([11])
     assert greys(jd.load(tmp_path)) == list(range(12)) and len(read) == 12
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/mountinfo"), reason="needs the table of mounts")
+def test_a_large_folder_on_a_disk_is_not_listed_again_until_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(listing, "WATCHED_FILES", 0)
+    put(tmp_path, pets("train", "val"))
+    jd.load(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(image_folder.layout, "of", None)
+        assert_true_labels(source := jd.load(tmp_path), [0, 1])
+        assert source.class_names == ("cat", "dog")
+    assert_true_labels(jd.load(put(tmp_path, {"train/dog/z.png": 1})), [0, 1, 1])
+    with pytest.raises(jd.DataError, match="'bird' are not in"):
+        jd.load(put(tmp_path, {"val/bird/0.png": 1}))
 
 
 def set_times(root):

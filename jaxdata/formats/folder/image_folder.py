@@ -3,22 +3,30 @@
 docs/folders.md gives the rules.
 """
 
+import contextlib
+import dataclasses
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from jaxdata.data.source import Source, noted
+from jaxdata.data.source import Source
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery import folders
 from jaxdata.formats.files import from_files
-from jaxdata.formats.folder import labelling, layout
+from jaxdata.formats.folder import labelling, layout, nearby
 from jaxdata.formats.folder.folder_options import Options, image_options
 from jaxdata.formats.readers import listing
 from jaxdata.formats.readers.checking import Checking, Shrinking
+from jaxdata.formats.readers.loose_files import stamp_of
 from jaxdata.formats.readers.text_rows import Column
-from jaxdata.storage.reader import is_store
+from jaxdata.storage import cache
+from jaxdata.storage.reader import Store, is_store, open_store
+from jaxdata.storage.writer import Writer
+
+_KEPT = ("split", "classes", "other_types", "notes", "unnamed")
 
 
 def recognises(path: Path) -> bool:
@@ -46,14 +54,59 @@ def load(
     options = Options.checked(**locals())
     if split and is_store(path / split):
         raise DataError(f"{path / split} is saved data. Load that folder itself, with no split.")
-    found = layout.of(folders.Folder.on_disk(path), options)
+    found = _layout(folders.Folder.on_disk(path), options)
     listed = _listing(found, options)
     by_folder = None if found.labels is None else found.labels[listed.listed_of_row]
     described = labelling.of_folder(found.folder.path, listed, options, found.classes, by_folder)
     if described.kept is not None:
         found.notes.append(f"{(~described.kept).sum():,} image(s) that the label file lacks")
     source = labelling.applied(listed.source, described, options, listed)
-    return noted(source, split=found.split, ignored_files=tuple(found.notes))
+    return found.noted(source, options)
+
+
+def _layout(tree: folders.Folder, options: Options) -> layout.Layout:
+    """Reads the names in the tree, unless it is large and its folders' times show no change."""
+    key = [os.path.abspath(tree.path), str(options.call)]
+    seen: dict[str, list[int]] = {}
+
+    def entries(path: Path) -> folders.Entries:
+        for file in () if os.path.abspath(path) in seen else ("", *nearby.STANDARD_FILES):
+            if not file or (path / file).is_file():
+                seen[os.path.abspath(path / file)] = [*stamp_of(os.fsencode(path / file))]
+        return tree.entries(path)
+
+    def is_fresh(store: Store) -> bool:
+        return all([*stamp_of(os.fsencode(path))] == x for path, x in store.meta["seen"].items())
+
+    def build(out: Writer) -> None:
+        out.meta.update({name: getattr(found, name) for name in _KEPT})
+        out.meta.update(seen=seen, folder=str(found.folder.path), count=len(found.names))
+        out.append("names", listing.Names.of(found.names).joined)
+        out.append("labels", np.zeros(0, np.int32) if found.labels is None else found.labels)
+
+    with contextlib.suppress(OSError, DataError):
+        if is_fresh(store := open_store(cache.entry_path("layout", key))):
+            meta, arrays = store.meta, store.arrays
+            return layout.Layout(
+                tree.at(Path(meta["folder"])),
+                names=listing.Names(arrays["names"], meta["count"]),
+                labels=arrays["labels"] if len(arrays["labels"]) else None,
+                **{name: meta[name] for name in _KEPT},
+            )
+    found = layout.of(dataclasses.replace(tree, entries=entries), options)
+    is_simple = not (found.masks or isinstance(options.classes, Path))
+    if len(found.names) > listing.WATCHED_FILES and is_simple and _have_true_times(seen):
+        cache.cached("layout", key, build, is_fresh)
+    return found
+
+
+def _have_true_times(paths: Iterable[str]) -> bool:
+    """Whether these folders' times change with their files. On a mounted bucket they do not."""
+    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+        unsure = {x.split()[2] for x in mounts if re.search(" - (fuse|virtiofs|9p|cifs|smb)", x)}
+        devices = {os.stat(path).st_dev for path in paths}
+        return not unsure & {f"{os.major(device)}:{os.minor(device)}" for device in devices}
+    return False
 
 
 def _listing(found: layout.Layout, options: Options) -> listing.Listing:

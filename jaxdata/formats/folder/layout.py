@@ -6,37 +6,35 @@ a tree can be read in two ways, the load stops and gives a call for each. Names 
 everything, so this comes before the images are checked. docs/folders.md gives the rules.
 """
 
-import contextlib
 import dataclasses
 import difflib
 import itertools
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from jaxdata.data.source import Source, noted
 from jaxdata.errors import DataError, NoSuchSplitError, warn_once
 from jaxdata.formats.discovery.folders import Folder, is_plain, split_role, subject, without_role
 from jaxdata.formats.discovery.split_names import choose_split, refuse_split
 from jaxdata.formats.folder import advice, labelling, left_out, mask_files, nearby
 from jaxdata.formats.folder.advice import Call, DoubtError, some
 from jaxdata.formats.folder.folder_options import Options
+from jaxdata.formats.folder.split_folders import (
+    STORAGE,
+    innermost,
+    level_of,
+    levels_of,
+    named_like_splits,
+    splits_beside,
+    splits_in,
+    wrapped,
+)
 from jaxdata.storage import remote
 from jaxdata.storage.names import natural
 
-# Names that say how files are stored, or what kind they are, and not what they show.
-_STORAGE = re.compile(
-    r"(jpe?g|png)?_?(image|img)s?([-_ ]?\d+)?|jpe?gs?|pngs?|masks|annotations|labels"
-    r"|(part|chunk|shard|batch|fold|split)[-_ ]?\d+",
-    re.IGNORECASE,
-)
-# Names that are those of splits if they stand beside one with a usual name.
-_FURTHER_SPLIT = re.compile(
-    r"unlabell?ed|unsup\w*|extra|pred(ict(ions?)?)?|inference|query|gallery|public|private",
-    re.IGNORECASE,
-)
 _AS_CLASSES = "If these folders are the classes"
 _MOST_STEPS, _MOST_SETS = 6, 3
 
@@ -54,22 +52,30 @@ class Layout:
       masks: Each image's mask, if `masks=` was given.
       other_types: How many files are not images, by their extension in lower case.
       notes: What was left out, in words.
+      unnamed: The note on the folders that the user has left out of `classes=`, if any.
     """
 
     folder: Folder
     split: str | None
-    names: list[str] = dataclasses.field(default_factory=list)
+    names: Sequence[str] = ()
     classes: list[str] = dataclasses.field(default_factory=list)
     labels: np.ndarray | None = None
     masks: list[Path] | None = None
     other_types: dict[str, int] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
+    unnamed: str = ""
+
+    def noted(self, source: Source, options: Options) -> Source:
+        """Returns the loaded source, with the split's name and with what was left out."""
+        if self.unnamed and not options.skip_unlisted:
+            warn_once(f"Left out {self.unnamed}. Pass skip_unlisted=True to do so quietly.")
+        return noted(source, split=self.split, ignored_files=tuple(self.notes))
 
 
 def of(root: Folder, options: Options) -> Layout:
     """Returns the layout of a tree, or raises an error whose calls have been tried on the tree."""
     try:
-        found = (reading := _Reading(root, options)).layout()
+        return _Reading(root, options).layout()
     except DoubtError as doubt:
         fixes: dict[str, Call] = {}
         for meaning, call in doubt.fixes.items():
@@ -78,9 +84,6 @@ def of(root: Folder, options: Options) -> Layout:
             ):
                 fixes[meaning] = fix
         raise doubt.kind(advice.message(doubt.problem, options.call, fixes)) from None
-    if reading.unnamed and not options.skip_unlisted:
-        warn_once(f"Left out {reading.unnamed}. Pass skip_unlisted=True to do so quietly.")
-    return found
 
 
 def _completed(root: Folder, call: Call, given: Options) -> Call | None:
@@ -120,7 +123,6 @@ class _Reading:
     def __init__(self, root: Folder, options: Options) -> None:
         self.root, self.options, self.call = root, options, options.call
         self.notes: list[str] = []
-        self.unnamed = ""  # The folders that the user has left out of `classes=`, in words.
         self.levels: dict[str, Folder] = {}  # For each split, the folder that has its classes.
 
     def layout(self) -> Layout:
@@ -152,10 +154,12 @@ class _Reading:
                 + (f" besides {some(hidden)}." if hidden else ".")
                 + (others if other_types else "")
             )
-        by_split = self._class_folders(top, siblings)
+        self.levels = levels_of(top, siblings, top is root)
+        # A zip need not have entries for folders, so only those with images count there.
+        by_split = {k: list(x.filled if x.is_packed else x.folders) for k, x in self.levels.items()}
         classes = labelling.given_classes(options, {x for n in by_split.values() for x in n})
-        folder = _level(top, {*classes, *next(iter(by_split.values()), ())})
-        inner = next((x for x in folder.walk() if x is not root and _splits(x)), None)
+        folder = level_of(top, {*classes, *next(iter(by_split.values()), ())})
+        inner = next((x for x in folder.walk() if x is not root and splits_in(x)), None)
         if top is root and not inner:
             refuse_split(root.path, call.split)
         metadata = self._metadata(folder)
@@ -183,21 +187,19 @@ class _Reading:
             self.notes.append(f"files of other types: {left_out.counted(other_types)}")
         return found
 
-    # Splits
-
     def _split(self, root: Folder) -> tuple[Folder, list[Folder]]:
         """Returns the folder of the wanted split, or else `root`, and the splits beside it."""
         options, call = self.options, self.call
-        for folder in _wrapped(root):
+        for folder in wrapped(root):
             named = labelling.given_classes(options, folder.folders)
             if not call.split and folder.filled and set(folder.filled) <= set(named):
                 break
-            if splits := _splits(folder, call.split, options.labels is not None):
+            if splits := splits_in(folder, call.split, options.labels is not None):
                 top = folder.filled[self._chosen(folder, splits)]
                 self._leave_out_images(folder, "beside its splits", {})
                 others = [folder.filled[name] for name in splits if name != top.name]
-                return top, others or _beside(top)
-        return root, _beside(root)
+                return top, others or splits_beside(top)
+        return root, splits_beside(root)
 
     def _chosen(self, folder: Folder, splits: list[str]) -> str:
         split, options = self.call.split, self.options
@@ -223,38 +225,13 @@ class _Reading:
             )
         return name
 
-    def _class_folders(self, top: Folder, siblings: list[Folder]) -> dict[str, list[str]]:
-        """Returns the class folders of `top` and of the main splits, with the training split first.
-
-        A split whose folders share no name with the training split's has none.
-        """
-        trains = [x for x in siblings if split_role(x.name) == "train"]
-        twins = [x for x in trains if without_role(x.name) == without_role(top.name)]
-        usual = [x for x in trains if is_plain(x.name)]
-        if split_role(top.name) == "train":
-            trains = [] if is_plain(top.name) else usual
-        else:
-            trains = twins or usual or (trains if len(trains) == 1 else [])
-        splits = [*trains[:1], top, *(x for x in siblings if is_plain(x.name) and x not in trains)]
-        known: set[str] = set()
-        for split in splits:
-            level = self.levels[split.name] = _level(split, known)
-            known = known or set(level.filled)
-        inner = {
-            name: sorted(level.filled if level.is_packed else level.folders)
-            for name, level in self.levels.items()
-            if known & set(level.filled)
-        }
-        if top.name in inner or top.path != self.root.path or is_plain(top.name):
-            return inner
-        # A name such as test_photos does not tie a folder to the others, but shared classes do.
-        return self._class_folders(top, []) if siblings else {}
-
     def _metadata(self, folder: Folder) -> set[str]:
-        """Returns the names of the standard label files in `folder` and on the way to it."""
-        steps = folder.path.relative_to(self.root.path).parts
+        """Returns the standard label files that are on the way to `folder`, or in each part."""
+        steps, standard = folder.path.relative_to(self.root.path).parts, set(nearby.STANDARD_FILES)
         way = itertools.accumulate(steps, Path.joinpath, initial=self.root.path)
-        return set(nearby.STANDARD_FILES).intersection(x for p in way for x in folder.entries(p)[1])
+        found = standard.intersection(name for path in way for name in folder.entries(path)[1])
+        parts = [standard.intersection(x.files) for x in folder.filled.values()]
+        return found.union(*parts) if all(parts) else found
 
     def _masks_found(self, folder: Folder, patterns: list[str]) -> DoubtError:
         call = self.call
@@ -270,8 +247,6 @@ class _Reading:
             fixes,
         )
 
-    # Classes
-
     def _is_storage(self, folder: Folder, metadata: set[str]) -> bool:
         """Whether the subfolders are known not to be classes, since files describe their images."""
         names, options = list(folder.filled), self.options
@@ -286,7 +261,7 @@ class _Reading:
             return True
         is_alone = len({name for x in self.levels.values() for name in x.filled}) == 1
         is_sure = folder.is_packed if is_stylegan else is_alone
-        is_stored = _are_chunks(names) or all(map(_STORAGE.fullmatch, names))
+        is_stored = _are_chunks(names) or all(map(STORAGE.fullmatch, names))
         return bool(metadata) and (is_sure or is_stored)
 
     def _sorted(self, by_split: Mapping[str, list[str]]) -> list[str]:
@@ -309,7 +284,7 @@ class _Reading:
         if options.classes is None:
             self._refuse_doubtful(folder, top, names, by_split)
         self._leave_out_images(folder, "without a class", self._unlabelled())
-        self._leave_out_folders(folder, names)
+        self._leave_out_folders(found, names)
         found.classes = labelling.first_classes(names, options)
         numbers = {name: number for number, name in enumerate(found.classes)}
         paths = {name: x.paths() for name, x in folder.filled.items() if name in numbers}
@@ -342,14 +317,14 @@ class _Reading:
         call, order, here = self.call, self.options.order, folder.path
         as_classes = {_AS_CLASSES: call.using(classes=names)}
         unlabelled = self._unlabelled()
-        if like := _named_like_splits(list(folder.filled)):
+        if like := named_like_splits(list(folder.filled)):
             fixes = {f"If {x!r} is a split": dataclasses.replace(call, split=x) for x in like[:3]}
             raise DoubtError(
                 f"The folders {some(like)} of {here} are named like splits, but stand among "
                 "folders that may be classes.",
                 ({} if top is not folder or call.split else fixes) | as_classes,
             )
-        if stored := [name for name in folder.filled if _STORAGE.fullmatch(name)]:
+        if stored := [name for name in folder.filled if STORAGE.fullmatch(name)]:
             alone = {f"To load {stored[0]!r} alone": call.at(here / stored[0])}
             raise DoubtError(
                 f"The folders {some(stored)} of {here} are named for parts or kinds of data, and "
@@ -362,10 +337,10 @@ class _Reading:
                 "one set of images.",
                 unlabelled | {_AS_CLASSES: call.using(order="numeric")},
             )
-        if nested := [x.name for x in folder.filled.values() if len(_end(x).filled) > 1]:
+        if nested := [x.name for x in folder.filled.values() if len(innermost(x).filled) > 1]:
             why = f"hold several folders of images, as {nested[0]!r} does"
             raise self._several_sets(folder, why, unlabelled)
-        levels = [self.levels[split] for split in by_split]
+        levels = self.levels.values()
         if empty := [x for x in names if not any(x in level.filled for level in levels)]:
             filled = [name for name in names if name not in empty]
             raise DoubtError(
@@ -433,12 +408,13 @@ class _Reading:
             raise DoubtError(f"There are {note}, such as {folder.images[0]!r}.", fixes)
         self.notes += [note] if folder.images and note not in self.notes else []
 
-    def _leave_out_folders(self, folder: Folder, names: list[str]) -> None:
+    def _leave_out_folders(self, found: Layout, names: list[str]) -> None:
         """Notes the folders that `classes=` does not name, and raises if it misspells one."""
+        folder = found.folder
         if not (others := sorted(set(folder.filled) - set(names))):
             return
-        self.unnamed = f"the folders of {folder.path} that classes= does not name: {some(others)}"
-        self.notes.append(self.unnamed)
+        found.unnamed = f"the folders of {folder.path} that classes= does not name: {some(others)}"
+        self.notes.append(found.unnamed)
         absent = sorted(set(names).difference(*(x.folders for x in self.levels.values())))
         spelled = {name.lower(): name for name in others}
         for name in () if self.options.skip_unlisted else absent[:20]:
@@ -452,100 +428,6 @@ class _Reading:
                         "To leave it out": self.call.using(skip_unlisted=True),
                     },
                 )
-
-
-def _level(top: Folder, classes: set[str]) -> Folder:
-    """Goes down through the folders that only wrap the class folders or the images."""
-    chain = []
-    for folder in _wrapped(top):
-        if classes & set(folder.filled):
-            return folder
-        chain.append(folder)
-    if len(chain) == 1 or len(chain[-1].filled) > 1:
-        return chain[-1]
-    # A lone folder of images is a class, unless its name or its company says otherwise.
-    parent, last = chain[-2:]
-    beside = any(x.files or x.folders for x in parent.folders.values() if x is not last)
-    is_storage = _STORAGE.fullmatch(last.name) or last.name == parent.name
-    is_storage = is_storage or (last.is_packed and parent.path.suffix.lower() == ".zip")
-    return last if beside or is_storage else parent
-
-
-def _wrapped(folder: Folder) -> Iterator[Folder]:
-    """Yields a folder, and goes on down for as long as all its images are in one subfolder."""
-    yield folder
-    while not folder.images and len(folder.filled) == 1:
-        yield (folder := next(iter(folder.filled.values())))
-
-
-def _end(folder: Folder) -> Folder:
-    return [*_wrapped(folder)][-1]
-
-
-def _splits(folder: Folder, asked: str | None = None, is_labelled: bool = False) -> list[str]:
-    """Returns the subfolders with images if they are splits, and nothing if they may be classes.
-
-    Splits differ only in the split's name, or have classes in common. So seg_train and seg_test
-    are splits, but bullet_train and test_tube are not, and nor are car and train.
-    """
-    inner = folder.filled
-    named = [name for name in inner if split_role(name)]
-    if not named and asked not in inner:
-        return []
-    # Masks are no split, though train_masks has a split's name.
-    names = [name for name in inner if not mask_files.is_named_so(name)]
-    names = names if any(map(split_role, names)) else list(inner)
-    named = [name for name in names if split_role(name)]
-    classes = {name: set(_end(inner[name]).filled) for name in names}
-    usual = list(filter(is_plain, named))
-
-    def belongs(name: str) -> bool:
-        shares = any(classes[name] & classes[other] for other in named if other != name)
-        return bool(split_role(name) or _FURTHER_SPLIT.fullmatch(name) or shares)
-
-    is_whole = all(map(belongs, names))
-    are_related = any(
-        split_role(a) != split_role(b) and (subject(a) == subject(b) or classes[a] & classes[b])
-        for a, b in itertools.combinations(named, 2)
-    )
-    has_classes = any(inner[name].filled and not inner[name].images for name in named)
-    if (usual and is_whole) or (are_related and (is_whole or has_classes or is_labelled or asked)):
-        return names
-    wanted = [x for x in names if asked and (x == asked or split_role(x) == split_role(asked))]
-    wanted = [x for x in wanted if x == asked or (is_plain(asked or "") and x in named)]
-    is_split = any(
-        is_labelled or x in _named_like_splits(names) or classes[x] or names == [x] == named
-        for x in wanted
-    )
-    return names if is_split else []
-
-
-def _beside(top: Folder) -> list[Folder]:
-    """Returns the other splits beside a folder that is named as one, if it is on a disk."""
-    path = Path(os.path.abspath(top.path))
-    if path.is_symlink() and not split_role(path.name):
-        path = path.resolve()  # A link to a split's folder has the same classes as that folder.
-    # Unpacking train.zip into a folder of its own name gives train/train.
-    path = path.parent if path.parent.name == path.name else path
-    if top.is_packed or not split_role(path.name):
-        return []
-    with contextlib.suppress(PermissionError):
-        others = top.at(path.parent).folders.values()
-        pattern = without_role(path.name)
-        return [
-            other
-            for other in others
-            if split_role(other.name) and other.name != path.name
-            if without_role(other.name) == pattern or not subject(other.name)
-            if other.holds_images
-        ]
-    return []
-
-
-def _named_like_splits(names: Sequence[str]) -> list[str]:
-    """Returns those that say nothing but a split's name. "train" alone may be a vehicle."""
-    like = [name for name in names if split_role(name) and not subject(name)]
-    return [] if [name.lower() for name in like] == ["train"] else like
 
 
 def _are_chunks(names: Sequence[str]) -> bool:

@@ -1,6 +1,7 @@
 """Checks the image files of a folder, and keeps the result in the cache."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -24,10 +25,32 @@ from jaxdata.storage import cache
 from jaxdata.storage.reader import Store, open_store
 from jaxdata.storage.writer import Writer
 
-# Every load reads the names in every folder, since a mounted bucket never changes a folder's times.
-# Up to this many files it also looks at every file. Beyond that, it looks at those in folders that
+# Up to this many files, a load looks at every one. Beyond that, it looks at those in folders that
 # have changed, and at those that a stream does not read itself and so would not notice a change in.
 WATCHED_FILES = 100_000
+
+
+class Names(Sequence[str]):
+    """Paths in the form in which the cache keeps them. They are decoded only if one is needed."""
+
+    def __init__(self, joined: np.ndarray, count: int) -> None:
+        self.joined, self._count = joined, count
+
+    @classmethod
+    def of(cls, names: Sequence[str]) -> "Names":
+        if isinstance(names, Names):
+            return names
+        return cls(np.frombuffer(os.fsencode("\0".join(names)), np.uint8), len(names))
+
+    @functools.cached_property
+    def _list(self) -> list[str]:
+        return os.fsdecode(self.joined.tobytes()).split("\0")
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._list[place]
 
 
 class Listing(NamedTuple):
@@ -72,7 +95,7 @@ class _Files:
 
     def __init__(self, root: Path, names: Sequence[str], checking: Checking) -> None:
         self.root, self.names, self.checking = root, names, checking
-        self.joined = np.frombuffer(os.fsencode("\0".join(names)), np.uint8)
+        self.joined = Names.of(names).joined
         self._start = os.path.join(root, "")
 
     def path(self, name: str) -> bytes:
@@ -149,7 +172,7 @@ class _Known:
         with contextlib.suppress(OSError, DataError):
             self._arrays = arrays = (store := open_store(path)).arrays
             self._images: Any = stored.read_column(store, "", "image")
-            listed = os.fsdecode(arrays["names"].tobytes()).split("\0")
+            listed = Names(arrays["names"], len(arrays["seen"]))
             names = [listed[number] for number in arrays["file"].tolist()]
             self._now = files.stamps(names)
             same = unchanged(self._now, arrays["seen"][arrays["file"]])

@@ -1,0 +1,141 @@
+"""Tells which folders of a tree are splits, and which only wrap what lies below them."""
+
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from jaxdata.formats.discovery.folders import Folder, is_plain, split_role, subject, without_role
+from jaxdata.formats.folder import mask_files
+
+# Names that say how files are stored, or what kind they are, and not what they show.
+STORAGE = re.compile(
+    r"(jpe?g|png)?_?(image|img)s?([-_ ]?\d+)?|jpe?gs?|pngs?|masks|annotations|labels"
+    r"|(part|chunk|shard|batch|fold|split)[-_ ]?\d+",
+    re.IGNORECASE,
+)
+# Names that are those of splits if they stand beside one with a usual name.
+_FURTHER_SPLIT = re.compile(
+    r"unlabell?ed|unsup\w*|extra|pred(ict(ions?)?)?|inference|query|gallery|public|private",
+    re.IGNORECASE,
+)
+
+
+def level_of(top: Folder, classes: set[str]) -> Folder:
+    """Goes down through the folders that only wrap the class folders or the images."""
+    chain = []
+    for folder in wrapped(top):
+        if classes & set(folder.filled):
+            return folder
+        chain.append(folder)
+    if len(chain) == 1 or len(chain[-1].filled) > 1:
+        return chain[-1]
+    # A lone folder of images is a class, unless its name or its company says otherwise.
+    parent, last = chain[-2:]
+    beside = any(x.files or x.folders for x in parent.folders.values() if x is not last)
+    is_storage = STORAGE.fullmatch(last.name) or last.name == parent.name
+    is_storage = is_storage or (last.is_packed and parent.path.suffix.lower() == ".zip")
+    return last if beside or is_storage else parent
+
+
+def wrapped(folder: Folder) -> Iterator[Folder]:
+    """Yields a folder, and goes on down for as long as all its images are in one subfolder."""
+    yield folder
+    while not folder.images and len(folder.filled) == 1:
+        yield (folder := next(iter(folder.filled.values())))
+
+
+def innermost(folder: Folder) -> Folder:
+    return [*wrapped(folder)][-1]
+
+
+def splits_in(folder: Folder, asked: str | None = None, is_labelled: bool = False) -> list[str]:
+    """Returns the subfolders with images if they are splits, and nothing if they may be classes.
+
+    Splits differ only in the split's name, or have classes in common. So seg_train and seg_test
+    are splits, but bullet_train and test_tube are not, and nor are car and train.
+    """
+    inner = folder.filled
+    named = [name for name in inner if split_role(name)]
+    if not named and asked not in inner:
+        return []
+    # Masks are no split, though train_masks has a split's name.
+    names = [name for name in inner if not mask_files.is_named_so(name)]
+    names = names if any(map(split_role, names)) else list(inner)
+    named = [name for name in names if split_role(name)]
+    classes = {name: set(innermost(inner[name]).filled) for name in names}
+    usual = list(filter(is_plain, named))
+
+    def belongs(name: str) -> bool:
+        shares = any(classes[name] & classes[other] for other in named if other != name)
+        return bool(split_role(name) or _FURTHER_SPLIT.fullmatch(name) or shares)
+
+    is_whole = all(map(belongs, names))
+    are_related = any(
+        split_role(a) != split_role(b) and (subject(a) == subject(b) or classes[a] & classes[b])
+        for a, b in itertools.combinations(named, 2)
+    )
+    has_classes = any(inner[name].filled and not inner[name].images for name in named)
+    if (usual and is_whole) or (are_related and (is_whole or has_classes or is_labelled or asked)):
+        return names
+    wanted = [x for x in names if asked and (x == asked or split_role(x) == split_role(asked))]
+    wanted = [x for x in wanted if x == asked or (is_plain(asked or "") and x in named)]
+    is_split = any(
+        is_labelled or x in named_like_splits(names) or classes[x] or names == [x] == named
+        for x in wanted
+    )
+    return names if is_split else []
+
+
+def splits_beside(top: Folder) -> list[Folder]:
+    """Returns the other splits beside a folder that is named as one, if it is on a disk."""
+    path = Path(os.path.abspath(top.path))
+    if path.is_symlink() and not split_role(path.name):
+        path = path.resolve()  # A link to a split's folder has the same classes as that folder.
+    # Unpacking train.zip into a folder of its own name gives train/train.
+    path = path.parent if path.parent.name == path.name else path
+    if top.is_packed or not split_role(path.name):
+        return []
+    with contextlib.suppress(PermissionError):
+        others = top.at(path.parent).folders.values()
+        pattern = without_role(path.name)
+        return [
+            other
+            for other in others
+            if split_role(other.name) and other.name != path.name
+            if without_role(other.name) == pattern or not subject(other.name)
+            if other.holds_images
+        ]
+    return []
+
+
+def named_like_splits(names: Sequence[str]) -> list[str]:
+    """Returns those that say nothing but a split's name. "train" alone may be a vehicle."""
+    like = [name for name in names if split_role(name) and not subject(name)]
+    return [] if [name.lower() for name in like] == ["train"] else like
+
+
+def levels_of(top: Folder, siblings: list[Folder], is_given: bool) -> dict[str, Folder]:
+    """Returns the folder that has the classes, for `top` and for each of the main splits beside it.
+
+    The training split comes first. A split whose folders share no name with its is left out.
+    `is_given` says that the load named `top` by its path.
+    """
+    trains = [x for x in siblings if split_role(x.name) == "train"]
+    twins = [x for x in trains if without_role(x.name) == without_role(top.name)]
+    usual = [x for x in trains if is_plain(x.name)]
+    if split_role(top.name) == "train":
+        trains = [] if is_plain(top.name) else usual
+    else:
+        trains = twins or usual or (trains if len(trains) == 1 else [])
+    known, levels = set[str](), {}
+    for split in [*trains[:1], top, *(x for x in siblings if is_plain(x.name))]:
+        level = level_of(split, known)
+        known = known or set(level.filled)
+        if known & set(level.filled):
+            levels[split.name] = level
+    # A name such as test_photos does not tie a folder to the others, but shared classes do.
+    is_apart = siblings and is_given and not (top.name in levels or is_plain(top.name))
+    return levels_of(top, [], is_given) if is_apart else levels
