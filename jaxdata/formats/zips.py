@@ -58,11 +58,11 @@ def load(
 ) -> Source:
     options = Options.checked(**{name: x for name, x in locals().items() if name != "index"})
     with _opened(data_files.location_of(path), file := data_files.of(path)) as (archive, _):
-        _refuse_bomb(path, archive, file.size)
+        refuse_bomb(path, archive, file.size)
         return _read(path, archive, options, index)
 
 
-def _refuse_bomb(path: Path, archive: zipfile.ZipFile, size: int) -> None:
+def refuse_bomb(path: Path, archive: zipfile.ZipFile, size: int) -> None:
     """Applies the limits of tars. Python reads no more of a member than its header declares."""
     total = sum(member.file_size for member in archive.infolist())
     if total > MAX_MEMBER_BYTES + MAX_RATIO * size:
@@ -73,7 +73,7 @@ def _refuse_bomb(path: Path, archive: zipfile.ZipFile, size: int) -> None:
 
 
 def _read(path: Path, archive: zipfile.ZipFile, options: Options, index: Any) -> Source:
-    members = {_plain(name): name for name in archive.NameToInfo}
+    members = {plain(name): name for name in archive.NameToInfo}
 
     def read(name: str) -> bytes:
         label_tables.check_size(path / name, archive.getinfo(members[name]).file_size)
@@ -110,7 +110,7 @@ def _read(path: Path, archive: zipfile.ZipFile, options: Options, index: Any) ->
     return found.noted(source, options)
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     """Returns a member's path as it would be unpacked. Old Windows tools wrote backslashes."""
     steps = name.replace("\\", "/").split("/")
     return "/".join(x for x in steps if x not in ("", ".", "..")) + "/" * name.endswith(("/", "\\"))
@@ -181,4 +181,5 @@ def _opened(name: object, data: DataFile) -> Iterator[tuple[zipfile.ZipFile, IO[
         ) from None
 
 
+_refuse_bomb, _plain = refuse_bomb, plain  # TEMPORARY
 FORMAT = Format("zip", recognises, load, rank=85, streams=True)

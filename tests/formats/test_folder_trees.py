@@ -196,7 +196,13 @@ DOUBTS = {
         [RIGHT, [(0, 0)]],
     ),
     "an image without a class": (PETS | {"z.png": 5}, {}, "without a class", [RIGHT, [0, 1, 5]]),
-    "an image without a split": (pets("train", "val") | {"z.png": 5}, {}, "its splits", [RIGHT]),
+    "an image without a split": (
+        pets("train", "val") | {"z.png": 5},
+        {},
+        "its splits",
+        [RIGHT, [5]],
+    ),
+    "an empty training split": (pets("val") | {"train/a.txt": ""}, {}, "no split .train", [RIGHT]),
     "pictures that cannot be read": (
         PETS | {"dog/1.HEIC": "", "cat/2.heic": "", "raw.cr2": "", "cat/notes.txt": ""},
         {},
@@ -265,6 +271,8 @@ MASKED = {
     "within a split": ("train/images/{}.png", "train/masks/{}_m.png"),
     "each with splits": ("images/train/{}.png", "annotations/train/{}.png"),
     "one folder for each": ("images/{}/0.png", "labels/{}/0.png"),
+    "one folder for each pair": ("{}/image.png", "{}/mask.png"),
+    "copies numbered by Windows": ("a ({}).png", "a ({})_mask.png"),
     "voc": ("JPEGImages/{}.png", "SegmentationClass/{}.png", "SegmentationObject/{}.png"),
     "cityscapes": (
         "leftImg8bit/train/ulm/ulm_{}_leftImg8bit.png",
@@ -294,7 +302,7 @@ def test_masks_are_never_rows_or_classes(made, caplog, tree):
     path = made(masked(*MASKED[tree]))
     with_masks, *others = refused(caplog, "seem to be masks", path, labels=False)
     assert_masks(with_masks, range(3))
-    assert [len(x) for x in others if "mask" not in x.spec][0] == 3
+    assert next(len(x) for x in others if "mask" not in x.spec) == 3
     with pytest.raises(jd.DataError, match="seem to be masks"):
         jd.load(path)
 
@@ -306,6 +314,7 @@ def test_masks_pair_within_their_class_and_split(made, caplog):
     train, val = (quiet_load(caplog, path, x, masks="*_mask.png") for x in ("train", "val"))
     assert_masks(train, range(3))
     assert_masks(val, [1])
+    assert_masks(quiet_load(caplog, path, "val", masks=["_mask"]), [1])
     assert (train["label"].tolist(), val["label"].tolist()) == ([0, 1, 2], [2])
 
 

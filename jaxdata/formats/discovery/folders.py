@@ -22,7 +22,7 @@ _SPLITS = {
 # A split's name as a word of a longer name, such as seg_train, Test Data, valA, myTrain or testset.
 _WORD = re.compile(
     r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
-    rf"(?i:({'|'.join(_SPLITS)})(?=set|data|im|val|(?-i:[^a-z])|$))"
+    rf"(?i:({'|'.join(_SPLITS)})(?=set|data|im|val|ann|mask|label|(?-i:[^a-z])|$))"
 )
 
 Entries = tuple[list[str], list[str]]

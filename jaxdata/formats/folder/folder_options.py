@@ -11,7 +11,7 @@ from jaxdata.formats.folder import advice
 from jaxdata.formats.folder.advice import Call
 from jaxdata.formats.options import is_array
 from jaxdata.formats.protocol import checked_fields
-from jaxdata.formats.readers.checking import Checking
+from jaxdata.formats.readers.checking import Checking, Shrinking
 from jaxdata.formats.readers.text_rows import Column, checked_column
 
 
@@ -65,6 +65,9 @@ class Options:
 def image_options(checking: Checking) -> dict[str, Any]:
     """Returns the options of a load that give `checking`, but for those at their defaults."""
     given = {"check": "headers"} if checking.headers_only else dict[str, Any]()
+    if checking.max_side:
+        given["check"] = Shrinking(given.get("check", "full"))
+        given["check"].max_side = checking.max_side
     names = ("skip_damaged", "bits", "background")
     return given | {n: x for n in names if (x := getattr(checking, n)) != getattr(Checking(), n)}
 

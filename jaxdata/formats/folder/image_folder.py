@@ -19,7 +19,7 @@ from jaxdata.formats.files import from_files
 from jaxdata.formats.folder import labelling, layout, nearby
 from jaxdata.formats.folder.folder_options import Options, image_options
 from jaxdata.formats.readers import listing
-from jaxdata.formats.readers.checking import Checking, Shrinking
+from jaxdata.formats.readers.checking import Checking
 from jaxdata.formats.readers.loose_files import stamp_of
 from jaxdata.formats.readers.text_rows import Column
 from jaxdata.storage import cache
@@ -119,9 +119,6 @@ def _listing(found: layout.Layout, options: Options) -> listing.Listing:
         source, rows = listing.checked(root, found.names, options.checking, part)
     else:
         paths, given = [root / name for name in found.names], image_options(options.checking)
-        if options.checking.max_side:
-            given["check"] = check = Shrinking(given.get("check", "full"))
-            check.max_side = options.checking.max_side
         source = from_files(paths, masks=found.masks, row=np.arange(len(paths)), **given)
         source, rows = source.select("image", "mask"), source["row"]
     return listing.Listing(source, root, found.names, rows, found.other_types)

@@ -133,7 +133,7 @@ class _Reading:
         self.notes += [f"the files {some(hidden)}"] if hidden else []
         hidden += [options.masks] if options.masks else []
         found = self._layout(hidden)
-        if options.masks:
+        if self.options.masks:
             masks = mask_files.paired(self.root, found.folder, found.names, options)
             kept = [place for place, mask in enumerate(masks) if mask]
             if lacking := len(masks) - len(kept):
@@ -163,9 +163,12 @@ class _Reading:
         if top is root and not inner:
             refuse_split(root.path, call.split)
         metadata = self._metadata(folder)
-        has_fields = bool(metadata) and nearby.names_further_images(folder.path, options)
+        fields = nearby.names_further_images(folder.path, options) if metadata else []
+        if options.masks in fields:  # The metadata names each image's mask.
+            self.options = dataclasses.replace(options, masks=False)
+            return self._layout([x for x in hidden if x != options.masks])
         is_listed = isinstance(options.labels, Path)
-        if options.masks is not False and not has_fields:
+        if options.masks is not False and not fields:
             kinds = mask_files.kinds_in(folder, classes)
             certain = [x.pattern for x in kinds if x.is_certain and x.pattern not in hidden]
             if certain and options.masks:  # The kinds that `masks=` does not name are company.
@@ -177,7 +180,7 @@ class _Reading:
         is_split = top is not root or len(by_split) > 1
         found = Layout(folder, top.name if is_split else None, [], classes, notes=self.notes)
         found.other_types = other_types
-        if options.labels is None and not (has_fields or self._is_storage(folder, metadata)):
+        if options.labels is None and not (fields or self._is_storage(folder, metadata)):
             self._by_class(found, top, by_split)
         elif not classes and set(by_split) - {top.name}:
             found.classes = self._sorted(by_split)
@@ -196,7 +199,8 @@ class _Reading:
                 break
             if splits := splits_in(folder, call.split, options.labels is not None):
                 top = folder.filled[self._chosen(folder, splits)]
-                self._leave_out_images(folder, "beside its splits", {})
+                alone = call.at(call.path).using(skip_types=[f"{name}/*" for name in splits])
+                self._leave_out_images(folder, "beside its splits", {"For those alone": alone})
                 others = [folder.filled[name] for name in splits if name != top.name]
                 return top, others or splits_beside(top)
         return root, splits_beside(root)
@@ -208,7 +212,9 @@ class _Reading:
         shown = ordered[: 1 if isinstance(options.labels, Path) else _MOST_SETS]
         fixes = {f"To load {x!r}": dataclasses.replace(self.call, split=x) for x in shown}
         try:
-            name = choose_split(folder.path, split, splits)
+            # The only split with images is the default, unless a training split has lost its own.
+            has_training = "train" in map(split_role, folder.folders)
+            name = choose_split(folder.path, split or ("train" if has_training else None), splits)
         except NoSuchSplitError as error:
             alike = [x for x in splits if split_role(x) == role and is_plain(split or "train")]
             if len(alike) != 1:

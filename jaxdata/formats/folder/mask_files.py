@@ -23,12 +23,12 @@ from jaxdata.formats.folder.folder_options import Options
 _START = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
 _WORDS = (
     *("mask", "seg", "segmentation", "segmented", "annotation", "label", "lbl", "gt", "truth"),
-    *("trimap", "matte", "depth"),
+    *("anno", "annot", "trimap", "matte", "depth", "target"),
 )
 _WORD = rf"{_START}(?i:(?:ground.?)?(?:{'|'.join(_WORDS)})(?:s|maps?|ids)?)(?![a-z])"
 _MASK = re.compile(_WORD)
 _IMAGE = re.compile(rf"{_START}(?i:(?:image|img|rgb|photo)s?)(?![a-z])")
-_EITHER = re.compile(rf"[\W_]*(?:{_MASK.pattern}|{_IMAGE.pattern})")
+_EITHER = re.compile(rf"[-_. ]*(?:{_MASK.pattern}|{_IMAGE.pattern})")
 _LAST_WORD = re.compile(r"[-_. ][A-Za-z][A-Za-z0-9]*\.\w+$|\.\w+$")
 _LOSSY = (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".avif")
 # Kinds of file whose names do not give them away are looked for among so many names and folders.
@@ -50,12 +50,16 @@ class Kind(NamedTuple):
 
 
 def matcher(root: Path, pattern: str) -> re.Pattern[str]:
-    """Matches the absolute paths that `FOLDER`, `NAME*` or `FOLDER/NAME*` stands for."""
-    place, name = _parts(root, pattern)
-    start = re.escape(place) if os.path.isabs(place) else re.escape(os.path.abspath(root))
+    """Matches the absolute paths that `FOLDER`, `NAME*` or `FOLDER/NAME*` stands for.
+
+    A bare word also stands for the files whose names end in it, as `_mask` does for a_mask.png.
+    """
+    (place, name), top = _parts(root, pattern), re.escape(os.path.abspath(root))
+    start = re.escape(place) if os.path.isabs(place) else top
     start += "/(.*/)?" + re.escape(place) if place and not os.path.isabs(place) else ""
     name = "[^/]*".join(map(re.escape, name.split("*")))
-    return re.compile(f"{start}/(.*/)?(?i:{name})", re.DOTALL)
+    ending = rf"|{top}/.*{re.escape(pattern)}(\.\w+)?" if place == pattern else ""
+    return re.compile(f"{start}/(.*/)?(?i:{name}){ending}", re.DOTALL)
 
 
 def _parts(root: Path, pattern: str) -> tuple[str, str]:
@@ -135,14 +139,18 @@ def _among(folder: Folder, known: set[str], is_sampled: bool) -> Iterator[Kind]:
     for name in names[:_SAMPLE] if is_sampled else ():
         if not _MASK.search(name) and (ending := _LAST_WORD.search(name)):
             groups[ending[0]].append(f"{folder.path}/{name}")
-    large = {ending: own for ending, own in groups.items() if len(own) > 1}
+    large = {x: own for x, own in groups.items() if len(own) > 1 or len(groups) == 2}
     for (ending, own), (other, rest) in itertools.permutations(large.items(), 2):
-        if len(large) > _FEW_FOLDERS or len(pairs := _pairs(rest, own)) < max(len(own) - 1, 2):
+        if len(large) > _FEW_FOLDERS or len(pairs := _pairs(rest, own)) < max(len(own) - 1, 1):
             continue
         is_lossless = not ending.lower().endswith(_LOSSY)
         if is_lossless and _look_like_masks(folder, pairs):
             yield Kind(f"*{ending}")
-        elif not _stem(other) and (_stem(ending) or is_lossless) and 2 * len(own) > len(rest):
+        elif (
+            not _stem(other)
+            and (_stem(ending) or is_lossless)
+            and len(pairs) > max(len(rest) / 2, 1)
+        ):
             yield Kind(f"*{ending}", is_certain=False)
 
 
@@ -254,7 +262,7 @@ def _ids(paths: Sequence[str]) -> list[list[str]]:
     shared = os.path.commonprefix([stem[::-1] for stem in stems])[::-1]  # noqa: RUF071
     end = re.search(r"[\W_]+[A-Za-z].*", shared)
     cut = [stem.removesuffix(end[0] if end else "") for stem in stems]
-    return [stems, [_EITHER.sub("", stem).strip("-_. ") or stem for stem in stems], cut]
+    return [stems, [_EITHER.sub("", stem).strip("-_. ") for stem in stems], cut]
 
 
 def _stem(path: str) -> str:

@@ -34,7 +34,8 @@ def level_of(top: Folder, classes: set[str]) -> Folder:
         return chain[-1]
     # A lone folder of images is a class, unless its name or its company says otherwise.
     parent, last = chain[-2:]
-    beside = any(x.files or x.folders for x in parent.folders.values() if x is not last)
+    others = (parent.path / name for name in parent.entries(parent.path)[0] if name != last.name)
+    beside = any(any(parent.entries(path)) for path in others)
     is_storage = STORAGE.fullmatch(last.name) or last.name == parent.name
     is_storage = is_storage or (last.is_packed and parent.path.suffix.lower() == ".zip")
     return last if beside or is_storage else parent
