@@ -47,7 +47,7 @@ def test_kaggles_numbered_splits_stay_apart(tmp_path, caplog, ending):
     write(tmp_path, ["train00-2071", "train01-2061", "test00-687"], ending)
     assert (labels(tmp_path), labels(tmp_path, "test")) == ([0, 1], [2])
     assert labels(tmp_path / "*", "train") == labels(tmp_path / "train*") == [0, 1]
-    assert suggested("several splits", tmp_path / f"*.{ending}") == [[2], [0, 1], [2, 0, 1]]
+    assert suggested("several splits", tmp_path / f"*.{ending}") == [[2], [0, 1]]
     assert labels(sorted(tmp_path.glob("t*"))) == [2, 0, 1] and not caplog.text
 
 
@@ -72,6 +72,9 @@ def test_any_word_in_the_place_of_train_is_another_split(tmp_path, form, other):
         ("x-v1-0", "x-v1-1", "x-v2-0"),
         ("x-00", "x-01", "x-00000"),
         ("x-0", "x-1", "x-1 (1)"),
+        ("x-0-20240101", "x-1-20240101", "x-0-20240102"),
+        ("train-0", "train-1", "train-final"),
+        ("train-0", "train-1", "train-2_copy"),
         ("train-a-0", "train-a-1", "train-b-0"),
         ("0", "1", "train-0"),
         ("0", "1", "val/0"),
@@ -104,6 +107,12 @@ def test_one_shard_under_two_hashes_is_two_exports(tmp_path):
 def test_like_shards_load_without_a_word(tmp_path, caplog, names):
     assert labels(write(tmp_path, names)) == labels(tmp_path / "*.tar") == list(range(len(names)))
     assert not caplog.text
+
+
+def test_the_working_folder_loads(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, ["train-0", "train-1", "dev-0", "dev-2"]))
+    assert labels(".") == labels("train*") == [0, 1]
+    assert suggested("no split 'x'", ".", "x")[:2] == [[2, 3], [0, 1]]
 
 
 def test_a_split_may_have_a_number_and_is_never_a_part_of_a_joint_one(tmp_path):

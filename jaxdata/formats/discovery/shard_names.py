@@ -102,7 +102,9 @@ def _counters(names: Sequence[Name]) -> list[int]:
         if all(field[0].isdecimal() for field in column):
             numbers = {int(field[0]) for field in column}
             low, high = min(numbers), max(numbers)
-            counts = low < high and (low <= 1 or high - low < len(numbers))
+            # A run that starts later counts too, but years and dates name exports.
+            is_run = high - low < len(numbers) and (low < 1000 or column[0][0].startswith("0"))
+            counts = low < high and (low <= 1 or is_run)
             if counts or not high or _TOTAL.match(names[0].around(n)[1]):
                 found.append(n)
     return found

@@ -11,7 +11,7 @@ import fnmatch
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path, PosixPath
 
 from jaxdata.codecs import images
@@ -32,6 +32,7 @@ _KINDS = (
     re.compile(r"\.(parquet|arrow)$"),
     re.compile(r"\.(np[yz]|safetensors|h5|hdf5)$"),
 )
+_TABLES = (".parquet", ".npy")
 # Files that describe data, by their endings or by their whole names.
 _NOTES = re.compile(
     r"\.(jsonl?|txt|md|rst|pdf|html?|[ct]sv|ya?ml|toml|ini|cfg|xml|pbtxt|names|log|out|py|sh|ipynb"
@@ -56,11 +57,11 @@ class Matched(PosixPath):
 
 def matches(pattern: str, paths: Sequence[Path]) -> list[Path]:
     """Marks what a glob has matched. If that is shards, their company is left out."""
-    kinds = {path: _kind(path) for path in paths}
+    kinds = {path: _kind(path.name) for path in paths}
     if any(kinds.values()):
         # A format may read a file of labels among its arrays, so only notes and sidecars go.
-        known = _sidecars(paths)
-        paths = [p for p in paths if p not in known and not _NOTES.search(p.name.lower())]
+        known = _sidecars(list(map(_location, paths)))
+        paths = [p for p in paths if not (_location(p) in known or _NOTES.search(p.name.lower()))]
         if len({kinds[path] for path in paths} - {None}) > 1:
             groups = ([_name(p) for p in paths if kinds[p] is kind] for kind in _KINDS)
             sets = [some for names in groups for some in like_sets(names)]
@@ -76,9 +77,9 @@ def find(folder: Path, endings: tuple[str, ...] | re.Pattern[str]) -> list[Path]
     if isinstance(endings, tuple):
         endings = re.compile(f"({'|'.join(map(re.escape, endings))})$")
     entries = _entries(folder)
-    found = [path for path in entries if endings.search(path.name.lower()) and path.is_file()]
-    known = _sidecars(entries) if found else ()
-    return sorted((path for path in found if path not in known), key=natural)
+    found = [Path(x) for x in entries if endings.search(x.lower()) and x[-1] != "/"]
+    known = _sidecars(entries) if any(path.suffix in _TABLES for path in found) else ()
+    return sorted((path for path in found if str(path) not in known), key=natural)
 
 
 def of_split(
@@ -199,10 +200,11 @@ class _Item:
                 if not any(map(_is_usual, more)):  # train_val is neither train nor val.
                     near.append(names)
                     exact += [] if more else [names]
-            # test_ood is a split of its own beside test, but more/test may be more of test.
-            is_level = len({names[0].folder.count("/") for names in near}) == 1
+            # test_ood-0 is a split of its own beside test-0, but more/test-0, test-final and
+            # test-0_copy may be more of test.
             if near:
-                return wanted.lower(), exact if exact and is_level else near
+                is_alike = len({_outline(names[0], words) for names in near}) == 1
+                return wanted.lower(), exact if exact and is_alike else near
         own = Path(self.root).name.lower()
         if is_split(own, split) and not any(map(_is_usual, spellings)):
             return own, every
@@ -249,14 +251,14 @@ class _Item:
 
     def _refuse_strays(self, sets: Sets) -> None:
         """Looks at the files beside the chosen shards, and at other formats' shards anywhere."""
-        shards = {name.path for name in self.names}
-        homes = {name.path.parent for names in sets for name in names}
+        shards = {str(name.path) for name in self.names}
+        homes = {os.path.dirname(names[0].path) or "." for names in sets}
         usual = self._usual(sets[0][0])
         for folder in self.folders:
             entries = _entries(folder)
             known = shards | _sidecars(entries)
-            met = (p for p in entries if p not in known and (p.parent in homes or _kind(p)))
-            strays = [p for p in met if not _is_company(p) and not p.is_dir()]
+            met = (x for x in entries if x not in known and x[-1] != "/" and not _is_company(x))
+            strays = [Path(x) for x in met if (os.path.dirname(x) or ".") in homes or _kind(x)]
             strays = [p for p in strays if not _is_other_split(self._usual(_name(p)), usual)]
             if len(strays) == 1 and _is_illustration(strays[0]):
                 continue
@@ -276,6 +278,8 @@ class _Item:
         if self.spec and split and self._named(split, every)[1] == [names]:
             try:
                 self._require_one([names], every)
+                # A download has only some of the names of the splits that it has not fetched.
+                self._require_whole([] if remote.url_of(names[0].path) else [names])
             except DataError:
                 return _call([names])
             return f"    jd.load({self.spec!r}, split={split!r})"
@@ -291,15 +295,18 @@ def _several(
     """The error that shows the sets that were found, each with a call that loads it."""
     shown = sets[:_MOST_SHOWN]
     found = [f"{x[0]}" + (f" and {len(x) - 1:,} more" if x[1:] else "") for x in shown]
+    joined = "\nIf they are parts of one split, "
     if len(sets) > _MOST_SHOWN:
         found.append(f"{len(sets) - _MOST_SHOWN:,} more sets")
-        joined = "pass a list of their paths, such as sorted(glob.glob(pattern))."
+        joined += "pass a list of their paths, such as sorted(glob.glob(pattern))."
     else:
-        joined = f"name them:\n{_call(sets)}"
+        joined += f"name them:\n{_call(sets)}"
+    usual = [set(filter(_is_usual, words_of("/".join(x[0].path.parts[-2:])))) for x in shown]
+    if any(_is_other_split(*pair) for pair in itertools.combinations(usual, 2)):
+        joined = ""
     calls = "\n".join(map(call, shown))
     return kind(
-        f"{problem}: {'; '.join(found)}. Delete any that are stale, or load one:\n{calls}\n"
-        f"If they are parts of one split, {joined}"
+        f"{problem}: {'; '.join(found)}. Delete any that are stale, or load one:\n{calls}{joined}"
     )
 
 
@@ -321,10 +328,10 @@ def _refuse_empty(names: Sequence[Name]) -> None:
         )
 
 
-def _entries(folder: Path) -> list[Path]:
-    """The files and folders in a folder and up to two levels below it, but for those of images."""
-    found: list[Path] = []
-    places = [folder]
+def _entries(folder: Path) -> list[str]:
+    """The paths in a folder and up to two levels below it. Those of folders end in a slash."""
+    found: list[str] = []
+    places = ["" if folder == Path() else os.path.join(folder, "")]
     for _ in range(3):
         scans = list(map(_scan, places))
         found += [path for files, inner in scans for path in (*files, *inner)]
@@ -332,51 +339,55 @@ def _entries(folder: Path) -> list[Path]:
     return found
 
 
-def _scan(folder: Path) -> tuple[list[Path], list[Path]]:
+def _scan(folder: str) -> tuple[list[str], list[str]]:
     files, inner, pictures = [], [], 0
-    with os.scandir(folder) as entries:
+    with os.scandir(folder or ".") as entries:
         for entry in entries:
             if sniff.is_hidden(entry.name):
                 continue
             if not entry.is_dir():
-                files.append(entry.name)
+                files.append(folder + entry.name)
                 pictures += entry.name.lower().endswith(images.SUFFIXES)
                 if pictures > _MAX_IMAGES:
                     return [], []
             elif os.access(entry.path, os.R_OK | os.X_OK):
-                inner.append(folder / entry.name)
-    return [folder / name for name in files], inner
+                inner.append(f"{folder}{entry.name}/")
+    return files, inner
 
 
-def _sidecars(paths: Iterable[Path]) -> set[Path]:
+def _sidecars(paths: Sequence[str]) -> set[str]:
     """The tables and arrays that describe other shards, as img2dataset's 0.parquet does 0.tar."""
-    names = {path: path.name.lower() for path in paths}
-    tables = [path for path, name in names.items() if name.endswith((".parquet", ".npy"))]
-    if not tables:
+    if not (tables := [path for path in paths if path.endswith(_TABLES)]):
         return set()
-    described = {
-        _location(path).removesuffix(path.name) + name.partition(".")[0]
-        for path, name in names.items()
-        if name.isdecimal() or _kind(path) in _KINDS[:2]
-    }
-    found = {x for x in tables if _location(x).removesuffix(x.name) + x.stem.lower() in described}
-    notes = {path for path in tables if names[path] == "metadata.parquet"}
-    return found | (notes if any(_kind(path) for path in names if path not in notes) else set())
+    described = set()
+    for path in paths:
+        folder, slash, name = path.rstrip("/").rpartition("/")
+        if name.isdecimal() or (not name.endswith(_TABLES) and _kind(name) in _KINDS[:2]):
+            described.add(folder + slash + name.partition(".")[0])
+    found = {path for path in tables if path.rpartition(".")[0] in described}
+    notes = {path for path in tables if os.path.basename(path) == "metadata.parquet"}
+    return found | (notes if any(_kind(path) for path in paths if path not in notes) else set())
 
 
-def _kind(path: Path) -> re.Pattern[str] | None:
-    name = path.name.lower()
+def _kind(path: str) -> re.Pattern[str] | None:
+    name = os.path.basename(path).lower()
     return next((kind for kind in _KINDS if kind.search(name)), None)
 
 
-def _is_company(path: Path) -> bool:
-    name = path.name.lower()
+def _is_company(path: str) -> bool:
+    name = os.path.basename(path).lower()
     return bool(_NOTES.search(name) or _ABOUT.search(name))
 
 
 def _is_illustration(path: Path) -> bool:
     """Whether a file may be the picture of a README, and not one of a series."""
     return path.name.lower().endswith(images.SUFFIXES) and not re.search(r"\d", path.stem)
+
+
+def _outline(name: Name, split: Sequence[str]) -> object:
+    """What the shards of sibling splits share: their depth, and the words after their number."""
+    end = _without_numbers(name.form[name.form.index("#") :]) if "#" in name.form else None
+    return name.folder.count("/"), end if end is None else () if split[0] in end else tuple(end)
 
 
 def _without_numbers(form: Sequence[str]) -> list[str]:

@@ -63,6 +63,11 @@ def values_of(feature: Any) -> list[bytes] | np.ndarray:
     return [] if feature is None else feature.bytes_list.value[:]
 
 
+def is_unset(feature: Any) -> bool:
+    """Whether a feature has no list at all, which is how a null is written."""
+    return not isinstance(feature, list) and not feature.ListFields()
+
+
 def tensor_of(data: bytes) -> np.ndarray | bytes | None:
     """The array or the one string that `tf.io.serialize_tensor` has written, if `data` is that."""
     if data[:3:2] != b"\x08\x12":  # The tags of the dtype and of the shape.

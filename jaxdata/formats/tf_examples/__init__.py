@@ -64,7 +64,7 @@ def load(
 
 
 def _shaped(field: str, column: Ragged) -> Column:
-    """Every feature is a list. One with a single value in each row becomes that value."""
+    """Lists of one length are dense. The first indexes also kept single values as lists."""
     if is_of_objects(field) or column.spec.shape == (None, 4):
         return column
     return column.items if (column.lengths == 1).all() else examples.evened(column)

@@ -13,7 +13,7 @@ from jaxdata.formats import protocol
 from jaxdata.formats.indexing.scanning import Reader, Shard
 from jaxdata.formats.protocol import USUAL
 from jaxdata.formats.readers import boxes, record_files
-from jaxdata.formats.readers.example_protos import features_of, tensor_of, values_of
+from jaxdata.formats.readers.example_protos import features_of, is_unset, tensor_of, values_of
 from jaxdata.formats.readers.examples import Example, ImageFile, pixels_file
 from jaxdata.formats.readers.record_files import Stored
 from jaxdata.formats.tf_examples import pixels
@@ -142,16 +142,26 @@ class Selection(Reader):
         values = values_of(features.get(key))
         if kind in ("file", "pixels"):
             return _image(record, features, key, values, kind)
-        if isinstance(values, np.ndarray):
-            return values[0].item() if len(values) == 1 and not is_of_objects(key) else values
-        if kind in ("label", "tensor"):
-            tensor = tensor_of(values[0]) if len(values) == 1 else None
-            if tensor is None and kind == "tensor":
-                raise BadImageError(f"{record.name}: {key!r} does not hold a serialized tensor")
-            return values if tensor is None else tensor if np.ndim(tensor) else np.array(tensor)[()]
-        if kind == "numbers" and _is_null(values) and not is_of_objects(key):
+        if is_of_objects(key) and kind != "label":
+            return _listed(values, kind)
+        if is_unset(features[key]) or (kind == "numbers" and _is_null(values)):
             return None
-        return values if kind == "bytes" else [x.decode(errors="surrogateescape") for x in values]
+        if kind in ("label", "tensor") and isinstance(values, list):
+            tensor = tensor_of(values[0]) if len(values) == 1 else None
+            if tensor is not None:
+                return tensor[()] if isinstance(tensor, np.ndarray) else tensor
+            if kind == "tensor":
+                raise BadImageError(f"{record.name}: {key!r} does not hold a serialized tensor")
+        if len(values) != 1:
+            return _listed(values, kind)
+        return values.item() if isinstance(values, np.ndarray) else _listed(values, kind)[0]
+
+
+def _listed(values: Any, kind: str) -> Any:
+    """A feature's list, with text in place of bytes unless the field holds bytes."""
+    if isinstance(values, np.ndarray) or kind in ("bytes", "label"):
+        return values
+    return [value.decode(errors="surrogateescape") for value in values]
 
 
 def _features(record: Stored) -> Features:
