@@ -3,6 +3,7 @@
 import re
 
 import fsspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -195,3 +196,11 @@ def test_any_other_file_stops_the_load(tmp_path, stray):
 def test_a_glob_does_not_join_formats(tmp_path):
     write(write(tmp_path, "01"), ["2"], "tfrec")
     assert suggested("several formats", tmp_path / "*") == [[0, 1], [0], [0, 1, 0]]
+
+
+def test_parts_of_arrays_follow_the_same_rule(tmp_path):
+    for label, name in enumerate(["train-0", "train-1", "holdout-0", "holdout-2"]):
+        np.savez(tmp_path / name, image=np.zeros((1, 4, 4, 3), np.uint8), label=[label])
+    assert labels(tmp_path) == labels(tmp_path / "train*") == [0, 1]
+    assert suggested("several splits", tmp_path / "*.npz")[:2] == [[2, 3], [0, 1]]
+    assert suggested("holdout-1.npz is missing", tmp_path, "holdout") == [[2, 3]]

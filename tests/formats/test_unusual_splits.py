@@ -3,7 +3,7 @@
 import fsspec
 import numpy as np
 import pytest
-from folder_support import assert_true_labels, greys, pets, put, quiet_load, refused, warned
+from folder_support import assert_true_labels, greys, pets, put, quiet_load, refused, suggested
 from formats.test_containers import samples, write_tar
 from PIL import Image
 from support import arrays
@@ -12,18 +12,22 @@ import jaxdata as jd
 
 
 @pytest.mark.parametrize(
-    "train, other",
-    [("training_set", "test"), ("train_images", "val"), ("trainval", "test"), ("most", "test")],
+    "train, other", [("training_set", "test"), ("train_images", "val"), ("trainval", "test")]
 )
-def test_the_only_usual_split_is_not_the_default_beside_other_images(
-    tmp_path, caplog, train, other
-):
+def test_a_folder_named_like_train_is_the_training_split(tmp_path, caplog, train, other):
     put(tmp_path, pets(train, other) | {f"{train}/dog/more.png": 1})
+    for split in (None, "train", train):
+        assert_true_labels(quiet_load(caplog, tmp_path, split), [0, 1, 1])
+    assert_true_labels(quiet_load(caplog, tmp_path, other), [0, 1])
+
+
+def test_the_only_usual_split_is_not_the_default_beside_other_images(tmp_path, caplog):
+    put(tmp_path, pets("most", "test") | {"most/dog/more.png": 1})
     for split in (None, "train"):
-        first, second = refused(caplog, f"no split 'train'.*'{train}'", tmp_path, split)
+        first, second = refused(caplog, "no split 'train'.*'most'", tmp_path, split)
         assert_true_labels(first, [0, 1, 1])
         assert_true_labels(second, [0, 1])
-    assert_true_labels(quiet_load(caplog, tmp_path, train), [0, 1, 1])
+    assert_true_labels(quiet_load(caplog, tmp_path, "most"), [0, 1, 1])
 
 
 @pytest.mark.parametrize("name", ["test set", "my_test", "link"])
@@ -37,16 +41,16 @@ def test_a_split_that_lacks_a_class_keeps_the_training_numbers(tmp_path, caplog,
 
 @pytest.mark.parametrize(
     "names, message",
-    [
-        (("train", "unlabeled"), "named like splits"),
-        (("image", "mask"), "kinds of file or for parts"),
-        (("images_001", "images_002"), "kinds of file or for parts"),
-    ],
+    [(("image", "mask"), "seem to be masks"), (("images_001", "images_002"), "may not be classes")],
 )
-def test_folders_that_are_hardly_classes_get_a_warning(tmp_path, caplog, names, message):
+def test_folders_that_are_hardly_classes_are_refused(tmp_path, caplog, names, message):
     put(tmp_path, {f"d/{name}/a.png": number for number, name in enumerate(names)})
-    source, alone, as_classes = warned(caplog, message, tmp_path / "d")
-    assert source.class_names == as_classes.class_names == names and greys(alone) == [0]
+    assert [0] in map(greys, refused(caplog, message, tmp_path / "d"))
+
+
+def test_unlabeled_images_are_no_class_beside_train(tmp_path, caplog):
+    put(tmp_path, {"train/a.png": 0, "unlabeled/a.png": 1})
+    assert greys(quiet_load(caplog, tmp_path)) == [0]
 
 
 def test_a_train_among_vehicles_is_a_class(tmp_path, caplog):
@@ -58,7 +62,10 @@ def test_a_train_among_vehicles_is_a_class(tmp_path, caplog):
 def test_a_flat_split_loads_by_its_name(tmp_path, caplog, names):
     put(tmp_path, {f"{name}/a.png": number for number, name in enumerate(names)})
     assert greys(quiet_load(caplog, tmp_path, names[1])) == [1]
-    refused(caplog, "are splits, not classes", tmp_path)
+    if "sample" in names:
+        assert [0] in map(greys, refused(caplog, "named like splits", tmp_path))
+    else:
+        assert greys(quiet_load(caplog, tmp_path)) == [0]
 
 
 def test_training_and_testing_shards_stay_apart(tmp_path):
@@ -74,21 +81,19 @@ def test_training_and_testing_shards_stay_apart(tmp_path):
 
 def test_advice_about_a_remote_folder_names_its_url(tmp_path, caplog):
     url = f"memory://{tmp_path.name}"
-    put(tmp_path, pets("training_set", "test_set"))
+    put(tmp_path, pets("most", "test_set"))
     for file in tmp_path.rglob("*.png"):
         with fsspec.open(f"{url}/{file.relative_to(tmp_path)}", "wb") as out:
             out.write(file.read_bytes())
-    with pytest.raises(jd.DataError, match=rf"jd.load\('{url}/training_set'\)"):
+    with pytest.raises(jd.DataError, match=rf"jd.load\('{url}") as error:
         jd.load(url)
-    source, settled = warned(caplog, "without the splits beside it", f"{url}/test_set")
-    assert source.class_names == settled.class_names == ("cat", "dog")
+    assert [x.class_names for x in suggested(caplog, str(error.value))] == [("cat", "dog")] * 2
 
 
 def test_messages_point_at_the_cause(tmp_path):
     for name in ("train", "test"):
-        np.savez(tmp_path / f"{name}.npz", **arrays(2))
-    with pytest.raises(jd.DataError, match="named as splits, so load one of them"):
-        jd.load(tmp_path, "train")
+        np.savez(tmp_path / f"{name}.npz", **arrays(len(name)))
+    assert (len(jd.load(tmp_path, "train")), len(jd.load(tmp_path, "test"))) == (5, 4)
     with pytest.raises(jd.DataError, match="labels= takes the labels themselves"):
         jd.load(tmp_path / "train.npz", labels=tmp_path / "test.npz")
     with pytest.raises(jd.DataError, match="archive of class folders, unpack it"):

@@ -129,9 +129,8 @@ class _Item:
         files = (x for path in given for x in (inside(path) if path in self.folders else [path]))
         self.names = list(map(_name, files))
         # Splits are looked for below this folder, and only failing that in its own name.
-        shared = os.path.commonprefix([name.folder for name in self.names])  # noqa: RUF071
         is_folder = spec and not self.pattern
-        self.root = f"{spec}".rstrip("/") + "/" if is_folder else shared[: shared.rfind("/") + 1]
+        self.root = f"{spec}".rstrip("/") + "/" if is_folder else _shared_folder(self.names)
 
     def chosen(self, split: str | None, holds_splits: bool) -> tuple[str | None, list[Name]]:
         """The name of the split, and its shards."""
@@ -301,7 +300,8 @@ def _several(
         joined += "pass a list of their paths, such as sorted(glob.glob(pattern))."
     else:
         joined += f"name them:\n{_call(sets)}"
-    usual = [set(filter(_is_usual, words_of("/".join(x[0].path.parts[-2:])))) for x in shown]
+    root = _shared_folder([names[0] for names in shown])
+    usual = [set(filter(_is_usual, words_of(str(x[0]).removeprefix(root)))) for x in shown]
     if any(_is_other_split(*pair) for pair in itertools.combinations(usual, 2)):
         joined = ""
     calls = "\n".join(map(call, shown))
@@ -382,6 +382,12 @@ def _is_company(path: str) -> bool:
 def _is_illustration(path: Path) -> bool:
     """Whether a file may be the picture of a README, and not one of a series."""
     return path.name.lower().endswith(images.SUFFIXES) and not re.search(r"\d", path.stem)
+
+
+def _shared_folder(names: Sequence[Name]) -> str:
+    """The deepest folder that holds them all. `os.path.commonpath` would mangle a URL."""
+    shared = os.path.commonprefix([name.folder for name in names])  # noqa: RUF071
+    return shared[: shared.rfind("/") + 1]
 
 
 def _outline(name: Name, split: Sequence[str]) -> object:
