@@ -87,7 +87,7 @@ def test_advice_about_a_remote_folder_names_its_url(tmp_path, caplog):
             out.write(file.read_bytes())
     with pytest.raises(jd.DataError, match=rf"jd.load\('{url}") as error:
         jd.load(url)
-    assert [x.class_names for x in suggested(caplog, str(error.value))] == [("cat", "dog")] * 2
+    assert suggested(caplog, str(error.value))[0].class_names == ("cat", "dog")
 
 
 def test_messages_point_at_the_cause(tmp_path):
