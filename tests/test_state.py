@@ -1,4 +1,4 @@
-"""Version 2 of a stream's state."""
+"""The format of a stream's state."""
 
 import dataclasses
 import json
@@ -15,14 +15,37 @@ MIX = jd.mix([source(10), source(7, seed=1)], [0.25, 0.75])
 TRAIN = jd.Pipeline(MIX, batch_size=8, seed=2**40, repeat=(2, 1), host=[ops.flip()])
 
 
-def test_the_stored_sample_resumes():
+def sample_pipeline():
     data = jd.mix(
         [jd.load(ROOT / "tests/stored/source-v2").subset(s) for s in np.s_[:4, 4:]], [1, 3]
     )
-    host = [ops.resize(4), ops.only(1, ops.pad_crop(1)), ops.pad_to("tokens", 3)]
-    pipeline = jd.Pipeline(data, batch_size=8, seed=-5, shuffle=jd.BlockShuffle(), host=host)
-    stored = json.loads((ROOT / "tests/stored/state-v2.json").read_text())
-    assert pipeline.state_at(stored) == stored and stored["step"] == 12345
+    host = [ops.resize(4), ops.only(1, ops.pad_crop(1)), ops.pad_to("tokens", 3, truncate=True)]
+    options = {"seed": -5, "shuffle": jd.BlockShuffle(), "host": host, "aligned": []}
+    return jd.Pipeline(data, batch_size=8, **options)
+
+
+def samples_of_version_3(folder):
+    """Pipelines whose sources are known by their rows, by a file's checksum and by a sample."""
+    image = (np.arange(30 * 300) % 251).astype(np.uint8).reshape(30, 10, 10, 3)
+    np.savez(folder / "a.npz", image=image, label=np.arange(30))
+    huge = jd.from_arrays(image=np.broadcast_to(image[1], (2_000_000, 10, 10, 3)))
+    npz = jd.load(folder / "a.npz")
+    before = jd.Pipeline(npz, batch_size=4)
+    return {
+        "rows": sample_pipeline(),
+        "file": before,
+        "sample": jd.Pipeline(jd.concat([huge.subset([5, 2]), huge]), batch_size=4),
+        "grown": jd.Pipeline(jd.concat([npz, npz]), batch_size=2).continued(before.state_at(1)),
+    }
+
+
+def test_the_stored_samples_resume(tmp_path):
+    stored = json.loads((ROOT / "tests/stored/state-v3.json").read_text())
+    for name, pipeline in samples_of_version_3(tmp_path).items():
+        assert pipeline.state_at(stored[name]) == stored[name]
+    older = json.loads((ROOT / "tests/stored/state-v2.json").read_text())
+    assert sample_pipeline().state_at(older) == sample_pipeline().state_at(12345)
+    assert jax.tree.structure(older) == jax.tree.structure(stored["rows"])
 
 
 def test_each_source_has_a_cursor_that_says_how_much_of_it_was_delivered():
@@ -51,7 +74,18 @@ def test_orbax_saves_it_beside_the_weights(tmp_path):
     assert TRAIN.state_at(jax.tree.map(np.asarray, TRAIN.state_at(17)))["step"] == 17
 
 
-def test_a_change_in_any_value_of_a_sampled_row_is_refused():
+def test_orbax_restores_a_state_of_version_2_into_one_of_today(tmp_path):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    older, pipeline = json.loads((ROOT / "tests/stored/state-v2.json").read_text()), sample_pipeline()
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "0", older)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "0", pipeline.state_at(0))
+    for state in (restored, jax.tree.map(np.asarray, restored)):
+        assert pipeline.state_at(state) == pipeline.continued(state).state_at(12345)
+
+
+def test_a_change_in_any_value_of_a_row_is_refused():
     def state(image, **fields):
         return jd.Pipeline(
             jd.from_arrays(image=image, **varied(3) | fields), batch_size=2

@@ -65,7 +65,7 @@ def pipeline(data, **options):
     "write, name",
     [(folder, "a/5.jpg"), (tar, "a.tar: 5.jpg"), (stylegan, "'5.jpg'"), (parquet, "row 5")],
 )
-def test_a_load_does_not_decode_and_a_read_names_the_damage(tmp_path, write, name, caplog):
+def test_a_load_does_not_decode_and_a_read_names_the_damage(tmp_path, write, name):
     source = jd.load(spec := write(tmp_path), check="headers")
     assert source.sizes.tolist() == [[200, 48]] * 8
     assert_images(source.subset([1, 2, 3]), SOUND[1:4])
@@ -73,8 +73,9 @@ def test_a_load_does_not_decode_and_a_read_names_the_damage(tmp_path, write, nam
         pickle.loads(pickle.dumps(source))[5]
     with pytest.raises(jd.DataError, match="damaged"):
         jd.load(spec)
-    black = jd.load(spec, **LENIENT)[5]["image"]
-    assert black.shape == (200, 48, 3) and not black.any() and name in caplog.text
+    with pytest.raises(jd.DataError, match=f'{name}.* can mask a row.*check="full" and skip_dam'):
+        jd.load(spec, **LENIENT)[5]
+    assert len(jd.load(spec, check="full", skip_damaged=True)[:]["image"]) == 7
 
 
 def test_from_files_masks_rows_or_leaves_them_out(tmp_path):

@@ -101,6 +101,15 @@ def federated_recipe():
     return jax.device_get(cohorts.on_device(cohorts.at(5)))
 
 
+def deepmind():
+    """Its quotas are fixed by name, since rounding 4.8 rows to 4 is no longer the default."""
+    options = {"batch_size": 16, "repeat": 2, "cutmix": True, "held_out": 4}
+    made = jd.recipes.deepmind(PHOTOS, PHOTOS, **options).train
+    if hasattr(made.data, "rounding"):
+        made = dataclasses.replace(made, data=dataclasses.replace(made.data, rounding="batch"))
+    return delivered(made)
+
+
 def novelty():
     folds = splits.kfold(POOL, 4, seed=1)
     return rows(splits.novelty(folds, test_fold=1, inliers=[2, 3], outlier_share=0.3, seed=2))
@@ -140,9 +149,7 @@ SEEDED = {
     "recipe timm": lambda: delivered(
         jd.recipes.timm_imagenet(PHOTOS, batch_size=8, size=8, grayscale=0.3, vertical_flip=0.5)
     ),
-    "recipe deepmind": lambda: delivered(
-        jd.recipes.deepmind(PHOTOS, PHOTOS, batch_size=16, repeat=2, cutmix=True, held_out=4).train
-    ),
+    "recipe deepmind": deepmind,
 }
 
 

@@ -63,13 +63,23 @@ def pipeline(source):
 
 def identity(source):
     rows = {k: [np.asarray(row).tolist() for row in values] for k, values in source[:].items()}
-    views = (source, source.subset(np.arange(len(source))[::-1]))
     return {
         "spec": [f"{field} {spec}" for field, spec in source.spec.items()],
         "rows": hashlib.sha256(repr(rows).encode()).hexdigest()[:16],
         "class_names": list(source.class_names or ()),
-        "version 2": [table_of(view).fingerprint for view in views],
-        "version 1": [fingerprints.version_1(table_of(view).views) for view in views],
+    }
+
+
+def tables(source):
+    return [table_of(view) for view in (source, source.subset(np.arange(len(source))[::-1]))]
+
+
+def _recorded(source):
+    """This uses the fingerprints as that commit had them."""
+    return identity(source) | {
+        "version 2": [table.fingerprint for table in tables(source)],
+        "version 1": [fingerprints.version_1(table.views) for table in tables(source)],
+        "state": pipeline(source).state_at(3),
     }
 
 
@@ -152,5 +162,5 @@ if __name__ == "__main__":
         with tarfile.open(STORED / "shards.tar.xz", "w:xz") as archive:
             archive.add(folder, ".")
         sources = [loaded(folder, *load) for load in LOADS]
-        found = [identity(x) | {"state": pipeline(x).state_at(3)} for x in sources]
+        found = list(map(_recorded, sources))
     (STORED / "loads.json").write_text("[\n" + ",\n".join(map(json.dumps, found)) + "\n]\n")

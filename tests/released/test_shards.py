@@ -3,9 +3,12 @@
 import json
 import tarfile
 
+import numpy as np
 import pytest
 from released import shard_cases as cases
 from support import needs_tensorflow
+
+from jaxdata.continuing import migration
 
 RECORDED = json.loads((cases.STORED / "loads.json").read_text())
 
@@ -29,5 +32,12 @@ def folder(tmp_path_factory):
 )
 def test_rows_specs_and_fingerprints_are_unchanged(folder, load, recorded):
     source = cases.loaded(folder, *load)
-    assert cases.identity(source) == {k: x for k, x in recorded.items() if k != "state"}
     assert cases.pipeline(source).state_at(recorded["state"])["step"] == 3
+    found = cases.identity(source)
+    if load[1] in ("train[4:5]", "train[:1]"):
+        # A slice now has the spec of its split, also if its own images all have one size.
+        assert found.pop("spec")[0] == "image uint8 [?, ?, 3]"
+    assert found == {key: recorded[key] for key in found}
+    for key, hashes in (("version 1", migration.version_1), ("version 2", migration.version_2)):
+        for table, expected in zip(cases.tables(source), recorded[key], strict=True):
+            assert expected in hashes(table.views, np.array([[0, len(table)]]))
