@@ -294,6 +294,6 @@ def _summary_version_1(column: Column, rows: np.ndarray) -> np.ndarray:
         size = np.where(r.file_size[rows] > 0, r.file_size[rows], r.length[rows])
         return np.stack([r.height[rows], r.width[rows], size], axis=1).astype(np.float64)
     if not isinstance(column, Dense):
-        return np.empty((len(rows), 0))  # Version 1 had no such column, so no state will match.
+        return column.summary(rows)  # Version 1 had no such column, so no state will match.
     flat = column.values[rows].reshape(len(rows), math.prod(column.spec.shape))
     return flat[:, :: flat.shape[1] // 4096 + 1].astype(np.float64)

@@ -19,6 +19,7 @@ from jaxdata.data.columns import (
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, name_of, table_of
+from jaxdata.data.views import View
 from jaxdata.host.compiler import HostSteps
 from jaxdata.ops import chain
 from jaxdata.ops.base import Batch, field
@@ -126,7 +127,7 @@ class PythonStage:
 
     def _trial_row(self, source: int, row: int) -> RowSpec:
         stored = self._sources[source].spec
-        first = self._fields_of(source, row, stored)
+        first = {k: _trial_value(x, row) for k, x in table_of(self._sources[source]).views.items()}
         example = {name: first[name] for name in self._steps.fetched}
         for name, (shape, dtype) in self._steps.spec.items():
             # Running the graph would take seconds, so the row's own values stand in for its result.
@@ -211,6 +212,15 @@ def _called(op: Placed, seeds: Sequence[Any], example: Batch, shown: Batch) -> B
     if len(shapes := {np.shape(copy) for copy in made}) > 1:
         raise ValueError(f"The copies have the shapes {sorted(shapes)}. Give them all one shape.")
     return example | {op.field: np.stack(made)}
+
+
+def _trial_value(view: View, row: int) -> Any:
+    """A row's value, or a black image in place of a damaged one that batches will mask."""
+    column, local = view.locate(row)
+    is_lenient = isinstance(column, Encoded) and column.unchecked == "mask"
+    if is_lenient and not column.are_sound(np.array([local]), 1)[0]:
+        return np.zeros((column.records.height[local], column.records.width[local], 3), np.uint8)
+    return view.take(range(row, row + 1))[0]
 
 
 def _row_sizes(column: Column, rows: np.ndarray) -> np.ndarray:

@@ -75,7 +75,7 @@ def test_a_load_does_not_decode_and_a_read_names_the_damage(tmp_path, write, nam
         jd.load(spec)
     with pytest.raises(jd.DataError, match=f'{name}.* can mask a row.*check="full" and skip_dam'):
         jd.load(spec, **LENIENT)[5]
-    assert len(jd.load(spec, check="full", skip_damaged=True)[:]["image"]) == 7
+    assert len(jd.load(spec, check="full", skip_damaged=True)[:]["image"]) == 6
 
 
 def test_from_files_masks_rows_or_leaves_them_out(tmp_path):

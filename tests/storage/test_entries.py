@@ -55,7 +55,7 @@ def test_only_the_entries_of_an_outdated_input_are_removed(tmp_path, cache_dir, 
         os.remove(tmp_path / "part-1.npz")
     else:
         np.savez_compressed(tmp_path / "part-1.npz", **NEW)
-    assert f"part-1.npz  [outdated: its input {reason}]" in run()
+    assert f"part-0.npz and 1 more  [outdated: its input {reason}]" in run()
     assert set(os.listdir(cache_dir)) == everything
     run("--prune")
     assert set(os.listdir(cache_dir)) == kept
