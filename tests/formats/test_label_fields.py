@@ -227,3 +227,10 @@ def test_rows_with_several_images_and_no_main_one(tmp_path, caplog):
     write_metadata(tmp_path, "jsonl", rows)
     inputs, outputs = refused(caplog, "several images in a row", tmp_path)
     assert (greys(inputs), greys(outputs)) == ([0, 1], [2])
+
+
+def test_folders_of_paired_images_are_not_classes(tmp_path, caplog):
+    put(tmp_path, {"old/a.png": 0, "new/a.png": 1})
+    write_metadata(tmp_path, "csv", [{"old_file_name": "old/a.png", "new_file_name": "new/a.png"}])
+    old, new = refused(caplog, "several images in a row", tmp_path)
+    assert (greys(old), greys(new), list(old.spec)) == ([0], [1], ["image"])

@@ -42,6 +42,10 @@ _OTHER_KINDS = {
 }
 
 
+class SeveralImagesError(DataError):
+    """A table with several images in each row, none of which is the main one."""
+
+
 @dataclasses.dataclass(frozen=True)
 class LabelTable:
     """The rows of a label file below its header."""
@@ -435,13 +439,14 @@ def _file_column(table: LabelTable, index: ImageIndex, options: Options) -> int 
     if main and hub[1:]:
         return table.headings.index(main[0])
     if hub[1:] or (hub and table.records and isinstance(table.records[0].get(hub[0]), list)):
-        raise options.error(
+        error = options.error(
             f"{table.name} names several images in a row, under {hub}, and an example has one.",
             {
                 f"For an example of each image in {n!r}": options.call.using(file_column=n)
                 for n in hub
             },
         )
+        raise SeveralImagesError(*error.args)
     counts = _matches(table.rows, index)[: len(table.headings)]
     ranks = {
         place: (

@@ -4,7 +4,6 @@ docs/labels.md gives the rules.
 """
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import os
@@ -24,7 +23,6 @@ from jaxdata.formats.folder import headings, label_files, label_tables, nearby
 from jaxdata.formats.folder.folder_options import Options, image_options
 from jaxdata.formats.folder.label_files import UNLISTED, Matched
 from jaxdata.formats.folder.matching import ImageIndex
-from jaxdata.formats.readers.checking import Shrinking
 from jaxdata.formats.readers.listing import Listing
 
 _MASK = re.compile(r"(.+_)?(mask|segmentation|annotation)")
@@ -149,15 +147,18 @@ class _Reading:
         is_asked = options.file_column is not None or _names_labels(options)
         if not (self.seeks_labels or _names_labels(options)):
             options = dataclasses.replace(options, label_column=False)
-        faults: Any = () if is_asked else label_files.UnrelatedError
-        if not (is_asked or self.seeks_labels or options.fields):
-            faults = (DataError, ImportError)
-        matched = None
-        with contextlib.suppress(faults):
+        is_needed = is_asked or options.fields or (self.seeks_labels and self.by_folder is None)
+        try:
             table = nearby.metadata(folder, self.index, self.files, options)
-            if table and table.file_column is not None:
-                matched = label_files.match(table, self.index, self.classes, options)
-        if matched:
+            if not table or table.file_column is None:
+                return
+            matched = label_files.match(table, self.index, self.classes, options)
+        except (DataError, ImportError) as error:
+            is_unrelated = isinstance(error, label_files.UnrelatedError) and not is_asked
+            is_grouped = isinstance(error, label_tables.SeveralImagesError) and self.seeks_labels
+            if is_grouped or (is_needed and not is_unrelated):
+                raise
+        else:
             self._add(matched)
 
     def _add_sidecars(self, folder: Path, kinds: Collection[str]) -> None:
@@ -370,9 +371,6 @@ class _Reading:
         files, checking = [folder / values[row] for row in rows], self.options.checking
         given = image_options(checking)
         given.pop("skip_damaged", None)  # The rows are settled by now.
-        if checking.max_side:
-            given["check"] = check = Shrinking(given.get("check", "full"))
-            check.max_side = checking.max_side
         if field == self.options.masks or _MASK.fullmatch(field):
             own = [self.paths[image] for image in images.tolist()]
             return table_of(from_files(own, masks=files, **given)).views["mask"].parts[0]
