@@ -18,8 +18,9 @@ from jaxdata.plan.schedule import Plan
 def plan(weights, batch, repeats=None, sizes=None, **options):
     count = len(weights)
     options = {"per_host": ["shard"] * count, "hosts": 1, "epochs": None, "shuffle": True} | options
+    total = np.cumsum(weights)[-1]  # The built-in sum of floats changed in Python 3.12.
     return Plan(
-        sizes=sizes or [50] * count, weights=(np.array(weights) / sum(weights)).tolist(), seed=0,
+        sizes=sizes or [50] * count, weights=(np.array(weights) / total).tolist(), seed=0,
         repeats=repeats or [1] * count, batch_size=batch, rounding="carry", **options,
     )  # fmt: skip
 
