@@ -17,7 +17,6 @@ from jaxdata.ops.base import Context, field
 from jaxdata.ops.chain import OneSource, Placed
 from jaxdata.ops.kernels import Resize
 from jaxdata.ops.padding import PadTo
-from jaxdata.ops.shapes import spec_after
 from jaxdata.ops.viewing import Views
 
 _RESIZES = (
@@ -146,7 +145,9 @@ def _resized(
     for place, image in enumerate(images):
         # The result of a resize does not depend on the size of its input.
         if op := resizes.get(place):
-            image = spec_after([dataclasses.replace(op, copies=0)], {name: result}, context)[name]
+            with op.blamed():
+                op.kernel.check(3, context.for_field(name))
+            image = FieldSpec((*op.kernel.size, 3), result.dtype)
         if image != result:
             raise ValueError(
                 f"In source {place}, {name!r} is {image} after its first op, but in another source "

@@ -144,14 +144,20 @@ class Resize(Kernel):
             return {}
         return {self.size_field: xp.astype(xp.stack([heights, widths], axis=-1), np.int32)}
 
+    def check(self, channels: int, context: Context) -> None:
+        """Raises unless it can resize images of this many channels, with their masks and boxes."""
+        if self.as_stored:
+            refuse(context, "it ignores EXIF rotation", "Use another op that resizes.")
+        if len(self.fill) not in (1, channels):
+            raise ValueError(f"fill has {len(self.fill)} values for {channels} channel(s).")
+
     def apply(self, draws: Draws, batch: Batch, context: Context) -> Batch:
         image = _image(batch)
         if self.size_field in batch:
             raise ValueError(
                 f"the batch already has a field {self.size_field!r}. Give another size_field."
             )
-        if self.as_stored:
-            refuse(context, "it ignores EXIF rotation", "Use another op that resizes.")
+        self.check(image.shape[-1], context)
         sizes = [jnp.full(len(image), n, jnp.uint32) for n in image.shape[-3:-1]]
         table = self.table(draws, *sizes)
         batch = self.new_fields(JAX, *sizes) | followed(

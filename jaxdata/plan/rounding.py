@@ -100,15 +100,13 @@ class Fixed:
     @staticmethod
     def locate(xp: Backend, tables: Tables, steps: Array) -> Located:
         """Computes `divmod(step * stride + rank, size)`, with a lookup for each byte of `step`."""
-        source, sizes = tables["source"], tables["sizes"]
-        epoch = position = steps[:, None] * 0
+        source, epoch, position = tables["source"], tables["epoch"], tables["position"]
+        size, sources = xp.take(tables["sizes"], source), tables["sizes"].shape[0]
         for byte in range(4):
-            digit = xp.astype(xp.right_shift(steps, 8 * byte) & 255, np.int32)
-            jump = xp.take(tables["jumps"][byte], digit)
-            epoch, position = advance(xp, epoch, position, jump[..., 0], jump[..., 1], sizes)
-        epoch, position = (xp.take(x, source, axis=1) for x in (epoch, position))
-        size = xp.take(sizes, source)
-        return source, *advance(xp, epoch, position, tables["epoch"], tables["position"], size)
+            digit = xp.astype(xp.right_shift(steps[:, None], 8 * byte) & 255, np.int32)
+            jump = xp.take(xp.reshape(tables["jumps"][byte], (-1, 2)), digit * sources + source)
+            epoch, position = advance(xp, epoch, position, jump[..., 0], jump[..., 1], size)
+        return source, epoch, position
 
 
 class Carried:

@@ -39,8 +39,6 @@ def resample(
     Output pixels beyond the scaled image get the pixel value `fill`.
     """
     rounds = image.dtype == jnp.uint8
-    if len(fill) not in (1, image.shape[-1]):
-        raise ValueError(f"fill has {len(fill)} values for {image.shape[-1]} channel(s).")
     if max(image.shape[-3:-1]) > 2**13:
         raise ValueError(f"it resizes sides of at most {2**13}; found {image.shape[-3:-1]}.")
 
