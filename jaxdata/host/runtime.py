@@ -1,4 +1,4 @@
-"""Loads TensorFlow and the C kernels, and lets the plan's arithmetic run in a TensorFlow graph."""
+"""Loads TensorFlow and the C kernels, and lets the ops' arithmetic run in a TensorFlow graph."""
 
 import ctypes
 from collections.abc import Callable
@@ -29,9 +29,6 @@ TENSORFLOW = Backend(
     sum=tf.reduce_sum,
     take=lambda table, at, axis=0: tf.gather(table, at, axis=axis),
     where=tf.where,
-    loop=lambda count, body, state: tf.while_loop(
-        lambda *_: True, body, state, maximum_iterations=count
-    ),
 )
 
 

@@ -1,4 +1,4 @@
-"""A common interface to NumPy, JAX and TensorFlow, so that the plan is written only once."""
+"""A common interface to NumPy, JAX and the host's graph, so that the plan is written only once."""
 
 import dataclasses
 from collections.abc import Callable
@@ -29,7 +29,8 @@ class Backend:
 
     They have NumPy's names and meanings, and a backend is called `xp` by convention. The additions
     are the inverse error function, and `loop(count, body, state)`, which repeats
-    `state = body(*state)` `count` times.
+    `state = body(*state)` `count` times. A backend may also bring a faster form of
+    `shuffle.permute`.
     """
 
     asarray: Callable[..., Array]
@@ -50,6 +51,7 @@ class Backend:
     where: Callable[..., Array]
     erf_inv: Callable[..., Array] = _erf_inv
     loop: Callable[..., tuple] = _unrolled
+    permute: Callable[..., Array] | None = None
 
     @classmethod
     def like_numpy(cls, module: Any) -> "Backend":

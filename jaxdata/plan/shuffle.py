@@ -20,6 +20,8 @@ def permute(xp: Backend, position: Array, size: Array, key: Key) -> Array:
     `pivot - x`, and a hash of the key and the pair decides whether the two swap. All arguments are
     uint32. `position` and `key[0]` have the same shape, to which the others broadcast.
     """
+    if xp.permute:
+        return xp.permute(position, size, *key, rounds=ROUNDS)
     bit_mask = size - 1
     for distance in (1, 2, 4, 8, 16):
         bit_mask = bit_mask | xp.right_shift(bit_mask, distance)

@@ -1,10 +1,9 @@
 """Builds the tf.data dataset: from step numbers to planned rows, and from those to batches.
 
 The graph holds no source and no number of the plan. Those are its arguments, so pipelines that
-differ only in seed, weights or rows trace it once, and compile the plan and the draws once.
+differ only in seed, weights or rows trace it once.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -14,10 +13,11 @@ from jaxdata.host.graph import drawing
 from jaxdata.host.graph.executor import Executor
 from jaxdata.host.graph.memory import AddressTables
 from jaxdata.host.graph.pieces import Planned, as_is, batches
-from jaxdata.host.runtime import TENSORFLOW, tf, traced
-from jaxdata.host.work import KEPT, Work
+from jaxdata.host.graph.tape import Tape
+from jaxdata.host.runtime import tf, traced
+from jaxdata.host.work import Work
 from jaxdata.ops.base import Batch
-from jaxdata.plan.form import Form, Tables
+from jaxdata.plan.form import Form, Tables, of_slots
 from jaxdata.plan.schedule import Plan
 
 # Many batches are planned in one call, since a call for each would cost more than reading it.
@@ -66,7 +66,7 @@ def _dataset_maker(work: Work, form: Form, dims: tuple[int, ...]) -> Any:
 
         @as_is
         def plan_steps(first: Any) -> Planned:
-            rows, ahead = _planner(form, stride)(tables, first)
+            rows, ahead = _planned(form, stride, tables, first)
             return Planned(rows, executor.draw(rows), ahead)
 
         # One call runs ahead. `prefetch` would log warnings whenever a plan waits 10 s for use.
@@ -76,14 +76,11 @@ def _dataset_maker(work: Work, form: Form, dims: tuple[int, ...]) -> Any:
     return traced(make)
 
 
-@functools.lru_cache(maxsize=KEPT)
-def _planner(form: Form, stride: int) -> Any:
-    """The compiled function that plans `stride` steps from the tables of any plan of this form."""
-
-    def plan_rows(tables: Tables, first: Any) -> tuple[Batch, tuple[Any, ...]]:
-        steps = tf.cast(first + np.arange(stride), tf.uint32)
-        reads_ahead = form.reads_ahead(tables["slot"].shape[0])
-        ahead = (form.rows_ahead(TENSORFLOW, tables, steps),) if reads_ahead else ()
-        return form.rows(TENSORFLOW, tables, steps), ahead
-
-    return traced(plan_rows, with_xla=True)
+def _planned(form: Form, stride: int, tables: Tables, first: Any) -> tuple[Batch, tuple[Any, ...]]:
+    """Plans `stride` steps from `first` on: their rows, and any rows to read ahead."""
+    tape, slots = Tape(), tables["slot"].shape[0]
+    xp, row = tape.xp, tape.row.astype(np.uint32)
+    own = of_slots(xp, {name: tape.table(x) for name, x in tables.items()}, row % slots)
+    steps = tape.table(tf.cast(first, tf.uint32)) + row // slots
+    ahead = (form.rows_ahead(xp, own, steps),) if form.reads_ahead(slots) else ()
+    return tape.replay((form.rows(xp, own, steps), ahead), (stride, slots))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.host.runtime import kernels, shaped, tf, time_after
+from jaxdata.host.runtime import kernels, shaped, tf, time_after, traced
 from jaxdata.host.steps import Decode
 from jaxdata.ops.base import Batch
 
@@ -42,6 +42,7 @@ def images(
     return fields, shaped(seconds, (3,))
 
 
+@traced
 def _decoded(data: Any, decoder: Any, box: Any) -> Any:
     """Runs the decoder of TensorFlow's that `open_kernel` has picked, if any."""
     decoders = [

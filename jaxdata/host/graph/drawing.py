@@ -1,13 +1,14 @@
-"""Draws the windows, boxes and instructions of many rows at once, in one compiled function."""
+"""Draws the windows, boxes and instructions of many rows at once."""
 
 import dataclasses
 import functools
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
-from jaxdata.host.runtime import TENSORFLOW, tf, traced
+from jaxdata.host.graph.tape import Tape
+from jaxdata.host.runtime import TENSORFLOW, traced
 from jaxdata.host.steps import CopyWindow, Decode, Gather, Resample, Resized, Transform
 from jaxdata.host.work import KEPT, Work, all_changes, key_of
 from jaxdata.ops.viewing import copy_draws
@@ -43,72 +44,62 @@ def draw(steps: tuple[Drawing, ...], key: Any, source: Any, sizes: tuple[Any, ..
       sizes: For each `Decode`, uint32 `[N, 2, 2]`: the height and width of each image when it is
         upright, and as it is stored.
     """
-    counts = {r.copies for step in steps if isinstance(step, Decode) for r in step.results}
-    counts |= {step.op.copies for step in steps if not isinstance(step, Decode)}
-    # Copies become plain rows out here. If XLA's CPU backend fused that, or the joining of the
-    # tables, with a box's arithmetic, it would repeat the work an exponential number of times.
-    rows = {count: _copies(_Rows(key, source, sizes), count) for count in sorted(counts)}
-    tables = _compiled(_Steps(key_of(steps), steps))(rows)
-    return [
-        tf.concat([tf.reshape(x, (key.shape[0], -1)) for x in table], axis=1)
-        if isinstance(step, Decode)
-        else table
-        for step, table in zip(steps, tables, strict=True)
-    ]
+    tape, rows = Tape(), key.shape[0]
+    own_key, own_source, *own_sizes = (
+        tape.xp.take(tape.table(x), tape.row) for x in (key, source, *sizes)
+    )
+    root, exact = Draws(tape.xp, own_key), []
+    for place, step in enumerate(steps):
+        if isinstance(step, Decode):
+            parts = [_boxes(result, root, own_source, own_sizes[place]) for result in step.results]
+            exact.append(tape.xp.concatenate([x.reshape((1, -1)) for x in parts], axis=1))
+        elif not isinstance(step, Transform):
+            exact.append(_table(step, copy_draws(root, step.op.copies)).reshape((1, -1)))
+    integers = iter(tape.replay(exact, (rows,)) if exact else ())
+    floats = iter(_instructions(tuple(s for s in steps if isinstance(s, Transform)), key))
+    return [next(floats if isinstance(step, Transform) else integers) for step in steps]
 
 
-class _Rows(NamedTuple):
-    key: Any
-    source: Any
-    sizes: tuple[Any, ...]
+def _boxes(result: Resized, root: Draws, source: Any, sizes: Any) -> Any:
+    """The box of each copy of a row, from the resize of the row's own source."""
+    root, sizes = copy_draws(root, result.copies), sizes[np.zeros(max(result.copies, 1), int)]
+    boxes = {}
+    for op in dict.fromkeys(result.resizes):
+        size = sizes[:, int(op.kernel.as_stored)]
+        boxes[op] = op.kernel.table(op.draws(root), size[:, 0], size[:, 1])
+    table = boxes[result.resizes[0]]
+    for place, op in enumerate(result.resizes):
+        if op is not result.resizes[0]:
+            table = root.xp.where(source == place, boxes[op], table)
+    return table
 
 
-def _copies(rows: _Rows, count: int) -> _Rows:
-    """Makes a row of each copy in a view. A count of 0 stands for no view."""
-    if not count:
-        return rows
-    original = np.arange(rows.key.shape[0], dtype=np.int32).repeat(count)
-    repeated = tf.nest.map_structure(lambda x: tf.gather(x, original), rows[1:])
-    return _Rows(copy_draws(Draws(TENSORFLOW, rows.key), count).key, *repeated)
+def _table(step: CopyWindow | Resample, root: Draws) -> Any:
+    kernel, draws = step.op.kernel, step.op.draws(root)
+    if isinstance(step, CopyWindow):
+        return kernel.table(draws, *step.size).table
+    return kernel.table(draws, *(root.key[:, 0] * 0 + n for n in step.size))
+
+
+def _instructions(steps: tuple[Transform, ...], key: Any) -> Sequence[Any]:
+    """Draws the tables of pixel ops. Their floats are those of XLA, which the device has too."""
+    # Copies become plain rows out here. If XLA's CPU backend fused that with the draws, it would
+    # repeat the work an exponential number of times.
+    counts = sorted({step.op.copies for step in steps})
+    keys = {count: copy_draws(Draws(TENSORFLOW, key), count).key for count in counts}
+    return _compiled(_Steps(key_of(steps), steps))(keys) if steps else ()
 
 
 @dataclasses.dataclass(frozen=True)
 class _Steps:
     key: Hashable
-    steps: tuple[Drawing, ...] = dataclasses.field(compare=False)
+    steps: tuple[Transform, ...] = dataclasses.field(compare=False)
 
 
 @functools.lru_cache(maxsize=KEPT)
 def _compiled(known: _Steps) -> Any:
-    def tables(rows: dict[int, _Rows]) -> tuple[Any, ...]:
-        return tuple(
-            [_boxes(result, rows[result.copies], place) for result in step.results]
-            if isinstance(step, Decode)
-            else _table(step, Draws(TENSORFLOW, rows[step.op.copies].key))
-            for place, step in enumerate(known.steps)
-        )
+    def table(step: Transform, key: Any) -> Any:
+        draws = step.op.draws(Draws(TENSORFLOW, key))
+        return step.op.kernel.instructions(draws, *step.spec.shape[:2])
 
-    return traced(tables, with_xla=True)
-
-
-def _boxes(result: Resized, rows: _Rows, decode: int) -> Any:
-    """The box of each row, from the resize of its own source. `decode` is its step's number."""
-    root, source, sizes = Draws(TENSORFLOW, rows.key), rows.source, rows.sizes[decode]
-    boxes = {
-        op: op.kernel.table(op.draws(root), *tf.unstack(sizes[:, int(op.kernel.as_stored)], axis=1))
-        for op in dict.fromkeys(result.resizes)
-    }
-    table = boxes[result.resizes[0]]
-    for place, op in enumerate(result.resizes):
-        if op is not result.resizes[0]:
-            table = tf.where((source == place)[:, None], boxes[op], table)
-    return table
-
-
-def _table(step: CopyWindow | Resample | Transform, root: Draws) -> Any:
-    kernel, draws = step.op.kernel, step.op.draws(root)
-    if isinstance(step, CopyWindow):
-        return kernel.table(draws, *step.size).table
-    if isinstance(step, Resample):
-        return kernel.table(draws, *(root.key[:, 0] * 0 + n for n in step.size))
-    return kernel.instructions(draws, *step.spec.shape[:2])
+    return traced(lambda keys: [table(s, keys[s.op.copies]) for s in known.steps], with_xla=True)

@@ -191,6 +191,8 @@ static bool add_op(const char *name, void (*compute)(void *, void *), const char
   X(Place, place, "!", "<batch: dtype", "<first: int32", "<piece: dtype", "=dtype: type")       \
   X(Pad, pad, ROWS, "<fill: dtype", "<shape: int64", ">rows: dtype", ">lengths: int32",         \
     "=dtype: type")                                                                             \
+  X(Replay, replay, "<tape: uint32", "<sizes: int32", "<tables: given", ">results: made",       \
+    "=given: list(type)", "=made: list(type)")                                                  \
   X(Layouts, layouts, ">text: string")                                                          \
   X(Clock, clock, "!", ">seconds: double")                                                      \
   X(Sizes, sizes, ROWS, ">sizes: uint32")                                                       \

@@ -37,7 +37,7 @@ extern const char OUT_OF_MEMORY[], BAD_ARGUMENTS[];
 
 double monotonic_seconds(void);
 
-Kernel pad_kernel, layouts_kernel, clock_kernel, sizes_kernel, advise_kernel;
+Kernel pad_kernel, layouts_kernel, clock_kernel, sizes_kernel, advise_kernel, replay_kernel;
 Kernel gather_kernel, window_kernel, blank_kernel, place_kernel;
 Kernel resize_kernel, decode_kernel, open_kernel, patch_kernel, transform_kernel;
 Kernel read_masks_kernel, move_masks_kernel, warp_masks_kernel;
