@@ -2,14 +2,18 @@
 
 import contextlib
 import functools
+import gc
 import importlib
+import importlib.metadata
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-quiet = False
-"""Set by commands, which own their standard error: hide what TensorFlow prints as it starts."""
+_TENSORFLOWS = ("tensorflow", "tensorflow-cpu")
+# These are what setup.py asks for.
+_WORKING = ">=2.20' 'numpy<2.6' 'protobuf>=6.31.1"
 
 
 @functools.cache
@@ -21,54 +25,61 @@ def tensorflow() -> Any:
     run an op, its devices are fixed and stay as they are.
     """
     try:
-        with _hushed(), _cpu_only():
+        with contextlib.nullcontext() if "tensorflow" in sys.modules else _first_import():
             tf = importlib.import_module("tensorflow")
-    except ImportError as error:
-        raise ImportError(
-            f"Streams, TFDS and jaxdata.datasets need TensorFlow ({error}). Install it, or use "
-            "Pipeline.resident() or batch_at(), which do not."
-        ) from error
+    except Exception as error:  # Beside a NumPy or protobuf that does not suit it, any may come.
+        raise ImportError(_why_no_tensorflow(error)) from error
     # TensorFlow raises RuntimeError once its devices are fixed.
-    with contextlib.suppress(RuntimeError), _hushed():
+    with contextlib.suppress(RuntimeError):
         tf.config.set_visible_devices([], "GPU")
     return tf
 
 
 @contextlib.contextmanager
-def _cpu_only() -> Iterator[None]:
-    """Makes TensorFlow's first import register no kind of device but the CPU.
-
-    Hiding the GPUs is not enough, because TensorFlow starts the CUDA driver to list them.
-    CUDA_VISIBLE_DEVICES would not do either: the driver reads it once, for JAX as well.
-    """
-    variable = "TF_ENABLED_DEVICE_TYPES"
-    # TensorFlow aborts if the variable excludes a kind of device that it has already registered.
-    if "tensorflow" in sys.modules or variable in os.environ:
-        yield
-        return
-    os.environ[variable] = "CPU,XLA_CPU"
+def _first_import() -> Iterator[None]:
+    """Sets the variables that TensorFlow reads as it loads, except those that the user has set."""
+    settings = {
+        # Hiding the GPUs is not enough, because TensorFlow starts the CUDA driver to list them.
+        # CUDA_VISIBLE_DEVICES would not do either: the driver reads it once, for JAX as well.
+        "TF_ENABLED_DEVICE_TYPES": "CPU,XLA_CPU",
+        # No op of ours uses oneDNN, whose notice is printed before any log level applies.
+        "TF_ENABLE_ONEDNN_OPTS": "0",
+    }
+    if not importlib.util.find_spec("tf_keras"):
+        # TensorFlow then looks for the old Keras and goes on without it, which saves a third of
+        # its import. `tf.keras` reads the variable again when it is first used, and gets Keras 3.
+        settings["TF_USE_LEGACY_KERAS"] = "1"
+    settings = {name: value for name, value in settings.items() if name not in os.environ}
+    os.environ.update(settings)
+    # The import makes a million objects that all stay, so one collection at its end is enough.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         yield
     finally:
-        os.environ.pop(variable, None)  # Child processes choose for themselves.
+        for name in settings:
+            os.environ.pop(name, None)  # Child processes choose for themselves.
+        if was_collecting:
+            gc.enable()
+            gc.collect()
 
 
-@contextlib.contextmanager
-def _hushed() -> Iterator[None]:
-    """Discards standard error if `quiet` is set."""
-    # TensorFlow writes some lines from C++ before it reads any setting.
-    if not quiet:
-        yield
-        return
-    sys.stderr.flush()
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
+def _why_no_tensorflow(error: Exception) -> str:
+    """Names the installed versions, and says what to install."""
+    found = {}
+    for name in (*_TENSORFLOWS, "numpy", "protobuf"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    own = [name for name in _TENSORFLOWS if name in found]
+    fix = f"pip install '{(own or _TENSORFLOWS)[-1]}{_WORKING}'"
+    if len(own) > 1:  # They share their files, so removing one would break the other.
+        fix = f"pip uninstall {' '.join(own)} && {fix}"
+    versions = ", ".join(f"{name} {version}" for name, version in found.items())
+    return (
+        f"Streams, TFDS and jaxdata.datasets need TensorFlow, which cannot be imported with "
+        f"{versions} ({type(error).__name__}: {error}). TensorFlow 2.22 and earlier do not work "
+        f"beside NumPy 2.6. Run: {fix}. Pipeline.resident() and batch_at() need no TensorFlow."
+    )
 
 
 def optional(module: str, extra: str) -> Any:

@@ -10,7 +10,6 @@ from typing import Any
 
 from absl import flags
 
-from jaxdata import lazy
 from jaxdata.data.source import Source
 from jaxdata.formats.loading import load
 from jaxdata.storage.transfer import urls
@@ -62,7 +61,6 @@ def reported(program: str) -> Iterator[None]:
 
     Setting the environment variable JAXDATA_TRACEBACK shows the traceback instead.
     """
-    lazy.quiet = True
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     for name in ("absl", "tensorflow", "jax._src.xla_bridge"):
         logging.getLogger(name).setLevel(logging.ERROR)

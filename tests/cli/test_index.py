@@ -16,7 +16,6 @@ from jaxdata.storage import manifest
 
 @pytest.fixture(autouse=True)
 def shards(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxdata.lazy.quiet", False)  # Restores what the command sets.
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
     for n, name in enumerate(["train-0", "train-1", "val-0"]):

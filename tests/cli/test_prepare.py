@@ -8,7 +8,6 @@ from jaxdata.formats.table.parsing import Parser
 @pytest.fixture(autouse=True)
 def tables(tmp_path, monkeypatch):
     pytest.importorskip("pyarrow")
-    monkeypatch.setattr("jaxdata.lazy.quiet", False)  # Restores what the command sets.
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.csv").write_text("1,0\n2,1\n")
     (tmp_path / "b.csv").write_text("3,0\n")

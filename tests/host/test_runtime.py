@@ -1,5 +1,6 @@
 """The kernels report TensorFlow's failures, and TensorFlow stays away from CUDA."""
 
+import importlib.metadata
 import itertools
 import os
 import shutil
@@ -92,6 +93,7 @@ def test_the_kernels_in_use_are_this_trees_and_are_sanitized_only_by_make_saniti
         assert (check in library.read_bytes()) == ("libasan" in os.environ.get("LD_PRELOAD", ""))
 
 
+@pytest.mark.programs
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the log of glibc's loader")
 def test_a_stream_never_looks_for_the_cuda_driver():
     program = """if True:
@@ -117,3 +119,47 @@ def test_a_tensorflow_that_is_already_imported_keeps_its_device_types(monkeypatc
         patch.setattr("importlib.import_module", lambda _: seen.append(set(os.environ)) or tf)
         lazy.tensorflow.__wrapped__()
     assert ["TF_ENABLED_DEVICE_TYPES" in names for names in seen] == [False]
+
+
+@pytest.mark.programs
+def test_a_clean_run_prints_nothing_and_loads_keras_only_when_it_is_used(monkeypatch):
+    program = """if True:
+        import gc, os, sys, jaxdata as jd
+        host = [jd.ops.pad_crop(4), jd.ops.rand_augment()]
+        next(jd.Pipeline(jd.load("sample"), batch_size=4, host=host).for_pmap())
+        assert gc.isenabled() and "keras" not in sys.modules
+        assert not {"TF_USE_LEGACY_KERAS", "TF_ENABLE_ONEDNN_OPTS"} & os.environ.keys()
+        import tensorflow as tf
+        from tensorflow.keras import layers
+        assert tf.keras.layers.Dense is layers.Dense is sys.modules["keras"].layers.Dense
+        from tensorflow.python.util import _pywrap_util_port
+        assert not _pywrap_util_port.IsMklEnabled()  # Only some processors would print its notice.
+    """
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
+    result = python("-c", program)
+    assert result.stdout + result.stderr == ""
+
+
+@pytest.mark.parametrize(
+    "installed, fix",
+    [
+        (["tensorflow"], "Run: pip install 'tensorflow>=2.20' 'numpy<2.6'"),
+        (["tensorflow-cpu"], "Run: pip install 'tensorflow-cpu>=2.20' 'numpy<2.6'"),
+        (["tensorflow", "tensorflow-cpu"], "Run: pip uninstall tensorflow tensorflow-cpu && pip"),
+    ],
+)
+def test_a_failed_import_names_the_versions_and_the_fix(monkeypatch, installed, fix):
+    def version(name):
+        if name not in (*installed, "numpy"):
+            raise importlib.metadata.PackageNotFoundError(name)
+        return "2.6.0" if name == "numpy" else "2.22.1"
+
+    def fail(name):
+        raise AttributeError("module 'numpy' has no attribute 'gone'")
+
+    with monkeypatch.context() as patch, pytest.raises(ImportError) as caught:
+        patch.setattr(importlib.metadata, "version", version)
+        patch.setattr(importlib, "import_module", fail)
+        lazy.tensorflow.__wrapped__()
+    for words in (f"{installed[-1]} 2.22.1, numpy 2.6.0", "no attribute 'gone'", fix):
+        assert words in str(caught.value)

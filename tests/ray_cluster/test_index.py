@@ -15,7 +15,6 @@ def contents(folder):
 
 
 def test_a_cluster_writes_the_same_bytes(tmp_path, monkeypatch, ray_address):
-    monkeypatch.setattr("jaxdata.lazy.quiet", False)
     monkeypatch.chdir(tmp_path)
     files = [*JPEGS, JPEGS[0][:-200], encode(picture(9, 9), "WEBP")]
     for n, name in enumerate(["0.tar", "1.tar.gz", "2.tar"]):

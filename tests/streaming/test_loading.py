@@ -20,7 +20,6 @@ FILES = [noise(130, 130 + n, n) for n in range(4)]
 
 @pytest.fixture
 def shard(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxdata.lazy.quiet", False)  # Restores what the command sets.
     (tmp_path / "data").mkdir()
     return write_samples(tmp_path / "data/a.tar", FILES)
 

@@ -37,7 +37,6 @@ WRITERS = {
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxdata.lazy.quiet", False)  # Restores what the command sets.
     (tmp_path / "data").mkdir()
     return tmp_path / "data"
 

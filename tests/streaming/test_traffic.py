@@ -65,7 +65,9 @@ def test_two_loads_that_fill_one_cache_keep_to_its_limit(url, cache_dir):
 
 def test_damage_in_the_cache_is_fetched_again(url, cache_dir):
     expected = jd.load(url, cache_bytes=ROOMY)[:100]
-    for file in (*cache_dir.rglob(row_cache.ROWS), *cache_dir.rglob("*.bin")):
+    rows, arrays = list(cache_dir.rglob(row_cache.ROWS)), list(cache_dir.rglob("*.bin"))
+    assert rows and arrays
+    for file in rows + arrays:
         with open(file, "r+b") as opened:
             opened.write(bytes(range(200)))
     assert_same(jd.load(url, cache_bytes=ROOMY)[:100], expected)
