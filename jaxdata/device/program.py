@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.shard_alike import shard_alike
 
 from jaxdata.data.checks import require_fixed
 from jaxdata.data.columns import RowSpec, is_fixed
@@ -92,7 +91,8 @@ def _keeping_axes(apply: Callable[[Batch], Batch], batch: Batch, group: int | No
 
     def restored(x: jax.Array) -> jax.Array:
         x = x.reshape(leading + x.shape[len(grouped) :])
-        rows = jnp.expand_dims(batch["_key"][..., 0], range(len(leading), x.ndim))
-        return shard_alike(x, jnp.broadcast_to(rows, x.shape))[0]
+        # This holds for every row. Depending on it makes the compiler shard the result like `_key`.
+        always = jnp.expand_dims((batch["_key"][..., 0] | 1) > 0, range(len(leading), x.ndim))
+        return jnp.where(always, x, jnp.zeros_like(x))
 
     return jax.tree.map(restored, result)
