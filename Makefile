@@ -3,37 +3,59 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 SCRATCH ?= build
+# The versions to install. With `PINS=`, every requirement comes in its newest release.
+PYTHON_VERSION := $(shell $(PYTHON) -c 'import sys; print(*sys.version_info[:2], sep=".")')
+PINS ?= constraints/python$(PYTHON_VERSION).txt
+PYTHON_VERSIONS := 3.11 3.12 3.13 3.14
 PYTEST := -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 # uv compiles no byte code, so Python must keep its own. The tests start dozens of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-programs test-store lint install compile compile-tpu wheels
-.PHONY: sanitize sanitize-build floors floors-install
+.PHONY: demo test test-programs test-store lint install compile compile-tpu accelerator pins
+.PHONY: sanitize sanitize-build floors floors-install installs from-wheel from-git
 
 install: $(READY)
 
-$(READY): setup.py $(wildcard jaxdata/host/kernels/* jaxdata/codecs/*.c)
+$(READY): setup.py $(PINS) $(wildcard jaxdata/host/kernels/* jaxdata/codecs/*.c)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/python -m pip install --quiet $(PINS:%=--constraint=%) uv
 	$(BIN)/uv pip install --quiet --python=$(BIN)/python --reinstall-package=jaxdata \
-		--editable '.[train,hdf5,tables,kmeans,dev]'
+		$(PINS:%=--constraints=%) $(PINS:%=--build-constraints=%) --editable '.[all,dev]'
 	touch $@
+
+constraints/python%.txt:
+	$(error jaxdata supports Python $(PYTHON_VERSIONS), and $(PYTHON) is $*. Choose another with PYTHON=)
+
+# Pins the newest versions that work together, for each Python.
+pins: $(READY)
+	for version in $(PYTHON_VERSIONS); do \
+		$(BIN)/uv pip compile --quiet --upgrade --python-version=$$version --no-annotate \
+			--extra=all --extra=dev --custom-compile-command='make pins' \
+			--output-file=constraints/python$$version.txt setup.py || exit; \
+	done
 
 demo: $(READY)
 	$(BIN)/python scripts/make_extra.py --data=sample --out=build/demo/extra.npz --overwrite
 	$(BIN)/python scripts/train.py --data=sample --extra=build/demo/extra.npz
 	$(BIN)/jaxdata bench --data=sample --seconds=1
 
-# These tests run the manual's pages, commands, or whole programs that each import JAX and TensorFlow again.
-PROGRAM_TESTS := tests/cli tests/scripts tests/test_build.py tests/test_docs.py tests/test_hosts.py \
-	tests/test_lifecycle.py tests/test_processes.py tests/data/test_pickling.py tests/storage/test_faults.py
-
 test: $(READY)
-	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(PROGRAM_TESTS))
+	$(BIN)/python $(PYTEST) -m 'not programs'
 
 test-programs: $(READY)
-	$(BIN)/python $(PYTEST) $(PROGRAM_TESTS)
+	$(BIN)/python $(PYTEST) -m programs
+
+# Runs the device tests and the benchmark on the JAX that PYTHON has, such as one with CUDA, and
+# without TensorFlow. JAX= asks for another, and BENCHMARK= gives the script its flags.
+ACCELERATOR := $(SCRATCH)/accelerator/bin/python
+
+accelerator:
+	$(PYTHON) -m venv --system-site-packages $(SCRATCH)/accelerator
+	JAXDATA_TENSORFLOW=none $(ACCELERATOR) -m pip install --quiet --no-compile \
+		--editable '.[train]' pytest pytest-xdist $(JAX:%='%')
+	JAXDATA_TEST_PLATFORM= XLA_PYTHON_CLIENT_PREALLOCATE=false $(ACCELERATOR) $(PYTEST) tests/device
+	$(ACCELERATOR) scripts/accelerator.py $(BENCHMARK)
 
 # Runs the tests against SeaweedFS, a real S3 server. WEED may name one that is installed already.
 WEED ?= $(SCRATCH)/seaweedfs/bin/weed
@@ -54,7 +76,7 @@ lint: $(READY)
 SANITIZED := $(SCRATCH)/sanitize
 SANITIZER_CC := gcc -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZE_TESTS ?= tests/host/test_jpegs.py tests/host/test_transforms.py tests/host/test_decoding.py \
-	tests/host/test_masks.py tests/host/test_views.py \
+	tests/host/test_masks.py tests/host/test_views.py tests/host/test_tape.py \
 	tests/host/test_batches.py tests/host/test_runtime.py tests/formats/test_first_load.py tests/test_fuzz.py \
 	tests/ops/test_geometry.py tests/ops/test_resizing.py
 # These tests measure or limit the process's memory, which AddressSanitizer changes.
@@ -99,19 +121,28 @@ floors-install: $(READY)
 floors: floors-install
 	PYTHONPATH="$(CURDIR)" $(FLOORS)/bin/python $(PYTEST) $(NOT_AT_FLOORS:%=--ignore=%) $(FLOORS_TESTS)
 
-# Checks that an installed wheel works on its own. Where it finds no compiler, setup.py takes one
-# from the ziglang package. With -S, the editable install cannot supply a module that is missing.
-wheels: wheel-with-cc wheel-with-no-such-compiler
+# Installs the last commit, unpinned, in clean environments, and streams there from another folder.
+INSTALLS := $(abspath $(SCRATCH))/installs
+WHEEL_PYTHON ?= $(PYTHON)
+GIT_PYTHON ?= $(PYTHON)
 
-wheel-with-%: WHEEL = $(abspath $(SCRATCH))/$@
-wheel-with-%: $(READY)
-	rm -rf $(WHEEL) && mkdir -p $(WHEEL)/source
-	tar --create --exclude='*.so' jaxdata setup.py pyproject.toml MANIFEST.in README.md LICENSE \
-		| tar --extract --directory=$(WHEEL)/source
-	CC=$* $(BIN)/python -m pip --quiet wheel --no-deps --wheel-dir=$(WHEEL) $(WHEEL)/source
-	$(INSTALL_INTO) $(WHEEL)/installed --no-deps $(WHEEL)/jaxdata-*.whl
-	cd $(WHEEL)/installed && PYTHONPATH=.:$(wildcard $(abspath $(VENV))/lib/python*/site-packages) \
-		$(abspath $(BIN))/python -S bin/jaxdata bench --data=sample --seconds=0.2
+installs: from-wheel from-git
+
+# Where it finds no compiler, setup.py takes one from the ziglang package.
+from-wheel: $(READY)
+	rm -rf $(INSTALLS)/$@ && $(WHEEL_PYTHON) -m venv $(INSTALLS)/$@
+	CC=no-such-compiler $(INSTALLS)/$@/bin/pip wheel --quiet --no-deps --no-cache-dir \
+		--wheel-dir=$(INSTALLS)/$@ git+file://$(CURDIR)
+	$(BIN)/uv pip install --quiet --python=$(INSTALLS)/$@ $(INSTALLS)/$@/jaxdata-*.whl
+	cd / && $(INSTALLS)/$@/bin/python $(CURDIR)/.ci/installed.py tensorflow
+	cd / && $(INSTALLS)/$@/bin/jaxdata bench --data=sample --seconds=0.2
+
+# This environment has tensorflow-cpu already, which must stay its only TensorFlow.
+from-git: $(READY)
+	rm -rf $(INSTALLS)/$@ && $(GIT_PYTHON) -m venv $(INSTALLS)/$@
+	$(BIN)/uv pip install --quiet --python=$(INSTALLS)/$@ tensorflow-cpu jax
+	$(INSTALLS)/$@/bin/pip install --quiet --no-compile git+file://$(CURDIR)
+	cd / && $(INSTALLS)/$@/bin/python $(CURDIR)/.ci/installed.py tensorflow-cpu
 
 # Compiles the device code for accelerators that need not be here, and fails past a bound. The
 # compilers match the installed JAX, and stay out of the environment, where JAX would load them.

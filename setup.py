@@ -1,7 +1,9 @@
 """Builds jaxdata, with its small C libraries: the tf.data kernels, and helpers for images."""
 
+import importlib.metadata
 import os
 import platform
+import re
 import shlex
 import shutil
 import sys
@@ -15,6 +17,8 @@ ROOT = Path(__file__).parent
 # CC is a command line, such as "ccache gcc" or "gcc -fsanitize=address".
 COMPILER = shlex.split(os.environ.get("CC", "").strip() or sysconfig.get_config_var("CC") or "cc")
 HAS_COMPILER = shutil.which(COMPILER[0]) is not None
+# CHANGELOG.md starts with the same version.
+VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "jaxdata/__init__.py").read_text("utf-8"))[0]
 CODECS = ("shrink", "small_pngs")
 
 
@@ -44,6 +48,26 @@ def kernel_files(pattern: str) -> list[str]:
     )
 
 
+def tensorflow_requirements() -> list[str]:
+    """TensorFlow and what only works with it. JAXDATA_TENSORFLOW names its package, or "none"."""
+    # The two packages share their files, so one must not be installed over the other.
+    installed = importlib.metadata.distributions(
+        name="tensorflow-cpu", path=[sysconfig.get_path("platlib")]
+    )
+    usual = "tensorflow-cpu" if list(installed) else "tensorflow"
+    package = os.environ.get("JAXDATA_TENSORFLOW") or usual
+    if package not in ("tensorflow", "tensorflow-cpu", "none"):
+        sys.exit(f"JAXDATA_TENSORFLOW is {package!r}. Choose tensorflow, tensorflow-cpu or none.")
+    if package == "none":
+        return ["numpy>=2.0"]
+    return [
+        f"{package}>=2.20",
+        "importlib_resources>=6",  # TFDS imports it without declaring it.
+        "numpy>=2.0,<2.6",  # TensorFlow 2.22 cannot be imported beside 2.6, and does not say so.
+        "tensorflow-datasets>=4.9.10",  # 4.9.9 fails with protobuf 7.
+    ]
+
+
 # Every requirement outside "dev" needs a lower bound. `make floors` tests those exact versions.
 EXTRAS = {
     "train": ["optax>=0.2.5", "orbax-checkpoint>=0.11.30"],
@@ -56,7 +80,7 @@ EXTRAS = {
 
 setup(
     name="jaxdata",
-    version="0.1.0",
+    version=VERSION,
     description="A fast, reproducible image input pipeline for JAX",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -75,16 +99,15 @@ setup(
     # Older releases of ziglang cannot compile a single function for AVX-512.
     setup_requires=[] if HAS_COMPILER else ["ziglang>=0.17.1"],
     install_requires=[
+        *tensorflow_requirements(),
         "absl-py>=2.1",
         "chex>=0.1.90",
         "cramjam>=2.9",  # For the compressed chunks of ArrayRecord files.
         "filelock>=3.13",
         "fsspec[http]>=2024.12",
         "google-crc32c>=1.6",
-        "importlib_resources>=6",  # TFDS imports it without declaring it.
         "jax>=0.10",
         "ml_dtypes>=0.5.1",
-        "numpy>=2.0",
         "obstore>=0.12",
         "pillow>=11.3",  # Earlier wheels cannot decode AVIF.
         "platformdirs>=4",
@@ -96,8 +119,6 @@ setup(
         "simplejpeg>=1.8",
         "smart_open>=10.0.6",
         "tenacity>=8.2",
-        "tensorflow>=2.20",
-        "tensorflow-datasets>=4.9.10",  # 4.9.9 fails with protobuf 7.
         "tqdm>=4.66",
         "urllib3>=2.2.1",  # Version 1 takes a cut body for a whole one.
         "zlib-ng>=0.5.1",  # Its CRC-32 is ten times as fast as zlib's.
@@ -107,9 +128,8 @@ setup(
         "all": sorted({package for packages in EXTRAS.values() for package in packages}),
         "dev": [
             "flax",  # For an example in the manual.
-            *("mypy", "packaging", "pytest", "pytest-xdist", "ruff", "setuptools", "uv"),
-            *("flask", "flask-cors", "moto[s3]>=5.1", "s3fs"),  # An S3 server, and its client.
-            *("gcsfs", "ray"),
+            *("mypy", "packaging", "pytest", "pytest-xdist", "ruff", "setuptools>=77", "uv"),
+            *("flask", "flask-cors", "moto[s3]>=5.1"),  # An S3 server.
         ],
     },
     entry_points={"console_scripts": ["jaxdata = jaxdata.cli.main:main"]},

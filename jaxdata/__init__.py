@@ -20,7 +20,7 @@ from jaxdata.pipeline import Pipeline
 from jaxdata.plan.shuffle import BlockShuffle
 from jaxdata.stream import Stream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BlockShuffle",

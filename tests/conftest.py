@@ -19,6 +19,20 @@ jax.config.update("jax_disable_most_optimizations", True)
 # Tracing makes many objects, and each full collection walks all of JAX and TensorFlow.
 gc.set_threshold(50_000, 20, 20)
 
+# These run the manual's pages, commands, Ray, an S3 server, or programs that import JAX again.
+PROGRAMS = (
+    *("tests/cli/", "tests/scripts/", "tests/ray_cluster/", "tests/test_build.py"),
+    *("tests/test_docs.py", "tests/test_hosts.py", "tests/test_lifecycle.py"),
+    *("tests/test_processes.py", "tests/data/test_pickling.py", "tests/storage/test_faults.py"),
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(PROGRAMS) or "moto" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.programs)
+
 
 @pytest.fixture(scope="module")
 def optimized():

@@ -26,8 +26,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("--help", "-h", "help"):
         lines = [f"  {command:8} {purpose}" for command, purpose in COMMANDS.items()]
-        print("Usage: jaxdata COMMAND [--help] [flags]\n", *lines, sep="\n")
+        print("Usage: jaxdata COMMAND [--help] [flags], or jaxdata --version\n", *lines, sep="\n")
         print("\nExample:\n  jaxdata bench --data=sample")
+        return 0
+    if name == "--version":
+        print("jaxdata", importlib.import_module("jaxdata").__version__)
         return 0
     if name not in COMMANDS:
         print(f"jaxdata: no command {name!r}. Choose from {', '.join(COMMANDS)}.", file=sys.stderr)

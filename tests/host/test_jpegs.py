@@ -82,7 +82,10 @@ def test_any_box_of_noise_equals_pillows(in_every_form, size, quality):
 def test_any_box_of_an_original_file_equals_pillows(photo_files, in_every_form):
     for path in photo_files:
         record = Record(0, 0, *Image.open(path).size[::-1], JPEG, 1)
-        assert_boxes_equal_pillows(in_every_form, record, path.read_bytes())
+        if Image.open(path).info.get("progressive"):  # TensorFlow's decoder takes those.
+            assert decoder(record, path.read_bytes())(0, 0, 8, 8) is None
+        else:
+            assert_boxes_equal_pillows(in_every_form, record, path.read_bytes())
 
 
 @pytest.mark.parametrize("restarts", [0, 1, 2, 3, 7])
