@@ -21,16 +21,18 @@ RANDOM = {
 
 @needs_tensorflow
 @pytest.mark.parametrize("kind", RANDOM)
-def test_only_stateful_random_ops_get_a_warning(kind, caplog):
+def test_only_stateful_random_ops_are_refused(kind):
     def augment(seed, example):
         return {**example, "image": RANDOM[kind](lazy.tensorflow(), seed, example["image"])}
 
-    pipeline = jd.Pipeline(source(8), batch_size=4, host=[ops.tensorflow(augment)])
-    messages = [record.message for record in caplog.records if record.name == "jaxdata"]
-    assert len(messages) == bool(kind)
-    for message in messages:
-        assert f"({kind})" in message and "augment" in message and "stateless_" in message
-    assert pipeline.batch_at(0)["image"].shape == (4, 8, 8, 3)
+    def build():
+        return jd.Pipeline(source(8), batch_size=4, host=[ops.tensorflow(augment)])
+
+    if kind:
+        with pytest.raises(ValueError, match=rf"augment.*\({kind}\).*stateless_"):
+            build()
+    else:
+        assert build().batch_at(0)["image"].shape == (4, 8, 8, 3)
 
 
 @needs_tensorflow

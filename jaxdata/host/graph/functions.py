@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from jaxdata.data.columns import FieldSpec, RowSpec, is_number
-from jaxdata.errors import warn_once
 from jaxdata.host.runtime import TENSORFLOW, tf
 from jaxdata.host.steps import MapExamples, one_copy, with_copies
 from jaxdata.ops.base import Batch
@@ -30,9 +29,9 @@ def result_spec(op: Placed, spec: RowSpec) -> RowSpec:
             "the function with ops.numpy."
         )
     if stateful := sorted(filter(_draws_from_hidden_state, kinds)):
-        warn_once(
-            f"{op.name} uses TensorFlow's stateful random ops ({', '.join(stateful)}), so one seed "
-            "gives different batches in each run. Pass the function's seed to the stateless forms, "
+        raise ValueError(
+            f"it uses TensorFlow's stateful random ops ({', '.join(stateful)}), so one seed would "
+            "give different batches in each run. Pass the function's seed to the stateless forms, "
             "such as tf.image.stateless_random_flip_left_right or tf.random.stateless_uniform."
         )
     result = {}
