@@ -121,7 +121,8 @@ def _in_pieces(executor: Executor, planned: Any, size: int, count: int, finish: 
     @as_is
     def collect(handles: Any, filled: Any, seconds: Any) -> tuple[Batch, Any]:
         # Unless it is fused with `map`, `batch` goes on from the piece after one that failed.
-        tf.debugging.assert_equal(filled, firsts, "An earlier row could not be read.")
+        is_whole = tf.reduce_all(tf.equal(filled, firsts))
+        tf.raw_ops.Assert(condition=is_whole, data=["An earlier row could not be read."])
         plan, batch = batch_of(handles[0])
         return finish(batch, plan.rows, tf.reduce_sum(seconds, axis=0))
 
