@@ -24,7 +24,6 @@ from jaxdata.formats import npy, npz, safetensors, zips
 from jaxdata.formats.arrays import samples
 from jaxdata.formats.arrays.conversion import Layout
 from jaxdata.formats.arrays.parts import Part, Request, joined
-from jaxdata.formats.discovery import shards
 from jaxdata.formats.discovery.folders import Folder, split_role
 from jaxdata.formats.discovery.shard_names import form_of
 from jaxdata.formats.folder import label_tables, labelling, nearby
@@ -170,12 +169,15 @@ class _Reading:
         is_file = isinstance(self.labels, str | os.PathLike)
         self.has_table = is_file and not os.fspath(self.labels).lower().endswith(".npy")
         self.found = npy.Found([], [], [], self.labels)
+        self.paths = (
+            [] if tree.archive else [self.path / x for x in sorted(self.names, key=natural)]
+        )
         if self.suffix == ".npy" and not tree.archive:
-            paths = [self.path / name for name in sorted(self.names, key=natural)]
             labels = False if self.has_table else self.labels
-            self.found = npy.Found.among(paths, labels, None)
-            data = set(self.found.data)
-            self.names = [name for name in self.names if self.path / name in data]
+            self.found = npy.Found.among(self.paths, labels, None)
+            if len(self.found.data) < len(self.paths):
+                data = set(self.found.data)
+                self.names = [name for name in self.names if self.path / name in data]
 
     def _specs(self, place: int) -> samples.Specs:
         name = self.names[place]
@@ -200,19 +202,21 @@ class _Reading:
             return self.request.sample_per_file
         if self.has_table or self._lists_files():
             return True
+        if self._is_npz():
+            return False
         homes = [name.rpartition("/")[0] for name in self.names]
         last = {home.rpartition("/")[2] for home in homes}
         classes = [x for x in last if x and not (split_role(x) or samples.PART.search(x))]
-        if len(classes) < 2:
-            if len(self.names) == 1 or len({form_of(_stem(x)) for x in self.names}) == len(homes):
-                is_clear = samples.guess(self.names, self._specs, self.request, in_folder=True)
-                return bool(is_clear) and len(self.names) > 1 and not self._is_npz()
-            if self.found.data and (guessed := self.found.labels_each_file()) is not None:
-                return guessed
+        if len(classes) < 2 and self.found.data and len(self.names) > 1:
+            if (by_labels := self.found.labels_each_file()) is not None:
+                return by_labels
         guessed = samples.guess(self.names, self._specs, self.request, in_folder=True)
         if len(classes) > 1 and not guessed and not all(map(samples.PART.search, self.names)):
             # Files in class folders are samples, unless each may have a whole class or many rows.
             guessed = (guessed is None and len(set(homes)) < len(homes)) or None
+        elif len(set(map(split_role, self.names))) == len(self.names):
+            # The only file of a split holds all of its rows, unless it looks like one image.
+            guessed = None if guessed else False
         return samples.settled(self.title, guessed, self._specs)
 
     def _lists_files(self) -> bool:
@@ -227,7 +231,11 @@ class _Reading:
 
     def _is_npz(self) -> bool:
         """Whether this is an npz under the name of a zip."""
-        return bool(self.tree.archive) and self.suffix == ".npy" and not self.tree.root.folders
+        is_flat = self.tree.archive and self.suffix == ".npy" and not self.tree.root.folders
+        keys = (re.fullmatch(r"(arr_\d|\D+)\.npy", name) for name in self.names)
+        return (
+            bool(is_flat) and all(keys) and any(map(samples.LABEL.search, map(_stem, self.names)))
+        )
 
     def of_parts(self) -> Source:
         """Joins the files along their first axis."""
@@ -237,14 +245,13 @@ class _Reading:
                 f"{self.title} is read as parts with many rows each, and {unused[0]}= is for "
                 "samples. Leave it out, or pass sample_per_file=True."
             )
-        if self.tree.archive and not (self._is_npz() and not samples.PART.search(self.names[0])):
+        if self.tree.archive and not self._is_npz():
             raise DataError(
                 f"{self.title} has array files that each hold many rows. Unpack it, and load the "
                 "folder. If each file is one sample, pass sample_per_file=True."
             )
         if self.suffix == ".npy" and not self.tree.archive:
-            paths = shards.find(self.path, (".npy",)) or self.found.data
-            found = npy.Found.among(paths, self.labels, self.request.masks)
+            found = npy.Found.among(self.paths, self.labels, self.request.masks)
             return npy.of_parts([self.path], found, self.request)
         if not (self.labels is None or is_array(self.labels)):
             raise DataError(
@@ -252,6 +259,7 @@ class _Reading:
                 "label_key=, or pass label_key=None for none."
             )
         keyed, request = _KEYED.get(self.suffix, npz.KEYED), self.request
+        keyed = dataclasses.replace(keyed, inside=lambda folder: self.paths)
         if self.labels is None:
             return keyed.of_parts([self.path], request)
         source = keyed.of_parts([self.path], dataclasses.replace(request, label_key=None))

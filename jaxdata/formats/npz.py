@@ -18,7 +18,7 @@ from jaxdata.formats import npy
 from jaxdata.formats.arrays import samples
 from jaxdata.formats.arrays.keyed import Keyed
 from jaxdata.formats.arrays.named import NamedArrays
-from jaxdata.formats.discovery import shards, sniff
+from jaxdata.formats.discovery import sniff
 from jaxdata.formats.protocol import Format
 from jaxdata.storage import cache, data_files
 from jaxdata.storage.byte_stores import MappedFile
@@ -147,5 +147,5 @@ def _unpacked(
     return header.view(cache.cached("npz", _identity(member), unpack).arrays["npy"][header.size :])
 
 
-KEYED = Keyed(_arrays, parse, lambda folder: shards.find(folder, (".npz",)))
+KEYED = Keyed(_arrays, parse)
 FORMAT = Format("npz", recognises, KEYED.load, rank=10, joins_paths=True, streams=True)

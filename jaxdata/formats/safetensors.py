@@ -17,7 +17,7 @@ from jaxdata.errors import DataError
 from jaxdata.formats import npy
 from jaxdata.formats.arrays.keyed import Keyed
 from jaxdata.formats.arrays.named import NamedArrays
-from jaxdata.formats.discovery import shards, sniff
+from jaxdata.formats.discovery import sniff
 from jaxdata.formats.protocol import Format
 from jaxdata.storage import data_files
 from jaxdata.storage.byte_stores import MappedFile
@@ -99,9 +99,5 @@ def parse(name: str, data: bytes) -> dict[str, np.ndarray]:
     return {key: x.view(whole[x.size :]) for key, (kind, x) in entries if kind in _DTYPES}
 
 
-KEYED = Keyed(
-    lambda path: contextlib.nullcontext(_Tensors(path)),
-    parse,
-    lambda folder: shards.find(folder, (".safetensors",)),
-)
+KEYED = Keyed(lambda path: contextlib.nullcontext(_Tensors(path)), parse)
 FORMAT = Format("safetensors", recognises, KEYED.load, rank=12, joins_paths=True, streams=True)

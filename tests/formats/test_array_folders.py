@@ -186,11 +186,21 @@ def test_unrelated_arrays_among_samples_are_not_rows(tmp_path):
 
 
 def test_masks_beside_samples_are_not_rows(path):
-    files = {f"{n}.npy": IMAGE[n] for n in range(4)} | {f"{n}_mask.npy": MASKS[n] for n in range(4)}
-    masked, without, *_ = advised(write_tree(path, files), "seem to be masks")
-    assert_same(masked[:], {"image": IMAGE, "mask": MASKS})
+    grey = IMAGE[..., :1]
+    files = {f"{n}.npy": grey[n] for n in range(4)}
+    files |= {f"{n}_mask.npy": MASKS[n, ..., None] for n in range(4)}
+    masked, without, all_rows = advised(write_tree(path, files), "seem to be masks")
+    assert_same(masked[:], {"image": grey, "mask": MASKS})
     assert roles_of(masked) == {"mask": "mask"}
-    assert_same(without[:], {"image": IMAGE})
+    assert_same(without[:], {"image": grey})
+    assert len(all_rows) == 8
+
+
+def test_the_only_file_of_a_split_holds_its_rows_unless_it_is_like_a_sample(tmp_path):
+    path = write_tree(tmp_path / "data", {"train.npy": LATENTS[0, 0], "test.npy": LATENTS[1, 0]})
+    assert_same(jd.load(path, "test", image_key=None)[:], {"features": LATENTS[1, 0]})
+    lone = write_tree(tmp_path / "lone", {"0.npy": LATENTS[0]})
+    assert list(map(len, advised(lone, "may be one sample", image_key=None))) == [1, 8]
 
 
 def test_a_missing_part_is_named(tmp_path):

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from array_support import advised, safetensors_bytes, write_tree
+from servers import Web
 from support import arrays, assert_same
 
 import jaxdata as jd
@@ -187,3 +188,18 @@ def test_latents_take_a_layout(write):
     path = write(latents=latents.transpose(0, 3, 1, 2), tokens=tokens)
     loaded = jd.load(path, image_key=None, layout="NCHW")
     assert_same(loaded[:], {"latents": latents, "tokens": tokens})
+
+
+def test_flat_rows_are_refused_before_their_labels(write):
+    with pytest.raises(jd.DataError, match="layout='CHW'"):
+        jd.load(write(data=np.zeros((2, 3072), np.uint8), labels=[1, 1000]))
+
+
+def test_remote_safetensors_and_their_masks_are_read_by_range():
+    image, mask = (np.tile(x, (1, 8, 8, 1)[: x.ndim]) for x in (IMAGE, MASKS))
+    with Web() as web:
+        web.files["/a.safetensors"] = safetensors_bytes(image=image, mask=mask, label=LABEL + 1)
+        source = jd.load(
+            web.url + "/a.safetensors", masks=["mask"], first_label=1, cache_bytes=image[0].nbytes
+        )
+        assert_same(source[:], {"image": image, "label": LABEL, "mask": mask})

@@ -87,13 +87,12 @@ class NamedArrays(abc.ABC):
             # Without images to read, a key such as "x_mean" must not be taken for a split.
             strict = (n._replace(needs_label=True) if "{}" in n.image else n for n in namings)
             namings = list(strict)
-        # To name the plain key in a file that lacks it is the same as leaving the option out.
-        if not image_key or (image_key == "image" and image_key not in self.names):
+        if not image_key:
             choice = naming.by_custom(self.path, self.names, split, namings)
         else:
             choice = naming.for_image_key(self.path, self.names, split, namings, image_key)
         label = label_key
-        if label_key == USUAL or (label_key == "label" and label_key not in self.names):
+        if label_key == USUAL:
             optional = protocol.label_is_optional(image_key, request.fields or masks, self.names)
             is_absent = choice.label not in self.names or choice.label in masks
             label = None if optional and is_absent else choice.label

@@ -115,8 +115,11 @@ def _arranged(part: Part) -> Any:
             "image files, or load the other arrays with image_key=None and fields=[...]."
         )
     image = conversion.arranged(part.name, image, part.layout)
-    shape = image.shape
-    if getattr(part.labels, "shape", ())[:1] == shape[-1:] != shape[:1] and len(shape) > 2:
+    if len(shape := image.shape) < 3:
+        make_column(
+            part.name, "image", image
+        )  # This refuses flat rows, before any label is judged.
+    if getattr(part.labels, "shape", ())[:1] == shape[-1:] != shape[:1]:
         raise DataError(
             f"{part.name}: the fields differ in length: there are {shape[-1]} labels, and the "
             f"images have shape {shape}. If their last axis counts them, pass "
