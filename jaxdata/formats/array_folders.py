@@ -25,7 +25,6 @@ from jaxdata.formats.arrays import samples
 from jaxdata.formats.arrays.conversion import Layout
 from jaxdata.formats.arrays.parts import Part, Request, joined
 from jaxdata.formats.discovery.folders import Folder, split_role
-from jaxdata.formats.discovery.shard_names import form_of
 from jaxdata.formats.folder import label_tables, labelling, nearby
 from jaxdata.formats.folder import layout as folder_layout
 from jaxdata.formats.folder.advice import some
@@ -123,8 +122,8 @@ class _Tree(NamedTuple):
             return cls(
                 root, {start + k: None for x, start in starts.items() for k in x.files}, None
             )
-        zips._refuse_bomb(path, archive, data_files.of(path).size)
-        members: Any = {zips._plain(info.filename): info for info in archive.infolist()}
+        zips.refuse_bomb(path, archive, data_files.of(path).size)
+        members: Any = {zips.plain(info.filename): info for info in archive.infolist()}
         root = Folder.of_names(path, members, _SUFFIXES, lambda name: archive.read(members[name]))
         return cls(root, members, archive)
 
@@ -207,9 +206,9 @@ class _Reading:
         homes = [name.rpartition("/")[0] for name in self.names]
         last = {home.rpartition("/")[2] for home in homes}
         classes = [x for x in last if x and not (split_role(x) or samples.PART.search(x))]
-        if len(classes) < 2 and self.found.data and len(self.names) > 1:
-            if (by_labels := self.found.labels_each_file()) is not None:
-                return by_labels
+        is_counted = len(classes) < 2 and len(self.found.data) > 1
+        if is_counted and (by_labels := self.found.labels_each_file()) is not None:
+            return by_labels
         guessed = samples.guess(self.names, self._specs, self.request, in_folder=True)
         if len(classes) > 1 and not guessed and not all(map(samples.PART.search, self.names)):
             # Files in class folders are samples, unless each may have a whole class or many rows.
@@ -401,8 +400,8 @@ class _Reading:
         if "checksums" not in found:
             return None
         first = header.view(whole[header.size :])
-        shape, strides = (len(infos), *first.shape), (stride, *first.strides)
-        rows = np.ndarray(shape, first.dtype, whole, header.size, strides)
+        strides = (stride, *first.strides)
+        rows = np.ndarray((len(infos), *first.shape), first.dtype, whole, header.size, strides)
         return Dense.of(self.title, rows, Dense.of(self.title, found["checksums"]))
 
 

@@ -155,7 +155,7 @@ def test_train_and_test_parts_stay_apart(tmp_path, suffix):
     assert_same(jd.load(path)[:], {"image": IMAGE[:3], "label": LABEL[:3]})
     assert_same(jd.load(path, "test")[:], {"image": IMAGE[3:], "label": LABEL[3:]})
     found = advised(path / f"*.{suffix}", "several splits")
-    assert sorted(map(len, found)) == [1, 3, 4]
+    assert sorted(map(len, found)) == [1, 3]
 
 
 def test_train_and_test_samples_stay_apart(tmp_path):

@@ -6,12 +6,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 from array_support import advised, safetensors_bytes, write_tree
-from servers import Web
+from servers import no_pauses, web
 from support import arrays, assert_same
 
 import jaxdata as jd
 from jaxdata.data import columns
 from jaxdata.data.source import roles_of
+
+__all__ = ["no_pauses", "web"]
 
 DATA = arrays(4, (6, 7, 3))
 IMAGE, LABEL = DATA["image"], DATA["label"]
@@ -195,11 +197,9 @@ def test_flat_rows_are_refused_before_their_labels(write):
         jd.load(write(data=np.zeros((2, 3072), np.uint8), labels=[1, 1000]))
 
 
-def test_remote_safetensors_and_their_masks_are_read_by_range():
-    image, mask = (np.tile(x, (1, 8, 8, 1)[: x.ndim]) for x in (IMAGE, MASKS))
-    with Web() as web:
-        web.files["/a.safetensors"] = safetensors_bytes(image=image, mask=mask, label=LABEL + 1)
-        source = jd.load(
-            web.url + "/a.safetensors", masks=["mask"], first_label=1, cache_bytes=image[0].nbytes
-        )
-        assert_same(source[:], {"image": image, "label": LABEL, "mask": mask})
+def test_remote_safetensors_and_their_masks_are_read_by_range(web):
+    image, mask = np.tile(IMAGE, (1, 8, 8, 1)), np.tile(MASKS, (1, 8, 8))
+    web.files["/a.safetensors"] = safetensors_bytes(image=image, mask=mask, label=LABEL + 1)
+    url, limit = web.url + "/a.safetensors", image[0].nbytes
+    source = jd.load(url, masks=["mask"], first_label=1, cache_bytes=limit)
+    assert_same(source[:], {"image": image, "label": LABEL, "mask": mask})

@@ -57,7 +57,7 @@ def guess(
     labels = [key for key in first if key == request.label_key or LABEL.search(key)]
     numbers = [key for key in first if is_number(first[key].dtype) and key not in labels]
     main = max(numbers or first, key=lambda key: np.prod(first[key].shape))
-    main = request.image_key if request.image_key in first else main
+    main = next((key for key in first if key == request.image_key), main)
     shape, dtype = first[main]
     for count in (first[key].shape[:1] for key in labels):
         if count and (count == shape[:1] or (count == shape[-1:] and len(shape) > 3)):
