@@ -27,6 +27,8 @@ _MISSING_NUMBER = {"None", "none", "na", "NAN", "Nan", "?", "-", "."}
 _WHOLE = re.compile(r"([-+]?[0-9]{1,18})([.,]0*)?")
 # A list of labels, a spreadsheet's error, or the rows that an unclosed quote took in.
 _NOT_A_CLASS = re.compile(r"\[.*\]|\{.*\}|\d+([\s,;|]+\d+)+|#[A-Z/0]+[!?]|-?Infinity|.*\n.*", re.S)
+# Spaces, quotes, and what HTML or Markdown leave around a name.
+_DRESSING = re.compile(r"""\s|</?[a-z]+>|&\w+;|^["'*_.]+|["'*_.]+$""")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -283,7 +285,7 @@ def _class_names(
         refuse(words[0], f"a word among numbers. {fix}")
     alike = collections.defaultdict(list)
     for cell in used:
-        key = "".join(unicodedata.normalize("NFKC", cell).casefold().split()).strip(".\"'")
+        key = _DRESSING.sub("", unicodedata.normalize("NFKC", cell).casefold())
         alike[key].append(cell)
         if len(key) > 1 and _composed(other := alike[key][0]) != _composed(cell):
             refuse(cell, f"which differs from {other!r} only in spelling. {fix}")

@@ -130,7 +130,7 @@ def test_a_second_image_is_decoded_by_its_own_op(tmp_path):
     jd.save(data, tmp_path / "saved")
     host = [ops.on("b.jpg", ops.resize(9), ops.flip(probability=1)), ops.resize(9)]
     batch = jd.Pipeline(
-        jd.load(tmp_path / "saved"), batch_size=3, shuffle=False, host=host
+        jd.load(tmp_path / "saved"), batch_size=3, shuffle=False, host=host, aligned=[]
     ).batch_at(0)
     every = jd.load(
         write_tar(tmp_path / "b.tar", [(f"{n}.jpg", x) for n, x in enumerate(JPEGS)]),
@@ -184,7 +184,7 @@ def test_formats_that_read_every_field_take_the_options_too(tmp_path):
 @pytest.mark.parametrize("form", [list, np.array])
 def test_labels_can_be_an_array(tmp_path, form, caplog):
     labels, images = form([3, 1, 4, 1]), arrays(2)["image"]
-    for part in "ab":
+    for part in ("part-0", "part-1"):
         np.savez(tmp_path / f"{part}.npz", image=images, label=[0, 0])
         np.save(tmp_path / f"{part}.npy", images)
     for number in range(4):
@@ -194,7 +194,7 @@ def test_labels_can_be_an_array(tmp_path, form, caplog):
         assert jd.load(tmp_path / spec, labels=labels)["label"].tolist() == [3, 1, 4, 1]
         with pytest.raises(jd.DataError, match=r"\b3\b.*\b4\b"):
             jd.load(tmp_path / spec, labels=labels[:3])
-    assert not caplog.records and len(jd.load(tmp_path / "a.npz", labels=None)) == 2
+    assert not caplog.records and len(jd.load(tmp_path / "part-0.npz", labels=None)) == 2
     (tmp_path / "a.csv").write_text("1,2,3\n" * 4)
     with pytest.raises(jd.DataError, match="takes its labels from one of its columns"):
         jd.load(tmp_path / "a.csv", labels=labels)

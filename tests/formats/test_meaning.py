@@ -112,6 +112,8 @@ def test_class_names_do_not_swap_the_names_that_the_data_has(tmp_path, suffix):
         (["0", "1", "unsure", "maybe", "skip"], "a word among numbers"),
         (["sea lion", "sealion", "otter"], "only in spelling"),
         (["otter", '"otter'], "only in spelling"),
+        (["otter", "<b>otter</b>&nbsp;"], "only in spelling"),
+        (["otter", "**otter**"], "only in spelling"),
         (["EU", "NA", "SA"], "may be a class or mean no label"),
     ],
 )
