@@ -131,7 +131,7 @@ class _Reading:
             x if "*" in x else f"*{x}" for x in options.skip_types if x in suffixes or "*" in x
         ]
         self.notes += [f"the files {some(hidden)}"] if hidden else []
-        hidden += [options.masks] if options.masks else []
+        hidden += [str(options.masks)] if options.masks else []
         found = self._layout(hidden)
         if self.options.masks:
             masks = mask_files.paired(self.root, found.folder, found.names, options)

@@ -112,7 +112,7 @@ def _are_masks(masks: Folder, others: Sequence[Folder], is_few: bool) -> bool:
         return False
     for other in others:
         if pairs := _pairs(_first_paths(other), own):
-            is_photo = word and _count_values(masks, pairs[0][1]) > 256
+            is_photo = word and _count_values(masks, pairs[0][1]) > _PHOTO_VALUES
             if (word and not is_photo) or _look_like_masks(masks, pairs):
                 return True
     return False
@@ -137,8 +137,8 @@ def _among(folder: Folder, known: set[str], is_sampled: bool) -> Iterator[Kind]:
             yield Kind(pattern)
     groups = collections.defaultdict(list)
     for name in names[:_SAMPLE] if is_sampled else ():
-        if not _MASK.search(name) and (ending := _LAST_WORD.search(name)):
-            groups[ending[0]].append(f"{folder.path}/{name}")
+        if not _MASK.search(name) and (last := _LAST_WORD.search(name)):
+            groups[last[0]].append(f"{folder.path}/{name}")
     large = {x: own for x, own in groups.items() if len(own) > 1 or len(groups) == 2}
     for (ending, own), (other, rest) in itertools.permutations(large.items(), 2):
         if len(large) > _FEW_FOLDERS or len(pairs := _pairs(rest, own)) < max(len(own) - 1, 1):
@@ -165,7 +165,7 @@ def _count_values(tree: Folder, path: str) -> int:
     """Returns how many colours an image has, up to 257, or 0 if it cannot be read."""
     with contextlib.suppress(DataError, OSError), images.opened(path, tree.read(Path(path))) as x:
         if len(x.getbands()) == 1:
-            return min(len(np.unique(x)), 257)
+            return min(len(np.unique(np.asarray(x))), 257)
         return len(x.getcolors(256) or range(257))
     return 0
 

@@ -13,6 +13,7 @@ from jaxdata.formats.folder import mask_files
 # Names that say how files are stored, or what kind they are, and not what they show.
 STORAGE = re.compile(
     r"(jpe?g|png)?_?(image|img)s?([-_ ]?\d+)?|jpe?gs?|pngs?|masks|annotations|labels"
+    r"|inputs?|gt|ground.?truth"
     r"|(part|chunk|shard|batch|fold|split)[-_ ]?\d+",
     re.IGNORECASE,
 )
