@@ -62,13 +62,6 @@ def suggested(caplog, message):
     return [source for source, _ in results]
 
 
-def warned(caplog, match, *spec, **options):
-    """Returns the source of a load that gives one warning, and those of the calls it suggests."""
-    source, (message,) = heard(caplog, lambda: jd.load(*spec, **options))
-    assert re.search(match, message), message
-    return source, *suggested(caplog, message)
-
-
 def refused(caplog, match, *spec, **options):
     """Returns the sources of the calls that the load's error suggests."""
     with pytest.raises(jd.DataError, match=match) as error:

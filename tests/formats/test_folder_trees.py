@@ -195,7 +195,7 @@ DOUBTS = {
         "names 'dogs'",
         [RIGHT, [(0, 0)]],
     ),
-    "an image without a class": (PETS | {"z.png": 5}, {}, "without a class", [RIGHT, [0, 1, 5]]),
+    "an image without a class": (PETS | {"z.png": 5}, {}, "have no class", [RIGHT, [0, 1, 5]]),
     "an image without a split": (
         pets("train", "val") | {"z.png": 5},
         {},
@@ -245,6 +245,18 @@ def test_a_suggested_call_spells_out_any_number_of_classes(tmp_path, caplog):
     without, kept = refused(caplog, "'boxes' .* no images", tmp_path)
     assert_true_labels(without, list(range(60)))
     assert kept["label"].tolist() == list(range(1, 61))
+
+
+def test_the_url_of_one_split_leads_to_the_url_of_them_all(tmp_path, caplog):
+    fsspec = pytest.importorskip("fsspec")
+    put(tmp_path, pets("train") | {"val/dog/0.png": 1})
+    fsspec.filesystem("memory").put(str(tmp_path), "/one-split", recursive=True)
+    try:
+        together, alone = refused(caplog, "without the splits beside", "memory://one-split/val")
+    finally:
+        fsspec.filesystem("memory").rm("/one-split", recursive=True)
+    assert_true_labels(together, [1])
+    assert alone.class_names == ("dog",)
 
 
 def test_img2datasets_folders_are_not_classes(made, caplog):
@@ -337,6 +349,14 @@ def test_masks_that_do_not_pair(made, caplog):
         jd.load(path, masks="*_seg.png")
     with pytest.raises(TypeError, match="folder of the masks"):
         jd.load(path, masks=3)
+
+
+def test_a_folder_with_several_kinds_of_mask_gives_a_call_for_each(made, caplog):
+    path = made(masked("images/{}.png", "masks/{}_labels.png", "masks/{}_parts.png"))
+    labels, parts, paired = refused(caplog, "are left over", path, masks="masks")
+    assert_masks(labels, range(3))
+    assert_masks(paired, range(3))
+    assert len(parts) == 3 and not parts["mask"].any()
 
 
 def test_masks_in_colour_are_not_offered_as_class_ids(made, caplog):

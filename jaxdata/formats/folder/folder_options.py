@@ -66,8 +66,8 @@ def image_options(checking: Checking) -> dict[str, Any]:
     """Returns the options of a load that give `checking`, but for those at their defaults."""
     given = {"check": "headers"} if checking.headers_only else dict[str, Any]()
     if checking.max_side:
-        given["check"] = Shrinking(given.get("check", "full"))
-        given["check"].max_side = checking.max_side
+        given["check"] = check = Shrinking(given.get("check", "full"))
+        check.max_side = checking.max_side
     names = ("skip_damaged", "bits", "background")
     return given | {n: x for n in names if (x := getattr(checking, n)) != getattr(Checking(), n)}
 

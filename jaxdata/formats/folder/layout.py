@@ -289,7 +289,7 @@ class _Reading:
             return
         if options.classes is None:
             self._refuse_doubtful(folder, top, names, by_split)
-        self._leave_out_images(folder, "without a class", self._unlabelled())
+        self._leave_out_images(folder, "which have no class", self._unlabelled())
         self._leave_out_folders(found, names)
         found.classes = labelling.first_classes(names, options)
         numbers = {name: number for number, name in enumerate(found.classes)}

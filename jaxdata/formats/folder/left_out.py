@@ -44,7 +44,7 @@ def other_types(top: Folder, options: Options) -> dict[str, int]:
             continue
         others = set(folder.files).difference(folder.images)
         stems = {name.partition(".")[0] for name in folder.images}
-        unknown = collections.defaultdict(list)
+        unknown = collections.defaultdict[str, list[Path]](list)
         for name in sorted(others):
             counts[kind := _type(name)] += 1
             if kind in _PICTURES:

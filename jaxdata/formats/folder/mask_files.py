@@ -204,29 +204,33 @@ def paired(
     for image, mask in _pairs(paths, masks):
         found[image].append(mask)
     counts = collections.Counter(mask for some in found.values() for mask in some)
+    endings = {x[0] for mask in masks[:_SAMPLE] if (x := _LAST_WORD.search(mask))}
+    ordered = sorted(endings, key=lambda ending: ("label" not in ending.lower(), ending))
+    inside = os.path.dirname(pattern) if "*" in pattern else pattern
+    narrower = {
+        f"For the {x} files": call.using(masks=os.path.join(inside, f"*{x}"))
+        for x in (ordered[:_FEW_FOLDERS] if len(ordered) > 1 else ())
+    }
     if len(found) != len(counts) or sum(counts.values()) != len(found) or not found:
-        endings = {x[0] for mask in masks[:_SAMPLE] if (x := _LAST_WORD.search(mask))}
-        ordered = sorted(endings, key=lambda ending: ("label" not in ending.lower(), ending))
-        folder_part = os.path.dirname(pattern) if "*" in pattern else pattern
         raise DoubtError(
             f"The files of masks={pattern!r}, such as {masks[0]}, do not pair one to one by name "
             f"with the images, such as {paths[0]}. Narrow the pattern to one kind of file, or "
             "pass both lists to jd.from_files.",
-            {
-                f"For the {x} files": call.using(masks=os.path.join(folder_part, f"*{x}"))
-                for x in (ordered[:_FEW_FOLDERS] if len(ordered) > 1 else ())
-            },
+            narrower,
         )
-    # A mask among the images that pairs with none is a second mask of one, or a misjudged row.
-    places = {os.path.dirname(path) for path in paths}
-    spare = [mask for mask in masks if mask not in counts and os.path.dirname(mask) in places]
+    # Other splits' masks may be left over, but not one among the images or named after one of them.
+    places, stems = set(map(os.path.dirname, paths)), set(map(_stem, paths))
+    unused = (mask for mask in masks if mask not in counts)
+    spare = [
+        x for x in unused if os.path.dirname(x) in places or _stem(x).rpartition("_")[0] in stems
+    ]
     absent = [path for path in paths if path not in found]
     if (absent or spare) and not options.skip_unlisted:
-        lack = "image(s) have no mask" if absent else "mask(s) have no image of their name"
+        lack = "image(s) have no mask" if absent else "mask(s) are left over"
         raise DoubtError(
             f"With masks={pattern!r}, {len(absent or spare):,} {lack}: "
             f"{advice.some(absent or spare, 3)}.",
-            {"To leave those out": call.using(skip_unlisted=True)},
+            ({} if absent else narrower) | {"To leave those out": call.using(skip_unlisted=True)},
         )
     back = [found[path][0][len(start) + 1 :] if path in found else None for path in paths]
     return [None if path is None else top.path / path for path in back]
