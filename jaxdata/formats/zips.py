@@ -181,5 +181,4 @@ def _opened(name: object, data: DataFile) -> Iterator[tuple[zipfile.ZipFile, IO[
         ) from None
 
 
-_refuse_bomb, _plain = refuse_bomb, plain  # TEMPORARY
 FORMAT = Format("zip", recognises, load, rank=85, streams=True)
