@@ -276,6 +276,9 @@ def test_other_pixels_are_named_for_what_they_are(tmp_path, row, message, expect
     path = written(tmp_path / "a", [row() | {"label": 1}])
     (source,) = advised(message, path, image_key="x", skip_damaged=True)
     np.testing.assert_array_equal(source[0]["x"], expected)
+    usual = {"image" if key == "x" else key: value for key, value in row().items()}
+    (source,) = advised(message, written(tmp_path / "b", [usual | {"label": 1}]))
+    np.testing.assert_array_equal(source[0]["pixels"], expected)
 
 
 def test_serialized_tensors_are_further_fields_and_masks(tmp_path):

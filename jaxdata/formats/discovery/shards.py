@@ -7,6 +7,7 @@ choice, and are taken as they are.
 """
 
 import collections
+import contextlib
 import fnmatch
 import itertools
 import os
@@ -140,9 +141,10 @@ class _Item:
         shown, sets = self._named(split or "train", every)
         if not sets:
             usual = self._usual(every[0][0])
-            if not (self._is_one(every) or (not self.spec and not self._any_usual(every))):
+            is_plain_list = not (self.spec or any(self._usual(names[0]) for names in every))
+            if not (is_plain_list or self._is_one(every)):
                 problem = f"{self._title} has no split {split or 'train'!r}, among sets of shards"
-                raise _several(problem, every, self._call, NoSuchSplitError)
+                raise _several(problem, every, self._call_for, NoSuchSplitError)
             if split and usual and not holds_splits:
                 raise NoSuchSplitError(
                     f"{self._title} has no split {split!r}. Choose one of {sorted(usual)}."
@@ -151,7 +153,7 @@ class _Item:
                 refuse_split(self._title, split)
             shown, sets = None if split else min(usual, default=None), every
         elif not split and len(sets) < len(every) and not self.folders:
-            raise _several(f"{self._title} matches shards of several splits", every, self._call)
+            raise _several(f"{self._title} matches shards of several splits", every, self._call_for)
         if self.spec:
             self._require_one(sets, every)
             self._require_whole(sets)
@@ -175,9 +177,6 @@ class _Item:
         own = set(filter(_is_usual, self._words(name)))
         return own or set(filter(_is_usual, [Path(self.root).name.lower()]))
 
-    def _any_usual(self, sets: Sets) -> bool:
-        return any(self._usual(names[0]) for names in sets)
-
     def _own_words(self, name: Name, every: Sets) -> list[str]:
         """The words of a shard's name that not all sets have."""
         common = collections.Counter(self._words(name) if len(every) > 1 else ())
@@ -189,7 +188,8 @@ class _Item:
         """The sets that `split` may mean, and how they spell it."""
         spellings = {word for names in every for word in self._words(names[0])}
         for wanted in (split, *sorted(word for word in spellings if is_split(word, split))):
-            words = words_of(wanted)
+            if not (words := words_of(wanted)):
+                break
             phrase = f" {' '.join(words)} "
             has = (x for x in self.names if phrase in f" {' '.join(words_of(self._below(x)))} ")
             exact, near = [], []
@@ -227,7 +227,7 @@ class _Item:
                 f"{self._title} has several sets of shards{where}. They may be splits, configs or "
                 "exports of one data set",
                 sets,
-                self._call,
+                self._call_for,
             )
         # Shards whose names lack only the split's word, as 0.tar beside train-0.tar, are in none.
         words = set(self._words(sets[0][0]))
@@ -270,18 +270,16 @@ class _Item:
                     f"them:\n{_call(sets)}"
                 )
 
-    def _call(self, names: list[Name]) -> str:
+    def _call_for(self, names: list[Name]) -> str:
         """The call for one set: by the name of its split if that works, and else by its files."""
         every = like_sets(self.names)
         split = "_".join(self._own_words(names[0], every))
         if self.spec and split and self._named(split, every)[1] == [names]:
-            try:
+            with contextlib.suppress(DataError):
                 self._require_one([names], every)
                 # A download has only some of the names of the splits that it has not fetched.
                 self._require_whole([] if remote.url_of(names[0].path) else [names])
-            except DataError:
-                return _call([names])
-            return f"    jd.load({self.spec!r}, split={split!r})"
+                return f"    jd.load({self.spec!r}, split={split!r})"
         return _call([names])
 
 
@@ -392,8 +390,8 @@ def _shared_folder(names: Sequence[Name]) -> str:
 
 def _outline(name: Name, split: Sequence[str]) -> object:
     """What the shards of sibling splits share: their depth, and the words after their number."""
-    end = _without_numbers(name.form[name.form.index("#") :]) if "#" in name.form else None
-    return name.folder.count("/"), end if end is None else () if split[0] in end else tuple(end)
+    end = _without_numbers(name.form[name.form.index("#") :]) if "#" in name.form else []
+    return name.folder.count("/"), "#" in name.form, () if split[0] in end else tuple(end)
 
 
 def _without_numbers(form: Sequence[str]) -> list[str]:
