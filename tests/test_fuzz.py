@@ -199,7 +199,10 @@ def test_the_kernels_survive_damaged_extents():
     items = Dense.of("", blob.view(np.int32).reshape(6, 2))
     data = make_source("fuzzed", {"points": Ragged("fuzzed", "list", Dense.of("", index), items)})
     # A TensorFlow function makes `batch_at` run the graph, and so the C kernel.
-    host = [jd.ops.pad_to("points", 5), jd.ops.tensorflow(lambda _, x: {"points": x["points"]})]
+    host = [
+        jd.ops.pad_to("points", 5, truncate=True),
+        jd.ops.tensorflow(lambda _, x: {"points": x["points"]}),
+    ]
     fuzz_kernels(index, blob, jd.Pipeline(data, batch_size=3, host=host), (3, 5, 2))
 
 

@@ -30,7 +30,7 @@ def find_augmentation(original, delivered, pad):
 
 @pytest.fixture(scope="module")
 def mixed():
-    data = jd.mix([source(50), source(333, seed=1)], [0.3, 0.7])
+    data = jd.mix([source(50), source(333, seed=1)], [0.3, 0.7], rounding="batch")
     return jd.Pipeline(data, batch_size=32, seed=5, repeat=(2, 1), host=AUGMENT)
 
 
@@ -98,7 +98,7 @@ def test_resuming_twice_over_equals_the_unbroken_run(mixed):
         ({"batch_size": 64}, "quotas"),
         ({"host": [ops.pad_crop(3), ops.flip()]}, "ops"),
         ({"shuffle": False}, "shuffle"),
-        ({"data": jd.mix([source(50), source(333, seed=2)], [0.3, 0.7])}, "data"),
+        ({"data": jd.mix([source(50), source(333, seed=2)], [0.3, 0.7], rounding="batch")}, "data"),
     ],
 )
 def test_a_state_of_another_pipeline_is_refused(mixed, change, named):

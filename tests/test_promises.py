@@ -21,7 +21,11 @@ COUNTING = jd.from_arrays(**FIELDS)
 GRADIENT = np.stack(
     np.broadcast_arrays(np.arange(20)[:, None] * 5, np.arange(40) * 3, 90), -1
 ).astype(np.uint8)
-MIX = jd.mix([COUNTING, COUNTING.subset(range(7)), COUNTING.subset(range(9, 20))], [0.3, 0.5, 0.2])
+PARTS, SHARES = (
+    [COUNTING, COUNTING.subset(range(7)), COUNTING.subset(range(9, 20))],
+    [0.3, 0.5, 0.2],
+)
+MIX = jd.mix(PARTS, SHARES, rounding="batch")
 
 
 def batch(data=COUNTING, **options):
@@ -73,7 +77,9 @@ def stateful():
         "device": [ops.to_float(), ops.normalize(0.5, 0.25)],
     }
     return {
-        "mix": jd.Pipeline(MIX, batch_size=24, seed=7, repeat=(2, 1, 1), **augment),
+        "mix": jd.Pipeline(
+            jd.mix(PARTS, SHARES), batch_size=24, seed=7, repeat=(2, 1, 1), **augment
+        ),
         "pack": jd.Pipeline(
             jd.load(STORED / "pack-v1"),
             batch_size=2,

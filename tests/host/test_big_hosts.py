@@ -49,7 +49,11 @@ def test_batches_are_the_same_in_any_number_of_pieces():
 
     lists = [np.arange(n % 4) for n in range(30)]
     data = source(30, (160, 160, 3)).with_fields(score=np.arange(30.0), tokens=lists)
-    host = [ops.pad_to("tokens", 3), ops.random_resized_crop(96), ops.tensorflow(brighter)]
+    host = [
+        ops.pad_to("tokens", 3, truncate=True),
+        ops.random_resized_crop(96),
+        ops.tensorflow(brighter),
+    ]
     plain = jd.Pipeline(data, batch_size=22, epochs=1, host=host[:2])
     expected, counts = [plain.batch_at(step) for step in (0, 1)], []
     for threads in (1, 100):
