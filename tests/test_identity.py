@@ -64,6 +64,13 @@ def compressed(path, data):
     return npz(path, data, np.savez_compressed)
 
 
+def npz_parts(path, data):
+    path.mkdir()
+    for number, rows in enumerate((slice(100), slice(100, None))):
+        np.savez(path / f"part-{number}.npz", **{k: values[rows] for k, values in data.items()})
+    return jd.load(path / "part-*.npz")
+
+
 def npy(path, data):
     path.mkdir()
     np.save(path / "images.npy", data["image"])
@@ -111,7 +118,7 @@ def assert_refused(state, source):
     assert pipeline(source).state_at(state["step"])["step"] == state["step"]
 
 
-CHECKSUMMED = [save, parts, npz, compressed, folder, small_images, packed, shards]
+CHECKSUMMED = [save, parts, npz, npz_parts, compressed, folder, small_images, packed, shards]
 
 
 @pytest.mark.parametrize("write", CHECKSUMMED)

@@ -257,7 +257,7 @@ def _choice(view: View, runs: Runs) -> tuple[bool, Callable[[], np.ndarray | Non
     before = np.array([_rows_before(column) for column in view.parts])
     part_of = functools.partial(np.searchsorted, view.starts[1:-1], side="right")
     if view.rows is None:  # The first and last row of each run tell, with no array of all rows.
-        touched = [is_written[a : b + 1].any() for a, b in part_of(runs - [0, 1])]
+        touched = [is_written[part_of(a) : part_of(b - 1) + 1].any() for a, b in runs.tolist()]
         firsts, steps = runs[:, 0], runs[:, 0] - np.append(0, runs[:-1, 1]) + 1
     else:
         firsts = view.rows[_expanded(runs)]

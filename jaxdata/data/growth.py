@@ -73,7 +73,9 @@ def histories(source: Source, count: int, epoch_rows: int) -> Iterator[tuple[Run
 
     It grew either wherever its writers added to their parts, or at its end.
     """
-    for rows, epoch in itertools.product(_earlier(source, count), _earlier(source, epoch_rows)):
+    for rows, epoch in itertools.product(
+        earlier_runs(source, count), earlier_runs(source, epoch_rows)
+    ):
         if (np.diff(_places_in(rows, epoch)) == np.diff(epoch)).all():
             yield rows, epoch
 
@@ -90,7 +92,7 @@ def _places_in(runs: Runs, rows: np.ndarray) -> np.ndarray:
     return np.interp(rows, runs.ravel(), counts.ravel()).round().astype(np.int64)
 
 
-def _earlier(source: Source, count: int) -> list[Runs]:
+def earlier_runs(source: Source, count: int) -> list[Runs]:
     """The `count` rows that were flushed first, and the first `count` rows if those are others."""
     first = np.array([[0, count]], np.int64)
     for view in table_of(source).views.values() if count < len(source) else ():

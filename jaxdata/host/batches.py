@@ -11,8 +11,6 @@ import numpy as np
 
 from jaxdata.background import Background
 from jaxdata.data.columns import FieldSpec
-from jaxdata.data.source import table_of
-from jaxdata.data.views import mapped_files
 from jaxdata.host.damage import Screened, damaged_rows
 from jaxdata.host.program import HostProgram, graph_module
 from jaxdata.ops.base import Batch
@@ -25,8 +23,7 @@ def host_batches(
     host: HostProgram, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int
 ) -> tuple[Iterator[Timed], Tally]:
     """Starts at `step`. Gives the batches of some slots as `[*dims]`, and their tally."""
-    tally = Tally()
-    watch = Watch(mapped_files(view for s in host.sources for view in table_of(s).views.values()))
+    tally, watch = Tally(), Watch(host.files)
     if host.screen or host.fetched:
         graph_module("running")  # It refuses a forked process.
         return Background(_watched(_fed(host, plan, slots, dims, step, tally), watch)), tally

@@ -16,6 +16,7 @@ from jaxdata.data.combining import encoded_where_unlike
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.holding import fetch_now
 from jaxdata.data.source import Source, columns_of, name_of, replaced, table_of
+from jaxdata.data.views import mapped_files
 from jaxdata.errors import DataError
 from jaxdata.host.compiler import compile_host
 from jaxdata.host.damage import Screen
@@ -30,9 +31,12 @@ from jaxdata.ops.following import with_valid_boxes
 from jaxdata.ops.kernels import InNumPy, InTensorFlow
 from jaxdata.parallel import usable_cores
 from jaxdata.plan.schedule import Plan
+from jaxdata.storage.byte_stores import Mapped
+from jaxdata.storage.watch import Poll
 
 # JAX resizes in float32, so views of more values than this would take gigabytes there.
 _MOST_COPIED_VALUES = 2**25
+_POLLED_FILES = 32  # How many files a single batch looks at, before it is read and after.
 
 
 def graph_module(name: str) -> Any:
@@ -94,6 +98,7 @@ class HostProgram:
 
     def read(self, rows: Batch) -> Batch:
         """Makes one batch without a stream, from the bookkeeping fields of its `[N]` rows."""
+        self._poll.check()  # A shortened file must not be read at all.
         held = fetch_now(self.fetched.wanted(rows)) if self.fetched else {}
         program, batch = self.holding(held), {}
         screened = program.screen.check(rows)
@@ -108,6 +113,7 @@ class HostProgram:
             )
         elif screened.readable:
             batch = program._read_in_numpy(screened.readable)
+        self._poll.check()
         return screened.blanked(batch, self.python.spec)
 
     def feed(self, example: Batch, explain: Callable[[str], NoReturn]) -> Any:
@@ -175,6 +181,15 @@ class HostProgram:
         raise DataError(
             f"A batch of {names} failed. Check the data with `jaxdata verify`.\n{message}"
         )
+
+    @functools.cached_property
+    def files(self) -> list[Mapped]:
+        """The files that rows are read from in place."""
+        return mapped_files(view for x in self.sources for view in table_of(x).views.values())
+
+    @functools.cached_property
+    def _poll(self) -> Poll:
+        return Poll(self.files, _POLLED_FILES)
 
     @functools.cached_property
     def _work(self) -> Work:

@@ -35,12 +35,25 @@ def require_unchanged(files: Iterable[Mapped]) -> None:
         _File(file).check()
 
 
+class Poll:
+    """Looks at a few files in turn. It holds nothing open, and any thread may use it."""
+
+    def __init__(self, files: Iterable[Mapped], in_turn: int) -> None:
+        self.files = [_File(file) for file in files]
+        self._turns, self._count = itertools.cycle(self.files), min(in_turn, len(self.files))
+
+    def check(self) -> None:
+        """Raises if one of the next files has changed."""
+        for _ in range(self._count):
+            next(self._turns).check()
+
+
 class Watch:
     """Watches files until it is closed or dropped. One thread uses it."""
 
     def __init__(self, files: Iterable[Mapped]) -> None:
-        self._files = [_File(file) for file in files]
-        self._turns = itertools.cycle(self._files)
+        self._poll = Poll(files, _FILES_IN_TURN)
+        self._files = self._poll.files
         self._watched: dict[int, list[_File]] = collections.defaultdict(list)
         self._unwatched: list[_File] = []
         self._buffer = ctypes.create_string_buffer(256 * _EVENT.size)
@@ -66,8 +79,7 @@ class Watch:
 
     def check(self) -> None:
         """Raises if a file has changed. Call it after a batch was read, and before it is used."""
-        for _ in range(min(_FILES_IN_TURN, len(self._files))):
-            next(self._turns).check()
+        self._poll.check()
         for file in self._unwatched:
             file.check()
         self.check_reported()

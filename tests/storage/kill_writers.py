@@ -14,7 +14,7 @@ import time
 import numpy as np
 
 import jaxdata as jd
-from jaxdata.data.growth import earlier_rows
+from jaxdata.data.growth import earlier_runs
 
 PARTS, KILLS, SPAN = 3, 40, 1_000_000
 
@@ -82,7 +82,8 @@ def main(folder, seed):
     for field, values in rows(ids).items():
         assert np.array_equal(data[field], values), field
     for then in seen:
-        assert np.array_equal(ids[earlier_rows(data, len(then))], then)
+        runs = earlier_runs(data, len(then))[0]
+        assert np.array_equal(np.concatenate([ids[a:b] for a, b in runs]), then)
     print(len(seen), len(data))
 
 

@@ -77,12 +77,13 @@ def test_a_file_that_is_replaced_by_a_rename_goes_on_giving_its_old_rows(tmp_pat
             assert (batch["image"] == DATA["image"][batch["_index"]]).all()
 
 
-def test_a_file_that_has_shrunk_since_the_load_is_not_read_for_a_state(tmp_path):
+def test_a_file_that_has_shrunk_since_the_load_is_not_read(tmp_path):
     np.save(tmp_path / "a.npy", DATA["image"])
     pipeline = jd.Pipeline(jd.load(tmp_path / "a.npy"), batch_size=8)
     os.truncate(tmp_path / "a.npy", 0)
-    with pytest.raises(jd.DataError, match=r"a\.npy has shrunk from 7,808 to 0 bytes"):
-        pipeline.state_at(0)
+    for call in (pipeline.state_at, pipeline.batch_at):
+        with pytest.raises(jd.DataError, match=r"a\.npy has shrunk from 7,808 to 0 bytes"):
+            call(0)
 
 
 @pytest.mark.parametrize("has_inotify", [True, False])
