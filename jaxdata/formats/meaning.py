@@ -27,6 +27,7 @@ _MISSING_NUMBER = {"None", "none", "na", "NAN", "Nan", "?", "-", "."}
 _WHOLE = re.compile(r"([-+]?[0-9]{1,18})([.,]0*)?")
 # A list of labels, a spreadsheet's error, or the rows that an unclosed quote took in.
 _NOT_A_CLASS = re.compile(r"\[.*\]|\{.*\}|\d+([\s,;|]+\d+)+|#[A-Z/0]+[!?]|-?Infinity|.*\n.*", re.S)
+_EXACT_IN_FLOAT32 = 2**24
 # Spaces, quotes, and what HTML or Markdown leave around a name.
 _DRESSING = re.compile(r"""\s|</?[a-z]+>|&\w+;|^["'*_.]+|["'*_.]+$""")
 
@@ -133,12 +134,7 @@ def labels(
 class Numbering:
     """The options of a load that say how its labels are numbered.
 
-    A format gets them by declaring the parameter `numbering: Numbering`.
-
-    Attributes:
-      classes: The user's class names, in the order of their numbers.
-      first_label: The number that the first class has in the file.
-      training: Loads the class names of the training split, if this is another split.
+    A format gets them by declaring the parameter `numbering: Numbering`. `labels` explains them.
     """
 
     classes: Sequence[str] | None = None
@@ -154,14 +150,7 @@ class Numbering:
 
     def labels(self, origin: Origin, found: Any, often_from_one: bool = False) -> Labels:
         """Decides on a whole column, as the function `labels` does."""
-        return labels(
-            origin,
-            found,
-            classes=self.classes,
-            training=self.training,
-            first_label=self.first_label,
-            often_from_one=often_from_one,
-        )
+        return labels(origin, found, **vars(self), often_from_one=often_from_one)
 
 
 NUMBERING_OPTIONS = ("classes", "first_label")
@@ -401,7 +390,6 @@ class Field:
     _has_gaps: bool = False
     _types: set[type] = dataclasses.field(default_factory=set)
     _has_fractions: bool = False
-    _is_exact_as_float: bool = True
     _low: int = 0
     _high: int = 0
 
@@ -429,27 +417,23 @@ class Field:
         is_whole = isinstance(value, int | np.integer) or (
             float(value).is_integer() and abs(float(value)) < 2**63
         )
-        if not is_whole:
-            self._has_fractions = True
-            return
-        if not self._low <= (number := int(value)) <= self._high:
-            self._low, self._high = min(self._low, number), max(self._high, number)
-        self._is_exact_as_float &= _fits_float32(number)
+        if is_whole:
+            self._low, self._high = min(self._low, int(value)), max(self._high, int(value))
+        self._has_fractions |= not is_whole
 
     def column(self, values: Sequence[Any]) -> Column:
         """The column of some of the values that were seen. Lists stay ragged."""
+        rows: Any
         if self.kind == "list":
-            rows: Iterable[Any] = (self._list(value) if kind_of(value) else [] for value in values)
-            return self._made(np.fromiter(rows, object, len(values)))
-        if self.kind in ("text", "bytes"):
-            empty = "" if self.kind == "text" else b""
-            return self._made([value if kind_of(value) else empty for value in values])
-        if (dtype := self._dtype()) is None:
-            return self._made([str(int(value)) if kind_of(value) else "" for value in values])
-        return self._made(np.array([np.nan if x is None else x for x in values], dtype))
-
-    def _made(self, values: Any) -> Column:
-        return plain_column(str(self.origin.title), self.origin.key, values)
+            rows = [self._list(value) if kind_of(value) else [] for value in values]
+            rows = np.fromiter(rows, object, len(values))
+        elif self.kind in ("text", "bytes"):
+            rows = [x if kind_of(x) else "" if self.kind == "text" else b"" for x in values]
+        elif (dtype := self._dtype()) is None:
+            rows = [str(int(value)) if kind_of(value) else "" for value in values]
+        else:
+            rows = np.array([np.nan if value is None else value for value in values], dtype)
+        return plain_column(str(self.origin.title), self.origin.key, rows)
 
     def _dtype(self) -> Any:
         """The type that holds all numbers, with integers exact, or None if there is none."""
@@ -460,7 +444,9 @@ class Field:
             return min(types)
         if self._has_fractions or not (integers or self._has_gaps):
             return np.float32
-        if self._is_exact_as_float and (self._has_gaps or types != integers):
+        if max(-self._low, self._high) <= _EXACT_IN_FLOAT32 and (
+            self._has_gaps or types != integers
+        ):
             return np.float32
         if self._has_gaps:
             return None
@@ -481,7 +467,7 @@ class Field:
             rows = [self._list(item) if kind_of(item) else None for item in value]
             gap = np.full(np.shape(next(row for row in rows if row is not None)), np.nan)
             return [gap if row is None else row for row in rows]
-        if any(isinstance(x, int) and not _fits_float32(x) for x in value):
+        if any(isinstance(x, int) and abs(x) > _EXACT_IN_FLOAT32 for x in value):
             self.origin.refuse(
                 None,
                 f"holds {value!r:.60}, and a null among such large integers has no exact form. "
@@ -489,10 +475,6 @@ class Field:
             )
         gap = "" if "text" in kinds else b"" if "bytes" in kinds else np.nan  # type: ignore[assignment]
         return [item if kind_of(item) else gap for item in value]
-
-
-def _fits_float32(number: int) -> bool:
-    return abs(number) <= 2**24
 
 
 def column(origin: Origin, values: Sequence[Any]) -> Column:

@@ -67,12 +67,12 @@ def label_is_optional(image_key: str | None, fields: Any, keys: Collection[str] 
 
 
 def training_twin(path: str) -> list[str]:
-    """The pattern `train*.tar` for `val-0.tar`, or `train/*.tar` for `val/0.tar`, or none."""
+    """Where the training data may be: `train*.tar` for `val-0.tar`, `train/` for `val/`."""
     *folders, name = path.rstrip("/").split("/")
     stem, suffix = os.path.splitext(name)
     if word := _HELD_OUT.search(stem):
-        rest = "*" if stem[word.end() :] else ""
-        return ["/".join([*folders, f"{stem[: word.start()]}train{rest}{suffix}"])]
+        rests = ["*"] if stem[word.end() :] else ["", "*"] if suffix else [""]
+        return ["/".join([*folders, f"{stem[: word.start()]}train{x}{suffix}"]) for x in rests]
     if folders and _HELD_OUT.fullmatch(folders[-1]):
         return ["/".join([*folders[:-1], "train", f"*{suffix}"])]
     return []

@@ -81,6 +81,12 @@ def test_a_split_that_lacks_a_class_is_numbered_as_in_training(tmp_path, suffix,
     assert (test["label"].tolist(), test.class_names) == ([2, 1], ("heron", "otter", "vole"))
 
 
+def test_one_held_out_file_finds_the_numbered_shards_of_training(tmp_path):
+    for name, labels in {"train-0": ["vole"], "train-1": ["heron"], "test": ["vole"]}.items():
+        write(tmp_path / f"{name}.parquet", labels)
+    assert jd.load(tmp_path / "test.parquet")["label"].tolist() == [1]
+
+
 def test_a_class_that_training_lacks_is_refused(tmp_path, suffix):
     write(tmp_path / f"train-0.{suffix}", ["vole", "otter"])
     write(tmp_path / f"val-0.{suffix}", ["heron", "vole"])

@@ -5,8 +5,7 @@ writers hold back what they cannot decide yet.
 """
 
 import pickle
-import tempfile
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -24,9 +23,8 @@ _MOST_NAMES = 1 << 18  # The names are kept in the manifest, whose size has a li
 class FieldWriter:
     """Writes a further field. Its values wait in a temporary file until their type is known."""
 
-    def __init__(self, out: Writer, origin: meaning.Origin) -> None:
-        self._out, self._field = out, meaning.Field(origin)
-        self._waiting = tempfile.SpooledTemporaryFile(1 << 20, dir=str(out.path))  # noqa: SIM115
+    def __init__(self, out: Writer, origin: meaning.Origin, waiting: IO[bytes]) -> None:
+        self._out, self._field, self._waiting = out, meaning.Field(origin), waiting
         self._pieces = 0
         self._last: Column | None = None
 
@@ -45,10 +43,6 @@ class FieldWriter:
         self._write_waiting()
         if self._last is not None and self._last.spec.shape == (None, 4):
             stored.declare_items(self._out, self._field.origin.key, self._last)
-
-    def close(self) -> None:
-        """Removes the temporary file."""
-        self._waiting.close()
 
     def _write_waiting(self) -> None:
         self._waiting.seek(0)
@@ -119,6 +113,3 @@ class LabelWriter:
         except DataError:  # A load's options may yet settle it.
             return None
         return numbers if names is None and numbers.min() >= -1 else None
-
-    def close(self) -> None:
-        """Does nothing, since no temporary file is needed."""

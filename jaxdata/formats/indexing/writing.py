@@ -1,6 +1,7 @@
 """Writes the rows of a scan as an index. docs/storage.md describes its arrays."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -81,10 +82,12 @@ class IndexWriter:
             stored.append_column(out, field, column, checksums=True)
             return
         if field not in self._values:
-            is_label = field == "label" and key is not None
-            origin = meaning.Origin(self._title, key if is_label else field)
-            self._values[field] = (LabelWriter if is_label else FieldWriter)(out, origin)
-            self._closing.callback(self._values[field].close)
+            origin = meaning.Origin(self._title, field)
+            if field == "label" and key is not None:
+                self._values[field] = LabelWriter(out, meaning.Origin(self._title, key))
+            else:
+                file = self._closing.enter_context(tempfile.TemporaryFile(dir=out.path))  # noqa: SIM115
+                self._values[field] = FieldWriter(out, origin, file)
         self._values[field].append(values)
 
     def _append_images(self, field: str, values: list[Placed], on_damage: str) -> None:
