@@ -45,12 +45,12 @@ class MaskRows:
 def mask_fields(source: Source) -> list[str]:
     """The fields that were read as masks, or that have one integer for each pixel of the image."""
 
-    def is_mask(spec: FieldSpec) -> bool:
-        is_plane = len(spec.shape) >= 2 and spec.shape[2:] in ((), (1,))
-        return is_plane and spec.dtype.kind in "iub" and (source.sizes == spec.shape[:2]).all()
+    def is_mask(view: View) -> bool:
+        shape, dtype = view.spec
+        is_plane = len(shape) >= 2 and shape[2:] in ((), (1,)) and dtype.kind in "iub"
+        return view.spec in _KIND_OF or (is_plane and _has_sizes(view, source.sizes))
 
-    specs = source.spec.items()
-    return [k for k, spec in specs if k != "image" and (spec in _KIND_OF or is_mask(spec))]
+    return [k for k, view in table_of(source).views.items() if k != "image" and is_mask(view)]
 
 
 def uses_as_class(source: Source, field: str, value: int) -> bool:

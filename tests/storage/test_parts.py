@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, assert_rows, python, source
 
 import jaxdata as jd
-from jaxdata.data.growth import earlier_rows
+from jaxdata.data.growth import histories
 from jaxdata.data.source import columns_of
 from jaxdata.storage import appending, reader
 
@@ -61,6 +61,11 @@ def test_a_part_with_only_empty_lists_takes_the_type_of_the_others(tmp_path):
     add(tmp_path, 1, tags=[["a"]], boxes=[[[0.5, 1.0]]])
     assert_rows(jd.load(tmp_path)["tags"], [[], ["a"]])
     assert [row.shape for row in jd.load(tmp_path)["boxes"]] == [(0, 2), (1, 2)]
+
+
+def earlier_rows(source, count):
+    runs, _ = next(histories(source, count, count))
+    return np.array([row for start, stop in runs for row in range(start, stop)], int)
 
 
 def test_the_rows_of_every_earlier_size_are_known(tmp_path, monkeypatch):

@@ -94,17 +94,16 @@ class Checking(NamedTuple):
         return self.kept(EncodedImage.of(found.record, found.data), found.pixels, name, found.seen)
 
 
-def bytes_in(value: Any) -> int:
-    """The bytes of files and arrays in an example or a checked row, however it is wrapped."""
-    kind = type(value)
-    if kind is Checked:
-        return len(value.image.stored)
-    if kind is bytes:
-        return len(value)
-    if kind is dict or isinstance(value, tuple):
-        parts = value.values() if kind is dict else value
-        return sum([bytes_in(part) for part in parts if type(part) not in (int, str)])
-    return value.nbytes if kind is np.ndarray else 0
+def bytes_in(row: Any) -> int:
+    """The bytes of the files and arrays in an example or a checked row, which may end a pair."""
+    row, total = row[-1] if type(row) is tuple else row, 0
+    for value in row.values() if type(row) is dict else ():
+        # A `Placed` starts with its `Checked`, and that with its `EncodedImage`. Like an
+        # `ImageFile`, the last has its bytes second.
+        while isinstance(value, tuple) and len(value) > 1:
+            value = value[1] if type(value[1]) is bytes else value[0]
+        total += len(value) if type(value) is bytes else getattr(value, "nbytes", 0)
+    return total
 
 
 def _colour(background: Any) -> Any:
