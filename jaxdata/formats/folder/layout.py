@@ -131,7 +131,7 @@ class _Reading:
             x if "*" in x else f"*{x}" for x in options.skip_types if x in suffixes or "*" in x
         ]
         self.notes += [f"the files {some(hidden)}"] if hidden else []
-        hidden += [options.masks] if options.masks else []
+        hidden += [str(options.masks)] if options.masks else []
         found = self._layout(hidden)
         if self.options.masks:
             masks = mask_files.paired(self.root, found.folder, found.names, options)
@@ -289,7 +289,7 @@ class _Reading:
             return
         if options.classes is None:
             self._refuse_doubtful(folder, top, names, by_split)
-        self._leave_out_images(folder, "without a class", self._unlabelled())
+        self._leave_out_images(folder, "which have no class", self._unlabelled())
         self._leave_out_folders(found, names)
         found.classes = labelling.first_classes(names, options)
         numbers = {name: number for number, name in enumerate(found.classes)}
