@@ -9,6 +9,7 @@ from array_support import advised, write_tree
 from support import arrays, assert_rows, assert_same
 
 import jaxdata as jd
+from jaxdata.data import fingerprints
 from jaxdata.data.source import roles_of
 
 LATENTS = np.random.default_rng(0).normal(size=(4, 8, 16, 16)).astype(np.float32)
@@ -53,12 +54,19 @@ def test_a_stored_zip_of_latents_is_read_in_place_and_checked(tmp_path, cache_di
         jd.load(path, image_key=None)[2]
 
 
-def test_one_changed_value_in_a_sample_is_seen(path):
-    jd.load(write_tree(path, edm2()), image_key=None)
-    changed = LATENTS.copy()
-    changed[3, 1, 2, 3] += 1
-    write_tree(path, edm2() | {"00001/img-mean-std-00000003.npy": changed[3]})
-    np.testing.assert_array_equal(jd.load(path, image_key=None)["features"], changed)
+def test_one_changed_value_in_a_sample_stops_a_resume(path, monkeypatch):
+    for name in ("HASHED_BYTES", "_REREAD_BYTES"):  # As for data that is too large to read.
+        monkeypatch.setattr(fingerprints, name, 0)
+
+    def pipeline(place, changed=None):
+        files = {f"{n:03}.npy": LATENTS[0, :1, :8, :8] + (n == changed) for n in range(300)}
+        source = jd.load(write_tree(place, files), image_key=None, sample_per_file=True)
+        return jd.Pipeline(source, batch_size=2)
+
+    state = pipeline(path).state_at(5)
+    assert pipeline(path.with_stem("copy")).state_at(state)["step"] == 5
+    with pytest.raises(ValueError, match="data was"):
+        pipeline(path, changed=6).state_at(state)  # No evenly spaced sample of 256 rows has it.
 
 
 @pytest.mark.parametrize("suffix", ["npy", "npz", "safetensors"])
