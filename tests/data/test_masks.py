@@ -10,7 +10,6 @@ from PIL import Image, ImageOps
 from support import assert_rows
 
 import jaxdata as jd
-from jaxdata import lazy
 from jaxdata.cli.main import main
 
 
@@ -46,8 +45,7 @@ def read(tmp_path):
 
 
 @pytest.fixture
-def pack(tmp_path, monkeypatch):
-    monkeypatch.setattr(lazy, "quiet", False)
+def pack(tmp_path):
 
     def pack(source, *flags):
         jd.save(source, tmp_path / "saved")

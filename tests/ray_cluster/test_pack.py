@@ -10,7 +10,7 @@ from ray_support import die_once
 from support import python
 
 import jaxdata as jd
-from jaxdata import cluster, lazy
+from jaxdata import cluster
 from jaxdata.cli.main import main
 from jaxdata.data import packing
 from jaxdata.storage import manifest
@@ -21,7 +21,6 @@ ROWS = 300
 @pytest.fixture
 def photos(tmp_path, monkeypatch):
     """A folder of images, at a path that is relative to this process's working folder."""
-    monkeypatch.setattr(lazy, "quiet", False)
     monkeypatch.chdir(tmp_path)
     for row in range(ROWS):
         file = tmp_path / "photos" / f"class{row // 100}" / f"{row:03}.jpg"
