@@ -175,7 +175,7 @@ def run() -> None:
         phases = schedule.phases(train, shares, saved, FLAGS.steps)
     else:
         train.state_at(saved or 0)  # This refuses the checkpoint of a run with other flags.
-        phases = iter([(train, range(first, FLAGS.steps))])
+        phases = iter([(train.continued(saved) if saved else train, range(first, FLAGS.steps))])
     if saved:
         print(f"Resumed at step {first}")
     state = jax.pmap(lambda _, x: x, in_axes=(0, None))(np.zeros(jax.local_device_count()), state)

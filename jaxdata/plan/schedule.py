@@ -65,7 +65,6 @@ class Plan:
         self.moves_shares = not isinstance(self.rule, Carried) and self.rule.moves_shares
         self.pads = epochs is not None or self.first_step > 0
         self._begin(origin)
-        self.is_unshifted = not any(self._offsets + self._added)
 
         is_weighted = [weights is not None for weights in row_weights]
         self.form = Form(
