@@ -84,7 +84,8 @@ class Runner:
         """
         if isinstance(state, Mapping) and plan.form.carried and not self._planning["rounding"]:
             with contextlib.suppress(ValueError):
-                fixed = Plan(hosts=hosts, **self._planning | {"rounding": "batch"})
+                planning: dict[str, Any] = {**self._planning, "rounding": "batch"}
+                fixed = Plan(hosts=hosts, **planning)
                 self.identity(fixed).first_step(state)
                 return fixed
         return plan

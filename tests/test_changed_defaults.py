@@ -136,6 +136,7 @@ def test_a_source_that_grows_within_the_copies_of_lanes_gets_no_extra_copies(row
         batches = [early.batch_at(n) for n in range(step)]
         batches += [continued.batch_at(n) for n in range(step, continued.steps)]
         counts = np.bincount(np.concatenate([b["value"][b["_mask"]] for b in batches]))
-        # Only the four examples that were under way may lack copies, at most two each.
-        assert counts.max() <= 3 * epochs and (3 * epochs - counts[:rows]).sum() <= 8, step
-        assert counts[:rows].min() >= epochs
+        # Only the four examples that were under way may lack the copies that were still to come.
+        assert counts.max() <= 3 * epochs and counts[:rows].min() >= epochs, step
+        assert (3 * epochs - counts[:rows]).sum() <= 4 * (-step % 3), step
+        assert len(set(counts[rows:])) <= 1, step

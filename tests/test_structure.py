@@ -35,7 +35,15 @@ MODULES = ("ops", "stats", "splits", "federated", "recipes")
 PUBLIC = ["jaxdata", *(f"jaxdata.{name}" for name in MODULES)]
 PUBLIC.append(pytest.param("jaxdata.datasets", marks=needs_tensorflow))
 # Python's own library uses these names for things that are public.
-NOT_PRIVATE = {"_current_frames", "_replace", "_fields", "_asdict", "_make", "_exit"}
+NOT_PRIVATE = {
+    "_current_frames",
+    "_replace",
+    "_fields",
+    "_asdict",
+    "_make",
+    "_exit",
+    "_register_atexit",
+}
 
 
 def packages():

@@ -88,7 +88,7 @@ def _fitted(sharding: Sharding, rank: int) -> Sharding:
 
 def _held_rows(sharding: Sharding, rows: int, host: int) -> tuple[int, ...]:
     """Which of a global array's rows the devices of a host hold."""
-    indices = _fitted(sharding, 1).devices_indices_map((rows,)).items()
+    indices: Any = _fitted(sharding, 1).devices_indices_map((rows,)).items()
     held = (range(rows)[index[0]] for device, index in indices if device.process_index == host)
     return tuple(sorted(set(itertools.chain.from_iterable(held))))
 
@@ -109,7 +109,7 @@ def _with_rows_of(sharding: Sharding, stream: HostStream) -> tuple[Stream, int]:
 def _has_replicas_on_other_hosts(sharding: Sharding) -> bool:
     """Whether two hosts hold the same values, as they do where a model axis spans them."""
     rank = len(sharding.spec) if isinstance(sharding, jax.NamedSharding) else 1
-    indices = sharding.devices_indices_map((sharding.num_devices,) * rank).items()
+    indices: Any = sharding.devices_indices_map((sharding.num_devices,) * rank).items()
     held = {(str(index), device.process_index) for device, index in indices}
     return len(held) > len({index for index, _ in held})
 

@@ -71,7 +71,7 @@ def require_none_left_behind(batch: Batch, context: Context) -> None:
 
     The sources' own fields are checked earlier, so this finds those that ops have made or resized.
     """
-    size = batch["image"].shape[-3:-1] if "image" in batch and not context.others_stay else ()
+    size: Any = batch["image"].shape[-3:-1] if "image" in batch and not context.others_stay else ()
     for name, values in batch.items() if len(size) == 2 else ():
         is_other = name not in ("image", *context.annotations) and hasattr(values, "shape")
         if is_other and size in itertools.pairwise(values.shape[1:]):
@@ -115,7 +115,8 @@ def require_channels_last(image: jax.Array) -> None:
         raise ValueError(
             f"it needs the layout [H, W, C], and {[first, second, last]} looks like channels "
             "first. Move the channels to the end with np.moveaxis(x, -3, -1), in "
-            "source.with_fields or in a function before this op."
+            "source.with_fields or in a function before this op, or load the file with "
+            'layout="CHW".'
         )
 
 

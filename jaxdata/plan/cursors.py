@@ -39,8 +39,8 @@ class Cursor(NamedTuple):
             return self
         whole, position = divmod(beyond, rows)
         if epochs is not None and self.epoch + 1 + whole >= epochs:
-            return Cursor(epochs, 0, rows, 0, self.turn_slots)
-        return Cursor(self.epoch + 1 + whole, position, rows, 0, self.turn_slots)
+            return Cursor(epochs, 0, rows)
+        return Cursor(self.epoch + 1 + whole, position, rows)
 
 
 class Origin(NamedTuple):

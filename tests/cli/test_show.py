@@ -32,7 +32,7 @@ def show(capsys, monkeypatch, tmp_path):
 def test_the_decisions_about_a_folder(show, tmp_path):
     odd = {"train/cat/1.heic": "", "train/dog/\x1b[2J.png": "damaged", "train/cover.png": 0}
     data = put(tmp_path / "data", pets("train", "val") | odd)
-    assert show(data, skip_damaged=True)[1:8] == [
+    assert show(data, skip_damaged=True, skip_types=[".heic"], skip_unlisted=True)[1:8] == [
         "split: train",
         "labels: the class folders",
         "class names (2): cat, dog",

@@ -232,12 +232,14 @@ def test_ops_that_never_pad_need_no_fill():
 
 
 @pytest.mark.parametrize("shape", [(4, 32, 32), (3, 24, 40), (16, 32, 48), (32, 8, 8)])
-def test_channels_first_is_refused_until_the_channels_are_moved(shape):
+def test_channels_first_is_refused_until_the_channels_are_moved(shape, tmp_path):
     x = np.random.default_rng(0).normal(size=(4, *shape)).astype(np.float16)
     data = jd.from_arrays(latent=x)
     for op in (MIRROR, ops.resize(4), ops.pad(1, mode="reflect"), ops.cutout(2)):
         with pytest.raises(ValueError, match=r"'latent'.*channels first.*moveaxis\(x, -3, -1\)"):
             ordered(data, device=[ops.on("latent", op)])
-    moved = data.with_fields(latent=np.moveaxis(x, -3, -1))
-    batch = ordered(moved, device=[ops.on("latent", MIRROR)])
-    np.testing.assert_array_equal(made(batch)["latent"], np.moveaxis(x[..., ::-1], -3, -1))
+    np.savez(tmp_path / "latents.npz", latent=x)
+    loaded = jd.load(tmp_path / "latents.npz", image_key=None, layout="CHW")
+    for moved in (data.with_fields(latent=np.moveaxis(x, -3, -1)), loaded):
+        batch = made(ordered(moved, device=[ops.on("latent", MIRROR)]))
+        np.testing.assert_array_equal(batch["latent"], np.moveaxis(x[..., ::-1], -3, -1))

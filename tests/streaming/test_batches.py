@@ -53,7 +53,7 @@ def test_every_kind_of_field_streams_from_the_parts_of_a_writer(s3, tmp_path):
             out.append(**fields)
     s3.put_folder("set", tmp_path / "set")
     remote = jd.load(f"{s3.url}/set", storage_options=s3.options, cache_bytes=ROOMY)
-    options = {"host": [ops.pad_to("points", 120), ops.flip()], "epochs": 2}
+    options = {"host": [ops.pad_to("points", 120), ops.flip()], "epochs": 2, "aligned": []}
     found, stats = batches(remote, **options)
     assert_same_batches(found, batches(jd.load(tmp_path / "set"), **options)[0])
     # The images, the long texts and the points are fetched by range, and each only once.
