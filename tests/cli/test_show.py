@@ -10,15 +10,12 @@ from image_support import picture
 from PIL import Image
 
 import jaxdata as jd
-from jaxdata import lazy
 from jaxdata.cli import strips
 from jaxdata.cli.main import main
 
 
 @pytest.fixture
-def show(capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr(lazy, "quiet", False)
-
+def show(capsys, tmp_path):
     def show(data, **options):
         out = tmp_path / "batch.png"
         flags = [f"--data={data}", f"--options={json.dumps(options)}", f"--out={out}", "--pad=1"]
