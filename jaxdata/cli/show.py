@@ -16,8 +16,9 @@ import numpy as np
 from absl import flags
 
 from jaxdata.cli import example, picture, shown
-from jaxdata.data.columns import chunks
+from jaxdata.data.columns import Column, chunks
 from jaxdata.data.combining import Mix
+from jaxdata.data.encoded import Encoded
 from jaxdata.data.source import Source, name_of, table_of
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.schedule import STEP_LIMIT
@@ -114,6 +115,9 @@ def _moments(source: Source) -> list[str]:
         else _MEASURED_BYTES // np.prod(shape) + 1
     )
     rows = np.linspace(0, len(source) - 1, min(len(source), most), dtype=int)
+    rows = rows[table_of(source).views["image"].collect(rows, _are_sound)]
+    if not len(rows):
+        return []
     counts = np.zeros((shape[2], 256))
     for piece in chunks(len(rows), _MEASURED_BYTES // most):
         images = source.select("image")[rows[piece]]["image"]
@@ -124,6 +128,11 @@ def _moments(source: Source) -> list[str]:
     deviation = np.sqrt((shares * (values - mean[:, None]) ** 2).sum(axis=1))
     basis = "" if len(rows) == len(source) else f" (from {len(rows):,} evenly spaced rows)"
     return [f"mean {mean.round(4).tolist()}, deviation {deviation.round(4).tolist()}{basis}"]
+
+
+def _are_sound(column: Column, rows: np.ndarray) -> np.ndarray:
+    """bool `[N]`: False for the damaged images that a load has left for batches to mask."""
+    return column.are_sound(rows, 1) if isinstance(column, Encoded) else np.ones(len(rows), bool)
 
 
 def _labels(pipeline: Pipeline, data: Mix, first: int) -> np.ndarray:

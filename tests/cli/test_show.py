@@ -135,3 +135,14 @@ def test_boxes_in_pixels_are_reported_and_the_rest_is_drawn(drawn, capsys):
     _, rows = drawn({"image": np.zeros((1, 9, 9), np.uint8), "boxes": [[[1.0, 2, 7, 8]]]})
     assert len(rows) == 4 and not np.any(rows)
     assert re.search("boxes are not drawn.*row 0.*If these are pixels", capsys.readouterr().out)
+
+
+def test_statistics_leave_out_damage_that_the_load_did_not_look_for(show, tmp_path):
+    (tmp_path / "data").mkdir()
+    noise = np.random.default_rng(0).integers(0, 256, (200, 240, 3), np.uint8)
+    Image.fromarray(noise).save(broken := tmp_path / "data/0.jpg")
+    content = broken.read_bytes()
+    broken.write_bytes(content[: len(content) // 2] + content[-2:])
+    Image.new("RGB", (250, 200), "white").save(tmp_path / "data/1.jpg")
+    lines = show(tmp_path / "data", check="headers", skip_damaged=True)
+    assert "2 rows" in lines[0] and any(x.startswith("mean [1.0, 1.0, 1.0]") for x in lines)
