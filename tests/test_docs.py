@@ -13,7 +13,7 @@ from support import ROOT, blocks, needs_tensorflow, run_examples
 
 __all__ = ["moto", "no_pauses", "s3"]
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 # tests/ray_cluster runs the page on Ray, since it has the cluster.
 RUN_HERE = [page for page in PAGES if blocks(page, "python") and page.name != "ray.md"]
 

@@ -1,21 +1,19 @@
 import json
+import re
 
 import numpy as np
 import pytest
 from image_support import assert_images, pillow, write
 from PIL import Image
-from support import arrays, assert_same, needs_tensorflow, python
+from support import ROOT, arrays, assert_same, needs_tensorflow, python
 
 import jaxdata as jd
-from jaxdata import lazy
 from jaxdata.cli.main import COMMANDS, main
 from jaxdata.storage import reader
 
 
 @pytest.fixture
-def run(capsys, monkeypatch):
-    monkeypatch.setattr(lazy, "quiet", False)
-
+def run(capsys):
     def call(*arguments):
         assert main(list(map(str, arguments))) == 0
         return capsys.readouterr().out
@@ -33,6 +31,11 @@ def test_help_has_examples_and_a_mistake_is_one_message(run, command):
     ]:
         with pytest.raises(SystemExit, match=f"^jaxdata {command}: .*({message}|--out)"):
             main([command, *arguments])
+
+
+def test_the_version_is_the_changelogs_first(run):
+    first = re.search(r"^## (.+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
+    assert run("--version") == f"jaxdata {first}\n"
 
 
 def test_a_mistake_has_a_status_and_no_traceback():
