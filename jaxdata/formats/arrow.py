@@ -27,7 +27,7 @@ def recognises(path: Path) -> bool:
         return path.suffix.lower() in _SUFFIXES or sniff.head(path).startswith(_FILE_START)
     if (path / _SPLITS).is_file():
         return True
-    return bool(shards.find(path, _SUFFIXES)) and not folders.has_images_below(path)
+    return bool(shards.names_in(path, _SUFFIXES)) and not folders.has_images_below(path)
 
 
 def load(

@@ -23,14 +23,14 @@ from jaxdata.errors import (
     whole_number,
 )
 from jaxdata.formats import fetching, registry, sample, streaming, tfds
-from jaxdata.formats.discovery import sniff
+from jaxdata.formats.discovery import shards, sniff
 from jaxdata.formats.discovery.paths import PathSpec, expand_split, items
 from jaxdata.formats.discovery.split_names import is_split
 from jaxdata.formats.indexing import finding
 from jaxdata.formats.options import is_array, parameters_of, read_with
 from jaxdata.formats.protocol import training_twin
 from jaxdata.storage import data_files, remote
-from jaxdata.storage.transfer.urls import is_url
+from jaxdata.storage.transfer.urls import is_url, shown
 
 # A range can name millions of URLs. The first ones are enough to tell one load from another.
 _MOST_URLS = 1 << 17
@@ -83,7 +83,13 @@ def load(
         whole = int(cache_bytes) if is_float else cache_bytes
         options["cache_bytes"] = whole_number("cache_bytes", whole, 1, 2**62)
     with remote.configured(storage_options):
-        source = _read(spec, split, options)
+        try:
+            source = _read(spec, split, options)
+        except shards.ChoiceError as error:
+            more = {"class_names": class_names, "storage_options": storage_options}
+            given = options | {name: x for name, x in more.items() if x is not None}
+            error.add_options({name: _code_of(name, value) for name, value in given.items()})
+            raise
         _refuse_moved_names(
             source, names or (), lambda: _read(spec, split, options | {"classes": names})
         )
@@ -92,6 +98,13 @@ def load(
         return source
     require_labels_below(source, len(names), "class_names has")
     return replaced(source, class_names=tuple(names))
+
+
+def _code_of(name: str, value: Any) -> str:
+    """An option's value as code; or its name, as a variable, if it is large or may be secret."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    is_secret = name == "storage_options" or (is_url(value) and shown(value) != value)
+    return name if is_secret or isinstance(value, np.ndarray) or len(repr(value)) > 500 else repr(value)
 
 
 def _refuse_moved_names(source: Source, names: Sequence[str], renumber: Callable[[], Any]) -> None:

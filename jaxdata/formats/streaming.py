@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from jaxdata.data.source import Source, replaced, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.formats import registry
-from jaxdata.formats.discovery import unneeded
+from jaxdata.formats.discovery import shard_names, unneeded
 from jaxdata.formats.indexing import finding
 from jaxdata.formats.protocol import Format
 from jaxdata.storage import cache, data_files, remote
@@ -69,16 +68,17 @@ def _streamed(
 
 def formats_of(paths: Sequence[Path]) -> list[Format]:
     """The format of each path. Of shards or remote files that differ in a number, one is read."""
-    found: dict[object, Format] = {}
+    found: dict[str, Format] = {}
     formats = []
     for path in paths:
         is_remote = data_files.location_of(path) != str(path)
-        key = re.sub(r"\d+", "", str(path)) if path.is_file() else path
-        if key not in found or not (is_remote or found[key].has_index):
-            found[key] = registry.format_of(path)
-        if is_remote and not found[key].streams:
-            raise _CannotStreamError(found[key].name)
-        formats.append(found[key])
+        like = found.get(key := shard_names.template(str(path)))
+        if not (like and (like.has_index or (is_remote and path.is_file()))):
+            like = registry.format_of(path)
+            found |= {key: like} if path.is_file() else {}
+        if is_remote and not like.streams:
+            raise _CannotStreamError(like.name)
+        formats.append(like)
     return formats
 
 

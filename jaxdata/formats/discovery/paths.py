@@ -9,9 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from jaxdata.errors import DataError, MissingFileError
-from jaxdata.formats.discovery import shards, sniff, unneeded
+from jaxdata.formats.discovery import shard_names, shards, sniff, unneeded
 from jaxdata.storage import data_files, patterns, remote
-from jaxdata.storage.names import natural
 from jaxdata.storage.transfer import urls
 
 PathSpec = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -85,7 +84,7 @@ def _local(text: str) -> list[Path]:
     if not glob.has_magic(text):
         return [sniff.existing(Path(text))]
     find = functools.partial(glob.glob, recursive=True)
-    matches = sorted(find(patterns.literal_first(text, find)), key=natural)
+    matches = shard_names.in_order(find(patterns.literal_first(text, find)))
     if not matches:
         raise MissingFileError(f"No file matches {text}. Check the pattern and the working folder.")
-    return [sniff.existing(Path(match)) for match in matches]
+    return [sniff.existing(shards.Matched(match)) for match in matches]

@@ -5,14 +5,18 @@ two of them have the same number. Nothing here touches a file.
 """
 
 import collections
-import dataclasses
+import functools
 import itertools
 import math
+import operator
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-_ENDING = re.compile(r"(\.(tar|tgz|gz|bz2|xz|zst|zz|zlib|tfrec(ords?)?|records?|parquet|np[yz]))+$")
+from jaxdata.storage.names import natural
+
+_ENDING = re.compile(r"(\.(tar|tgz|gz|bz\d|xz|zst|zz|zlib|tfrec(ords?)?|records?|parquet|np[yz]))+$")
 _TOTAL = re.compile(r"[-_]?of[-_]?(\d+)")
 # Group 1 is a hash or a number. What comes before it has digits too, but names the data: a count of
 # shards, a version, a size or a setting.
@@ -23,44 +27,69 @@ _FIELD = re.compile(
 )
 _FILLERS = frozenset({"shard", "part", "chunk", "batch"})
 _MOST_ITEMS = 6
+_DIGITS = str.maketrans("0123456789", "5" * 10)  # The 5 keeps endings such as .h5 and .md5.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Name:
-    """A shard, and its path or URL in two parts. Messages and patterns use that text.
+class Name(NamedTuple):
+    """A shard, and its path or URL in parts. Messages and patterns use that text.
 
     Attributes:
-      fields: The numbers and hashes in `base`.
-      form: The words of `base`, with "#" for each field.
+      fields: The numbers and hashes in the file's name.
+      rest: The text before, between and after the fields.
+      form: The words of the file's name, with "#" for each field.
     """
 
     path: Path
     folder: str
-    base: str
-    fields: tuple[re.Match[str], ...]
+    fields: tuple[str, ...]
+    rest: tuple[str, ...]
     form: tuple[str, ...]
 
     @classmethod
     def of(cls, path: Path, location: str) -> "Name":
         """Parses the name of the file at `path`, which the user knows as `location`."""
         folder, slash, base = location.rpartition("/")
-        # A few letters get longer in lower case, which would shift the fields.
-        stem = _ENDING.sub("", base.lower() if len(base.lower()) == len(base) else base)
-        fields = tuple(found for found in _FIELD.finditer(stem) if found[1])
-        return cls(path, folder + slash, base, fields, form_of(stem))
+        pieces = _cutter(template(base))(base)
+        return cls(path, folder + slash, pieces[1::2], pieces[::2], _form(pieces[::2]))
 
-    def around(self, field: int) -> tuple[str, str]:
-        """What comes before a field in the file's name, and what comes after it."""
-        return self.base[: self.fields[field].start()], self.base[self.fields[field].end() :]
+    def text(self, changed: dict[int, str]) -> str:
+        """The file's name, with other text in place of some fields."""
+        fields = (changed.get(n, field) for n, field in enumerate(self.fields))
+        return self.rest[0] + "".join(map(operator.add, fields, self.rest[1:]))
 
     def __str__(self) -> str:
-        return self.folder + self.base
+        return self.folder + self.text({})
+
+
+def template(name: str) -> str:
+    """A name with one digit in place of all. Thousands of shards share it, and the work on it."""
+    return name.translate(_DIGITS)
+
+
+def in_order(names: list[str]) -> list[str]:
+    """Sorts names in numeric order, which for padded numbers is the much quicker plain order."""
+    return sorted(names, key=None if len(set(map(template, names))) == 1 else natural)
+
+
+@functools.lru_cache(maxsize=256)
+def _cutter(name: str) -> Callable[[str], tuple[str, ...]]:
+    """A function that cuts the names of one template before and after each field."""
+    # A few letters get longer in lower case, which would shift the fields.
+    stem = _ENDING.sub("", name.lower() if len(name.lower()) == len(name) else name)
+    cuts = [at for found in _FIELD.finditer(stem) if found[1] for at in found.span()]
+    pieces = map(slice, [0, *cuts], [*cuts, None])
+    return operator.itemgetter(*pieces) if cuts else lambda whole: (whole,)  # type: ignore[return-value]
+
+
+@functools.lru_cache(maxsize=256)
+def _form(rest: tuple[str, ...]) -> tuple[str, ...]:
+    words = words_of(_ENDING.sub("", "#".join(rest).lower()))
+    return tuple(word for word in words if word not in _FILLERS)
 
 
 def form_of(text: str) -> tuple[str, ...]:
     """The words of a name, with "#" for each number or hash. `train-part-7` is like `train_8`."""
-    marked = _FIELD.sub(lambda found: "#" if found[1] else found[0], text.lower())
-    return tuple(word for word in words_of(marked) if word not in _FILLERS)
+    return Name.of(Path(), text.replace("/", " ")).form
 
 
 def words_of(text: str) -> list[str]:
@@ -79,33 +108,49 @@ def like_sets(names: Iterable[Name]) -> list[list[Name]]:
 def _exports(names: list[Name]) -> list[list[Name]]:
     """If a shard's number occurs twice, the rest of the names tells the exports apart."""
     counters = _counters(names)
-    numbers = {tuple(int(name.fields[n][0]) for n in counters) for name in names}
-    if len(numbers) == len(names) or (names[0].fields and not counters):
+    if not counters:
+        are_apart = not names[0].fields or _are_editions(names)
+        return [[name] for name in names] if are_apart else [names]
+    numbers = (map(int, _column(names, n)) for n in counters)
+    if len(set(zip(*numbers, strict=True))) == len(names):
         return [names]
-    exports = collections.defaultdict(list)
-    for name in names:
-        rest = name.base
-        for n in reversed(counters):
-            rest = f"{rest[: name.fields[n].start()]}#{rest[name.fields[n].end() :]}"
-        exports[rest].append(name)
-    if len(exports) == 1:  # They differ only in how many digits they pad their numbers to.
-        exports.clear()
+    # They may also differ only in how many digits they pad their numbers to.
+    for mask in (lambda _: "#", template):
+        exports = collections.defaultdict(list)
         for name in names:
-            exports[str([len(name.fields[n][0]) for n in counters])].append(name)
+            exports[name.text({n: mask(name.fields[n]) for n in counters})].append(name)
+        if len(exports) > 1:
+            break
     return list(exports.values())
+
+
+def _are_editions(names: Sequence[Name]) -> bool:
+    """Whether a few files differ in a year or a size, as cifar10 and cifar100 do, but no seed."""
+    if not 1 < len(names) <= _MOST_ITEMS or re.search(r"seed|(shard|part)s?.?$", names[0].rest[0]):
+        return False
+    for n in range(len(names[0].fields)):
+        texts = set(_column(names, n))
+        if len(texts) == len(names) and all(re.fullmatch(r"[1-9]\d{1,3}", x) for x in texts):
+            low, high = min(map(int, texts)), max(map(int, texts))
+            return 1900 < low < 2100 or high - low >= 2 * len(names)
+    return False
+
+
+def _column(names: Sequence[Name], field: int) -> list[str]:
+    return [name.fields[field] for name in names]
 
 
 def _counters(names: Sequence[Name]) -> list[int]:
     """Which fields of like names number the shards. Others are hashes, seeds or counts of rows."""
     found = []
-    for n, column in enumerate(zip(*(name.fields for name in names), strict=True)):
-        if all(field[0].isdecimal() for field in column):
-            numbers = {int(field[0]) for field in column}
+    for n, first in enumerate(names[0].fields):
+        if "".join(texts := _column(names, n)).isdecimal():
+            numbers = set(map(int, texts))
             low, high = min(numbers), max(numbers)
             # A run that starts later counts too, but years and dates name exports.
-            is_run = high - low < len(numbers) and (low < 1000 or column[0][0].startswith("0"))
+            is_run = high - low < len(numbers) and (low < 1000 or first.startswith("0"))
             counts = low < high and (low <= 1 or is_run)
-            if counts or not high or _TOTAL.match(names[0].around(n)[1]):
+            if counts or not high or _TOTAL.match(names[0].rest[n + 1]):
                 found.append(n)
     return found
 
@@ -115,20 +160,20 @@ def missing(names: Sequence[Name]) -> Iterator[str]:
     if not names[0].fields:
         return
     counters = _counters(names)
-    stated = [n for n in counters if _TOTAL.match(names[0].around(n)[1])]
+    stated = [n for n in counters if _TOTAL.match(names[0].rest[n + 1])]
     for n in stated or counters or [len(names[0].fields) - 1]:
-        runs = collections.defaultdict(list)
+        runs, outer = collections.defaultdict(list), [k for k in counters if k < n]
         for name in names:
-            runs[tuple(name.fields[k][0] for k in counters if k < n)].append(name)
+            runs[tuple(map(name.fields.__getitem__, outer))].append(name)
         for run in runs.values():
-            texts, (start, end) = [name.fields[n][0] for name in run], run[0].around(n)
-            width = min(map(len, texts))
-            yield from (f"{start}{number:0{width}}{end}" for number in _absent(texts, end))
+            width = min(map(len, texts := _column(run, n)))
+            for number in _absent(texts, run[0].rest[n + 1]):
+                yield run[0].text({n: f"{number:0{width}}"})
 
 
 def _absent(texts: Sequence[str], end: str) -> Iterable[int]:
     """The numbers that are not among `texts`. `end` is what follows them in a name."""
-    if not all(text.isdecimal() for text in texts):
+    if not "".join(texts).isdecimal():
         return ()
     numbers = set(map(int, texts))
     low, high = min(numbers), max(numbers)
@@ -155,17 +200,17 @@ def spec_of(names: Sequence[Name]) -> list[str]:
 
 def _ranges(names: Sequence[Name], field: int, any_end: bool) -> list[str]:
     """With `any_end`, a star stands for the hashes and counts that follow the shard's number."""
+    stars = dict.fromkeys(range(field + 1, len(names[0].fields)) if any_end else (), "*")
 
-    def run_of(item: tuple[int, Name]) -> tuple[str, str, int, int]:
+    def run_of(item: tuple[int, Name]) -> tuple[str, int]:
         place, name = item
-        (start, end), digits = name.around(field), name.fields[field][0]
-        for later in reversed(name.fields[field + 1 :] if any_end else ()):
-            at = len(name.base) - len(name.around(field)[1])
-            end = f"{end[: later.start() - at]}*{end[later.end() - at :]}"
-        return name.folder + start, end, len(digits), int(digits) - place
+        digits = name.fields[field]
+        return name.text(stars | {field: template(digits)}), int(digits) - place
 
     items = []
-    for (start, end, _, _), run in itertools.groupby(enumerate(names), run_of):
-        first, *more = (name.fields[field][0] for _, name in run)
-        items.append(f"{start}{{{first}..{more[-1]}}}{end}" if more else start + first + end)
+    for _, pairs in itertools.groupby(enumerate(names), run_of):
+        run = [name for _, name in pairs]
+        first, *more = _column(run, field)
+        numbers = f"{{{first}..{more[-1]}}}" if more else first
+        items.append(run[0].folder + run[0].text(stars | {field: numbers}))
     return items

@@ -9,19 +9,20 @@ choice, and are taken as they are.
 import collections
 import contextlib
 import fnmatch
+import functools
 import itertools
 import os
 import re
-from collections.abc import Callable, Sequence
+import stat
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PosixPath
 
 from jaxdata.codecs import images
 from jaxdata.errors import DataError, NoSuchSplitError
 from jaxdata.formats.discovery import shard_names, sniff
-from jaxdata.formats.discovery.shard_names import Name, form_of, like_sets, words_of
+from jaxdata.formats.discovery.shard_names import Name, form_of, like_sets, template, words_of
 from jaxdata.formats.discovery.split_names import is_split, refuse_split
 from jaxdata.storage import data_files, remote
-from jaxdata.storage.names import natural
 
 RECORDS = re.compile(
     r"(\.(tfrecords?|tfrec|records?|array_?record)([-_.]\d+)?|-\d+-of-\d+)(\.(gz|zz|zlib|z))?$"
@@ -36,9 +37,9 @@ _KINDS = (
 _TABLES = (".parquet", ".npy")
 # Files that describe data, by their endings or by their whole names.
 _NOTES = re.compile(
-    r"\.(jsonl?|txt|md|rst|pdf|html?|[ct]sv|ya?ml|toml|ini|cfg|xml|pbtxt|names|log|out|py|sh|ipynb"
-    r"|bib|cff|idx|index|tfindex|crc|md5|sha\d*|lock|dvc)$"
-    r"|^(_[a-z_]+|readme|licen[cs]e|notice|citation|makefile|(md5|sha\d+|check)sums?)$"
+    r"\.(jsonl?|txt|md|rst|pdf|html?|[ct]sv|ya?ml|toml|ini|cfg|config|xml|pbtxt|names|log|out"
+    r"|py|sh|ipynb|bib|cff|idx|index|tfindex|crc|md5|sha\d*|lock|dvc)$"
+    r"|^(_[a-z_]+\d*|readme|licen[cs]e|notice|citation|makefile|(md5|sha\d+|check)sums?)$"
 )
 _ABOUT = re.compile(r"(?<![a-z])(labels?|class(es)?|meta(data)?|stats|annotations?)(?![a-z])")
 # A folder with more subfolders or images than this is one of images, and slow to search.
@@ -48,6 +49,20 @@ _MOST_SHOWN = 8
 _MOST_COUNTED = 100_000
 
 Sets = list[list[Name]]
+Endings = tuple[str, ...] | re.Pattern[str]
+
+
+class ChoiceError(DataError):
+    """Shards that a load cannot take as they are. The message has calls that work."""
+
+    def add_options(self, options: Mapping[str, str]) -> None:
+        """Adds arguments, each given as its code, to those calls."""
+        more = "".join(f", {name}={code}" for name, code in options.items())
+        self.args = (re.sub(r"(?m)^(    jd\.load\(.*)\)$", lambda x: f"{x[1]}{more})", str(self)),)
+
+
+class _NoSuchSetError(ChoiceError, NoSuchSplitError):
+    """None of several sets of shards is the split that was asked for."""
 
 
 class Matched(PosixPath):
@@ -56,31 +71,36 @@ class Matched(PosixPath):
     pattern: str | None = None
 
 
-def matches(pattern: str, paths: Sequence[Path]) -> list[Path]:
+def matches(pattern: str, paths: Sequence[Path]) -> Sequence[Path]:
     """Marks what a glob has matched. If that is shards, their company is left out."""
-    kinds = {path: _kind(path.name) for path in paths}
-    if any(kinds.values()):
+    if len({_kind(path.name) for path in paths}) > 1:
         # A format may read a file of labels among its arrays, so only notes and sidecars go.
         known = _sidecars(list(map(_location, paths)))
         paths = [p for p in paths if not (_location(p) in known or _NOTES.search(p.name.lower()))]
-        if len({kinds[path] for path in paths} - {None}) > 1:
-            groups = ([_name(p) for p in paths if kinds[p] is kind] for kind in _KINDS)
+        if len({_kind(path.name) for path in paths} - {None}) > 1:
+            groups = ([_name(p) for p in paths if _kind(p.name) is kind] for kind in _KINDS)
             sets = [some for names in groups for some in like_sets(names)]
             raise _several(f"{pattern} matches shards in several formats", sets)
-    marked = [Matched(path) for path in paths]
+    marked = [path if isinstance(path, Matched) else Matched(path) for path in paths]
     for path in marked:
         path.pattern = pattern
-    return list(marked)
+    return marked
 
 
-def find(folder: Path, endings: tuple[str, ...] | re.Pattern[str]) -> list[Path]:
+def find(folder: Path, endings: Endings) -> list[Path]:
     """The shards in a folder and up to two levels below it, in numeric order."""
-    if isinstance(endings, tuple):
-        endings = re.compile(f"({'|'.join(map(re.escape, endings))})$")
+    return list(map(Path, shard_names.in_order(names_in(folder, endings))))
+
+
+def names_in(folder: Path, endings: Endings) -> list[str]:
+    """The paths of `find` in any order, which is quicker."""
     entries = _entries(folder)
-    found = [Path(x) for x in entries if endings.search(x.lower()) and x[-1] != "/"]
-    known = _sidecars(entries) if any(path.suffix in _TABLES for path in found) else ()
-    return sorted((path for path in found if str(path) not in known), key=natural)
+    if isinstance(endings, tuple):
+        found = [x for x in entries if x.lower().endswith(endings)]
+    else:
+        found = [x for x in entries if endings.search(x.rpartition("/")[2].lower())]
+    known = _sidecars(entries) if any(x.endswith(_TABLES) for x in found) else ()
+    return [x for x in found if x not in known]
 
 
 def of_split(
@@ -99,52 +119,83 @@ def of_split(
       holds_splits: Whether each file may hold several splits, so that its name need show none.
     """
 
-    def item_of(path: Path) -> str | None:
-        return getattr(path, "pattern", None) or (_location(path) if path.is_dir() else None)
+    @functools.cache
+    def status(path: str) -> os.stat_result:
+        return os.stat(path)
 
-    taken: list[Name] = []
+    def is_folder(path: Path) -> bool:
+        return stat.S_ISDIR(status(str(path)).st_mode)
+
+    def item_of(path: Path) -> str | None:
+        return getattr(path, "pattern", None) or (_location(path) if is_folder(path) else None)
+
+    taken: list[Path] = []
     shown, lacking = None, []
-    for spec, given in itertools.groupby(paths, item_of):
+    for spec, group in itertools.groupby(paths, item_of):
+        given = list(group)
+        item = _Item(spec, given, {x: inside(x) for x in given if spec and is_folder(x)})
         try:
-            shown, names = _Item(spec, list(given), inside).chosen(split, holds_splits)
-            taken += names
-        except NoSuchSplitError as error:
-            if split is None:
+            shown, files = item.chosen(split, holds_splits)
+            taken += files
+        except DataError as error:
+            if item.inner_split and isinstance(error, ChoiceError):
+                error.add_options({"split": repr(split)})
+            if split is None or not isinstance(error, NoSuchSplitError):
                 raise
             lacking.append(error)
     if lacking and not taken:
         raise lacking[0]
-    _refuse_empty(taken)
-    return shown, [Path(name.path) for name in taken]
+    # A failed copy leaves a file without bytes. The stand-in of a remote file never has any.
+    bare = (path for path in taken if not status(str(path)).st_size)
+    if len(taken) > 1 and (empty := [path for path in bare if not data_files.of(path).size]):
+        raise _have_no_bytes(empty, taken)
+    return shown, taken
 
 
 class _Item:
-    """The shards of one folder or glob. Without a `spec`, they were named one by one."""
+    """The shards of one folder or glob. Without a `spec`, they were named one by one.
+
+    Attributes:
+      folders: The shards in each of the `given` paths that is a folder.
+      every: All like sets.
+      inner_split: Whether the split that was asked for lies within each file.
+    """
 
     def __init__(
-        self, spec: str | None, given: list[Path], inside: Callable[[Path], list[Path]]
+        self, spec: str | None, given: list[Path], folders: dict[Path, list[Path]]
     ) -> None:
-        self.spec, self.given = spec, given
+        self.spec, self.given, self.folders = spec, given, folders
         self.pattern: str | None = getattr(given[0], "pattern", None)
-        self.folders = [path for path in given if path.is_dir()] if spec else []
-        files = (x for path in given for x in (inside(path) if path in self.folders else [path]))
-        self.names = list(map(_name, files))
-        # Splits are looked for below this folder, and only failing that in its own name.
-        is_folder = spec and not self.pattern
-        self.root = f"{spec}".rstrip("/") + "/" if is_folder else _shared_folder(self.names)
+        self.files = [x for path in given for x in folders.get(path, [path])] if folders else given
+        self.inner_split = False
 
-    def chosen(self, split: str | None, holds_splits: bool) -> tuple[str | None, list[Name]]:
+    @functools.cached_property
+    def names(self) -> list[Name]:
+        return list(map(_name, self.files))
+
+    @functools.cached_property
+    def every(self) -> Sets:
+        return like_sets(self.names)
+
+    @functools.cached_property
+    def root(self) -> str:
+        """Splits are looked for below this folder, and only failing that in its own name."""
+        if self.spec and not self.pattern:
+            return self.spec.rstrip("/") + "/"
+        return _shared_folder([names[0] for names in self.every])
+
+    def chosen(self, split: str | None, holds_splits: bool) -> tuple[str | None, list[Path]]:
         """The name of the split, and its shards."""
-        if not self.names or not (self.spec or split):
-            return None, self.names
-        every = like_sets(self.names)
-        shown, sets = self._named(split or "train", every)
+        if not self.files or not (self.spec or split):
+            return None, self.files
+        every = self.every
+        shown, sets = self._named(split or "train")
         if not sets:
-            usual = self._usual(every[0][0])
-            is_plain_list = not (self.spec or any(self._usual(names[0]) for names in every))
-            if not (is_plain_list or self._is_one(every)):
+            usual, has_usual = self._usual(every[0][0]), any(self._usual(x[0]) for x in every)
+            self.inner_split = holds_splits and _is_usual(split or "") and not has_usual
+            if (self.spec or has_usual) and not self._is_one(every):
                 problem = f"{self._title} has no split {split or 'train'!r}, among sets of shards"
-                raise _several(problem, every, self._call_for, NoSuchSplitError)
+                raise _several(problem, every, self._call_for, _NoSuchSetError)
             if split and usual and not holds_splits:
                 raise NoSuchSplitError(
                     f"{self._title} has no split {split!r}. Choose one of {sorted(usual)}."
@@ -155,11 +206,11 @@ class _Item:
         elif not split and len(sets) < len(every) and not self.folders:
             raise _several(f"{self._title} matches shards of several splits", every, self._call_for)
         if self.spec:
-            self._require_one(sets, every)
+            self._require_one(sets)
             self._require_whole(sets)
             self._refuse_strays(sets)
-        kept = {name.path for some in sets for name in some}
-        return shown, [name for name in self.names if name.path in kept]
+        kept = {id(name) for some in sets for name in some}
+        return shown, [name.path for name in self.names if id(name) in kept]
 
     @property
     def _title(self) -> str:
@@ -177,24 +228,22 @@ class _Item:
         own = set(filter(_is_usual, self._words(name)))
         return own or set(filter(_is_usual, [Path(self.root).name.lower()]))
 
-    def _own_words(self, name: Name, every: Sets) -> list[str]:
+    def _own_words(self, name: Name) -> list[str]:
         """The words of a shard's name that not all sets have."""
-        common = collections.Counter(self._words(name) if len(every) > 1 else ())
-        for names in every[:_MAX_FOLDERS]:
+        common = collections.Counter(self._words(name) if len(self.every) > 1 else ())
+        for names in self.every[:_MAX_FOLDERS]:
             common &= collections.Counter(self._words(names[0]))
         return list(collections.Counter(self._words(name)) - common)
 
-    def _named(self, split: str, every: Sets) -> tuple[str | None, Sets]:
+    def _named(self, split: str) -> tuple[str | None, Sets]:
         """The sets that `split` may mean, and how they spell it."""
-        spellings = {word for names in every for word in self._words(names[0])}
+        spellings = {word for names in self.every for word in self._words(names[0])}
         for wanted in (split, *sorted(word for word in spellings if is_split(word, split))):
             if not (words := words_of(wanted)):
                 break
-            phrase = f" {' '.join(words)} "
-            has = (x for x in self.names if phrase in f" {' '.join(words_of(self._below(x)))} ")
             exact, near = [], []
-            for names in like_sets(has):
-                more = set(self._own_words(names[0], every)) - set(words)
+            for names in self._with_words(words):
+                more = set(self._own_words(names[0])) - set(words)
                 more = {word for word in more if not is_split(word, wanted)}
                 if not any(map(_is_usual, more)):  # train_val is neither train nor val.
                     near.append(names)
@@ -206,8 +255,18 @@ class _Item:
                 return wanted.lower(), exact if exact and is_alike else near
         own = Path(self.root).name.lower()
         if is_split(own, split) and not any(map(_is_usual, spellings)):
-            return own, every
+            return own, self.every
         return None, []
+
+    def _with_words(self, words: list[str]) -> Sets:
+        """The shards whose names have these words. Only a number can take a part of a set."""
+
+        def has(name: Name) -> bool:
+            return f" {' '.join(words)} " in f" {' '.join(words_of(self._below(name)))} "
+
+        if any(map(str.isdecimal, words)):
+            return like_sets(filter(has, self.names))
+        return [names for names in self.every if has(names[0])]
 
     def _is_one(self, sets: Sets) -> bool:
         """A glob may join folders that differ in a number, or that hold the same split."""
@@ -219,7 +278,7 @@ class _Item:
             return len({tuple(_without_numbers(name.form)) for name in firsts}) == 1
         return len({(form_of(name.folder), name.form) for name in firsts}) == 1
 
-    def _require_one(self, sets: Sets, every: Sets) -> None:
+    def _require_one(self, sets: Sets) -> None:
         if not self._is_one(sets):
             folders = sorted({os.path.dirname(self._below(names[0])) or "." for names in sets})
             where = f", in the folders {folders[:_MOST_SHOWN]}" if folders[1:] else ""
@@ -231,7 +290,7 @@ class _Item:
             )
         # Shards whose names lack only the split's word, as 0.tar beside train-0.tar, are in none.
         words = set(self._words(sets[0][0]))
-        others = ((names, set(self._words(names[0]))) for names in every if names not in sets)
+        others = ((x, set(self._words(x[0]))) for x in self.every if x not in sets)
         if rest := [names for names, own in others if own < words and not any(map(_is_usual, own))]:
             raise _several(f"{self._title} has shards whose names show no split", sets + rest)
 
@@ -241,7 +300,7 @@ class _Item:
         for names in sets:
             absent = itertools.islice(shard_names.missing(names), _MOST_COUNTED)
             if lost := fnmatch.filter(absent, pattern):
-                raise DataError(
+                raise ChoiceError(
                     f"{self._title} has {len(names):,} of {len(names) + len(lost):,} shards: "
                     f"{names[0].folder}{lost[0]} is missing"
                     f"{f', and {len(lost) - 1:,} more' if lost[1:] else ''}. Write or copy the "
@@ -250,20 +309,20 @@ class _Item:
 
     def _refuse_strays(self, sets: Sets) -> None:
         """Looks at the files beside the chosen shards, and at other formats' shards anywhere."""
-        shards = {str(name.path) for name in self.names}
         homes = {os.path.dirname(names[0].path) or "." for names in sets}
         usual = self._usual(sets[0][0])
         for folder in self.folders:
             entries = _entries(folder)
-            known = shards | _sidecars(entries)
-            met = (x for x in entries if x not in known and x[-1] != "/" and not _is_company(x))
-            strays = [Path(x) for x in met if (os.path.dirname(x) or ".") in homes or _kind(x)]
+            known = {*map(str, self.files), *_sidecars(entries)}
+            met = [x for x in entries if x not in known and x[-1] != "/" and not _is_company(x)]
+            met = [x for x in met if (os.path.dirname(x) or ".") in homes or _kind(x)]
+            strays = list(map(Path, shard_names.in_order(met)))
             strays = [p for p in strays if not _is_other_split(self._usual(_name(p)), usual)]
             if len(strays) == 1 and _is_illustration(strays[0]):
                 continue
             if strays:
-                listed = [self._below(_name(path)) for path in sorted(strays, key=natural)]
-                raise DataError(
+                listed = [self._below(_name(path)) for path in strays]
+                raise ChoiceError(
                     f"{self._title} has {len(listed):,} file(s) that are neither among its shards "
                     f"nor known to describe them: {listed[:_MOST_SHOWN]}. If they are unfinished "
                     "shards or other data, finish or move them. To load only the shards, name "
@@ -272,11 +331,10 @@ class _Item:
 
     def _call_for(self, names: list[Name]) -> str:
         """The call for one set: by the name of its split if that works, and else by its files."""
-        every = like_sets(self.names)
-        split = "_".join(self._own_words(names[0], every))
-        if self.spec and split and self._named(split, every)[1] == [names]:
+        split = "_".join(self._own_words(names[0]))
+        if self.spec and split and not self.inner_split and self._named(split)[1] == [names]:
             with contextlib.suppress(DataError):
-                self._require_one([names], every)
+                self._require_one([names])
                 # A download has only some of the names of the splits that it has not fetched.
                 self._require_whole([] if remote.url_of(names[0].path) else [names])
                 return f"    jd.load({self.spec!r}, split={split!r})"
@@ -287,7 +345,7 @@ def _several(
     problem: str,
     sets: Sets,
     call: Callable[[list[Name]], str] = lambda names: _call([names]),
-    kind: type[DataError] = DataError,
+    kind: type[ChoiceError] = ChoiceError,
 ) -> DataError:
     """The error that shows the sets that were found, each with a call that loads it."""
     shown = sets[:_MOST_SHOWN]
@@ -313,17 +371,14 @@ def _call(sets: Sets) -> str:
     return f"    jd.load({items[0] if len(items) == 1 else items!r})"
 
 
-def _refuse_empty(names: Sequence[Name]) -> None:
-    """A failed copy leaves a file without bytes, and so does a TFRecord writer without rows."""
-    empty = [name for name in names if len(names) > 1 and not data_files.of(name.path).size]
-    if empty:
-        paths = {name.path for name in empty}
-        rest = like_sets(name for name in names if name.path not in paths)
-        raise DataError(
-            f"{len(empty):,} of the {len(names):,} shards are empty, such as {empty[0]}, which has "
-            "no bytes. Write or copy them again."
-            + (f" If they are meant to have no rows, name the others:\n{_call(rest)}" * bool(rest))
-        )
+def _have_no_bytes(empty: list[Path], shards: list[Path]) -> DataError:
+    lost = set(empty)
+    rest = like_sets(_name(path) for path in shards if path not in lost)
+    return ChoiceError(
+        f"{len(empty):,} of the {len(shards):,} shards are empty, such as {_name(empty[0])}, which "
+        "has no bytes. Write or copy them again."
+        + (f" If they are meant to have no rows, name the others:\n{_call(rest)}" * bool(rest))
+    )
 
 
 def _entries(folder: Path) -> list[str]:
@@ -363,18 +418,24 @@ def _sidecars(paths: Sequence[str]) -> set[str]:
         if name.isdecimal() or (not name.endswith(_TABLES) and _kind(name) in _KINDS[:2]):
             described.add(folder + slash + name.partition(".")[0])
     found = {path for path in tables if path.rpartition(".")[0] in described}
-    notes = {path for path in tables if os.path.basename(path) == "metadata.parquet"}
+    notes = {path for path in tables if f"/{path}".endswith("/metadata.parquet")}
     return found | (notes if any(_kind(path) for path in paths if path not in notes) else set())
 
 
 def _kind(path: str) -> re.Pattern[str] | None:
-    name = os.path.basename(path).lower()
-    return next((kind for kind in _KINDS if kind.search(name)), None)
+    return _judged(template(path.rpartition("/")[2]))[0]
 
 
 def _is_company(path: str) -> bool:
-    name = os.path.basename(path).lower()
-    return bool(_NOTES.search(name) or _ABOUT.search(name))
+    return _judged(template(path.rpartition("/")[2]))[1]
+
+
+@functools.lru_cache(maxsize=256)
+def _judged(name: str) -> tuple[re.Pattern[str] | None, bool]:
+    """The family of formats that a file's name shows, if any, and whether it describes data."""
+    name = name.lower()
+    kind = next((kind for kind in _KINDS if kind.search(name)), None)
+    return kind, bool(_NOTES.search(name) or _ABOUT.search(name))
 
 
 def _is_illustration(path: Path) -> bool:

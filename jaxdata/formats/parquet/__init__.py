@@ -15,7 +15,7 @@ from jaxdata.formats.readers.checking import Checking
 
 def recognises(path: Path) -> bool:
     if path.is_dir():
-        files = _files(path)
+        files = shards.names_in(path, (".parquet",))
         return bool(files) and not _describe_images(path, files)
     return path.suffix.lower() == ".parquet" or sniff.head(path).startswith(b"PAR1")
 
@@ -42,11 +42,11 @@ def _files(folder: Path) -> list[Path]:
     return shards.find(folder, (".parquet",))
 
 
-def _describe_images(folder: Path, files: list[Path]) -> bool:
+def _describe_images(folder: Path, files: list[str]) -> bool:
     """Whether the files are notes in a folder of images. Numbered ones are always shards."""
-    if any(re.search(r"(^|-)\d+(-|$)", file.stem) for file in files):
+    if any(re.search(r"(^|-)\d+(-|$)", Path(file).stem) for file in files):
         return False
-    notes = all(file.stem.lower() == "metadata" for file in files)
+    notes = all(Path(file).stem.lower() == "metadata" for file in files)
     return (notes and folders.has_images(folder)) or folders.has_images_below(folder)
 
 

@@ -22,8 +22,8 @@ _MASK = "image/segmentation/class/encoded"
 
 def recognises(path: Path) -> bool:
     if path.is_dir():
-        files = _files(path)
-        return bool(files) and recognises(files[0]) and not folders.has_images_below(path)
+        first = min(shards.names_in(path, shards.RECORDS), default=None)
+        return first is not None and recognises(Path(first)) and not folders.has_images_below(path)
     if not path.is_file():
         return False
     file = data_files.of(path)

@@ -17,7 +17,7 @@ from jaxdata.formats.webdataset.selection import Selection
 def recognises(path: Path) -> bool:
     if not path.is_dir():
         return archive.is_tar(path)
-    return bool(_files(path)) and not folders.has_images_below(path)
+    return bool(shards.names_in(path, archive.SUFFIXES)) and not folders.has_images_below(path)
 
 
 def load(
