@@ -85,7 +85,7 @@ def examine(
         if kind is None:
             pixels, peak = _converted(name, image, data, how)
             (height, width), orientation = pixels.shape[:2], orientation_of(image)
-            kind, data = records.PNG, _png(pixels)
+            kind, data = records.PNG, as_png(pixels)
         elif is_kept and pixels is None:
             pixels = _rgb(image)
     record = _record(data, height, width, kind, orientation)
@@ -149,11 +149,13 @@ def opened(name: str, data: bytes, how: Conversion | None = None) -> Iterator[Im
 
 def _open(data: bytes) -> Image.Image:
     """Does what `Image.open` does, but leaves the limit on the size to the caller."""
-    Image.init()
-    for factory, accepts in (Image.OPEN[kind] for kind in _FORMATS if kind in Image.OPEN):
-        if accepts and (verdict := accepts(data[:16])) and not isinstance(verdict, str):
-            with contextlib.suppress(SyntaxError, IndexError, TypeError, struct.error):
-                return factory(io.BytesIO(data), "")
+    # The first imports only the usual formats. Importing all would delay a first batch by 30 ms.
+    for import_formats in (Image.preinit, Image.init):
+        import_formats()
+        for factory, accepts in (Image.OPEN[kind] for kind in _FORMATS if kind in Image.OPEN):
+            if accepts and (verdict := accepts(data[:16])) and not isinstance(verdict, str):
+                with contextlib.suppress(SyntaxError, IndexError, TypeError, struct.error):
+                    return factory(io.BytesIO(data), "")
     raise ValueError("not an image")
 
 
@@ -179,7 +181,7 @@ def _shrunk(image: Image.Image, data: bytes, max_side: int) -> Examined:
         _is_clean(image, data)
         orientation = orientation_of(image)
         _, box = image.draft(None, (2 * width, 2 * height)) or (None, None)
-        data = _png(np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, box)))
+        data = as_png(np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, box)))
         image.close()
     return Examined(_record(data, height, width, records.PNG, orientation), data)
 
@@ -277,7 +279,8 @@ def _rgb(image: Image.Image) -> np.ndarray:
     return np.asarray(image.convert("RGB"))
 
 
-def _png(pixels: np.ndarray) -> bytes:
+def as_png(pixels: np.ndarray) -> bytes:
+    """Encodes pixels quickly and without loss."""
     out = io.BytesIO()
     Image.fromarray(pixels).save(out, "PNG", compress_level=1)
     return out.getvalue()

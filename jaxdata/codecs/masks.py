@@ -38,7 +38,7 @@ def examiner(image: Record, image_name: str) -> Callable[[str, bytes], Examined]
 def encode(name: str, ids: np.ndarray) -> EncodedImage:
     """Encodes upright class ids `[H, W]` as a PNG: of 8 bits if their dtype has 8, or else 16."""
     ids = _narrowed(name, ids)
-    data = _png(ids)
+    data = images.as_png(ids)
     return EncodedImage.of(Record(0, len(data), len(ids), ids.shape[1], _kind(ids)), data)
 
 
@@ -75,7 +75,7 @@ def _examine(image: Record, image_name: str, name: str, data: bytes) -> Examined
     if orientation == 1 and size_under(image.orientation) == upright:
         orientation = image.orientation
     require_size(name, size_under(orientation), image, image_name)
-    data = data if is_plain and without_large_metadata(data) is data else _png(ids)
+    data = data if is_plain and without_large_metadata(data) is data else images.as_png(ids)
     kept = records.upright(ids, orientation) if ids.size <= SMALL_PIXELS else None
     seen = Colours(name, bytes(used_ids(ids)), table, is_palette) if ids.itemsize == 1 else 0
     return Examined(Record(0, len(data), *upright, _kind(ids), orientation), data, kept, seen)
@@ -149,8 +149,3 @@ def _narrowed(name: str, ids: np.ndarray) -> np.ndarray:
 
 def _kind(ids: np.ndarray) -> int:
     return PNG if ids.dtype == np.uint8 else PNG_16
-
-
-def _png(ids: np.ndarray) -> bytes:
-    Image.fromarray(ids).save(out := io.BytesIO(), "PNG", compress_level=1)
-    return out.getvalue()

@@ -3,6 +3,7 @@
 Checking an image leaves what it has `seen`. Every format passes its rows through `surveyed`.
 """
 
+import collections
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from jaxdata.codecs.records import Colours, Seen
 from jaxdata.errors import DataError
 
 _USUAL_BITS = (8, 10, 12, 14)
+_DARK = 1 << 12
 _PASS_BITS = (
     "Pass bits={bits} if they hold {bits}-bit data, or bits=16 if they are that dark "
     "(to pack: --bits={bits})."
@@ -49,13 +51,23 @@ def surveyed(title: str, rows: Iterable[Any]) -> Iterator[Any]:
     The values that count are those with an attribute `seen`, in rows that are dicts.
     """
     survey = Survey()
+    deep: dict[str, collections.Counter[bool]] = collections.defaultdict(collections.Counter)
     for row in rows:
         for field, value in row.items() if isinstance(row, dict | Mapping) else ():
             if seen := getattr(value, "seen", 0):
                 survey.add(field, seen)
+                if isinstance(seen, int):
+                    deep[field][seen < _DARK] += 1
         yield row
     for field, peak in sorted(survey.peaks.items(), key=lambda item: -item[1]):
         require_used_bits(title, field, peak)
+        # One stuck pixel, or one file from another camera, must not pass for proof of 16 bits.
+        if (dark := deep[field][True]) >= 0.9 * deep[field].total():
+            raise DataError(
+                f"{title}: {dark:,} of the {deep[field].total():,} 16-bit images in {field!r} stay "
+                f"below {_DARK:,} and would be nearly black, while others reach {peak:,}. Pass "
+                "bits=16 if they are that dark (to pack: --bits=16), or bring all to one scale."
+            )
 
 
 def require_used_bits(title: str, field: str, peak: int, fix: str = _PASS_BITS) -> None:

@@ -2,26 +2,30 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata.codecs import images, masks, tiles
-from jaxdata.codecs.records import PNG_16, EncodedImage, Record, Seen
+from jaxdata.codecs.records import PNG_16, EncodedImage, Seen
 from jaxdata.codecs.survey import Survey
-from jaxdata.data.columns import Column, FieldSpec, is_fixed
+from jaxdata.data.columns import Column, FieldSpec
 from jaxdata.data.encoded import KINDS, Encoded
 from jaxdata.data.fields import is_scalar
+from jaxdata.data.fingerprints import summaries
 from jaxdata.data.source import Source, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.parallel import ordered_map
 
 _KIND_OF = {KINDS[kind]: kind for kind in ("mask8", "mask16")}
-_SAMPLED_ROWS, _SAMPLED_BYTES = 16, 16 << 20
+_TELLING_MASKS = 32
+_VERDICTS: "weakref.WeakKeyDictionary[View, dict[int, bool]]" = weakref.WeakKeyDictionary()
 
 
 class FieldEncoder(NamedTuple):
@@ -58,35 +62,43 @@ def uses_as_class(source: Source, field: str, value: int) -> bool:
 
     Such a mark lies far above the class ids, which count up from 0. So a value is a class if the
     masks have nothing else but 0, if their values are evenly spaced grey levels, or if they reach
-    up to it, as soft edges do. This reads a sample of the rows, the same one each time.
+    up to it, as soft edges do. Masks are read until enough of them are not blank, or all have been.
     """
-    view, used = table_of(source).views[field], set[int]()
-    for row in _telling_rows(view, len(source)):
-        used.update(masks.used_ids(np.asarray(view.take(np.array([row]))[0])))
-    if value not in used:
-        return False
-    levels = np.array(sorted(used - {0}))
-    even = np.arange(1, len(levels) + 1) * value / max(len(levels), 1)
-    return bool(np.allclose(levels, even, atol=2) or (levels[levels != value] > 0.97 * value).any())
+    verdicts = _VERDICTS.setdefault(view := table_of(source).views[field], {})
+    if value not in verdicts:
+        used, telling = set[int](), 0
+        for ids in _distinct_masks(view):
+            used.update(ids)
+            telling += len(ids) > 1
+            # Beside grey levels that lack only the value itself, it may yet turn up.
+            if telling >= _TELLING_MASKS and (value in used or not _are_levels(used, value)):
+                break
+        is_reached = any(other > 0.97 * value for other in used - {value})
+        is_passed = any(value < other <= 2 * value for other in used)  # However rare it is itself.
+        verdicts[value] = is_passed or (value in used and (is_reached or _are_levels(used, value)))
+    return verdicts[value]
 
 
-def _telling_rows(view: View, count: int) -> list[int]:
-    """Evenly spaced rows. Most masks may be blank, so of files it also takes the longest."""
+def _are_levels(used: set[int], top: int) -> bool:
+    """Whether the values, with 0 and `top`, are evenly spaced."""
+    levels = sorted(used | {0, top})
+    return np.allclose(levels, np.linspace(0, top, len(levels)), atol=2)
 
-    def spaced(most: int) -> list[int]:
-        return np.linspace(0, count - 1, min(most, count)).astype(int).tolist()
 
-    def length(row: int) -> int:
-        column, place = view.locate(row)
-        if not isinstance(column, Encoded):
-            return 0
-        record = Record(*column.index.values[place].tolist())
-        return record.file_size or record.length
+def _distinct_masks(view: View) -> Iterator[list[int]]:
+    """Yields the values of each mask, in a fixed order that jumps all over the rows.
 
-    if is_fixed(view.spec) and not view.is_fetched:
-        fitting = _SAMPLED_BYTES // max(math.prod(view.spec.shape) * view.spec.dtype.itemsize, 1)
-        return spaced(min(max(fitting, 2 * _SAMPLED_ROWS), 512))
-    return sorted({*spaced(_SAMPLED_ROWS), *sorted(spaced(1024), key=length)[-_SAMPLED_ROWS:]})
+    A mask with the checksum of an earlier one is not read, so blank ones cost next to nothing.
+    """
+    count, done, known = len(view), 0, set[bytes]()
+    step = next(n for n in itertools.count(int(0.618 * count)) if math.gcd(n, count) == 1)
+    while done < count:
+        rows = np.arange(done, min(2 * done + _TELLING_MASKS, done + 4096, count)) * step % count
+        for row, summary in zip(rows, map(bytes, summaries(view, rows)), strict=True):
+            if summary not in known:
+                known.add(summary)
+                yield masks.used_ids(np.asarray(view.take(row[None])[0]))
+        done += len(rows)
 
 
 def shrinking(

@@ -275,7 +275,12 @@ def _images_of(
         some = np.asarray(rows)
         held = fetch_now([one for view in remote for one in view.wanted(some, np.zeros_like(some))])
         views = {field: view.holding(held) for field, view in views.items()}
-    return [{k: encode(*views[k].locate(row)) for k, encode in encoders.items()} for row in rows]
+    made = [views[k].collect(rows, functools.partial(_each, f)) for k, f in encoders.items()]
+    return [dict(zip(encoders, row, strict=True)) for row in zip(*made, strict=True)]
+
+
+def _each(encode: Encoder, column: Column, rows: np.ndarray) -> np.ndarray:
+    return np.fromiter((encode(column, row) for row in rows.tolist()), object, len(rows))
 
 
 def _copied(view: View, rows: range) -> Column:

@@ -209,8 +209,9 @@ def _flush_open_writers() -> None:
 
 @functools.cache
 def _flush_at_exit() -> None:
-    # An upload needs thread pools, which are shut down before `atexit` runs, and a process of
-    # `multiprocessing` runs only this first hook. The second is for threads that write after it.
+    # An upload needs thread pools, and every public hook runs after those are shut down. This one
+    # is what `concurrent.futures` uses, and unlike `atexit` it also runs under `multiprocessing`.
+    # `atexit` is for threads that write after it.
     with contextlib.suppress(RuntimeError):  # The main thread has ended already.
         threading._register_atexit(_flush_open_writers)  # type: ignore[attr-defined]
     atexit.register(_flush_open_writers)

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -11,13 +12,28 @@ import filelock
 
 from jaxdata.errors import DataError
 from jaxdata.storage import commits, flushes, manifest, reader, writer
-from jaxdata.storage.manifest import JOURNAL, LOCK, MANIFEST, PART_ID, PARTS, Entry, Manifest
+from jaxdata.storage.manifest import (
+    JOURNAL,
+    LOCK,
+    MANIFEST,
+    PART_ID,
+    PARTS,
+    SCRATCH,
+    Entry,
+    Manifest,
+)
 
 
 class PartWriter(writer.Writer, abc.ABC):
-    """Holds one part of a data set, and adds rows to it. Messages call the part `name`."""
+    """Holds one part of a data set, and adds rows to it. Messages call the part `name`.
+
+    A lock keeps out a second writer, unless it is removed or the file system's locks do not reach
+    other machines. So a writer also leaves a claim: a data file that no manifest names. Whoever
+    writes to the folder next begins by removing all such files, which stops this writer.
+    """
 
     name: str
+    _claim: Path | None = None
 
     def hold(self, folder: Path) -> None:
         """Makes and locks a folder, or raises if another writer has it."""
@@ -29,38 +45,30 @@ class PartWriter(writer.Writer, abc.ABC):
             raise DataError(
                 f"{self.name} is open in another writer. Give each writer a part= of its own."
             ) from None
-        self._lock, self._locked_inode = lock, _inode_of(lock.lock_file)
+        self._lock = lock
+
+    def claim(self) -> None:
+        """Leaves the claim, in a folder that has just been cleared of any other."""
+        self._claim = self.path / f"jaxdata-{secrets.token_hex(8)}-0.bin"
+        self._claim.write_text("A writer has this folder open.\n")
 
     @property
     def is_held(self) -> bool:
-        """Whether the lock file is still the one that was locked. Someone may have removed it."""
-        return _inode_of(self._lock.lock_file) == self._locked_inode
+        """Whether no other writer has opened the part since this one did."""
+        return self._claim is None or self._claim.exists()
 
     def require_held(self) -> None:
         """Raises if another writer has opened the part since, and would share this one's files."""
-        if self.is_held:
-            return
-        # If no other writer has come, or one has left no trace, this one locks the part again.
-        try:
-            if not self.path.is_dir():
-                raise self._taken_over()
+        if not self.is_held:
+            raise self._taken_over()
+        if not os.path.exists(self._lock.lock_file):
             self.hold(Path(self._lock.lock_file).parent)
-            self._require_untouched()
-        except (DataError, FileNotFoundError):
-            self._lock.release()
-            self._locked_inode = -1
-            raise self._taken_over() from None
-
-    def _require_untouched(self) -> None:
-        for entry in self._arrays.values():
-            if reader.checksum(self.path / entry.file, entry.nbytes) != entry.crc32:
-                raise self._taken_over()
 
     def _taken_over(self) -> DataError:
         return DataError(
             f"{self.name} was opened by another writer, or was removed, so this writer's rows "
-            f"since its last flush are not published. Do not remove {LOCK}, which is never stale, "
-            "and give each writer a part= of its own."
+            "since its last flush are not published. Give each writer a part= of its own, and do "
+            f"not remove {LOCK}, which is never stale."
         )
 
     @property
@@ -97,9 +105,12 @@ class PartWriter(writer.Writer, abc.ABC):
           last_check: Runs after every earlier flush of any part, and may raise to prevent this one.
         """
 
-    @abc.abstractmethod
     def close(self) -> None:
         """Lets another writer have the part."""
+        if self._claim:
+            with contextlib.suppress(OSError):  # The next writer removes it too.
+                self._claim.unlink()
+        self._lock.release()
 
 
 class Appender(PartWriter):
@@ -143,9 +154,6 @@ class Appender(PartWriter):
                 _sync_folder(self.path.parent)
                 (self.path / JOURNAL).unlink(missing_ok=True)
 
-    def close(self) -> None:
-        self._lock.release()
-
     def _manifest_now(self) -> bytes | None:
         try:
             return (self.path / MANIFEST).read_bytes()
@@ -153,12 +161,8 @@ class Appender(PartWriter):
             return None
 
     def _require_own_manifest(self) -> None:
-        if self._manifest_now() != self._flushed:
+        if not self.is_held or self._manifest_now() != self._flushed:
             raise self._taken_over()
-
-    def _require_untouched(self) -> None:
-        self._require_own_manifest()
-        super()._require_untouched()
 
     def _reopen(self) -> None:
         """Goes back to the last flush, and drops whatever a killed writer added after it."""
@@ -182,16 +186,18 @@ class Appender(PartWriter):
             raise manifest.damaged(self.path / MANIFEST, "the file is missing")
         self.meta.setdefault(PART_ID, secrets.token_hex(8))
         writer.sweep(self.path)
+        self.claim()
+        self._require_own_manifest()  # A writer that the lock did not stop may have flushed since.
         for entry in self._arrays.values():
-            if (self.path / entry.file).stat().st_size > entry.nbytes:
-                os.truncate(self.path / entry.file, entry.nbytes)
-
-
-def _inode_of(path: str) -> int | None:
-    try:
-        return os.stat(path).st_ino
-    except FileNotFoundError:
-        return None
+            file = self.path / entry.file
+            # After `cp -al` or the like, another data set has the same file, and may add to it.
+            if file.is_symlink() or file.stat().st_nlink > 1:
+                with writer.blamed(self.path), open(self.path / SCRATCH, "wb") as copy:
+                    shutil.copyfile(file, copy.name)
+                    os.fsync(copy.fileno())
+                os.replace(copy.name, file)
+            if file.stat().st_size > entry.nbytes:
+                os.truncate(file, entry.nbytes)
 
 
 def require_source(name: str, saved: Manifest) -> None:

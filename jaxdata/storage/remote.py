@@ -3,7 +3,8 @@
 import contextlib
 import contextvars
 import json
-import logging
+import os
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,9 +22,20 @@ LISTING = "listing.json"
 Unneeded = Callable[[Collection[str]], Collection[str]]
 """Picks, from the relative paths of a folder's files, those that need not be fetched."""
 
-_options: contextvars.ContextVar[Mapping[str, Any]] = contextvars.ContextVar("storage_options")
-_versions: contextvars.ContextVar[list[str]] = contextvars.ContextVar("versions")
-_copies: contextvars.ContextVar[dict[Path, str]] = contextvars.ContextVar("copies")
+# These name one version for good: of an object in S3 or GCS, or of a file at a Git commit.
+_PINNED = re.compile(r"[?&](versionId|generation)=(?!null|&|$)|(@|/resolve/|/raw/)[0-9a-f]{40}/")
+
+
+class _Call(NamedTuple):
+    """The settings of one load, and what it has staged so far."""
+
+    options: Mapping[str, Any]
+    is_pinned: bool
+    versions: list[str]
+    copies: dict[Path, str]
+
+
+_calls: contextvars.ContextVar[_Call] = contextvars.ContextVar("call")
 
 
 class _Plan(NamedTuple):
@@ -33,36 +45,40 @@ class _Plan(NamedTuple):
 
 
 @contextlib.contextmanager
-def configured(storage_options: Mapping[str, Any] | None) -> Iterator[None]:
-    """Applies `storage_options` to every URL within the block, such as that of a label file."""
-    token, versions = _options.set(urls.checked_options(storage_options)), _versions.set([])
-    copies = _copies.set({})
+def configured(storage_options: Mapping[str, Any] | None, pinned: bool = False) -> Iterator[None]:
+    """Applies `storage_options` to every URL within the block, such as that of a label file.
+
+    With `pinned`, the caller checks the version that it gets, so a copy can serve without a server.
+    """
+    token = _calls.set(_Call(urls.checked_options(storage_options), pinned, [], {}))
     try:
         yield
     finally:
-        _options.reset(token)
-        _versions.reset(versions)
-        _copies.reset(copies)
+        _calls.reset(token)
+
+
+def _call() -> _Call:
+    return _calls.get(_Call({}, False, [], {}))
 
 
 def options() -> dict[str, Any]:
     """The `storage_options` of the enclosing `configured` block."""
-    return dict(_options.get({}))
+    return dict(_call().options)
 
 
 def versions() -> list[str]:
     """The server's version of everything that the enclosing `configured` block has staged."""
-    return list(_versions.get([]))
+    return list(_call().versions)
 
 
 def note_versions(listings: Iterable[Mapping[str, RemoteFile]]) -> None:
     """Adds the files of some folders to `versions`."""
-    _versions.get([]).extend(map(cache.digest, listings))
+    _call().versions.extend(map(cache.digest, listings))
 
 
 def url_of(path: Path) -> str | None:
     """For messages: the URL of a path that the enclosing `configured` block staged."""
-    copies = _copies.get({})
+    copies = _call().copies
     for place in (path, *path.parents) if copies else ():
         if url := copies.get(place):
             return "/".join([url.rstrip("/"), *path.relative_to(place).parts])
@@ -71,16 +87,20 @@ def url_of(path: Path) -> str | None:
 
 def stage(locations: Iterable[str], unneeded: Unneeded = lambda names: ()) -> list[Path]:
     """Local copies of the files, folders or globs at some URLs. Only what is new is fetched."""
+    settings, is_pinned = options(), _call().is_pinned
+
+    def plan_of(url: str) -> _Plan:
+        return _plan(server_of(url, settings), unneeded, is_pinned or bool(_PINNED.search(url)))
+
+    named: list[str] = []
     plans: list[_Plan] = []
     # A range can name millions of URLs, so they are taken in groups up to the first wrong one.
     for some in batched(locations, 4 * remote_files.THREADS):
-        servers = [server_of(url, options()) for url in some]
-        plans += remote_files.each(
-            lambda server: _plan(server, unneeded), servers, servers[0].threads
-        )
+        plans += remote_files.each(plan_of, some, server_of(some[0], settings).threads)
+        named += some
     with contextlib.suppress(remote_files.ChangedError):
         return _carry_out(plans)
-    return _carry_out([_plan(plan.server, unneeded) for plan in plans])
+    return _carry_out(list(map(plan_of, named)))
 
 
 def stage_once(url: str) -> Path:
@@ -100,19 +120,24 @@ def server_of(url: str, storage_options: Mapping[str, Any]) -> Server:
     return WebServer(url, storage_options)
 
 
-def _plan(server: Server, unneeded: Unneeded) -> _Plan:
-    """What the server has now or, if it does not answer, what it had when it was copied."""
+def _plan(server: Server, unneeded: Unneeded, is_pinned: bool) -> _Plan:
+    """What the server has now or, where that cannot matter, what it had when it was copied."""
+    if os.environ.get("JAXDATA_OFFLINE") == "1" and (plan := _last_plan(server, unneeded)):
+        return plan
     # With a copy to fall back on, a job should not wait long for the server.
-    attempts = (server.attempts + 1) // 2 if _listing_file(server).exists() else server.attempts
+    can_fall_back = is_pinned and _listing_file(server).exists()
+    attempts = (server.attempts + 1) // 2 if can_fall_back else server.attempts
     try:
         matches = remote_files.retried(server.look, attempts)
     except UnreachableError as error:
         if not (plan := _last_plan(server, unneeded)):
             raise
-        logging.getLogger("jaxdata").warning(
-            "%s Using the copy in the cache, which may be out of date.", error
-        )
-        return plan
+        if is_pinned:
+            return plan
+        raise UnreachableError(
+            f"{error} The cache has a copy, which may be out of date. To load it as it is, set "
+            "the environment variable JAXDATA_OFFLINE=1."
+        ) from None
     return _Plan(server, matches, [Mirror(server, m, unneeded(m.files)) for m in matches])
 
 
@@ -145,11 +170,11 @@ def _carry_out(plans: list[_Plan]) -> list[Path]:
     for plan in plans:
         _keep_listing(plan)
         if len(plan.mirrors) == 1 and "*" not in plan.server.name:
-            _copies.get({})[plan.mirrors[0].path] = plan.server.name
+            _call().copies[plan.mirrors[0].path] = plan.server.name
         else:
             scheme = plan.server.name.partition("://")[0]
             for mirror, match in zip(plan.mirrors, plan.matches, strict=True):
-                _copies.get({})[mirror.path] = f"{scheme}://{match.path.lstrip('/')}"
+                _call().copies[mirror.path] = f"{scheme}://{match.path.lstrip('/')}"
         note_versions(match.files for match in plan.matches)
     return [mirror.path for mirror in mirrors]
 

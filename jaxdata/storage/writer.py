@@ -81,22 +81,19 @@ class Writer:
                 f"{tuple(entry.shape[1:])} to {rows.dtype} {rows.shape[1:]}. Make all rows alike."
             )
         raw = rows.reshape(-1).view(np.uint8).data
-        path, offset = f"{self.path}/{entry.file}", entry.nbytes - len(raw)
+        offset = entry.nbytes - len(raw)
+        file = self._opened(entry.file, offset)
 
         def summaries() -> tuple[int, Any]:
             return zlib_ng.crc32(raw, entry.crc32), summary()
 
         beside = self._background.submit(summaries) if len(raw) >= _OVERLAPPED_BYTES else None
-        if path not in self._open:
-            if len(self._open) == _MOST_OPEN:
-                _close_all(self._open)
-            self._open[path] = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-        _write_at(self._open[path], offset, raw)
+        _write_at(file, offset, raw)
         # A thread that has not begun by now has no free core, and waiting for it gains nothing.
         entry.crc32, result = summaries() if not beside or beside.cancel() else beside.result()
         start, end = (at - at % _WRITE_BACK_BYTES for at in (offset, offset + len(raw)))
         if start < end:
-            self._background.submit(_start_write_back, path, start, end)
+            self._background.submit(_start_write_back, self.path / entry.file, start, end)
         return result
 
     def take_back(self, name: str) -> np.ndarray:
@@ -121,11 +118,26 @@ class Writer:
     def _background(self) -> concurrent.futures.Executor:
         return concurrent.futures.ThreadPoolExecutor(2, "jaxdata-writer")
 
+    def _opened(self, name: str, size: int) -> int:
+        """The descriptor of a data file, to which `size` bytes have been written."""
+        if name not in self._open:
+            if len(self._open) == _MOST_OPEN:
+                _close_all(self._open)
+            file = os.open(f"{self.path}/{name}", os.O_WRONLY | os.O_CREAT, 0o666)
+            if os.fstat(file).st_size < size:  # Writing on would leave zeros in place of rows.
+                os.close(file)
+                raise DataError(
+                    f"{self.path}/{name} was removed or cut short while it was being written, so "
+                    "nothing more is published. Leave the folder to one job, and run that again."
+                )
+            self._open[name] = file
+        return self._open[name]
+
     def _sync(self) -> None:
-        _close_all(self._open)
+        _close_all(self._open)  # Opening the files by name shows whether they are still there.
         for entry in self._arrays.values():
-            with open(self.path / entry.file, "ab") as file:
-                os.fsync(file.fileno())
+            os.fsync(self._opened(entry.file, entry.nbytes))
+        _close_all(self._open)
 
     def _record(self, name: str, meta: dict[str, Any]) -> None:
         self._sync()
@@ -156,11 +168,16 @@ def locked(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def writing(path: Path, job: str | None = None) -> Iterator[Writer]:
     """Writes or replaces the store in `path`. With a `job`, continues from its last checkpoint."""
+
+    def refuse_new_rows() -> None:
+        refuse_flushed(str(path.resolve()), meta_in(path / MANIFEST))
+
     require_replaceable(path)
     with locked(path):
-        require_replaceable(path, is_locked=True)  # A writer may have flushed in the meantime.
+        refuse_new_rows()  # A writer may have flushed while this waited for the lock,
         with writing_locked(path, job) as writer:
             yield writer
+            refuse_new_rows()  # or in spite of the lock, if someone removed it.
 
 
 @contextlib.contextmanager
@@ -203,7 +220,7 @@ def _close_all(descriptors: dict[str, int]) -> None:
         os.close(descriptors.popitem()[1])
 
 
-def _start_write_back(path: str, start: int, end: int) -> None:
+def _start_write_back(path: Path, start: int, end: int) -> None:
     """Starts the disk on some pages, so that a later sync has little to wait for.
 
     This is only a hint. Nothing waits for it, and the sync reports any error.
@@ -214,11 +231,11 @@ def _start_write_back(path: str, start: int, end: int) -> None:
             _sync_file_range(file.fileno(), *extent, _SYNC_FILE_RANGE_WRITE)
 
 
-def require_replaceable(path: Path, *, is_locked: bool = False) -> None:
+def require_replaceable(path: Path) -> None:
     """Raises if a save to `path` would delete anything but an earlier save."""
     refuse_foreign(path)
     refuse_flushed(str(path.resolve()), meta_in(path / MANIFEST))
-    if not is_locked and PART_ID in meta_in(path / JOURNAL).get("meta", ()):
+    if PART_ID in meta_in(path / JOURNAL).get("meta", ()):
         try:
             with filelock.FileLock(path / LOCK, timeout=0):
                 pass

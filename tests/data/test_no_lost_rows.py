@@ -1,7 +1,10 @@
 """No flushed row is lost to a save, a fork or a second writer, and none to a forgotten flush."""
 
+import os
 import pickle
+import shutil
 
+import filelock
 import numpy as np
 import pytest
 from servers import moto, no_pauses, s3
@@ -92,16 +95,82 @@ def test_a_writer_goes_on_if_its_lock_was_only_removed(tmp_path):
     assert values(tmp_path) == [1, 2]
 
 
-def test_a_flush_leaves_another_writers_manifest_where_locks_do_not_hold(tmp_path):
-    first, lock = jd.writer(tmp_path / "rows"), tmp_path / "rows/jaxdata.lock"
-    lock.rename(tmp_path / "aside")
-    with jd.writer(tmp_path / "rows") as second:
-        second.append(value=[7])
-    (tmp_path / "aside").replace(lock)
+@pytest.mark.parametrize("has_flushed", [False, True])
+@pytest.mark.parametrize("second_flushes", [False, True])
+def test_the_later_writer_keeps_the_part_where_locks_do_not_hold(
+    tmp_path, monkeypatch, has_flushed, second_flushes
+):
+    monkeypatch.setattr(
+        filelock.FileLock, "acquire", lambda self: open(self.lock_file, "a").close()
+    )
+    first = jd.writer(tmp_path)
     first.append(value=[1])
+    if has_flushed:
+        first.flush()
+    first.append(value=[2])
+    with jd.writer(tmp_path) as second:
+        second.append(value=[7, 8])
+        if second_flushes:
+            second.flush()
+        for call in (lambda: first.append(value=[3]), first.close):
+            with pytest.raises(jd.DataError, match="was opened by another writer"):
+                call()
+    assert values(tmp_path) == [1] * has_flushed + [7, 8]
+
+
+def test_a_flush_does_not_replace_a_manifest_that_is_not_its_own(tmp_path):
+    out = jd.writer(tmp_path)
+    out.append(value=[1])
+    out.flush()
+    backup = (tmp_path / "jaxdata.json").read_bytes()
+    out.append(value=[2])
+    out.flush()
+    (tmp_path / "jaxdata.json").write_bytes(backup)
+    out.append(value=[3])
     with pytest.raises(jd.DataError, match="was opened by another writer"):
-        first.close()
-    assert values(tmp_path / "rows") == [7]
+        out.close()
+    assert values(tmp_path) == [1]
+
+
+def test_a_save_whose_lock_was_removed_leaves_a_writers_rows(tmp_path):
+    def batches():
+        yield {"value": [7]}
+        (tmp_path / "jaxdata.lock").unlink()
+        with jd.writer(tmp_path) as out:
+            out.append(value=[1, 2])
+
+    with pytest.raises(jd.DataError, match="never replaced"):
+        jd.save(batches(), tmp_path)
+    assert values(tmp_path) == [1, 2]
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_linked_copies_grow_apart(tmp_path, link):
+    def add(name, rows):
+        with jd.writer(tmp_path / name) as out:
+            out.append(value=rows)
+
+    add("a", [1])
+    shutil.copytree(tmp_path / "a", tmp_path / "b", copy_function=link)
+    (tmp_path / "b/jaxdata.lock").unlink()
+    add("b", [7])
+    add("a", [2, 3])
+    add("b", [8])
+    assert values(tmp_path / "a") == [1, 2, 3] and values(tmp_path / "b") == [1, 7, 8]
+
+
+def test_a_save_whose_files_were_cleared_away_leaves_the_earlier_one(tmp_path):
+    jd.save([{"value": [1]}], tmp_path)
+    earlier = set(tmp_path.iterdir())
+
+    def batches():
+        yield {"value": [7]}
+        (file,) = set(tmp_path.glob("*.bin")) - earlier
+        file.unlink()
+
+    with pytest.raises(jd.DataError, match="was removed or cut short"):
+        jd.save(batches(), tmp_path)
+    assert values(tmp_path) == [1]
 
 
 def test_a_buckets_writer_publishes_no_rows_that_were_cleared_from_the_cache(s3, cache_dir):

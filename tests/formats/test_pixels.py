@@ -10,7 +10,7 @@ import pytest
 from image_support import encode, picture
 from PIL import Image
 from shard_support import write_samples, write_zip
-from support import needs_tensorflow
+from support import needs_tensorflow, python
 
 import jaxdata as jd
 from jaxdata import ops
@@ -173,6 +173,14 @@ def test_dark_images_beside_a_bright_one_have_sixteen_bits(tmp_path, kind):
     assert [source[row]["image"].max() for row in range(3)] == [15, 15, 255]
 
 
+@pytest.mark.parametrize("kind", FORMATS)
+def test_one_stuck_pixel_does_not_turn_twelve_bits_black(tmp_path, kind):
+    stuck = np.where(RAMP == 0, 65535, RAMP).astype(np.uint16)
+    files = [encode(stuck, "PNG")] + [encode(RAMP, "PNG")] * 11
+    (bits,) = suggested_bits(lambda: loaded(kind, tmp_path, files))
+    assert loaded(kind, tmp_path, files, bits=bits)[0]["image"][0, 0, 0] == 255
+
+
 @pytest.mark.parametrize(
     "data",
     [
@@ -304,6 +312,47 @@ def test_255_is_told_from_a_mark_for_pixels_to_ignore(tmp_path, ids, is_class):
     jd.save([{"image": [encode(RGB)] * 100, "mask": masks}], tmp_path / "encoded")
     for source in (files, jd.load(tmp_path / "encoded")):
         assert uses_as_class(source, "mask", 255) == is_class
+
+
+@pytest.mark.parametrize(
+    ("usual", "rare", "is_class"),
+    [
+        ([0], [0, 255], True),
+        ([0], [255], True),
+        ([0, 128], [0, 128, 255], True),
+        ([0, 300], [0, 7], True),
+        ([255], [0, 4, 255], False),
+        ([0], [0, 1], False),
+    ],
+)
+def test_one_mask_among_thousands_settles_the_fill(tmp_path, usual, rare, is_class):
+    planes = np.resize(np.array(usual, np.uint16), (3000, 48))
+    planes = np.random.default_rng(0).permuted(planes, axis=1).reshape(-1, 6, 8)
+    planes[1234] = np.resize(rare, (6, 8))
+    source = jd.from_arrays(image=np.zeros((3000, 6, 8, 3), np.uint8), mask=planes)
+    assert uses_as_class(source, "mask", 255) == is_class
+
+
+def test_a_filled_mask_is_found_though_its_file_is_no_longer_than_the_blank_ones(tmp_path):
+    blank, spot = np.zeros((2, 6, 8), np.uint8)
+    spot[2, 2] = 255
+    masks = [saved(Image.fromarray(x), compress_level=0) for x in (blank, spot)]
+    rows = {"image": [encode(RGB)] * 200, "mask": [masks[row == 77] for row in range(200)]}
+    jd.save([rows], tmp_path)
+    with pytest.raises(jd.DataError, match="pads the mask 'mask' with 255"):
+        jd.Pipeline(jd.load(tmp_path), batch_size=2, masks=["mask"], host=[ops.pad_crop(2)])
+
+
+@pytest.mark.programs
+def test_only_an_unusual_format_imports_all_of_pillows_plugins(tmp_path):
+    program = """if True:
+        import sys, jaxdata as jd
+        for path in sys.argv[1:]:
+            jd.from_files([path])
+            print("PIL.IcoImagePlugin" in sys.modules)
+    """
+    paths = [written(tmp_path, [encode(RGB, kind)], kind)[0] for kind in ("JPEG", "TIFF")]
+    assert python("-c", program, *paths).stdout.split() == ["False", "True"]
 
 
 @pytest.mark.parametrize("flags", [[], ["--skip_damaged"]])

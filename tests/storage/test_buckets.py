@@ -167,13 +167,15 @@ def test_storage_options_reach_a_label_file_but_no_message_or_cache_file(s3, mot
     assert "dummy" not in f"{source} {said} {kept}"
 
 
-def test_copies_serve_while_the_bucket_is_down(s3, moto, pets, load, caplog):
+def test_copies_serve_offline_while_the_bucket_is_down(s3, moto, pets, load, monkeypatch):
     s3.put("part-0.npz", npz(OLD))
     load("pets", split="val"), load("part-*.npz")
     moto.hook = lambda method, key: "503 Service Unavailable"
+    with pytest.raises(jd.DataError, match="Service Unavailable.*JAXDATA_OFFLINE=1"):
+        load("pets", split="val")
+    monkeypatch.setenv("JAXDATA_OFFLINE", "1")
     assert rows(load("pets", split="val")) == [(3, "cat"), (4, "dog")]
     assert_same(load("part-*.npz")[:], OLD)
-    assert caplog.text.count("copy in the cache") == 2
     with pytest.raises(jd.DataError, match="pets cannot be read.*Service Unavailable"):
         load("pets", split="train")
 

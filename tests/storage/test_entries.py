@@ -88,7 +88,7 @@ def test_what_was_made_from_an_entry_goes_with_it(tmp_path, cache_dir, run):
 
 
 def test_the_old_version_of_a_download_goes_and_the_new_one_serves_offline(
-    web, tmp_path, cache_dir, run
+    web, tmp_path, cache_dir, run, monkeypatch
 ):
     for data in (NEW, OLD, NEW):
         np.savez_compressed(tmp_path / "a.npz", **data)
@@ -102,6 +102,7 @@ def test_the_old_version_of_a_download_goes_and_the_new_one_serves_offline(
     assert f"{web.url}/a.npz  [outdated: the remote file has changed]" in said
     assert "Removed 4 entries" in said  # With its two unpacked members, and the start of b.npz.
     before = set(os.listdir(cache_dir))
+    monkeypatch.setenv("JAXDATA_OFFLINE", "1")
     assert_same(jd.load(f"{web.url}/a.npz")[:], NEW)
     assert set(os.listdir(cache_dir)) == before
 

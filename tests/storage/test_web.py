@@ -2,6 +2,7 @@
 
 import gzip
 import pickle
+import re
 import threading
 import traceback
 import types
@@ -112,17 +113,51 @@ def test_a_body_of_unknown_size_loads(web, url, extra):
     assert_same(jd.load(url)[:], DATA)
 
 
-def test_the_last_copy_serves_with_a_warning_once_the_server_is_gone(web, url, caplog):
+def test_the_last_copy_serves_only_if_asked_once_the_server_is_gone(web, url, caplog, monkeypatch):
     for data in (DATA, OTHER):
         web.files["/a.npz"] = npz(data)
         assert_same(jd.load(url)[:], data)
     jd.load(url)
     assert len(web.gets) == 2 and not caplog.text
     web.stop()
+    with pytest.raises(jd.DataError, match="a.npz.*Connection refused.*out of date") as caught:
+        jd.load(url)
+    monkeypatch.setenv(*re.search(r"variable (\w+)=(\w+)", str(caught.value)).groups())
     assert_same(jd.load(url)[:], OTHER)
-    assert url in caplog.text and "copy in the cache" in caplog.text
+    assert not caplog.text
     with pytest.raises(FileNotFoundError, match="b.npz.*Connection refused"):
         jd.load(f"{web.url}/b.npz")
+
+
+@pytest.mark.parametrize(
+    ("path", "is_pinned"),
+    [
+        ("/a.npz?versionId=3", True),
+        ("/a.npz?generation=17", True),
+        (f"/resolve/{'5e' * 20}/a.npz", True),
+        ("/a.npz?versionId=null", False),
+        ("/resolve/main/a.npz", False),
+    ],
+)
+def test_a_copy_of_a_fixed_version_needs_no_server(web, path, is_pinned):
+    web.files[path] = web.files[path.partition("?")[0]] = BODY
+    jd.load(web.url + path)
+    web.stop()
+    if is_pinned:
+        assert_same(jd.load(web.url + path)[:], DATA)
+    else:
+        with pytest.raises(jd.DataError, match="JAXDATA_OFFLINE"):
+            jd.load(web.url + path)
+
+
+def test_a_pickled_source_needs_no_server_while_the_copy_has_its_version(web, url):
+    old = pickle.dumps(jd.load(url))
+    web.files["/a.npz"] = npz(OTHER)
+    new = pickle.dumps(jd.load(url))
+    web.stop()
+    assert_same(pickle.loads(new)[:], OTHER)
+    with pytest.raises(jd.DataError, match="is different"):
+        pickle.loads(old)
 
 
 def test_a_file_that_the_server_has_removed_is_not_served(web, url):
@@ -176,10 +211,10 @@ def test_every_signature_shares_one_copy_and_none_is_shown(web, url, query, cach
     with pytest.raises(jd.DataError) as misspelt:
         jd.load(signed(3), lable_key="y")
     web.stop()
-    jd.load(signed(4))
+    with pytest.raises(jd.DataError, match=url) as gone:
+        jd.load(signed(4))
     files = [file for file in cache_dir.rglob("*") if file.is_file()]
-    errors = [traceback.format_exception(error.value) for error in (refused, misspelt)]
-    assert url in caplog.text
+    errors = [traceback.format_exception(error.value) for error in (refused, misspelt, gone)]
     assert "hush" not in f"{errors} {sources} {caplog.text} {files}"
     assert not any(b"hush" in file.read_bytes() for file in files)
 

@@ -73,15 +73,16 @@ def test_an_index_replaces_an_index_but_no_saved_data(s3, shard, tmp_path, in_bu
         main([*command, f"--out={place}/index"])
 
 
-def test_a_warning_names_the_url(s3, caplog):
+def test_a_missing_commit_is_named_by_its_url(s3):
     options = {"storage_options": s3.options}
     with jd.writer(f"{s3.url}/made", **options) as writer:
         for _ in range(3):
             writer.append(label=np.arange(2))
             writer.flush()
     s3.client.delete_object(Bucket=s3.name, Key=f"made/{commits.file_name(1)}")
-    assert len(jd.load(f"{s3.url}/made", cache_bytes=ROOMY, **options)) == 2
-    assert f"{s3.url}/made/{commits.file_name(1)} is missing" in caplog.text
+    with pytest.raises(DataError) as caught:
+        jd.load(f"{s3.url}/made", cache_bytes=ROOMY, **options)
+    assert f"{s3.url}/made/{commits.file_name(1)} is missing" in str(caught.value)
 
 
 @pytest.mark.parametrize("value", [float("inf"), float("nan")])

@@ -82,7 +82,7 @@ class Uploader(appending.PartWriter):
     def close(self) -> None:
         if self.is_held:
             shutil.rmtree(self._entry, ignore_errors=True)
-        self._lock.release()
+        super().close()
 
     def _reopen(self) -> None:
         """Finds the last flush, and the stores that a killed writer uploaded after it."""
@@ -117,6 +117,7 @@ class Uploader(appending.PartWriter):
     def _start_store(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
         self.path.mkdir()
+        self.claim()
         self._arrays, self._generation = {}, secrets.token_hex(8)
 
     def _upload(self) -> None:
