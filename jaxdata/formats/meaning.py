@@ -7,6 +7,7 @@ integer is missing.
 
 import collections
 import dataclasses
+import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -20,16 +21,21 @@ from jaxdata.data.fields import plain_column
 from jaxdata.errors import DataError, whole_number
 
 NUMBER = re.compile(r"[-+]?(([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?|nan|inf)", re.I)
+GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+"""A number such as 1,234, whose mark may separate either thousands or decimals."""
 MISSING = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"])
 """What programs write into a text cell that has no value."""
+_MARKS = ("?", "-", ".")  # Beside words, these may be a class or stand for no label.
 # These stand for no value among numbers, but among names they are often classes.
-_MISSING_NUMBER = {"None", "none", "na", "NAN", "Nan", "?", "-", "."}
+_MISSING_NUMBER = {"None", "none", "na", "NAN", "Nan", *_MARKS}
 _WHOLE = re.compile(r"([-+]?[0-9]{1,18})([.,]0*)?")
 # A list of labels, a spreadsheet's error, or the rows that an unclosed quote took in.
-_NOT_A_CLASS = re.compile(r"\[.*\]|\{.*\}|\d+([\s,;|]+\d+)+|#[A-Z/0]+[!?]|-?Infinity|.*\n.*", re.S)
+_NOT_A_CLASS = re.compile(r"(?s)\[.*]|\{.*}|-?\d+([\s,;|]+-?\d+)+|#[A-Z/0]+[!?]|-?Infinity|.*\n.*")
+_ONE_HOT_TEXT = re.compile(r"\[\s*[01](\.0*)?([\s,]+[01](\.0*)?)+\s*]")
+_ID = re.compile(r"0\d+|\d{20,}")  # Digits that are no number.
 _EXACT_IN_FLOAT32 = 2**24
-# Spaces, quotes, and what HTML or Markdown leave around a name.
-_DRESSING = re.compile(r"""\s|</?[a-z]+>|&\w+;|^["'*_.]+|["'*_.]+$""")
+# What may part the words of a name, quotes, and what HTML or Markdown leave around it.
+_DRESSING = re.compile(r"""\s|(?<=[a-z])[-_](?=[a-z])|</?[a-z]+>|&\w+;|^["'*_.]+|["'*_.]+$""")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +105,7 @@ def labels(
         cells = [label_cell(origin, None, value) for value in distinct.tolist()]
     else:
         seen: dict[str, int] = {}
-        each = (label_cell(origin, row, value) for row, value in enumerate(found))
+        each = itertools.starmap(label_reader(origin), enumerate(found))
         codes = np.fromiter((seen.setdefault(cell, len(seen)) for cell in each), np.int64)
         cells = list(seen)
 
@@ -164,7 +170,9 @@ def label_cell(origin: Origin, row: int | None, value: Any) -> str:
         except UnicodeDecodeError:
             origin.refuse(row, f"holds {value[:20]!r}, {_not_one_class(origin)}")
     if isinstance(value, str):
-        return value.strip()
+        if not _ONE_HOT_TEXT.fullmatch(value := value.strip()):
+            return value
+        value = [float(item) for item in re.findall(r"[01.]+", value)]  # As pandas writes a list.
     if _is_list(value):
         if len(value) < 2:
             return label_cell(origin, row, value[0]) if len(value) else ""
@@ -174,6 +182,21 @@ def label_cell(origin: Origin, row: int | None, value: Any) -> str:
     if kind_of(value) not in (None, "number"):
         origin.refuse(row, f"holds {value!r:.60}, {_not_one_class(origin)}")
     return "" if kind_of(value) is None else str(int(value) if value % 1 == 0 else value)
+
+
+def label_reader(origin: Origin) -> Callable[[int, Any], str]:
+    """`label_cell` for the rows of a column, in which `[0, 1]` beside `[2]` is not one-hot."""
+    lengths: set[int] = set()
+
+    def cell(row: int, value: Any) -> str:
+        if not isinstance(value, str) and _is_list(value) and len(value):
+            lengths.add(len(value))
+            if len(lengths) > 1:
+                found = f"holds {value!r:.60} among lists of another length"
+                origin.refuse(row, f"{found}, {_not_one_class(origin)}")
+        return label_cell(origin, row, value)
+
+    return cell
 
 
 def _not_one_class(origin: Origin) -> str:
@@ -194,6 +217,14 @@ def _hot_places(origin: Origin, rows: np.ndarray, first: int | None = 0) -> np.n
 def _counted_from_0(
     origin: Origin, found: np.ndarray, names: Any, first: int | None, often_from_one: bool
 ) -> np.ndarray:
+    # The first rows rule this out for nearly all data, which then need not be read.
+    is_signed = len(found) > 10 and all((abs(x) == 1).all() for x in (found[:1000], found))
+    if is_signed and first is None and not names and found.min() < found.max():
+        origin.refuse(
+            None,
+            "holds only -1 and 1. If these are two classes, pass classes=['-1', '1']. If -1 means "
+            "no label, pass first_label=0.",
+        )
     if not len(found) or not (first or names or (often_from_one and first is None)):
         return found
     known = found != -1 if (first or 0) >= 0 else np.ones(len(found), bool)
@@ -280,11 +311,22 @@ def _class_names(
             refuse(cell, f"which differs from {other!r} only in spelling. {fix}")
         if re.search(r"[\0-\x1f]", cell):
             refuse(cell, f"which has a control character in it. {fix}")
-    if "NA" in cells and all(name.isupper() for name in names):
+    parts = {cell: set(re.split(r"[\s|;,]+", cell)) for cell in used}
+    joined = [
+        c for c, p in parts.items() if len(p) > 1 and (origin.key == "tags" or p <= parts.keys())
+    ]
+    for cell in joined:
+        # Among many classes, one such as "ski mask" consists of two others by chance.
+        if re.search("[|;,]", cell) or 10 * len(joined) > len(used):
+            listed = f"If it is one, pass classes={_listed(names)}."
+            refuse(cell, f"{_not_one_class(origin)} {listed}")
+    rest = [name for name in names if name not in _MARKS]
+    gaps = [mark for mark in _MARKS if mark in used and min(map(len, rest), default=0) > 1]
+    for gap in gaps + ["NA"] * ("NA" in cells and all(map(str.isupper, names))):
         refuse(
-            "NA",
+            gap,
             f"which may be a class or mean no label. For a class, pass "
-            f"classes={_listed(sorted([*names, 'NA']))}; for none, pass classes={_listed(names)}.",
+            f"classes={_listed(sorted({*names, gap}))}; for none, pass classes={_listed(rest)}.",
         )
     seen = {label_cell(origin, None, value) for value in training()}
     trained = sorted(set(map(_composed, _present(seen, ()))))
@@ -306,7 +348,8 @@ def _listed(names: list[str]) -> str:
 def _present(cells: Iterable[str], classes: Collection[str]) -> dict[str, None]:
     """The cells that do not mean "no label", in order. A class of that name takes precedence."""
     known = set(classes)
-    used = [c for c in cells if c in known or (c not in MISSING and _whole(c) != -1)]
+    missing = MISSING.union(_MARKS if known else ()) - known
+    used = [c for c in cells if c not in missing and (_whole(c) != -1 or "-1" in known)]
     rest = [cell for cell in used if cell in known or cell not in _MISSING_NUMBER]
     return dict.fromkeys(rest if rest and all(map(NUMBER.fullmatch, rest)) else used)
 
@@ -327,13 +370,11 @@ def parsed(origin: Origin, cells: Sequence[str]) -> list[Any]:
     """The values of a column whose file has no types, as a CSV: numbers and None, or else text."""
     filled = [cell for cell in cells if cell not in MISSING]
     numbers = [cell for cell in filled if NUMBER.fullmatch(cell)]
-    # An id that starts with a zero is no number.
-    if 2 * len(numbers) <= len(filled) or any(re.fullmatch(r"0\d+|\d{20,}", c) for c in numbers):
+    if 2 * len(numbers) <= len(filled) or any(map(_ID.fullmatch, numbers)):
         return list(cells)
 
     def number(row: int, cell: str) -> float:
-        # "1,234" is a thousand in some countries, and about one in others.
-        if not NUMBER.fullmatch(cell) or re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell):
+        if not NUMBER.fullmatch(cell) or ("," in cell and GROUPED.fullmatch(cell)):
             fix = "Write a plain number there, or nothing."
             origin.refuse(row, f"holds {cell[:40]!r} among numbers. {fix}")
         return int(cell) if cell.lstrip("+-").isdigit() else float(cell.replace(",", "."))
@@ -345,7 +386,7 @@ def flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
     """Names nested keys `a/b`. A list of structs becomes one list for each of their members."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             flat |= {f"{key}/{name}": x for name, x in flattened(value).items()}
         elif isinstance(value, list) and _holds_structs(value):
             items = [flattened({key: item}) for item in value]
@@ -358,7 +399,7 @@ def flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
 
 def _holds_structs(items: list[Any]) -> bool:
     first = next((item for item in items if item is not None and item != []), None)
-    return isinstance(first, Mapping) or (isinstance(first, list) and _holds_structs(first))
+    return isinstance(first, dict) or (isinstance(first, list) and _holds_structs(first))
 
 
 def kind_of(value: Any) -> str | None:

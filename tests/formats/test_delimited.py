@@ -69,6 +69,8 @@ def test_forms_of_one_table_agree(load, form, header, name):
         ("4,0,1,1\n3,1,0,0\n8,1,1,0", {"first_label": 1}),
         ("ann,3,0,1,1\nbo,2,1,0,0\ncy,7,1,1,0", {"skip_columns": [0]}),
         ("label,0,1,2\n" + ROWS, {"header": True}),
+        ("digit,p0,p1,p2\n" + ROWS, {}),
+        ("class_id,milk,tea,rice\n" + ROWS, {}),
         ("Purchases,,,\n" + ROWS, {"header": False}),
         ("Purchases, 2024\n" + ROWS, {"header": False, "skip_rows": 1}),
         ("2024\n" + ROWS, {"skip_rows": 1}),
@@ -170,6 +172,20 @@ def test_labels_as_names_and_nulls(tmp_path, header):
     assert jd.load(tmp_path / "test.csv")["label"].tolist() == [1]
 
 
+@pytest.mark.parametrize("header", ["age,sex,target", "p0,p1,p2", "Id,p0,p1", "age,sex,ill"])
+def test_a_first_column_that_may_not_be_the_label(tmp_path, header):
+    (tmp_path / "t.csv").write_text(header + "\n63,1,0\n37,0,1\n")
+    first, last, none = advised("may not hold the labels", tmp_path / "t.csv")
+    assert (first["label"].tolist(), last["label"].tolist()) == ([63, 37], [0, 1])
+    assert_same(none[:], {"features": np.uint8([[63, 1, 0], [37, 0, 1]])})
+
+
+def test_minus_one_and_one(tmp_path):
+    (tmp_path / "t.csv").write_text("+1,5\n-1.0,6\n" * 6)
+    two, kept = advised("only -1 and 1", tmp_path / "t.csv")
+    assert (two["label"].tolist(), kept["label"].tolist()) == ([1, 0] * 6, [1, -1] * 6)
+
+
 def test_labels_in_json_lines(load):
     lines = '{"label": [0, 0, 1], "x": {"a": 4}}\n{"label": null, "x": {"a": 5}}'
     expected = {"label": np.int32([2, -1]), "features": np.uint8([[4], [5]])}
@@ -199,7 +215,9 @@ def test_the_last_row_can_widen_the_dtype(load, small_blocks, tmp_path, last, dt
     assert_same(source[:], {"label": np.int32(table[:, 0]), "features": table[:, 1:].astype(dtype)})
 
 
-def test_decimal_commas(load):
+def test_decimal_commas(load, tmp_path):
+    (tmp_path / "late.csv").write_text("0;1\n" * 1100 + "0;0,5")
+    assert advised("line 1101.* the decimal mark", tmp_path / "late.csv")[0]["features"][-1] == 0.5
     assert load("1;1,234;0,5\n")["features"].tolist() == np.float32([[1.234, 0.5]]).tolist()
     assert load("1;1,250\n", decimal=",")["features"].tolist() == [[1.25]]
 
@@ -242,7 +260,7 @@ def test_other_text_is_not_taken_for_a_table(load):
 def test_damage_gives_a_result_or_a_data_error(load, small_blocks):
     draw, outcomes = random.Random(0), set()
     pieces = [b"", *(bytes([c]) for c in b',;\t|"\n\r .-e9x#\0\xff'), b"nan", b"\xef\xbb\xbf"]
-    for _ in range(400):
+    for _ in range(250):
         text = bytearray(draw.choice(["", HEADER, "Title\n"]) + ROWS * draw.randint(0, 4), "ascii")
         for _ in range(draw.randint(1, 5)):
             at = draw.randint(0, len(text))

@@ -28,6 +28,7 @@ def write_metadata(folder, form, rows):
     else:
         cells = (["" if x is None else str(x) for x in row.values()] for row in rows)
         put(folder, {"metadata.csv": "\n".join(map(",".join, [rows[0], *cells]))})
+    return folder
 
 
 @pytest.mark.parametrize("zipped", [False, True])
@@ -92,6 +93,21 @@ def test_several_captions_for_one_image(tmp_path, caplog, form):
     options = {"labels": file, "label_column": False, "fields": ["caption"]}
     source = quiet_load(caplog, put(tmp_path / "d", IMAGES), **options)
     assert lists(source["caption"]) == [["a cat"], ["a dog, wet", "it swims", "it swims"], ["7"]]
+
+
+def test_ids_beside_the_fields_are_no_labels(tmp_path, caplog):
+    talks = [{"id": f"0{n}", "image": x, "talk": [{"says": x}]} for x, n in IMAGES.items()]
+    coco = {
+        "images": [{"id": n, "file_name": name} for name, n in IMAGES.items()],
+        "annotations": [{"id": 7 + k, "image_id": k // 2, "caption": "xyz"[k]} for k in range(3)],
+    }
+    put(tmp_path, {"talks.json": json.dumps(talks), "coco.json": json.dumps(coco)})
+    folder = put(tmp_path / "d", IMAGES)
+    source = quiet_load(caplog, folder, labels=tmp_path / "talks.json", fields=["talk"])
+    assert list(source.spec) == ["image", "talk/says"]
+    source = quiet_load(caplog, folder, labels=tmp_path / "coco.json", fields=["caption"])
+    assert list(source.spec) == ["image", "caption"]
+    assert lists(source["caption"]) == [["x", "y"], ["z"], []]
 
 
 def test_several_rows_must_agree_on_the_label(tmp_path, caplog):
@@ -183,6 +199,13 @@ def test_several_labels_for_one_image_load_as_a_field(tmp_path):
     ):
         assert list(source.spec) == ["image", "labels"]
         assert lists(source["labels"]) == [[5], [5, 0], [5, 0, 1]]
+
+
+def test_a_list_of_classes_is_not_taken_for_a_one_hot_row(tmp_path):
+    found = [[0], [0, 1], [1]]
+    rows = [{"file_name": name, "labels": found[n]} for name, n in IMAGES.items()]
+    (source,) = advised("another length", write_metadata(put(tmp_path, IMAGES), "jsonl", rows))
+    assert lists(source["labels"]) == found
 
 
 def test_the_label_in_a_flat_folders_metadata_comes_along(tmp_path, caplog):

@@ -69,6 +69,10 @@ FORMS = {
     "one-hot rows": "\n".join(
         json.dumps({"id": name, "label": np.eye(11)[n].tolist()}) for name, n in ABC.items()
     ),
+    "one-hot rows as pandas writes them": "id,label\n"
+    + "".join(f'{name},"{np.eye(11)[n]}"\n' for name, n in ABC.items()),
+    "a comment that is wider than the rows": "#Image CLASS ID\n" + ROWS.replace(",", " "),
+    "a further id": "file,image_id,art\na.png,71,0\nb.png,72,2\nc.png,73,10",
     "a json mapping": json.dumps(ABC),
 }
 
@@ -129,6 +133,8 @@ def test_values(given, caplog, text, names, labels):
         (["cat", "Cat", "dog"], "line 2: .* 'Cat', which differs from 'cat'"),
         (["cat", "cat\x1b[0m", "dog"], "control character"),
         (["EU", "NA", "AS"], "'NA', which may be a class"),
+        (["cat", "?", "dog"], "'[?]', which may be a class"),
+        (["sea_lion", "sea lion", "otter"], "only in spelling"),
     ],
 )
 def test_classes_that_look_like_slips(given, caplog, values, problem):
@@ -149,6 +155,7 @@ def test_classes_that_look_like_slips(given, caplog, values, problem):
         ("id,label\na,x\nb,big, red\nc,x", "line 3 has 3 cells"),
         (ROWS + "b.png,3", "line 2 and line 4 give one image the labels '2' and '3'"),
         ("x.png,0\ny.png,2\nz.png,10", "names none of the images"),
+        ("0\n2", "has 2 labels for 3 images"),
         ("file\na.png\nb.png\nc.png", "file names, but no labels"),
         ("id,label\n", "is empty"),
         ("", "is empty"),
@@ -175,6 +182,39 @@ def test_columns_that_headings_do_not_settle(given, caplog):
         == [10, 0, 2]
     )
     assert_true_labels(jd.load(**given(ROWS.encode("utf-16")), encoding="utf-16"), [0, 2, 10])
+
+
+def test_a_mark_for_no_label(given):
+    unlabelled = advised("may be a class or mean no label", **given("a,cat\nb,-\nc,dog"))[1]
+    assert unlabelled["label"].tolist() == [0, -1, 1]
+    assert jd.load(**given("a,+\nb,-\nc,x")).class_names == ("+", "-", "x")
+
+
+@pytest.mark.parametrize(
+    "heading, values",
+    [
+        ("findings", ["rust", "rust|scab", "scab"]),
+        ("labels", ["rust", "rust scab", "scab"]),
+        ("tags", ["clear forest", "hazy forest", "clear road"]),
+    ],
+)
+def test_several_classes_in_one_cell(given, heading, values):
+    rows = "".join(f"{name},{value}\n" for name, value in zip(ABC, values, strict=True))
+    as_text, as_classes = advised("not one class", **given(f"id,{heading}\n{rows}"))
+    assert as_text[heading].tolist() == values and "label" not in as_text.spec
+    assert [as_classes.class_names[label] for label in as_classes["label"]] == values
+
+
+def test_a_column_for_each_class(given, caplog):
+    text, images = (
+        "image,mole,cyst,wart\na,0,1.0,0\nb,1,0,0\nc,0,1,0",
+        {"a.png": 1, "b.png": 0, "c.png": 1},
+    )
+    source = quiet_load(caplog, **given(text, images))
+    assert_true_labels(source, [1, 0, 1])
+    assert source.class_names == ("mole", "cyst", "wart")
+    with pytest.raises(jd.DataError, match="several columns"):
+        jd.load(**given(text.replace("c,0", "c,1"), images))
 
 
 def test_images_that_the_file_lacks(given, caplog):

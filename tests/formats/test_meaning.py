@@ -134,6 +134,17 @@ def test_names_that_only_look_doubtful_load(tmp_path, labels):
     assert names_of(jd.load(write(tmp_path / "a.parquet", labels))) == labels
 
 
+def test_minus_one_and_one_may_be_two_classes(tmp_path, suffix):
+    path = write(tmp_path / f"a.{suffix}", [1, -1] * 6)
+    assert mended("only -1 and 1", path)["label"].tolist() == [1, 0] * 6
+    assert jd.load(path, first_label=0)["label"].tolist() == [1, -1] * 6
+
+
+def test_a_name_may_consist_of_two_others_among_many(tmp_path):
+    labels = ["ski", "mask", "ski mask", *(f"kind {letter}" for letter in "abcdefgh")]
+    assert names_of(jd.load(write(tmp_path / "a.parquet", labels))) == labels
+
+
 def test_spaces_around_a_name_make_no_class(tmp_path):
     source = jd.load(write(tmp_path / "a.tar", ["otter\n", " otter", "heron"]))
     assert source["label"].tolist() == [1, 1, 0]

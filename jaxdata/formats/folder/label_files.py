@@ -6,6 +6,7 @@ What those values mean is for `formats/meaning.py` to say.
 import contextlib
 import dataclasses
 import importlib
+import itertools
 import os
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -22,8 +23,9 @@ from jaxdata.formats.folder import advice, headings, label_tables
 from jaxdata.formats.folder.folder_options import Options
 from jaxdata.formats.folder.label_tables import LabelTable
 from jaxdata.formats.folder.matching import ImageIndex, OtherFolders, has_image_suffix, stem
+from jaxdata.formats.meaning import NUMBER
 from jaxdata.formats.readers import examples
-from jaxdata.formats.readers.text_rows import NUMBER, counts_from_one
+from jaxdata.formats.readers.text_rows import counts_from_one
 from jaxdata.storage.names import natural
 
 UNLISTED = -1
@@ -44,6 +46,7 @@ class Matched:
     label_column: int | None
     values: list[Any]  # Each row's label as it was found. Rows that describe no image have "".
     more_rows: dict[int, list[int]] = dataclasses.field(default_factory=dict)  # By image.
+    one_hot: Sequence[str] = ()  # The headings of the classes, if each has a column of 0 and 1.
 
     def origin(self, place: int, rows: Sequence[int] | None = None) -> meaning.Origin:
         """Describes a column for messages about all of its values, or about those in `rows`."""
@@ -67,8 +70,12 @@ def match(table: LabelTable, index: ImageIndex, classes: list[str], options: Opt
         # The one column beside the names has no heading, and takes that of the field.
         table = dataclasses.replace(table, headings=[options.fields[0]] * 2)
         table.headings[table.file_column or 0] = ""
-    column = _label_column(table, used, classes, options)
-    values = [""] * len(names) if column is None else _label_values(table, column)
+    columns = _label_columns(table, used, classes, options)
+    one_hot = [table.headings[place] for place in columns if columns[1:]]
+    if one_hot:
+        values = [one_hot[ones.argmax()] if ones.any() else "" for ones in _ones(table, columns)]
+    else:
+        values = _label_values(table, columns[0]) if columns else [""] * len(names)
 
     # A row for an absent image still counts towards the classes, but a title or a sum does not.
     dotted = all(has_image_suffix(names[row]) for row in used)
@@ -78,7 +85,7 @@ def match(table: LabelTable, index: ImageIndex, classes: list[str], options: Opt
             if not name or headings.is_sum(name) or is_prose or name in table.headings:
                 values[row] = ""
     rows, more = _rows_of_each_image(index, names, found)
-    return Matched(table, np.array(rows), column, values, more)
+    return Matched(table, np.array(rows), columns[0] if columns else None, values, more, one_hot)
 
 
 def _images_named(
@@ -145,28 +152,43 @@ def _check_widths(table: LabelTable, used: list[int]) -> None:
             )
 
 
-def _label_column(
+def _ones(table: LabelTable, columns: list[int]) -> np.ndarray:
+    """Returns which cells of these columns hold a 1, as `[rows, columns]`."""
+    return np.isin([table.column(place) for place in columns], ("1", "1.0")).T
+
+
+def _label_columns(
     table: LabelTable, used: list[int], classes: list[str], options: Options
-) -> int | None:
-    """Goes by the option, the headings, or the only column that can be meant, in that order."""
+) -> list[int]:
+    """Returns the label column if there is one, or all the columns of one-hot labels.
+
+    It goes by the option, the headings, or the only column that can be meant, in that order.
+    """
     if options.label_column is not None:
-        return None if options.label_column is False else table.find(options.label_column)
+        return [] if options.label_column is False else [table.find(options.label_column)]
     names = table.headings
     # A column of lists that the user asks for, such as several labels of each image, is a field.
-    asked = [name for name in options.fields or () if name in names and name != "label"]
+    asked = set(options.fields or ()) - {"label"}
     first = table.records[used[0]] if table.records else {}
-    lists = [names.index(name) for name in asked if isinstance(first.get(name), list)]
-    others = [place for place in range(len(names)) if place not in (table.file_column, *lists)]
+    others = [
+        place
+        for place, name in enumerate(names)
+        if place != table.file_column
+        and not ({name, name.split("/")[0]} & asked and isinstance(first.get(name), list))
+    ]
     if rank := max((headings.label_rank(names[place]) for place in others), default=0):
         others = [place for place in others if headings.label_rank(names[place]) == rank]
     elif options.labels is None or (options.fields and Path(table.name).stem == "metadata"):
-        return None  # A metadata file need not have labels.
+        return []  # A metadata file need not have labels.
     else:
         others = _possible_labels(table, others, used, classes, options.fields or [])
-    if len(others) == 1:
-        return others[0]
-    if not others and options.fields:
-        return None
+    if len(others) == 1 or (not others and options.fields):
+        return others
+    # Two columns of a few rows may be each other's opposite by chance.
+    if others and all(names[p] for p in others) and (others[2:] or len(used) > 16):
+        cells = {column[row] for column in map(table.column, others) for row in used}
+        if cells <= {"0", "0.0", "1", "1.0"} and (_ones(table, others)[used].sum(1) == 1).all():
+            return others
     call = options.call
     fixes = {
         f"If the labels are in column {table.option(place)!r}, which starts with "
@@ -185,11 +207,13 @@ def _possible_labels(
 ) -> list[int]:
     """Narrows down `others`, the columns beside the file column, where no heading says label."""
     assert table.file_column is not None
-    names, cells = table.headings, {}
+    names, cells, files = table.headings, {}, table.column(table.file_column)
     for place in others:
         column = table.column(place)
         values = [column[row] for row in used]
-        if others == [place] == [table.file_column + 1] and all(map(NUMBER.fullmatch, values)):
+        if names[2:] and headings.is_file(names[place]):
+            unfit = len(set(values)) >= len({files[row] for row in used})  # These are ids.
+        elif others == [place] == [table.file_column + 1] and all(map(NUMBER.fullmatch, values)):
             unfit = False  # Numbers after the name are its label, even under a heading like idx.
         elif any(names):
             unfit = headings.is_index(names[place]) or headings.is_text(names[place])
@@ -315,8 +339,8 @@ def labels(matched: Matched, classes: list[str], options: Options) -> meaning.La
     """Returns the label of each image, or -1. `classes` are the names that are known already."""
     table, firsts = matched.table, matched.row_of_image
     assert matched.label_column is not None
-    origin = matched.origin(matched.label_column)
-    cells = [meaning.label_cell(origin, row, value) for row, value in enumerate(matched.values)]
+    origin, classes = matched.origin(matched.label_column), classes or list(matched.one_hot)
+    cells = list(itertools.starmap(meaning.label_reader(origin), enumerate(matched.values)))
     if classes:  # Rows for absent images need no class. Their numbers still show how they count.
         own = {*firsts.tolist(), *(row for rows in matched.more_rows.values() for row in rows)}
         by_name = {cells[row] for row in own} <= {*classes, ""}
@@ -365,21 +389,22 @@ def may_count_from_one(matched: Matched, written: set[str], options: Options) ->
 
 def field(matched: Matched, place: int, images: np.ndarray) -> Any:
     """Returns a column's values for `images`. They are lists if the rows of any image differ."""
-    table, more = matched.table, matched.more_rows
-    firsts = zip(images.tolist(), matched.row_of_image[images].tolist(), strict=True)
-    groups = [[first, *more.get(image, ())] for image, first in firsts]
-    rows = [row for group in groups for row in group]
-    column, cells = table.values(place), table.column(place)
-    values = [column[row] for row in rows]
+    table, cells = matched.table, matched.table.column(place)
+    firsts = matched.row_of_image[images].tolist()
+    more = [matched.more_rows.get(image, ()) for image in images.tolist()]
+    rows = [*firsts, *itertools.chain(*more)]
+    values = list(map(table.values(place).__getitem__, rows))
     is_text = headings.is_text(table.headings[place]) or place == table.file_column
     if table.records is None and not is_text:
         values = meaning.parsed(matched.origin(place, rows), values)
-    each = iter(values)
-    lists = [[next(each) for _ in group] for group in groups]
-    varies = any(cells[row] != cells[group[0]] for group in groups for row in group[1:])
-    origin = matched.origin(place, [group[0] for group in groups])
-    made = meaning.column(origin, lists if varies else [found[0] for found in lists])
-    return examples.evened(made) if isinstance(made, Ragged) and not varies else made
+    origin, groups = matched.origin(place, firsts), list(zip(firsts, more, strict=True))
+    if all(cells[row] == cells[first] for first, others in groups for row in others):
+        made = meaning.column(origin, values[: len(firsts)])
+        return examples.evened(made) if isinstance(made, Ragged) else made
+    # A row with a name alone stands for an image that has no entries.
+    value = {row: x for row, x in zip(rows, values, strict=True) if table.rows[row].filled[1:]}
+    lists = [[value[row] for row in (first, *others) if row in value] for first, others in groups]
+    return meaning.column(origin, lists)
 
 
 def _training_labels(matched: Matched, own: set[str], options: Options) -> set[str]:

@@ -7,6 +7,7 @@ are the ones under which most cells name an image, and the header is above the f
 import collections
 import dataclasses
 import io
+import itertools
 import json
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -23,7 +24,7 @@ from jaxdata.formats.folder import headings as known
 from jaxdata.formats.folder.folder_options import Options
 from jaxdata.formats.folder.matching import ImageIndex, has_image_suffix
 from jaxdata.formats.readers import text_rows
-from jaxdata.formats.readers.text_rows import NUMBER, Column, Row
+from jaxdata.formats.readers.text_rows import Column, Row
 
 MAX_BYTES = 256 << 20
 _SAMPLE_ROWS = 500
@@ -31,6 +32,7 @@ _SPACES = " "  # As a delimiter: any run of white space, commas and semicolons.
 _WORD = re.compile(r'"([^"]*)"|([^\s,;"]+)')
 # Comments and code fences are not JSON, but the message about them should come from its parser.
 _JSON = re.compile(r'\s*((//|```)[^\n]*\n\s*){0,20}(\{\s*["}]|\[\s*[\[{\]])')
+_as_json = json.JSONEncoder(default=str).encode
 _NPY, _PARQUET = b"\x93NUMPY", b"PAR1\x15"
 _OTHER_KINDS = {
     b"MATLAB ": "a MATLAB file",
@@ -197,7 +199,7 @@ def cell(value: Any) -> str:
     """Returns a value as a CSV file would hold it."""
     if isinstance(value, str):
         return value.strip()
-    return "" if value is None else json.dumps(value, default=str)
+    return "" if value is None else repr(value) if type(value) in (int, float) else _as_json(value)
 
 
 def _npy_labels(name: str, data: bytes) -> list[Any]:
@@ -244,10 +246,12 @@ def _records(value: Any) -> list[dict[str, Any]]:
 
 
 def _coco_records(value: dict[str, Any]) -> list[dict[str, Any]]:
-    """Returns a row for each of COCO's annotations, or else none. An image may have several."""
+    """Returns a row for each of COCO's annotations and each image that has none, or else none."""
     try:
         images = {image["id"]: image["file_name"] for image in value["images"]}
-        return [{"file_name": images[row["image_id"]], **row} for row in value["annotations"]]
+        rows = [{"file_name": images[row["image_id"]], **row} for row in value["annotations"]]
+        annotated = {row["file_name"] for row in rows}
+        return rows + [{"file_name": name} for name in images.values() if name not in annotated]
     except (KeyError, TypeError):
         return []
 
@@ -311,10 +315,12 @@ def _delimited_table(name: str, text: str, index: ImageIndex, named: set[str]) -
     if max((len(row.filled) for row in rows), default=0) <= 1:
         return LabelTable(name, [""], [row._replace(cells=row.filled) for row in rows])
     headings, rows = _split_header(rows, first, named)
-    if is_spaced and rows and len(headings) <= 2:
+    if is_spaced:
         widths = {len(row.cells) for row in rows if _names(row.cells[0], index)} - {1}
-        if len(widths) > 1 or (widths and headings):  # A class or a caption has spaces in it.
-            rows = [_in_two(row, lines[row.line - 1]) for row in rows]
+        if len(headings) > max(widths, default=len(headings)):
+            headings = []  # These words are a comment, or headings with spaces in them.
+        if len(headings) <= 2 and (len(widths) > 1 or (widths and headings)):
+            rows = [_in_two(row, lines[row.line - 1]) for row in rows]  # A value has spaces.
     width = max(_usual_width(rows), len(headings))
     if headings and all(headings) and len(headings) == width - 1 and not _has_margin(rows, width):
         headings = ["", *headings]  # R writes no heading above its row names.
@@ -388,11 +394,8 @@ def _names(cell: str, index: ImageIndex) -> bool:
 
 def _matches(rows: Iterable[Row], index: ImageIndex) -> list[int]:
     """Counts, for each column, the different images that its cells name."""
-    found: dict[int, set[int | None]] = collections.defaultdict(set)
-    for row in rows:
-        for place, cell in enumerate(row.cells):
-            found[place].add(index.find(cell))
-    return [len(found[place] - {None}) for place in range(len(found))]
+    columns = itertools.zip_longest(*(row.cells for row in rows), fillvalue="")
+    return [len(set(map(index.find, set(column))) - {None}) for column in columns]
 
 
 def _usual_width(rows: list[Row]) -> int:
@@ -424,7 +427,7 @@ def _split_header(
     titles = next((place for place, row in enumerate(rows) if row.filled[1:]), 0)
     for place in reversed(range(min(len(above), titles + 1) if wordy else len(above))):
         filled = rows[place].filled
-        data = any(NUMBER.fullmatch(cell) or has_image_suffix(cell) for cell in filled)
+        data = any(meaning.NUMBER.fullmatch(cell) or has_image_suffix(cell) for cell in filled)
         if filled[1:] and counts[filled[-1]] == 1 and not (data or re.search(r"[\d.]", filled[0])):
             return above[place], rows[place + 1 :]
     return [], rows
@@ -447,7 +450,10 @@ def _file_column(table: LabelTable, index: ImageIndex, options: Options) -> int 
             },
         )
         raise SeveralImagesError(*error.args)
-    counts = _matches(table.rows, index)[: len(table.headings)]
+    sample = table.rows[:: len(table.rows) // _SAMPLE_ROWS + 1]
+    counts = _matches(sample, index)
+    if 2 * max(counts) <= len(sample) or sum(map(bool, counts)) > 1:  # The sample leaves a doubt.
+        counts = _matches(table.rows, index)
     ranks = {
         place: (
             not known.label_rank(heading),

@@ -3,7 +3,6 @@
 docs/labels.md gives the rules.
 """
 
-import collections
 import dataclasses
 import functools
 import os
@@ -58,9 +57,7 @@ def of_members(
       loaded: The place in `names` of each image that was loaded.
       members: All the files, relative to the path of the load.
       read: Returns the content of one of `members`.
-      options: The options of the load.
-      classes: The class names from the user or from class folders, or else nothing.
-      by_folder: The label of each loaded image, if class folders give them.
+      options, classes, by_folder: As for `of_folder`.
     """
     inside = {str(options.call.path / name): name for name in members}
     files = nearby.Files(inside.__contains__, lambda path: read(inside[path]))
@@ -281,7 +278,8 @@ class _Reading:
         if labelled is not None:
             numbers, names = label_files.labels(labelled, self._classes(labelled), options)
             fields["label"], table = numbers[images].astype(np.int32), labelled.table
-            origin = f"{table.name}, column {table.option(labelled.label_column or 0)!r}"
+            column = list(labelled.one_hot) or table.option(labelled.label_column or 0)
+            origin = f"{table.name}, column {column!r}"
             if table.file_column is None and not table.files:
                 origin += ", in the order of the images"
             found = dataclasses.replace(found, classes=list(names or ()), source=origin)
@@ -303,7 +301,7 @@ class _Reading:
             for matched in self.tables
             for place, name in enumerate(matched.table.headings)
             if place not in (matched.table.file_column, matched.label_column)
-            and not headings.is_index(name)
+            and not (headings.is_index(name) or name in matched.one_hot)
         ]
 
     def _refuse_field(self, field: str) -> Any:
@@ -448,8 +446,7 @@ def given_classes(options: Options, folders: Collection[str]) -> list[str]:
     names = options.classes or []
     if isinstance(names, Path):
         names = _read_classes(names, folders, options.encoding)
-    if twice := [name for name, count in collections.Counter(names).items() if count > 1]:
-        raise DataError(f"classes names {twice[0]!r} twice. List each class once.")
+    meaning.Numbering(names)  # This refuses a name that occurs twice.
     return names
 
 

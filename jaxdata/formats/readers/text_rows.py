@@ -12,7 +12,6 @@ from jaxdata.errors import DataError, whole_number
 DELIMITERS = "\t;|,"
 # A line that has nothing but these characters holds no value.
 BLANK = ' \t,;|"\n\ufeff'
-NUMBER = re.compile(r"[-+]?(([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?|nan|inf)", re.I)
 
 Column = int | str
 """A column's position from 0, or its name in the header."""

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
-from jaxdata.formats.readers.text_rows import BLANK, DELIMITERS, NUMBER, Column, Row, delimited_rows
+from jaxdata.formats.meaning import NUMBER
+from jaxdata.formats.readers.text_rows import BLANK, DELIMITERS, Column, Row, delimited_rows
 
 MAX_LINE = 1 << 20
 HEAD_LINES = 1000

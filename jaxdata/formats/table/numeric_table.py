@@ -57,7 +57,7 @@ def load(
     if not isinstance(skip_columns, list | tuple | range):
         raise TypeError(f"skip_columns must be a list such as ['id'], found {skip_columns!r}.")
     options = Options(
-        label_column=None if label_column is None else checked_column("label_column", label_column),
+        label_column=label_column and checked_column("label_column", label_column),
         skip_columns=[checked_column("Each of skip_columns", column) for column in skip_columns],
         skip_rows=whole_number("skip_rows", skip_rows),
         header=header,
@@ -71,15 +71,19 @@ def load(
     def build(out: Writer) -> None:
         saved.describe(out, None)
         _write(out, Parser(find_layout(path, options), dtype))
-        if not out.length("label"):
+        if not out.length("features"):
             raise DataError(f"{path} is empty: it has 0 rows. Check the file and its header.")
 
     key = [cache.identity([path]), dataclasses.asdict(options), dtype, {"labels": "cells"}]
     store = cache.cached("table", key, build)
     source, cells = saved.from_store(store, str(path)), store.meta["cells"]
+    if label_column is False:
+        return source
     origin = label_origin(path, store.meta["lines"])
     found = numbering.labels(origin, cells, often_from_one=counts_from_one(cells, len(source)))
     labels = found.numbers.astype(np.int32)[source["label"]]
+    if found.names is None and numbering.first_label is None:
+        meaning.labels(origin, labels)  # Some doubts depend on the number of rows.
     return replaced(source.with_fields(label=labels), class_names=found.names)
 
 
@@ -92,6 +96,7 @@ def _write(out: Writer, parser: Parser) -> None:
             for rows in chunks(len(earlier), earlier[0].nbytes):
                 out.append("features", earlier[rows].astype(parser.dtype))
         dtype = parser.dtype
-        out.append("label", labels)
+        if len(labels):
+            out.append("label", labels)
         out.append("features", features.astype(dtype, copy=False))
     out.meta.update(cells=list(parser.places), lines=parser.first_lines)

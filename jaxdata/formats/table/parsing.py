@@ -12,7 +12,8 @@ import numpy as np
 from jaxdata import lazy
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
-from jaxdata.formats.readers.text_rows import BLANK, NUMBER, delimited_rows
+from jaxdata.formats.meaning import NUMBER
+from jaxdata.formats.readers.text_rows import BLANK, delimited_rows
 from jaxdata.formats.table import json_lines
 from jaxdata.formats.table.head import label_origin, line_blocks
 from jaxdata.formats.table.table_layout import Layout
@@ -119,7 +120,10 @@ class Parser:
 
     def _places(self, column: Any, numbers: np.ndarray) -> np.ndarray:
         """Returns the place of each of a block's label cells among the different ones."""
+        if self._layout.label is None:
+            return np.zeros(0, np.int32)
         is_first, path = not self.places, self._layout.path
+        column = column.dictionary_encode()
         codes, cells = column.indices.to_numpy(), column.dictionary.to_pylist()
         cells = [cell.strip().strip('"') for cell in cells]
         for cell, row in zip(cells, np.unique(codes, return_index=True)[1], strict=True):
@@ -153,7 +157,7 @@ class Parser:
         layout, arrow = self._layout, self._arrow
         wanted = [str(column) for column in layout.features]
         types = dict.fromkeys(wanted, arrow.type_for_alias(kind))
-        types |= dict.fromkeys(map(str, [layout.label, *layout.margins]), arrow.string())
+        types |= {str(c): arrow.string() for c in (layout.label, *layout.margins) if c is not None}
         table = self._csv.read_csv(
             arrow.BufferReader(text),
             self._csv.ReadOptions(
@@ -173,7 +177,7 @@ class Parser:
         )
         if any("".join(table[str(c)].to_pylist()).strip() for c in layout.margins):
             raise arrow.ArrowInvalid("a value in an empty column")
-        labels = table[str(layout.label)].combine_chunks().dictionary_encode()
+        labels = None if layout.label is None else table[str(layout.label)].combine_chunks()
         return labels, np.stack([column.to_numpy() for column in table.columns[: len(wanted)]])
 
     def _bad_line(self, number: int, line: str) -> DataError:

@@ -6,19 +6,19 @@ import re
 from pathlib import Path
 
 from jaxdata.errors import DataError
-from jaxdata.formats.readers.text_rows import NUMBER, Column, Row, find_column
+from jaxdata.formats.meaning import GROUPED, NUMBER
+from jaxdata.formats.readers.text_rows import Column, Row, find_column
 from jaxdata.formats.table import head, json_lines
 
 MAX_COLUMNS = 16_384
-# A number such as 1,234, whose mark may separate either thousands or decimals.
-_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_LABEL = re.compile(r"(?<![a-z])(label|class|categor|target)|^y$", re.I)
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     """What the user said about the table. None leaves it to be read from the file."""
 
-    label_column: Column | None
+    label_column: Column | None  # False means that no column holds labels.
     skip_columns: list[Column]
     skip_rows: int
     header: bool | None
@@ -37,7 +37,7 @@ class Layout:
     decimal: str
     first_line: int
     names: list[str]  # One for each column; empty where there is no header.
-    label: int
+    label: int | None
     features: list[int]
     margins: list[int]  # Columns at the edges that hold nothing.
     is_json: bool = False
@@ -67,9 +67,7 @@ def find_layout(path: Path, options: Options) -> Layout:
             raise _wrong_width(path, rows[0], width)
         names, first_line = [name.lstrip("# ") for name in rows[0].cells], rows[0].last_line + 1
         rows = rows[1:]
-    label, features = _roles(path, names, columns, options)
-    if options.label_column is None and rows:
-        _refuse_words(path, rows, names, features, columns[0])
+    label, features = _roles(path, names, columns, rows, options)
     decimal = options.decimal or _decimal(path, delimiter, rows, features)
     margins = sorted(set(range(width)) - set(columns))
     return Layout(
@@ -89,7 +87,7 @@ def _json_layout(path: Path, text: str, line: int, options: Options) -> Layout:
                 "label_column=. If this file labels images, load their folder with labels=."
             )
         options = dataclasses.replace(options, label_column=named[0])
-    label, features = _roles(path, names, list(range(len(names))), options)
+    label, features = _roles(path, names, list(range(len(names))), [], options)
     return Layout(path, options.encoding, ",", ".", line, names, label, features, [], is_json=True)
 
 
@@ -157,8 +155,8 @@ def _is_header(path: Path, rows: list[Row], columns: list[int], options: Options
 
 
 def _roles(
-    path: Path, names: list[str], columns: list[int], options: Options
-) -> tuple[int, list[int]]:
+    path: Path, names: list[str], columns: list[int], rows: list[Row], options: Options
+) -> tuple[int | None, list[int]]:
     """Returns the label's column, and the features' columns."""
     skipped = {find_column(path, column, names, columns) for column in options.skip_columns}
     kept = [column for column in columns if column not in skipped]
@@ -167,36 +165,52 @@ def _roles(
             f"{path} has {len(kept)} column(s) to read, and needs a label and at least one "
             "feature. Check delimiter= and skip_columns=."
         )
-    if options.label_column is not None:
-        label = find_column(path, options.label_column, names, columns)
-    else:
-        label = kept[0]
-        named = [names[c] for c in kept if names[c].lower() in ("label", "labels")]
-        if named and names[label] not in named:
-            raise DataError(
-                f"{path} has a column {named[0]!r} that is not the first. Pass label_column="
-                f"{named[0]!r} to take the labels from it, or label_column={label - columns[0]}."
-            )
-    if any(names) and not names[kept[0]] and options.label_column != kept[0] - columns[0]:
+    given = kept[0] - columns[0] if options.label_column is None else options.label_column
+    label = None if given is False else find_column(path, given, names, columns)
+    if any(names) and not names[kept[0]] and (options.label_column is None or label != kept[0]):
         raise DataError(
             f"{path}: column {kept[0] + 1} has no name, like a column of row numbers. Pass "
             f"skip_columns=[{kept[0] - columns[0]}] to leave it out, or name it in the header."
         )
+    if options.label_column is None:
+        _refuse_other_labels(path, names, kept, rows, columns[0])
     return label, [column for column in kept if column != label]
 
 
-def _refuse_words(
-    path: Path, rows: list[Row], names: list[str], features: list[int], first: int
+def _refuse_other_labels(
+    path: Path, names: list[str], kept: list[int], rows: list[Row], margin: int
 ) -> None:
-    """Raises if a column of words, such as the last of iris.csv, may be the one with the labels."""
-    for column in features:
+    """Raises unless the first column is the only one that is likely to hold the labels."""
+
+    def option(column: int) -> Column:
+        return (
+            names[column] if names[column] and names.count(names[column]) == 1 else column - margin
+        )
+
+    def has_words(column: int) -> bool:
         cells = (cell for row in rows for cell in row.cells[column : column + 1])
-        if all(cell and not NUMBER.fullmatch(cell) for cell in cells):
-            option = names[column] or column - first
-            raise DataError(
-                f"{path}: column {column + 1} holds words. If they are the classes, pass "
-                f"label_column={option!r}. To leave them out, pass skip_columns={[option]}."
-            )
+        return bool(rows) and all(cell and not NUMBER.fullmatch(cell) for cell in cells)
+
+    first, *others = kept
+    for column in filter(has_words, others):
+        raise DataError(
+            f"{path}: column {column + 1} holds words. If they are the classes, pass "
+            f"label_column={option(column)!r}. If the first column has those, pass "
+            f"label_column={option(first)!r}, skip_columns={[option(column)]}."
+        )
+    named = [c for c in kept if names[c].lower() in ("label", "labels")]
+    named = named or [c for c in kept if _LABEL.search(names[c])]
+    # A header such as "digit,pixel0,pixel1" sets the first column apart.
+    series = {re.sub(r"\d+", "0", names[column]) for column in others}
+    is_apart = len(series) == 1 < len(others) and re.sub(r"\d+", "0", names[first]) not in series
+    is_likely = (is_apart or has_words(first)) and names[first].lower() not in ("id", "index")
+    if any(names) and not (first in named if named else is_likely):
+        other = option((named or others)[-1])
+        raise DataError(
+            f"{path}: the first column, {names[first]!r}, may not hold the labels. If it does, "
+            f"pass label_column={option(first)!r}. For another, name it, as in "
+            f"label_column={other!r}. If none does, pass label_column=False."
+        )
 
 
 def _decimal(path: Path, delimiter: str, rows: list[Row], features: list[int]) -> str:
@@ -206,7 +220,7 @@ def _decimal(path: Path, delimiter: str, rows: list[Row], features: list[int]) -
         (n, cell) for n, cell in cells if ("." in cell or "," in cell) and NUMBER.fullmatch(cell)
     ]
     for _, cell in marked:
-        if not _GROUPED.fullmatch(cell):
+        if not GROUPED.fullmatch(cell):
             return "," if "," in cell else "."
     for line, cell in marked:
         if "," in cell or delimiter == ";":
