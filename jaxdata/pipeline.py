@@ -220,7 +220,8 @@ class Pipeline:
         """Gives the batches of `as_numpy` as a `tf.data.Dataset`.
 
         The dataset reads this process's memory, so it cannot be sent to another one. It takes only
-        numbers of a fixed shape, and no `ops.numpy`.
+        numbers of a fixed shape, and no `ops.numpy`. Unlike a stream, it does not notice a file
+        that is overwritten in place after this call.
 
         Args:
           batch_dims: The leading dimensions of each field, as in `as_numpy`.

@@ -28,6 +28,7 @@ from jaxdata.plan.schedule import Plan
 from jaxdata.programs import compile_programs
 from jaxdata.ray_batches import Job, RayBatches
 from jaxdata.state import Identity, Start
+from jaxdata.storage.watch import require_unchanged
 from jaxdata.stream import Stream, Tally, Timed
 
 
@@ -125,6 +126,7 @@ class Runner:
         require_fixed(self.host.python.spec, "as_dataset()")
         if self.host.screen or self.host.fetched:
             return batches_as_dataset(self.host, plan, slots, dims, step)
+        require_unchanged(self.host.files)  # A later check would put Python in the user's graph.
         return self.host.dataset(plan, slots, dims, step, timed=False)
 
     def stream(self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int) -> Stream:

@@ -29,17 +29,15 @@ class Identity:
       plan: Which rows the stream delivers.
       row_weights: For a weighted source, a hash of its weights.
       ops: The description of all ops.
-      content: Gives the hash of a source's rows, from its place and from whether it has grown since
-        the current epoch began.
-      holds: Tells, from those two and a state's hash, whether the source has that state's rows.
+      content: Gives the hash of a source's rows, from its place and its current epoch. Given a
+        state's hash too, it returns that one if it is of the same rows, stored another way.
       upgraded: Turns a state of any version into today's, given this identity.
     """
 
     plan: Plan
     row_weights: Sequence[str | None]
     ops: str
-    content: Callable[[int, bool], int]
-    holds: Callable[[int, bool, int], bool]
+    content: Callable[[int, int, int | None], int]
     upgraded: Callable[[Mapping[str, Any], "Identity"], Mapping[str, Any]]
 
     def order(self, with_weights: bool | None = None) -> int:
@@ -69,13 +67,14 @@ class Identity:
         for place, cursor in enumerate(plan.cursors(step)):
             rows, repeat = plan.sizes[place], plan.repeats[place]
             carried = -1 - (cursor.turn_slots * repeat + cursor.copies)
+            mode = PER_HOST.index(plan.per_host[place]) if plan.hosts > 1 else 0
             sources.append(
                 {
                     "rows": rows,
-                    "content": self.content(place, cursor.epoch_rows < rows),
+                    "content": self.content(place, cursor.epoch, None),
                     "quota": carried if plan.form.carried else plan.quotas[place],
                     "repeat": repeat,
-                    "per_host": PER_HOST.index(plan.per_host[place]) if plan.hosts > 1 else 0,
+                    "per_host": mode + cursor.head * len(PER_HOST),
                     "epoch": cursor.epoch,
                     "position": cursor.position,
                     "epoch_rows": cursor.epoch_rows,
@@ -113,9 +112,8 @@ class Identity:
     def _differences(self, state: Mapping[str, Any], step: int) -> list[str]:
         own = self.state_at(step)
         for place, (was, source) in enumerate(zip(state["sources"], own["sources"], strict=False)):
-            has_grown, content = source["epoch_rows"] < source["rows"], int(was["content"])
-            if was["rows"] == source["rows"] and self.holds(place, has_grown, content):
-                source["content"] = content  # The same rows may be stored another way by now.
+            if was["rows"] == source["rows"]:
+                source["content"] = self.content(place, source["epoch"], int(was["content"]))
         saved, now = settings_of(state), settings_of(own)
         found = [f"{k} was {saved[k]} and is {now[k]}" for k in now if saved[k] != now[k]]
         found += state.get("differences", ())
@@ -152,7 +150,13 @@ def cursor_of(source: Mapping[str, Any]) -> Cursor:
     """The cursor in one entry of a state's `sources`."""
     turn_slots, copies = divmod(max(-1 - int(source["quota"]), 0), int(source["repeat"]))
     epoch, position, rows = (int(source[name]) for name in ("epoch", "position", "epoch_rows"))
-    return Cursor(epoch, position, rows, copies, turn_slots)
+    head = int(source["per_host"]) // len(PER_HOST)
+    return Cursor(epoch, position, rows, copies, turn_slots, head)
+
+
+def per_host_of(source: Mapping[str, Any]) -> str:
+    """The `per_host` in one entry of a state's `sources`."""
+    return PER_HOST[int(source["per_host"]) % len(PER_HOST)]
 
 
 def shuffle_in_words(shuffle: bool | BlockShuffle) -> str:
@@ -171,7 +175,7 @@ def settings_of(state: Mapping[str, Any]) -> dict[str, str]:
     # A checkpoint may give the numbers back as arrays.
     own = {name: int(value) for name, value in state["fingerprint"].items()}
     sources = [{name: int(value) for name, value in s.items()} for s in state["sources"]]
-    modes = ", ".join(PER_HOST[source["per_host"]] for source in sources)
+    modes = ", ".join(map(per_host_of, sources))
     quotas = [source["quota"] for source in sources]
     blocks = _blocks_in_words(own["block"], own["window"], own["shuffle"])
     settings = {

@@ -118,25 +118,66 @@ def test_states_resume_where_masks_now_follow_or_an_option_is_now_needed():
     flipped = {"batch_size": 2, "device": [ops.flip()]}
     assert_resumes(jd.Pipeline(with_roles(data, {"mask": "mask"}), **flipped), "mask")
     assert_resumes(jd.Pipeline(data, aligned=[], **flipped), "mask")
-    cut = [ops.pad_to("tokens", 2, truncate=True)]
+    cut = [ops.pad_to("tokens", 2)]
     tokens = jd.from_arrays(tokens=[[1, 2, 3], [4]])
     assert_resumes(jd.Pipeline(tokens, batch_size=2, host=cut), "cut")
 
 
+def lanes(data, epochs):
+    shuffle = jd.BlockShuffle(block=2, window=2, lanes=4)
+    return jd.Pipeline(data, batch_size=4, repeat=3, epochs=epochs, shuffle=shuffle)
+
+
+def values(pipeline, first, end=None):
+    batches = map(pipeline.batch_at, range(first, pipeline.steps if end is None else end))
+    return [value for b in batches for value in b["value"][b["_mask"]].tolist()]
+
+
 @pytest.mark.parametrize("epochs", [1, 2, 3])
 @pytest.mark.parametrize("rows", [3, 9])
-def test_a_source_that_grows_within_the_copies_of_lanes_gets_no_extra_copies(rows, epochs):
-    def lanes(count):
-        shuffle = jd.BlockShuffle(block=2, window=2, lanes=4)
-        return jd.Pipeline(numbers(count), batch_size=4, repeat=3, epochs=epochs, shuffle=shuffle)
-
-    early, late = lanes(rows), lanes(15)
+def test_growth_within_the_copies_of_lanes_adds_no_copies_and_loses_no_row(rows, epochs):
+    early, late = lanes(numbers(rows), epochs), lanes(numbers(15), epochs)
     for step in range(1, min(early.steps, 9)):
-        continued = late.continued(early.state_at(step))
-        batches = [early.batch_at(n) for n in range(step)]
-        batches += [continued.batch_at(n) for n in range(step, continued.steps)]
-        counts = np.bincount(np.concatenate([b["value"][b["_mask"]] for b in batches]))
+        state = early.state_at(step)
+        seen = values(early, 0, step) + values(late.continued(state), step)
+        counts = np.bincount(seen, minlength=15)
         # Only the four examples that were under way may lack the copies that were still to come.
         assert counts.max() <= 3 * epochs and counts[:rows].min() >= epochs, step
         assert (3 * epochs - counts[:rows]).sum() <= 4 * (-step % 3), step
-        assert len(set(counts[rows:])) <= 1, step
+        (cursor,) = state["sources"]
+        later_epochs = epochs - cursor["epoch"] - bool(cursor["position"] or step % 3)
+        assert rows < 4 or set(counts[rows:]) == {3 * later_epochs}, step
+        assert counts[rows:].all() or not later_epochs, step
+
+
+@needs_tensorflow
+def test_an_epoch_that_got_new_rows_at_its_end_restarts_and_grows_again(tmp_path):
+    def grown(first, end, part):
+        with jd.writer(tmp_path, part=part) as out:
+            out.append(value=np.arange(first, end))
+        return lanes(jd.load(tmp_path), epochs=3)
+
+    early, middle, late = grown(0, 9, "c"), grown(9, 15, "a"), grown(15, 17, "b")
+    continued = middle.continued(early.state_at(8))
+    with continued.as_numpy() as stream:
+        assert [x for b in stream for x in b["value"][b["_mask"]]] == values(continued, 8)
+    for step in (8, 9, 11, 14):
+        state = continued.state_at(step)
+        assert values(middle.continued(state), step) == values(continued, step)
+        seen = values(early, 0, 8) + values(continued, 8, step)
+        counts = np.bincount(seen + values(late.continued(state), step))
+        assert sorted(counts[:9]) == [8] * 4 + [9] * 5
+        assert counts[9:].tolist() == [6] * 6 + [3] * 2
+    with pytest.raises(ValueError, match="different pipeline"):
+        middle.state_at(continued.state_at(11))
+
+
+def test_a_later_source_of_a_mix_gets_no_extra_copies_past_the_epochs_of_the_first():
+    early, late = (lanes(jd.mix([numbers(99), numbers(n)], [1, 1]), 1) for n in (9, 15))
+    step = next(n for n in range(30) if early.state_at(n)["sources"][1]["position"] == 8) + 1
+    while early.state_at(step)["sources"][1]["quota"] == -1:
+        step += 1
+    continued = late.continued(early.state_at(step))
+    batches = [*map(early.batch_at, range(step)), *map(continued.batch_at, range(step, 60))]
+    rows = np.concatenate([batch["value"][batch["_source"] == 1] for batch in batches])
+    assert np.bincount(rows[: 3 * (9 + 15) - 8]).max() <= 6

@@ -200,7 +200,7 @@ def test_the_kernels_survive_damaged_extents():
     data = make_source("fuzzed", {"points": Ragged("fuzzed", "list", Dense.of("", index), items)})
     # A TensorFlow function makes `batch_at` run the graph, and so the C kernel.
     host = [
-        jd.ops.pad_to("points", 5, truncate=True),
+        jd.ops.pad_to("points", 5),
         jd.ops.tensorflow(lambda _, x: {"points": x["points"]}),
     ]
     fuzz_kernels(index, blob, jd.Pipeline(data, batch_size=3, host=host), (3, 5, 2))

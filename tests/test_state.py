@@ -19,7 +19,7 @@ def sample_pipeline():
     data = jd.mix(
         [jd.load(ROOT / "tests/stored/source-v2").subset(s) for s in np.s_[:4, 4:]], [1, 3]
     )
-    host = [ops.resize(4), ops.only(1, ops.pad_crop(1)), ops.pad_to("tokens", 3, truncate=True)]
+    host = [ops.resize(4), ops.only(1, ops.pad_crop(1)), ops.pad_to("tokens", 3)]
     options = {"seed": -5, "shuffle": jd.BlockShuffle(), "host": host, "aligned": []}
     return jd.Pipeline(data, batch_size=8, **options)
 
@@ -76,7 +76,10 @@ def test_orbax_saves_it_beside_the_weights(tmp_path):
 
 def test_orbax_restores_a_state_of_version_2_into_one_of_today(tmp_path):
     ocp = pytest.importorskip("orbax.checkpoint")
-    older, pipeline = json.loads((ROOT / "tests/stored/state-v2.json").read_text()), sample_pipeline()
+    older, pipeline = (
+        json.loads((ROOT / "tests/stored/state-v2.json").read_text()),
+        sample_pipeline(),
+    )
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "0", older)
         checkpointer.wait_until_finished()

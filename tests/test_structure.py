@@ -162,7 +162,7 @@ def test_all_but_streams_works_without_tensorflow_and_without_warnings():
         sys.modules["tensorflow"] = sys.modules["tensorflow_datasets"] = None
         import jax, jaxdata as jd
         pipeline = jd.recipes.mnist("sample", batch_size=4)
-        words = [jd.ops.pad_to("txt", 3, truncate=True), jd.ops.numpy(lambda rng, example: example)]
+        words = [jd.ops.pad_to("txt", 3), jd.ops.numpy(lambda rng, example: example)]
         assert jd.Pipeline(jd.from_arrays(txt=["a"]), batch_size=1, host=words).batch_at(0)
         assert not jax._src.xla_bridge.backends_are_initialized()  # For jax.distributed.
         batch = pipeline.on_device(pipeline.batch_at(0))

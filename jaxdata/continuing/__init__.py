@@ -1,6 +1,5 @@
 """Checks saved states against a pipeline's data, and finds where a changed pipeline goes on."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -16,7 +15,7 @@ from jaxdata.ops import chain
 from jaxdata.ops.base import Context, Op
 from jaxdata.plan.cursors import Cursor, Origin
 from jaxdata.plan.rounding import parts_and_ways
-from jaxdata.plan.schedule import PER_HOST, Plan
+from jaxdata.plan.schedule import Plan
 from jaxdata.plan.shuffle import BlockShuffle
 
 # A source of more rows is fingerprinted when a state is first needed, so that it starts as quickly.
@@ -35,16 +34,14 @@ def identity_of(
     limits = [only for _, only in chain.leaves(chain.place(ops, sources)) if only is not None]
     names = (", ".join(map(repr, ops)) or "none") + (f" for the sources {limits}" if limits else "")
 
-    def epoch_of(place: int, has_grown: bool) -> Runs | None:
-        return origin.epoch_rows[place] if origin and has_grown else None
+    def epoch_of(place: int, epoch: int) -> Runs | None:
+        return origin.epoch_rows[place] if origin and origin.cursors[place].epoch == epoch else None
 
-    @functools.cache
-    def content(place: int, has_grown: bool) -> int:
-        return fingerprints.content_of(tables[place].fingerprint, epoch_of(place, has_grown))
-
-    def holds(place: int, has_grown: bool, saved: int) -> bool:
-        whole = np.array([[0, len(tables[place])]])
-        return tables[place].held(whole, epoch_of(place, has_grown), saved)
+    def content(place: int, epoch: int, saved: int | None) -> int:
+        table, runs = tables[place], epoch_of(place, epoch)
+        if saved is not None and table.held(_all_rows(len(table)), runs, saved):
+            return saved
+        return fingerprints.content_of(table.fingerprint, runs)
 
     def upgraded(state: Mapping[str, Any], identity: states.Identity) -> Mapping[str, Any]:
         state = migration.with_settings_of(state, identity, ops, following)
@@ -52,9 +49,9 @@ def identity_of(
 
     for place, table in enumerate(tables):
         if len(table) <= _EAGER_ROWS:
-            content(place, False)
+            content(place, 0, None)
     weights = [table.weights_hash for table in tables]
-    return states.Identity(plan, weights, names + following, content, holds, upgraded)
+    return states.Identity(plan, weights, names + following, content, upgraded)
 
 
 def origin_of(
@@ -69,10 +66,10 @@ def origin_of(
         hosts, lanes, epochs = (
             int(state["fingerprint"][k]) for k in ("hosts", "shuffle", "epochs")
         )
-        ways = parts_and_ways([PER_HOST[s["per_host"]] for s in saved], hosts, max(lanes, 1))[1]
+        ways = parts_and_ways(list(map(states.per_host_of, saved)), hosts, max(lanes, 1))[1]
         for entry, cursor in zip(saved, cursors, strict=True):
-            if not (
-                cursor.epoch >= 0 and 0 <= cursor.position < cursor.epoch_rows <= entry["rows"]
+            if min(cursor) < 0 or not (
+                max(cursor.position, cursor.head) < cursor.epoch_rows <= entry["rows"]
             ):
                 raise ValueError
     now = {"seed": str(seed), "shuffle": states.shuffle_in_words(shuffle)}
@@ -86,8 +83,8 @@ def origin_of(
             f"The state has {len(saved)} source(s), and this pipeline has {len(sources)}. To bring "
             "a source in later, give it the weight 0 from the start; to drop one, give it 0."
         )
-    places = [
-        _place_in(place, source, saved[place], ways[place], epochs or None)
+    places = [  # Only the first source ends with the epochs.
+        _place_in(place, source, saved[place], ways[place], None if place else epochs or None)
         for place, source in enumerate(sources)
     ]
     groups = tuple(zip((entry["repeat"] for entry in saved), ways, strict=True))
@@ -101,15 +98,20 @@ def _place_in(
     count, cursor = saved["rows"], states.cursor_of(saved)
     if len(source) < count:
         _refuse(place, source, f"had {count} rows, and has {len(source)}")
-    for rows, epoch in growth.histories(source, count, cursor.epoch_rows):
+    for rows, epoch in growth.histories(source, count, cursor.epoch_rows, cursor.head):
         if table_of(source).held(rows, growth.within(rows, epoch), saved["content"]):
             break
     else:
         _refuse(place, source, f"does not hold the {count} rows that it had, with the same fields")
+    now = _all_rows(len(source))
     if len(source) > count:
-        earlier = cursor.before_growth(ways=ways, rows=count, epochs=epochs)
-        cursor, epoch = earlier, epoch if earlier.epoch == cursor.epoch else rows
-    return cursor, epoch if cursor.has_begun and cursor.epoch_rows < len(source) else None
+        moved = cursor.after_growth(ways, count, len(source), epochs)
+        cursor, epoch = moved, epoch if moved == cursor else growth.led_by(rows, now)
+    return cursor, growth.within(now, epoch) if cursor.has_begun else None
+
+
+def _all_rows(count: int) -> Runs:
+    return np.array([[0, count]])
 
 
 def _refuse(place: int, source: Source, problem: str) -> NoReturn:

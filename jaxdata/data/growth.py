@@ -68,21 +68,35 @@ def _in_order(path: Path, committed: Collection[Path]) -> list[Path]:
     return sorted(parts, key=lambda folder: natural(parts[folder]))
 
 
-def histories(source: Source, count: int, epoch_rows: int) -> Iterator[tuple[Runs, Runs]]:
+def histories(
+    source: Source, count: int, epoch_rows: int, head: int = 0
+) -> Iterator[tuple[Runs, Runs]]:
     """Yields the rows that the source may have had at the size `count`, and at `epoch_rows` before.
 
-    It grew either wherever its writers added to their parts, or at its end.
+    It grew either wherever its writers added to their parts, or at its end. Of the epoch's rows,
+    those that it had at the size `head` come first.
     """
-    for rows, epoch in itertools.product(
-        earlier_runs(source, count), earlier_runs(source, epoch_rows)
+    each = {size: earlier_runs(source, size) for size in {count, epoch_rows, head or epoch_rows}}
+    for rows, epoch, first in itertools.product(
+        each[count], each[epoch_rows], each[head or epoch_rows]
     ):
-        if (np.diff(_places_in(rows, epoch)) == np.diff(epoch)).all():
-            yield rows, epoch
+        if _contains(rows, epoch) and _contains(epoch, first):
+            yield rows, led_by(first, epoch)
+
+
+def led_by(first: Runs, runs: Runs) -> Runs:
+    """Reorders ascending `runs` so that `first`, which are some of their rows, lead."""
+    return _merged(np.concatenate([first, np.setxor1d(first, runs).reshape(-1, 2)]))
 
 
 def within(rows: Runs, epoch: Runs) -> Runs | None:
     """The rows of `epoch` as a source of only `rows` numbered them, or None if they are all."""
-    return None if np.array_equal(rows, epoch) else _merged(_places_in(rows, epoch))
+    runs = _merged(_places_in(rows, epoch))
+    return None if runs.tolist() == [[0, np.diff(rows).sum()]] else runs
+
+
+def _contains(runs: Runs, some: Runs) -> bool:
+    return bool((np.diff(_places_in(runs, some)) == np.diff(some)).all())
 
 
 def _places_in(runs: Runs, rows: np.ndarray) -> np.ndarray:
@@ -122,8 +136,8 @@ def _flush_starts(view: View) -> np.ndarray:
 
 
 def _merged(runs: Runs) -> Runs:
-    """Joins the runs that touch."""
-    is_gap = runs[1:, 0] > runs[:-1, 1]
+    """Joins each run to the one before it, if it starts where that one stops."""
+    is_gap = runs[1:, 0] != runs[:-1, 1]
     return np.stack([runs[np.append(True, is_gap), 0], runs[np.append(is_gap, True), 1]], axis=1)
 
 

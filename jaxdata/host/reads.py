@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxdata.data.checks import require_same_spec
-from jaxdata.data.columns import ENCODED_IMAGE, Column, FieldSpec, RowSpec, chunks, is_fixed
+from jaxdata.data.columns import ENCODED_IMAGE, FieldSpec, RowSpec, is_fixed
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, name_of, table_of
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, warn_once
 from jaxdata.host.steps import Decode, DecodeMask, Gather, Pad, Read, Resized
 from jaxdata.ops import chain, resizing
 from jaxdata.ops.base import Context, field
@@ -44,7 +44,7 @@ def plan_reads(
             steps[op.field] = _pad(op, sources, specs)
     for name in context.boxes:
         if name not in steps and not is_fixed(specs[0][name]):
-            length = max(1, *(longest_row(source, name) for source in sources))
+            length = max(1, *(_longest_row(source, name) for source in sources))
             steps[name] = _pad(chain.place([pad_to(name, length)], ())[0], sources, specs)
     rest = [op for op in ops if not isinstance(op.kernel, PadTo)]
     for name in list(specs[0]):
@@ -68,16 +68,12 @@ def plan_reads(
     return steps | {name: Gather(name, specs[0][name]) for name in plain}, rest, specs[0]
 
 
-def longest_row(source: Source, name: str) -> int:
-    """The most items that any of the source's rows has in a field of lists, text or bytes."""
-
-    def lengths(column: Column, rows: np.ndarray) -> np.ndarray:
-        if isinstance(column, Ragged):
-            return column.lengths[rows]
-        return np.full(len(rows), column.spec.shape[0])
-
-    view, rows = table_of(source).views[name], range(len(source))
-    return max(int(view.collect(rows[piece], lengths).max()) for piece in chunks(len(rows), 64))
+def _longest_row(source: Source, name: str) -> int:
+    """The most items in any stored row of a field of lists, text or bytes."""
+    return max(
+        int(part.lengths.max(initial=0) if isinstance(part, Ragged) else part.spec.shape[0])
+        for part in table_of(source).views[name].parts
+    )
 
 
 def _pad(op: Placed, sources: Sequence[Source], specs: list[RowSpec]) -> Pad:
@@ -92,10 +88,10 @@ def _pad(op: Placed, sources: Sequence[Source], specs: list[RowSpec]) -> Pad:
                     "and leave a field of that name out with source.select."
                 )
         spec.update(made)
-        if not kernel.truncate and (longest := longest_row(source, op.field)) > kernel.length:
-            raise DataError(
-                f"{name_of(source)} has up to {longest} items in {op.field!r}, and {op.name} would "
-                f"lose some. Give it length={longest}, or truncate=True to cut the longer rows."
+        if (longest := _longest_row(source, op.field)) > kernel.length:
+            warn_once(
+                f"{op.name} cuts longer rows: {name_of(source)} has up to {longest} items in "
+                f"{op.field!r}. Raise the length to keep them whole."
             )
     return Pad(op.field, op, specs[0][op.field])
 

@@ -65,7 +65,6 @@ class Kernel(abc.ABC):
 
     Attributes:
       lists: Which of a pipeline's lists, "host" and "device", the op may be in.
-      unhashed: The op's arguments that change no batch, which its description leaves out.
       field: The field that it works on, unless `ops.on` names another.
       num_classes: A bound that the labels must stay below. The pipeline checks it when it is built.
       custom: Whether it runs a user's function, which may read and change any field.
@@ -74,7 +73,6 @@ class Kernel(abc.ABC):
     """
 
     lists: ClassVar[tuple[str, ...]] = ("device",)
-    unhashed: ClassVar[tuple[str, ...]] = ()
     field: str = "image"
     num_classes: int | None = None
     custom: bool = False
@@ -115,7 +113,6 @@ class Op:
         parameters = inspect.signature(self.make).parameters
         shown = {name: _show(value, version) for name, value in self.arguments.items()}
         changed = [k for k in shown if shown[k] != _show(parameters[k].default, version)]
-        changed = [k for k in changed if k not in self.kernel.unhashed]
         if changed and parameters[changed[-1]].kind is inspect.Parameter.VAR_KEYWORD:
             named = self.arguments[changed.pop()]
             shown |= {name: _show(value, version) for name, value in named.items()}

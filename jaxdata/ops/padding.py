@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxdata.data.columns import FieldSpec, RowSpec
 from jaxdata.data.ragged import as_bytes
-from jaxdata.errors import true_or_false, whole_number
+from jaxdata.errors import whole_number
 from jaxdata.ops.base import Batch, Context, Kernel, factory
 from jaxdata.plan.draws import Draws
 
@@ -16,10 +16,8 @@ class PadTo(Kernel):
     """Pads a field as it is read, so no other op ever sees it unpadded."""
 
     lists = ("host",)
-    unhashed = ("truncate",)
     length: int
     fill: float
-    truncate: bool
 
     @property
     def length_field(self) -> str:
@@ -59,17 +57,16 @@ class PadTo(Kernel):
 
 
 @factory
-def pad_to(field: str, length: int, *, fill: float = 0, truncate: bool = False) -> Kernel:
+def pad_to(field: str, length: int, *, fill: float = 0) -> Kernel:
     """Gives a ragged field one length, so that it can go to a device.
 
-    Text and bytes become their bytes, in UTF-8, as uint8.
+    A longer row is cut to `length`, and the pipeline warns of that when it is built. Text and
+    bytes become their bytes, in UTF-8, as uint8.
 
     Args:
       field: A field of lists `[?, ...]`, text or bytes.
       length: The length of every row afterwards.
       fill: The value to pad with.
-      truncate: Whether to cut a longer row to `length`. Otherwise a pipeline whose data has such a
-        row is refused when it is built.
 
     Returns:
       An op for `host`. It makes the field `[length, ...]`, and adds the int32 field
@@ -86,5 +83,4 @@ def pad_to(field: str, length: int, *, fill: float = 0, truncate: bool = False) 
         raise TypeError(f"field must be the name of a field, found {field!r}.")
     if isinstance(fill, str | bytes) or not hasattr(fill, "__float__"):
         raise TypeError(f"fill must be a number, found {fill!r}.")
-    length, truncate = whole_number("length", length, 1, 2**24), true_or_false("truncate", truncate)
-    return PadTo(length, np.asarray(fill).item(), truncate, field=field)
+    return PadTo(whole_number("length", length, 1, 2**24), np.asarray(fill).item(), field=field)

@@ -11,9 +11,11 @@ class Cursor(NamedTuple):
     Attributes:
       epoch: The number of its epoch.
       position: Its place in that epoch.
-      epoch_rows: The number of rows that the epoch began with.
+      epoch_rows: The number of rows in that epoch. The source may have gained more since.
       copies: Under `rounding="carry"`, how many of its copies have been delivered.
       turn_slots: Likewise, how many slots of the source's turn, if a batch ended within that.
+      head: If not 0, the epoch had begun with this many rows when the source grew. It delivers
+        those first, in the order that they had, and then the rest of its `epoch_rows`.
     """
 
     epoch: int
@@ -21,26 +23,27 @@ class Cursor(NamedTuple):
     epoch_rows: int
     copies: int = 0
     turn_slots: int = 0
+    head: int = 0
 
     @property
     def has_begun(self) -> bool:
         """Whether any row of the epoch has been delivered."""
         return bool(self.position or self.copies)
 
-    def before_growth(self, ways: int, rows: int, epochs: int | None) -> "Cursor":
-        """Where a source that had `rows` rows goes on once it has more.
+    def after_growth(self, ways: int, had: int, has: int, epochs: int | None) -> "Cursor":
+        """Where a source goes on that `had` some rows at this cursor, and now `has` more.
 
         `ways` hosts or lanes deliver the copies of that many examples side by side. If some of
-        those examples are of the next epoch, that epoch has begun, and must keep its size and its
-        order. Only the cursor's epoch does so, and the cursor therefore skips the remaining copies.
+        those examples are of the next epoch, shuffling it anew would deliver them again. So the
+        cursor moves past them, and that epoch keeps its order and gets the new rows at its end.
         """
         beyond = self.position + ways - self.epoch_rows
         if not self.copies or beyond <= 0 or self.epoch + 1 == epochs:
             return self
-        whole, position = divmod(beyond, rows)
-        if epochs is not None and self.epoch + 1 + whole >= epochs:
-            return Cursor(epochs, 0, rows)
-        return Cursor(self.epoch + 1 + whole, position, rows)
+        if epochs is not None:
+            beyond = min(beyond, (epochs - self.epoch - 1) * had)
+        whole, last = divmod(beyond - 1, had)
+        return Cursor(self.epoch + 1 + whole, last + 1, has, head=had)
 
 
 class Origin(NamedTuple):
@@ -52,7 +55,8 @@ class Origin(NamedTuple):
       groups: For each source under the earlier plan, its repeat, and how many hosts or lanes took
         different examples of it side by side.
       epoch_rows: For each source, today's numbers of the rows in its cursor's epoch, as int64
-        `[R, 2]` ascending runs `(start, stop)`; or None if those are all its rows.
+        `[R, 2]` runs `(start, stop)`, with those of its head first; or None if those are all its
+        rows in order.
     """
 
     step: int

@@ -37,7 +37,7 @@ class Form:
       shuffle: The order of the sources that are not weighted.
       carried: How remainders are carried, or None if every batch has the same sources.
       weighted: Whether any source's rows are drawn by weight.
-      grown: Whether any source has more rows than its first epoch began with.
+      grown: Whether any source has gained rows since its first epoch began.
     """
 
     batch_size: int
@@ -98,12 +98,16 @@ class Form:
             added = xp.take(tables["added"], source)
             is_first = ((epoch ^ xp.take(tables["first_epoch"], source)) < 1) & (row >= added)
             row, size = xp.where(is_first, row - added, row), xp.where(is_first, size - added, size)
+            # An epoch's head and its other rows are shuffled apart.
+            head = xp.where(is_first, xp.take(tables["head"], source), 0)
+            passed = xp.where(row < head, 0, head)
+            row, size = row - passed, xp.where(row < head, head, size - head)
         if isinstance(self.shuffle, BlockShuffle):
             row = in_blocks(xp, self.shuffle, row, size, key)
         elif self.shuffle:
             row = permute(xp, row, size, key)
         if self.grown:
-            row = xp.where(is_first, _renumbered(xp, tables, source, row), row)
+            row = xp.where(is_first, _renumbered(xp, tables, source, row + passed), row)
         if self.weighted:
             first = xp.take(tables["first_cell"], source)
             row = xp.where(first < 0, row, alias.draw(xp, tables, first, position, rows_now, key))

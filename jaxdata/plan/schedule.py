@@ -72,7 +72,7 @@ class Plan:
             False if is_weighted and all(is_weighted) else shuffle,
             self.rule.form if isinstance(self.rule, Carried) else None,
             weighted=any(is_weighted),
-            grown=any(self._added),
+            grown=any(self._added) or any(self._heads),
         )
         self._tables = {
             "slot": np.arange(batch_size, dtype=np.uint32),
@@ -86,6 +86,7 @@ class Plan:
         if origin and self.form.grown:
             self._tables |= run_tables(list(origin.epoch_rows)) | {
                 "added": np.array(self._added, np.uint32),
+                "head": np.array(self._heads, np.uint32),
                 "first_epoch": np.array([n % 2**32 for n in self._first_epochs], np.uint32),
             }
         self._end()
@@ -140,19 +141,22 @@ class Plan:
         examples, copies = divmod(slots, self.repeats[place])
         count, size = examples * self.shares.ways[place] + self._offsets[place], self.sizes[place]
         epoch, position = divmod(count, size)
-        added = self._added[place] if epoch == self._first_epochs[place] else 0
-        return Cursor(epoch, position - added, size - added, copies)
+        if epoch != self._first_epochs[place]:
+            return Cursor(epoch, position, size, copies)
+        added = self._added[place]
+        return Cursor(epoch, position - added, size - added, copies, head=self._heads[place])
 
     def _begin(self, origin: Origin | None) -> None:
         """Finds the offsets that put each source at its cursor in the first step."""
         zeros = [0] * len(self.sizes)
         groups = tuple(zip(self.repeats, self.shares.ways, strict=True))
         self._offsets, self._added, self._first_epochs = list(zeros), list(zeros), list(zeros)
+        self._heads = [cursor.head for cursor in origin.cursors] if origin else zeros
         if origin is None:
             return
         goes_on = False  # Whether the groups that the last batch cut short get their other copies.
         if isinstance(self.rule, Carried):
-            _, _, _, copies, turn_slots = zip(*origin.cursors, strict=True)
+            _, _, _, copies, turn_slots, _ = zip(*origin.cursors, strict=True)
             goes_on = origin.groups == groups and self.rule.align(origin.step, turn_slots, copies)
             if not goes_on:
                 self.rule.align(origin.step, zeros, zeros)

@@ -50,7 +50,7 @@ def test_batches_are_the_same_in_any_number_of_pieces():
     lists = [np.arange(n % 4) for n in range(30)]
     data = source(30, (160, 160, 3)).with_fields(score=np.arange(30.0), tokens=lists)
     host = [
-        ops.pad_to("tokens", 3, truncate=True),
+        ops.pad_to("tokens", 3),
         ops.random_resized_crop(96),
         ops.tensorflow(brighter),
     ]

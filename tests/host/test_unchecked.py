@@ -13,7 +13,7 @@ from PIL import Image, PngImagePlugin
 from support import assert_same, needs_tensorflow
 
 import jaxdata as jd
-from jaxdata import lazy, ops
+from jaxdata import ops
 from jaxdata.cli.main import main
 
 SOUND = [encode(picture(200, 48, n), "PNG" if n == 5 else "JPEG") for n in range(8)]
@@ -173,8 +173,7 @@ def test_a_file_that_changes_is_an_error_and_never_a_masked_row(tmp_path):
         pipeline(source, shuffle=False).batch_at(0)
 
 
-def test_no_damaged_image_is_saved_or_packed(tmp_path, monkeypatch):
-    monkeypatch.setattr(lazy, "quiet", False)
+def test_no_damaged_image_is_saved_or_packed(tmp_path):
     data, out = folder(tmp_path / "data"), tmp_path / "out"
     with pytest.raises(jd.DataError, match=r'0\.jpg is cut off.*check="full"'):
         jd.save(jd.load(data, **LENIENT), out)

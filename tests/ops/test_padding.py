@@ -22,7 +22,7 @@ def test_every_way_out_pads_alike(tmp_path):
         "boxes": (2, 0.5),
         "even": (4, 7),
     }
-    host = [ops.pad_to(name, n, fill=fill, truncate=True) for name, (n, fill) in settings.items()]
+    host = [ops.pad_to(name, length, fill=fill) for name, (length, fill) in settings.items()]
     pipeline = jd.Pipeline(data.subset(slice(None, None, -1)), batch_size=12, epochs=1, host=host)
     batch = next(pipeline.as_numpy())
     for name, (length, fill) in settings.items():
@@ -40,19 +40,12 @@ def test_every_way_out_pads_alike(tmp_path):
     assert_same(next(pipeline.as_dataset().as_numpy_iterator()), batch)
 
 
-def test_rows_are_cut_only_on_request():
-    def first_row(data, length, **options):
-        host = [ops.pad_to("tokens", length, **options)]
-        return jd.Pipeline(data, batch_size=1, shuffle=False, host=host).batch_at(0)["tokens"][0]
-
+def test_cutting_rows_is_told(caplog):
     data = jd.from_arrays(tokens=[[1, 2, 3], [4]])
-    with pytest.raises(
-        jd.DataError, match=r"up to 3 items in 'tokens'.*length=3, or truncate=True"
-    ):
-        first_row(data, 2)
-    assert first_row(data, length=3).tolist() == [1, 2, 3]
-    assert first_row(data, 2, truncate=True).tolist() == [1, 2]
-    assert first_row(data.subset([1]), 2).tolist() == [4, 0]
+    jd.Pipeline(data, batch_size=2, host=[ops.pad_to("tokens", 3)])
+    assert not caplog.records
+    jd.Pipeline(data, batch_size=2, host=[ops.pad_to("tokens", 2)])
+    assert "cuts longer rows" in caplog.text and "up to 3 items in 'tokens'" in caplog.text
 
 
 @needs_tensorflow
@@ -75,7 +68,7 @@ def test_sources_of_different_lengths_mix_once_padded():
             "fill=-1 does not fit 'caption', which is uint8",
         ),
         ({"host": [ops.pad_to("tokens", 3, fill=0.5)]}, "fill=0.5 does not fit"),
-        ({"host": [ops.pad_to("tokens", 4)] * 2}, "already has a field 'tokens_length'"),
+        ({"host": [ops.pad_to("tokens", 3)] * 2}, "already has a field 'tokens_length'"),
         ({"host": [ops.only(0, ops.pad_to("tokens", 3))]}, "must apply to all rows"),
         ({"device": [ops.pad_to("tokens", 3)]}, "Move it to host="),
         ({"device": [ops.on("tokens", ops.to_float())]}, r"field 'tokens' is int32 \[\?\]"),

@@ -95,7 +95,7 @@ def test_zeros_in_a_large_pack_are_an_error_that_names_the_row(tmp_path, as_if_l
 def test_large_dense_and_ragged_fields_are_checked_too(tmp_path, as_if_large, name, at):
     jd.save(source(4, (10, 10, 3)).with_fields(txt="abc"), tmp_path)
     array_of(tmp_path, name)[at] ^= 1
-    host = [ops.flip(), ops.pad_to("txt", 3, truncate=True)]
+    host = [ops.flip(), ops.pad_to("txt", 3)]
     pipeline = jd.Pipeline(jd.load(tmp_path), batch_size=2, shuffle=False, host=host)
     stream = pipeline.as_numpy()
     assert_same(next(stream), pipeline.batch_at(0))

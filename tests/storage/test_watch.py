@@ -59,8 +59,9 @@ def test_a_stream_fails_before_it_delivers_a_wrong_batch(tmp_path, deliver):
             for _, batch in zip(range(50), stream, strict=False):
                 assert (np.asarray(batch["image"]) == DATA["image"][batch["_index"]]).all()
         state = stream.state()
-    with pytest.raises(jd.DataError, match="was overwritten"):
-        pipeline.as_numpy()
+    for call in (pipeline.as_numpy, pipeline.as_dataset):
+        with pytest.raises(jd.DataError, match="was overwritten"):
+            call()
     np.savez(tmp_path / "new.npz", **DATA)
     os.replace(tmp_path / "new.npz", tmp_path / "a.npz")
     assert jd.Pipeline(jd.load(tmp_path / "a.npz"), batch_size=8).state_at(state) == state
