@@ -4,6 +4,7 @@ import io
 import json
 import os
 import struct
+import time
 import zipfile
 import zlib
 
@@ -16,7 +17,9 @@ from PIL import Image
 import jaxdata as jd
 from jaxdata.codecs import images
 from jaxdata.data.source import roles_of
-from jaxdata.formats.folder import image_folder
+from jaxdata.formats.discovery.folders import Folder
+from jaxdata.formats.folder import image_folder, layout
+from jaxdata.formats.folder.folder_options import Options
 from jaxdata.formats.readers import listing, loose_files
 
 
@@ -44,6 +47,11 @@ CLEAN = {
     "scores": PETS | {"scores.csv": "id,quality\nc,0.5\nd,0.7"},
     "a vehicle": {"car/a.png": 0, "train/b.png": 1},
     "split words in class names": {"bullet_train/a.png": 0, "test_tube/b.png": 1},
+    "a split's word and its opposite": {"invalid/a.png": 0, "valid/b.png": 1},
+    "letters in both cases": {"A/0.png": 0, "a/1.png": 1},
+    "classes beside their archives": {"n1/a.png": 0, "n2/b.png": 1, "n1.tar": "", "code.zip": ""},
+    "the same file in each class": PETS | {"cat/order.pkl": "", "dog/order.pkl": ""},
+    "a mask's word in the names of splits": pets("seg_train", "seg_test", "val"),
     "padded numbers": {"09/a.png": 0, "10/b.png": 1},
     "numbers within names": {"Audi 100/a.png": 0, "BMW 3/b.png": 1},
     "a list that agrees": PETS | {"list.txt": "cat/c.png 1\ndog/d.png 2"},
@@ -71,6 +79,10 @@ SPLITS = [
     ("train/train", "test/test"),
     ("TRN", "tst"),
     ("myTrainSet", "myTestSet"),
+    ("Trainingsdaten", "Testdaten"),
+    ("entrai\u0302nement", "essai"),
+    ("EĞİTİM", "TEST"),
+    ("训练集", "测试集"),
 ]
 
 
@@ -79,12 +91,17 @@ def test_splits_of_any_spelling_stay_apart_and_share_their_classes(made, caplog,
     path = made(pets(train) | {f"{test}/dog/0.png": 1, "seg_pred/0.png": 7})
     for split, labels in ((None, [0, 1]), ("train", [0, 1]), ("test", [1])):
         assert_true_labels(quiet_load(caplog, path, split), labels)
+    assert summary(quiet_load(caplog, path, "seg_pred")) == [7]
     if path.is_dir():
         assert_true_labels(quiet_load(caplog, path / test), [1])
 
 
 @pytest.mark.parametrize(
-    "names", [("trainA", "testA"), ("train", "test1"), ("train", "val_v2"), ("train", "holdout")]
+    "names",
+    [
+        *(("train", other) for other in ("test1", "val_v2", "holdout", "unlabeled2017")),
+        *(("trainA", "testA"), ("entrenamiento", "prueba"), ("data_latih", "data_uji")),
+    ],
 )
 def test_splits_without_class_folders(made, caplog, names):
     path = made({f"{names[0]}/a.png": 3, f"{names[1]}/a.png": 4})
@@ -134,8 +151,8 @@ DOUBTS = {
         "splits of their own",
         [(1,), (3,), [2, 1, 4, 3]],
     ),
-    "two sets, or splits in another language": (
-        pets("entrainement") | {"essai/cat/0.png": 5, "essai/dog/0.png": 6},
+    "two sets, or splits under unknown names": (
+        pets("fit") | {"score/cat/0.png": 5, "score/dog/0.png": 6},
         {},
         "several folders",
         [tuple(RIGHT), ((5, 0), (6, 1)), [0, 1, 5, 6], [(0, 0), (1, 0), (5, 1), (6, 1)]],
@@ -152,13 +169,41 @@ DOUBTS = {
         "named like splits",
         [[2], [*RIGHT, (2, 2)]],
     ),
-    "parts": (
-        {"part1/a.png": 0, "part2/b.png": 1},
+    "a train and its station": (
+        {"train/a.png": 0, "train_station/b.png": 1},
         {},
-        "named for parts",
-        [[0, 1], (0,), RIGHT],
+        "named like splits",
+        [[0], RIGHT],
     ),
-    "chunks": ({"00000/a.png": 0, "00001/b.png": 1}, {}, "only chunks", [[0, 1], RIGHT]),
+    "splits in the names of files": (
+        {"Train_1.png": 1, "Train_2.png": 2, "Test_1.png": 3},
+        {},
+        "of several splits",
+        [[1, 2], [3], [3, 1, 2]],
+    ),
+    **{
+        f"parts such as {a}": (
+            {f"{a}/a.png": 0, f"{b}/b.png": 1},
+            {},
+            "named for parts",
+            [[0, 1], (0,), RIGHT],
+        )
+        for a, b in (("skin_part_1", "skin_part_2"), ("100APPLE", "101APPLE"), ("HR", "LR"))
+    },
+    **{
+        f"chunks such as {b}": ({f"{a}/a.png": 0, f"{b}/b.png": 1}, {}, "chunks", [[0, 1], RIGHT])
+        for a, b in (("00000", "00001"), ("0", "1000"), ("2021-03-01", "2021-03-02"))
+    },
+    **{
+        f"one class as {name}": ({"Cat/a.png": 0, f"{name}/b.png": 1}, {}, "two names", [RIGHT])
+        for name in ("cat", "Cat - Copy", "Cat copy 2", "Cat (1)")
+    },
+    "a class that is still packed": (
+        {"n01/a.png": 0, "n03/b.png": 1, "n02.tar": ""},
+        {},
+        r"n02.tar.*unpack it",
+        [RIGHT],
+    ),
     **{
         f"numbered as {form}": (
             {f"{form.format(n)}/a.png": n for n in range(11)},
@@ -212,7 +257,7 @@ DOUBTS = {
     "a class that cannot be read": (PETS | {"bee/1.heic": ""}, {}, "1 .heic", [RIGHT]),
     "a picture without extension": (PETS | {"dog/download": 1}, {}, "1 without ext", [RIGHT]),
     "samples of an unknown type": (
-        PETS | {"dog/1.mp4": "", "dog/2.mp4": ""},
+        PETS | {"cat/1.mp4": "", "dog/2.mp4": ""},
         {},
         "2 .mp4",
         [RIGHT],
@@ -238,6 +283,21 @@ def test_a_doubt_stops_the_load_and_each_suggested_call_works(made, caplog, doub
     path = made(files)
     expected = [list(rows) for rows in results if path.is_dir() or isinstance(rows, list)]
     assert list(map(summary, refused(caplog, words, path, **options))) == expected
+
+
+def test_a_broken_link_to_a_class_does_not_shift_the_labels(tmp_path, caplog):
+    (put(tmp_path, PETS) / "bee").symlink_to(tmp_path / "gone")
+    assert list(map(summary, refused(caplog, "bee.*broken link", tmp_path))) == [RIGHT]
+
+
+def test_the_work_grows_in_step_with_the_number_of_classes(tmp_path):
+    def seconds(count):
+        tree = Folder.of_names(tmp_path, [f"id{n:05}/{n}.jpg" for n in range(count)])
+        start = time.process_time()
+        assert len(layout.of(tree, Options.checked(tmp_path, None)).classes) == count
+        return time.process_time() - start
+
+    assert seconds(8000) < 40 * seconds(500)
 
 
 def test_a_suggested_call_spells_out_any_number_of_classes(tmp_path, caplog):
@@ -317,6 +377,26 @@ def test_masks_are_never_rows_or_classes(made, caplog, tree):
     assert next(len(x) for x in others if "mask" not in x.spec) == 3
     with pytest.raises(jd.DataError, match="seem to be masks"):
         jd.load(path)
+
+
+@pytest.mark.parametrize("names", [("gloves", "gowns", "masks"), ("labels", "photos", "x", "y")])
+def test_photographs_of_masks_and_labels_are_classes(made, caplog, names):
+    files = {f"{name}/0.png": encode(picture(20, 24, n), "PNG") for n, name in enumerate(names)}
+    assert quiet_load(caplog, made(files)).class_names == names
+
+
+def test_plain_images_of_another_size_are_no_masks(made, caplog):
+    files = {"icon/0.png": 0, "scene/0.png": encode(picture(20, 24), "PNG")}
+    assert quiet_load(caplog, made(files)).class_names == ("icon", "scene")
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_the_cities_of_a_set_with_masks_are_no_classes(made, caplog, split):
+    files = masked("img/train/a{}/0.png", "gt/train/a{}/0.png")
+    path = made(files | masked("img/val/b{}/0.png", "gt/val/b{}/0.png"))
+    source, _ = refused(caplog, "not in the split|none is among", path, split, masks="gt")
+    assert_masks(source, range(3))
+    assert "label" not in source.spec
 
 
 def test_masks_pair_within_their_class_and_split(made, caplog):
@@ -531,7 +611,7 @@ def test_a_large_folder_on_a_disk_is_not_listed_again_until_it_changes(tmp_path,
     put(tmp_path, pets("train", "val"))
     jd.load(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(image_folder.layout, "of", None)
+        patch.setattr(layout, "of", None)
         assert_true_labels(source := jd.load(tmp_path), [0, 1])
         assert source.class_names == ("cat", "dog")
     assert_true_labels(jd.load(put(tmp_path, {"train/dog/z.png": 1})), [0, 1, 1])

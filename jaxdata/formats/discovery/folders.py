@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -12,18 +13,22 @@ from jaxdata.errors import DataError
 from jaxdata.formats.discovery import sniff
 
 MAX_DEPTH = 32
-# The usual names of splits, each with the role that it plays.
-_SPLITS = {
-    **dict.fromkeys(("train", "training", "trn"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "validation"),
-    **dict.fromkeys(("eval", "evaluation", "holdout", "hold_out", "heldout"), "validation"),
-    **dict.fromkeys(("test", "testing", "tst"), "test"),
+# The usual names of splits in English and in other languages, by the role that each plays.
+_ROLES = {
+    "train": "train|training|trn|entrenamiento|treino|treinamento|entra[iî]nement|apprentissage"
+    "|addestramento|trening|e[gğ]itim|latih|обучение|训练|訓練|学習|학습|훈련",
+    "validation": "val|valid|validation|validate|dev|eval|evaluation|hold_?out|heldout"
+    "|validaci[oó]n|valida[cç][aã]o|validazione|validierung|validatie|validasi|walidacja"
+    "|do[gğ]rulama|валидация|验证|驗證|検証|검증",
+    "test": "test|testing|tst|pruebas?|teste|essai|prova|uji|тест|测试|測試|テスト|테스트",
 }
+_SPLIT = "|".join(f"(?P<{role}>{names})" for role, names in _ROLES.items())
+_PLAIN = re.compile(_SPLIT, re.IGNORECASE)
+# Words that come with a split's name and say no more than "data".
+_FILLER = "sets?|s?daten|dat(?:a|os)|dados|images?|imgs?|s?bilder|val|数据|集|用|データ"
+WORD_START = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
 # A split's name as a word of a longer name, such as seg_train, Test Data, valA, myTrain or testset.
-_WORD = re.compile(
-    r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
-    rf"(?i:({'|'.join(_SPLITS)})(?=set|data|im|val|ann|mask|label|(?-i:[^a-z])|$))"
-)
+_WORD = re.compile(rf"{WORD_START}(?i:(?:{_SPLIT})(?={_FILLER}|im|ann|mask|label|(?-i:[^a-z])|$))")
 
 Entries = tuple[list[str], list[str]]
 """The sorted names of a folder's subfolders and of its files, without the hidden ones."""
@@ -84,7 +89,7 @@ class Folder:
 
     def at(self, path: Path) -> "Folder":
         """Returns another folder of the same tree."""
-        return dataclasses.replace(self, path=path)
+        return Folder(path, self.entries, self.read, self.suffixes, self.is_packed, self.hidden)
 
     def without(self, patterns: Iterable[re.Pattern[str]]) -> "Folder":
         """Returns this folder as it would be without the files whose absolute paths match."""
@@ -107,8 +112,9 @@ class Folder:
     @functools.cached_property
     def files(self) -> list[str]:
         """The names of all the files directly in the folder."""
-        names, start = self.entries(self.path)[1], os.path.abspath(self.path) + "/"
+        names = self.entries(self.path)[1]
         for pattern in self.hidden:
+            start = os.path.abspath(self.path) + "/"
             names = [name for name in names if not pattern.fullmatch(start + name)]
         return names
 
@@ -143,10 +149,10 @@ class Folder:
 
 
 def _entries(path: Path) -> Entries:
-    real, above = os.path.realpath(path), Path(os.path.abspath(path)).parents
-    if path.is_symlink() and any(os.path.realpath(folder) == real for folder in above):
+    place = os.path.abspath(path)
+    if path.is_symlink() and os.path.realpath(path) in map(os.path.realpath, Path(place).parents):
         raise DataError(f"{path} links back to a folder above it. Remove the link.")
-    if len(above) > 4 * MAX_DEPTH:
+    if place.count("/") > 4 * MAX_DEPTH:
         raise DataError(f"{path} is over {4 * MAX_DEPTH} folders deep. Flatten the folders.")
     folders, files = list[str](), list[str]()
     with os.scandir(path) as scan:
@@ -158,8 +164,7 @@ def _entries(path: Path) -> Entries:
 
 def subfolders(folder: Path) -> list[str]:
     """Returns the sorted names of the subfolders that are not hidden."""
-    with os.scandir(folder) as entries:
-        return sorted(e.name for e in entries if e.is_dir() and not sniff.is_hidden(e.name))
+    return _entries(folder)[0]
 
 
 def has_images(folder: Path) -> bool:
@@ -169,28 +174,33 @@ def has_images(folder: Path) -> bool:
 
 def has_images_below(folder: Path) -> bool:
     """Returns whether there is an image in a subfolder."""
-    return any(inner.holds_images for inner in Folder.on_disk(folder).folders.values())
+    return any(Folder.on_disk(folder / name).holds_images for name in subfolders(folder))
 
 
 def split_role(name: str) -> str | None:
     """Returns "train", "validation" or "test" if a word of `name` is such a split's name."""
-    word = _WORD.search(name)
-    return _SPLITS[word[1].lower()] if word else None
+    word = _WORD.search(_composed(name))
+    return word.lastgroup if word else None
 
 
 def is_plain(name: str) -> bool:
     """Returns whether `name` is one of the usual names of a split, with nothing added."""
-    return name.lower() in _SPLITS
+    return bool(_PLAIN.fullmatch(_composed(name)))
 
 
 def without_role(name: str) -> str:
     """Returns what is the same in the names of two splits of one data set, such as `*2017`."""
-    return _WORD.sub("*", name, count=1).lower()
+    return _WORD.sub("*", _composed(name), count=1).lower()
 
 
 def subject(name: str) -> str:
     """Returns what a name says besides its split: nothing for test1 or train_images."""
-    return re.sub(r"v(?=\d)|[\W\d_]|set|data|images|imgs|val", "", without_role(name))
+    return re.sub(rf"v(?=\d)|[\W\d_]|{_FILLER}", "", without_role(name))
+
+
+def _composed(name: str) -> str:
+    """macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name)
 
 
 def training_twin(file: Path) -> Path | None:

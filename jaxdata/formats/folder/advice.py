@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxdata.codecs import images
 from jaxdata.errors import DataError
-from jaxdata.formats.discovery import sniff
+from jaxdata.formats.discovery.folders import Folder
 from jaxdata.storage import remote
 
-_SHOWN_FOLDERS = (6, 3)  # On the first and second levels of a tree.
+_SHOWN_FOLDERS = (6, 3, 0)  # On each level of a tree.
 _SHOWN_FILES = 3
 
 
@@ -67,7 +66,7 @@ class DoubtError(Exception):
 
 def message(problem: str, call: Call, fixes: Mapping[str, Call]) -> str:
     """Joins a problem, the tree that `call` reads, and a call for each thing that may be meant."""
-    lines = [problem, *(_tree(call.path) if call.path.is_dir() else [])]
+    lines = [problem, *(_tree(Folder.on_disk(call.path)) if call.path.is_dir() else [])]
     for meaning, fix in fixes.items():
         lines += [f"{meaning}:", f"    {fix}"]
     return "\n".join(lines)
@@ -85,20 +84,15 @@ def _literal(value: Any) -> str:
     return repr(value)
 
 
-def _tree(folder: Path, depth: int = 0) -> list[str]:
+def _tree(folder: Folder, depth: int = 0) -> list[str]:
     """Returns a line for the folder and its files, and lines for its first subfolders."""
     try:
-        with os.scandir(folder) as scan:
-            entries = sorted((e.name, e.is_dir()) for e in scan if not sniff.is_hidden(e.name))
-    except OSError:
-        entries = []
-    inner = [name for name, is_dir in entries if is_dir]
-    files = [name for name, is_dir in entries if not is_dir]
-    others = [name for name in files if not name.lower().endswith(images.SUFFIXES)]
-    most = _SHOWN_FOLDERS[depth] if depth < len(_SHOWN_FOLDERS) else 0
-    held = [f"{len(files) - len(others):,} image(s)"] if len(others) < len(files) else []
+        inner, others = list(folder.folders.values()), sorted({*folder.files} - {*folder.images})
+    except (OSError, DataError):
+        return []
+    most = _SHOWN_FOLDERS[depth]
+    held = [f"{len(folder.images):,} image(s)"] if folder.images else []
     held += [some(others, _SHOWN_FILES)] if others else []
     held += [f"{len(inner):,} folder(s)"] if len(inner) > most else []
-    name = repr(folder.absolute().name)[1:-1]
-    lines = [f"{'  ' * (depth + 1)}{name}/  {'; '.join(held)}".rstrip()]
-    return lines + [line for name in inner[:most] for line in _tree(folder / name, depth + 1)]
+    line = f"{'  ' * (depth + 1)}{repr(folder.name)[1:-1]}/  {'; '.join(held)}".rstrip()
+    return [line, *(x for below in inner[:most] for x in _tree(below, depth + 1))]

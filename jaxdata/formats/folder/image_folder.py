@@ -5,6 +5,7 @@ docs/folders.md gives the rules.
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -69,10 +70,13 @@ def _layout(tree: folders.Folder, options: Options) -> layout.Layout:
     key = [os.path.abspath(tree.path), str(options.call)]
     seen: dict[str, list[int]] = {}
 
+    @functools.cache
     def entries(path: Path) -> folders.Entries:
-        for file in () if os.path.abspath(path) in seen else ("", *nearby.STANDARD_FILES):
-            if not file or (path / file).is_file():
-                seen[os.path.abspath(path / file)] = [*stamp_of(os.fsencode(path / file))]
+        # A change while the folder is being listed must outdate the stamp, so that comes first.
+        place = os.path.abspath(path)
+        seen[place] = [*stamp_of(os.fsencode(place))]
+        for name in set(nearby.STANDARD_FILES).intersection(tree.entries(path)[1]):
+            seen[f"{place}/{name}"] = [*stamp_of(os.fsencode(f"{place}/{name}"))]
         return tree.entries(path)
 
     def is_fresh(store: Store) -> bool:

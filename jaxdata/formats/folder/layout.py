@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxdata.codecs import images
 from jaxdata.data.source import Source, noted
 from jaxdata.errors import DataError, NoSuchSplitError, warn_once
 from jaxdata.formats.discovery.folders import Folder, is_plain, split_role, subject, without_role
@@ -23,6 +24,7 @@ from jaxdata.formats.folder import advice, labelling, left_out, mask_files, near
 from jaxdata.formats.folder.advice import Call, DoubtError, some
 from jaxdata.formats.folder.folder_options import Options
 from jaxdata.formats.folder.split_folders import (
+    FURTHER_SPLIT,
     STORAGE,
     innermost,
     level_of,
@@ -36,7 +38,10 @@ from jaxdata.storage import remote
 from jaxdata.storage.names import natural
 
 _AS_CLASSES = "If these folders are the classes"
-_MOST_STEPS, _MOST_SETS = 6, 3
+_MOST_STEPS, _MOST_SETS, _SAMPLED_NAMES = 6, 3, 2000
+_DATE = re.compile(r"(19|20)\d\d([-_.]?\d\d){0,2}")
+# What file managers add to the name of a copy.
+_COPY = re.compile(r"( - copy| copy)?( ?\(\d+\))?$| copy \d+$", re.IGNORECASE)
 
 
 @dataclasses.dataclass
@@ -77,12 +82,9 @@ def of(root: Folder, options: Options) -> Layout:
     try:
         return _Reading(root, options).layout()
     except DoubtError as doubt:
-        fixes: dict[str, Call] = {}
-        for meaning, call in doubt.fixes.items():
-            if (fix := _completed(root, call, options)) and str(fix) not in map(
-                str, fixes.values()
-            ):
-                fixes[meaning] = fix
+        tried = {why: _completed(root, call, options) for why, call in doubt.fixes.items()}
+        first = {str(call): why for why, call in reversed(tried.items())}
+        fixes = {why: call for why, call in tried.items() if call and why in first.values()}
         raise doubt.kind(advice.message(doubt.problem, options.call, fixes)) from None
 
 
@@ -124,6 +126,7 @@ class _Reading:
         self.root, self.options, self.call = root, options, options.call
         self.notes: list[str] = []
         self.levels: dict[str, Folder] = {}  # For each split, the folder that has its classes.
+        self.apart: list[str] = []  # The splits whose subfolders are none of those classes.
 
     def layout(self) -> Layout:
         options, suffixes = self.options, self.root.suffixes
@@ -155,6 +158,8 @@ class _Reading:
                 + (others if other_types else "")
             )
         self.levels = levels_of(top, siblings, top is root)
+        apart = (x for x in siblings if is_plain(x.name) and x.name not in self.levels)
+        self.apart = [x.name for x in apart if len(x.filled) > 1] if options.masks else []
         # A zip need not have entries for folders, so only those with images count there.
         by_split = {k: list(x.filled if x.is_packed else x.folders) for k, x in self.levels.items()}
         classes = labelling.given_classes(options, {x for n in by_split.values() for x in n})
@@ -186,6 +191,8 @@ class _Reading:
             found.classes = self._sorted(by_split)
         if found.labels is None:
             found.names = found.folder.paths()
+        if not (is_split or classes or metadata) and options.labels is None:
+            self._refuse_splits_in_names(found)
         if other_types:
             self.notes.append(f"files of other types: {left_out.counted(other_types)}")
         return found
@@ -230,6 +237,27 @@ class _Reading:
                 fixes,
             )
         return name
+
+    def _refuse_splits_in_names(self, found: Layout) -> None:
+        """Raises if files such as train_1.jpg and test_1.jpg would be joined."""
+        sample = found.names[:: len(found.names) // _SAMPLED_NAMES + 1]
+        stems = [name.rpartition("/")[2].rpartition(".")[0] for name in sample]
+        starts = {re.split(r"\d", stem)[0] for stem in stems}
+        roles = {x: split_role(x) for x in sorted(starts) if split_role(x) and not subject(x)}
+        if len(set(roles.values())) < 2 or self.root.suffixes != images.SUFFIXES:
+            return
+        fixes = {
+            f"For the {role} images": self.call.using(
+                skip_types=[*self.options.skip_types, *(f"{x}*" for x in roles if roles[x] != role)]
+            )
+            for role in sorted(set(roles.values()), key=lambda role: role != "train")
+        }
+        whole = {"classes": found.classes} if found.classes else {"labels": False}
+        raise DoubtError(
+            f"The names of the images in {found.folder.path} start with {some(list(roles))}, so "
+            "they seem to be of several splits.",
+            fixes | {"To join them": self.call.using(**whole)},
+        )
 
     def _metadata(self, folder: Folder) -> set[str]:
         """Returns the standard label files that are on the way to `folder`, or in each part."""
@@ -282,7 +310,8 @@ class _Reading:
         folder, options, call = found.folder, self.options, self.call
         found.classes = names = found.classes or self._sorted(by_split)
         if not set(names) & set(folder.filled):
-            is_test = split_role(top.name) == "test" and len(folder.filled) < 2
+            is_test = split_role(top.name) == "test" or FURTHER_SPLIT.fullmatch(top.name)
+            is_test = is_test and len(folder.filled) < 2
             found.classes = []
             if (names and not is_test) or options.first_classes:
                 raise self._classless(folder if folder.filled else top, folder, names)
@@ -314,7 +343,9 @@ class _Reading:
             )
         if folder.filled:
             fixes[_AS_CLASSES] = call.using(classes=list(folder.filled))
-        return DoubtError(problem, fixes | self._unlabelled())
+        # The folders of a set with masks are more often places or scenes than classes.
+        first = self._unlabelled() if self.options.masks else {}
+        return DoubtError(problem, first | fixes | self._unlabelled())
 
     def _refuse_doubtful(
         self, folder: Folder, top: Folder, names: list[str], by_split: Mapping[str, list[str]]
@@ -322,7 +353,7 @@ class _Reading:
         """Raises unless the subfolders are certainly the classes, and `names` their one order."""
         call, order, here = self.call, self.options.order, folder.path
         as_classes = {_AS_CLASSES: call.using(classes=names)}
-        unlabelled = self._unlabelled()
+        unlabelled, place = self._unlabelled(), {name: n for n, name in enumerate(names)}
         if like := named_like_splits(list(folder.filled)):
             fixes = {f"If {x!r} is a split": dataclasses.replace(call, split=x) for x in like[:3]}
             raise DoubtError(
@@ -330,7 +361,10 @@ class _Reading:
                 "folders that may be classes.",
                 ({} if top is not folder or call.split else fixes) | as_classes,
             )
-        if stored := [name for name in folder.filled if STORAGE.fullmatch(name)]:
+        stored = [name for name in folder.filled if STORAGE.fullmatch(name)]
+        if len(folder.filled) > 2 and [name.lower() for name in stored] in (["masks"], ["labels"]):
+            stored = [x for x in stored if not mask_files.are_photographs(folder.filled[x])]
+        if stored:
             alone = {f"To load {stored[0]!r} alone": call.at(here / stored[0])}
             raise DoubtError(
                 f"The folders {some(stored)} of {here} are named for parts or kinds of data, and "
@@ -346,9 +380,20 @@ class _Reading:
         if nested := [x.name for x in folder.filled.values() if len(innermost(x).filled) > 1]:
             why = f"hold several folders of images, as {nested[0]!r} does"
             raise self._several_sets(folder, why, unlabelled)
-        levels = self.levels.values()
-        if empty := [x for x in names if not any(x in level.filled for level in levels)]:
-            filled = [name for name in names if name not in empty]
+        if twins := _twins(list(folder.filled)):
+            raise DoubtError(
+                f"The folders {some(twins)} of {here} seem to be one class under two names. "
+                "Merge them, or remove the copy.",
+                as_classes,
+            )
+        if self.apart:
+            raise DoubtError(
+                f"The folders {some(names)} of {here} are not in the split {self.apart[0]!r}, so "
+                "they may be places or scenes, and not classes.",
+                unlabelled | as_classes,
+            )
+        if empty := sorted(set(names).difference(*(x.filled for x in self.levels.values()))):
+            filled = sorted(set(names) - set(empty), key=place.__getitem__)
             raise DoubtError(
                 f"The folders {some(empty)} of {here} hold no images, but would take up labels.",
                 {"To leave them out": call.using(classes=filled)} | as_classes,
@@ -361,7 +406,7 @@ class _Reading:
         )
         if extra:
             trained = call.using(
-                classes=[x for x in names if x in by_split[training]], skip_unlisted=True
+                classes=sorted(by_split[training], key=place.__getitem__), skip_unlisted=True
             )
             raise DoubtError(
                 f"The classes {some(extra)} are not in the split {training!r}, so the splits of "
@@ -436,10 +481,28 @@ class _Reading:
                 )
 
 
+def _twins(names: Sequence[str]) -> list[str]:
+    """Returns two names that differ only in case, spaces or the mark of a copy, if any do."""
+    known = set(names)
+    first: dict[str, str] = {}
+    for name in names:
+        if (original := _COPY.sub("", name)) != name and original in known:
+            return [original, name]
+        # A and a are two classes of letters.
+        if len(name) > 1 and first.setdefault(key := name.strip().lower(), name) != name:
+            return [first[key], name]
+    return []
+
+
 def _are_chunks(names: Sequence[str]) -> bool:
-    """Whether the names are padded numbers, as tools give the folders that they fill in turn."""
+    """Whether the names are such as tools give the folders that they fill in turn.
+
+    Those are padded numbers, whole thousands, and dates.
+    """
     widths = {len(name) if name.isdigit() else 0 for name in names}
-    return len(widths) == 1 and min(widths) > 2 and any(name[0] == "0" for name in names)
+    is_padded = len(widths) == 1 and min(widths) > 2 and any(name[0] == "0" for name in names)
+    is_series = all(_DATE.fullmatch(x) or re.fullmatch(r"0|\d+000", x) for x in names)
+    return is_padded or (is_series and len(names) > 1)
 
 
 def _are_numbered(names: Sequence[str]) -> bool:

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,19 +15,19 @@ import numpy as np
 from jaxdata.codecs import images
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery import sniff
-from jaxdata.formats.discovery.folders import Folder, split_role
+from jaxdata.formats.discovery.folders import WORD_START, Folder, split_role
 from jaxdata.formats.folder import advice
 from jaxdata.formats.folder.advice import DoubtError
 from jaxdata.formats.folder.folder_options import Options
 
-_START = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
 _WORDS = (
     *("mask", "seg", "segmentation", "segmented", "annotation", "label", "lbl", "gt", "truth"),
     *("anno", "annot", "trimap", "matte", "depth", "target"),
 )
-_WORD = rf"{_START}(?i:(?:ground.?)?(?:{'|'.join(_WORDS)})(?:s|maps?|ids)?)(?![a-z])"
-_MASK = re.compile(_WORD)
-_IMAGE = re.compile(rf"{_START}(?i:(?:image|img|rgb|photo)s?)(?![a-z])")
+_MASK = re.compile(
+    rf"{WORD_START}(?i:(?:ground.?)?(?:{'|'.join(_WORDS)})(?:s|maps?|ids)?)(?![a-z])"
+)
+_IMAGE = re.compile(rf"{WORD_START}(?i:(?:image|img|rgb|photo)s?)(?![a-z])")
 _EITHER = re.compile(rf"[-_. ]*(?:{_MASK.pattern}|{_IMAGE.pattern})")
 _LAST_WORD = re.compile(r"[-_. ][A-Za-z][A-Za-z0-9]*\.\w+$|\.\w+$")
 _LOSSY = (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".avif")
@@ -66,17 +66,14 @@ def _parts(root: Path, pattern: str) -> tuple[str, str]:
     """Returns a pattern's folder, which is absolute or a name at any depth, and its file name."""
     place, name = os.path.split(pattern) if "*" in pattern else (pattern.rstrip("/"), "*")
     here = Path(os.path.abspath(root))
-    if place.startswith(("/", "..")) and (here / place).is_dir():
-        return os.path.abspath(here / place), name
-    if (
-        place
-        and here.is_dir()
-        and not any(x.joinpath(place).is_dir() for x in [here, *sniff.visible(here)])
-    ):
-        for start in [*here.parents, Path.cwd()] if "/" in place else [here.parent]:
-            if (start / place).is_dir():
-                return os.path.abspath(start / place), name
-    return place.removeprefix("./"), name
+    if place.startswith(("/", "..")):
+        starts = [here]
+    elif not here.is_dir() or any((x / place).is_dir() for x in [here, *sniff.visible(here)]):
+        starts = []
+    else:
+        starts = [*here.parents, Path.cwd()] if "/" in place else [here.parent]
+    outside = (os.path.abspath(start / place) for start in starts if (start / place).is_dir())
+    return next(outside, place.removeprefix("./")), name
 
 
 def is_named_so(name: str) -> bool:
@@ -86,36 +83,46 @@ def is_named_so(name: str) -> bool:
 
 def kinds_in(top: Folder, classes: Sequence[str]) -> list[Kind]:
     """Finds the masks below `top`: in folders beside those of the images, and among the images."""
-    found: list[Kind] = []
+    found: dict[str, Kind] = {}
+    named = set(classes)
     for number, folder in enumerate(top.walk()):
-        inner = folder.filled
-        if folder is top and set(classes) & set(inner):
-            inner = {name: x for name, x in inner.items() if name not in classes}
-        for name, masks in inner.items():
-            others = [x for x in folder.filled.values() if x is not masks]
-            is_few = len(others) < _FEW_FOLDERS
-            if (is_few and folder is top) or _MASK.search(name):
-                found += [Kind(f"{name}/*")] * _are_masks(masks, others, is_few)
-        if len(folder.images) > 1:
-            found += _among(folder, {kind.pattern for kind in found}, number < _FEW_FOLDERS)
-    return list(dict.fromkeys(found))
+        inner = list(folder.filled.values())
+        for name, masks in folder.filled.items():
+            is_suspect = is_named_so(name) or (folder is top and len(inner) <= _FEW_FOLDERS)
+            if is_suspect and not (folder is top and name in named) and _are_masks(masks, inner):
+                found[f"{name}/*"] = Kind(f"{name}/*")
+        for kind in _among(folder, found, number < _FEW_FOLDERS):
+            found.setdefault(kind.pattern, kind)
+    return list(found.values())
 
 
-def _are_masks(masks: Folder, others: Sequence[Folder], is_few: bool) -> bool:
+def _are_masks(masks: Folder, siblings: Sequence[Folder]) -> bool:
+    """Whether one of some folders has the masks of another.
+
+    The more folders there are, the less a name proves, since people photograph masks and labels.
+    """
     word = _MASK.search(masks.name)
     # Where both folders have the word, as with_mask and without_mask do, it says nothing.
+    others = [x for x in siblings if x is not masks]
     others = [x for x in others if not word or word[0].lower() not in x.name.lower()]
-    if word and any(_IMAGE.search(other.name) for other in others):
+    neutral = sum(not is_named_so(other.name) for other in others)
+    if word and neutral < 3 and any(_IMAGE.search(other.name) for other in others):
         return True
     own = _first_paths(masks)
-    if not is_few or (not word and own[0].lower().endswith(_LOSSY)):
+    if len(siblings) > _FEW_FOLDERS or (not word and own[0].lower().endswith(_LOSSY)):
         return False
-    for other in others:
-        if pairs := _pairs(_first_paths(other), own):
-            is_photo = word and _count_values(masks, pairs[0][1]) > _PHOTO_VALUES
-            if (word and not is_photo) or _look_like_masks(masks, pairs):
-                return True
+    for pairs in filter(None, (_pairs(_first_paths(other), own) for other in others)):
+        image, mask = (_look(masks, path) for path in pairs[0])
+        is_plainer = neutral < 2 or mask.is_grey > image.is_grey or mask.values < image.values
+        if (word and is_plainer and mask.values <= _PHOTO_VALUES) or _look_like_masks(masks, pairs):
+            return True
     return False
+
+
+def are_photographs(folder: Folder) -> bool:
+    """Returns whether the first image in a folder has the many colours of a photograph."""
+    look = _look(folder, _first_paths(folder)[0])
+    return look.values > _PHOTO_VALUES and not look.is_grey
 
 
 def _first_paths(top: Folder) -> list[str]:
@@ -123,7 +130,7 @@ def _first_paths(top: Folder) -> list[str]:
     return list(itertools.islice(paths, _SAMPLE))
 
 
-def _among(folder: Folder, known: set[str], is_sampled: bool) -> Iterator[Kind]:
+def _among(folder: Folder, known: Mapping[str, Kind], is_sampled: bool) -> Iterator[Kind]:
     """Yields the kinds of file in one folder that are named after others there."""
     names, text = folder.images, "/".join(folder.images).lower()
     words = {}
@@ -131,7 +138,7 @@ def _among(folder: Folder, known: set[str], is_sampled: bool) -> Iterator[Kind]:
         if word := _MASK.search(name):
             start = len(name[: word.start()].rstrip("-_. "))
             words[f"*{name[start : word.end()]}*" if start else f"{word[0]}*"] = word[0].lower()
-    for pattern in sorted(words.keys() - known):
+    for pattern in sorted(words.keys() - known.keys()):
         own = [name for name in names if pattern.strip("*") in name]
         if _pairs([name for name in names if words[pattern] not in name.lower()], own):
             yield Kind(pattern)
@@ -155,28 +162,34 @@ def _among(folder: Folder, known: set[str], is_sampled: bool) -> Iterator[Kind]:
 
 
 def _look_like_masks(tree: Folder, pairs: Sequence[tuple[str, str]]) -> bool:
+    looks = ((_look(tree, image), _look(tree, mask)) for image, mask in pairs[:3])
     return all(
-        0 < _count_values(tree, mask) <= _MASK_VALUES and _count_values(tree, image) > _PHOTO_VALUES
-        for image, mask in pairs[:3]
+        image.size == mask.size and mask.values <= _MASK_VALUES and image.values > _PHOTO_VALUES
+        for image, mask in looks
     )
 
 
-def _count_values(tree: Folder, path: str) -> int:
-    """Returns how many colours an image has, up to 257, or 0 if it cannot be read."""
+class _Look(NamedTuple):
+    """An image's size, its number of colours up to 257, and whether it has no hue."""
+
+    size: tuple[int, int] = (0, 0)
+    values: int = 0
+    is_grey: bool = False
+
+
+def _look(tree: Folder, path: str) -> _Look:
     with contextlib.suppress(DataError, OSError), images.opened(path, tree.read(Path(path))) as x:
         if len(x.getbands()) == 1:
-            return min(len(np.unique(np.asarray(x))), 257)
-        return len(x.getcolors(256) or range(257))
-    return 0
+            return _Look(x.size, min(len(np.unique(np.asarray(x))), 257), True)
+        has_hue = np.ptp(np.asarray(x.convert("RGB")), axis=-1).any()
+        return _Look(x.size, len(x.getcolors(256) or range(257)), not has_hue)
+    return _Look()
 
 
 def hold_class_ids(tree: Folder, path: Path) -> bool:
     """Returns whether a file is one that `masks=` takes: lossless, and not in colour."""
-    if path.suffix.lower() in (".npy", *_LOSSY):
-        return path.suffix.lower() == ".npy"
-    with contextlib.suppress(DataError, OSError), images.opened(str(path), tree.read(path)) as x:
-        return len(x.getbands()) == 1 or not np.ptp(np.asarray(x.convert("RGB")), axis=-1).any()
-    return False
+    suffix = path.suffix.lower()
+    return suffix == ".npy" or (suffix not in _LOSSY and _look(tree, str(path)).is_grey)
 
 
 def paired(

@@ -13,13 +13,15 @@ from jaxdata.formats.folder import mask_files
 # Names that say how files are stored, or what kind they are, and not what they show.
 STORAGE = re.compile(
     r"(jpe?g|png)?_?(image|img)s?([-_ ]?\d+)?|jpe?gs?|pngs?|masks|annotations|labels"
-    r"|inputs?|gt|ground.?truth"
-    r"|(part|chunk|shard|batch|fold|split)[-_ ]?\d+",
+    r"|inputs?|gt|ground.?truth|[hl]r|thumb(nail)?s"
+    r"|(.*[-_ ])?(part|chunk|shard|batch|fold|split)[-_ ]?\d+"
+    r"|(?-i:1\d\d[A-Z_]{5})",  # Cameras fill 100CANON, and then 101CANON.
     re.IGNORECASE,
 )
-# Names that are those of splits if they stand beside one with a usual name.
-_FURTHER_SPLIT = re.compile(
-    r"unlabell?ed|unsup\w*|extra|pred(ict(ions?)?)?|inference|query|gallery|public|private",
+# Names that are those of splits without labels if they stand beside one with a usual name.
+FURTHER_SPLIT = re.compile(
+    r"(.*[-_ ])?(unlabell?ed|unsup\w*|extra|pred(ict(ions?)?)?|inference|query|gallery|public"
+    r"|private)[-_ ]?\d*",
     re.IGNORECASE,
 )
 
@@ -63,27 +65,31 @@ def splits_in(folder: Folder, asked: str | None = None, is_labelled: bool = Fals
     named = [name for name in inner if split_role(name)]
     if not named and asked not in inner:
         return []
-    # Masks are no split, though train_masks has a split's name.
-    names = [name for name in inner if not mask_files.is_named_so(name)]
-    names = names if any(map(split_role, names)) else list(inner)
+    # train_masks/ is no split beside train/, but seg_train/ is one if it stands alone.
+    taken = {None, *(split_role(name) for name in named if not mask_files.is_named_so(name))}
+    masks = {x for x in inner if mask_files.is_named_so(x) and split_role(x) in taken}
+    names = [name for name in inner if name not in masks or FURTHER_SPLIT.fullmatch(name)]
     named = [name for name in names if split_role(name)]
     classes = {name: set(innermost(inner[name]).filled) for name in names}
-    usual = list(filter(is_plain, named))
+    usual, roles = list(filter(is_plain, named)), set(map(split_role, named))
+    has_classes = any(inner[name].filled and not inner[name].images for name in named)
 
     def belongs(name: str) -> bool:
         shares = any(classes[name] & classes[other] for other in named if other != name)
-        return bool(split_role(name) or _FURTHER_SPLIT.fullmatch(name) or shares)
+        # Beside nothing but train/, a folder such as train_station may well be a class.
+        is_named = split_role(name) and (len(roles) > 1 or has_classes or not subject(name))
+        return bool(is_named or shares or FURTHER_SPLIT.fullmatch(name))
 
     is_whole = all(map(belongs, names))
     are_related = any(
         split_role(a) != split_role(b) and (subject(a) == subject(b) or classes[a] & classes[b])
         for a, b in itertools.combinations(named, 2)
     )
-    has_classes = any(inner[name].filled and not inner[name].images for name in named)
     if (usual and is_whole) or (are_related and (is_whole or has_classes or is_labelled or asked)):
         return names
-    wanted = [x for x in names if asked and (x == asked or split_role(x) == split_role(asked))]
-    wanted = [x for x in wanted if x == asked or (is_plain(asked or "") and x in named)]
+    # Otherwise, only `split=` can make them splits.
+    role = split_role(asked) if asked and is_plain(asked) else None
+    wanted = [x for x in names if x == asked or (role and split_role(x) == role)]
     is_split = any(
         is_labelled or x in named_like_splits(names) or classes[x] or names == [x] == named
         for x in wanted
@@ -114,9 +120,16 @@ def splits_beside(top: Folder) -> list[Folder]:
 
 
 def named_like_splits(names: Sequence[str]) -> list[str]:
-    """Returns those that say nothing but a split's name. "train" alone may be a vehicle."""
+    """Returns those that say nothing but a split's name.
+
+    Among other things, "train" alone is a vehicle, and "valid" is the opposite of "invalid".
+    """
     like = [name for name in names if split_role(name) and not subject(name)]
-    return [] if [name.lower() for name in like] == ["train"] else like
+    if len(like) != 1:
+        return like
+    opposite = re.compile(rf"(in|un|no[nt]?)[-_ ]?{re.escape(like[0])}", re.IGNORECASE)
+    is_vehicle = like[0].lower() == "train" and not all(map(split_role, names))
+    return [] if is_vehicle or any(map(opposite.fullmatch, names)) else like
 
 
 def levels_of(top: Folder, siblings: list[Folder], is_given: bool) -> dict[str, Folder]:
