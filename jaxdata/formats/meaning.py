@@ -35,7 +35,9 @@ _ONE_HOT_TEXT = re.compile(r"\[\s*[01](\.0*)?([\s,]+[01](\.0*)?)+\s*]")
 _ID = re.compile(r"0\d+|\d{20,}")  # Digits that are no number.
 _EXACT_IN_FLOAT32 = 2**24
 # What may part the words of a name, quotes, and what HTML or Markdown leave around it.
-_DRESSING = re.compile(r"""\s|(?<=[a-z])[-_](?=[a-z])|</?[a-z]+>|&\w+;|^["'*_.]+|["'*_.]+$""")
+_DRESSING = re.compile(
+    r"""[\s\u200b-\u200f\ufeff]|(?<=[a-z])[-_](?=[a-z])|</?[a-z]+>|&\w+;|^["'*_.]+|["'*_.]+$"""
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -297,12 +299,14 @@ def _class_names(
     names = sorted(set(map(_composed, used)))
     fix = f"Correct it, or if these are the classes, pass classes={_listed(names)}."
     words = [cell for cell in used if not NUMBER.fullmatch(cell)]
-    numbers = {_whole(cell) for cell in used if NUMBER.fullmatch(cell)}
+    numbers = [cell for cell in used if NUMBER.fullmatch(cell)]
     # Among many names, a number may be a name too: an aeroplane's, or a digit beside letters.
-    are_strays = len(words) < 3 or 2 * len(words) <= len(used)
-    are_counted = numbers >= {0, 1} or numbers >= {1, 2}
-    if numbers and (are_strays or (are_counted and max(map(len, words)) > 1)):
+    places = [cell for cell in numbers if _whole(cell) in range(len(used) + 1)]
+    is_mixed = len(words) < 3 or (places and max(map(len, words)) > 1)
+    if len(numbers) >= len(words) or (numbers[1:] and is_mixed):
         refuse(words[0], f"a word among numbers. {fix}")
+    if numbers and is_mixed:
+        refuse(numbers[0], f"a number among words. {fix}")
     alike = collections.defaultdict(list)
     for cell in used:
         key = _DRESSING.sub("", unicodedata.normalize("NFKC", cell).casefold())
@@ -506,8 +510,8 @@ class Field:
             return list(value)
         if "list" in kinds:
             rows = [self._list(item) if kind_of(item) else None for item in value]
-            gap = np.full(np.shape(next(row for row in rows if row is not None)), np.nan)
-            return [gap if row is None else row for row in rows]
+            filled = np.array(next(row for row in rows if row is not None), object)
+            return [np.full(filled.shape, np.nan) if row is None else row for row in rows]
         if any(isinstance(x, int) and abs(x) > _EXACT_IN_FLOAT32 for x in value):
             self.origin.refuse(
                 None,

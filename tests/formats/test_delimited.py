@@ -180,6 +180,12 @@ def test_a_first_column_that_may_not_be_the_label(tmp_path, header):
     assert_same(none[:], {"features": np.uint8([[63, 1, 0], [37, 0, 1]])})
 
 
+def test_the_row_numbers_that_pandas_writes(tmp_path):
+    (tmp_path / "t.csv").write_text(",a,b,label\n0,5,6,1\n1,7,8,0\n")
+    (source,) = advised("has no name", tmp_path / "t.csv")
+    assert_same(source[:], {"label": np.int32([1, 0]), "features": np.uint8([[5, 6], [7, 8]])})
+
+
 def test_minus_one_and_one(tmp_path):
     (tmp_path / "t.csv").write_text("+1,5\n-1.0,6\n" * 6)
     two, kept = advised("only -1 and 1", tmp_path / "t.csv")

@@ -1,9 +1,11 @@
 """Label files that could give an image a wrong label. Its grey value is its true class."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.io
-from folder_support import assert_true_labels, put, quiet_load, refused
+from folder_support import assert_true_labels, put, quiet_load, refused, zipped
 from label_support import advised
 
 import jaxdata as jd
@@ -152,9 +154,12 @@ def test_a_sample_submission_is_not_offered(tmp_path, caplog, name):
     assert_true_labels(refused(caplog, "answers.csv has labels", tmp_path / "d")[0], [0, 1])
 
 
-def test_a_label_file_that_is_not_named(tmp_path, caplog):
-    put(tmp_path, {"d/x.png": 0, "d/y.png": 1, "d/z.png": 5, "d/l.csv": "id,label\nx,0\ny,1"})
-    used, plain = refused(caplog, "l.csv has labels", tmp_path / "d")
+@pytest.mark.parametrize("pack", [Path, zipped])
+@pytest.mark.parametrize("name", ["d/l.csv", "l.csv"])
+def test_a_label_file_that_is_not_named(tmp_path, caplog, monkeypatch, pack, name):
+    put(tmp_path, {"d/x.png": 0, "d/y.png": 1, "d/z.png": 5, name: "id,label\nx,0\ny,1"})
+    monkeypatch.chdir(tmp_path)
+    used, plain = refused(caplog, "l.csv has labels", pack(Path("d")))
     assert_true_labels(used, [0, 1])
     assert list(plain.spec) == ["image"] and len(plain) == 3
 

@@ -66,9 +66,15 @@ def test_an_image_without_its_caption(tmp_path, caplog):
 
 def test_a_label_in_the_json_beside_each_image(tmp_path, caplog):
     kinds = {f"{n}.json": json.dumps({"kind": x}) for n, x in zip("abc", "xyz", strict=True)}
-    assert_true_labels(
-        quiet_load(caplog, put(tmp_path, IMAGES | kinds), label_column="kind"), [0, 1, 2]
-    )
+    put(tmp_path, IMAGES | kinds)
+    assert_true_labels(quiet_load(caplog, tmp_path, label_column="kind"), [0, 1, 2])
+    put(tmp_path, {name: text.replace("kind", "label") for name, text in kinds.items()})
+    assert_true_labels(quiet_load(caplog, tmp_path, fields=["label"]), [0, 1, 2])
+
+
+def test_the_closest_name_gives_the_caption(tmp_path):
+    put(tmp_path, {"a.bmp": 0, "a.png": 1, "a.txt": "MATLAB plot", "a.png.txt": "a copy"})
+    assert jd.load(tmp_path, fields=["txt"])["txt"].tolist() == ["MATLAB plot", "a copy"]
 
 
 CAPTIONS = [("b", "a dog, wet"), ("a", "a cat"), ("b", "it swims"), ("c", "7"), ("b", "it swims")]
@@ -180,6 +186,15 @@ def test_lists_and_nested_objects(tmp_path, caplog, form, as_structs):
         assert list(source.spec) == ["image", "tags", "objects/bbox", "objects/category"]
         assert (lists(source["objects/bbox"]), lists(source["tags"])) == (boxes, tags)
         assert lists(source["objects/category"]) == [[], [7], [7, 7]]
+
+
+def test_odd_keys_and_values_in_metadata(tmp_path):
+    about = {"km": 3, "km/h": 9, "category": ["x", "y"], "target": "yes", "o": [[[1], [1, 2]]]}
+    write_metadata(put(tmp_path, IMAGES), "jsonl", [{"file_name": n} | about for n in IMAGES])
+    row = jd.load(tmp_path, fields=["km", "target"])[0]
+    assert (row["km"], row["target"]) == (3, "yes") and "label" not in row
+    with pytest.raises(jd.DataError, match="'o' has rows that differ"):
+        jd.load(tmp_path, fields=["o"])
 
 
 def test_lists_of_numbers_with_one_shape_are_an_array(tmp_path):

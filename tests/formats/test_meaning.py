@@ -117,6 +117,8 @@ def test_class_names_do_not_swap_the_names_that_the_data_has(tmp_path, suffix):
     [
         (["0", "1", "unsure", "maybe", "skip"], "a word among numbers"),
         (["sea lion", "sealion", "otter"], "only in spelling"),
+        (["otter", "vole", "3", "heron", "newt"], "'3', a number among words"),
+        (["otter", "otter\u200b"], "only in spelling"),
         (["otter", '"otter'], "only in spelling"),
         (["otter", "<b>otter</b>&nbsp;"], "only in spelling"),
         (["otter", "**otter**"], "only in spelling"),

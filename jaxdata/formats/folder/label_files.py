@@ -167,15 +167,16 @@ def _label_columns(
     if options.label_column is not None:
         return [] if options.label_column is False else [table.find(options.label_column)]
     names = table.headings
-    # A column of lists that the user asks for, such as several labels of each image, is a field.
     asked = set(options.fields or ()) - {"label"}
-    first = table.records[used[0]] if table.records else {}
-    others = [
-        place
-        for place, name in enumerate(names)
-        if place != table.file_column
-        and not ({name, name.split("/")[0]} & asked and isinstance(first.get(name), list))
-    ]
+
+    def is_field(name: str) -> bool:
+        is_asked = bool({name, name.split("/")[0]} & asked)
+        is_list = bool(table.records and isinstance(table.records[used[0]].get(name), list))
+        if options.labels is None and headings.label_rank(name) < 2:
+            return is_asked or is_list  # Metadata often has other things under "category".
+        return is_asked and is_list
+
+    others = [p for p, name in enumerate(names) if p != table.file_column and not is_field(name)]
     if rank := max((headings.label_rank(names[place]) for place in others), default=0):
         others = [place for place in others if headings.label_rank(names[place]) == rank]
     elif options.labels is None or (options.fields and Path(table.name).stem == "metadata"):

@@ -35,7 +35,7 @@ _JSON = re.compile(r'\s*((//|```)[^\n]*\n\s*){0,20}(\{\s*["}]|\[\s*[\[{\]])')
 _as_json = json.JSONEncoder(default=str).encode
 _NPY, _PARQUET = b"\x93NUMPY", b"PAR1\x15"
 _OTHER_KINDS = {
-    b"MATLAB ": "a MATLAB file",
+    **dict.fromkeys([b"MATLAB 5.0 MAT", b"MATLAB 7.3 MAT"], "a MATLAB file"),
     b"PK\x03\x04": "a zip, as .npz, .xlsx and .pt files are",
     b"\x89HDF": "an HDF5 file",
     b"\x1f\x8b": "a gzip file",
@@ -68,7 +68,9 @@ class LabelTable:
             raise DataError(f"{name} nests its values too deeply. Flatten them.") from None
         keys = dict.fromkeys(key for _, record in flat for key in record)
         # A row without objects has an empty list where the others have the members of theirs.
-        names = [key for key in keys if not any(other.startswith(f"{key}/") for other in keys)]
+        outer = {key for key in keys if any(other.startswith(f"{key}/") for other in keys)}
+        empty = {key for key in outer if all(r.get(key) in (None, []) for _, r in flat)}
+        names = [key for key in keys if key not in empty]
         rows = [Row(n, n, [cell(record.get(key)) for key in names]) for n, record in flat]
         return cls(name, names, rows, records=[record for _, record in flat])
 
@@ -124,7 +126,7 @@ def decoded(name: object, data: bytes, encoding: str) -> str:
         return io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
     except (UnicodeError, LookupError) as error:
         raise DataError(
-            f"{name} is not {encoding.upper()} text ({error}). Save it as CSV in UTF-8, or name "
+            f"{name} is not {encoding.upper()} text ({error}). Save it in UTF-8, or name "
             "its encoding, such as encoding='cp1252' or encoding='utf-16'."
         ) from None
 

@@ -59,8 +59,7 @@ def of_members(
       read: Returns the content of one of `members`.
       options, classes, by_folder: As for `of_folder`.
     """
-    inside = {str(options.call.path / name): name for name in members}
-    files = nearby.Files(inside.__contains__, lambda path: read(inside[path]))
+    files = nearby.Files(f"{options.call.path}/", frozenset(members), read)
     index = ImageIndex([str(folder / name) for name in names], f"{folder}/")
     reading = _Reading(lambda: index, files, loaded, classes, options, by_folder)
     reading.add_all(folder, {os.path.splitext(name)[1].lower() for name in members})
@@ -87,10 +86,8 @@ def of_folder(
     loaded, kinds = np.asarray(listing.listed_of_row), set(listing.other_types)
     if file := nearby.standard_file(*nearby.up_to(folder, options.call.path)):
         kinds.add(file.name)
-    reading = _Reading(index, nearby.Files(), loaded, classes, options, by_folder)
+    reading = _Reading(index, nearby.ON_DISK, loaded, classes, options, by_folder)
     reading.add_all(folder, kinds)
-    if reading.seeks_labels and nearby.text_files(folder, options):
-        reading.refuse_unused_labels(folder)
     return reading.result()
 
 
@@ -131,9 +128,11 @@ class _Reading:
         elif any({name, Path(name).suffix} & set(kinds) for name in nearby.STANDARD_FILES):
             self._add_metadata(folder)
         self._add_sidecars(folder, kinds)
+        if self.seeks_labels and nearby.text_files(folder, self.options, self.files):
+            self._refuse_unused_labels(folder)
 
     def _add_file(self, file: Path) -> None:
-        if not nearby.is_unlabelled(data := label_tables.read_bytes(file)):
+        if not nearby.is_unlabelled(data := self.files.read(str(file))):
             table = label_tables.parse(str(file), data, self.index, self.options)
             self.tables.append(label_files.match(table, self.index, self.classes, self.options))
             self.labelled = None if self.tables[0].label_column is None else self.tables[0]
@@ -166,6 +165,8 @@ class _Reading:
             label = options.label_column
         elif self.seeks_labels and ".cls" in kinds:
             label = "cls"
+        elif self.seeks_labels and self.by_folder is None and "label" in (options.fields or ()):
+            label = "label"
         keys += [label] if label else []
         if keys and (".json" in kinds or all(f".{key.lower()}" in kinds for key in keys)):
             matched = nearby.sidecars(folder, self.paths, keys, kinds, self.files, options.encoding)
@@ -192,12 +193,12 @@ class _Reading:
             column = matched.table.option(matched.label_column)
             raise self._contradiction(matched.table.name, {"label_column": column})
 
-    def refuse_unused_labels(self, folder: Path) -> None:
+    def _refuse_unused_labels(self, folder: Path) -> None:
         """Raises if a file near the images has labels for them that no class folders repeat."""
         options, is_flat = self.options, self.by_folder is None
         read = {Path(matched.table.name).absolute() for matched in self.tables}
-        found = nearby.unused_labels(folder, self.paths, options, all_rows=is_flat)
-        found = [unused for unused in found if unused.path not in read]
+        found = nearby.unused_labels(folder, self.paths, options, self.files, all_rows=is_flat)
+        found = [unused for unused in found if unused.path.absolute() not in read]
         if found and is_flat:
             raise options.error(
                 f"{found[0].path} has labels for the images of {folder}, but labels= does not "
@@ -249,10 +250,11 @@ class _Reading:
             return {field: self.further[field]}
         for matched in self.tables:
             names = matched.table.headings
+            found = {n: (matched, p) for p, n in enumerate(names) if n.startswith(f"{field}/")}
             if field.lower() in map(str.lower, names):
-                return {field: (matched, matched.table.find(field))}
-            if inner := [p for p, name in enumerate(names) if name.startswith(f"{field}/")]:
-                return {names[place]: (matched, place) for place in inner}
+                found[field] = (matched, matched.table.find(field))
+            if found:
+                return found
         return {}
 
     def result(self) -> Labelling:

@@ -41,14 +41,40 @@ _FEW_IMAGES = 16
 
 
 class Files(NamedTuple):
-    """How to find and read the files among the images. The default is on the disk."""
+    """The files on the disk, and the members of a zip, whose paths start with the zip's own."""
 
-    has: Callable[[str], bool] = os.path.isfile
-    read: Callable[[str], bytes] = lambda path: label_tables.read_bytes(Path(path))
+    start: str = "\0"  # No path starts so.
+    members: Collection[str] = ()
+    read_member: Callable[[str], bytes] = str.encode
+
+    def has(self, path: str) -> bool:
+        if path.startswith(self.start):
+            return path.removeprefix(self.start) in self.members
+        return os.path.isfile(path)
+
+    def read(self, path: str, most: int | None = None) -> bytes:
+        """Returns a file's content, or its first `most` bytes."""
+        if path.startswith(self.start) and self.has(path):
+            return self.read_member(path.removeprefix(self.start))[:most]
+        if most is None:
+            return label_tables.read_bytes(Path(path))
+        with open(path, "rb") as stream:
+            return stream.read(most)
+
+    def names(self, folder: Path) -> list[str]:
+        """Returns the names in a folder, or none if it cannot be read."""
+        if (top := f"{folder}/").startswith(self.start):
+            top = top.removeprefix(self.start)
+            return [m[len(top) :] for m in self.members if m[: m.rfind("/") + 1] == top]
+        with contextlib.suppress(OSError):
+            return os.listdir(folder)
+        return []
 
 
-@dataclasses.dataclass(frozen=True)
-class Unused:
+ON_DISK = Files()
+
+
+class Unused(NamedTuple):
     """A column of a label file that fits the images, with the options that would load it."""
 
     path: Path
@@ -124,7 +150,7 @@ def names_further_images(folder: Path, options: Options) -> list[str]:
         with contextlib.suppress(DataError, OSError, ImportError):
             if b"_file_name" in (data := label_tables.read_bytes(file)):
                 table = label_tables.parse(str(file), data, None, _any_columns(options))
-                return [] if table.file_column is None else list(further_images(table, Files()))
+                return [] if table.file_column is None else list(further_images(table, ON_DISK))
     return []
 
 
@@ -176,62 +202,57 @@ def sidecars(
 
 def sidecar(path: str, extension: str, files: Files) -> str:
     """Returns the path of the file with that extension beside an image, or "" if there is none."""
-    starts, ends = (path.rpartition(".")[0], path), (extension.lower(), extension.upper())
+    starts, ends = (path, path.rpartition(".")[0]), (extension.lower(), extension.upper())
     return next(filter(files.has, (f"{s}.{end}" for end in ends for s in starts)), "")
 
 
-def text_files(folder: Path, options: Options) -> list[Path]:
+def text_files(folder: Path, options: Options, files: Files) -> list[Path]:
     """Returns the files in or beside `folder` that might hold its labels."""
-    here = folder.absolute()
-    places = dict.fromkeys([here.parent, *up_to(here, options.call.path.absolute())])
-    files = [file for place in places for file in _text_files(place)]
+    here, found = folder.absolute(), []
+    places = {p.absolute(): p for p in [here.parent, *up_to(folder, options.call.path)]}
+    for place in places.values():
+        names = [n for n in files.names(place) if n.lower().endswith(_SUFFIXES)]
+        names = [n for n in names if not (_PREDICTIONS.search(n) or sniff.is_hidden(n))]
+        if len(names) > _MOST_FILES:  # There may be one for each image.
+            names = [name for name in names if _LIKELY.search(name)]
+        found += [place / name for name in sorted(names)[:_MOST_FILES]]
     role = folders.split_role(here.name)
-    return [f for f in files if not role or folders.split_role(f.stem) in (role, None)]
+    return [f for f in found if not role or folders.split_role(f.stem) in (role, None)]
 
 
 def unused_labels(
-    folder: Path, paths: Sequence[str], options: Options, *, all_rows: bool = True
+    folder: Path,
+    paths: Sequence[str],
+    options: Options,
+    files: Files = ON_DISK,
+    all_rows: bool = True,
 ) -> list[Unused]:
     """Returns the labels for `paths` that files in or beside `folder` hold, the fullest first.
 
     Without `all_rows`, the first rows of each file are enough for a very large folder.
     """
-    files, step = text_files(folder, options), len(paths) // _MOST_IMAGES + 1
-    stems = {stem(path) for path in paths[::step]} if files else set()
+    near, step = text_files(folder, options, files), len(paths) // _MOST_IMAGES + 1
+    stems = {stem(path) for path in paths[::step]} if near else set()
+    top = f"{folder if files.members else folder.resolve()}/"
     found: list[Unused] = []
-    for file in files:
-        # A file with an image's name describes that image alone.
-        if file.stem in stems or not stems & (named := _first_names(file)):
-            continue
-        with contextlib.suppress(DataError):
-            data, some = label_tables.read_bytes(file), paths
+    # A file with an image's name describes that image alone.
+    for file in (file for file in near if file.stem not in stems and files.has(str(file))):
+        with contextlib.suppress(DataError, OSError):
+            head = files.read(str(file), _HEAD_BYTES)
+            if not stems & (named := _stems_in(head.decode(errors="replace"))):
+                continue
             if not all_rows and step > 1 and file.suffix != ".json":
-                data = data[:_HEAD_BYTES].rpartition(b"\n")[0]
+                data = head.rpartition(b"\n")[0]
                 some = [p for p in paths if p[p.rfind("/") + 1 : p.rfind(".")] in named]
-            found += _tried(file, data, ImageIndex(some, f"{folder.resolve()}/"), options)
+            else:
+                data, some = files.read(str(file)), list(paths)
+            found += _tried(file, data, ImageIndex(some, top), options)
     return sorted(found, key=lambda unused: -len(unused.labels))
 
 
-def _text_files(folder: Path) -> list[Path]:
-    """Returns a folder's text files, or only the likely ones if it has one for each image."""
-    try:
-        names = [n for n in os.listdir(folder) if n.lower().endswith(_SUFFIXES)]
-    except OSError:
-        return []
-    names = [name for name in names if not _PREDICTIONS.search(name)]
-    if len(names) > _MOST_FILES:
-        names = [name for name in names if _LIKELY.search(name)]
-    return [folder / name for name in sorted(names) if not sniff.is_hidden(name)][:_MOST_FILES]
-
-
-def _first_names(file: Path) -> set[str]:
-    """Returns every word and cell at the top of a file, as the stem of an image's name."""
-    if not file.is_file() or not os.access(file, os.R_OK):
-        return set()
-    with open(file, "rb") as stream:
-        text = stream.read(_HEAD_BYTES).decode(errors="replace")
-    cells = text.translate(dict.fromkeys(map(ord, ',;|\t"\r'), "\n")).split("\n")
-    return {stem(name.strip()) for name in {*cells, *text.split()}}
+def _stems_in(text: str) -> set[str]:
+    """Returns every word and cell of a text, as the stem of an image's name."""
+    return {stem(name.strip()) for name in {*re.split(r'[,;|\t"\r\n]', text), *text.split()}}
 
 
 def _tried(file: Path, data: bytes, index: ImageIndex, options: Options) -> Iterator[Unused]:

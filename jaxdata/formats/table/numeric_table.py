@@ -78,6 +78,8 @@ def load(
     store = cache.cached("table", key, build)
     source, cells = saved.from_store(store, str(path)), store.meta["cells"]
     if label_column is False:
+        if numbering.classes or numbering.first_label:
+            raise DataError("With label_column=False, leave out classes= and first_label=.")
         return source
     origin = label_origin(path, store.meta["lines"])
     found = numbering.labels(origin, cells, often_from_one=counts_from_one(cells, len(source)))

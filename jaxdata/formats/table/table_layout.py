@@ -168,9 +168,11 @@ def _roles(
     given = kept[0] - columns[0] if options.label_column is None else options.label_column
     label = None if given is False else find_column(path, given, names, columns)
     if any(names) and not names[kept[0]] and (options.label_column is None or label != kept[0]):
+        named = [name for name in names if _LABEL.search(name) and options.label_column is None]
+        also = f", label_column={named[0]!r}" if named else ""
         raise DataError(
-            f"{path}: column {kept[0] + 1} has no name, like a column of row numbers. Pass "
-            f"skip_columns=[{kept[0] - columns[0]}] to leave it out, or name it in the header."
+            f"{path}: column {kept[0] + 1} has no name, like a column of row numbers. To leave it "
+            f"out, pass skip_columns=[{kept[0] - columns[0]}]{also}. Or name it in the header."
         )
     if options.label_column is None:
         _refuse_other_labels(path, names, kept, rows, columns[0])
