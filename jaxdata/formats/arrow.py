@@ -1,6 +1,7 @@
 """Arrow files, and the folders of Hugging Face's `save_to_disk`. They are read as parquet is."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,10 +12,9 @@ from jaxdata.data.source import Source
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery import folders, shards, sniff
 from jaxdata.formats.discovery.split_names import choose_split
-from jaxdata.formats.indexing import scanning
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.parquet import reading
-from jaxdata.formats.protocol import USUAL, Format
+from jaxdata.formats.protocol import Format, Keys
 from jaxdata.formats.readers.checking import Checking
 
 _SUFFIXES = (".arrow", ".arrows", ".feather")
@@ -34,18 +34,12 @@ def load(
     paths: Sequence[Path],
     split: str | None,
     *,
-    image_key: str | None = USUAL,
-    label_key: str | None = USUAL,
-    fields: Sequence[str] | None = None,
-    masks: Sequence[str] | None = None,
+    keys: Keys,
     numbering: Numbering,
     checking: Checking,
 ) -> Source:
-    masks, further = scanning.checked_masks(sniff.title(paths), masks, fields)
-    reader = reading.Selection(_opened, image_key, label_key, further, masks)
-    return reading.source_of(
-        lambda name: _of_split(paths, name), split, reader, numbering, checking
-    )
+    of_split = functools.partial(_of_split, paths)
+    return reading.source_of(_opened, of_split, split, keys, numbering, checking)
 
 
 def _of_split(paths: Sequence[Path], split: str | None) -> tuple[str | None, list[Path]]:
@@ -55,7 +49,7 @@ def _of_split(paths: Sequence[Path], split: str | None) -> tuple[str | None, lis
         return names[0], [x for p, n in zip(paths, names, strict=True) for x in _saved(p / n)]
     if split is None and all((path / _STATE).is_file() for path in paths):
         return None, [file for path in paths for file in _saved(path)]
-    return shards.of_split(paths, split, lambda folder: shards.find(folder, _SUFFIXES))
+    return shards.of_split(paths, split, _SUFFIXES)
 
 
 def _saved(folder: Path) -> list[Path]:

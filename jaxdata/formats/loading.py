@@ -27,7 +27,7 @@ from jaxdata.formats.discovery import shards, sniff
 from jaxdata.formats.discovery.paths import PathSpec, expand_split, items
 from jaxdata.formats.discovery.split_names import is_split
 from jaxdata.formats.indexing import finding
-from jaxdata.formats.options import is_array, parameters_of, read_with
+from jaxdata.formats.options import is_array, options_of, parameters_of, read_with
 from jaxdata.formats.protocol import training_twin
 from jaxdata.storage import data_files, remote
 from jaxdata.storage.transfer.urls import is_url, shown
@@ -104,7 +104,11 @@ def _code_of(name: str, value: Any) -> str:
     """An option's value as code; or its name, as a variable, if it is large or may be secret."""
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     is_secret = name == "storage_options" or (is_url(value) and shown(value) != value)
-    return name if is_secret or isinstance(value, np.ndarray) or len(repr(value)) > 500 else repr(value)
+    return (
+        name
+        if is_secret or isinstance(value, np.ndarray) or len(repr(value)) > 500
+        else repr(value)
+    )
 
 
 def _refuse_moved_names(source: Source, names: Sequence[str], renumber: Callable[[], Any]) -> None:
@@ -178,7 +182,7 @@ def _read_jobs(
     takes_labels = len(jobs) == 1 and "labels" in parameters_of(jobs[0][0])
     if is_array(labels) and not takes_labels:
         own = {name: value for name, value in given.items() if name != "labels"}
-        if all("label_key" in parameters_of(read) for read, _, _ in jobs):
+        if all("label_key" in options_of(read) for read, _, _ in jobs):
             own.setdefault("label_key", None)
         if any("label_column" in parameters_of(read) for read, _, _ in jobs):
             raise DataError(
@@ -219,6 +223,7 @@ def _training_classes(
     options = {name: value for name, value in given.items() if name != "index"}
     if "checking" in parameters_of(read) and not {"skip_damaged", "cache_bytes"} & set(options):
         options |= {"image_key": None, "fields": [], "masks": None}  # No image need be checked.
+        options.pop("boxes", None)
     twin = training_twin(next(items(spec)))
     for other, part in [(spec, "train")] * bool(split) + [(x, None) for x in twin]:
         try:

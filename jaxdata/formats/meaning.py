@@ -15,7 +15,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from jaxdata.codecs.records import upright
 from jaxdata.data.columns import Column, is_number
 from jaxdata.data.fields import plain_column
 from jaxdata.errors import DataError, whole_number
@@ -527,18 +526,3 @@ def column(origin: Origin, values: Sequence[Any]) -> Column:
     field = Field(origin)
     field.see(values)
     return field.column(values)
-
-
-def turned_boxes(boxes: np.ndarray, orientation: int) -> np.ndarray:
-    """Moves boxes from an image's stored pixels to where its EXIF orientation shows them.
-
-    Both are `(ymin, xmin, ymax, xmax)` from 0 to 1, as `[..., 4]`.
-    """
-    # Turning the four corners of a picture tells what happens to each axis.
-    (first, right), (below, _) = upright(np.array([[0, 1], [2, 3]]), orientation).tolist()
-    sides = []
-    for step in (below - first, right - first):
-        low, high = (boxes[..., k] for k in ((0, 2) if abs(step) == 2 else (1, 3)))
-        sides.append((low, high) if step > 0 else (1 - high, 1 - low))
-    (ymin, ymax), (xmin, xmax) = sides
-    return np.stack([ymin, xmin, ymax, xmax], axis=-1)

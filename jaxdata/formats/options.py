@@ -12,13 +12,17 @@ from jaxdata.errors import DataError
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.split_names import refuse_split
 from jaxdata.formats.meaning import NUMBERING_OPTIONS, Numbering
-from jaxdata.formats.protocol import checked_fields
+from jaxdata.formats.protocol import Keys, checked_fields
 from jaxdata.formats.readers.checking import OPTIONS, Checking, checked_depth
 
 # The fields that `fields=` never leaves out.
 _MAIN_FIELDS = ("image", "label", "features")
 # The parameters through which a format takes several options as one value.
-_GROUPS = {"checking": (Checking, OPTIONS), "numbering": (Numbering, NUMBERING_OPTIONS)}
+_GROUPS = {
+    "keys": (Keys, Keys._fields),
+    "checking": (Checking, OPTIONS),
+    "numbering": (Numbering, NUMBERING_OPTIONS),
+}
 
 
 def read_with(
@@ -35,12 +39,12 @@ def read_with(
     parameters = parameters_of(read)
     title = sniff.title(target) if isinstance(target, list) else target
     own, fields, drops_image = dict(options), None, False
-    if "fields" not in parameters:
+    known = options_of(read)
+    if "fields" not in known:
         fields = own.pop("fields", None)
-    if "image_key" not in parameters and own.get("image_key", "") is None:
+    if "image_key" not in known and own.get("image_key", "") is None:
         drops_image = own.pop("image_key") is None
     kinds = {parameter.kind for parameter in parameters.values()}
-    known = options_of(read)
     if "check" not in known and inspect.Parameter.VAR_KEYWORD not in kinds:
         # A format that has no encoded images to check loads the same with either value.
         checked_depth("check", own.pop("check", "full"))
@@ -53,6 +57,10 @@ def read_with(
             )
         known = list(dict.fromkeys([*known, "class_names", "fields", "labels"]))
         raise DataError(f"{title}: this format has no option {unknown[0]!r}. It has {known}.")
+    if _declares(parameters, "keys"):
+        own["keys"] = Keys.of(
+            title, **{name: own.pop(name) for name in Keys._fields if name in own}
+        )
     if _declares(parameters, "checking"):
         own["checking"] = Checking.of(**{name: own.pop(name) for name in OPTIONS if name in own})
     if _declares(parameters, "numbering"):

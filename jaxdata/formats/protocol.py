@@ -5,13 +5,14 @@ import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from jaxdata.data.source import Source
 from jaxdata.errors import DataError
 
 USUAL: Any = ""
 """The default of `image_key` and `label_key` in a format that looks under several usual names."""
+_EXAMPLES = {"fields": "caption", "masks": "mask", "boxes": "bbox"}
 _HELD_OUT = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval)(?![a-z])", re.I)
 
 
@@ -40,11 +41,38 @@ class Format:
     has_index: bool = False
 
 
-def checked_fields(name: object, fields: Any, available: Collection[str] | None) -> list[str]:
+class Keys(NamedTuple):
+    """The options of a load that say which keys of a row become which fields.
+
+    A format gets them by declaring the parameter `keys: Keys`. Masks and boxes count as `fields`.
+    """
+
+    image_key: str | None = USUAL
+    label_key: str | None = USUAL
+    fields: list[str] | None = None
+    masks: list[str] | None = None
+    boxes: list[str] | None = None
+
+    @classmethod
+    def of(cls, name: object, **options: Any) -> Self:
+        """Checks the user's values."""
+        for option in ("fields", "masks", "boxes"):
+            if options.get(option) is not None:
+                options[option] = checked_fields(name, options[option], None, option)
+        keys = cls(**options)
+        if keys.masks is None and not keys.boxes:
+            return keys
+        every = [*(keys.fields or ()), *(keys.masks or ()), *(keys.boxes or ())]
+        return keys._replace(fields=list(dict.fromkeys(every)))
+
+
+def checked_fields(
+    name: object, fields: Any, available: Collection[str] | None, option: str = "fields"
+) -> list[str]:
     """Checks the option `fields` against the names that the data has, if those are known."""
     if not isinstance(fields, list | tuple) or not all(isinstance(key, str) for key in fields):
-        found = [fields] if isinstance(fields, str) else ["caption"]
-        raise DataError(f"{name}: fields={fields!r} must be a list of its keys, such as {found}.")
+        found = [fields] if isinstance(fields, str) else [_EXAMPLES[option]]
+        raise DataError(f"{name}: {option}={fields!r} must be a list of its keys, such as {found}.")
     for key in fields:
         if available is not None and key not in available:
             raise DataError(

@@ -13,7 +13,7 @@ from jaxdata.data.source import Source, replaced, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.formats import registry
-from jaxdata.formats.discovery import shard_names, unneeded
+from jaxdata.formats.discovery import shard_names, sniff, unneeded
 from jaxdata.formats.indexing import finding
 from jaxdata.formats.protocol import Format
 from jaxdata.storage import cache, data_files, remote
@@ -74,7 +74,7 @@ def formats_of(paths: Sequence[Path]) -> list[Format]:
         is_remote = data_files.location_of(path) != str(path)
         like = found.get(key := shard_names.template(str(path)))
         if not (like and (like.has_index or (is_remote and path.is_file()))):
-            like = registry.format_of(path)
+            like = registry.format_of(sniff.existing(path))
             found |= {key: like} if path.is_file() else {}
         if is_remote and not like.streams:
             raise _CannotStreamError(like.name)

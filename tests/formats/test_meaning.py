@@ -12,8 +12,6 @@ from formats.test_every_format import MASKS, PHOTOS, parquet, plain, png, sugges
 from shard_support import tar_bytes
 
 import jaxdata as jd
-from jaxdata.codecs.records import upright
-from jaxdata.formats import meaning
 
 PNG = png(PHOTOS[0])
 
@@ -263,13 +261,3 @@ def test_labels_under_another_key_are_not_passed_over(tmp_path, write):
     with pytest.raises(jd.DataError, match="'class'.*label_key="):
         jd.load(path)
     assert jd.load(path, label_key="class")["label"].tolist() == [2, 0, 1]
-
-
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_boxes_turn_as_the_pixels_do(orientation):
-    stored = np.zeros((10, 20), bool)
-    stored[1:4, 12:18] = True
-    ys, xs = np.nonzero(shown := upright(stored, orientation))
-    box = meaning.turned_boxes(np.array([[0.1, 0.6, 0.4, 0.9]]), orientation)[0]
-    expected = [ys.min(), xs.min(), ys.max() + 1, xs.max() + 1]
-    np.testing.assert_allclose(box * np.tile(shown.shape, 2), expected)

@@ -40,7 +40,7 @@ def suggested(match, *spec, **options):
     with pytest.raises(jd.DataError, match=match) as error:
         jd.load(*spec, **options)
     calls = re.findall(r"^    (jd\.load\(.*\))$", str(error.value), re.MULTILINE)
-    return [eval(call, {"jd": jd})["label"].tolist() for call in calls]
+    return [eval(call, {"jd": jd, **options})["label"].tolist() for call in calls]
 
 
 @pytest.mark.parametrize("ending", FORMATS)
@@ -86,6 +86,35 @@ def test_unlike_shards_stop_the_load_with_a_call_for_each_set(tmp_path, names, s
     assert sorted(alone) == [[0, 1], [2]] and sorted(joined) == [0, 1, 2]
 
 
+@pytest.mark.parametrize(
+    "names", [("cifar10", "cifar100"), ("train2014", "train2015"), ("a_32", "a_64"), ("1m", "5m")]
+)
+def test_files_that_differ_in_a_size_or_a_year_are_not_shards(tmp_path, names):
+    assert suggested("load one", write(tmp_path, names)) == [[0], [1], [0, 1]]
+
+
+@pytest.mark.parametrize("names", [("a-0", "b-0"), ("00", "02")])
+def test_the_calls_keep_the_options_of_the_load(tmp_path, names):
+    for name in names:
+        members = [("0.left.jpg", JPEGS[0]), ("0.id", b"2")]
+        (tmp_path / f"{name}.tar").write_bytes(tar_bytes(members))
+    options = {"image_key": "left.jpg", "label_key": "id", "first_label": 1}
+    secret = {"storage_options": {"token": "hunter2"}}
+    assert suggested("name them", tmp_path, **options, **secret)[-1] == [1, 1]
+    with pytest.raises(jd.DataError, match="storage_options=storage_options") as error:
+        jd.load(tmp_path, **options, **secret)
+    assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize("names", [("a", "b"), ("00", "02")])
+def test_the_calls_keep_a_split_that_lies_within_the_files(tmp_path, names):
+    image = np.zeros((1, 4, 4, 3), np.uint8)
+    for name in names:
+        np.savez(tmp_path / name, x_train=image, y_train=[0], x_test=image, y_test=[1])
+    found = suggested("name them", tmp_path, "test")
+    assert found[-1] == [1, 1] and set(found[0]) == {1}
+
+
 def test_one_shard_under_two_hashes_is_two_exports(tmp_path):
     names = [f"train-00000-of-00001-{x}" for x in ("0a1b2c3d4e5f6a7b", "9f8e7d6c5b4a3f2e")]
     assert suggested("exports", write(tmp_path, names, "parquet"))[:2] == [[0], [1]]
@@ -102,6 +131,7 @@ def test_one_shard_under_two_hashes_is_two_exports(tmp_path):
         ("00000", "01000", "02000"),
         ("n01440764", "n01443537"),
         ("val-0146", "val-0147"),
+        ("shard-17", "shard-18"),
         ("cfg1.0-seed42", "cfg1.0-seed77"),
     ],
 )
@@ -179,6 +209,8 @@ def test_an_empty_shard_stops_the_load(tmp_path, ending):
 def test_company_is_passed_over(tmp_path, caplog, ending):
     write(write(tmp_path, ["00000", "00001"], ending), ["00001", "00000"], "parquet")
     for name in ("00000_stats.json", "00000.idx", "README.md", "LICENSE", "_SUCCESS", ".DS_Store"):
+        (tmp_path / name).write_text("{}")
+    for name in ("_committed_4711", "pipeline.config"):
         (tmp_path / name).write_text("{}")
     assert labels(tmp_path / "*") == [0, 1]
     (tmp_path / "teaser.jpg").write_bytes(JPEGS[0])

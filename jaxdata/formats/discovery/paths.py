@@ -20,7 +20,7 @@ _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
 def expand(spec: PathSpec, unneeded: remote.Unneeded = lambda names: ()) -> list[Path]:
     """The local files and folders that a spec names. URLs are fetched, all but `unneeded` files."""
-    return [path for _, paths in _expanded(spec, unneeded) for path in paths]
+    return [sniff.existing(path) for _, paths in _expanded(spec, unneeded) for path in paths]
 
 
 def expand_split(spec: PathSpec, split: str | None) -> list[Path]:
@@ -87,4 +87,4 @@ def _local(text: str) -> list[Path]:
     matches = shard_names.in_order(find(patterns.literal_first(text, find)))
     if not matches:
         raise MissingFileError(f"No file matches {text}. Check the pattern and the working folder.")
-    return [sniff.existing(shards.Matched(match)) for match in matches]
+    return list(map(shards.Matched, matches))

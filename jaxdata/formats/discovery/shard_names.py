@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 from jaxdata.storage.names import natural
 
-_ENDING = re.compile(r"(\.(tar|tgz|gz|bz\d|xz|zst|zz|zlib|tfrec(ords?)?|records?|parquet|np[yz]))+$")
+_ENDING = re.compile(r"(\.(tar|tgz|[gxz]z|bz\d|zst|zlib|tfrec(ords?)?|records?|parquet|np[yz]))+$")
 _TOTAL = re.compile(r"[-_]?of[-_]?(\d+)")
 # Group 1 is a hash or a number. What comes before it has digits too, but names the data: a count of
 # shards, a version, a size or a setting.
 _FIELD = re.compile(
-    r"(?<=\d)[-_]?of[-_]?\d+|(?<![a-z])v\d{1,2}(?!\d)|\d+(?:x\d+|px|\.\d+)"
+    r"(?<=\d)[-_]?of[-_]?\d+|(?<![a-z])v\d{1,2}(?!\d)|\d+(?:x\d+|px|\.\d+|[km](?![a-z\d]))"
     r"|([a-f\d]{8}(?:-[a-f\d]{4}){3}-[a-f\d]{12}"
     r"|(?<![a-z\d])(?![a-f]{1,4}\d{1,5}(?![a-z\d]))[a-f\d]{6,}(?![a-z\d])|\d+)"
 )

@@ -73,7 +73,7 @@ class Matched(PosixPath):
 
 def matches(pattern: str, paths: Sequence[Path]) -> Sequence[Path]:
     """Marks what a glob has matched. If that is shards, their company is left out."""
-    if len({_kind(path.name) for path in paths}) > 1:
+    if len({(_kind(p.name), p.name == "metadata.parquet") for p in paths}) > 1:
         # A format may read a file of labels among its arrays, so only notes and sidecars go.
         known = _sidecars(list(map(_location, paths)))
         paths = [p for p in paths if not (_location(p) in known or _NOTES.search(p.name.lower()))]
@@ -106,7 +106,7 @@ def names_in(folder: Path, endings: Endings) -> list[str]:
 def of_split(
     paths: Sequence[Path],
     split: str | None,
-    inside: Callable[[Path], list[Path]],
+    inside: Endings | Callable[[Path], list[Path]],
     *,
     holds_splits: bool = False,
 ) -> tuple[str | None, list[Path]]:
@@ -115,13 +115,18 @@ def of_split(
     Args:
       paths: Folders, the `matches` of globs, and files that were named one by one.
       split: A part of the shards' names, as in `test_ood-0001.tar`, or of their folder's.
-      inside: Lists the shards in a folder.
+      inside: The endings of the shards in a folder, or a function that lists them.
       holds_splits: Whether each file may hold several splits, so that its name need show none.
     """
 
+    listed = inside if callable(inside) else functools.partial(find, endings=inside)
+
     @functools.cache
     def status(path: str) -> os.stat_result:
-        return os.stat(path)
+        try:
+            return os.stat(path)
+        except OSError:
+            return sniff.existing(Path(path)).stat()
 
     def is_folder(path: Path) -> bool:
         return stat.S_ISDIR(status(str(path)).st_mode)
@@ -133,7 +138,7 @@ def of_split(
     shown, lacking = None, []
     for spec, group in itertools.groupby(paths, item_of):
         given = list(group)
-        item = _Item(spec, given, {x: inside(x) for x in given if spec and is_folder(x)})
+        item = _Item(spec, given, {x: listed(x) for x in given if spec and is_folder(x)})
         try:
             shown, files = item.chosen(split, holds_splits)
             taken += files

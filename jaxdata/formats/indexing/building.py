@@ -63,8 +63,12 @@ class Job:
         folder = os.path.commonpath({os.path.dirname(path) for path in whole})
         self.names = [path[len(folder) :].lstrip("/") for path in whole]
         self.options = cache.digest(reader.key, checking.index_key)
-        name = cache.digest(VERSION, self.names, self.options)
-        self.beside = f"{data_files.location_of(Path(folder)).rstrip('/')}/{FOLDER}/{name}"
+        self._folder = data_files.location_of(Path(folder)).rstrip("/")
+        self.beside = self.place_for(self.options)
+
+    def place_for(self, options: str) -> str:
+        """Where the shared index with this hash of options lies by default."""
+        return f"{self._folder}/{FOLDER}/{cache.digest(VERSION, self.names, options)}"
 
     def build(self, out: Writer, request: Sharing | None = None) -> None:
         """Writes the index. With a `request`, it is one that other machines can check."""

@@ -5,13 +5,12 @@ import contextvars
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from jaxdata.data import stored
 from jaxdata.errors import DataError, MissingFileError, warn_once
 from jaxdata.formats.discovery.paths import expand
-from jaxdata.formats.indexing import scanning
+from jaxdata.formats.indexing import earlier, scanning
 from jaxdata.formats.indexing.building import RULES, VERSION, Job, Sharing
+from jaxdata.formats.indexing.opening import Index
 from jaxdata.formats.indexing.scanning import Reader, Shard
 from jaxdata.formats.readers.checking import Checking
 from jaxdata.parallel import ordered_map
@@ -26,17 +25,6 @@ from jaxdata.storage.transfer.remote_files import ChangedError, UnreachableError
 from jaxdata.storage.writer import Writer, writing
 
 _AGAIN = "Run `jaxdata index` again, with the options of this load"
-_UNTURNED = "it was made before boxes turned with their images, and some of these are turned"
-
-
-class Index(NamedTuple):
-    """An opened index, with the shards that it describes and what messages call them."""
-
-    title: str
-    store: Store
-    shards: Sequence[Shard]
-
-
 _sharing: contextvars.ContextVar[Sharing | None] = contextvars.ContextVar("sharing", default=None)
 
 
@@ -73,17 +61,16 @@ def index_of(
     return Index(title, job.shared(request) if request else job.found(), job.shards)
 
 
-def _has_unturned_boxes(store: Store) -> bool:
-    """Whether an index of the first rules has boxes, and images with an EXIF orientation."""
-    if "rules" in store.meta or store.meta.get("columns", {}).get("image") != "image":
-        return False
-    columns: dict[str, Any] = stored.read_columns(store, "index")
-    has_boxes = any(column.spec.shape in ((4,), (None, 4)) for column in columns.values())
-    return has_boxes and bool((columns["image"].records.orientation != 1).any())
-
-
 class _Search(Job):
     """The places where a job's index may be."""
+
+    @property
+    def _earlier_options(self) -> str:
+        """The `options` of an index from before `bits` and `background` were among them."""
+        return cache.digest(self.reader.key, Checking(*self.checking[:2]).index_key)
+
+    def _outdated(self, store: Store) -> str | None:
+        return None if "rules" in store.meta else earlier.fault(self, store)
 
     def named(self, location: str) -> Store:
         """The index that the user has named, which must fit."""
@@ -97,21 +84,25 @@ class _Search(Job):
             )
         if fault := self._fault(store := open_store(folder)):
             raise DataError(f"The index {shown} does not fit {self.title}: {fault}. {_AGAIN}.")
-        return self._scanned(location, _UNTURNED) if _has_unturned_boxes(store) else store
+        return self._scanned(location, fault) if (fault := self._outdated(store)) else store
 
     def found(self) -> Store:
         """The index beside the shards if it fits, and else the one in this machine's cache."""
-        folder, fault = data_files.folder_at(self.beside), None
-        if folder and (folder / MANIFEST).is_file():
+        for place in dict.fromkeys([self.beside, self.place_for(self._earlier_options)]):
+            if not ((folder := data_files.folder_at(place)) and (folder / MANIFEST).is_file()):
+                continue
             try:
-                fault = self._fault(store := open_store(folder))
-                if not (fault := fault or (_UNTURNED if _has_unturned_boxes(store) else None)):
-                    return store
+                store = open_store(folder)
+                if place != self.beside and "rules" in store.meta:
+                    continue
+                fault = self._fault(store)
             except (OverLimitError, UnreachableError, ChangedError):
                 raise  # The index may be sound, and a scan of all shards would be no remedy.
             except DataError as error:
                 fault = str(error).rstrip(".")
-        return self._scanned(self.beside, fault)
+            fault = fault or self._outdated(store)
+            return self._scanned(place, fault) if fault else store
+        return self._scanned(self.beside, None)
 
     def _scanned(self, passed_over: str, fault: str | None) -> Store:
         """The index in this machine's cache. It has the right rows, at the cost of a scan."""
@@ -152,7 +143,7 @@ class _Search(Job):
             return f"its format has version {meta['index_version']}, and jaxdata reads {VERSION}"
         if (names := [name for name, *_ in meta["shards"]]) != self.names:
             return f"it lists other shards ({len(names)}, from {names[0]} to {names[-1]})"
-        if meta["options"] != self.options:
+        if meta["options"] != (self.options if "rules" in meta else self._earlier_options):
             return f"it was made with other options ({meta['described']})"
         unsure = []
         for shard, (_, size, *versions) in zip(self.shards, meta["shards"], strict=True):

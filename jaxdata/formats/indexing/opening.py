@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,13 +18,22 @@ from jaxdata.data.table import Notes, Table
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
-from jaxdata.formats.indexing.finding import Index
+from jaxdata.formats.indexing.scanning import Shard
 from jaxdata.formats.indexing.writing import COPIES, PIXELS, PLACES
 from jaxdata.formats.readers import examples
 from jaxdata.formats.readers.record_chunks import ChunkedBytes
 from jaxdata.storage.joined import file_of, joined
+from jaxdata.storage.reader import Store
 
 _AS_FOUND = meaning.Numbering()
+
+
+class Index(NamedTuple):
+    """An opened index, with the shards that it describes and what messages call them."""
+
+    title: str
+    store: Store
+    shards: Sequence[Shard]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,18 +1,19 @@
 """Walks shards, checks their images on all cores, and notes where each image lies."""
 
 import abc
+import dataclasses
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from jaxdata.codecs import images, masks
-from jaxdata.codecs.records import RAW, Examined, Record, Seen
+from jaxdata.codecs.records import RAW, EncodedImage, Examined, Record, Seen, row_checksum
 from jaxdata.errors import DataError
-from jaxdata.formats.protocol import checked_fields
-from jaxdata.formats.readers import examples
+from jaxdata.formats.protocol import Keys
+from jaxdata.formats.readers import boxes, examples
 from jaxdata.formats.readers.checking import Checked, Checking
 from jaxdata.formats.readers.examples import Example, ImageFile
 from jaxdata.storage import data_files
@@ -48,11 +49,15 @@ class Reader(abc.ABC):
 
     Attributes:
       masks: The fields whose images are class ids.
+      boxes: The fields that the scan is to turn with the image.
+      knows_boxes: Whether the format declares boxes, which `examples` has turned.
       optional: The fields that are left out, rather than refused, if they do not fit in 32 bits.
       finds_grey: Whether small images of one size get one channel if none has any colour.
     """
 
     masks: Sequence[str] = ()
+    boxes: Sequence[str] = ()
+    knows_boxes = False
     optional: Sequence[str] = ()
     finds_grey = True
 
@@ -83,6 +88,29 @@ class Reader(abc.ABC):
         return {}
 
 
+@dataclasses.dataclass
+class KeyedReader(Reader):
+    """The reader of a format whose rows have keys, with the options that choose among them."""
+
+    NAME: ClassVar[str]
+
+    image_key: str | None
+    label_key: str | None
+    fields: list[str] | None
+    masks: Sequence[str]
+    boxes: Sequence[str]
+
+    @classmethod
+    def of(cls, keys: Keys, **more: Any) -> Self:
+        """The reader for the options of a load."""
+        return cls(*keys[:3], keys.masks or [], keys.boxes or [], **more)
+
+    @property
+    def key(self) -> object:
+        # It names shared indexes, and those of earlier releases have no entry for boxes.
+        return [self.NAME, self.image_key, self.label_key, self.fields, self.masks, *self.boxes]
+
+
 class Placed(NamedTuple):
     """A checked image. If it has a `place` in its shard, `checked` is without its bytes."""
 
@@ -98,16 +126,6 @@ class Placed(NamedTuple):
 
 Row = Mapping[str, Any] | str
 """An example whose images are `Placed`, or the reason why it was left out."""
-
-
-def checked_masks(title: str, names: Any, fields: Any) -> tuple[list[str], list[str] | None]:
-    """Checks the options `masks` and `fields`, and returns both. The masks count as fields."""
-    further = None if fields is None else checked_fields(title, fields, None)
-    if names is None:
-        return [], further
-    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-        raise DataError(f"{title}: masks={names!r} must be a list of its keys, such as ['mask'].")
-    return list(dict.fromkeys(names)), list(dict.fromkeys([*(further or ()), *names]))
 
 
 def rows_of(reader: Reader, checking: Checking, shards: Iterable[Shard]) -> Iterator[Row]:
@@ -128,6 +146,9 @@ def rows_of(reader: Reader, checking: Checking, shards: Iterable[Shard]) -> Iter
         for field in reader.masks:
             found = _examined_mask(shard, field, example, row.get("image"))
             row[field] = _placed(shard, example[field], found, Checking())
+        for field in reader.boxes:
+            listed = boxes.checked(shard, field, example[field])
+            row[field] = boxes.upright(listed, example.get("image"))
         return row
 
     items = ((shard, example) for shard in shards for example in reader.examples(shard))
@@ -148,11 +169,10 @@ def md5_of(shard: Shard) -> str | None:
 
 
 def _placed(shard: Shard, file: ImageFile, found: Examined, checking: Checking) -> Placed:
-    checked = checking.copied(found, file.name)
-    place = file.place if found.data is file.data else None
-    if place is not None:
-        checked = checked._replace(image=checked.image._replace(stored=b""))
-    return Placed(checked, shard.number, place)
+    record, data, pixels, seen = found
+    place = file.place if data is file.data else None
+    image = EncodedImage(record, data if place is None else b"", row_checksum(data))
+    return Placed(checking.kept(image, pixels, file.name, seen), shard.number, place)
 
 
 def _examined_mask(shard: Shard, field: str, example: Mapping[str, Any], image: Any) -> Examined:

@@ -1,24 +1,26 @@
 """Writes the rows of a scan as an index. docs/storage.md describes its arrays."""
 
 import contextlib
+import itertools
 import tempfile
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxdata.codecs.checksums import row_checksums
 from jaxdata.codecs.records import PNG_16
 from jaxdata.codecs.survey import surveyed
 from jaxdata.data import stored
 from jaxdata.data.columns import chunks
-from jaxdata.data.dense import Dense
+from jaxdata.data.dense import CHECKSUMMED_ROW_BYTES, Dense
 from jaxdata.data.fields import make_columns
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
 from jaxdata.formats.indexing.scanning import Placed, Reader, Row, Shard
 from jaxdata.formats.indexing.values import FieldWriter, LabelWriter
-from jaxdata.formats.readers import examples
 from jaxdata.formats.readers.checking import bytes_in
+from jaxdata.formats.readers.examples import is_grey
 from jaxdata.parallel import batched
 from jaxdata.storage.fetched import starts_of
 from jaxdata.storage.progress import progress
@@ -41,6 +43,7 @@ class IndexWriter:
         self._images: list[str] = []
         self._dropped: list[str] = []
         self._wide_masks: set[str] = set()
+        self._coloured: set[str] = set()
         self._chunked = False
 
     def write(self, rows: Iterable[Row], on_damage: str) -> None:
@@ -69,8 +72,7 @@ class IndexWriter:
             self._dropped.append(field)
             self._values.pop(field, None)
             out.meta.get("columns", {}).pop(field, None)
-            for name in filter(out.length, (field, f"_items/{field}")):
-                out.take_back(name)
+            self._drop(field, f"_items/{field}", CHECKSUMS + field)
             return
         # Where its key is None, a further field only has the name of the image or the label.
         key = out.meta.get(f"{field}_key", field)
@@ -95,26 +97,43 @@ class IndexWriter:
         if field not in self._images:
             self._images.append(field)
         encoded = [value.checked.image for value in values]
-        records = np.array([image.record for image in encoded], np.int64)
+        numbers = itertools.chain.from_iterable(image.record for image in encoded)
+        records = np.fromiter(numbers, np.int64).reshape(len(values), -1)
         places, copied = np.zeros((len(values), 3), np.int64), out.length(COPIES)
-        for row, (checked, shard, place) in enumerate(values):
-            if place is None:
-                # The copies come after the last shard, whose end is not known yet.
-                records[row, 0], copied = -1 - copied, copied + len(checked.image.stored)
-                continue
-            records[row, 0] = self._start_of(shard) + place[0]
-            if len(place) > 1:
-                places[row], self._chunked = place[1:], True
+        # The copies come after the last shard, whose end is not known yet.
+        lengths = np.array([len(image.stored) for image in encoded])
+        records[:, 0] = -1 - copied - (np.cumsum(lengths) - lengths)
+        for row, (_, shard, place) in enumerate(values):
+            if place is not None:
+                records[row, 0] = self._start_of(shard) + place[0]
+                if len(place) > 1:
+                    places[row], self._chunked = place[1:], True
         if data := b"".join(image.stored for image in encoded):
             out.append(COPIES, np.frombuffer(data, np.uint8))
         out.append(field, records)
         out.append(PLACES + field, places)
         out.append(CHECKSUMS + field, np.array([image.checksum for image in encoded], np.uint32))
-        stored.append_pixels(out, field, [value.checked.pixels for value in values])
+        self._append_pixels(field, [value.checked.pixels for value in values])
         if names := [x.checked.name for x in values if x.checked.name is not None]:
             stored.append_unchecked(out, field, names, on_damage)
         if any(image.record.kind == PNG_16 for image in encoded):
             self._wide_masks.add(field)
+
+    def _append_pixels(self, field: str, rows: list[Any]) -> None:
+        """Keeps the pixels of small images, and their checksums, for as long as all are alike."""
+        out, name = self._out, PIXELS + field
+        stored.append_pixels(out, field, rows)
+        if not out.length(name):
+            self._drop(CHECKSUMS + name)
+            return
+        if field not in self._coloured and not (rows[0].ndim == 3 and is_grey(np.array(rows))):
+            self._coloured.add(field)
+        if rows[0].nbytes >= CHECKSUMMED_ROW_BYTES:
+            out.append(CHECKSUMS + name, row_checksums(np.array(rows)))
+
+    def _drop(self, *names: str) -> None:
+        for name in filter(self._out.length, names):
+            self._out.take_back(name)
 
     def _start_of(self, shard: int) -> int:
         if shard not in self._starts:
@@ -123,7 +142,7 @@ class IndexWriter:
         return self._starts[shard]
 
     def _finish(self) -> None:
-        out, meta = self._out, self._out.meta
+        meta = self._out.meta
         if not self._count:
             fix = "Check the path and the split."
             if meta["skipped"]:
@@ -138,8 +157,8 @@ class IndexWriter:
             kind = kind if field in self._reader.masks else "image"
             meta.setdefault("columns", {})[field] = kind
             self._finish_offsets(field)
-            if out.length(PIXELS + field):
-                self._finish_pixels(PIXELS + field, kind == "image" and self._reader.finds_grey)
+            if meta["pixels"][field] and self._reader.finds_grey and field not in self._coloured:
+                self._keep_one_channel(PIXELS + field)
 
     def _finish_offsets(self, field: str) -> None:
         """Gives the copies their offsets. Rows in chunks are instead numbered as if end to end."""
@@ -158,10 +177,9 @@ class IndexWriter:
                 offsets[:], end = own, end + int(lengths.sum())
             out.append(field, some)
 
-    def _finish_pixels(self, name: str, may_be_grey: bool) -> None:
-        """Keeps one channel of grey images, and adds a checksum for each row."""
-        pixels = self._out.take_back(name)
-        pixels = pixels[..., :1] if may_be_grey and examples.is_grey(pixels) else pixels
+    def _keep_one_channel(self, name: str) -> None:
+        pixels = self._out.take_back(name)[..., :1]
+        self._drop(CHECKSUMS + name)
         for rows in chunks(len(pixels), pixels[0].nbytes):
             stored.append_column(self._out, name, Dense.of(name, pixels[rows]), checksums=True)
 

@@ -1,53 +1,42 @@
 """Parquet files, such as Hugging Face's and img2dataset's, which are copied once into the cache."""
 
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from jaxdata.data.source import Source
 from jaxdata.formats.discovery import folders, shards, sniff
-from jaxdata.formats.indexing import scanning
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.parquet import reading
-from jaxdata.formats.protocol import USUAL, Format
+from jaxdata.formats.protocol import Format, Keys
 from jaxdata.formats.readers.checking import Checking
+
+_SUFFIXES = (".parquet",)
 
 
 def recognises(path: Path) -> bool:
-    if path.is_dir():
-        files = shards.names_in(path, (".parquet",))
-        return bool(files) and not _describe_images(path, files)
-    return path.suffix.lower() == ".parquet" or sniff.head(path).startswith(b"PAR1")
+    if not path.is_dir():
+        return path.suffix.lower() in _SUFFIXES or sniff.head(path).startswith(b"PAR1")
+    if not (files := shards.names_in(path, _SUFFIXES)):
+        return False
+    # Numbered files are always shards. Others may be notes in a folder of images.
+    if any(re.search(r"(^|-)\d+(-|$)", Path(file).stem) for file in files):
+        return True
+    are_notes = all(Path(file).stem.lower() == "metadata" for file in files)
+    return not ((are_notes and folders.has_images(path)) or folders.has_images_below(path))
 
 
 def load(
     paths: Sequence[Path],
     split: str | None,
     *,
-    image_key: str | None = USUAL,
-    label_key: str | None = USUAL,
-    fields: Sequence[str] | None = None,
-    masks: Sequence[str] | None = None,
+    keys: Keys,
     numbering: Numbering,
     checking: Checking,
 ) -> Source:
-    masks, further = scanning.checked_masks(sniff.title(paths), masks, fields)
-    reader = reading.Selection(reading.parquet_file, image_key, label_key, further, masks)
-    return reading.source_of(
-        lambda name: shards.of_split(paths, name, _files), split, reader, numbering, checking
-    )
-
-
-def _files(folder: Path) -> list[Path]:
-    return shards.find(folder, (".parquet",))
-
-
-def _describe_images(folder: Path, files: list[str]) -> bool:
-    """Whether the files are notes in a folder of images. Numbered ones are always shards."""
-    if any(re.search(r"(^|-)\d+(-|$)", Path(file).stem) for file in files):
-        return False
-    notes = all(Path(file).stem.lower() == "metadata" for file in files)
-    return (notes and folders.has_images(folder)) or folders.has_images_below(folder)
+    of_split = functools.partial(shards.of_split, paths, inside=_SUFFIXES)
+    return reading.source_of(reading.parquet_file, of_split, split, keys, numbering, checking)
 
 
 FORMAT = Format("parquet", recognises, load, rank=35, joins_paths=True)

@@ -1,7 +1,7 @@
 """Turns the columns of an Arrow record batch into the values of each row."""
 
+import functools
 import io
-import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -11,10 +11,7 @@ from jaxdata import lazy
 from jaxdata.codecs.images import BadImageError
 from jaxdata.errors import DataError
 from jaxdata.formats import npy
-from jaxdata.formats.readers.examples import Example, ImageFile, pixels_file
-
-# JPEG, PNG, WebP, BMP, GIF, TIFF, PPM and AVIF.
-_IMAGE_START = re.compile(rb"\xff\xd8|\x89PNG|RIFF|BM|GIF8|II[*+]|MM\0|P[1-7fy]|....ftyp", re.S)
+from jaxdata.formats.readers.examples import IMAGE_START, Example, ImageFile, pixels_file
 
 
 def leaves(fields: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -60,6 +57,7 @@ def rows_of(
             yield error
 
 
+@functools.cache
 def _types() -> Any:
     return lazy.optional("pyarrow", "tables").types
 
@@ -92,6 +90,8 @@ def _cells(array: Any) -> Any:
     if hasattr(array, "to_numpy_ndarray") and not array.null_count:  # A tensor in each row.
         return array.to_numpy_ndarray()
     array = items = getattr(array, "storage", array)
+    if is_image(array.type) and not (files := _leaf(array, "bytes")).null_count:
+        return files.to_pylist()
     if _types().is_temporal(array.type):
         return array.cast("string").to_pylist()
     while _is_list(items.type):
@@ -103,7 +103,7 @@ def _cells(array: Any) -> Any:
 
 def _image(name: str, key: str, cell: Any) -> ImageFile:
     data = cell.get("bytes") if isinstance(cell, dict) else cell
-    if isinstance(data, bytes) and (not data or _IMAGE_START.match(data)):
+    if isinstance(data, bytes) and (not data or IMAGE_START.match(data)):
         return ImageFile(name, data)
     holds = f"{name}: column {key!r} holds"
     if data is None and (cell is None or not cell.get("path")):

@@ -16,12 +16,13 @@ from jaxdata.formats import protocol
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.split_names import is_split
 from jaxdata.formats.indexing import opening, scanning
-from jaxdata.formats.indexing.finding import Index
-from jaxdata.formats.indexing.scanning import Reader, Shard
+from jaxdata.formats.indexing.opening import Index
+from jaxdata.formats.indexing.scanning import KeyedReader, Shard
 from jaxdata.formats.indexing.writing import IndexWriter
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.parquet import cells
-from jaxdata.formats.protocol import USUAL
+from jaxdata.formats.protocol import USUAL, Keys
+from jaxdata.formats.readers import boxes
 from jaxdata.formats.readers.checking import Checking
 from jaxdata.formats.readers.examples import Example
 from jaxdata.storage import cache
@@ -42,6 +43,9 @@ class Opened(NamedTuple):
     read: Callable[[list[str]], Iterator[Any]]
 
 
+Opener = Callable[[Path], contextlib.AbstractContextManager[Opened]]
+
+
 @contextlib.contextmanager
 def parquet_file(path: Path) -> Iterator[Opened]:
     """Opens a parquet file."""
@@ -51,7 +55,7 @@ def parquet_file(path: Path) -> Iterator[Opened]:
 
 
 @dataclasses.dataclass
-class Selection(Reader):
+class Selection(KeyedReader):
     """The options of a load. `settle` has the first file decide what they leave open.
 
     Attributes:
@@ -59,19 +63,13 @@ class Selection(Reader):
       failed: How many rows were passed over because img2dataset could not download their images.
     """
 
-    open: Callable[[Path], contextlib.AbstractContextManager[Opened]]
-    image_key: str | None
-    label_key: str | None
-    fields: list[str] | None
-    masks: Sequence[str] = ()
+    NAME = "parquet"
+
+    open: Opener = dataclasses.field(kw_only=True)
     keys: dict[str, str] = dataclasses.field(default_factory=dict)
     unread: Sequence[str] = ()
     class_names: list[str] | None = None
     failed: int = 0
-
-    @property
-    def key(self) -> object:
-        return [self.image_key, self.label_key, self.fields, self.masks]
 
     def notes(self) -> dict[str, Any]:
         keys = {f"{field}_key": self._main.get(field) for field in _USUAL}
@@ -108,16 +106,19 @@ class Selection(Reader):
                 n for n in file.schema.names if any(f"{k}/".startswith(f"{n}/") for k in wanted)
             ]
             for batch in file.read(tops):
-                # img2dataset keeps a row for each URL that failed, which its tars do not have.
-                is_download = len(wanted) > len(keys) and "image" in self._main
-                states = batch["status"].to_pylist() if is_download else [""] * len(batch)
                 rows = cells.rows_of(batch, keys, images, path, done)
-                for state, row in zip(states, rows, strict=True):
-                    if isinstance(row, Exception) and str(state).startswith("failed_to_"):
-                        self.failed += 1
-                    else:
-                        yield row
+                if len(wanted) > len(keys) and "image" in self._main:
+                    rows = self._downloaded(rows, batch["status"].to_pylist())
+                yield from rows
                 done += len(batch)
+
+    def _downloaded(self, rows: Iterator[Example], states: list[Any]) -> Iterator[Example]:
+        """img2dataset keeps a row for each URL that failed, which its tars do not have."""
+        for row, state in zip(rows, states, strict=True):
+            if isinstance(row, Exception) and str(state).startswith("failed_to_"):
+                self.failed += 1
+            else:
+                yield row
 
     @contextlib.contextmanager
     def _opened(self, path: Path) -> Iterator[Opened]:
@@ -141,6 +142,11 @@ class Selection(Reader):
         self._main = keys = {f: key or usual[f] or f for f, key in asked.items() if key is not None}
         for field, key in keys.items():
             protocol.require_key(path, field, key, types, "column")
+        if "label" in keys and cells.is_image(types[key := keys["label"]]):
+            raise DataError(
+                f"{path}: the column {key!r} holds images, and not classes. If they are "
+                f"segmentation masks, pass label_key=None, masks={[key]}."
+            )
         if fields is not None:
             return protocol.with_further(path, keys, protocol.checked_fields(path, fields, types))
         further = ["coarse_label"] * ("coarse_label" in types and keys.get("label") == "fine_label")
@@ -153,15 +159,17 @@ class Selection(Reader):
 
 
 def source_of(
+    opener: Opener,
     of_split: Callable[[str | None], tuple[str | None, list[Path]]],
     split: str | None,
-    reader: Selection,
+    keys: Keys,
     numbering: Numbering,
     checking: Checking,
 ) -> Source:
     """The source of a split. `of_split` gives any split's name and files."""
     split, files = of_split(split)
     title, shards = sniff.title(files), Shard.all_of(files)
+    reader = Selection.of(keys, open=opener)
 
     def build(out: Writer) -> None:
         reader.settle(files)
@@ -180,12 +188,9 @@ def source_of(
             stored = opening.source_of(Index(title, store, shards))
             require_labels_below(stored, len(names), "its metadata names")
     source = opening.source_of(Index(title, store, shards), numbering)
-    failed = [
-        f"{count:,} rows whose images failed to download"
-        for count in [store.meta["failed"]]
-        if count
-    ]
-    return noted(source, split=split, ignored_files=tuple(failed))
+    source = boxes.judged(source, reader.boxes, keys.boxes)
+    failed = f"{store.meta['failed']:,} rows whose images failed to download"
+    return noted(source, split=split, ignored_files=(failed,) if store.meta["failed"] else ())
 
 
 def _training_names(of_split: Any, file: Path, reader: Selection) -> list[str] | None:

@@ -1,18 +1,39 @@
-"""Keeps the boxes of a record on their objects when the image is turned upright."""
+"""Keeps the boxes of a row on their objects when the image is turned upright."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxdata.codecs import images
-from jaxdata.data.source import Source, with_roles
-from jaxdata.formats import meaning
+from jaxdata.codecs import images, records
+from jaxdata.data.columns import Column, is_number
+from jaxdata.data.encoded import Encoded
+from jaxdata.data.source import Source, columns_of, name_of, with_roles
+from jaxdata.errors import DataError
 from jaxdata.formats.readers.examples import ImageFile
 
 # Boxes from 0 to 1 often reach a little past the image. Larger numbers count pixels.
 _MOST_RELATIVE = 1.5
 _ROWS_JUDGED = 256
+_COORDINATES = re.compile(
+    r"bbox|(?<![a-z])(box(es)?|keypoints?|landmarks?|polygons?|[xy]_?(min|max)s?)(?![a-z])"
+)
+_ABOUT_THEM = re.compile(r"(label|class|score|id|categor|count|num|area|conf|vis)[a-z]*$|num_")
+
+
+def checked(name: object, key: str, value: Any) -> np.ndarray:
+    """One row's value of a field that `boxes=` names, as float32 `[K, 4]`. A null has no box."""
+    try:
+        found = np.asarray([] if value is None else value, np.float32)
+        if found.ndim < 2 or found.shape[1:] == (4,):
+            return found.reshape(-1, 4)
+    except (TypeError, ValueError):
+        pass
+    raise DataError(
+        f"{name}: boxes= names {key!r}, which holds {value!r:.60} and not four numbers for each "
+        "box. Name it in fields= instead."
+    )
 
 
 def upright(boxes: Any, image: Any, stated: tuple[int, ...] = ()) -> Any:
@@ -33,19 +54,50 @@ def upright(boxes: Any, image: Any, stated: tuple[int, ...] = ()) -> Any:
     shown = size[::-1] if orientation > 4 else size
     if orientation == 1 or stated == shown != size:
         return boxes
-    if (boxes := np.asarray(boxes, np.float32)).max() <= _MOST_RELATIVE:
-        return meaning.turned_boxes(boxes, orientation)
-    turned = meaning.turned_boxes(boxes / np.tile(size, 2), orientation)
-    return (turned * np.tile(shown, 2)).astype(boxes.dtype)
+    boxes = np.asarray(boxes, np.float32)
+    height, width = (1, 1) if boxes.max() <= _MOST_RELATIVE else shown
+    # Turning the four corners of a picture tells what happens to each axis.
+    (first, right), (below, _) = records.upright(np.array([[0, 1], [2, 3]]), orientation).tolist()
+    sides = []
+    for step, length in ((below - first, height), (right - first, width)):
+        low, high = (boxes[..., k] for k in ((0, 2) if abs(step) == 2 else (1, 3)))
+        sides.append((low, high) if step > 0 else (length - high, length - low))
+    (ymin, ymax), (xmin, xmax) = sides
+    return np.stack([ymin, xmin, ymax, xmax], axis=-1)
 
 
-def marked(source: Source, fields: Iterable[str]) -> Source:
-    """Gives the role "boxes" to those of some lists of boxes that go from 0 to 1."""
+def judged(source: Source, turned: Collection[str], given: Sequence[str] | None) -> Source:
+    """Gives the role "boxes" to those of the `turned` fields that are lists from 0 to 1.
+
+    Unless `boxes=` was `given`, it refuses any other coordinates if an image has been turned, since
+    nothing says in which order they are, or whether they are on the stored or the upright image.
+    """
+    if "image" not in (spec := source.spec):
+        return source
+    others = [x for x in spec if x not in turned and _may_be_coordinates(x, *spec[x])]
+    if given is None and others and any(map(_is_turned, columns_of(source)["image"])):
+        lists = [field for field in others if spec[field].shape[-1:] == (4,)]
+        turn = f" For (ymin, xmin, ymax, xmax) on the stored pixels, pass boxes={lists}."
+        raise DataError(
+            f"{name_of(source)}: {others} may be coordinates, and some images are turned upright "
+            f"by their EXIF orientation.{turn if lists else ''} If they are on the upright images, "
+            "or are no coordinates, pass boxes=[]."
+        )
     rows = np.linspace(0, len(source) - 1, min(len(source), _ROWS_JUDGED), dtype=int)
 
     def is_relative(field: str) -> bool:
         found = source.select(field)[rows][field]
         return all(np.max(boxes, initial=0) <= _MOST_RELATIVE for boxes in found)
 
-    lists = [x for x in fields if "image" in source.spec and source.spec[x].shape == (None, 4)]
+    lists = [field for field in turned if field in spec and spec[field].shape[1:] == (4,)]
     return with_roles(source, dict.fromkeys(filter(is_relative, lists), "boxes"))
+
+
+def _may_be_coordinates(field: str, shape: tuple[int | None, ...], dtype: np.dtype) -> bool:
+    is_named = _COORDINATES.search(field.lower()) and not _ABOUT_THEM.search(field.lower())
+    return is_number(dtype) and bool(is_named or shape == (None, 4))
+
+
+def _is_turned(column: Column) -> bool:
+    encoded = column.decoded_from or column
+    return isinstance(encoded, Encoded) and bool((encoded.records.orientation != 1).any())

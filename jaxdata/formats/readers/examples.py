@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -29,6 +30,11 @@ from jaxdata.storage.writer import Writer
 _ROWS_PER_TASK = 32
 _ROWS_PER_WRITE = 256
 _CHANNELS = ((2,), (3,), (4,))
+# How a file of JPEG, PNG, WebP, GIF, BMP, TIFF, PPM or AVIF starts.
+IMAGE_START = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|RIFF.{4}WEBP|GIF8[79]a|BM.{4}\0{4}|II[*+]\0|MM\0[*+]|P[1-6f]\s|.{4}ftyp",
+    re.DOTALL,
+)
 
 
 class ImageFile(NamedTuple):

@@ -1,7 +1,6 @@
 """Reads an image that a record holds as pixels: a serialized tensor, raw bytes or a list."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,18 +8,15 @@ import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.formats.readers.example_protos import tensor_of, values_of
+from jaxdata.formats.readers.examples import IMAGE_START
 
-_FILE = re.compile(
-    rb"\xff\xd8\xff|\x89PNG\r\n|RIFF.{4}WEBP|GIF8[79]a|BM.{4}\0{4}|II[*+]\0|MM\0[*+]|P[1-6f]\s|.{4}ftyp",
-    re.DOTALL,
-)
 _SIDES = (("height", "rows"), ("width", "cols", "columns"))
 _DEPTH = ("depth", "channels", "num_channels")
 
 
 def is_file(values: Any) -> bool:
     """Whether a feature's list is one file that starts as an image does."""
-    return isinstance(values, list) and len(values) == 1 and bool(_FILE.match(values[0]))
+    return isinstance(values, list) and len(values) == 1 and bool(IMAGE_START.match(values[0]))
 
 
 def stated_size(features: Mapping[str, Any]) -> tuple[int, ...]:

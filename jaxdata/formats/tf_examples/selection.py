@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxdata.codecs.images import BadImageError
 from jaxdata.formats import protocol
-from jaxdata.formats.indexing.scanning import Reader, Shard
+from jaxdata.formats.indexing.scanning import KeyedReader, Shard
 from jaxdata.formats.protocol import USUAL
 from jaxdata.formats.readers import boxes, record_files
 from jaxdata.formats.readers.example_protos import features_of, is_unset, tensor_of, values_of
@@ -35,7 +35,7 @@ def is_of_objects(key: str) -> bool:
 
 
 @dataclasses.dataclass
-class Selection(Reader):
+class Selection(KeyedReader):
     """The options of a load. The first records settle the rest, since the files have no schema.
 
     Attributes:
@@ -44,17 +44,12 @@ class Selection(Reader):
         "text", "bytes" or "numbers".
     """
 
-    image_key: str | None
-    label_key: str | None
-    fields: list[str] | None
-    masks: Sequence[str] = ()
+    NAME = "tfrecord"
+    knows_boxes = True
+
     keys: dict[str, str] = dataclasses.field(default_factory=dict)
     kinds: dict[str, str] = dataclasses.field(default_factory=dict)
     unread: Sequence[str] = ()
-
-    @property
-    def key(self) -> object:
-        return ["tfrecord", self.image_key, self.label_key, self.fields, self.masks]
 
     def settled(self, shards: Sequence[Shard]) -> Self:
         def sound(shard: Shard) -> Iterator[tuple[str, Features]]:
@@ -112,7 +107,8 @@ class Selection(Reader):
         keys = protocol.with_further(name, keys, further)
         kinds = {key: self._kind(name, first, names, key) for key in further} | kinds
         unread = protocol.unread(names, keys, self.fields)
-        return dataclasses.replace(self, keys=keys, kinds=kinds, unread=unread)
+        unturned = [field for field in self.boxes if kinds[field] != "boxes"]
+        return dataclasses.replace(self, boxes=unturned, keys=keys, kinds=kinds, unread=unread)
 
     def _kind(self, name: str, first: Sequence[Features], names: list[str], key: str) -> str:
         if key not in names and (f"{key}/ymin" in names or key == "image/object/bbox"):

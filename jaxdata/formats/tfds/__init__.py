@@ -3,19 +3,18 @@
 import functools
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxdata.data.columns import Column
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, noted, replaced
-from jaxdata.errors import DataError, NoSuchSplitError, warn_once
+from jaxdata.errors import DataError, NoSuchSplitError
 from jaxdata.formats.discovery.paths import expand
 from jaxdata.formats.discovery.split_names import is_split
-from jaxdata.formats.indexing import finding, opening, scanning
+from jaxdata.formats.indexing import finding, opening
 from jaxdata.formats.meaning import Numbering
-from jaxdata.formats.protocol import Format
+from jaxdata.formats.protocol import Format, Keys
 from jaxdata.formats.readers import boxes, examples
 from jaxdata.formats.readers.checking import Checking
 from jaxdata.formats.tfds import builders, slices
@@ -36,10 +35,7 @@ def load(
     split: str | None,
     *,
     data_dir: str | os.PathLike[str] | None = None,
-    image_key: str | None = "image",
-    label_key: str | None = "label",
-    fields: Sequence[str] | None = None,
-    masks: Sequence[str] | None = None,
+    keys: Keys,
     numbering: Numbering,
     checking: Checking,
     index: str | os.PathLike[str] | None = None,
@@ -54,16 +50,14 @@ def load(
     title = f"{name} ({split})"
     if not splits[split].num_examples:
         raise DataError(f"{title} is empty: it has 0 rows. Choose a larger slice.")
-    named, fields = scanning.checked_masks(title, masks, fields)
-    masks = None if masks is None else named
-    features = Features(title, builder.info.features, image_key, label_key, fields, masks)
+    features = Features(title, builder.info.features, keys)
     file_format = getattr(builder.info.file_format, "value", "tfrecord")
     if file_format not in _FILE_FORMATS:
         raise DataError(
             f"{title} is stored as {file_format}. Prepare it as one of {_FILE_FORMATS}."
         )
 
-    def index_of(whole: str) -> finding.Index:
+    def index_of(whole: str) -> opening.Index:
         shards = splits[whole].file_instructions
         reader = SplitReader(features, file_format, [shard.take for shard in shards])
         paths = _paths([shard.filename for shard in shards])
@@ -79,13 +73,8 @@ def load(
     opened = functools.partial(opening.source_of, numbering=numbering, shaped=shaped)
     source = slices.source_of(title, indexes, pieces, opened, checking.skip_damaged)
     dropped = [field for field in features.keys if field not in source.spec]
-    if dropped:
-        warn_once(
-            f"{title}: left out {dropped}, whose integers do not fit in 32 bits. Name them in "
-            "fields= to get their digits as text, or name only the others."
-        )
     source = noted(source, split=split, unread_fields=(*features.unread, *dropped))
-    source = boxes.marked(source, [field for field in features.boxes if field in source.spec])
+    source = boxes.judged(source, [*features.boxes, *features.named_boxes], keys.boxes)
     # TFDS's names go by the numbers in the file.
     names = source.class_names or (features.class_names or [])[max(numbering.first_label or 0, 0) :]
     return replaced(source, class_names=tuple(names) or None)

@@ -4,7 +4,7 @@ import functools
 import importlib
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,17 +23,13 @@ class Features:
       optional: The fields that come along by default, and so must not make the load fail.
       masks: The fields that are read as class ids.
       boxes: The fields that hold boxes on the image, as `(ymin, xmin, ymax, xmax)`.
+      named_boxes: Those that only the option `boxes` says so of.
     """
 
-    def __init__(
-        self,
-        title: str,
-        features: Any,
-        image_key: str | None,
-        label_key: str | None,
-        fields: Sequence[str] | None,
-        masks: Sequence[str] | None,
-    ) -> None:
+    def __init__(self, title: str, features: Any, keys: protocol.Keys) -> None:
+        image_key = "image" if keys.image_key == protocol.USUAL else keys.image_key
+        label_key = "label" if keys.label_key == protocol.USUAL else keys.label_key
+        fields, masks = keys.fields, keys.masks
         tfds = importlib.import_module("tensorflow_datasets")
         self.connector, self._fields, self._kinds = features, fields, tfds.features
         self._infos = dict(flattened(features.get_tensor_info()))
@@ -67,6 +63,7 @@ class Features:
         known = [key for key in further_keys if image_key and self._is_mask(key)]
         self.masks = known if masks is None else masks
         self.boxes = [key for key in further_keys if image_key and self._are_boxes(key, image_key)]
+        self.named_boxes = [key for key in keys.boxes or () if key not in self.boxes]
         for key in self.masks:
             if not self._is_image(key):
                 raise DataError(

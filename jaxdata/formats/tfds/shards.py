@@ -30,11 +30,13 @@ class SplitReader(Reader):
 
     def __post_init__(self) -> None:
         self.masks, self.optional = self.features.masks, self.features.optional
+        self.boxes, self.knows_boxes = self.features.named_boxes, bool(self.features.boxes)
 
     @property
     def key(self) -> object:
         chosen = self.features
-        return ["tfds", list(chosen.keys.items()), self.optional, self.masks, chosen.description]
+        fields = list(chosen.keys.items())
+        return ["tfds", fields, self.optional, self.masks, chosen.description, *self.boxes]
 
     def notes(self) -> dict[str, Any]:
         return {"image_key": self.features.image_key, "label_key": self.features.label_key}

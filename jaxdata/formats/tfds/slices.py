@@ -12,7 +12,7 @@ from jaxdata.data.encoded import Encoded
 from jaxdata.data.source import Source, noted, replaced, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
-from jaxdata.formats.indexing.finding import Index
+from jaxdata.formats.indexing.opening import Index
 
 
 class Slice(NamedTuple):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from jaxdata.data.source import Source, noted
 from jaxdata.formats.discovery import folders, shards, sniff
-from jaxdata.formats.indexing import finding, opening, scanning
+from jaxdata.formats.indexing import finding, opening
 from jaxdata.formats.meaning import Numbering
-from jaxdata.formats.protocol import USUAL, Format
-from jaxdata.formats.readers import archive
+from jaxdata.formats.protocol import Format, Keys
+from jaxdata.formats.readers import archive, boxes
 from jaxdata.formats.readers.checking import Checking
 from jaxdata.formats.webdataset.selection import Selection
 
@@ -24,24 +24,15 @@ def load(
     paths: Sequence[Path],
     split: str | None,
     *,
-    image_key: str | None = USUAL,
-    label_key: str | None = USUAL,
-    fields: Sequence[str] | None = None,
-    masks: Sequence[str] | None = None,
+    keys: Keys,
     numbering: Numbering,
     checking: Checking,
     index: str | os.PathLike[str] | None = None,
 ) -> Source:
-    split, files = shards.of_split(paths, split, _files)
-    title = sniff.title(files)
-    masks, further = scanning.checked_masks(title, masks, fields)
-    reader = Selection(image_key, label_key, further, masks)
-    found = finding.index_of(title, files, reader, checking, index)
-    return noted(opening.source_of(found, numbering), split=split)
-
-
-def _files(folder: Path) -> list[Path]:
-    return shards.find(folder, archive.SUFFIXES)
+    split, files = shards.of_split(paths, split, archive.SUFFIXES)
+    found = finding.index_of(sniff.title(files), files, Selection.of(keys), checking, index)
+    source = boxes.judged(opening.source_of(found, numbering), keys.boxes or (), keys.boxes)
+    return noted(source, split=split)
 
 
 FORMAT = Format(

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.codecs import images
+from jaxdata.errors import DataError
 from jaxdata.formats import meaning, npy
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.indexing.scanning import Shard
@@ -62,6 +63,11 @@ class Sample:
     def value(self, field: str) -> Any:
         """Decodes a member by its extension, or else looks the field up in the `.json`."""
         if (data := self.members.get(field.lower())) is None:
+            # A list of structs has a key of its own only in the rows where it is empty or null.
+            if field not in self.metadata and (
+                inner := [key for key in self.metadata if key.startswith(f"{field}/")]
+            ):
+                raise DataError(f"{self}: {field!r} has several members. Pass fields={inner}.")
             return self.metadata.get(field)
         kind = field.lower().rpartition(".")[2]
         if kind in IMAGE_MEMBERS:

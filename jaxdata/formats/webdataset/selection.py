@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from jaxdata.codecs.images import BadImageError
 from jaxdata.errors import DataError
-from jaxdata.formats.indexing.scanning import Reader, Shard
+from jaxdata.formats.indexing.scanning import KeyedReader, Shard
 from jaxdata.formats.protocol import USUAL, label_is_optional, with_further
 from jaxdata.formats.readers import archive
 from jaxdata.formats.readers.examples import Example
@@ -21,20 +21,14 @@ _SAMPLES_SEARCHED = 1000
 
 
 @dataclasses.dataclass
-class Selection(Reader):
+class Selection(KeyedReader):
     """The options of a load. The first sample settles what they leave open."""
 
-    image_key: str | None
-    label_key: str | None
-    fields: list[str] | None
-    masks: Sequence[str] = ()
+    NAME = "tar"
+
     unread: list[str] = dataclasses.field(default_factory=list)
     _has_class_tars: bool = False
     _json_keys: Sequence[str] = ()
-
-    @property
-    def key(self) -> object:
-        return ["tar", self.image_key, self.label_key, self.fields, self.masks]
 
     def settled(self, shards: Sequence[Shard]) -> Self:
         reader = dataclasses.replace(self)
