@@ -94,10 +94,10 @@ def _distinct_masks(view: View) -> Iterator[list[int]]:
     step = next(n for n in itertools.count(int(0.618 * count)) if math.gcd(n, count) == 1)
     while done < count:
         rows = np.arange(done, min(2 * done + _TELLING_MASKS, done + 4096, count)) * step % count
-        for row, summary in zip(rows, map(bytes, summaries(view, rows)), strict=True):
+        for row, summary in zip(rows.tolist(), map(bytes, summaries(view, rows)), strict=True):
             if summary not in known:
                 known.add(summary)
-                yield masks.used_ids(np.asarray(view.take(row[None])[0]))
+                yield masks.used_ids(np.asarray(view.take(np.array([row]))[0]))
         done += len(rows)
 
 

@@ -49,7 +49,7 @@ class PartWriter(writer.Writer, abc.ABC):
 
     def claim(self) -> None:
         """Leaves the claim, in a folder that has just been cleared of any other."""
-        self._claim = self.path / f"jaxdata-{secrets.token_hex(8)}-0.bin"
+        self._claim = self.path / writer.CLAIM.format(secrets.token_hex(8))
         self._claim.write_text("A writer has this folder open.\n")
 
     @property

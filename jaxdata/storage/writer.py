@@ -21,6 +21,8 @@ from jaxdata.errors import DataError
 from jaxdata.storage import commits, manifest
 from jaxdata.storage.manifest import JOURNAL, LOCK, MANIFEST, PART_ID, PARTS, Entry, Manifest
 
+# The name of the file that an open `jd.writer` keeps. No array's number has a leading zero.
+CLAIM = "jaxdata-{}-00.bin"
 # For longer writes Linux breaks up fresh huge pages, which is several times slower in a virtual
 # machine that gives its free pages back to the host.
 _PIECE_BYTES = 256 << 10
@@ -235,7 +237,7 @@ def require_replaceable(path: Path) -> None:
     """Raises if a save to `path` would delete anything but an earlier save."""
     refuse_foreign(path)
     refuse_flushed(str(path.resolve()), meta_in(path / MANIFEST))
-    if PART_ID in meta_in(path / JOURNAL).get("meta", ()):
+    if any(path.glob(CLAIM.format("*"))):
         try:
             with filelock.FileLock(path / LOCK, timeout=0):
                 pass

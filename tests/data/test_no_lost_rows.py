@@ -46,6 +46,8 @@ def test_a_save_that_a_writer_added_to_is_not_replaced(tmp_path):
     jd.save(jd.from_arrays(value=[1]), tmp_path)
     with jd.writer(tmp_path) as out:
         out.append(value=[2])
+        with pytest.raises(jd.DataError, match="is open in a jd.writer"):
+            jd.save(source(2), tmp_path)
     with pytest.raises(jd.DataError, match="never replaced"):
         jd.save(source(2), tmp_path)
     assert values(tmp_path) == [1, 2]

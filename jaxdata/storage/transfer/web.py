@@ -57,7 +57,10 @@ class WebServer:
                 f"{self.name}: 'timeout' in storage_options must be a number of seconds; found "
                 f"{type(timeout).__name__}."
             )
-        self._request = {"headers": {"Accept-Encoding": "identity", **headers}, "timeout": timeout}
+        self._request: dict[str, Any] = {
+            "headers": {"Accept-Encoding": "identity", **headers},
+            "timeout": timeout,
+        }
 
     def headers(self) -> dict[str, Any]:
         """The headers of a request, with any login from the URL or from `~/.netrc`."""
