@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import glob
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -51,7 +52,9 @@ def parquet_file(path: Path) -> Iterator[Opened]:
     """Opens a parquet file."""
     parquet = lazy.optional("pyarrow.parquet", "tables")
     with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        yield Opened(file.schema_arrow, lambda names: file.iter_batches(BATCH_ROWS, columns=names))
+        # Batches are so small that handing them to Arrow's threads costs more than it gains.
+        read = functools.partial(file.iter_batches, BATCH_ROWS, None, use_threads=False)
+        yield Opened(file.schema_arrow, read)
 
 
 @dataclasses.dataclass
