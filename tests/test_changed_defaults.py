@@ -161,6 +161,11 @@ def test_an_epoch_that_got_new_rows_at_its_end_restarts_and_grows_again(tmp_path
     continued = middle.continued(early.state_at(8))
     with continued.as_numpy() as stream:
         assert [x for b in stream for x in b["value"][b["_mask"]]] == values(continued, 8)
+    resident = continued.resident()
+    assert [x for n in (11, 14) for x in resident.batch_at(n)["value"].tolist()] == [
+        *values(continued, 11, 12),
+        *values(continued, 14, 15),
+    ]
     for step in (8, 9, 11, 14):
         state = continued.state_at(step)
         assert values(middle.continued(state), step) == values(continued, step)
@@ -174,10 +179,10 @@ def test_an_epoch_that_got_new_rows_at_its_end_restarts_and_grows_again(tmp_path
 
 def test_a_later_source_of_a_mix_gets_no_extra_copies_past_the_epochs_of_the_first():
     early, late = (lanes(jd.mix([numbers(99), numbers(n)], [1, 1]), 1) for n in (9, 15))
-    step = next(n for n in range(30) if early.state_at(n)["sources"][1]["position"] == 8) + 1
-    while early.state_at(step)["sources"][1]["quota"] == -1:
-        step += 1
+    cursors = (early.state_at(n)["sources"][1] for n in range(30))
+    step = next(n for n, x in enumerate(cursors) if x["position"] == 8 and x["quota"] < -1)
     continued = late.continued(early.state_at(step))
     batches = [*map(early.batch_at, range(step)), *map(continued.batch_at, range(step, 60))]
     rows = np.concatenate([batch["value"][batch["_source"] == 1] for batch in batches])
-    assert np.bincount(rows[: 3 * (9 + 15) - 8]).max() <= 6
+    counts = np.bincount(rows[: 3 * (9 + 15) - 8])  # Two epochs, less two copies in each lane.
+    assert sorted(counts) == [3] * 6 + [4] * 4 + [6] * 5

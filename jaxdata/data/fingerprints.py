@@ -30,7 +30,7 @@ from jaxdata.storage.byte_stores import HASHED_BYTES
 from jaxdata.storage.watch import require_unchanged
 
 Runs = np.ndarray
-"""int64 `[R, 2]`: where each of some ascending runs of rows starts and stops."""
+"""int64 `[R, 2]`: where some runs of rows start and stop. Only an epoch's may be out of order."""
 
 _UNUSED, _ROWS, _FILES, _SAMPLE = range(4)
 # Up to this size, local data is read even if it has a checksum, which a careless edit leaves stale.
@@ -58,7 +58,7 @@ def candidates(views: Mapping[str, View], runs: Runs, content: int) -> Iterator[
 
 
 def content_of(fingerprint: str, epoch: Runs | None) -> int:
-    """A source's `content` in a state. `epoch` has the rows of an epoch that is smaller than it.
+    """A source's `content` in a state. `epoch` has the rows of an epoch within which it grew.
 
     It has 31 bits, which survive a trip through JAX's int32. The lowest two are a method.
     """

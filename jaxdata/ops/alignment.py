@@ -24,7 +24,10 @@ from jaxdata.ops.following import is_to_scale, left_behind
 from jaxdata.ops.viewing import Views
 
 _SAMPLED_ROWS = 64
-_COORDINATES = re.compile(r"keypoints|landmarks|polygons?$|(^|[^a-z])[xy]_?(min|max)s?$")
+# The names that give a field away: as one coordinate, as several, or as a map of any size.
+_COORDINATE = re.compile(r"(^|[^a-z])[xy]_?(min|max)s?$|box(es)?[_/.]?[xy]\d?$")
+_COORDINATES = re.compile(r"keypoints|kpts|landmarks|polygons?$")
+_MAP = re.compile(r"(?<!attention_)(?<!attn_)(?<![a-z])(mask|depth|disparity|seg(ment|map|$|_))")
 
 
 def with_followers(sources: Sequence[Source], ops: Sequence[Placed], context: Context) -> Context:
@@ -69,26 +72,31 @@ def with_safe_fills(sources: Sequence[Source], ops: Sequence[Placed], context: C
 
 
 def _describes_pixels(source: Source, name: str) -> bool:
-    """Whether a field has the image's size or a whole multiple, or seems to hold coordinates."""
-    views = table_of(source).views
+    """Whether a field seems to hold coordinates, or a map of the image."""
+    views, word = table_of(source).views, name.lower()
     shape, dtype = views[name].spec
     if not is_number(dtype):
         return False
-    if shape[:2] == (None, None) or _COORDINATES.search(name.lower()):
+    if _COORDINATE.search(word) or (shape and _COORDINATES.search(word)):
         return True
-    if shape[-1:] == (4,) and ("box" in name.lower() or shape == (None, 4)):
+    if "box" in word and shape[-1:] in ((4,), (5,), (6,)):  # A class and a score may come along.
         return True
     if len(shape) < 2:
         return False
+    if shape[:2] == (None, None) or _MAP.search(word) or ("point" in word and shape[-1] == 2):
+        return True
     sizes = np.unique(views["image"].collect(_spread(source), image_sizes), axis=0).tolist()
     if all(is_to_scale(shape, size) for size in sizes):
         return True
-    return shape[1:] == (4,) and _are_corners(views[name], _spread(source))
+    return shape[1:] == (4,) and _could_be_boxes(views[name], _spread(source))
 
 
-def _are_corners(view: View, rows: np.ndarray) -> bool:
-    """Whether these rows of `[K, 4]` could be boxes: two corners each, or else padding."""
-    first, second = np.split(view.take(rows), 2, axis=-1)
+def _could_be_boxes(view: View, rows: np.ndarray) -> bool:
+    """Lists of `[4]` could be if few values are negative, and `[K, 4]` if it holds two corners."""
+    values = np.concatenate(list(view.take(rows)))
+    if view.spec.shape[0] is None:
+        return bool((values < 0).sum() <= values.size / 10)
+    first, second = np.split(values, 2, axis=-1)
     return bool((first <= second).all() and (first < second).all(axis=-1).any())
 
 

@@ -116,7 +116,7 @@ def require_channels_last(image: jax.Array) -> None:
             f"it needs the layout [H, W, C], and {[first, second, last]} looks like channels "
             "first. Move the channels to the end with np.moveaxis(x, -3, -1), in "
             "source.with_fields or in a function before this op, or load the file with "
-            'layout="CHW".'
+            'layout="CHW". If they are last already, do this step in a function of your own.'
         )
 
 

@@ -99,6 +99,11 @@ def test_masks_follow_in_cohorts():
         ("bbox", np.ones((4, 4), np.int32)),
         ("object/xmin", [[0.5] * count for count in range(1, 5)]),
         ("keypoints", np.ones((4, 17, 3), np.float32)),
+        ("points", np.ones((4, 5, 2), np.float32)),
+        ("bbox_x1", np.arange(4)),
+        ("boxes", np.ones((4, 2, 5), np.float32)),
+        ("depth_map", np.ones((4, 5, 7), np.float32)),
+        ("gt_mask", np.ones((4, 9, 9), np.uint8)),
     ],
 )
 def test_a_field_that_would_be_left_behind_is_refused_until_it_is_said_to_stay(name, values):
@@ -138,7 +143,12 @@ def test_the_suggested_boxes_follow_and_naming_one_field_excuses_no_other():
 def test_other_fields_and_colour_ops_need_no_option():
     camera = np.tile(np.eye(4, dtype=np.float32), (4, 1, 1))
     others = {"camera": camera, "attention_mask": MASK[:, 0], "text": np.ones((4, 7, 16)), "k": 1}
-    batch = made(ordered(IMAGES.with_fields(**others, num_boxes=2), device=[MIRROR]))
+    normal = np.random.default_rng(0).normal(size=(4, 9, 4)).astype(np.float32)
+    others |= {"num_boxes": 2, "num_keypoints": 0, "attn_mask": np.ones((4, 7, 7), bool)}
+    others |= {"features": normal[:, 0], "steps": normal}
+    others["track"] = [row[: 5 + count] for count, row in enumerate(normal)]
+    padded = [ops.pad_to("track", 9)]
+    batch = made(ordered(IMAGES.with_fields(**others), host=padded, device=[MIRROR]))
     np.testing.assert_array_equal(batch["camera"], camera)
     batch = made(ordered(IMAGES.with_fields(target=PIXELS), device=[ops.cutout(4)]))
     np.testing.assert_array_equal(batch["target"], PIXELS)

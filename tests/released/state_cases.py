@@ -147,7 +147,9 @@ def _record(folder):
     for name, make in SOURCES.items():
         made = pipeline(data := make(folder))
         found[name] = {"state": made.state_at(STEP), "rows": planned(made)}
-        found[name]["content"] = content(data) if name.endswith(("whole", "pack", "index")) else None
+        found[name]["content"] = (
+            content(data) if name.endswith(("whole", "pack", "index")) else None
+        )
     for name, states in grown.items():
         source = jd.load(folder / "parts")
         made = pipeline(filtered(source) if name == "filtered" else source)
