@@ -265,7 +265,7 @@ def _path_options(options: dict[str, Any]) -> list[str]:
 def _read_columns(
     spec: PathSpec, split: str | None, options: dict[str, Any], storage_options: Mapping[str, Any]
 ) -> Columns:
-    with remote.configured(storage_options):
+    with remote.configured(storage_options, pinned=True):  # Unpickling checks the version.
         return columns_of(_read(spec, split, options))
 
 

@@ -14,7 +14,7 @@ import itertools
 import os
 import re
 import stat
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path, PosixPath
 
 from jaxdata.codecs import images
@@ -109,6 +109,7 @@ def of_split(
     inside: Endings | Callable[[Path], list[Path]],
     *,
     holds_splits: bool = False,
+    company: Collection[Path] = (),
 ) -> tuple[str | None, list[Path]]:
     """The split that the names of the chosen shards show, if any, and those shards.
 
@@ -117,6 +118,7 @@ def of_split(
       split: A part of the shards' names, as in `test_ood-0001.tar`, or of their folder's.
       inside: The endings of the shards in a folder, or a function that lists them.
       holds_splits: Whether each file may hold several splits, so that its name need show none.
+      company: Files beside the shards that the format reads itself, such as labels.
     """
 
     listed = inside if callable(inside) else functools.partial(find, endings=inside)
@@ -140,7 +142,7 @@ def of_split(
         given = list(group)
         item = _Item(spec, given, {x: listed(x) for x in given if spec and is_folder(x)})
         try:
-            shown, files = item.chosen(split, holds_splits)
+            shown, files = item.chosen(split, holds_splits, company)
             taken += files
         except DataError as error:
             if item.inner_split and isinstance(error, ChoiceError):
@@ -189,7 +191,9 @@ class _Item:
             return self.spec.rstrip("/") + "/"
         return _shared_folder([names[0] for names in self.every])
 
-    def chosen(self, split: str | None, holds_splits: bool) -> tuple[str | None, list[Path]]:
+    def chosen(
+        self, split: str | None, holds_splits: bool, company: Collection[Path]
+    ) -> tuple[str | None, list[Path]]:
         """The name of the split, and its shards."""
         if not self.files or not (self.spec or split):
             return None, self.files
@@ -213,7 +217,7 @@ class _Item:
         if self.spec:
             self._require_one(sets)
             self._require_whole(sets)
-            self._refuse_strays(sets)
+            self._refuse_strays(sets, company)
         kept = {id(name) for some in sets for name in some}
         return shown, [name.path for name in self.names if id(name) in kept]
 
@@ -312,13 +316,13 @@ class _Item:
                     f"missing shards. To load only those that are there, name them:\n{_call(sets)}"
                 )
 
-    def _refuse_strays(self, sets: Sets) -> None:
+    def _refuse_strays(self, sets: Sets, company: Collection[Path]) -> None:
         """Looks at the files beside the chosen shards, and at other formats' shards anywhere."""
         homes = {os.path.dirname(names[0].path) or "." for names in sets}
         usual = self._usual(sets[0][0])
         for folder in self.folders:
             entries = _entries(folder)
-            known = {*map(str, self.files), *_sidecars(entries)}
+            known = {*map(str, (*self.files, *company)), *_sidecars(entries)}
             met = [x for x in entries if x not in known and x[-1] != "/" and not _is_company(x)]
             met = [x for x in met if (os.path.dirname(x) or ".") in homes or _kind(x)]
             strays = list(map(Path, shard_names.in_order(met)))

@@ -67,6 +67,7 @@ class LabelWriter:
         self._out, self._origin = out, origin
         # Until the end, anything but a class number is stored as -2 minus its place here.
         self._cells: dict[str, int] = {}
+        self._cell = meaning.label_reader(origin)
         self._are_classes = False
 
     def append(self, values: list[Any]) -> None:
@@ -80,7 +81,7 @@ class LabelWriter:
             return int(value)
         if isinstance(value, int | np.integer) and -1 <= value < 2**31:
             return int(value)
-        if not (cell := meaning.label_cell(self._origin, row, value)):
+        if not (cell := self._cell(row, value)):
             return -1
         if len(self._cells) > _MOST_NAMES:
             self._origin.refuse(

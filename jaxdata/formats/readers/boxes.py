@@ -52,10 +52,14 @@ def upright(boxes: Any, image: Any, stated: tuple[int, ...] = ()) -> Any:
     except images.BadImageError:  # The check of the image reports that.
         return boxes
     shown = size[::-1] if orientation > 4 else size
-    if orientation == 1 or stated == shown != size:
-        return boxes
+    is_upright = orientation == 1 or stated == shown != size
+    return boxes if is_upright else turned(boxes, orientation, shown)
+
+
+def turned(boxes: Any, orientation: int, shown: tuple[int, int]) -> np.ndarray:
+    """Moves boxes from the stored pixels to the upright image, which has the size `shown`."""
     boxes = np.asarray(boxes, np.float32)
-    height, width = (1, 1) if boxes.max() <= _MOST_RELATIVE else shown
+    height, width = (1, 1) if boxes.max(initial=0) <= _MOST_RELATIVE else shown
     # Turning the four corners of a picture tells what happens to each axis.
     (first, right), (below, _) = records.upright(np.array([[0, 1], [2, 3]]), orientation).tolist()
     sides = []
@@ -66,15 +70,15 @@ def upright(boxes: Any, image: Any, stated: tuple[int, ...] = ()) -> Any:
     return np.stack([ymin, xmin, ymax, xmax], axis=-1)
 
 
-def judged(source: Source, turned: Collection[str], given: Sequence[str] | None) -> Source:
-    """Gives the role "boxes" to those of the `turned` fields that are lists from 0 to 1.
+def judged(source: Source, known: Collection[str], given: Sequence[str] | None) -> Source:
+    """Gives the role "boxes" to those `known` boxes that are lists from 0 to 1. They have been turned.
 
     Unless `boxes=` was `given`, it refuses any other coordinates if an image has been turned, since
     nothing says in which order they are, or whether they are on the stored or the upright image.
     """
     if "image" not in (spec := source.spec):
         return source
-    others = [x for x in spec if x not in turned and _may_be_coordinates(x, *spec[x])]
+    others = [x for x in spec if x not in known and _may_be_coordinates(x, *spec[x])]
     if given is None and others and any(map(_is_turned, columns_of(source)["image"])):
         lists = [field for field in others if spec[field].shape[-1:] == (4,)]
         turn = f" For (ymin, xmin, ymax, xmax) on the stored pixels, pass boxes={lists}."
@@ -89,7 +93,7 @@ def judged(source: Source, turned: Collection[str], given: Sequence[str] | None)
         found = source.select(field)[rows][field]
         return all(np.max(boxes, initial=0) <= _MOST_RELATIVE for boxes in found)
 
-    lists = [field for field in turned if field in spec and spec[field].shape[1:] == (4,)]
+    lists = [field for field in known if field in spec and spec[field].shape[1:] == (4,)]
     return with_roles(source, dict.fromkeys(filter(is_relative, lists), "boxes"))
 
 
