@@ -6,24 +6,30 @@ class folders or from a file such as EDM2's dataset.json.
 
 import contextlib
 import dataclasses
+import functools
+import io
 import os
 import re
 import zipfile
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata.codecs.checksums import row_checksums
+from jaxdata.codecs import images
+from jaxdata.codecs.records import row_checksum
+from jaxdata.data import saved
 from jaxdata.data.columns import FieldSpec
 from jaxdata.data.dense import Dense
-from jaxdata.data.source import Source, noted, table_of
+from jaxdata.data.source import Source, make_source, noted, replaced, table_of
 from jaxdata.errors import DataError
 from jaxdata.formats import npy, npz, safetensors, zips
 from jaxdata.formats.arrays import samples
 from jaxdata.formats.arrays.conversion import Layout
 from jaxdata.formats.arrays.parts import Part, Request, joined
+from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.folders import Folder, split_role
 from jaxdata.formats.folder import label_tables, labelling, nearby
 from jaxdata.formats.folder import layout as folder_layout
@@ -32,10 +38,12 @@ from jaxdata.formats.folder.folder_options import Options
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.options import is_array
 from jaxdata.formats.protocol import USUAL, Format, checked_fields
+from jaxdata.formats.readers.listing import Listing
 from jaxdata.formats.readers.text_rows import Column
 from jaxdata.storage import cache, data_files
 from jaxdata.storage.byte_stores import MappedFile
 from jaxdata.storage.names import natural
+from jaxdata.storage.progress import progress
 from jaxdata.storage.writer import Writer
 
 _PARSERS: dict[str, samples.Parse] = {
@@ -46,6 +54,7 @@ _PARSERS: dict[str, samples.Parse] = {
 _SUFFIXES = tuple(_PARSERS)
 _KEYED = {".npz": npz.KEYED, ".safetensors": safetensors.KEYED}
 _TAIL_BYTES = 1 << 14
+_PLACE = "place among the files"
 
 
 def recognises(path: Path) -> bool:
@@ -56,23 +65,39 @@ def recognises(path: Path) -> bool:
             for folder in Folder.on_disk(path).walk():
                 if folder.images:
                     return False
-                has_arrays = has_arrays or any(map(_is_array_file, folder.files))
+                has_arrays = has_arrays or any(x.lower().endswith(_SUFFIXES) for x in folder.files)
         return has_arrays
     if not zips.recognises(path):
         return False
     # A zip ends in its list of names, and parsing all of that takes seconds if it is long.
     file = data_files.of(path)
     tail = file.read(max(file.size - _TAIL_BYTES, 0), file.size).lower()
-    if not any(suffix.encode() in tail for suffix in _SUFFIXES):
-        return False
-    with npz.opened(path) as archive:
-        tree = Folder.of_names(path, archive.namelist())
-    files = (name for folder in tree.walk() for name in folder.files)
-    return not tree.holds_images and any(map(_is_array_file, files))
+    return any(suffix.encode() in tail for suffix in _SUFFIXES) and _contents(path)["has_arrays"]
 
 
-def _is_array_file(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
+def _contents(path: Path) -> dict[str, Any]:
+    """Whether a zip `has_arrays` and no images, and whether it `is_npz` under another name."""
+
+    def build(out: Writer) -> None:
+        with npz.opened(path) as archive:
+            names = archive.namelist()
+
+        def has(suffixes: tuple[str, ...]) -> bool:
+            found = (zips.plain(name) for name in names if name.lower().endswith(suffixes))
+            return any(not any(map(sniff.is_hidden, name.split("/"))) for name in found)
+
+        keys = [name[:-4] for name in names if name.endswith(".npy")]
+        are_keys = all(re.fullmatch(r"arr_\d|[^\d/]+", key) for key in keys)
+        out.meta["is_npz"] = are_keys and any(map(samples.LABEL.search, keys))
+        out.meta["has_arrays"] = has(_SUFFIXES) and not has(images.SUFFIXES)
+
+    return cache.cached("zip-contents", _version(path), build).meta
+
+
+def _version(path: Path) -> object:
+    file = data_files.of(path)
+    is_local = isinstance(file, data_files.LocalFile)
+    return [file.name, cache.identity([path]) if is_local else (file.size, file.version)]
 
 
 def load(
@@ -101,108 +126,137 @@ def load(
     request = Request(
         **{field.name: given.pop(field.name) for field in dataclasses.fields(Request)}
     )
-    with contextlib.nullcontext() if path.is_dir() else npz.opened(path) as archive:
-        tree = _Tree.of(path, archive)
-        reading = _Reading(tree, request, given)
-        return reading.of_samples() if reading.are_samples() else reading.of_parts()
+    with contextlib.ExitStack() as stack:
+        archive = functools.cache(lambda: stack.enter_context(npz.opened(path)))
+        return _Reading(path, archive, request, given).source()
 
 
-class _Tree(NamedTuple):
-    """A folder or a zip. `members` has all its files, by their paths within it."""
+class _Plan(NamedTuple):
+    """What the names and the tables of a tree say, before its samples are read.
 
-    root: Folder
-    members: dict[str, zipfile.ZipInfo | None]
-    archive: zipfile.ZipFile | None
+    Attributes:
+      rows: The labels and fields that folders and tables give, with each row's `_PLACE`.
+      suffix: The extension of the samples.
+      further: The names in `fields=` that are columns of tables, and not keys of the samples.
+      versions: A cache key for the files of the "data", and for those of any "mask".
+    """
 
-    @classmethod
-    def of(cls, path: Path, archive: zipfile.ZipFile | None) -> "_Tree":
-        if archive is None:
-            root = Folder.on_disk(path, _SUFFIXES)
-            starts = {x: _within(path, x.path) for x in root.walk()}
-            return cls(
-                root, {start + k: None for x, start in starts.items() for k in x.files}, None
-            )
-        zips.refuse_bomb(path, archive, data_files.of(path).size)
-        members: Any = {zips.plain(info.filename): info for info in archive.infolist()}
-        root = Folder.of_names(path, members, _SUFFIXES, lambda name: archive.read(members[name]))
-        return cls(root, members, archive)
-
-    def files(self, names: Sequence[str]) -> samples.Files:
-        """Describes some of the members."""
-        path, archive = self.root.path, self.archive
-        title = data_files.location_of(path)
-        if archive is None:
-            return samples.Files.at(title, [path / name for name in names])
-        infos: Any = [self.members[name] for name in names]
-        sizes, shown = [x.file_size for x in infos], [f"{title}/{name}" for name in names]
-        version = [title, names, sizes, [x.CRC for x in infos]]
-        return samples.Files(title, shown, sizes, lambda n: _read(archive, infos[n]), version)
-
-    def read_table(self, name: str) -> bytes:
-        """The content of a member that describes the samples."""
-        files = self.files([name])
-        label_tables.check_size(self.root.path / name, files.sizes[0])
-        return files.read(0)
-
-
-def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
-    with archive.open(member) as file:
-        return file.read(member.file_size + 1)  # With a size, it is not inflated beyond that.
-
-
-def _within(root: Path, folder: Path) -> str:
-    return "".join(f"{step}/" for step in folder.relative_to(root).parts)
+    rows: Source
+    suffix: str
+    further: list[str]
+    versions: dict[str, str]
 
 
 class _Reading:
-    """One load. `given` has the arguments that only folders and zips take."""
+    """One load. `given` has the arguments that only folders and zips take.
 
-    def __init__(self, tree: _Tree, request: Request, given: dict[str, Any]) -> None:
-        self.tree, self.request, self.given = tree, request, given
-        self.path, self.labels = tree.root.path, given["labels"]
-        self.title = data_files.location_of(self.path)
-        names = tree.root.paths()
-        ends = [os.path.splitext(name)[1].lower() for name in names]
-        self.suffix = max(_SUFFIXES, key=ends.count)
-        self.names = [name for name, end in zip(names, ends, strict=True) if end == self.suffix]
-        is_file = isinstance(self.labels, str | os.PathLike)
-        self.has_table = is_file and not os.fspath(self.labels).lower().endswith(".npy")
-        self.found = npy.Found([], [], [], self.labels)
-        self.paths = (
-            [] if tree.archive else [self.path / x for x in sorted(self.names, key=natural)]
-        )
-        if self.suffix == ".npy" and not tree.archive:
-            labels = False if self.has_table else self.labels
-            self.found = npy.Found.among(self.paths, labels, None)
-            if len(self.found.data) < len(self.paths):
-                data = set(self.found.data)
-                self.names = [name for name in self.names if self.path / name in data]
+    Listing a zip of a million samples takes a minute. So its plan is cached, and it is opened and
+    listed only when one of the properties below is first used.
+    """
+
+    def __init__(
+        self, path: Path, archive: Callable[[], zipfile.ZipFile], request: Request, given: Any
+    ) -> None:
+        self.path, self.archive, self.request, self.given = path, archive, request, given
+        self.title, self.is_zip = data_files.location_of(path), not path.is_dir()
+        self.labels = given["labels"]
+        name = os.fspath(self.labels) if isinstance(self.labels, str | os.PathLike) else ".npy"
+        self.has_table = not name.lower().endswith(".npy")
+
+    def source(self) -> Source:
+        """Loads the tree."""
+        if not self.is_zip:
+            return self._of_samples(self.plan) if self._are_samples() else self._of_parts()
+        if _contents(self.path)["is_npz"] and not self.request.sample_per_file:
+            return self._of_parts()
+        is_alone = self.labels is None or self.labels is False  # No other file has a say.
+        return self._of_samples(self._cached_plan() if is_alone else self.plan)
+
+    @functools.cached_property
+    def members(self) -> dict[str, Any]:
+        """All files by their paths within the tree, each with its `ZipInfo` if that is a zip."""
+        if self.is_zip:
+            zips.refuse_bomb(self.path, self.archive(), data_files.of(self.path).size)
+            return {zips.plain(info.filename): info for info in self.archive().infolist()}
+        starts = ((_within(self.path, x.path), x.files) for x in self.root.walk())
+        return {start + name: None for start, files in starts for name in files}
+
+    @functools.cached_property
+    def root(self) -> Folder:
+        if self.is_zip:
+            return Folder.of_names(self.path, self.members, _SUFFIXES, self._read_table)
+        return Folder.on_disk(self.path, _SUFFIXES)
+
+    @functools.cached_property
+    def suffix(self) -> str:
+        """The extension that most of the array files have."""
+        return max(_SUFFIXES, key=lambda end: sum(x.lower().endswith(end) for x in self.members))
+
+    @functools.cached_property
+    def array_files(self) -> list[str]:
+        return [name for name in self.root.paths() if name.lower().endswith(self.suffix)]
+
+    @functools.cached_property
+    def paths(self) -> list[Path]:
+        return [self.path / name for name in sorted(self.array_files, key=natural)]
+
+    @functools.cached_property
+    def found(self) -> npy.Found:
+        """Which npy files hold data, and which hold labels."""
+        paths = [] if self.is_zip or self.suffix in _KEYED else self.paths
+        return npy.Found.among(paths, False if self.has_table else self.labels, None)
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """The array files that hold data."""
+        labels = self.found.company
+        return [name for name in self.array_files if not (labels and self.path / name in labels)]
+
+    def _files(self, names: Sequence[str]) -> samples.Files:
+        if not self.is_zip:
+            return samples.Files.at(self.title, [self.path / name for name in names])
+
+        def read(member: zipfile.ZipInfo) -> bytes:
+            with self.archive().open(member) as file:
+                return file.read(member.file_size + 1)  # It is not inflated beyond that size.
+
+        def file(name: str) -> samples.File:
+            info = self.members[name]
+            return samples.File(f"{self.title}/{name}", info.file_size, lambda: read(info))
+
+        version = [self.title, [(x, self.members[x].file_size, self.members[x].CRC) for x in names]]
+        return samples.Files(self.title, version, lambda: list(map(file, names)))
+
+    def _read_table(self, name: str) -> bytes:
+        (file,) = self._files([name]).listed()
+        label_tables.check_size(self.path / name, file.size)
+        return file.read()
 
     def _specs(self, place: int) -> samples.Specs:
         name = self.names[place]
-        if not self.tree.archive:
+        if not self.is_zip:
             specs = _KEYED[self.suffix].specs if self.suffix in _KEYED else npy.specs
             return specs(self.path / name)
         if self.suffix == ".npy":
-            with self.tree.archive.open(self.tree.members[name] or name) as file:
+            with self.archive().open(self.members[name]) as file:
                 header = npy.read_header(f"{self.title}/{name}", file)
             return {npy.KEY: FieldSpec(header.shape, header.dtype)}
-        arrays = self.tree.files([name]).arrays(0, _PARSERS[self.suffix])
+        arrays = self._files([name]).listed()[0].arrays(_PARSERS[self.suffix])
         return {key: FieldSpec(array.shape, array.dtype) for key, array in arrays.items()}
 
-    def _is_described(self) -> bool:
-        """Whether a file such as dataset.json lists the samples."""
-        names = {name.rpartition("/")[2] for name in self.tree.members}
-        return self.has_table or not names.isdisjoint(nearby.STANDARD_FILES)
+    @functools.cached_property
+    def is_listed(self) -> bool:
+        """Whether the label file, or a standard one such as dataset.json, names the files."""
+        tables = (x for x in self.members if x.rpartition("/")[2] in nearby.STANDARD_FILES)
+        first = self.names[0].rpartition("/")[2].encode()
+        return self.has_table or any(
+            first in data or nearby.is_unlabelled(data) for data in map(self._read_table, tables)
+        )
 
-    def are_samples(self) -> bool:
+    def _are_samples(self) -> bool:
         """Whether each file is one sample. Raises if that is in doubt."""
-        if self.request.sample_per_file is not None:
-            return self.request.sample_per_file
-        if self.has_table or self._lists_files():
-            return True
-        if self._is_npz():
-            return False
+        if self.request.sample_per_file is not None or self.is_listed:
+            return self.request.sample_per_file is not False
         homes = [name.rpartition("/")[0] for name in self.names]
         last = {home.rpartition("/")[2] for home in homes}
         classes = [x for x in last if x and not (split_role(x) or samples.PART.search(x))]
@@ -218,195 +272,211 @@ class _Reading:
             guessed = None if guessed else False
         return samples.settled(self.title, guessed, self._specs)
 
-    def _lists_files(self) -> bool:
-        """Whether a standard file such as dataset.json names the first of the files."""
-        tables = (x for x in self.tree.members if x.rpartition("/")[2] in nearby.STANDARD_FILES)
-        first = self.names[0].rpartition("/")[2].encode()
-        for name in tables:
-            data = self.tree.read_table(name)
-            if first in data or nearby.is_unlabelled(data):
-                return True
-        return False
-
-    def _is_npz(self) -> bool:
-        """Whether this is an npz under the name of a zip."""
-        is_flat = self.tree.archive and self.suffix == ".npy" and not self.tree.root.folders
-        keys = (re.fullmatch(r"(arr_\d|\D+)\.npy", name) for name in self.names)
-        return (
-            bool(is_flat) and all(keys) and any(map(samples.LABEL.search, map(_stem, self.names)))
-        )
-
-    def of_parts(self) -> Source:
+    def _of_parts(self) -> Source:
         """Joins the files along their first axis."""
-        defaults = {"path": self.path, "encoding": "utf-8", "labels": self.labels}
-        if unused := [k for k, x in self.given.items() if k not in defaults and x]:
+        request, always = self.request, ("path", "encoding", "labels")
+        if unused := [name for name, value in self.given.items() if name not in always and value]:
             raise DataError(
                 f"{self.title} is read as parts with many rows each, and {unused[0]}= is for "
                 "samples. Leave it out, or pass sample_per_file=True."
             )
-        if self.tree.archive and not self._is_npz():
-            raise DataError(
-                f"{self.title} has array files that each hold many rows. Unpack it, and load the "
-                "folder. If each file is one sample, pass sample_per_file=True."
-            )
-        if self.suffix == ".npy" and not self.tree.archive:
-            found = npy.Found.among(self.paths, self.labels, self.request.masks)
-            return npy.of_parts([self.path], found, self.request)
-        if not (self.labels is None or is_array(self.labels)):
+        if self.suffix == ".npy" and not self.is_zip:
+            found = npy.Found.among(self.paths, self.labels, request.masks)
+            return npy.of_parts([self.path], found, request)
+        keyed = _KEYED.get(self.suffix, npz.KEYED)
+        keyed = dataclasses.replace(keyed, inside=lambda folder: self.paths)
+        if self.labels is None:
+            return keyed.of_parts([self.path], request)
+        if not (self.labels is False or is_array(self.labels)):
             raise DataError(
                 f"{self.title}: the labels of such parts are among their keys. Name them with "
                 "label_key=, or pass label_key=None for none."
             )
-        keyed, request = _KEYED.get(self.suffix, npz.KEYED), self.request
-        keyed = dataclasses.replace(keyed, inside=lambda folder: self.paths)
-        if self.labels is None:
-            return keyed.of_parts([self.path], request)
         source = keyed.of_parts([self.path], dataclasses.replace(request, label_key=None))
-        return source.with_fields(label=self.labels)
+        return source if self.labels is False else source.with_fields(label=self.labels)
 
-    def of_samples(self) -> Source:
-        """Makes one row of each file."""
-        request, keys = self.request, self._specs(0) if self.suffix in _KEYED else {}
-        options = self._options(keys)
-        by_name = len({split_role(_stem(name)) for name in self.names} - {None}) > 1
-        by_name = by_name or (request.split is not None and not self.tree.root.folders)
-        call = dataclasses.replace(options.call, split=None) if by_name else options.call
-        hidden = [re.compile(re.escape(os.path.abspath(file))) for file in self.found.labels]
-        found = folder_layout.of(self.tree.root.without(hidden), options.of_call(call))
-        split, places = self._chosen(found, options, by_name)
-        names = [found.names[place] for place in places]
-        start = _within(self.path, found.folder.path)
-        part = self._part([start + name for name in names], keys, options)
-        if found.masks:
-            masks = [os.path.relpath(found.masks[place], self.path) for place in places]
-            stacked = samples.Stacked(self.tree.files(masks), npy.parse_sample)
-            part.fields["mask"], part.masks = stacked.read(npy.KEY), ["mask"]
-        if self.found.labels or is_array(self.labels):
-            files = [x for x in self.found.labels if found.folder.path in x.parents]
-            source = self.found.joined([part], files or self.found.labels, request)
-        elif part.labels is not None:
-            source = joined([part], request)
-        else:
-            source = joined([part], dataclasses.replace(request, numbering=Numbering()))
-        is_labelled = "label" in source.spec
-        by_folder = None if found.labels is None else found.labels[places]
-        members, read, loaded = self.tree.members, self.tree.read_table, np.arange(len(names))
-        described = labelling.of_members(
-            found.folder.path, names, loaded, members, read, options, found.classes, by_folder
-        )
-        if is_labelled:
-            origin, classes = table_of(source).notes.labels, list(source.class_names or ())
-            described = dataclasses.replace(described, source=origin, classes=classes)
-        source = labelling.applied(source, described, options)
-        return noted(source, split=split, ignored_files=tuple(found.notes))
-
-    def _options(self, keys: samples.Specs) -> Options:
+    def _options(self) -> Options:
         """The options for the rules of folders. Their messages repeat the whole call."""
         request, given = self.request, dict(self.given)
+        keys = self._specs(0) if self.suffix in _KEYED else {}
         fields = [] if request.fields is None else checked_fields(self.title, request.fields, None)
-        # The first field names the array of an npy file, if that is not the image.
-        skipped = (
-            self.suffix == ".npy" and request.image_key is None and not self._is_column(fields)
-        )
-        further = [key for key in fields[int(skipped) :] if key not in keys]
-        has_own = request.label_key in keys or (request.label_key == USUAL and "label" in keys)
+        # The first field names the array of an npy file, unless it is a kind of file such as "txt".
+        if fields and self.suffix == ".npy" and request.image_key is None:
+            fields = fields[self.names[0][:-3] + fields[0] not in self.members :]
+        has_own = (request.label_key or "label") in keys
         if has_own or request.label_key is None or self.found.labels or is_array(self.labels):
             # A flat folder's own labels.npy needs no option, so suggested calls must keep it.
-            is_beside = self.found.labels and self.labels is None and not self.tree.root.folders
+            is_beside = self.found.labels and self.labels is None and not self.root.folders
             given["labels"] = None if is_beside else False
         else:
             given["classes"] = request.numbering.classes
             given["first_label"] = request.numbering.first_label
         given["masks"] = request.masks if self.suffix == ".npy" else False
+        further = [field for field in fields if field not in keys]
         options = Options.checked(split=request.split, fields=further or None, **given)
         names = ("image_key", "label_key", "layout", "bits", "background", "sample_per_file")
         shown = {k: x for k in names if (x := getattr(request, k)) is not getattr(Request, k)}
         return dataclasses.replace(options, call=options.call.using(**shown))
 
-    def _is_column(self, fields: list[str]) -> bool:
-        """Whether the first of the fields is a kind of file beside the samples, such as "txt"."""
-        return not fields or f"{self.names[0][:-3]}{fields[0]}" in self.tree.members
+    @functools.cached_property
+    def listing(self) -> tuple[_Plan, dict[str, list[str]]]:
+        """The plan, and the files that its `versions` stand for, in the order of the rows."""
+        if self.is_zip and not self._are_samples():
+            raise DataError(
+                f"{self.title} has array files that each hold many rows. Unpack it, and load the "
+                "folder. If each file is one sample, pass sample_per_file=True."
+            )
+        options = self._options()
+        found, places = self._chosen(options)
+        names, loaded = [found.names[place] for place in places], np.arange(len(places))
+        rows, folder = make_source(self.title, {_PLACE: loaded}), found.folder.path
+        classes = found.classes, None if found.labels is None else found.labels[places]
+        if self.is_zip or data_files.current():
+            tables = self.members, self._read_table
+            described = labelling.of_members(folder, names, loaded, *tables, options, *classes)
+        else:
+            listed = Listing(rows, folder.resolve(), names, loaded, found.other_types)
+            described = labelling.of_folder(folder, listed, options, *classes)
+        is_tied = found.labels is not None or self.is_listed
+        if problem := not is_tied and samples.unlike_names(names, self.request):
+            fix = options.call.using(sample_per_file=True)
+            raise options.error(f"{self.title}: {problem}", {"If each is one sample": fix})
+        rows = found.noted(labelling.applied(rows, described, options), options)
+        start = _within(self.path, folder)
+        files = {"data": [start + name for name in names]}
+        if found.masks:
+            files["mask"] = [os.path.relpath(found.masks[place], self.path) for place in places]
+        versions = {kind: cache.digest(self._files(x).version) for kind, x in files.items()}
+        return _Plan(rows, self.suffix, options.fields or [], versions), files
 
-    def _chosen(
-        self, found: folder_layout.Layout, options: Options, by_name: bool
-    ) -> tuple[str | None, list[int]]:
-        """The split, and the places of its samples. Files that may be other data are an error."""
+    @property
+    def plan(self) -> _Plan:
+        return self.listing[0]
+
+    def _chosen(self, options: Options) -> tuple[folder_layout.Layout, Sequence[int]]:
+        """The layout, and the places in it of the split's samples, in the order of the rows."""
+        root, split = self.root, self.request.split
+        if labels := set(self.array_files) - set(self.names):
+            rest = Folder.of_names(self.path, self.members.keys() - labels)
+            root = dataclasses.replace(root, entries=rest.entries)
+        roles = {split_role(name.rpartition("/")[2]) for name in self.names} - {None}
+        by_name = len(roles) > 1 or (split is not None and not root.folders)
+        call = dataclasses.replace(options.call, split=None) if by_name else options.call
+        found = folder_layout.of(root, options.of_call(call))
         if odd := [name for name in found.names if not name.lower().endswith(self.suffix)]:
             kinds = sorted({f"*{os.path.splitext(name)[1]}" for name in odd})
             raise options.error(
                 f"{self.title} has {some(odd, 3)} among its {self.suffix} files.",
                 {"To leave them out": options.call.using(skip_types=[*options.skip_types, *kinds])},
             )
-        split, places = found.split, list(range(len(found.names)))
+        places: Sequence[int] = range(len(found.names))
         if by_name:
-            stems = list(map(_stem, found.names))
-            named, places = samples.of_split(self.title, stems, self.request.split)
-            split = named or split
-        if found.labels is not None or self._is_described():
-            return split, places
-        if problem := samples.unlike_names([found.names[n] for n in places], self.request):
-            fix = options.call.using(sample_per_file=True)
-            raise options.error(f"{self.title}: {problem}", {"If each is one sample": fix})
-        return split, sorted(places, key=lambda place: natural(found.names[place]))
+            bare = [name.rpartition("/")[2] for name in found.names]
+            split, places = samples.of_split(self.title, bare, split)
+            found.split = split or found.split
+        by_order = self.found.labels or is_array(self.labels)
+        if by_order or not (found.labels is not None or self.is_listed):
+            places = sorted(places, key=lambda place: natural(found.names[place]))
+        return found, places
 
-    def _part(self, names: list[str], keys: samples.Specs, options: Options) -> Part:
-        request, files = self.request, self.tree.files(names)
-        own = request.fields and [x for x in request.fields if x not in (options.fields or ())]
-        request = dataclasses.replace(request, split=None, fields=own)
-        if self.suffix == ".npy":
-            is_as_stored = request.image_key is None and request.layout is None
-            array = self._in_place(names, files) if is_as_stored else None
-            if array is None:
-                array = samples.Stacked(files, npy.parse_sample).read(npy.KEY)
-            return npy.part_of(self.title, array, request)
-        if request.label_key == USUAL and "label" not in keys:
-            request = dataclasses.replace(request, label_key=None)
-        return samples.Stacked(files, _PARSERS[self.suffix]).part(request)
+    def _cached_plan(self) -> _Plan:
+        def build(out: Writer) -> None:
+            rows, *rest = self.plan
+            saved.write_source(out, rows)
+            out.meta.update(plan=rest, notes=dataclasses.asdict(table_of(rows).notes))
 
-    def _in_place(self, names: list[str], files: samples.Files) -> Dense | None:
-        """Maps like arrays that lie evenly spaced and uncompressed in a local zip, as EDM2's do."""
-        infos: Any = [self.tree.members[name] for name in names]
-        file = data_files.of(self.path) if self.tree.archive else None
-        if not (self.tree.archive and isinstance(file, data_files.LocalFile)):
+        numbering = dataclasses.replace(self.request.numbering, training=tuple)
+        options = dataclasses.replace(self.request, numbering=numbering), self.given
+        store = cache.cached("zip-plan", [_version(self.path), repr(options)], build)
+        notes = {k: tuple(x) if isinstance(x, list) else x for k, x in store.meta["notes"].items()}
+        return _Plan(noted(saved.from_store(store, self.title), **notes), *store.meta["plan"])
+
+    def _of_samples(self, plan: _Plan) -> Source:
+        """Makes one row of each file, and adds what the plan says of it."""
+        request, part = self.request, self._part(plan)
+        if self.found.labels or is_array(self.labels):
+            paths = [self.path / name for name in self.listing[1]["data"]]
+            source = self.found.of_samples(part, paths, request)
+        else:
+            numbering = Numbering() if part.labels is None else request.numbering
+            source = joined([part], dataclasses.replace(request, numbering=numbering))
+        if len(plan.rows) < len(source):
+            source = source.subset(plan.rows[_PLACE])
+        own, added = table_of(source), table_of(plan.rows)
+        labelled = own if "label" in own.views else added
+        views = {**own.views, **{k: x for k, x in added.views.items() if k != _PLACE}}
+        source = replaced(source, views=views, class_names=labelled.class_names, notes=added.notes)
+        unread = own.notes.unread_fields + added.notes.unread_fields
+        return noted(source, labels=labelled.notes.labels, unread_fields=unread)
+
+    def _part(self, plan: _Plan) -> Part:
+        def files(kind: str) -> samples.Files:
+            def listed() -> Sequence[samples.File]:
+                return self._files(self.listing[1][kind]).listed()
+
+            return samples.Files(self.title, plan.versions[kind], listed)
+
+        own = self.request.fields and [x for x in self.request.fields if x not in plan.further]
+        request = dataclasses.replace(self.request, split=None, fields=own)
+        if plan.suffix != ".npy":
+            stacked = samples.Stacked(files("data"), _PARSERS[plan.suffix])
+            if request.label_key == USUAL and "label" not in stacked.names:
+                request = dataclasses.replace(request, label_key=None)
+            return stacked.part(request)
+        array: Any = self._in_place(plan) if self.is_zip and request.image_key is None else None
+        if array is None:
+            array = npy.stacked(files("data"))
+        elif request.layout is not None:
+            array = array.values
+        part = npy.part_of(self.title, array, request)
+        if "mask" in plan.versions:
+            part.fields["mask"], part.masks = npy.stacked(files("mask")), ["mask"]
+        return part
+
+    def _in_place(self, plan: _Plan) -> Dense | None:
+        """Maps like floats that lie evenly spaced and uncompressed in a local zip, as EDM2's do."""
+        if not isinstance(file := data_files.of(self.path), data_files.LocalFile):
             return None
-        steps = set(np.diff([info.header_offset for info in infos]).tolist())
-        forms = {(x.compress_type, x.file_size, len(x.filename)) for x in infos}
-        if len(steps) != 1 or len(forms) != 1 or min(steps) <= 0 or infos[0].compress_type:
-            return None
-        with self.tree.archive.open(infos[0]) as opened:
-            header = npy.read_header(files.names[0], opened)
-        header.check(files.names[0], infos[0].file_size)
-        if header.fortran or header.dtype.str[:2] not in ("<f", "<V") or header.dtype.itemsize > 4:
-            return None
-        start, stride = npz.data_start(file, infos[0]), min(steps)
-        if not header.shape or start + stride * (len(infos) - 1) + files.sizes[0] > file.size:
-            return None
-        whole, shape = MappedFile(self.path).bytes_from(start), (len(infos), files.sizes[0])
-        members = np.ndarray(shape, np.uint8, whole, 0, (stride, 1))
+        whole = MappedFile(self.path).bytes_from(0)
 
         def build(out: Writer) -> None:
-            # Reading a member through the zip checks its CRC, and shows where it really lies.
-            leading = members[0, : header.size].tobytes()
-            same = (
-                files.read(n) == leading + row[header.size :].tobytes()
-                for n, row in enumerate(members)
-            )
-            if all(same):
-                out.append(
-                    "checksums", row_checksums(members[:, header.size :][:, : header.nbytes])
-                )
+            names = self.listing[1]["data"]
+            infos = [self.members[name] for name in names]
+            stride = infos[min(1, len(infos) - 1)].header_offset - infos[0].header_offset
+            if stride <= 0 or infos[0].compress_type != zipfile.ZIP_STORED:
+                return
+            with self.archive().open(infos[0]) as opened:
+                header = npy.read_header(f"{self.title}/{names[0]}", opened)
+            is_float = header.dtype.str in ("<f2", "<f4", "<V2")
+            if header.fortran or not (is_float and header.shape and header.nbytes > 0):
+                return
+            start, size = npz.data_start(file, infos[0]), header.size + header.nbytes
+            leading, checksums = whole[start:][: header.size].tobytes(), []
+            with progress(f"Checking {self.title}", len(infos), " files") as bar:
+                for place, info in enumerate(infos):
+                    # The zip's own CRC shows that the member is sound, and really lies here.
+                    data = whole[start + place * stride :][:size].tobytes()
+                    is_alike = data.startswith(leading) and len(data) == info.file_size == size
+                    if not is_alike or zlib.crc32(data) != info.CRC:
+                        return
+                    checksums.append(row_checksum(data[header.size :]))
+                    bar.update(1)
+            out.append("checksums", np.array(checksums, np.uint32))
+            out.meta["place"] = start, header.size, stride
 
-        found = cache.cached("sample-checksums", [files.version, start, stride], build).arrays
-        if "checksums" not in found:
+        store = cache.cached("zip-rows", [_version(self.path), plan.versions["data"]], build)
+        if "place" not in store.meta:
             return None
-        first = header.view(whole[header.size :])
-        strides = (stride, *first.strides)
-        rows = np.ndarray((len(infos), *first.shape), first.dtype, whole, header.size, strides)
-        return Dense.of(self.title, rows, Dense.of(self.title, found["checksums"]))
+        (start, size, stride), checksums = store.meta["place"], store.arrays["checksums"]
+        header = npy.read_header(self.title, io.BytesIO(whole[start:][:size].tobytes()))
+        first = header.view(whole[start + size :])
+        shape, strides = (len(checksums), *first.shape), (stride, *first.strides)
+        rows = np.ndarray(shape, first.dtype, whole, start + size, strides)
+        return Dense.of(self.title, rows, Dense.of(self.title, checksums))
 
 
-def _stem(name: str) -> str:
-    return os.path.splitext(name.rpartition("/")[2])[0]
+def _within(root: Path, folder: Path) -> str:
+    return "".join(f"{step}/" for step in folder.relative_to(root).parts)
 
 
 FORMAT = Format("arrays", recognises, load, rank=80, streams=True)

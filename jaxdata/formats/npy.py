@@ -1,13 +1,14 @@
-"""NumPy's `.npy` files, mapped in place."""
+"""NumPy's `.npy` files, mapped in place. Each has one array, so labels and masks lie in others."""
 
+import collections
 import dataclasses
 import io
 import math
 import re
 import tokenize
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -21,7 +22,7 @@ from jaxdata.formats.arrays.parts import Part, Request, joined
 from jaxdata.formats.discovery import shards, sniff
 from jaxdata.formats.discovery.folders import split_role
 from jaxdata.formats.discovery.paths import PathSpec, expand
-from jaxdata.formats.discovery.shard_names import form_of
+from jaxdata.formats.discovery.shard_names import form_of, words_of
 from jaxdata.formats.meaning import Numbering, Origin
 from jaxdata.formats.options import is_array
 from jaxdata.formats.protocol import USUAL, Format, checked_fields
@@ -36,6 +37,10 @@ KEY = "array"
 _CORRUPTION = re.compile(
     r"\w+_(noise|blur)|snow|frost|fog|brightness|contrast|elastic_transform|pixelate"
     r"|jpeg_compression|spatter|saturate"
+)
+# The words in which the names of images, their labels and their masks differ.
+_ROLE = re.compile(
+    r"[xy]|data|cls|class(es)?|(image|img|input|sample|feature|latent|embedding|label|target|mask)s?"
 )
 
 
@@ -141,7 +146,7 @@ def load(
     labels: Any = None,
     image_key: str | None = "image",
     fields: Sequence[str] | None = None,
-    masks: PathSpec | None = None,
+    masks: PathSpec | Literal[False] | None = None,
     layout: Layout | None = None,
     numbering: Numbering,
     bits: int | None = None,
@@ -155,12 +160,16 @@ def load(
         request = dataclasses.replace(request, sample_per_file=found.labels_each_file())
     if not samples.are_samples(found.data, specs, request):
         return of_parts(found.data, found, request)
-    split, files = samples.chosen(found.data, request)
-    part = part_of(files.title, samples.Stacked(files, parse_sample).read(KEY), request)
+    title, (split, chosen) = sniff.title(found.data), samples.chosen(found.data, request)
+    part = part_of(title, stacked(samples.Files.at(title, chosen)), request)
     if found.masks:
-        stacked = samples.Stacked(samples.Files.at(files.title, found.masks), parse_sample)
-        part.fields["mask"], part.masks = stacked.read(KEY), ["mask"]
-    return noted(found.joined([part], found.labels, request), split=split)
+        part.fields["mask"], part.masks = stacked(samples.Files.at(title, found.masks)), ["mask"]
+    return noted(found.of_samples(part, chosen, request), split=split)
+
+
+def stacked(files: samples.Files) -> Any:
+    """The arrays of files that each hold one sample."""
+    return samples.Stacked(files, parse_sample).read(KEY)
 
 
 def part_of(name: str, array: Any, request: Request) -> Part:
@@ -175,74 +184,105 @@ def part_of(name: str, array: Any, request: Request) -> Part:
     return Part(name, {field: array}, request.layout)
 
 
+class _LabelFile(Origin):
+    """A file of labels has no key that `fields=` could name."""
+
+    @property
+    def as_field(self) -> str:
+        return "labels=False, and add it with source.with_fields(target=np.load(file))"
+
+
 class Found(NamedTuple):
     """The files that a load has met, sorted by what they hold.
 
     Attributes:
       data: The files of images or features.
-      labels: The files of labels.
-      masks: The files of masks.
+      labels: The files that `labels=` names or, without that option, that look like labels.
+      masks: The files that `masks=` names.
       given: The option `labels`, which may be an array, or False for no labels.
+      company: All that were met and are not data, whether they are used or not.
     """
 
     data: list[Path]
     labels: list[Path]
     masks: list[Path]
     given: Any
+    company: set[Path]
 
     @classmethod
     def among(cls, paths: Sequence[Path], labels: Any, masks: Any) -> "Found":
         """Tells the files apart, since a folder or a glob often has all kinds."""
-        beside = [path for path in paths if path.name == LABELS]
         is_named = not (labels is None or labels is False or is_array(labels))
-        files, of_masks = expand(labels) if is_named else [], expand(masks) if masks else []
-        taken = {file.resolve() for file in (*files, *beside, *of_masks)}
-        names = {file.name for file in taken}
-        if labels is False or is_named:  # The labels of other splits are not data either.
-            taken |= {path.resolve() for path in paths if _may_be_labels(path)}
-            names |= {file.name for file in taken}
-        if data := [path for path in paths if not (path.name in names and path.resolve() in taken)]:
-            return cls(data, beside if labels is None else files, of_masks, labels)
-        return cls(list(paths), files, of_masks, labels)
+        named, of_masks = expand(labels) if is_named else [], expand(masks) if masks else []
+        names, taken = {x.name for x in named + of_masks}, {x.resolve() for x in named + of_masks}
+        rest = [x for x in paths if not (x.name in names and x.resolve() in taken)] or list(paths)
+        met = _label_files(rest)
+        data = [path for path in rest if path not in met]
+        files = list(met) if labels is None else named
+        return cls(data, files, of_masks, labels, set(paths) - set(data))
 
     def labels_each_file(self) -> bool | None:
         """Whether there is a label for each file, and not for each row. None if both may be so."""
-        if is_array(self.given):
-            count = len(self.given)
-        elif len(self.labels) == 1:
-            count = (*specs(self.labels[0])[KEY].shape, 1)[0]
-        else:
-            return False if self.labels else None
-        if count != len(self.data):
-            return False
+        if not (self.labels or is_array(self.given)):
+            return None
         shape = specs(self.data[0])[KEY].shape
-        return None if shape[:1] in ((1,), (count,)) or len(shape) > 3 else True
+        labels = specs(self.labels[0])[KEY].shape if self.labels else (len(self.given),)
+        if len(self.labels) > 1:
+            return labels in ((), (1,)) and labels != shape[:1]
+        if labels[:1] != (len(self.data),):
+            return False
+        return None if shape[:1] in ((1,), labels[:1]) or len(shape) > 3 else True
+
+    def labels_of(self, title: str, chosen: Sequence[Path]) -> list[Path]:
+        """The label files of some of the data. Files that may or may not be theirs are an error."""
+        if self.given is not None or not self.labels:
+            return self.labels
+        twins = _twins(self.data, self.labels)
+        if own := _own(title, chosen, twins, "labels"):
+            return own
+        others, loose = set(self.data) - set(chosen), set(self.labels) - set(twins.values())
+        homes = {folder for home in {x.parent for x in chosen} for folder in (home, *home.parents)}
+        roles = {None, *(split_role(x.name) or split_role(x.parent.name) for x in chosen)}
+        near = sorted(x for x in loose if x.parent in homes and split_role(x.name) in roles)
+        near = near or ([] if others else sorted(loose))
+        folders = {file.parent for file in near}
+        rivals = [path for path in others if not folders.isdisjoint(path.parents)]
+        is_split = any(split_role(x.name) or split_role(x.parent.name) for x in (*chosen, *rivals))
+        if any(file.name != LABELS for file in near) or (rivals and is_split):
+            raise _unnamed(title, "labels", near, chosen[0])
+        return near if len(near) < 2 else [path.with_name(LABELS) for path in chosen]
+
+    def of_samples(self, part: Part, chosen: Sequence[Path], request: Request) -> Source:
+        """Gives stacked samples their labels, from one file for all or from one for each."""
+        if len(files := self.labels_of(part.name, chosen)) < 2:
+            return self.joined([part], files, request)
+        part.labels = stacked(samples.Files.at(part.name, files))
+        part.origin = _LabelFile(sniff.title(files), KEY)
+        return joined([part], request)
 
     def joined(self, parts: list[Part], files: list[Path], request: Request) -> Source:
         """Joins parts, with the labels of these files or of the array that was given."""
         for part, (file, labels) in zip(parts, _for_each(parts, "labels", files), strict=False):
-            part.labels, part.origin = labels, Origin(file, KEY, no_label="labels=False")
+            part.labels, part.origin = labels, _LabelFile(file, KEY)
             part.name += f" with {file}"
-        try:
-            if not is_array(self.given):
-                return joined(parts, request)
-            source = joined(parts, dataclasses.replace(request, numbering=Numbering()))
-        except DataError as error:
-            # These files have no keys that `fields=` could name.
-            advice = f"pass labels=False, fields={[KEY]}"
-            fix = "pass labels=False, and add it with source.with_fields(target=np.load(file))"
-            error.args = (str(error).replace(advice, fix),)
-            raise
+        if not is_array(self.given):
+            return joined(parts, request)
+        source = joined(parts, dataclasses.replace(request, numbering=Numbering()))
         labels = np.asarray(self.given)
         if labels.ndim == 2 and labels.dtype.kind in "fV" and labels.shape[1] > 1:
             return source.with_fields(label=labels)  # Soft labels stay as they are.
-        numbers, names = request.numbering.labels(Origin(parts[0].name, "labels="), labels)
+        numbers, names = request.numbering.labels(_LabelFile(parts[0].name, "labels="), labels)
         return replaced(source.with_fields(label=numbers), class_names=names)
 
 
 def of_parts(paths: Sequence[Path], found: Found, request: Request) -> Source:
     """Joins files that each hold many rows. `paths` are `found.data`, or the folder of those."""
-    data, title = found.data, sniff.title(paths)
+    title, like_masks = sniff.title(paths), {x for x in found.data if "mask" in x.name.lower()}
+    masks = _twins([x for x in found.data if x not in like_masks], like_masks)
+    like_masks = set(masks.values())
+    company = [*found.company, *like_masks]
+    found = found._replace(data=[path for path in found.data if path not in like_masks])
+    data, paths = found.data, [path for path in paths if path not in like_masks]
     is_named = found.given is not None and len(found.labels) == 1 and not paths[0].is_dir()
     may_share = (
         (is_named or any(_CORRUPTION.fullmatch(path.stem) for path in data))
@@ -251,14 +291,16 @@ def of_parts(paths: Sequence[Path], found: Found, request: Request) -> Source:
         and len({path.parent for path in data}) == 1
     )
     paths = [Path(path) for path in data] if may_share else paths
-    split, data = shards.of_split(paths, request.split, lambda folder: found.data)
+    split, data = shards.of_split(paths, request.split, lambda folder: found.data, company=company)
+    if request.masks is None and (own := _own(title, data, masks, "masks")):
+        raise _unnamed(title, "masks", own, data[0])
     by_range = request.image_key is not None
     arrays = data_files.each(lambda path: map_array(path, by_range=by_range), data)
     parts = [part_of(str(path), x, request) for path, x in zip(data, arrays, strict=True)]
-    for part, (_, masks) in zip(parts, _for_each(parts, "masks", found.masks), strict=False):
-        part.fields["mask"], part.masks = masks, ["mask"]
-    files = found.labels if found.given is not None else _labels_beside(title, data, found)
-    if len(files) == 1 < len(parts) and len(np.atleast_1d(map_array(files[0]))) == _rows(parts[0]):
+    for part, (_, values) in zip(parts, _for_each(parts, "masks", found.masks), strict=False):
+        part.fields["mask"], part.masks = values, ["mask"]
+    files = found.labels_of(title, data)
+    if len(files) == 1 < len(parts) and specs(files[0])[KEY].shape[:1] == (_rows(parts[0]),):
         # A numbered file, such as label-0.npy, has the labels of one part and not of each.
         if not (may_share or files[0].stem[-1:].isdigit()):
             raise DataError(
@@ -271,26 +313,56 @@ def of_parts(paths: Sequence[Path], found: Found, request: Request) -> Source:
     return noted(found.joined(parts, files, request), split=split)
 
 
-def _labels_beside(title: str, chosen: list[Path], found: Found) -> list[Path]:
-    """The `labels.npy` of the chosen parts. Labels that may or may not be theirs are an error."""
-    homes, roles = {path.parent for path in chosen}, {split_role(path.name) for path in chosen}
-    beside = [file for file in found.labels if file.parent in homes]
-    others = [path for path in set(found.data) - set(chosen) if path.parent in homes]
-    unused = [x for x in others if split_role(x.name) in roles and _may_be_labels(x)]
-    is_split = any(split_role(path.name) for path in (*chosen, *others))
-    if doubtful := sorted(unused) or (beside if others and is_split else []):
-        names = list(map(data_files.location_of, doubtful))
+def _label_files(paths: Sequence[Path]) -> dict[Path, None]:
+    """The files that hold the labels of the others, going by their names and their shapes."""
+    named, data = collections.defaultdict(list), []
+    for path in paths:
+        if samples.LABEL.search(path.stem) or path.parent.name.lower().endswith("labels"):
+            named[path.parent, form_of(path.name)].append(path)
+        else:
+            data.append(path)
+
+    def are_labels(like: list[Path]) -> bool:
+        if like[0].name == LABELS or not data:
+            return like[0].name == LABELS and len(like) < len(paths)
+        shape, other = (specs(path)[KEY].shape for path in (like[0], data[0]))
+        is_like_data = len(shape) == len(other) and shape[1:] == other[1:]
+        return len(shape) < 3 and not (is_like_data or samples.is_mask_of(shape, other))
+
+    return dict.fromkeys(path for like in filter(are_labels, named.values()) for path in like)
+
+
+def _twins(data: Iterable[Path], others: Collection[Path]) -> dict[Path, Path]:
+    """Pairs files whose paths differ only in their role, as `x_train.npy` and `y_train.npy` do."""
+
+    def rest(path: Path) -> tuple[str, ...]:
+        return tuple(word for word in words_of(str(path)) if not _ROLE.fullmatch(word))
+
+    alike = collections.defaultdict(list)
+    for path in others:
+        alike[rest(path)].append(path)
+    pairs = ((path, alike.get(rest(path), ())) for path in (data if others else ()))
+    return {path: found[0] for path, found in pairs if len(found) == 1}
+
+
+def _own(title: str, chosen: Sequence[Path], twins: Mapping[Path, Path], option: str) -> list[Path]:
+    """The twin of each chosen file, or nothing if none has one."""
+    own = [twins[path] for path in chosen if path in twins]
+    if 0 < len(own) < len(chosen):
+        lacking = next(path for path in chosen if path not in twins)
         raise DataError(
-            f"{title}: {names[0]} may have the labels of {chosen[0].name}. To use it, pass "
-            f"labels={names if names[1:] else names[0]!r}. For no labels, pass labels=False."
+            f"{title}: {lacking.name} has no file of {option} such as {own[0].name}. Write it or, "
+            f"for no {option}, pass {option}=False."
         )
-    if len(beside) > 1:
-        return [path.with_name(LABELS) for path in chosen]
-    return beside or (found.labels if len(found.data) == len(chosen) else [])
+    return own
 
 
-def _may_be_labels(path: Path) -> bool:
-    return bool(samples.LABEL.search(path.stem)) and len(specs(path)[KEY].shape) in (1, 2)
+def _unnamed(title: str, option: str, files: Sequence[Path], data: Path) -> DataError:
+    names = list(map(data_files.location_of, files))
+    return DataError(
+        f"{title}: {names[0]} may have the {option} of {data.name}. To use it, pass "
+        f"{option}={names if names[1:] else names[0]!r}. For no {option}, pass {option}=False."
+    )
 
 
 def _rows(part: Part) -> int:

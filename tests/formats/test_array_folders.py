@@ -1,6 +1,7 @@
 """Several array files are parts or samples, and every one of them is accounted for."""
 
 import pickle
+import shutil
 import zipfile
 
 import numpy as np
@@ -10,7 +11,7 @@ from support import arrays, assert_rows, assert_same
 
 import jaxdata as jd
 from jaxdata.data import fingerprints
-from jaxdata.data.source import roles_of
+from jaxdata.data.source import roles_of, table_of
 
 LATENTS = np.random.default_rng(0).normal(size=(4, 8, 16, 16)).astype(np.float32)
 DATA = arrays(4, (6, 7, 3))
@@ -52,6 +53,25 @@ def test_a_stored_zip_of_latents_is_read_in_place_and_checked(tmp_path, cache_di
     path.write_bytes(path.read_bytes().replace(LATENTS[2, 3].tobytes(), LATENTS[2, 4].tobytes()))
     with pytest.raises(jd.DataError, match="damaged"):
         jd.load(path, image_key=None)[2]
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_zip_is_listed_only_once(tmp_path, cache_dir, compression, monkeypatch):
+    path = write_tree(tmp_path / "a.zip", edm2(), compression)
+    first = jd.load(path, image_key=None)
+    with monkeypatch.context() as patched:
+        patched.delattr(zipfile, "ZipFile")
+        again = jd.load(path, image_key=None)
+    assert_same(again[:], first[:])
+    assert table_of(again).fingerprint == table_of(first).fingerprint
+    assert "dataset.json" in table_of(again).notes.labels
+    for entry in (*cache_dir.glob("samples-*/"), *cache_dir.glob("zip-rows-*/")):
+        shutil.rmtree(entry)
+    assert_same(jd.load(path, image_key=None)[:], first[:])
+    cut = jd.load(path, image_key=None, first_classes=3)
+    assert_same(cut[:], {"features": LATENTS[1:], "label": np.int32([0, 2, 0])})
+    write_tree(path, edm2((1, 3, 0, 0)), compression)
+    assert jd.load(path, image_key=None)["label"].tolist() == [1, 3, 0, 0]
 
 
 def test_one_changed_value_in_a_sample_stops_a_resume(path, monkeypatch):
@@ -224,10 +244,68 @@ def test_parts_share_one_file_of_labels_only_when_told_to(tmp_path):
         assert shared["label"].tolist() == LABEL.tolist() * 2
 
 
-@pytest.mark.parametrize("labels", ["labels.npy", "train_labels.npy"])
+@pytest.mark.parametrize("labels", ["labels.npy", "targets_v2.npy"])
 def test_labels_that_may_be_a_splits_are_neither_used_nor_dropped_in_silence(tmp_path, labels):
     files = {"train.npy": IMAGE, "test.npy": IMAGE[::-1], labels: LABEL}
     used, without = advised(write_tree(tmp_path / "data", files), "may have the labels")
+    assert_same(used[:], DATA)
+    assert_same(without[:], {"image": IMAGE})
+
+
+@pytest.mark.parametrize(
+    "data, labels",
+    [("X_{}", "y_{}"), ("{}", "{}_labels"), ("c10.1_{}_data", "c10.1_{}_labels"), ("{}/x", "{}/y")],
+)
+def test_labels_are_paired_with_their_images_by_name(tmp_path, data, labels):
+    files = {data.format("train"): IMAGE, labels.format("train"): LABEL}
+    files |= {data.format("val"): IMAGE[::-1], labels.format("val"): LABEL[::-1]}
+    files |= {data.format("test"): IMAGE[:2]}
+    path = write_tree(tmp_path / "set", {f"{name}.npy": x for name, x in files.items()})
+    assert_same(jd.load(path)[:], DATA)
+    assert_same(jd.load(path, "val")[:], {name: x[::-1] for name, x in DATA.items()})
+    assert_same(jd.load(path, "test")[:], {"image": IMAGE[:2]})
+    assert_same(jd.load(path, labels=False)[:], {"image": IMAGE})
+
+
+@pytest.mark.parametrize("rows", [lambda n: n, lambda n: slice(n, n + 1)], ids=["samples", "parts"])
+@pytest.mark.parametrize("names", [("x_{}", "y_{}"), ("in_features/{}", "in_labels/{}")])
+def test_each_file_may_have_a_file_of_labels(tmp_path, names, rows):
+    pairs = zip(names, (IMAGE, LABEL), strict=True)
+    files = {f"{name.format(n + 8)}.npy": x[rows(n)] for name, x in pairs for n in range(4)}
+    path = write_tree(tmp_path / "set", files)
+    data, labels = (path / f"{name.format('*')}.npy" for name in names)
+    assert_same(jd.load(path)[:], DATA)
+    assert_same(jd.load(data, labels=labels)[:], DATA)
+    (path / f"{names[1].format(10)}.npy").unlink()
+    assert_same(advised(path, "10.npy has no file of labels")[0][:], {"image": IMAGE})
+
+
+def test_classes_that_are_named_like_labels_stay_samples(tmp_path):
+    names = ["x/0.npy", "x/class_1.npy", "y/0.npy", "y/y_1.npy"]
+    path = write_tree(tmp_path / "set", dict(zip(names, MASKS[..., :6], strict=True)))
+    assert jd.load(path, classes=["x", "y"])["label"].tolist() == [0, 0, 1, 1]
+
+
+def test_a_file_of_masks_is_not_passed_over(tmp_path):
+    files = {"train_images.npy": IMAGE, "train_masks.npy": MASKS}
+    path = write_tree(tmp_path / "set", files | {"test_images.npy": IMAGE, "test_masks.npy": MASKS})
+    masked, without = advised(path, "train_masks.npy may have the masks")
+    assert_same(masked[:], {"image": IMAGE, "mask": MASKS})
+    assert_same(without[:], {"image": IMAGE})
+
+
+def test_samples_may_have_their_masks_under_the_key_label(path):
+    grey, masks = IMAGE[:, :, :6, :1], MASKS[:, :, :6]
+    files = {f"case1_slice{n}.npz": {"image": grey[n, ..., 0], "label": masks[n]} for n in range(4)}
+    masked, plain = advised(write_tree(path, files), "a value for each pixel")
+    assert_same(masked[:], {"image": grey, "mask": masks})
+    assert_same(plain[:], {"image": grey, "labels": masks})
+
+
+def test_a_table_of_labels_beside_samples_is_not_passed_over(tmp_path):
+    table = "id,target\n" + "".join(f"img{n}.npy,{LABEL[n]}\n" for n in range(4))
+    files = {f"train/img{n}.npy": IMAGE[n] for n in range(4)} | {"train_labels.csv": table}
+    used, without = advised(write_tree(tmp_path / "set", files), "train_labels.csv has labels")
     assert_same(used[:], DATA)
     assert_same(without[:], {"image": IMAGE})
 

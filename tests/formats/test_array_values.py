@@ -41,6 +41,20 @@ def test_safetensors_are_mapped_with_their_types(tmp_path, cache_dir):
     assert_same(jd.load(path.rename(tmp_path / "a"), image_key=None)[:], tensors | {"label": LABEL})
 
 
+def test_a_file_that_the_safetensors_library_wrote(tmp_path):
+    # Version 0.8.0 pads the header with spaces, and puts the widest types first.
+    header = (
+        b'{"__metadata__":{"format":"pt"},"label":{"dtype":"I64","shape":[2],"data_offsets":[0,16]}'
+        b',"latent":{"dtype":"BF16","shape":[2,3],"data_offsets":[16,28]}'
+        b',"kept":{"dtype":"BOOL","shape":[2],"data_offsets":[28,30]}}    '
+    )
+    data = bytes.fromhex("0700000000000000 0200000000000000 003f00c04040803f000080be 0100")
+    (path := tmp_path / "a.safetensors").write_bytes(b"\xd8\0\0\0\0\0\0\0" + header + data)
+    latent = np.array([[0.5, -2, 3], [1, 0, -0.25]], ml_dtypes.bfloat16)
+    expected = {"label": np.int32([7, 2]), "latent": latent, "kept": np.array([True, False])}
+    assert_same(jd.load(path, image_key=None)[:], expected)
+
+
 def test_a_tensor_of_another_type_can_be_left_out(tmp_path):
     small = MASKS.astype(ml_dtypes.float8_e4m3fn)
     path = written(tmp_path, "a.safetensors", DATA | {"small": small})
@@ -67,14 +81,12 @@ def test_damaged_safetensors_are_named(tmp_path, damage):
         jd.load(path)
 
 
-def test_names_are_numbered_over_all_parts_and_as_in_training(tmp_path):
-    labels = {
-        "train-0": ["vole", "vole"],
-        "train-1": ["heron", "otter"],
-        "test-0": ["vole", "otter"],
-    }
+@pytest.mark.parametrize("test", ["test", "test-0"])
+def test_names_are_numbered_over_all_parts_and_as_in_training(tmp_path, test):
+    labels = {"train-0": ["vole", "vole"], "train-1": ["heron", "otter"], test: ["vole", "otter"]}
     write_tree(tmp_path, {f"{k}.npz": {"image": IMAGE[:2], "label": x} for k, x in labels.items()})
-    for spec, expected in (("train-*.npz", [2, 2, 0, 1]), ("test-0.npz", [2, 1])):
+    assert jd.load(tmp_path, "test")["label"].tolist() == [2, 1]
+    for spec, expected in (("train-*.npz", [2, 2, 0, 1]), (f"{test}.npz", [2, 1])):
         source = jd.load(tmp_path / spec)
         assert source["label"].tolist() == expected
         assert source.class_names == ("heron", "otter", "vole")

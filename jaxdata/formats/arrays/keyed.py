@@ -13,7 +13,7 @@ from jaxdata.formats.arrays import samples
 from jaxdata.formats.arrays.conversion import Layout
 from jaxdata.formats.arrays.named import NamedArrays
 from jaxdata.formats.arrays.parts import Part, Request, joined
-from jaxdata.formats.discovery import shards
+from jaxdata.formats.discovery import shards, sniff
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.protocol import USUAL
 from jaxdata.storage import data_files
@@ -52,8 +52,8 @@ class Keyed:
         request = Request(**{k: x for k, x in locals().items() if k not in ("self", "paths")})
         if self.parse and samples.are_samples(paths, self.specs, request):
             split, files = samples.chosen(paths, request)
-            request = dataclasses.replace(request, split=None)
-            part = samples.Stacked(files, self.parse).part(request)
+            stacked = samples.Stacked(samples.Files.at(sniff.title(paths), files), self.parse)
+            part = stacked.part(dataclasses.replace(request, split=None))
             return noted(joined([part], request), split=split)
         if sample_per_file:
             raise DataError(f"{paths[0]}: sample_per_file=True is for npy, npz and safetensors.")

@@ -116,10 +116,15 @@ def _arranged(part: Part) -> Any:
         )
     image = conversion.arranged(part.name, image, part.layout)
     if len(shape := image.shape) < 3:
-        make_column(
-            part.name, "image", image
-        )  # This refuses flat rows, before any label is judged.
-    if getattr(part.labels, "shape", ())[:1] == shape[-1:] != shape[:1]:
+        make_column(part.name, "image", image)  # Refuses flat rows, before any label is judged.
+    labels = getattr(part.labels, "shape", ())
+    if part.origin and labels[:3] == shape[:3] and part.notes.get("labels"):
+        raise DataError(
+            f"{part.name}: {part.origin.key!r} has a value for each pixel, which is not one class. "
+            f"If these are masks, pass masks={[part.origin.key]}. To load them as they are, pass "
+            f"{part.origin.as_field}."
+        )
+    if labels[:1] == shape[-1:] != shape[:1]:
         raise DataError(
             f"{part.name}: the fields differ in length: there are {shape[-1]} labels, and the "
             f"images have shape {shape}. If their last axis counts them, pass "

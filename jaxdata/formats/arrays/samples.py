@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
+import functools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ def guess(
     main = max(numbers or first, key=lambda key: np.prod(first[key].shape))
     main = next((key for key in first if key == request.image_key), main)
     shape, dtype = first[main]
-    for count in (first[key].shape[:1] for key in labels):
+    for count in (first[k].shape[:1] for k in labels if not is_mask_of(first[k].shape, shape)):
         if count and (count == shape[:1] or (count == shape[-1:] and len(shape) > 3)):
             return False
         if count in ((), (1,)):
@@ -81,6 +82,11 @@ def guess(
     small, *sides = shape if shape[0] <= shape[-1] else shape[::-1]
     is_latent = len(sides) == 2 and small <= _MOST_CHANNELS <= min(sides) and dtype.kind not in "iu"
     return True if is_latent and is_even and last == shape and in_folder else None
+
+
+def is_mask_of(shape: tuple[int, ...], image: tuple[int, ...]) -> bool:
+    """Whether an array has one value for each pixel of a single image."""
+    return len(shape) == 2 and shape in (image[:2], image[-2:])
 
 
 def settled(title: object, guessed: bool | None, specs_of: Callable[[int], Specs]) -> bool:
@@ -121,42 +127,48 @@ def of_split(
     return split, places[split]
 
 
+class File(NamedTuple):
+    """The file of one sample, on its own or within a zip."""
+
+    name: str
+    size: int
+    read: Callable[[], bytes]
+
+    def arrays(self, parse: Parse) -> Mapping[str, np.ndarray]:
+        """Reads its arrays."""
+        require_sample_size(self.name, self.size)
+        return parse(self.name, self.read())
+
+
 class Files(NamedTuple):
-    """The files of some samples, in the order of the rows.
+    """The files of some samples.
 
     Attributes:
       title: What messages call them all.
-      names: What messages call each.
-      sizes: The number of bytes in each.
-      read: Returns the bytes of the file at a place.
       version: A cache key that changes whenever one of them does.
+      listed: Returns them in the order of the rows. It is not called if they are in the cache.
     """
 
     title: str
-    names: Sequence[str]
-    sizes: Sequence[int]
-    read: Callable[[int], bytes]
     version: object
+    listed: Callable[[], Sequence[File]]
 
     @classmethod
     def at(cls, title: str, paths: Sequence[Path]) -> "Files":
         """Describes files that are not in an archive."""
         files = list(map(data_files.of, paths))
-        names, sizes = [file.name for file in files], [file.size for file in files]
-        version = [names, sizes, [file.version for file in files]]
-        return cls(title, names, sizes, lambda n: files[n].read(0, sizes[n]), version)
 
-    def arrays(self, place: int, parse: Parse) -> Mapping[str, np.ndarray]:
-        """Reads one file."""
-        require_sample_size(self.names[place], self.sizes[place])
-        return parse(self.names[place], self.read(place))
+        def listed() -> list[File]:
+            return [File(x.name, x.size, functools.partial(x.read, 0, x.size)) for x in files]
+
+        return cls(title, [(x.name, x.size, x.version) for x in files], listed)
 
 
-def chosen(paths: Sequence[Path], request: Request) -> tuple[str | None, Files]:
+def chosen(paths: Sequence[Path], request: Request) -> tuple[str | None, Sequence[Path]]:
     """The split and the files that a glob or a list of samples gives."""
     title, is_glob = sniff.title(paths), isinstance(paths[0], Matched)
     if not is_glob and request.split is None:  # Files that are named one by one are a choice.
-        return None, Files.at(title, paths)
+        return None, paths
     names = [path.name if split_role(path.name) else path.parent.name for path in paths]
     split, places = of_split(title, names, request.split)
     if request.split is None and len(places) < len(paths):
@@ -164,7 +176,7 @@ def chosen(paths: Sequence[Path], request: Request) -> tuple[str | None, Files]:
     paths = [paths[place] for place in places]
     if is_glob and (problem := unlike_names([path.name for path in paths], request)):
         raise DataError(f"{title}: {problem} If each is one sample, pass sample_per_file=True.")
-    return split, Files.at(title, paths)
+    return split, paths
 
 
 def unlike_names(names: Sequence[str], request: Request) -> str | None:
@@ -192,7 +204,7 @@ class Stacked(NamedArrays):
 
     def __init__(self, files: Files, parse: Parse) -> None:
         self._files, self._parse = files, parse
-        self._store = cache.cached("samples", files.version, self._build)
+        self._store = cache.cached("samples", [files.version, 2], self._build)
         self._slots = self._store.meta["slots"]
         super().__init__(files.title, list(self._slots))
 
@@ -201,7 +213,7 @@ class Stacked(NamedArrays):
             value = self.read(key)
             if isinstance(value, np.ndarray):
                 return value.shape, value.dtype
-        return (len(self._files.names),), np.dtype(object)
+        return (self._store.meta["count"],), np.dtype(object)
 
     def read(self, key: str) -> Any:
         slot, title = self._slots[key], self._files.title
@@ -214,70 +226,58 @@ class Stacked(NamedArrays):
         if (shapes == shapes[0]).all():
             return values.reshape(len(shapes), *shapes[0].tolist())
         if (odd := (shapes[:, 1:] != shapes[0, 1:]).any(axis=1)).any():
-            place = int(odd.argmax())
+            files, place = self._files.listed(), int(odd.argmax())
             raise DataError(
-                f"{self._files.names[place]}: {key!r} has shape {tuple(shapes[place].tolist())}, "
-                f"but {tuple(shapes[0].tolist())} in {self._files.names[0]}. Only the first axis "
-                "may vary. Give the samples one size, or save images of any size as image files."
+                f"{files[place].name}: {key!r} has shape {tuple(shapes[place].tolist())}, but "
+                f"{tuple(shapes[0].tolist())} in {files[0].name}. Only the first axis may vary. "
+                "Give the samples one size, or save images of any size as image files."
             )
         items: Any = plain_column(title, key, values.reshape(-1, *shapes[0, 1:].tolist()))
         return Ragged.of_lengths(title, "list", shapes[:, 0], items)
 
     def _build(self, out: Writer) -> None:
-        files = self._files
-        cache.require_room(files.title, sum(files.sizes))
-        first = files.arrays(0, self._parse)
+        """Writes every key that can be stacked, and for each of the others the reason why not."""
+        title, files = self._files.title, self._files.listed()
+        cache.require_room(title, sum(file.size for file in files))
+        first = files[0].arrays(self._parse)
         slots = {key: f"array{number}" for number, key in enumerate(first)}
-        plain: dict[str, list[Any]] = {k: [] for k, x in first.items() if not _is_block(x)}
+        scalars: dict[str, list[Any]] = {k: [] for k, x in first.items() if not _form(x)}
         faults: dict[str, str] = {}
-        with progress(f"Stacking {files.title}", len(files.names), " files") as bar:
-            for places in _runs(files.sizes):
-                rows = [files.arrays(place, self._parse) for place in places]
-                for key, slot in slots.items():
-                    for place, row in zip(places, rows, strict=True):
-                        if key not in faults and (odd := _unlike(row.get(key), first[key])):
+        with progress(f"Stacking {title}", len(files), " files") as bar:
+            for run in columns.chunks(len(files), 4 * max(file.size for file in files)):
+                rows = [file.arrays(self._parse) for file in files[run]]
+                for file, row in zip(files[run], rows, strict=True):
+                    for key in (k for k in first if k not in faults):
+                        if key not in row or _form(row[key]) != _form(first[key]):
                             faults[key] = (
-                                f"{files.names[place]} has {odd} as {key!r}, but {files.names[0]} "
-                                f"has {FieldSpec(first[key].shape, first[key].dtype)}. Save the "
-                                "samples alike, and move other arrays elsewhere."
+                                f"{file.name} has {_shown(row.get(key))} as {key!r}, but "
+                                f"{files[0].name} has {_shown(first[key])}. Save the samples "
+                                "alike, and move other arrays elsewhere."
                             )
-                    if key in faults:
-                        continue
-                    if key in plain:
-                        plain[key] += (_plain(row[key]) for row in rows)
-                    else:
-                        out.append(f"{slot} shapes", np.array([row[key].shape for row in rows]))
-                        dtype = first[key].dtype.newbyteorder("=")
-                        out.append(
-                            slot, np.concatenate([r[key].ravel() for r in rows], dtype=dtype)
+                for key in (k for k in first if k not in faults):
+                    arrays, dtype = [row[key] for row in rows], first[key].dtype
+                    if key in scalars:
+                        scalars[key] += (
+                            x[()] if is_number(x.dtype) else x.tolist() for x in arrays
                         )
+                    else:
+                        values = np.concatenate(arrays, axis=None, dtype=dtype.newbyteorder("="))
+                        out.append(f"{slots[key]} shapes", np.array([x.shape for x in arrays]))
+                        out.append(slots[key], values)
                 bar.update(len(rows))
-        for key in plain.keys() - faults.keys():
+        for key in scalars.keys() - faults.keys():
             try:
-                origin = meaning.Origin(files.title, key, files.names.__getitem__)
-                stored.append_column(out, slots[key], meaning.column(origin, plain[key]))
+                origin = meaning.Origin(title, key, lambda row: files[row].name)
+                stored.append_column(out, slots[key], meaning.column(origin, scalars[key]))
             except DataError as error:
                 faults[key] = str(error)
-        out.meta.update(slots=slots, faults=faults)
+        out.meta.update(slots=slots, faults=faults, count=len(files))
 
 
-def _runs(sizes: Sequence[int]) -> Iterable[range]:
-    """Cuts the files into runs that are small enough to hold in memory."""
-    return (range(rows.start, rows.stop) for rows in columns.chunks(len(sizes), 4 * max(sizes)))
+def _form(array: np.ndarray) -> tuple[int, str] | None:
+    """What arrays of numbers must share to be stacked. None for one number, or for text."""
+    return (array.ndim, array.dtype.name) if array.ndim and is_number(array.dtype) else None
 
 
-def _is_block(array: np.ndarray) -> bool:
-    """Whether a sample's value is an array of numbers, and not one number or text."""
-    return array.ndim > 0 and is_number(array.dtype)
-
-
-def _plain(array: np.ndarray) -> Any:
-    return array[()] if is_number(array.dtype) else array.tolist()
-
-
-def _unlike(array: np.ndarray | None, first: np.ndarray) -> str | None:
-    """Describes an array if it cannot be stacked on the first sample's."""
-    if array is None:
-        return "nothing"
-    forms = {_is_block(x) and (x.ndim, x.dtype.name) for x in (array, first)}
-    return str(FieldSpec(array.shape, array.dtype)) if len(forms) > 1 else None
+def _shown(array: np.ndarray | None) -> str:
+    return "nothing" if array is None else str(FieldSpec(array.shape, array.dtype))
