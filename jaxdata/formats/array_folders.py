@@ -58,15 +58,15 @@ _PLACE = "place among the files"
 
 
 def recognises(path: Path) -> bool:
-    """A tree with any image file in it is one of images, whose arrays are masks or labels."""
+    """A tree of image files is not one of arrays, even if their masks or labels are arrays."""
     if path.is_dir():
-        has_arrays = False
+        arrays = pictures = 0
         with contextlib.suppress(PermissionError):
             for folder in Folder.on_disk(path).walk():
-                if folder.images:
+                if (pictures := pictures + len(folder.images)) > 1:  # One may be a preview.
                     return False
-                has_arrays = has_arrays or any(x.lower().endswith(_SUFFIXES) for x in folder.files)
-        return has_arrays
+                arrays += sum(name.lower().endswith(_SUFFIXES) for name in folder.files)
+        return arrays > pictures
     if not zips.recognises(path):
         return False
     # A zip ends in its list of names, and parsing all of that takes seconds if it is long.
@@ -270,7 +270,7 @@ class _Reading:
         elif len(set(map(split_role, self.names))) == len(self.names):
             # The only file of a split holds all of its rows, unless it looks like one image.
             guessed = None if guessed else False
-        return samples.settled(self.title, guessed, self._specs)
+        return samples.settled(self.title, guessed, self.names, self._specs)
 
     def _of_parts(self) -> Source:
         """Joins the files along their first axis."""
@@ -321,6 +321,8 @@ class _Reading:
     @functools.cached_property
     def listing(self) -> tuple[_Plan, dict[str, list[str]]]:
         """The plan, and the files that its `versions` stand for, in the order of the rows."""
+        if self.is_zip and any(name.rpartition("/")[2] == npy.LABELS for name in self.members):
+            raise DataError(f"{self.title} has a {npy.LABELS}. Unpack it, and load the folder.")
         if self.is_zip and not self._are_samples():
             raise DataError(
                 f"{self.title} has array files that each hold many rows. Unpack it, and load the "

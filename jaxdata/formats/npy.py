@@ -6,7 +6,7 @@ import io
 import math
 import re
 import tokenize
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
@@ -74,18 +74,26 @@ class Header(NamedTuple):
         flat = data[: self.nbytes].view(self.dtype)
         return flat.reshape(self.shape, order="F" if self.fortran else "C")
 
-    def within(self, file: data_files.DataFile, start: int, by_range: bool) -> Any:
-        """The array of the `.npy` data at `start` in a remote file.
 
-        Wide rows are read by range, and with `by_range` narrow ones too. The rest is copied.
-        """
-        has_rows = len(self.shape) > 1 and not self.fortran and is_number(self.dtype)
-        row_bytes = math.inf if by_range else self.nbytes / max(*self.shape[:1], 1, 1)
-        shape = self.shape[::-1] if self.fortran else self.shape
-        array = remote_array(
-            file, start + self.size, shape, self.dtype, row_bytes if has_rows else None
-        )
-        return np.transpose(array) if self.fortran else array  # type: ignore[arg-type]
+def reader(path: Path) -> Callable[[Header, int, bool], Any]:
+    """Returns `read(header, start, by_range)`, which gives the array of a header at `start`.
+
+    A local file is mapped. Of a remote one, wide rows are read by range, and with `by_range` narrow
+    ones too; the rest is copied.
+    """
+    if isinstance(file := data_files.of(path), data_files.LocalFile):
+        whole = MappedFile(path).bytes_from(0)
+        return lambda header, start, by_range: header.view(whole[start + header.size :])
+
+    def read(header: Header, start: int, by_range: bool) -> Any:
+        shape, fortran, dtype, size = header
+        has_rows = len(shape) > 1 and not fortran and is_number(dtype)
+        row_bytes = math.inf if by_range else header.nbytes / max(*shape[:1], 1, 1)
+        shape = shape[::-1] if fortran else shape
+        array: Any = remote_array(file, start + size, shape, dtype, row_bytes if has_rows else None)
+        return np.transpose(array) if fortran else array
+
+    return read
 
 
 def read_header(name: str, file: IO[bytes]) -> Header:
@@ -124,14 +132,12 @@ def specs(path: Path) -> samples.Specs:
 
 
 def map_array(path: Path, *, by_range: bool = False) -> Any:
-    """The array in a `.npy` file. `Header.within` explains `by_range`."""
+    """The array in a `.npy` file. `reader` explains `by_range`."""
     file = data_files.of(sniff.existing(path))
     with file.open() as opened:
         header = read_header(str(path), opened)
     header.check(str(path), file.size)
-    if isinstance(file, data_files.LocalFile):
-        return header.view(MappedFile(path).bytes_from(header.size))
-    return header.within(file, 0, by_range)
+    return reader(path)(header, 0, by_range)
 
 
 def recognises(path: Path) -> bool:

@@ -21,7 +21,6 @@ from jaxdata.formats.arrays.named import NamedArrays
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.protocol import Format
 from jaxdata.storage import cache, data_files
-from jaxdata.storage.byte_stores import MappedFile
 from jaxdata.storage.fetched import with_crc
 from jaxdata.storage.progress import progress
 from jaxdata.storage.writer import Writer
@@ -39,9 +38,7 @@ class _NpzArrays(NamedArrays):
     def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
         found = (member for member in archive.infolist() if member.filename.endswith(".npy"))
         self._members = {member.filename.removesuffix(".npy"): member for member in found}
-        self._archive, self._file = archive, data_files.of(path)
-        is_local = isinstance(self._file, data_files.LocalFile)
-        self._whole = MappedFile(path).bytes_from(0) if is_local else None
+        self._archive, self._file, self._read = archive, data_files.of(path), npy.reader(path)
         super().__init__(path, list(self._members))
 
     def describe(self, key: str) -> tuple[tuple[int, ...], np.dtype]:
@@ -56,10 +53,7 @@ class _NpzArrays(NamedArrays):
         else:
             start = data_start(self._file, member)
             header.check(name, min(member.file_size, self._file.size - start))
-            if self._whole is None:
-                array = header.within(self._file, start, by_range=len(header.shape) > 2)
-            else:
-                array = header.view(self._whole[start + header.size :])
+            array = self._read(header, start, len(header.shape) > 2)
         return with_crc(array, member.CRC, leading)
 
 

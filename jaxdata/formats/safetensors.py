@@ -20,7 +20,6 @@ from jaxdata.formats.arrays.named import NamedArrays
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.protocol import Format
 from jaxdata.storage import data_files
-from jaxdata.storage.byte_stores import MappedFile
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _DTYPES = {
@@ -40,10 +39,8 @@ class _Tensors(NamedArrays):
     noun = "tensor"
 
     def __init__(self, path: Path) -> None:
-        self._file = data_files.of(path)
-        is_local = isinstance(self._file, data_files.LocalFile)
-        self._whole = MappedFile(path).bytes_from(0) if is_local else None
-        self._entries = _entries(str(path), self._file.read, self._file.size)
+        file = data_files.of(path)
+        self._entries, self._read = _entries(str(path), file.read, file.size), npy.reader(path)
         super().__init__(path, list(self._entries))
 
     def describe(self, key: str) -> tuple[tuple[int, ...], np.dtype]:
@@ -57,9 +54,7 @@ class _Tensors(NamedArrays):
                 f"{self.path}: the tensor {key!r} has dtype {kind}, which is not read. Save it as "
                 "BF16, F16 or F32, or name the other tensors in fields=."
             )
-        if self._whole is None:
-            return header.within(self._file, 0, by_range=len(header.shape) > 2)
-        return header.view(self._whole[header.size :])
+        return self._read(header, 0, len(header.shape) > 2)
 
 
 def _entries(

@@ -150,6 +150,24 @@ def test_files_that_may_be_samples_or_parts_need_a_word(tmp_path, shape, pattern
     np.testing.assert_array_equal(joined["features"], np.concatenate(values))
 
 
+@pytest.mark.parametrize("shape", [(20, 20, 13), (9, 12, 2), (20, 20, 30), (13, 20, 20)])
+def test_images_with_many_bands_are_not_taken_for_grey_parts(tmp_path, shape):
+    values = arrays(3, shape)["image"]
+    path = write_tree(tmp_path / "data", {f"{n}.npy": values[n] for n in range(3)})
+    each, grey = advised(path, "may be one sample")
+    np.testing.assert_array_equal(each["image"], values)
+    np.testing.assert_array_equal(grey["image"][..., 0], np.concatenate(values))
+
+
+def test_a_preview_and_statistics_do_not_hide_parts(tmp_path):
+    files = {"samples_0.npz": DATA, "samples_1.npz": DATA, "preview.png": "a grid"}
+    path = write_tree(tmp_path / "data", files)
+    assert len(jd.load(path)) == 8
+    write_tree(path, {"fid.npz": {"mu": LATENTS[0, 0, 0]}})
+    with pytest.raises(jd.DataError, match="fid.npz; .*samples_0.npz and 1 more"):
+        jd.load(path)
+
+
 def test_a_glob_never_joins_latents_along_their_channels(tmp_path):
     path = write_tree(tmp_path / "data", {f"{n}.npy": LATENTS[n] for n in range(4)})
     assert_same(jd.load(path, image_key=None)[:], {"features": LATENTS})
@@ -334,5 +352,7 @@ def test_a_zip_of_parts_is_to_be_unpacked_and_an_npz_may_be_named_zip(tmp_path):
         jd.load(parts)
     zipfile.ZipFile(parts).extractall(tmp_path / "a")
     assert len(jd.load(tmp_path / "a")) == 8
+    with pytest.raises(jd.DataError, match="labels.npy. Unpack it"):
+        jd.load(write_tree(parts, {f"{n}.npy": IMAGE[n] for n in range(4)} | {"labels.npy": LABEL}))
     named = write_tree(tmp_path / "b.zip", {"image.npy": IMAGE, "label.npy": LABEL})
     assert_same(jd.load(named)[:], DATA)

@@ -53,7 +53,7 @@ def guess(
     """
     if all(PART.search(name.rpartition("/")[2]) for name in names):
         return False
-    if not (first := specs_of(0)):
+    if not (first := specs_of(_typical(names))):
         return False
     labels = [key for key in first if key == request.label_key or LABEL.search(key)]
     numbers = [key for key in first if is_number(first[key].dtype) and key not in labels]
@@ -70,10 +70,13 @@ def guess(
     if request.layout is not None:
         return len(shape) == 3 and "C" in conversion.axes_of(names[0], request.layout)
     is_image = request.image_key is not None and dtype.kind in "iu"
-    if is_image and (len(shape) != 3 or shape[0] > 4 or shape[2] <= 4):
-        if len(shape) != 2:
-            return shape[2:] in ((1,), (3,), (4,))
-        return None if shape[0] != shape[1] and conversion.may_be_flat(shape[1]) else True
+    if is_image and len(shape) < 3:
+        is_flat = shape[1:] and shape[0] != shape[1] and conversion.may_be_flat(shape[1])
+        return None if is_flat else len(shape) == 2
+    if is_image and shape[2] in (1, 3, 4):
+        return True
+    if is_image and not _may_have_bands(shape, _MOST_CHANNELS if in_folder else 4):
+        return False  # They are grey images, `[N, H, W]`.
     places = dict.fromkeys([*range(min(len(names), _MOST_PROBED)), len(names) - 1])
     *most, last = (specs_of(n).get(main, first[main]).shape for n in places)
     is_even = set(most) <= {shape}
@@ -84,18 +87,33 @@ def guess(
     return True if is_latent and is_even and last == shape and in_folder else None
 
 
+def _typical(names: Sequence[str]) -> int:
+    """The place of a file with the usual kind of name, and so not of one such as stats.npz."""
+    forms = [form_of(name.rpartition("/")[2]) for name in names[:_MOST_PROBED]]
+    return forms.index(max(forms, key=forms.count))
+
+
+def _may_have_bands(shape: tuple[int, ...], most_first: int) -> bool:
+    """Whether three axes may be one image with any number of channels, first or last."""
+    first, middle, last = shape
+    return first <= most_first or (middle != last and (first == middle or last <= _MOST_CHANNELS))
+
+
 def is_mask_of(shape: tuple[int, ...], image: tuple[int, ...]) -> bool:
     """Whether an array has one value for each pixel of a single image."""
     return len(shape) == 2 and shape in (image[:2], image[-2:])
 
 
-def settled(title: object, guessed: bool | None, specs_of: Callable[[int], Specs]) -> bool:
+def settled(
+    title: object, guessed: bool | None, names: Sequence[str], specs_of: Callable[[int], Specs]
+) -> bool:
     """Returns a guess that is certain, and otherwise names the option that settles it."""
     if guessed is not None:
         return guessed
-    shape = max((spec.shape for spec in specs_of(0).values()), key=np.prod)
+    place = _typical(names)
+    shape = max((spec.shape for spec in specs_of(place).values()), key=np.prod)
     raise DataError(
-        f"{title}: the first file has an array of shape {shape}, which may be one sample, or "
+        f"{title}: {names[place]} has an array of shape {shape}, which may be one sample, or "
         f"{shape[0]} rows of a larger array. Pass sample_per_file=True for one row for each file, "
         "or sample_per_file=False to join the files along their first axis."
     )
@@ -109,8 +127,9 @@ def are_samples(paths: Sequence[Path], specs: Callable[[Path], Specs], request: 
     def specs_of(place: int) -> Specs:
         return specs(paths[place])
 
-    guessed = guess([path.name for path in paths], specs_of, request, in_folder=False)
-    return settled(sniff.title(paths), guessed, specs_of)
+    names = [path.name for path in paths]
+    guessed = guess(names, specs_of, request, in_folder=False)
+    return settled(sniff.title(paths), guessed, names, specs_of)
 
 
 def of_split(
