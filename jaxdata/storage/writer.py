@@ -84,13 +84,13 @@ class Writer:
             )
         raw = rows.reshape(-1).view(np.uint8).data
         offset = entry.nbytes - len(raw)
-        file = self._opened(entry.file, offset)
+        descriptor = self._opened(entry.file, offset)
 
         def summaries() -> tuple[int, Any]:
             return zlib_ng.crc32(raw, entry.crc32), summary()
 
         beside = self._background.submit(summaries) if len(raw) >= _OVERLAPPED_BYTES else None
-        _write_at(file, offset, raw)
+        _write_at(descriptor, offset, raw)
         # A thread that has not begun by now has no free core, and waiting for it gains nothing.
         entry.crc32, result = summaries() if not beside or beside.cancel() else beside.result()
         start, end = (at - at % _WRITE_BACK_BYTES for at in (offset, offset + len(raw)))
