@@ -3,10 +3,9 @@
 import contextlib
 import dataclasses
 import lzma
-import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,14 +17,13 @@ from jaxdata.errors import DataError
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.folders import Folder
 from jaxdata.formats.folder import label_tables, labelling, layout
-from jaxdata.formats.folder.folder_options import Options
+from jaxdata.formats.folder.folder_options import Options, taking_options
+from jaxdata.formats.folder.image_folder import with_boxes
 from jaxdata.formats.indexing import finding, opening
 from jaxdata.formats.indexing.scanning import Reader, Shard
 from jaxdata.formats.protocol import Format
 from jaxdata.formats.readers import examples
 from jaxdata.formats.readers.archive import MAX_MEMBER_BYTES, MAX_RATIO
-from jaxdata.formats.readers.checking import Checking
-from jaxdata.formats.readers.text_rows import Column
 from jaxdata.storage import cache, data_files
 from jaxdata.storage.data_files import DataFile
 
@@ -37,26 +35,9 @@ def recognises(path: Path) -> bool:
     return path.suffix.lower() == ".zip" and sniff.head(path).startswith(b"PK")
 
 
-def load(
-    path: Path,
-    split: str | None,
-    *,
-    labels: str | os.PathLike[str] | bool | None = None,
-    classes: Sequence[str] | str | os.PathLike[str] | None = None,
-    first_classes: int | None = None,
-    file_column: Column | None = None,
-    label_column: Column | None = None,
-    fields: Sequence[str] | None = None,
-    order: str | None = None,
-    encoding: str = "utf-8",
-    first_label: int | None = None,
-    masks: str | Sequence[str] | bool | None = None,
-    skip_unlisted: bool = False,
-    skip_types: Sequence[str] = (),
-    index: str | os.PathLike[str] | None = None,
-    checking: Checking,
-) -> Source:
-    options = Options.checked(**{name: x for name, x in locals().items() if name != "index"})
+@taking_options
+def load(path: Path, split: str | None, *, index: Any = None, **given: Any) -> Source:
+    options = Options.checked(path, split, **given)
     with _opened(data_files.location_of(path), file := data_files.of(path)) as (archive, _):
         refuse_bomb(path, archive, file.size)
         return _read(path, archive, options, index)
@@ -101,13 +82,9 @@ def _read(path: Path, archive: zipfile.ZipFile, options: Options, index: Any) ->
     described = labelling.of_members(
         found.folder.path, names, loaded, members, read, options, found.classes, by_folder
     )
-    source = (
-        with_roles(source.select("image", "mask"), {"mask": "mask"})
-        if masks
-        else source.select("image")
-    )
-    source = labelling.applied(source, described, options)
-    return found.noted(source, options)
+    source = source.select("image", *reader.masks)
+    source = with_roles(source, dict.fromkeys(reader.masks, "mask"))
+    return found.noted(with_boxes(labelling.applied(source, described, options), options), options)
 
 
 def plain(name: str) -> str:

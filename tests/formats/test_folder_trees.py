@@ -445,6 +445,26 @@ def test_masks_in_colour_are_not_offered_as_class_ids(made, caplog):
     assert list(map(len, refused(caplog, "seem to be masks", path))) == [1, 2]
 
 
+@pytest.mark.parametrize("counts", [(1, 1), (2, 0)])
+def test_boxes_in_metadata_turn_with_their_images(made, caplog, counts):
+    pixels, exif = np.zeros((10, 20, 3), np.uint8), Image.Exif()
+    pixels[:5, 4:8], exif[0x0112] = 255, 6
+    box = [0, 0.2, 0.5, 0.4]
+    rows = [{"file_name": f"{n}.png", "bbox": [box] * count} for n, count in enumerate(counts)]
+    files = {"0.png": encode(pixels, "PNG", exif=exif), "1.png": encode(pixels, "PNG")}
+    path = made(files | {"metadata.jsonl": "\n".join(map(json.dumps, rows))})
+    with pytest.raises(jd.DataError, match=r"pass boxes=\['bbox'\].*pass boxes=\[\]"):
+        jd.load(path, fields=["bbox"])
+    np.testing.assert_allclose(jd.load(path, fields=["bbox"], boxes=[])[0]["bbox"][0], box)
+    source = quiet_load(caplog, path, boxes=["bbox"])
+    assert roles_of(source) == {"bbox": "boxes"}
+    for row, count in enumerate(counts):
+        image, found = source[row]["image"], source[row]["bbox"]
+        lit = np.argwhere(image[..., 0])
+        corners = np.concatenate([lit.min(0), lit.max(0) + 1]) / np.tile(image.shape[:2], 2)
+        np.testing.assert_allclose(found, np.tile(corners, (count, 1)), atol=1e-6)
+
+
 def test_one_class(tmp_path, caplog):
     assert quiet_load(caplog, put(tmp_path / "x", {"faces/0.png": 0})).class_names == ("faces",)
     assert summary(quiet_load(caplog, put(tmp_path / "y", {"images/0.png": 3}))) == [3]

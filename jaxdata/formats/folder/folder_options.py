@@ -1,11 +1,13 @@
 """The checked options of loading a folder or a zip of images. docs/folders.md explains each."""
 
 import dataclasses
+import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from jaxdata.data.source import Source
 from jaxdata.errors import DataError, one_of, true_or_false, whole_number
 from jaxdata.formats.folder import advice
 from jaxdata.formats.folder.advice import Call
@@ -30,6 +32,7 @@ class Options:
     encoding: str = "utf-8"
     first_label: int | None = None
     masks: str | bool | None = None  # A pattern for the masks. False means that no file is one.
+    boxes: list[str] | None = None
     skip_unlisted: bool = False
     skip_types: Sequence[str] = ()
     checking: Checking = Checking()  # noqa: RUF009
@@ -55,11 +58,22 @@ class Options:
         given = {name: value for name, value in call.options.items() if name in _CHECKS}
         if isinstance(given.get("labels"), advice.Variable):
             given["labels"] = False
+        if given.get("boxes"):
+            given["fields"] = list(dict.fromkeys([*given.get("fields", ()), *given["boxes"]]))
         return type(self)(call, checking=self.checking, label_array=self.label_array, **given)
 
     def error(self, problem: str, fixes: dict[str, Call]) -> DataError:
         """Returns an error that shows the tree, and a call for each thing that may be meant."""
         return DataError(advice.message(problem, self.call, fixes))
+
+
+def taking_options(load: Callable[..., Source]) -> Callable[..., Source]:
+    """Spells out a format's `**given` as the fields of `Options`, since jd.load reads signatures."""
+    *own, _ = inspect.signature(load).parameters.values()
+    fields = inspect.signature(Options).parameters
+    shared = (fields[x].replace(kind=inspect.Parameter.KEYWORD_ONLY) for x in [*_CHECKS, "checking"])
+    load.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    return load
 
 
 def image_options(checking: Checking) -> dict[str, Any]:
@@ -114,6 +128,7 @@ _CHECKS: dict[str, Any] = {
     "encoding": lambda name, value: str(value),
     "first_label": whole_number,
     "masks": _masks,
+    "boxes": _names,
     "skip_unlisted": true_or_false,
     "skip_types": _types,
 }

@@ -8,21 +8,20 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from jaxdata.data.source import Source
+from jaxdata.data.source import Source, table_of
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery import folders
 from jaxdata.formats.files import from_files
 from jaxdata.formats.folder import labelling, layout, nearby
-from jaxdata.formats.folder.folder_options import Options, image_options
-from jaxdata.formats.readers import listing
-from jaxdata.formats.readers.checking import Checking
+from jaxdata.formats.folder.folder_options import Options, image_options, taking_options
+from jaxdata.formats.readers import boxes, listing
 from jaxdata.formats.readers.loose_files import stamp_of
-from jaxdata.formats.readers.text_rows import Column
 from jaxdata.storage import cache
 from jaxdata.storage.reader import Store, is_store, open_store
 from jaxdata.storage.writer import Writer
@@ -34,25 +33,9 @@ def recognises(path: Path) -> bool:
     return path.is_dir() and bool(folders.subfolders(path) or folders.has_images(path))
 
 
-def load(
-    path: Path,
-    split: str | None,
-    *,
-    labels: str | os.PathLike[str] | bool | None = None,
-    classes: Sequence[str] | str | os.PathLike[str] | None = None,
-    first_classes: int | None = None,
-    file_column: Column | None = None,
-    label_column: Column | None = None,
-    fields: Sequence[str] | None = None,
-    order: str | None = None,
-    encoding: str = "utf-8",
-    first_label: int | None = None,
-    masks: str | os.PathLike[str] | Sequence[str] | bool | None = None,
-    skip_unlisted: bool = False,
-    skip_types: Sequence[str] = (),
-    checking: Checking,
-) -> Source:
-    options = Options.checked(**locals())
+@taking_options
+def load(path: Path, split: str | None, **given: Any) -> Source:
+    options = Options.checked(path, split, **given)
     if split and is_store(path / split):
         raise DataError(f"{path / split} is saved data. Load that folder itself, with no split.")
     found = _layout(folders.Folder.on_disk(path), options)
@@ -62,7 +45,24 @@ def load(
     if described.kept is not None:
         found.notes.append(f"{(~described.kept).sum():,} image(s) that the label file lacks")
     source = labelling.applied(listed.source, described, options, listed)
-    return found.noted(source, options)
+    return found.noted(with_boxes(source, options), options)
+
+
+def with_boxes(source: Source, options: Options) -> Source:
+    """Turns the fields that `boxes=` names with their images, and refuses others that may need it."""
+    for field in options.boxes or ():
+        if field not in source.spec:
+            raise DataError(f"boxes= names {field!r}, but the fields are {list(source.spec)}.")
+        orientations = table_of(source).views["image"].collect(
+            range(len(source)), lambda x, rows: (x.decoded_from or x).records.orientation[rows]
+        )
+        rows = zip(source[field], orientations.tolist(), source.sizes.tolist(), strict=True)
+        turned = [
+            boxes.turned(boxes.checked(options.call.path, field, own), orientation, size)
+            for own, orientation, size in rows
+        ]
+        source = source.with_fields(**{field: turned})
+    return boxes.judged(source, options.boxes or (), options.boxes)
 
 
 def _layout(tree: folders.Folder, options: Options) -> layout.Layout:
