@@ -4,9 +4,7 @@ from collections.abc import Collection
 
 from jaxdata.errors import NoSuchSplitError, UnsplitError
 
-VALIDATION = ("val", "validation", "valid")
-LONG_NAMES = ("training", "testing")
-_SYNONYMS = (VALIDATION, ("train", "training"), ("test", "testing"))
+_SYNONYMS = (("val", "validation", "valid"), ("train", "training"), ("test", "testing"))
 
 
 def choose_split(name: object, split: str | None, available: Collection[str]) -> str:

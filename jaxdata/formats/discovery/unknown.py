@@ -23,7 +23,7 @@ _STAND_INS = {
 }
 # The field's own formats, which general libraries do not know.
 _SIGNATURES = {
-    rb"ARROW1|\xff{4}..\0\0\x10\0\0\0": "an Arrow file, as Hugging Face's save_to_disk writes",
+    rb"\xff{4}..\0\0\x10\0\0\0": "an Arrow file whose name does not end in .arrow",
     rb"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": "a PyTorch checkpoint",
     rb"PK\x03\x04.{26}[^/]*/data\.pkl": "a PyTorch checkpoint",
     rb".{16}\xde\xc0\xef\xbe": "an LMDB database",

@@ -68,10 +68,12 @@ class Options:
 
 
 def taking_options(load: Callable[..., Source]) -> Callable[..., Source]:
-    """Spells out a format's `**given` as the fields of `Options`, since jd.load reads signatures."""
+    """Spells out a format's `**given` as the fields of `Options`, for jd.load to inspect."""
     *own, _ = inspect.signature(load).parameters.values()
     fields = inspect.signature(Options).parameters
-    shared = (fields[x].replace(kind=inspect.Parameter.KEYWORD_ONLY) for x in [*_CHECKS, "checking"])
+    shared = (
+        fields[x].replace(kind=inspect.Parameter.KEYWORD_ONLY) for x in [*_CHECKS, "checking"]
+    )
     load.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
     return load
 

@@ -49,12 +49,16 @@ def load(path: Path, split: str | None, **given: Any) -> Source:
 
 
 def with_boxes(source: Source, options: Options) -> Source:
-    """Turns the fields that `boxes=` names with their images, and refuses others that may need it."""
+    """Turns the fields that `boxes=` names with their images, and refuses doubtful others."""
     for field in options.boxes or ():
         if field not in source.spec:
             raise DataError(f"boxes= names {field!r}, but the fields are {list(source.spec)}.")
-        orientations = table_of(source).views["image"].collect(
-            range(len(source)), lambda x, rows: (x.decoded_from or x).records.orientation[rows]
+        orientations = (
+            table_of(source)
+            .views["image"]
+            .collect(
+                range(len(source)), lambda x, rows: (x.decoded_from or x).records.orientation[rows]
+            )
         )
         rows = zip(source[field], orientations.tolist(), source.sizes.tolist(), strict=True)
         turned = [

@@ -26,12 +26,15 @@ from jaxdata.formats.folder.folder_options import Options
 from jaxdata.formats.folder.split_folders import (
     FURTHER_SPLIT,
     STORAGE,
+    are_chunks,
+    are_numbered,
     innermost,
     level_of,
     levels_of,
     named_like_splits,
     splits_beside,
     splits_in,
+    twins_in,
     wrapped,
 )
 from jaxdata.storage import remote
@@ -39,9 +42,6 @@ from jaxdata.storage.names import natural
 
 _AS_CLASSES = "If these folders are the classes"
 _MOST_STEPS, _MOST_SETS, _SAMPLED_NAMES = 6, 3, 2000
-_DATE = re.compile(r"(19|20)\d\d([-_.]?\d\d){0,2}")
-# What file managers add to the name of a copy.
-_COPY = re.compile(r"( - copy| copy)?( ?\(\d+\))?$| copy \d+$", re.IGNORECASE)
 
 
 @dataclasses.dataclass
@@ -295,7 +295,7 @@ class _Reading:
             return True
         is_alone = len({name for x in self.levels.values() for name in x.filled}) == 1
         is_sure = folder.is_packed if is_stylegan else is_alone
-        is_stored = _are_chunks(names) or all(map(STORAGE.fullmatch, names))
+        is_stored = are_chunks(names) or all(map(STORAGE.fullmatch, names))
         return bool(metadata) and (is_sure or is_stored)
 
     def _sorted(self, by_split: Mapping[str, list[str]]) -> list[str]:
@@ -310,10 +310,10 @@ class _Reading:
         folder, options, call = found.folder, self.options, self.call
         found.classes = names = found.classes or self._sorted(by_split)
         if not set(names) & set(folder.filled):
-            is_test = split_role(top.name) == "test" or FURTHER_SPLIT.fullmatch(top.name)
-            is_test = is_test and len(folder.filled) < 2
+            lacks_labels = split_role(top.name) == "test" or FURTHER_SPLIT.fullmatch(top.name)
+            is_unlabelled = lacks_labels and len(folder.filled) < 2
             found.classes = []
-            if (names and not is_test) or options.first_classes:
+            if (names and not is_unlabelled) or options.first_classes:
                 raise self._classless(folder if folder.filled else top, folder, names)
             return
         if options.classes is None:
@@ -371,7 +371,7 @@ class _Reading:
                 "may not be classes.",
                 unlabelled | alone | as_classes,
             )
-        if order is None and _are_chunks(names):
+        if order is None and are_chunks(names):
             raise DoubtError(
                 f"The numbered folders {some(names)} of {here} may be classes, or only chunks of "
                 "one set of images.",
@@ -380,7 +380,7 @@ class _Reading:
         if nested := [x.name for x in folder.filled.values() if len(innermost(x).filled) > 1]:
             why = f"hold several folders of images, as {nested[0]!r} does"
             raise self._several_sets(folder, why, unlabelled)
-        if twins := _twins(list(folder.filled)):
+        if twins := twins_in(list(folder.filled)):
             raise DoubtError(
                 f"The folders {some(twins)} of {here} seem to be one class under two names. "
                 "Merge them, or remove the copy.",
@@ -421,7 +421,7 @@ class _Reading:
                 f"labels would shift if it lacks a class. To number them together:\n    {above}",
                 {"If it has every class": call.using(classes=names)},
             )
-        if order is None and _are_numbered(names) and sorted(names, key=natural) != sorted(names):
+        if order is None and are_numbered(names) and sorted(names, key=natural) != sorted(names):
             raise DoubtError(
                 f"The numbered classes of {here} sort in one way as text, {some(names)}, and in "
                 "another as numbers.",
@@ -479,33 +479,3 @@ class _Reading:
                         "To leave it out": self.call.using(skip_unlisted=True),
                     },
                 )
-
-
-def _twins(names: Sequence[str]) -> list[str]:
-    """Returns two names that differ only in case, spaces or the mark of a copy, if any do."""
-    known = set(names)
-    first: dict[str, str] = {}
-    for name in names:
-        if (original := _COPY.sub("", name)) != name and original in known:
-            return [original, name]
-        # A and a are two classes of letters.
-        if len(name) > 1 and first.setdefault(key := name.strip().lower(), name) != name:
-            return [first[key], name]
-    return []
-
-
-def _are_chunks(names: Sequence[str]) -> bool:
-    """Whether the names are such as tools give the folders that they fill in turn.
-
-    Those are padded numbers, whole thousands, and dates.
-    """
-    widths = {len(name) if name.isdigit() else 0 for name in names}
-    is_padded = len(widths) == 1 and min(widths) > 2 and any(name[0] == "0" for name in names)
-    is_series = all(_DATE.fullmatch(x) or re.fullmatch(r"0|\d+000", x) for x in names)
-    return is_padded or (is_series and len(names) > 1)
-
-
-def _are_numbered(names: Sequence[str]) -> bool:
-    """Whether all names have a number after the same start, as in `7`, `class7` or `7_cat`."""
-    starts = {match and match[1] for match in (re.match(r"(\D*)\d", name) for name in names)}
-    return len(starts) == 1 and None not in starts

@@ -1,4 +1,4 @@
-"""Tells which folders of a tree are splits, and which only wrap what lies below them."""
+"""Tells which folders of a tree are splits, wrappers or chunks, and so are not classes."""
 
 import contextlib
 import itertools
@@ -24,6 +24,9 @@ FURTHER_SPLIT = re.compile(
     r"|private)[-_ ]?\d*",
     re.IGNORECASE,
 )
+_DATE = re.compile(r"(19|20)\d\d([-_.]?\d\d){0,2}")
+# What file managers add to the name of a copy.
+_COPY = re.compile(r"( - copy| copy)?( ?\(\d+\))?$| copy \d+$", re.IGNORECASE)
 
 
 def level_of(top: Folder, classes: set[str]) -> Folder:
@@ -154,3 +157,33 @@ def levels_of(top: Folder, siblings: list[Folder], is_given: bool) -> dict[str, 
     # A name such as test_photos does not tie a folder to the others, but shared classes do.
     is_apart = siblings and is_given and not (top.name in levels or is_plain(top.name))
     return levels_of(top, [], is_given) if is_apart else levels
+
+
+def twins_in(names: Sequence[str]) -> list[str]:
+    """Returns two names that differ only in case, spaces or the mark of a copy, if any do."""
+    known = set(names)
+    first: dict[str, str] = {}
+    for name in names:
+        if (original := _COPY.sub("", name)) != name and original in known:
+            return [original, name]
+        # A and a are two classes of letters.
+        if len(name) > 1 and first.setdefault(key := name.strip().lower(), name) != name:
+            return [first[key], name]
+    return []
+
+
+def are_chunks(names: Sequence[str]) -> bool:
+    """Whether the names are such as tools give the folders that they fill in turn.
+
+    Those are padded numbers, whole thousands, and dates.
+    """
+    widths = {len(name) if name.isdigit() else 0 for name in names}
+    is_padded = len(widths) == 1 and min(widths) > 2 and any(name[0] == "0" for name in names)
+    is_series = all(_DATE.fullmatch(x) or re.fullmatch(r"0|\d+000", x) for x in names)
+    return is_padded or (is_series and len(names) > 1)
+
+
+def are_numbered(names: Sequence[str]) -> bool:
+    """Whether all names have a number after the same start, as in `7`, `class7` or `7_cat`."""
+    starts = {match and match[1] for match in (re.match(r"(\D*)\d", name) for name in names)}
+    return len(starts) == 1 and None not in starts
