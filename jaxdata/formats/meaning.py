@@ -6,6 +6,7 @@ integer is missing.
 """
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import re
@@ -166,10 +167,8 @@ NUMBERING_OPTIONS = ("classes", "first_label")
 def label_cell(origin: Origin, row: int | None, value: Any) -> str:
     """One label as text: a name, a number, the place of a one-hot row's 1, or "" for none."""
     if isinstance(value, bytes):
-        try:
+        with contextlib.suppress(UnicodeDecodeError):  # Bytes that are no text are refused below.
             value = value.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            origin.refuse(row, f"holds {value[:20]!r}, {_not_one_class(origin)}")
     if isinstance(value, str):
         if not _ONE_HOT_TEXT.fullmatch(value := value.strip()):
             return value
@@ -177,9 +176,8 @@ def label_cell(origin: Origin, row: int | None, value: Any) -> str:
     if _is_list(value):
         if len(value) < 2:
             return label_cell(origin, row, value[0]) if len(value) else ""
-        if set(map(kind_of, value)) != {"number"}:
-            origin.refuse(row, f"holds {value!r:.60}, {_not_one_class(origin)}")
-        return str(_hot_places(origin, np.array([value]), row)[0])
+        if set(map(kind_of, value)) == {"number"}:
+            return str(_hot_places(origin, np.array([value]), row)[0])
     if kind_of(value) not in (None, "number"):
         origin.refuse(row, f"holds {value!r:.60}, {_not_one_class(origin)}")
     return "" if kind_of(value) is None else str(int(value) if value % 1 == 0 else value)

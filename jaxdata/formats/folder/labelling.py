@@ -110,10 +110,6 @@ class _Reading:
         return self.images()
 
     @property
-    def paths(self) -> Sequence[str]:
-        return self.index.paths
-
-    @property
     def seeks_labels(self) -> bool:
         """Whether the user has left open where the labels are, and no table has given them."""
         options = self.options
@@ -169,17 +165,17 @@ class _Reading:
             label = "label"
         keys += [label] if label else []
         if keys and (".json" in kinds or all(f".{key.lower()}" in kinds for key in keys)):
-            matched = nearby.sidecars(folder, self.paths, keys, kinds, self.files, options.encoding)
-            if label and matched.table.rows:
-                place = matched.table.find(label)
-                values = matched.table.values(place)
-                matched = dataclasses.replace(matched, label_column=place, values=values)
-            if matched.table.rows:
-                self._add(matched)
+            matched = nearby.sidecars(
+                folder, self.index.paths, keys, kinds, self.files, options.encoding
+            )
+            if (table := matched.table).rows:
+                place = table.find(label) if label else None
+                values = [] if place is None else table.values(place)
+                self._add(dataclasses.replace(matched, label_column=place, values=values))
         if options.fields is None:
             others = (kind[1:] for kind in nearby.SIDECARS if kind in kinds and kind[1:] != label)
             self.unread += [
-                kind for kind in others if nearby.sidecar(self.paths[0], kind, self.files)
+                kind for kind in others if nearby.sidecar(self.index.paths[0], kind, self.files)
             ]
 
     def _add(self, matched: Matched) -> None:
@@ -197,7 +193,9 @@ class _Reading:
         """Raises if a file near the images has labels for them that no class folders repeat."""
         options, is_flat = self.options, self.by_folder is None
         read = {Path(matched.table.name).absolute() for matched in self.tables}
-        found = nearby.unused_labels(folder, self.paths, options, self.files, all_rows=is_flat)
+        found = nearby.unused_labels(
+            folder, self.index.paths, options, self.files, all_rows=is_flat
+        )
         found = [unused for unused in found if unused.path.absolute() not in read]
         if found and is_flat:
             raise options.error(
@@ -217,7 +215,7 @@ class _Reading:
         """Whether each value is its folder's name, its label from 0 or 1, or a new name for it."""
         assert self.by_folder is not None
         labels = zip(self.loaded.tolist(), self.by_folder.tolist(), strict=True)
-        pairs = {(label, written.get(self.paths[image], "")) for image, label in labels}
+        pairs = {(label, written.get(self.index.paths[image], "")) for image, label in labels}
         pairs = {(label, value) for label, value in pairs if value not in {*meaning.MISSING, "-1"}}
         values, names = {value for _, value in pairs}, [name.lower() for name in self.classes]
         if values <= set(self.classes) or {value.lower() for value in values} <= set(names):
@@ -328,7 +326,7 @@ class _Reading:
                 what = "label" if matched is self.labelled else "entry"
                 raise self.options.error(
                     f"{matched.table.name} has no {what} for {absent.sum():,} of the "
-                    f"{kept.sum():,} images, such as {self.paths[self.loaded[absent][0]]}. Add one "
+                    f"{kept.sum():,} images, such as {self.index.paths[self.loaded[absent][0]]}. Add one "
                     "for each, with its folders if names repeat.",
                     {"To leave those images out": self.options.call.using(skip_unlisted=True)},
                 )
@@ -343,7 +341,7 @@ class _Reading:
             return classes
         if options.classes is None:
             # Folders that the labels have nothing to do with only store the images.
-            in_folders = self.paths[0][len(self.index.folder) :].partition("/")[0] in classes
+            in_folders = self.index.paths[0][len(self.index.folder) :].partition("/")[0] in classes
             names = values - meaning.MISSING - {"-1"}
             places = set(map(str, range(len(classes) + 1))) if options.labels else set()
             is_apart = (
@@ -372,7 +370,7 @@ class _Reading:
         given = image_options(checking)
         given.pop("skip_damaged", None)  # The rows are settled by now.
         if field == self.options.masks or _MASK.fullmatch(field):
-            own = [self.paths[image] for image in images.tolist()]
+            own = [self.index.paths[image] for image in images.tolist()]
             return table_of(from_files(own, masks=files, **given)).views["mask"].parts[0]
         return table_of(from_files(files, **given)).views["image"].parts[0]
 

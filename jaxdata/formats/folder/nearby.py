@@ -149,13 +149,9 @@ def names_further_images(folder: Path, options: Options) -> list[str]:
     if file := standard_file(*up_to(folder, options.call.path)):
         with contextlib.suppress(DataError, OSError, ImportError):
             if b"_file_name" in (data := label_tables.read_bytes(file)):
-                table = label_tables.parse(str(file), data, None, _any_columns(options))
+                table = label_tables.parse(str(file), data, None, options)
                 return [] if table.file_column is None else list(further_images(table, ON_DISK))
     return []
-
-
-def _any_columns(options: Options) -> Options:
-    return dataclasses.replace(options, label_column=None, fields=None)
 
 
 def sidecars(
@@ -257,7 +253,7 @@ def _stems_in(text: str) -> set[str]:
 
 def _tried(file: Path, data: bytes, index: ImageIndex, options: Options) -> Iterator[Unused]:
     """Yields each column of the file that may hold labels, and gives the images more than one."""
-    asked = dataclasses.replace(_any_columns(options), labels=file)
+    asked = dataclasses.replace(options, labels=file, label_column=None, fields=None)
     table = label_tables.parse(str(file), data, index, asked)
     if table.file_column is None:
         return
@@ -277,9 +273,7 @@ def _tried(file: Path, data: bytes, index: ImageIndex, options: Options) -> Iter
         needed |= {"skip_unlisted": True} if len(labels) < len(index.paths) else {}
         if _are_classes(matched, list(labels.values())):
             written = set(map(label_tables.cell, matched.values))
-            if options.first_label is None and label_files.may_count_from_one(
-                matched, written, one
-            ):
+            if one.first_label is None and label_files.may_count_from_one(matched, written, one):
                 needed["first_label"] = 1
             yield Unused(file, needed, labels)
 
