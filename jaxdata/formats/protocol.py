@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -104,6 +104,24 @@ def training_twin(path: str) -> list[str]:
     if folders and _HELD_OUT.fullmatch(folders[-1]):
         return ["/".join([*folders[:-1], "train", f"*{suffix}"])]
     return []
+
+
+def main_keys(
+    name: object, asked: Keys, usual: Mapping[str, Sequence[str]], found: Collection[str], noun: str
+) -> dict[str, str]:
+    """The keys of the image and the label, among those `found`. `usual` has their defaults."""
+    keys = {}
+    for field, key in {"image": asked.image_key, "label": asked.label_key}.items():
+        if key == USUAL:
+            key = next((x for x in usual[field] if x in found), usual[field][0])
+            is_optional = field == "label" and label_is_optional(
+                asked.image_key, asked.fields, found
+            )
+            key = None if is_optional and key not in found else key
+        if key is not None:
+            require_key(name, field, key, found, noun)
+            keys[field] = key
+    return keys
 
 
 def require_key(name: object, field: str, key: str, available: Collection[str], noun: str) -> None:

@@ -1,4 +1,4 @@
-"""Coordinates in shards turn with an image that has an EXIF orientation, or stop the load."""
+"""Fields of shards that describe pixels stay true to their image, or stop the load."""
 
 import io
 import json
@@ -35,7 +35,9 @@ def written(folder, kind, orientations, rows):
     if kind == "parquet":
         pq.write_table(pa.Table.from_pylist(rows), path)
     else:
-        flat = ({k: sum(x, []) if k == "bbox" else x for k, x in row.items()} for row in rows)
+        flat = (
+            {k: np.ravel(x).tolist() if k == "bbox" else x for k, x in row.items()} for row in rows
+        )
         write_tfrecord(path, list(map(example, flat)))
     return path
 
@@ -88,6 +90,12 @@ def test_a_list_of_structs_is_not_emptied_by_a_first_row_without_any(tmp_path):
     with pytest.raises(jd.DataError, match=r"Pass fields=\['objects/id'\]"):
         jd.load(path, fields=["objects"])
     assert [x.tolist() for x in jd.load(path, fields=["objects/id"])["objects/id"]] == [[], [7]]
+
+
+def test_channels_first_pixels_load_as_they_do_from_records(tmp_path):
+    pixels = np.arange(90).reshape(3, 5, 6)
+    pq.write_table(pa.table({"image": [pixels.tolist()], "label": [0]}), tmp_path / "a.parquet")
+    assert (jd.load(tmp_path)["image"][0] == pixels.transpose(1, 2, 0)).all()
 
 
 def test_masks_in_the_column_of_the_label_are_named(tmp_path):

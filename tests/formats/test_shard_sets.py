@@ -93,6 +93,12 @@ def test_files_that_differ_in_a_size_or_a_year_are_not_shards(tmp_path, names):
     assert suggested("load one", write(tmp_path, names)) == [[0], [1], [0, 1]]
 
 
+@needs_tensorflow
+def test_stylegans_resolutions_are_not_shards(tmp_path):
+    write(tmp_path, ["ffhq-r02", "ffhq-r03"], "tfrecords")
+    assert suggested("load one", tmp_path)[:2] == [[0], [1]]
+
+
 @pytest.mark.parametrize("names", [("a-0", "b-0"), ("00", "02")])
 def test_the_calls_keep_the_options_of_the_load(tmp_path, names):
     for name in names:

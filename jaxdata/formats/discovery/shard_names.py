@@ -107,6 +107,8 @@ def like_sets(names: Iterable[Name]) -> list[list[Name]]:
 
 def _exports(names: list[Name]) -> list[list[Name]]:
     """If a shard's number occurs twice, the rest of the names tells the exports apart."""
+    if names[0].fields == ("02",) and str(names[0]).endswith("-r02.tfrecords"):
+        return [[name] for name in names]  # StyleGAN writes all images at each resolution.
     counters = _counters(names)
     if not counters:
         are_apart = not names[0].fields or _are_editions(names)

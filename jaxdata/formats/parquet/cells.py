@@ -111,13 +111,13 @@ def _image(name: str, key: str, cell: Any) -> ImageFile:
     as_they_are = f"To load them as they are, pass image_key=None, fields={[key]}"
     if isinstance(data, bytes):
         if data.startswith(b"\x93NUMPY"):
-            return pixels_file(f"{name}: column {key!r}", npy.parse(name, io.BytesIO(data)))
+            return pixels_file(f"{name}: column {key!r}", key, npy.parse(name, io.BytesIO(data)))
         raise BadImageError(
             f"{holds} {len(data):,} bytes that are no image file, and may be raw pixels "
             f"without a shape. {as_they_are}. Otherwise the image is damaged"
         )
     if isinstance(data, list | np.ndarray) and len(data) and np.ndim(data[0]):
-        return pixels_file(f"{name}: column {key!r}", data)
+        return pixels_file(f"{name}: column {key!r}", key, data)
     if isinstance(data, np.ndarray) and data.dtype != object:
         raise DataError(
             f"{holds} {len(data):,} numbers, perhaps raw pixels without a shape. {as_they_are}."

@@ -135,16 +135,13 @@ class Selection(KeyedReader):
     def _columns(self, path: Path, types: dict[str, Any]) -> dict[str, str]:
         """The column that each field comes from. `_main` gets those of the image and the label."""
         image_key, label_key, fields = self.image_key, self.label_key, self.fields
-        usual = {f: next((n for n in names if n in types), None) for f, names in _USUAL.items()}
-        if image_key is None and fields is None and usual["image"]:
+        if image_key is None and fields is None and types.keys() & _USUAL["image"]:
             image_key = USUAL  # On its own, None asks for the usual image in this format.
-        if label_key == USUAL and protocol.label_is_optional(image_key, fields, types):
-            is_further = usual["label"] != "label" and usual["label"] in (fields or ())
-            label_key = None if is_further else usual["label"]
-        asked = {"image": image_key, "label": label_key}
-        self._main = keys = {f: key or usual[f] or f for f, key in asked.items() if key is not None}
-        for field, key in keys.items():
-            protocol.require_key(path, field, key, types, "column")
+        first = next((name for name in _USUAL["label"] if name in types), None)
+        if label_key == USUAL and first != "label" and first in (fields or ()):
+            label_key = None
+        asked = Keys(image_key, label_key, fields)
+        self._main = keys = protocol.main_keys(path, asked, _USUAL, types, "column")
         if "label" in keys and cells.is_image(types[key := keys["label"]]):
             raise DataError(
                 f"{path}: the column {key!r} holds images, and not classes. If they are "

@@ -71,7 +71,7 @@ def turned(boxes: Any, orientation: int, shown: tuple[int, int]) -> np.ndarray:
 
 
 def judged(source: Source, known: Collection[str], given: Sequence[str] | None) -> Source:
-    """Gives the role "boxes" to those `known` boxes that are lists from 0 to 1. They have been turned.
+    """Gives the role "boxes" to the `known` boxes, which are upright, if they go from 0 to 1.
 
     Unless `boxes=` was `given`, it refuses any other coordinates if an image has been turned, since
     nothing says in which order they are, or whether they are on the stored or the upright image.

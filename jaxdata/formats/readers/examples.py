@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,20 +52,22 @@ Example = Mapping[str, Any] | images.BadImageError
 """One row by field, or the reason why it is unusable. Its images are `ImageFile`s."""
 
 
-def pixels_file(name: str, pixels: Any) -> ImageFile:
+def pixels_file(name: str, key: str, pixels: Any) -> ImageFile:
     """Raw pixels or class ids as a PNG, so that the rules for image files hold for them too."""
     try:
         array = np.asarray(pixels)
     except ValueError:
         raise images.BadImageError(f"{name} holds rows of pixels of different lengths") from None
+    if array.ndim == 3 and array.shape[0] in (1, 3) and array.shape[2] > 4:
+        array = np.moveaxis(array, 0, -1)
     array = array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array
     is_grey = array.ndim == 2
     fits = array.size and array.dtype.kind in "biu" and (is_grey or array.shape[2:] in _CHANNELS)
     if not fits or array.min() < 0 or array.max() > (65535 if is_grey else 255):
         raise DataError(
-            f"{name} holds {array.dtype} values of shape {array.shape}, and pixels are [H, W] or "
-            "[H, W, C], from 0 to 255. To load them as they are, pass image_key=None and name "
-            "them in fields=."
+            f"{name} holds {array.dtype} values of shape {array.shape}, and pixels are integers "
+            "[H, W], [H, W, C] or [C, H, W], from 0 to 255. To load them as they are, pass "
+            f"image_key=None, fields={[key]}."
         )
     is_deep = is_grey and (array.dtype == np.uint16 or array.max() > 255)
     image = Image.fromarray(array.astype(np.uint16 if is_deep else np.uint8))
@@ -142,21 +144,21 @@ def _append_checked(out: Writer, field: str, values: list[Checked], skip_damaged
         stored.append_unchecked(out, field, names, "mask" if skip_damaged else "raise")
 
 
-def finish(source: Source, *, grey: bool, ragged: Collection[str] = ()) -> Source:
+def finish(source: Source, *, grey: bool = False) -> Source:
     """Turns the columns whose rows have turned out to be alike into dense ones.
 
     Small images of one size become their pixels, unless they are unchecked. With `grey`, those get
-    one channel if none has any colour. Lists of one length become dense, except those in `ragged`.
+    one channel if none has any colour. Lists of one length become dense.
     """
 
-    def finished(field: str, column: Column) -> Column:
+    def finished(column: Column) -> Column:
         if isinstance(column, Encoded):
             is_alike = is_small_and_alike(column.records.height, column.records.width)
             return _decoded(column, grey) if is_alike and not column.unchecked else column
-        return evened(column) if isinstance(column, Ragged) and field not in ragged else column
+        return evened(column) if isinstance(column, Ragged) else column
 
     views = {
-        field: dataclasses.replace(view, parts=tuple(finished(field, part) for part in view.parts))
+        field: dataclasses.replace(view, parts=tuple(map(finished, view.parts)))
         for field, view in table_of(source).views.items()
     }
     return replaced(source, views=views)

@@ -38,9 +38,9 @@ def pixels_of(name: str, key: str, features: Mapping[str, Any]) -> np.ndarray | 
     if isinstance(tensor, bytes):
         return tensor
     found = f"a serialized tensor of {tensor.dtype} {list(tensor.shape)}"
-    if tensor.ndim == 1:
-        return _shaped(name, key, tensor, features, found)
-    return _checked(name, key, tensor, found)
+    if tensor.dtype.kind not in "biu":
+        raise _no_image(name, key, f"{found}, and pixels are integers")
+    return _shaped(name, key, tensor, features, found) if tensor.ndim == 1 else tensor
 
 
 def _shaped(
@@ -54,16 +54,7 @@ def _shaped(
         shape += _numbers(features, _DEPTH)[:1] or [3]
     if min(shape) < 1 or math.prod(shape) != len(flat):
         raise _no_image(name, key, f"{found}, which are not 8-bit pixels of the shape {shape}")
-    return _checked(name, key, flat.reshape(shape), f"{found} of the shape {shape}")
-
-
-def _checked(name: str, key: str, pixels: np.ndarray, found: str) -> np.ndarray:
-    if pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[2] > 4:
-        pixels = np.moveaxis(pixels, 0, -1)
-    is_image = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4))
-    if not is_image or pixels.dtype.kind not in "biu":
-        raise _no_image(name, key, f"{found}, and pixels are integers [H, W] or [H, W, C]")
-    return pixels
+    return flat.reshape(shape)
 
 
 def _numbers(features: Mapping[str, Any], names: tuple[str, ...]) -> list[int]:

@@ -11,7 +11,6 @@ import numpy as np
 from jaxdata.codecs.images import BadImageError
 from jaxdata.formats import protocol
 from jaxdata.formats.indexing.scanning import KeyedReader, Shard
-from jaxdata.formats.protocol import USUAL
 from jaxdata.formats.readers import boxes, record_files
 from jaxdata.formats.readers.example_protos import features_of, is_unset, tensor_of, values_of
 from jaxdata.formats.readers.examples import Example, ImageFile, pixels_file
@@ -92,15 +91,9 @@ class Selection(KeyedReader):
                 yield error
 
     def _settled_by(self, name: str, first: Sequence[Features]) -> Self:
-        names, keys = sorted({key for features in first for key in features}), {}
-        for field, key in {"image": self.image_key, "label": self.label_key}.items():
-            if key == USUAL:
-                key = next((k for k in _USUAL_KEYS[field] if k in names), _USUAL_KEYS[field][0])
-                optional = protocol.label_is_optional(self.image_key, self.fields, names)
-                key = None if field == "label" and optional and key not in names else key
-            if key is not None:
-                protocol.require_key(name, field, key, names, "feature")
-                keys[field] = key
+        names = sorted({key for features in first for key in features})
+        asked = protocol.Keys(self.image_key, self.label_key, self.fields)
+        keys = protocol.main_keys(name, asked, _USUAL_KEYS, names, "feature")
         kinds = {x: "label" if x == "label" else _image_kind(first, k) for x, k in keys.items()}
         others = [key for key in names if key not in keys.values()]
         further = others if self.fields is None and self.image_key is None else self.fields or []
@@ -176,7 +169,9 @@ def _image(record: Stored, features: Features, key: str, values: Any, kind: str)
     name = f"{record.name}: {key!r}"
     if kind == "pixels":
         found = pixels.pixels_of(record.name, key, features)
-        return record.image(name, found) if isinstance(found, bytes) else pixels_file(name, found)
+        return (
+            record.image(name, found) if isinstance(found, bytes) else pixels_file(name, key, found)
+        )
     if len(values) != 1 or not isinstance(values, list):
         raise BadImageError(f"{name} does not hold one image file")
     return record.image(name, values[0])

@@ -14,6 +14,8 @@ from jaxdata.data.columns import is_number
 from jaxdata.errors import DataError
 from jaxdata.formats import protocol
 
+_USUAL = {"image": ("image",), "label": ("label",)}
+
 
 class Features:
     """The features of a data set by name, with nested ones as `a/b`, and the choice among them.
@@ -27,22 +29,14 @@ class Features:
     """
 
     def __init__(self, title: str, features: Any, keys: protocol.Keys) -> None:
-        image_key = "image" if keys.image_key == protocol.USUAL else keys.image_key
-        label_key = "label" if keys.label_key == protocol.USUAL else keys.label_key
         fields, masks = keys.fields, keys.masks
         tfds = importlib.import_module("tensorflow_datasets")
         self.connector, self._fields, self._kinds = features, fields, tfds.features
         self._infos = dict(flattened(features.get_tensor_info()))
         self._top_level = set(features.keys())
         self._features = {key: _feature_at(tfds, features, key) for key in self._infos}
-        if label_key == "label" and label_key not in self._infos:
-            is_optional = protocol.label_is_optional(image_key, fields, self._infos)
-            label_key = None if is_optional else label_key
-        self.image_key, self.label_key = image_key, label_key
-        main = {"image": image_key, "label": label_key}
-        self.keys = {field: key for field, key in main.items() if key is not None}
-        for field, key in self.keys.items():
-            protocol.require_key(title, field, key, self._infos, "feature")
+        self.keys = protocol.main_keys(title, keys, _USUAL, self._infos, "feature")
+        self.image_key, self.label_key = image_key, label_key = tuple(map(self.keys.get, _USUAL))
         if label_key and not self._is_one_class(label_key):
             raise DataError(
                 f"{title}: the feature {label_key!r} is {self._features[label_key]} of shape "

@@ -52,7 +52,7 @@ class Sample:
         """A member as an image. It is an image file, or an array of pixels."""
         name, offset = f"{self.shard}: {self.key}.{extension}", self.offsets[extension]
         if extension.rpartition(".")[2] == "npy":
-            return pixels_file(name, self.value(extension))
+            return pixels_file(name, extension, self.value(extension))
         return ImageFile(name, self.members[extension], None if offset is None else (offset,))
 
     def mask(self, field: str) -> Any:
