@@ -81,12 +81,16 @@ def require_used_bits(title: str, field: str, peak: int, fix: str = _PASS_BITS) 
 
 def _require_agreement(one: Colours, one_id: int, other: Colours, other_id: int) -> None:
     colour, other_colour = one.of(one_id), other.of(other_id)
-    if one_id == other_id:
-        # Grey values are plain ids, which a palette may show in any colour.
-        clash = colour != other_colour and one.is_palette and other.is_palette
-    else:
+    if (one_id == other_id) == (colour == other_colour):
+        return
+    if one.is_palette and other.is_palette:
         # One palette may well give several classes the same colour, as Cityscapes' does.
-        clash = colour == other_colour and not one.of(other_id) == other.of(one_id) == colour
+        clash = not one.of(other_id) == other.of(one_id) == colour
+    else:
+        # Grey values are plain ids, which a palette may show in any colours. But a palette of
+        # distinct greys is what an optimizer makes of a grey mask, whose ids it renumbers.
+        is_grey = all(x.table[::3] == x.table[1::3] == x.table[2::3] for x in (one, other))
+        clash = is_grey and colour not in (one.of(other_id), other.of(one_id))
     if clash:
         raise DataError(
             f"The masks' palettes clash: class {one_id} is the colour {tuple(colour)} in "

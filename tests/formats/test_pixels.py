@@ -259,6 +259,12 @@ def test_palettes_that_agree_on_the_classes_in_use_load(tmp_path):
     assert [np.unique(found).tolist() for found in source["mask"]] == ids
 
 
+@pytest.mark.parametrize("colours", [[RED, BLACK, GREEN], [BLACK] * 3])
+def test_grey_masks_load_beside_a_palette_that_only_shows_their_ids(tmp_path, colours):
+    source = loaded("files", tmp_path, [encode(RGB)] * 2, [mask([0, 1], colours), mask([0, 2])])
+    assert [np.unique(found).tolist() for found in source["mask"]] == [[0, 1], [0, 2]]
+
+
 def npy(array):
     np.save(out := io.BytesIO(), array)
     return out.getvalue()
