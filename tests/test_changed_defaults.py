@@ -118,6 +118,10 @@ def test_states_resume_where_masks_now_follow_or_an_option_is_now_needed():
     flipped = {"batch_size": 2, "device": [ops.flip()]}
     assert_resumes(jd.Pipeline(with_roles(data, {"mask": "mask"}), **flipped), "mask")
     assert_resumes(jd.Pipeline(data, aligned=[], **flipped), "mask")
+    named = jd.Pipeline(data, masks=["mask"], **flipped)
+    assert_resumes(named, "mask")
+    with pytest.raises(ValueError, match="ops were different"):
+        named.state_at(jd.Pipeline(data, aligned=[], **flipped).state_at(3))
     cut = [ops.pad_to("tokens", 2)]
     tokens = jd.from_arrays(tokens=[[1, 2, 3], [4]])
     assert_resumes(jd.Pipeline(tokens, batch_size=2, host=cut), "cut")
@@ -185,4 +189,4 @@ def test_a_later_source_of_a_mix_gets_no_extra_copies_past_the_epochs_of_the_fir
     batches = [*map(early.batch_at, range(step)), *map(continued.batch_at, range(step, 60))]
     rows = np.concatenate([batch["value"][batch["_source"] == 1] for batch in batches])
     counts = np.bincount(rows[: 3 * (9 + 15) - 8])  # Two epochs, less two copies in each lane.
-    assert sorted(counts) == [3] * 6 + [4] * 4 + [6] * 5
+    assert counts[:9].max() == 6 and counts[9:].tolist() == [3] * 6

@@ -36,21 +36,26 @@ _MOST_PIECES = 5  # The ways to group the pieces of a concat grow faster than ex
 def with_settings_of(
     state: _State, identity: states.Identity, ops: Sequence[Op], following: str
 ) -> _State:
-    """Gives an old state today's hashes of the ops and the order, if it has this pipeline's."""
+    """Gives an old state today's hashes of the ops and the order, if it has this pipeline's.
+
+    `following` describes the named masks and boxes. A state that names none fits too, since its
+    run may have left behind a field that has to be named today.
+    """
     if state["version"] == states.VERSION:
         return state
+    was = state["fingerprint"]["ops"]
     if state["version"] == 1:
-        was = state["fingerprint"]["ops"]
-        now = (", ".join(op.describe(version=1) for op in ops) or "None") + following
+        now = ", ".join(op.describe(version=1) for op in ops) or "None"
+        differs = was not in (now, now + following)
         state = _in_integers(state)
-        state["fingerprint"]["ops"] = states.hashed(identity.ops)
-        state["differences"] = [f"ops was {was} and is {now}"] * (was != now)
+        state["differences"] = [f"ops was {was} and is {now}{following}"] * differs
+    hashes = dict(state["fingerprint"])
+    if state["version"] == 1 or was == states.hashed(identity.ops.removesuffix(following)):
+        hashes["ops"] = states.hashed(identity.ops)
     # The weights of a mix with fixed quotas were not hashed.
-    if state["fingerprint"]["order"] == identity.order(
-        with_weights=bool(identity.plan.form.carried)
-    ):
-        return {**state, "fingerprint": {**state["fingerprint"], "order": identity.order()}}
-    return state
+    if hashes["order"] == identity.order(with_weights=bool(identity.plan.form.carried)):
+        hashes["order"] = identity.order()
+    return {**state, "fingerprint": hashes}
 
 
 def upgraded(state: _State, sources: Sequence[Source]) -> _State:
