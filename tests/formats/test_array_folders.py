@@ -168,6 +168,12 @@ def test_a_preview_and_statistics_do_not_hide_parts(tmp_path):
         jd.load(path)
 
 
+def test_a_one_hot_label_is_not_taken_for_a_label_of_each_channel(tmp_path):
+    files = {f"{n}.npz": {"latent": LATENTS[n], "label": np.eye(8)[n]} for n in range(4)}
+    each, _ = advised(write_tree(tmp_path / "data", files), "may be one sample", image_key=None)
+    assert_same(each[:], {"label": np.int32([0, 1, 2, 3]), "latent": LATENTS})
+
+
 def test_a_glob_never_joins_latents_along_their_channels(tmp_path):
     path = write_tree(tmp_path / "data", {f"{n}.npy": LATENTS[n] for n in range(4)})
     assert_same(jd.load(path, image_key=None)[:], {"features": LATENTS})

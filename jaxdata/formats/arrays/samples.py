@@ -60,9 +60,10 @@ def guess(
     main = max(numbers or first, key=lambda key: np.prod(first[key].shape))
     main = next((key for key in first if key == request.image_key), main)
     shape, dtype = first[main]
+    is_latent = in_folder and dtype.kind not in "iu" and _has_few_channels(shape)
     for count in (first[k].shape[:1] for k in labels if not is_mask_of(first[k].shape, shape)):
         if count and (count == shape[:1] or (count == shape[-1:] and len(shape) > 3)):
-            return False
+            return None if is_latent else False  # A one-hot label may be as long as the channels.
         if count in ((), (1,)):
             return True
     if not shape or len(shape) > 3 or not 1 < shape[0] <= _LONGEST_SAMPLE:
@@ -82,15 +83,19 @@ def guess(
     is_even = set(most) <= {shape}
     if is_even and last[1:] == shape[1:] and last < shape and (most[1:] or not in_folder):
         return False  # The last part is usually shorter.
-    small, *sides = shape if shape[0] <= shape[-1] else shape[::-1]
-    is_latent = len(sides) == 2 and small <= _MOST_CHANNELS <= min(sides) and dtype.kind not in "iu"
-    return True if is_latent and is_even and last == shape and in_folder else None
+    return True if is_latent and is_even and last == shape else None
 
 
 def _typical(names: Sequence[str]) -> int:
     """The place of a file with the usual kind of name, and so not of one such as stats.npz."""
     forms = [form_of(name.rpartition("/")[2]) for name in names[:_MOST_PROBED]]
     return forms.index(max(forms, key=forms.count))
+
+
+def _has_few_channels(shape: tuple[int, ...]) -> bool:
+    """Whether a shape is that of one latent, such as `[4, 32, 32]` or `[32, 32, 4]`."""
+    ordered = shape if shape[:1] <= shape[-1:] else shape[::-1]
+    return len(shape) == 3 and ordered[0] <= _MOST_CHANNELS <= min(ordered[1:])
 
 
 def _may_have_bands(shape: tuple[int, ...], most_first: int) -> bool:
