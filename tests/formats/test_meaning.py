@@ -151,7 +151,15 @@ def test_spaces_around_a_name_make_no_class(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "labels", [[[1, 1, 0], [0, 1, 0]], [[3, 7], [2]], [["a", "b"], ["b"]], [0.5, 1.5], [2**40, 1]]
+    "labels",
+    [
+        [[1, 1, 0], [0, 1, 0]],
+        [[3, 7], [2]],
+        [[0, 1], [2]],
+        [["a", "b"], ["b"]],
+        [0.5, 1.5],
+        [2**40, 1],
+    ],
 )
 def test_labels_that_are_not_one_class_load_as_a_field(tmp_path, labels):
     source = mended("not one class|not a class number", write(tmp_path / "a.parquet", labels))

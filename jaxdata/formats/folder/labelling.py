@@ -324,10 +324,11 @@ class _Reading:
             absent = kept & (matched.row_of_image[self.loaded] == UNLISTED)
             if absent.any() and not self.options.skip_unlisted:
                 what = "label" if matched is self.labelled else "entry"
+                first = self.index.paths[self.loaded[absent][0]]
                 raise self.options.error(
                     f"{matched.table.name} has no {what} for {absent.sum():,} of the "
-                    f"{kept.sum():,} images, such as {self.index.paths[self.loaded[absent][0]]}. Add one "
-                    "for each, with its folders if names repeat.",
+                    f"{kept.sum():,} images, such as {first}. Add one for each, with its folders "
+                    "if names repeat.",
                     {"To leave those images out": self.options.call.using(skip_unlisted=True)},
                 )
             kept &= ~absent
