@@ -87,7 +87,7 @@ def checked(
     store = cache.cached("listing", [str(root), part, checking.key], files.build, files.is_fresh)
     image = stored.read_column(store, str(root), "image")
     source = make_source(str(root), {"image": image}, skipped=tuple(store.meta["skipped"]))
-    return examples.finish(source, grey=False), store.arrays["file"]
+    return examples.finish(source), store.arrays["file"]
 
 
 class _Files:
