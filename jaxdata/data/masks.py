@@ -74,7 +74,8 @@ def uses_as_class(source: Source, field: str, value: int) -> bool:
             if telling >= _TELLING_MASKS and (value in used or not _are_levels(used, value)):
                 break
         is_reached = any(other > 0.97 * value for other in used - {value})
-        is_passed = any(value < other <= 2 * value for other in used)  # However rare it is itself.
+        # Among ids that count on past the value it is a class, however rare a one.
+        is_passed = sum(value < other <= 2 * value for other in used) >= 8
         verdicts[value] = is_passed or (value in used and (is_reached or _are_levels(used, value)))
     return verdicts[value]
 

@@ -168,7 +168,7 @@ def _open(lists: Mapping[str, list[bytes]], checking: Checking) -> tuple[Source,
         )
     source = make_source(name, columns, skipped=tuple(store.meta["skipped"]))
     call = LoadCall(name, _open_again, (store.path, checking))
-    return pickling_as(examples.finish(source, grey=False), call), kept
+    return pickling_as(examples.finish(source), call), kept
 
 
 def _open_again(entry: Path, checking: Checking) -> Columns:
