@@ -89,7 +89,7 @@ def test_pipelines_that_differ_in_seed_weights_or_rows_trace_once_and_keep_no_da
         ]
         host = [ops.pad_crop(3), ops.only(parts[1], ops.flip())]
         pipeline = jd.Pipeline(
-            jd.mix(parts, [1 + number, 2]), batch_size=14, seed=number, host=host
+            jd.mix(parts, [1 + number, 2], rounding="batch"), batch_size=14, seed=number, host=host
         )
         with pipeline.as_numpy(start=number) as stream:
             assert_same(next(stream), pipeline.batch_at(number))

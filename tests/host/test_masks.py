@@ -109,7 +109,7 @@ def test_the_host_gives_the_bits_of_jax_and_batch_at_gives_the_streams():
 def test_arrays_of_two_sizes_follow_their_own_resize_and_tell_their_size():
     sizes = (20, 30), (44, 25)
     sources = [annotated(size, 0) for size in sizes]
-    options = {"masks": ["mask"], "boxes": ["boxes"], "batch_size": 8}
+    options = {"masks": {"mask": 255}, "boxes": ["boxes"], "batch_size": 8}
     batch = run("host", jd.mix(sources, [1, 1]), [ops.resize_pad(32)], **options)
     for slot, (place, row) in enumerate(zip(batch["_source"], batch["_index"], strict=True)):
         given, key = sources[place][row], batch["_key"][slot]
