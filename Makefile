@@ -3,8 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 SCRATCH ?= build
+# PYTHON only makes the environment. One that exists keeps its own Python.
+VENV_PYTHON := $(if $(wildcard $(BIN)/pip),$(BIN)/python,$(PYTHON))
 # The versions to install. With `PINS=`, every requirement comes in its newest release.
-PYTHON_VERSION := $(shell $(PYTHON) -c 'import sys; print(*sys.version_info[:2], sep=".")')
+PYTHON_VERSION := $(shell $(VENV_PYTHON) -c 'import sys; print(*sys.version_info[:2], sep=".")')
 PINS ?= constraints/python$(PYTHON_VERSION).txt
 PYTHON_VERSIONS := 3.11 3.12 3.13 3.14
 PYTEST := -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=worksteal
@@ -18,14 +20,14 @@ unexport PYTHONDONTWRITEBYTECODE
 install: $(READY)
 
 $(READY): setup.py $(PINS) $(wildcard jaxdata/host/kernels/* jaxdata/codecs/*.c)
-	$(PYTHON) -m venv $(VENV)
+	[ -e $(BIN)/pip ] || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet $(PINS:%=--constraint=%) uv
 	$(BIN)/uv pip install --quiet --python=$(BIN)/python --reinstall-package=jaxdata \
 		$(PINS:%=--constraints=%) $(PINS:%=--build-constraints=%) --editable '.[all,dev]'
 	touch $@
 
 constraints/python%.txt:
-	$(error jaxdata supports Python $(PYTHON_VERSIONS), and $(PYTHON) is $*. Choose another with PYTHON=)
+	$(error jaxdata supports Python $(PYTHON_VERSIONS), and $(VENV_PYTHON) is $*. Choose another with PYTHON=)
 
 # Pins the newest versions that work together, for each Python.
 pins: $(READY)
@@ -49,13 +51,16 @@ test-programs: $(READY)
 # Runs the device tests and the benchmark on the JAX that PYTHON has, such as one with CUDA, and
 # without TensorFlow. JAX= asks for another, and BENCHMARK= gives the script its flags.
 ACCELERATOR := $(SCRATCH)/accelerator/bin/python
+# Only one process at a time can use a TPU.
+WORKERS := import jax; print(0 if jax.default_backend() == "tpu" else "auto")
 
 accelerator:
-	$(PYTHON) -m venv --system-site-packages $(SCRATCH)/accelerator
+	$(PYTHON) .ci/overlay.py $(SCRATCH)/accelerator
 	JAXDATA_TENSORFLOW=none $(ACCELERATOR) -m pip install --quiet --no-compile \
 		--editable '.[train]' pytest pytest-xdist $(JAX:%='%')
-	JAXDATA_TEST_PLATFORM= XLA_PYTHON_CLIENT_PREALLOCATE=false $(ACCELERATOR) $(PYTEST) tests/device
-	$(ACCELERATOR) scripts/accelerator.py $(BENCHMARK)
+	PYTHONPATH="$(CURDIR)" $(ACCELERATOR) scripts/accelerator.py $(BENCHMARK)
+	JAXDATA_TEST_PLATFORM= XLA_PYTHON_CLIENT_PREALLOCATE=false $(ACCELERATOR) $(PYTEST) \
+		--numprocesses=$$($(ACCELERATOR) -c '$(WORKERS)') tests/device
 
 # Runs the tests against SeaweedFS, a real S3 server. WEED may name one that is installed already.
 WEED ?= $(SCRATCH)/seaweedfs/bin/weed

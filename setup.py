@@ -6,6 +6,7 @@ import platform
 import re
 import shlex
 import shutil
+import site
 import sys
 import sysconfig
 from pathlib import Path
@@ -51,9 +52,11 @@ def kernel_files(pattern: str) -> list[str]:
 def tensorflow_requirements() -> list[str]:
     """TensorFlow and what only works with it. JAXDATA_TENSORFLOW names its package, or "none"."""
     # The two packages share their files, so one must not be installed over the other.
-    installed = importlib.metadata.distributions(
-        name="tensorflow-cpu", path=[sysconfig.get_path("platlib")]
-    )
+    # pip takes these folders off `sys.path` while it builds.
+    folders = site.getsitepackages()
+    if sys.prefix == sys.base_prefix:  # Outside a virtual environment, pip may act as with --user.
+        folders.append(site.getusersitepackages())
+    installed = importlib.metadata.distributions(name="tensorflow-cpu", path=folders)
     usual = "tensorflow-cpu" if list(installed) else "tensorflow"
     package = os.environ.get("JAXDATA_TENSORFLOW") or usual
     if package not in ("tensorflow", "tensorflow-cpu", "none"):

@@ -3,7 +3,9 @@
 import runpy
 import shlex
 import shutil
+import subprocess
 
+import jax
 import pytest
 from support import ROOT, python
 
@@ -35,3 +37,12 @@ def test_requirements_and_extras_are_pinned_to_their_floors():
 def test_a_requirement_without_a_floor_is_refused():
     with pytest.raises(SystemExit, match="s3fs no lower bound"):
         at_floors(['s3fs; extra == "all"'])
+
+
+def test_the_accelerators_environment_sees_the_jax_of_an_outer_virtual_environment(tmp_path):
+    python(".ci/overlay.py", tmp_path)
+    program = (
+        "import importlib.util, sys; print(sys.prefix, importlib.util.find_spec('jax').origin)"
+    )
+    found = subprocess.check_output([tmp_path / "bin/python", "-I", "-c", program], text=True)
+    assert found.split() == [str(tmp_path), jax.__file__]

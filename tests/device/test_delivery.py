@@ -28,6 +28,7 @@ def assert_close(batch, wanted):
 
 
 @needs_tensorflow
+@pytest.mark.four_devices
 def test_pmap_takes_batches_without_a_transfer(pipeline):
     total = jax.pmap(lambda batch: batch["image"].sum(), axis_name="batch")
     with pipeline.for_pmap(start=7) as stream:
@@ -44,6 +45,7 @@ def test_pmap_takes_batches_without_a_transfer(pipeline):
 
 @needs_tensorflow
 @pytest.mark.parametrize("spec", [P("a"), P("b", None), P(("b", "a")), P()], ids=str)
+@pytest.mark.four_devices
 def test_for_jit_fills_any_mesh(pipeline, spec):
     mesh = Mesh(np.array(jax.devices())[[2, 0, 3, 1]].reshape(2, 2), ("a", "b"))
     with pipeline.for_jit(NamedSharding(mesh, spec)) as stream:
@@ -64,6 +66,7 @@ def test_for_jit_fills_any_mesh(pipeline, spec):
         lambda: NamedSharding(jax.make_mesh((4,), ("x",)), P("x")),
     ],
 )
+@pytest.mark.four_devices
 def test_for_jit_by_default_on_one_device_and_on_an_explicit_mesh(pipeline, make):
     with pipeline.for_jit(make()) as stream:
         assert_close(next(stream), expected(pipeline, 0))
@@ -80,6 +83,7 @@ def test_pixels_cross_as_uint8(pipeline, monkeypatch):
     assert {dtype for ndim, dtype in sent if ndim == 4} == {"uint8"}
 
 
+@pytest.mark.four_devices
 def test_on_device_works_inside_pmap_and_jit(pipeline):
     batch = pipeline.batch_at(3)
     split = {k: x.reshape(4, 2, 2, *x.shape[1:]) for k, x in batch.items()}
@@ -87,6 +91,7 @@ def test_on_device_works_inside_pmap_and_jit(pipeline):
     assert_close(jax.jit(pipeline.on_device)(batch), expected(pipeline, 3))
 
 
+@pytest.mark.four_devices
 def test_splitting_pixels_is_refused(pipeline):
     mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("a", "b"))
     with pytest.raises(ValueError, match="only the rows"):
@@ -104,16 +109,17 @@ def test_prefetch_is_safe_from_an_iterable_that_reuses_an_aligned_buffer():
     for sharding in (None, jax.devices()[0]):
         batches = list(jd.prefetch(reusing(), sharding))
         assert [np.unique(batch["x"][0]).tolist() for batch in batches] == [[s] for s in range(8)]
-        assert len(batches[0]["x"][0].sharding.device_set) == (1 if sharding else 4)
+        devices = 1 if sharding else jax.device_count()
+        assert len(batches[0]["x"][0].sharding.device_set) == devices
 
 
 def test_prefetch_hands_errors_over_in_order_and_never_ends_quietly_after_one():
     def failing():
-        yield np.zeros(4)
+        yield np.zeros(8)
         raise KeyError("lost")
 
     stream = jd.prefetch(failing())
-    assert next(stream).shape == (4,)
+    assert next(stream).shape == (8,)
     with pytest.raises(KeyError, match="lost"):
         next(stream)
     with pytest.raises(RuntimeError, match="stopped at step 1"):
@@ -122,7 +128,7 @@ def test_prefetch_hands_errors_over_in_order_and_never_ends_quietly_after_one():
 
 def test_prefetch_refuses_integers_that_would_wrap():
     with pytest.raises(ValueError, match="4294967301"):
-        next(jd.prefetch([np.full(4, 2**32 + 5)]))
+        next(jd.prefetch([np.full(8, 2**32 + 5)]))
 
 
 @needs_tensorflow
@@ -133,11 +139,13 @@ def test_prefetch_keeps_the_state_of_a_stream(pipeline):
 
 
 @needs_tensorflow
+@pytest.mark.four_devices
 def test_for_jit_follows_the_context_mesh(pipeline):
     with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"))), pipeline.for_jit() as stream:
         assert_close(jax.jit(lambda batch: batch)(next(stream)), expected(pipeline, 0))
 
 
+@pytest.mark.four_devices
 def test_prefetch_names_a_field_that_does_not_divide():
     with pytest.raises(ValueError, match=r"batch\['x'\] of shape \(10,\).*4 devices"):
         next(jd.prefetch([{"x": np.zeros(10)}]))

@@ -56,6 +56,7 @@ def test_streams_under_a_transfer_guard(expected, guarded):
         assert_same(jax.device_get(next(stream)), pipeline.batch_at(2))
 
 
+@pytest.mark.four_devices
 def test_each_copy_of_resident_data_is_built_on_its_own_device():
     data, mesh = source(20), jax.make_mesh((4,), ("x",))
     with jax.transfer_guard_device_to_device("disallow_explicit"):
@@ -69,7 +70,7 @@ def test_prefetch_inherits_the_settings_of_its_caller():
         yield {"id": np.full(4, 2**40), "x": np.full(4, 0.1), "key": jax.random.PRNGKey(0)}
 
     with jax.enable_x64(), jax.default_prng_impl("rbg"):
-        stream = jd.prefetch(batches())
+        stream = jd.prefetch(batches(), jax.devices()[0])
     batch = jax.device_get(next(stream))
     assert batch["id"].tolist() == [2**40] * 4 and batch["x"].tolist() == [0.1] * 4
     assert batch["key"].shape == (4,)  # The default generator's keys have two words.

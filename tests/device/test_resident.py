@@ -42,7 +42,7 @@ def pipeline():
     return make("mix")
 
 
-@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("devices", [1, pytest.param(4, marks=pytest.mark.four_devices)])
 @pytest.mark.parametrize("kind", ["mix", "blocks", "evaluation", "augmented"])
 def test_it_equals_the_numpy_batches(kind, devices):
     pipeline = make(kind)
@@ -82,6 +82,7 @@ def test_in_scan(pipeline):
 
 
 @pytest.mark.parametrize("name", [None, "batch"])
+@pytest.mark.four_devices
 def test_in_pmap(pipeline, name):
     split = jax.pmap(
         lambda _, data, s: data.batch_at(s, axis_name=name), name, in_axes=(0, None, None)
@@ -92,6 +93,7 @@ def test_in_pmap(pipeline, name):
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "explicit"])
+@pytest.mark.four_devices
 def test_on_a_mesh_with_a_model_axis(pipeline, kind):
     mesh = Mesh(np.array(jax.devices())[[2, 0, 3, 1]].reshape(2, 2), ("model", "data"))
     mesh = jax.make_mesh((2, 2), ("model", "data")) if kind == "explicit" else mesh
@@ -103,6 +105,7 @@ def test_on_a_mesh_with_a_model_axis(pipeline, kind):
     assert_same(batch_at(resident, 2), pipeline.batch_at(2))
 
 
+@pytest.mark.four_devices
 def test_each_device_computes_its_own_rows_from_an_argument(pipeline):
     large = dataclasses.replace(pipeline, data=source(50_000), repeat=1, batch_size=1000)
     program = batch_at.lower(large.resident(), 0).compile().as_text()
@@ -126,6 +129,8 @@ def test_uploading_holds_little_on_the_host():
     np.testing.assert_array_equal(resident.batch_at(3999)["image"], data[-4:]["image"])
 
 
+@pytest.mark.four_devices
+@pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="it limits the host's memory")
 def test_data_that_cannot_fit_is_refused_with_the_sizes(monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=4e8))
     data = jd.concat([source(1000, (32, 32, 3))] * 100)
@@ -133,6 +138,7 @@ def test_data_that_cannot_fit_is_refused_with_the_sizes(monkeypatch):
         jd.Pipeline(data, batch_size=4).resident()
 
 
+@pytest.mark.four_devices
 def test_misuse_inside_transforms_is_refused(pipeline):
     resident = dataclasses.replace(pipeline, data=source(64), repeat=1).resident()
     mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model"))
@@ -145,6 +151,7 @@ def test_misuse_inside_transforms_is_refused(pipeline):
             )(resident)
 
 
+@pytest.mark.four_devices
 def test_under_a_context_mesh_with_explicit_axes_and_strict_ranks():
     expected = (pipeline := make("augmented")).on_device(pipeline.batch_at(3))
     mesh = jax.make_mesh((4,), ("x",))

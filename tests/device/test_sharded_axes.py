@@ -12,6 +12,7 @@ from support import assert_same, source
 import jaxdata as jd
 from jaxdata import ops
 
+pytestmark = pytest.mark.four_devices
 COMMUNICATION = r"all-gather|all-reduce|all-to-all|collective-permute"
 
 

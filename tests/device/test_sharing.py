@@ -87,7 +87,7 @@ def test_kept_programs_hold_no_source(with_function):
     def run():
         data = source(20)
         own = [lambda key, x: {**x, "rows": x["label"] * 0 + len(data)}] * with_function
-        pipeline = jd.Pipeline(data, batch_size=4, device=[ops.only(data, ops.flip()), *own])
+        pipeline = jd.Pipeline(data, batch_size=8, device=[ops.only(data, ops.flip()), *own])
         pipeline.on_device(pipeline.batch_at(0))
         pipeline.resident().batch_at(0)
         return weakref.ref(data)

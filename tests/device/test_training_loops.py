@@ -27,6 +27,7 @@ def stacked(stream, count, axis):
 
 @needs_tensorflow
 @pytest.mark.parametrize("kind", ["jit", "mesh", "pmap"])
+@pytest.mark.four_devices
 def test_a_stack_is_successive_batches_and_the_state_counts_steps(kind):
     mesh = Mesh(np.array(jax.devices())[[2, 0, 3, 1]].reshape(2, 2), ("model", "data"))
     options = {"sharding": NamedSharding(mesh, P("data"))} if kind == "mesh" else {}
@@ -66,7 +67,7 @@ def test_each_member_gets_the_batches_of_its_seed_from_one_copy():
 
 
 def test_members_and_seeds_must_go_together():
-    pipeline = jd.Pipeline(source(8), batch_size=4)
+    pipeline = jd.Pipeline(source(8), batch_size=8)
     ensemble = pipeline.resident(seeds=[1, 2])
     for mistake, message in [
         (lambda: ensemble.batch_at(0), "needs member="),

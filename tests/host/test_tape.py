@@ -56,6 +56,7 @@ def test_operators_with_arrays_and_with_numbers(in_every_form, name, dtype):
         lambda xp, a, b, flag: xp.right_shift(a, 5) ^ (b ^ xp.right_shift(b, 13)),
         lambda xp, a, b, flag: xp.astype(flag, np.int32) + xp.astype(a, np.int32),
         lambda xp, a, b, flag: xp.astype(a & 6, bool),
+        lambda xp, a, b, flag: xp.where(a & 6, a, b),
         lambda xp, a, b, flag: xp.take(SMALL_TABLE, xp.astype(a % 5, np.int32))[:, 1],
         lambda xp, a, b, flag: xp.take(SMALL_TABLE[:, 0, 1], xp.astype(a, np.int32)),
         lambda xp, a, b, flag: xp.concatenate([a[:, None], b[:, None] + np.ones(3, a.dtype)], 1),

@@ -210,7 +210,7 @@ class Tape:
 
     def _where(self, condition: Any, a: Any, b: Any) -> Words:
         a, b = self.alike(a, b)
-        return self.apply(Code.SELECT, a.dtype, self._words(condition, _BOOL), a, b)
+        return self.apply(Code.SELECT, a.dtype, self.xp.astype(condition, _BOOL), a, b)
 
     def _maximum(self, a: Any, b: Any) -> Words:
         a, b = self.alike(a, b)
