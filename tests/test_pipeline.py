@@ -222,7 +222,7 @@ def test_mistakes_are_refused_when_a_stream_is_asked_for(mixed):
         (lambda: mixed.as_numpy(process_index=0, process_count=5), "among 5 hosts"),
         (lambda: mixed.as_numpy(start=2**31), "start must be from 0"),
         (lambda: mixed.as_numpy(start={"step": 1}), "stream.state"),
-        (lambda: mixed.as_numpy(start={"version": 3}), "Upgrade"),
+        (lambda: mixed.as_numpy(start={"version": 4}), "Upgrade"),
         (lambda: mixed.batch_at(-1), "step must be from 0"),
         (lambda: jd.Pipeline(source(4), batch_size=6).for_pmap(), "among 4 devices"),
     ]:
