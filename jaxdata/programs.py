@@ -8,7 +8,6 @@ from typing import Any
 from jaxdata.data.checks import require_labels_below
 from jaxdata.data.source import Source
 from jaxdata.device.program import DeviceProgram
-from jaxdata.device.sharing import shared
 from jaxdata.host.program import HostProgram
 from jaxdata.ops import chain
 from jaxdata.ops.alignment import with_followers, with_safe_fills
@@ -16,6 +15,7 @@ from jaxdata.ops.annotation_checks import check_annotations
 from jaxdata.ops.base import Context, Op
 from jaxdata.ops.chain import Placed
 from jaxdata.ops.kernels import InTensorFlow
+from jaxdata.ops.sharing import shared
 
 
 def compile_programs(

@@ -18,12 +18,12 @@ from jaxdata.device.packed import pack
 from jaxdata.device.placement import Placement, split_over
 from jaxdata.device.prefetch import HostStream, Share
 from jaxdata.device.resident import Resident, ResidentProgram
-from jaxdata.device.sharing import shared
 from jaxdata.device.stacks import stacked
 from jaxdata.device.upload import on_every_device, upload
 from jaxdata.host.batches import batches_as_dataset, host_batches
 from jaxdata.ops.base import Context, Op
 from jaxdata.ops.chain import Placed
+from jaxdata.ops.sharing import shared
 from jaxdata.plan.schedule import Plan
 from jaxdata.programs import compile_programs
 from jaxdata.ray_batches import Job, RayBatches

@@ -221,6 +221,7 @@ def test_members_are_never_written_under_their_own_names(tmp_path):
     assert os.listdir(tmp_path) == ["in"]
 
 
+@pytest.mark.programs
 def test_inputs_past_a_limit_are_refused_under_a_memory_cap(tmp_path):
     def header(size, kind=tarfile.REGTYPE):
         info = tarfile.TarInfo("0.png")

@@ -156,6 +156,7 @@ def test_ops_work_and_are_refused_under_any_name(monkeypatch):
             ops.aug_splits(2, [ops.one_hot(3)])
 
 
+@pytest.mark.programs
 def test_all_but_streams_works_without_tensorflow_and_without_warnings():
     program = """if True:
         import sys

@@ -29,6 +29,7 @@ from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.chain import Placed
 from jaxdata.ops.following import with_valid_boxes
 from jaxdata.ops.kernels import InNumPy, InTensorFlow
+from jaxdata.ops.sharing import shared
 from jaxdata.parallel import usable_cores
 from jaxdata.plan.schedule import Plan
 from jaxdata.storage.byte_stores import Mapped
@@ -72,9 +73,11 @@ class HostProgram:
         self.sources, self._context, self.threads = sources, context, threads or usable_cores()
         self.steps = compile_host(sources, ops, context)
         left = self.steps.ops
-        self._ops_in_jax = jax.jit(
-            lambda batch: chain.run_ops(left, with_valid_boxes(batch, context), context)
-        )
+
+        def in_jax(batch: Batch) -> Batch:
+            return chain.run_ops(left, with_valid_boxes(batch, context), context)
+
+        self._ops_in_jax = shared(left, ("host", context), lambda: jax.jit(in_jax))
         self.python = PythonStage(sources, self.steps, self.threads)
         self.screen, self.fetched = Screen(sources, self.threads), Fetched(sources)
 

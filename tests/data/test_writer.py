@@ -5,7 +5,6 @@ import io
 import os
 import pickle
 import shutil
-import shutil
 import threading
 import tracemalloc
 

@@ -9,7 +9,7 @@ from support import assert_same, needs_tensorflow, source
 
 import jaxdata as jd
 from jaxdata import ops
-from jaxdata.device import sharing
+from jaxdata.ops import sharing
 
 
 @contextlib.contextmanager

@@ -71,6 +71,7 @@ def test_both_contenders_do_the_same_work(contenders, file, name):
     assert first["image"].sum() != second["image"].sum()
 
 
+@pytest.mark.programs
 def test_the_script_learns():
     pytest.importorskip("optax")
     flags = ["--rounds=20", "--clients_per_round=3", "--local_steps=2"]

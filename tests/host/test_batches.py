@@ -64,6 +64,7 @@ def test_a_batch_with_a_failed_image_is_never_delivered(photos, tmp_path, optimi
         assert_same(*pair)
 
 
+@pytest.mark.programs
 def test_spare_memory_goes_back_when_the_last_stream_ends():
     program = """if True:
         import time, psutil, numpy as np, jaxdata as jd
@@ -78,6 +79,7 @@ def test_spare_memory_goes_back_when_the_last_stream_ends():
     assert large - small < 128  # Four spare batches would be 256 MiB.
 
 
+@pytest.mark.programs
 def test_streams_run_when_tensorflow_is_told_to_be_deterministic(photos, tmp_path):
     program = """if True:
         import sys, numpy as np, tensorflow as tf, jaxdata as jd

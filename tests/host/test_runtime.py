@@ -45,6 +45,7 @@ def load_faulty(tmp_path_factory):
 
 
 @pytest.mark.parametrize("function", ["TF_NewStatus", "TF_StringCopy"])
+@pytest.mark.programs
 def test_a_missing_function_is_named(load_faulty, function):
     with pytest.raises(ImportError, match=f"TensorFlow 2.*no C function {function}. Install"):
         load_faulty("MISSING", function)

@@ -41,4 +41,4 @@ def through():
 @pytest.fixture
 def unshared(monkeypatch):
     """For a test that patches an op. Its programs must not come from other tests, or reach them."""
-    monkeypatch.setattr("jaxdata.device.sharing._entry", lambda *key: [])
+    monkeypatch.setattr("jaxdata.ops.sharing._entry", lambda *key: [])

@@ -119,6 +119,7 @@ def test_a_load_sees_one_moment(tmp_path, monkeypatch):
     assert jd.load(tmp_path)["id"].tolist() == [0, 2, 1, 3]
 
 
+@pytest.mark.programs
 def test_more_parts_than_open_files_load(tmp_path):
     program = """if True:
         import pickle, resource, shutil, sys, numpy as np, jaxdata as jd
@@ -136,6 +137,7 @@ def test_more_parts_than_open_files_load(tmp_path):
     assert python("-c", program, tmp_path).stdout.split() == ["True", "True"]
 
 
+@pytest.mark.programs
 def test_nothing_is_lost_or_doubled_under_random_kills(tmp_path):
     kills, rows = map(int, python("tests/storage/kill_writers.py", tmp_path, 0).stdout.split())
     assert kills == 40 and rows == len(jd.load(tmp_path)) > kills

@@ -124,6 +124,7 @@ def test_closing_a_stream_drops_its_connections_and_makes_no_more(web, remote, k
     assert not reader.is_alive() and len(web.gets) == count and set(dropped) == {b""}
 
 
+@pytest.mark.programs
 def test_the_process_exits_cleanly_with_requests_under_way(web, remote):
     script = f"""
 import jaxdata as jd

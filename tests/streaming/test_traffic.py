@@ -39,6 +39,7 @@ def test_a_host_fetches_its_own_rows(web, url, tmp_path, cache_dir, shuffle, mos
     assert limit - 2 * ROW_BYTES < disk_use(cache_dir) <= limit
 
 
+@pytest.mark.programs
 def test_later_epochs_and_other_processes_read_the_cache(web, url):
     remote = jd.load(url, cache_bytes=ROOMY)
     web.sent.clear()
