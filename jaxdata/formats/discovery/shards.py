@@ -61,7 +61,7 @@ class ChoiceError(DataError):
         self.args = (re.sub(r"(?m)^(    jd\.load\(.*)\)$", lambda x: f"{x[1]}{more})", str(self)),)
 
 
-class _NoSuchSetError(ChoiceError, NoSuchSplitError):
+class NoSuchSetError(ChoiceError, NoSuchSplitError):
     """None of several sets of shards is the split that was asked for."""
 
 
@@ -204,7 +204,7 @@ class _Item:
             self.inner_split = holds_splits and _is_usual(split or "") and not has_usual
             if (self.spec or has_usual) and not self._is_one(every):
                 problem = f"{self._title} has no split {split or 'train'!r}, among sets of shards"
-                raise _several(problem, every, self._call_for, _NoSuchSetError)
+                raise _several(problem, every, self._call_for, NoSuchSetError)
             if split and usual and not holds_splits:
                 raise NoSuchSplitError(
                     f"{self._title} has no split {split!r}. Choose one of {sorted(usual)}."

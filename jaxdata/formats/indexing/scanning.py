@@ -132,7 +132,11 @@ def rows_of(reader: Reader, checking: Checking, shards: Iterable[Shard]) -> Iter
     """Yields the rows of some shards in order."""
 
     def examine_small(some: list[tuple[Shard, Example]]) -> dict[int, Examined | None]:
-        return examples.examine_small(checking, [example for _, example in some])
+        """Checks the small PNGs of some examples at once. The result goes by each file's `id`."""
+        rows = [row for _, row in some if not isinstance(row, Exception)]
+        files = [x for row in rows for x in row.values() if type(x) is ImageFile]
+        found = checking.examine_small([file.data for file in files])
+        return dict(zip(map(id, files), found, strict=True))
 
     def check(item: tuple[Shard, Example], small: dict[int, Examined | None]) -> Row:
         shard, example = item
@@ -140,7 +144,7 @@ def rows_of(reader: Reader, checking: Checking, shards: Iterable[Shard]) -> Iter
             raise example
         row = dict(example)
         for field, file in example.items():
-            if isinstance(file, ImageFile) and field not in reader.masks:
+            if type(file) is ImageFile and field not in reader.masks:
                 found = small[id(file)] or checking.examine(file.name, file.data)
                 row[field] = _placed(shard, file, found, checking)
         for field in reader.masks:

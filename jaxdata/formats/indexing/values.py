@@ -73,6 +73,9 @@ class LabelWriter:
     def append(self, values: list[Any]) -> None:
         """Adds the labels of the next rows."""
         self._are_classes = isinstance(values[0], ClassName)
+        if set(map(type, values)) <= {int, np.int64} and min(values) >= -1 and max(values) < 2**31:
+            self._out.append("label", np.array(values, np.int32))
+            return
         rows = enumerate(values, self._out.length("label"))
         self._out.append("label", np.array([self._code(*row) for row in rows], np.int32))
 

@@ -20,7 +20,6 @@ from jaxdata.formats import meaning
 from jaxdata.formats.indexing.scanning import Placed, Reader, Row, Shard
 from jaxdata.formats.indexing.values import FieldWriter, LabelWriter
 from jaxdata.formats.readers.checking import bytes_in
-from jaxdata.formats.readers.examples import is_grey
 from jaxdata.parallel import batched
 from jaxdata.storage.fetched import starts_of
 from jaxdata.storage.progress import progress
@@ -126,10 +125,11 @@ class IndexWriter:
         if not out.length(name):
             self._drop(CHECKSUMS + name)
             return
-        if field not in self._coloured and not (rows[0].ndim == 3 and is_grey(np.array(rows))):
+        pixels = np.array(rows)
+        if field not in self._coloured and (pixels.ndim < 4 or (pixels != pixels[..., :1]).any()):
             self._coloured.add(field)
         if rows[0].nbytes >= CHECKSUMMED_ROW_BYTES:
-            out.append(CHECKSUMS + name, row_checksums(np.array(rows)))
+            out.append(CHECKSUMS + name, row_checksums(pixels))
 
     def _drop(self, *names: str) -> None:
         for name in filter(self._out.length, names):

@@ -46,9 +46,13 @@ def rows_of(
     images = [field for field in keys if field in images or is_image(arrays[field].type)]
     for field in (field for field in keys if _item_type(arrays[field].type) != arrays[field].type):
         cells[field] = list(map(_stacked, cells[field]))
-    start = f"{path}, row "
-    for number, values in enumerate(zip(*cells.values(), strict=True), first):
-        row = dict(zip(keys, values, strict=True))
+    start, numbers = f"{path}, row ", range(first, first + len(batch))
+    # Filling the rows a column at a time is quicker than making each row on its own.
+    rows: list[Any] = [{} for _ in numbers]
+    for field, column in cells.items():
+        for row, cell in zip(rows, column, strict=True):
+            row[field] = cell
+    for number, row in zip(numbers, rows, strict=True):
         try:
             for field in images:
                 row[field] = _image(f"{start}{number}", keys[field], row[field])

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from jaxdata.codecs import images
-from jaxdata.codecs.records import SMALL_PIXELS, Examined
+from jaxdata.codecs.records import SMALL_PIXELS
 from jaxdata.codecs.survey import surveyed
 from jaxdata.data import saved, stored
 from jaxdata.data.columns import Column, chunks
@@ -21,7 +21,7 @@ from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, replaced, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
-from jaxdata.formats.readers.checking import Checked, Checking, bytes_in
+from jaxdata.formats.readers.checking import Checked, bytes_in
 from jaxdata.parallel import batched, map_in_tasks, ordered_map
 from jaxdata.storage import cache
 from jaxdata.storage.progress import progress
@@ -73,14 +73,6 @@ def pixels_file(name: str, key: str, pixels: Any) -> ImageFile:
     image = Image.fromarray(array.astype(np.uint16 if is_deep else np.uint8))
     image.save(out := io.BytesIO(), "PNG", compress_level=1)
     return ImageFile(name, out.getvalue())
-
-
-def examine_small(checking: Checking, some: list[Example]) -> dict[int, Examined | None]:
-    """Checks the small PNGs of some examples at once. The result goes by each file's `id`."""
-    rows = (example for example in some if isinstance(example, Mapping))
-    files = [x for row in rows for x in row.values() if isinstance(x, ImageFile)]
-    found = checking.examine_small([file.data for file in files])
-    return dict(zip(map(id, files), found, strict=True))
 
 
 def write_checked(
@@ -144,17 +136,17 @@ def _append_checked(out: Writer, field: str, values: list[Checked], skip_damaged
         stored.append_unchecked(out, field, names, "mask" if skip_damaged else "raise")
 
 
-def finish(source: Source, *, grey: bool = False) -> Source:
+def finish(source: Source) -> Source:
     """Turns the columns whose rows have turned out to be alike into dense ones.
 
-    Small images of one size become their pixels, unless they are unchecked. With `grey`, those get
-    one channel if none has any colour. Lists of one length become dense.
+    Small images of one size become their pixels, unless they are unchecked, and lists of one length
+    become dense.
     """
 
     def finished(column: Column) -> Column:
         if isinstance(column, Encoded):
             is_alike = is_small_and_alike(column.records.height, column.records.width)
-            return _decoded(column, grey) if is_alike and not column.unchecked else column
+            return _decoded(column) if is_alike and not column.unchecked else column
         return evened(column) if isinstance(column, Ragged) else column
 
     views = {
@@ -169,10 +161,8 @@ def is_small_and_alike(height: np.ndarray, width: np.ndarray) -> bool:
     return height[0] * width[0] <= SMALL_PIXELS and not (np.ptp(height) or np.ptp(width))
 
 
-def _decoded(column: Encoded, grey: bool) -> Column:
+def _decoded(column: Encoded) -> Column:
     pixels = decoded_again(column) if column.pixels is None else column.pixels.values
-    if grey and column.kind == "image" and is_grey(pixels):
-        pixels = pixels[..., :1]
     return dataclasses.replace(make_column(column.name, "pixels", pixels), decoded_from=column)
 
 
@@ -189,12 +179,6 @@ def decoded_again(column: Encoded) -> np.ndarray:
                 bar.update(len(pixels))
 
     return cache.cached("decoded", [column.version, column.kind], build).arrays["pixels"]
-
-
-def is_grey(pixels: np.ndarray) -> bool:
-    """Stops at the first colour. Grey images are read in full anyway, to copy their one channel."""
-    pieces = (pixels[rows] for rows in chunks(len(pixels), SMALL_PIXELS * 3))
-    return all(np.array_equal(x[..., 0], x[..., k]) for x in pieces for k in (1, 2))
 
 
 def evened(column: Ragged) -> Column:
