@@ -30,6 +30,7 @@ from jaxdata.storage import cache
 from jaxdata.storage.writer import Writer
 
 BATCH_ROWS = 64
+_TINY_ROW_BYTES = 1 << 14
 _VERSION = 2
 _USUAL = {
     "image": ("image", "img", "jpg", "png", "webp"),
@@ -52,8 +53,11 @@ def parquet_file(path: Path) -> Iterator[Opened]:
     """Opens a parquet file."""
     parquet = lazy.optional("pyarrow.parquet", "tables")
     with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        row_bytes = max((x.total_byte_size // max(x.num_rows, 1) for x in groups), default=0)
+        rows = BATCH_ROWS * (4 if row_bytes < _TINY_ROW_BYTES else 1)
         # Batches are so small that handing them to Arrow's threads costs more than it gains.
-        read = functools.partial(file.iter_batches, BATCH_ROWS, None, use_threads=False)
+        read = functools.partial(file.iter_batches, rows, None, use_threads=False)
         yield Opened(file.schema_arrow, read)
 
 
