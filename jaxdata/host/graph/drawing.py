@@ -26,9 +26,10 @@ def steps_that_draw(work: Work) -> tuple[Drawing, ...]:
 
 
 def words_for_each_row(work: Work) -> int:
-    """The size of a row's instructions and its views' boxes, the only tables that can be large."""
+    """The size of a row's instructions and its views' boxes and windows. The rest is small."""
     steps = steps_that_draw(work)
     views = sum(r.copies for step in steps if isinstance(step, Decode) for r in step.results)
+    views += sum(step.op.copies for step in steps if isinstance(step, CopyWindow | Resample))
     return _BOX_WORDS * views + sum(
         step.words * max(step.op.copies, 1) for step in steps if isinstance(step, Transform)
     )
