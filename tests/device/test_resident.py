@@ -57,6 +57,7 @@ def test_it_equals_the_numpy_batches(kind, devices):
 @pytest.mark.parametrize(
     "kind, devices", [("mix", 4), ("blocks", 1), ("evaluation", 4), ("augmented", 1)]
 )
+@pytest.mark.four_devices
 def test_it_equals_the_stream(kind, devices):
     pipeline, sharding = make(kind), None if devices == 4 else jax.devices()[0]
     resident = pipeline.resident(sharding)
