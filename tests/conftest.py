@@ -4,7 +4,9 @@ import ctypes
 import gc
 import os
 import socket
+import tempfile
 from pathlib import Path
+from unittest import mock
 
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAXDATA_TEST_PLATFORM", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
@@ -16,6 +18,11 @@ import pytest
 
 # Most of the tests' time goes to compiling, which takes less than half as long this way.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__ < (0, 11):
+    # This JAX still has XLA's earlier code generator, which halves that once more. XLA reads its
+    # flags at its first use, so TensorFlow and child processes keep the usual ones.
+    with mock.patch.dict(os.environ, XLA_FLAGS="--xla_cpu_use_fusion_emitters=false"):
+        jax.numpy.zeros(1)
 # Tracing makes many objects, and each full collection walks all of JAX and TensorFlow.
 gc.set_threshold(50_000, 20, 20)
 
@@ -43,9 +50,17 @@ def optimized():
     jax.config.update("jax_disable_most_optimizations", True)
 
 
+@pytest.fixture
+def tmp_path(tmp_path_factory):
+    """A folder with nothing beside it. pytest and `load` would both list thousands of siblings."""
+    path = Path(tempfile.mkdtemp(dir=tmp_path_factory.getbasetemp()), "own")
+    path.mkdir()
+    return path
+
+
 @pytest.fixture(autouse=True)
 def cache_dir(tmp_path_factory, monkeypatch):
-    path = tmp_path_factory.mktemp("cache")
+    path = Path(tempfile.mkdtemp(dir=tmp_path_factory.getbasetemp()))
     monkeypatch.setenv("JAXDATA_CACHE", str(path))
     return path
 

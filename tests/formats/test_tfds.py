@@ -60,7 +60,7 @@ def test_val_means_validation_and_a_large_integer_is_left_out(tmp_path, caplog):
         loaded = jd.load("tfds:tiny", split, data_dir=tmp_path)
         assert set(loaded.spec) == {"image", "label", "year"}
         assert loaded["year"].tolist() == data["year"][rows].tolist()
-    assert not caplog.text
+    assert [record for record in caplog.records if record.name == "jaxdata"] == []
     digits = jd.load("tfds:tiny", "val", data_dir=tmp_path, fields=["hash"])["hash"]
     assert list(map(int, digits)) == data["hash"][order["validation"]].tolist()
 

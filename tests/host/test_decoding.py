@@ -68,7 +68,7 @@ def test_tiled_decoding_equals_whole_decoding(tmp_path):
         host = [ops.random_resized_crop(24, scale=(0.01, 1), interpolation="random"), ops.flip()]
         whole = jd.from_arrays(image=packed[row]["image"][None])
         tiled, plain = (
-            jd.Pipeline(s, batch_size=64, host=host).batch_at(0)
+            next(jd.Pipeline(s, batch_size=64, host=host).as_numpy())
             for s in (packed.subset([row]), whole)
         )
         assert_same(tiled, plain)

@@ -52,6 +52,7 @@ def test_a_missing_function_is_named(load_faulty, function):
 
 
 @pytest.mark.parametrize("function", ["TF_RegisterOpDefinition", "TF_RegisterKernelBuilder"])
+@pytest.mark.programs
 def test_a_refused_registration_gives_the_op_and_the_reason(load_faulty, function):
     with pytest.raises(ImportError, match=rf"refused the op Fault\w+: {REASON}"):
         load_faulty("FAILING", function)

@@ -6,6 +6,7 @@ import pytest
 from image_support import boxes, picture
 from PIL import Image
 from scipy import stats
+from support import needs_tensorflow
 
 import jaxdata as jd
 from jaxdata import ops
@@ -30,6 +31,7 @@ def test_resize_matches_pillow(interpolation, size):
     assert_near(applied(pixels, ops.resize(size, interpolation=interpolation)), expected)
 
 
+@needs_tensorflow
 @pytest.mark.parametrize(
     "channels, taps", [*((3, taps) for taps in range(2, 20, 2)), (1, 4), (1, 14), (1, 16), (4, 6)]
 )
@@ -38,7 +40,10 @@ def test_a_filter_of_any_length_matches_pillow_in_every_form(in_every_form, chan
     pixels = np.random.default_rng(taps).integers(0, 256, (23, 19 * taps // 2, channels), np.uint8)
     planes = map(Image.fromarray, np.moveaxis(pixels, -1, 0))
     expected = np.stack([x.resize((19, 23), Image.Resampling.BILINEAR) for x in planes], axis=-1)
-    assert_near(in_every_form(lambda: applied(pixels, ops.resize((23, 19)))), expected)
+    host = [ops.resize((23, 19))]
+    pipeline = jd.Pipeline(jd.from_arrays(image=pixels[None]), batch_size=1, epochs=1, host=host)
+    # Only a stream runs the C kernels. `batch_at` resizes arrays in JAX.
+    assert_near(in_every_form(lambda: next(pipeline.as_numpy())["image"][0]), expected)
 
 
 def test_without_antialiasing_it_is_plain_interpolation():
