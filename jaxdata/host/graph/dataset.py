@@ -21,7 +21,7 @@ from jaxdata.plan.form import Form, Tables, of_slots
 from jaxdata.plan.schedule import Plan
 
 # Many batches are planned in one call, since a call for each would cost more than reading it.
-_PLANNED_ROWS = 32768
+_PLANNED_ROWS = 8192
 _PLANNED_STEPS = 128
 _PLANNED_WORDS = 2 << 20
 
