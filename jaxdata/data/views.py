@@ -127,7 +127,7 @@ def subset_views(views: dict[str, View], rows: np.ndarray | range) -> dict[str, 
     """The views of some rows. Fields that shared their row numbers go on sharing them."""
     distinct = {id(view.rows): view for view in views.values()}
     if isinstance(rows, range):
-        rows = np.arange(rows.start, rows.stop, rows.step, np.int32)
+        rows = np.arange(rows.start, rows.stop, rows.step, dtype=np.int32)
     else:
         rows = rows.astype(np.int32)
     chosen = {key: view.resolve(rows) for key, view in distinct.items()}
@@ -153,7 +153,8 @@ def concat_views(views: Sequence[View]) -> View:
 
 def mapped_files(views: Iterable[View]) -> list[Mapped]:
     """The files that the rows of some views are read from in place."""
-    stores, columns = {}, [part for view in views for part in view.parts]
+    stores: dict[Any, None] = {}
+    columns = [part for view in views for part in view.parts]
     while columns:
         state = columns.pop().__getstate__()
         state.pop("decoded_from")
