@@ -228,3 +228,25 @@ def test_another_letter_case_in_a_held_out_file(tmp_path):
     put(tmp_path, SPLITS | {"train.csv": "a.png,ant\nb.png,cow", "val.csv": "e.png,ant\nf.png,Cow"})
     with pytest.raises(jd.DataError, match="line 2: .*'Cow'"):
         jd.load(tmp_path, "val", labels=tmp_path / "val.csv")
+
+
+@pytest.mark.parametrize(
+    "heading, values, contradicts",
+    [
+        ("licence", ["MIT", "CC0"], False),
+        ("fold", ["0", "1"], False),
+        ("label", ["0", "1"], True),
+        ("animal", ["dog", "cat"], True),
+    ],
+)
+def test_only_a_column_of_classes_can_contradict_the_folders(
+    tmp_path, caplog, heading, values, contradicts
+):
+    files = {f"{name}/{name}{n}.png": k for k, name in enumerate(["cat", "dog"]) for n in range(4)}
+    rows = [f"{file},{100 + n},{values[n % 2]}\n" for n, file in enumerate(files)]
+    put(tmp_path, files | {"manifest.csv": f"file,bytes,{heading}\n" + "".join(rows)})
+    if contradicts:
+        with pytest.raises(jd.DataError, match="other classes than their folders"):
+            jd.load(tmp_path)
+    else:
+        assert_true_labels(quiet_load(caplog, tmp_path), [0] * 4 + [1] * 4)

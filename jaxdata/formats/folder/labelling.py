@@ -208,8 +208,11 @@ class _Reading:
             )
         agreeing = {unused.path for unused in found if self._agrees(unused.labels)}
         # A file may have further columns, such as a coarser class, beside one that agrees.
-        if other := next((unused for unused in found if unused.path not in agreeing), None):
-            raise self._contradiction(other.path, other.options)
+        for unused in (unused for unused in found if unused.path not in agreeing):
+            # A column that nothing marks as the label, such as a manifest's licence, says nothing
+            # about the classes unless it names them.
+            if unused.is_marked or not set(self.classes).isdisjoint(unused.labels.values()):
+                raise self._contradiction(unused.path, unused.options)
 
     def _agrees(self, written: Mapping[str, str]) -> bool:
         """Whether each value is its folder's name, its label from 0 or 1, or a new name for it."""

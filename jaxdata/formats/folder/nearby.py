@@ -80,6 +80,7 @@ class Unused(NamedTuple):
     path: Path
     options: dict[str, object]
     labels: dict[str, str]  # By the image's path.
+    is_marked: bool  # Whether its heading says that it holds labels, or there is no other column.
 
 
 def standard_file(*places: Path) -> Path | None:
@@ -275,7 +276,9 @@ def _tried(file: Path, data: bytes, index: ImageIndex, options: Options) -> Iter
             written = set(map(label_tables.cell, matched.values))
             if one.first_label is None and label_files.may_count_from_one(matched, written, one):
                 needed["first_label"] = 1
-            yield Unused(file, needed, labels)
+            heading = table.headings[matched.label_column or 0]
+            is_marked = len(table.headings) == 2 or bool(headings.label_rank(heading))
+            yield Unused(file, needed, labels, is_marked)
 
 
 def written_labels(matched: Matched, index: ImageIndex) -> dict[str, str]:
