@@ -15,7 +15,7 @@ from jaxdata.ops import transforms
 from jaxdata.ops._math.instructions import WIDTH, Code
 from jaxdata.plan.backend import NUMPY
 
-pytestmark = needs_tensorflow
+pytestmark = [needs_tensorflow, pytest.mark.usefixtures("optimized")]
 
 
 def carry_out(images, table):
