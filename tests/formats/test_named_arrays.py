@@ -266,3 +266,10 @@ def test_an_hdf5_file_that_is_also_open_in_h5py(tmp_path, mode):
         assert_same(nested[:], DATA)
         assert_same(jd.federated.load_clients(path).union[:], DATA)
         assert file["label"][:].tolist() == LABEL.tolist()
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_a_pickled_array_keeps_its_order_of_axes(tmp_path, protocol):
+    image = np.arange(2 * 3 * 5 * 6, dtype=np.uint8).reshape(2, 3, 5, 6).transpose(0, 2, 3, 1)
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps({"image": image, "label": [0, 1]}, protocol))
+    np.testing.assert_array_equal(jd.load(tmp_path / "a.pkl")["image"], image)

@@ -107,9 +107,13 @@ class _Array:
         self.array = _from_buffer(data, dtype, shape, "F" if fortran else "C")
 
 
-def _from_buffer(data: Any, dtype: _DType, shape: tuple[int, ...], order: Any = "C") -> np.ndarray:
+def _from_buffer(
+    data: Any, dtype: _DType, shape: tuple[int, ...], order: Any = "C", axes: Any = None
+) -> np.ndarray:
+    """Under protocol 5, NumPy writes a transposed array as it lies in memory, with its `axes`."""
     raw = data.encode("latin1") if isinstance(data, str) else data
-    return np.frombuffer(raw, dtype.dtype, math.prod(shape)).reshape(shape, order=order)
+    flat = np.frombuffer(raw, dtype.dtype, math.prod(shape))
+    return flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
 
 
 def _admitted() -> dict[tuple[str, str], Any]:
