@@ -130,7 +130,6 @@ setup(
         **EXTRAS,
         "all": sorted({package for packages in EXTRAS.values() for package in packages}),
         "dev": [
-            "flax",  # For an example in the manual.
             *("mypy", "packaging", "pytest", "pytest-xdist", "ruff", "setuptools>=77", "uv"),
             *("flask", "flask-cors", "moto[s3]>=5.1"),  # An S3 server.
         ],

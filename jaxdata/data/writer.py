@@ -6,9 +6,10 @@ import functools
 import logging
 import os
 import re
+import sys
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -167,8 +168,9 @@ class DataWriter:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        self.close()
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():  # By then the rows are flushed, and the modules may be gone.
+            self.close()
 
     def __reduce__(self) -> Any:
         raise self._foreign()
