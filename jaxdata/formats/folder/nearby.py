@@ -80,7 +80,7 @@ class Unused(NamedTuple):
     path: Path
     options: dict[str, object]
     labels: dict[str, str]  # By the image's path.
-    is_marked: bool  # Whether its heading says that it holds labels, or there is no other column.
+    is_marked: bool  # Whether it is the only column, or its heading or file is named for labels.
 
 
 def standard_file(*places: Path) -> Path | None:
@@ -277,8 +277,8 @@ def _tried(file: Path, data: bytes, index: ImageIndex, options: Options) -> Iter
             if one.first_label is None and label_files.may_count_from_one(matched, written, one):
                 needed["first_label"] = 1
             heading = table.headings[matched.label_column or 0]
-            is_marked = len(table.headings) == 2 or bool(headings.label_rank(heading))
-            yield Unused(file, needed, labels, is_marked)
+            is_named = bool(headings.label_rank(heading) or _LIKELY.search(file.stem))
+            yield Unused(file, needed, labels, is_named or len(table.headings) == 2)
 
 
 def written_labels(matched: Matched, index: ImageIndex) -> dict[str, str]:
