@@ -19,7 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 install: $(READY)
 
-$(READY): setup.py $(PINS) $(wildcard jaxdata/host/kernels/* jaxdata/codecs/*.c)
+$(READY): setup.py $(PINS) $(wildcard jaxdata/native/*)
 	[ -e $(BIN)/pip ] || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet $(PINS:%=--constraint=%) uv
 	$(BIN)/uv pip install --quiet --python=$(BIN)/python --reinstall-package=jaxdata \
@@ -58,7 +58,7 @@ accelerator:
 	$(PYTHON) .ci/overlay.py $(SCRATCH)/accelerator
 	JAXDATA_TENSORFLOW=none $(ACCELERATOR) -m pip install --quiet --no-compile \
 		--editable '.[train]' pytest pytest-xdist $(JAX:%='%')
-	PYTHONPATH="$(CURDIR)" $(ACCELERATOR) scripts/accelerator.py $(BENCHMARK)
+	PYTHONPATH="$(CURDIR)" $(ACCELERATOR) scripts/benchmarks/accelerator.py $(BENCHMARK)
 	JAXDATA_TEST_PLATFORM= XLA_PYTHON_CLIENT_PREALLOCATE=false $(ACCELERATOR) $(PYTEST) \
 		--numprocesses=$$($(ACCELERATOR) -c '$(WORKERS)') tests/device
 

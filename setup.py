@@ -20,7 +20,9 @@ COMPILER = shlex.split(os.environ.get("CC", "").strip() or sysconfig.get_config_
 HAS_COMPILER = shutil.which(COMPILER[0]) is not None
 # CHANGELOG.md starts with the same version.
 VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "jaxdata/__init__.py").read_text("utf-8"))[0]
-CODECS = ("shrink", "small_pngs")
+NATIVE = ROOT / "jaxdata/native"
+# These files serve loading and packing, which must work without TensorFlow.
+CODECS = {"shrink", "small_pngs"}
 
 
 class BuildKernels(build_ext):
@@ -43,10 +45,11 @@ class BuildKernels(build_ext):
         self.spawn([*compiler, *flags, *ext.sources, "-o", str(target), "-ldl", "-lm"])
 
 
-def kernel_files(pattern: str) -> list[str]:
-    return sorted(
-        str(path.relative_to(ROOT)) for path in ROOT.glob(f"jaxdata/host/kernels/{pattern}")
-    )
+def library(name: str, stems: set[str]) -> Extension:
+    """The library that some of the C files make."""
+    sources = [f"jaxdata/native/{stem}.c" for stem in sorted(stems)]
+    headers = sorted(f"jaxdata/native/{path.name}" for path in NATIVE.glob("*.h"))
+    return Extension(name, sources, depends=headers)
 
 
 def tensorflow_requirements() -> list[str]:
@@ -92,11 +95,8 @@ setup(
     packages=find_packages(include=["jaxdata*"]),
     package_data={"jaxdata": ["py.typed", "sample/*"]},
     ext_modules=[
-        Extension("jaxdata.host.libkernels", kernel_files("*.c"), depends=kernel_files("*.h")),
-        Extension(
-            "jaxdata.codecs.libimages",
-            [*(f"jaxdata/codecs/{name}.c" for name in CODECS), *kernel_files("checksums.c")],
-        ),
+        library("jaxdata.host.libkernels", {path.stem for path in NATIVE.glob("*.c")} - CODECS),
+        library("jaxdata.codecs.libimages", CODECS | {"checksums"}),
     ],
     cmdclass={"build_ext": BuildKernels},
     # Older releases of ziglang cannot compile a single function for AVX-512.

@@ -7,9 +7,7 @@ from jaxdata import federated, ops, recipes, splits, stats
 from jaxdata.data.combining import concat, mix
 from jaxdata.data.kmeans import kmeans_labels
 from jaxdata.data.saved import save
-from jaxdata.data.shelf import Shelf
 from jaxdata.data.source import Source, from_arrays
-from jaxdata.data.writer import writer
 from jaxdata.device.prefetch import prefetch
 from jaxdata.device.resident import Resident
 from jaxdata.errors import DataError
@@ -19,6 +17,8 @@ from jaxdata.formats.registry import register_format
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.shuffle import BlockShuffle
 from jaxdata.stream import Stream
+from jaxdata.writing.shelf import Shelf
+from jaxdata.writing.writer import writer
 
 __version__ = "0.2.0"
 

@@ -17,8 +17,8 @@ from jaxdata import lazy, ops, stats
 from jaxdata.data.source import Source, name_of
 from jaxdata.errors import DataError, one_of, whole_number
 from jaxdata.formats.loading import load
+from jaxdata.io import remote
 from jaxdata.pipeline import Pipeline
-from jaxdata.storage import remote
 
 __all__ = [
     "cifar10_normalize",

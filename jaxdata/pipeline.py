@@ -19,8 +19,8 @@ from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.custom import as_ops
 from jaxdata.plan.schedule import PER_HOST, Plan, host_share
 from jaxdata.plan.shuffle import BlockShuffle
-from jaxdata.programs import pickled_as_call
-from jaxdata.runner import Runner
+from jaxdata.run.programs import pickled_as_call
+from jaxdata.run.runner import Runner
 from jaxdata.state import Start
 from jaxdata.stream import Stream
 

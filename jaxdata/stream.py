@@ -13,8 +13,8 @@ from typing import Any, Self
 import numpy as np
 from jax.profiler import TraceAnnotation
 
+from jaxdata.io.requests import Traffic
 from jaxdata.state import Identity
-from jaxdata.storage.streaming.requests import Traffic
 
 STAGES = ("read", "decode", "augment", "transfer")
 Timed = tuple[Any, np.ndarray]

@@ -21,8 +21,8 @@ from training import model
 import jaxdata as jd
 from jaxdata import splits
 from jaxdata.cli import common
-from jaxdata.data.shelf import Shelf
 from jaxdata.errors import NoSuchSplitError
+from jaxdata.writing.shelf import Shelf
 
 FLAGS = flags.FLAGS
 common.define_data_flags(FLAGS, "sample")

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 
-from jaxdata.storage.transfer import remote_files
+from jaxdata.io import remote_files
 
 
 def npz(data):

@@ -12,7 +12,7 @@ from support import arrays, python
 import jaxdata as jd
 from jaxdata import ops
 from jaxdata.data import fingerprints
-from jaxdata.data.packing import pack
+from jaxdata.writing.packing import pack
 
 ROWS, SHAPE = 300, (10, 10, 3)
 # Row 6 of 300 is none of the 256 evenly spaced ones.
@@ -251,7 +251,7 @@ from pathlib import Path
 import numpy as np
 from zlib_ng import zlib_ng
 import jaxdata as jd
-from jaxdata.storage import manifest
+from jaxdata.store import manifest
 
 folder, ROWS = Path(sys.argv[1]), 300_000_000
 

@@ -15,14 +15,13 @@ from jaxdata.ops.base import Op
 
 LAYERS = [
     {"background", "errors", "lazy", "parallel"},
-    {"plan", "storage", "codecs", "cluster"},
+    {"plan", "io", "codecs", "cluster"},
+    {"store"},
     {"data", "state", "stats"},
     {"ops", "formats"},
-    {"stream", "splits", "copies"},
+    {"stream", "splits", "copies", "writing"},
     {"host", "device"},
-    {"programs", "continuing"},
-    {"ray_batches"},
-    {"runner"},
+    {"run"},
     {"pipeline"},
     {"federated", "datasets"},
     {"recipes"},

@@ -11,7 +11,7 @@ Examples:
 from absl import flags
 from tqdm import tqdm
 
-from jaxdata.storage import cache, entries
+from jaxdata.store import cache, entries
 
 
 def define_flags(values: flags.FlagValues) -> None:

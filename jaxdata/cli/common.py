@@ -12,7 +12,7 @@ from absl import flags
 
 from jaxdata.data.source import Source
 from jaxdata.formats.loading import load
-from jaxdata.storage.transfer import urls
+from jaxdata.io import urls
 
 
 def define_data_flags(values: flags.FlagValues, default: str | None = None) -> None:

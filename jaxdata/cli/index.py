@@ -22,7 +22,7 @@ from jaxdata.formats.discovery.paths import items
 from jaxdata.formats.indexing import finding
 from jaxdata.formats.indexing.building import Sharing
 from jaxdata.formats.loading import load
-from jaxdata.storage.transfer import urls
+from jaxdata.io import urls
 
 ARGUMENT = "data"
 _CACHE_BYTES = 1 << 50  # A scan keeps no rows, so this only has to leave room for the index.

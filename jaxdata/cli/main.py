@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from jaxdata.cli.common import reported
-from jaxdata.storage.transfer import urls
+from jaxdata.io import urls
 
 COMMANDS = {
     "bench": "measure how fast a data set streams",

@@ -20,16 +20,16 @@ from absl import flags
 from jaxdata import cluster
 from jaxdata.cli import common
 from jaxdata.codecs.images import PACK_SHRINKS_IT
-from jaxdata.data.packing import pack
 from jaxdata.data.source import Source, table_of
 from jaxdata.errors import DataError, whole_number
 from jaxdata.formats import loading
 from jaxdata.formats.discovery.paths import expand, items
 from jaxdata.formats.readers.checking import Shrinking
-from jaxdata.storage.transfer import urls
-from jaxdata.storage.transfer.buckets import Bucket
-from jaxdata.storage.transfer.publish import destination, place_of, stored_meta
-from jaxdata.storage.writer import require_replaceable
+from jaxdata.io import urls
+from jaxdata.io.buckets import Bucket
+from jaxdata.store.publish import destination, place_of, stored_meta
+from jaxdata.store.writer import require_replaceable
+from jaxdata.writing.packing import pack
 
 
 def define_flags(values: flags.FlagValues) -> None:

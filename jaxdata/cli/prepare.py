@@ -18,7 +18,7 @@ from absl import flags
 from jaxdata.cli import common
 from jaxdata.errors import DataError
 from jaxdata.formats.loading import load
-from jaxdata.storage import cache
+from jaxdata.store import cache
 
 
 def define_flags(values: flags.FlagValues) -> None:

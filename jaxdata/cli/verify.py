@@ -13,9 +13,9 @@ from jaxdata.cli import common
 from jaxdata.errors import DataError
 from jaxdata.formats import loading, npz
 from jaxdata.formats.discovery.paths import expand_split, items
-from jaxdata.storage import cache, manifest, remote
-from jaxdata.storage.reader import is_store, open_store, part_folders
-from jaxdata.storage.transfer import mirror, urls
+from jaxdata.io import mirror, remote, urls
+from jaxdata.store import cache, manifest
+from jaxdata.store.reader import is_store, open_store, part_folders
 
 
 def define_flags(values: flags.FlagValues) -> None:

@@ -11,9 +11,9 @@ from jaxdata.copies.descriptors import ROWS
 from jaxdata.copies.neighbours import Index, padded
 from jaxdata.data.source import Source, name_of
 from jaxdata.errors import DataError
+from jaxdata.io.progress import progress
 from jaxdata.parallel import ordered_map
-from jaxdata.storage import cache
-from jaxdata.storage.progress import progress
+from jaxdata.store import cache
 
 PROBES = 16
 # Nearly all small photographs stay within this distance when they are saved as JPEG of quality 50.

@@ -16,7 +16,7 @@ from jaxdata.data.fields import LABELS, is_scalar, make_column, role_of
 from jaxdata.data.ragged import is_untyped
 from jaxdata.errors import DataError
 from jaxdata.parallel import ordered_map
-from jaxdata.storage.writer import Writer
+from jaxdata.store.writer import Writer
 
 Values = Column | list[EncodedImage] | masks.MaskRows
 Batch = dict[str, Values]

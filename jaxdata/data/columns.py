@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from jaxdata.errors import DataError
-from jaxdata.storage.fetched import FetchedBytes
+from jaxdata.io.fetched import FetchedBytes
 
 CHUNK_BYTES = 16 << 20
 

@@ -11,8 +11,8 @@ import numpy as np
 from jaxdata.codecs.checksums import row_checksums
 from jaxdata.codecs.records import row_checksum
 from jaxdata.data.columns import Column, FieldSpec, KernelLayout, as_summary, chunks
-from jaxdata.storage.byte_stores import ByteStore, Memory, mapped_file_of, sparse_zeros
-from jaxdata.storage.fetched import FetchedArray, FetchedBytes
+from jaxdata.io.byte_stores import ByteStore, Memory, mapped_file_of, sparse_zeros
+from jaxdata.io.fetched import FetchedArray, FetchedBytes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -13,9 +13,9 @@ from jaxdata.codecs.records import EncodedImage, Record, row_checksum
 from jaxdata.data.columns import ENCODED_IMAGE, Column, FieldSpec, KernelLayout, as_summary
 from jaxdata.data.dense import Dense
 from jaxdata.errors import DataError, warn_once
+from jaxdata.io.byte_stores import LooseFile, Scattered
+from jaxdata.io.fetched import FetchedBytes
 from jaxdata.parallel import ordered_map
-from jaxdata.storage.byte_stores import LooseFile, Scattered
-from jaxdata.storage.fetched import FetchedBytes
 
 KINDS = {
     "image": ENCODED_IMAGE,

@@ -11,11 +11,11 @@ from jaxdata.data.columns import Column, chunks, is_number
 from jaxdata.data.dense import Dense, can_share
 from jaxdata.data.ragged import Ragged
 from jaxdata.errors import DataError
-from jaxdata.storage import cache
-from jaxdata.storage.byte_stores import mapped_file_of
-from jaxdata.storage.fetched import FetchedArray
-from jaxdata.storage.progress import progress
-from jaxdata.storage.writer import Writer
+from jaxdata.io.byte_stores import mapped_file_of
+from jaxdata.io.fetched import FetchedArray
+from jaxdata.io.progress import progress
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
 
 LABELS = ("label", "coarse_label")
 _INT32 = np.iinfo(np.int32)

@@ -26,8 +26,8 @@ from jaxdata.data.dense import CHECKSUMMED_ROW_BYTES, Dense
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.views import View, mapped_files
-from jaxdata.storage.byte_stores import HASHED_BYTES
-from jaxdata.storage.watch import require_unchanged
+from jaxdata.io.byte_stores import HASHED_BYTES
+from jaxdata.io.watch import require_unchanged
 
 Runs = np.ndarray
 """int64 `[R, 2]`: where some runs of rows start and stop. Only an epoch's may be out of order."""

@@ -19,9 +19,10 @@ from jaxdata.data.saved import from_store
 from jaxdata.data.source import Source, columns_of, replaced, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
-from jaxdata.storage import commits, data_files, flushes, manifest, reader
-from jaxdata.storage.manifest import MANIFEST, PART_ID, PARTS
-from jaxdata.storage.names import natural
+from jaxdata.io import data_files
+from jaxdata.io.names import natural
+from jaxdata.store import commits, flushes, manifest, reader
+from jaxdata.store.manifest import MANIFEST, PART_ID, PARTS
 
 _NO_FLUSHES = np.empty((0, 2), np.int64)
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata.data.columns import Column
-from jaxdata.storage.fetched import FetchedBytes
-from jaxdata.storage.streaming.lookahead import Lookahead
-from jaxdata.storage.streaming.requests import Requests, Traffic
+from jaxdata.io.fetched import FetchedBytes
+from jaxdata.io.lookahead import Lookahead
+from jaxdata.io.requests import Requests, Traffic
 
 
 class Wanted(NamedTuple):

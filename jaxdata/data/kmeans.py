@@ -12,8 +12,8 @@ from jaxdata.data.dense import Dense
 from jaxdata.data.source import Source, as_sources, name_of, replaced, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError, whole_number
-from jaxdata.storage import cache
-from jaxdata.storage.writer import Writer
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
 
 
 def kmeans_labels(source: Source, k: int, *, seed: int, field: str | None = None) -> Source:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from jaxdata.data.columns import Column
 from jaxdata.errors import DataError
-from jaxdata.storage.byte_stores import changed_since_pickling
-from jaxdata.storage.cache import digest
+from jaxdata.io.byte_stores import changed_since_pickling
+from jaxdata.store.cache import digest
 
 Columns = Mapping[str, Sequence[Column]]
 

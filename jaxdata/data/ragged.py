@@ -10,7 +10,7 @@ from jaxdata.codecs.checksums import row_checksums
 from jaxdata.codecs.records import row_checksum
 from jaxdata.data.columns import BYTES, TEXT, Column, FieldSpec, KernelLayout, as_summary, chunks
 from jaxdata.data.dense import Dense
-from jaxdata.storage.fetched import FetchedBytes
+from jaxdata.io.fetched import FetchedBytes
 
 _INT32_LIST = FieldSpec((None,), np.dtype(np.int32))
 

@@ -22,11 +22,11 @@ from jaxdata.data.source import Source, roles_of, table_of
 from jaxdata.data.table import Notes, Table
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
-from jaxdata.storage import cache
-from jaxdata.storage.progress import progress
-from jaxdata.storage.reader import Store
-from jaxdata.storage.transfer.publish import destination
-from jaxdata.storage.writer import Writer, writing
+from jaxdata.io.progress import progress
+from jaxdata.store import cache
+from jaxdata.store.publish import destination
+from jaxdata.store.reader import Store
+from jaxdata.store.writer import Writer, writing
 
 _TASK_ROWS = 32  # Enough to outweigh the cost of a request to a bucket, or of a Ray task.
 _WEIGHED_ROWS = 1 << 15

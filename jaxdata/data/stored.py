@@ -19,9 +19,9 @@ from jaxdata.data.columns import Column, chunks
 from jaxdata.data.dense import CHECKSUMMED_ROW_BYTES, Dense
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.ragged import Extent, Ragged, is_untyped
-from jaxdata.storage import manifest
-from jaxdata.storage.reader import Store
-from jaxdata.storage.writer import Writer
+from jaxdata.store import manifest
+from jaxdata.store.reader import Store
+from jaxdata.store.writer import Writer
 
 _ITEMS, _CHECKSUMS = "_items/", "_checksums/"
 _PIXELS, _NAMES = "_pixels/", "_names/"

@@ -10,7 +10,7 @@ import numpy as np
 from jaxdata.data import load_calls
 from jaxdata.data.columns import Column, FieldSpec
 from jaxdata.data.holding import Wanted, fetch_now
-from jaxdata.storage.byte_stores import Mapped
+from jaxdata.io.byte_stores import Mapped
 
 # Long reads are done in pieces, so that the row numbers do not outweigh a field of small values.
 _ROWS_AT_ONCE = 1 << 15
@@ -23,7 +23,7 @@ class View:
 
     Each field has a view of its own, which is how a field can be added to a subset without a copy.
     `made_of` has the row numbers of the views that this one was just made of, from which
-    `continuing/migration.py` works out what earlier states hashed.
+    `run/migration.py` works out what earlier states hashed.
     """
 
     parts: tuple[Column, ...]

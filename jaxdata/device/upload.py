@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec as P
 
 from jaxdata.data.columns import RowSpec, chunks
 from jaxdata.data.table import MAX_ROWS
+from jaxdata.io.progress import progress
 from jaxdata.plan.alias import padded
-from jaxdata.storage.progress import progress
 
 
 @jax.transfer_guard_host_to_device("allow")

@@ -19,7 +19,7 @@ from jaxdata.ops.arguments import following
 from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.custom import as_ops
 from jaxdata.pipeline import MAX_BATCH_SIZE
-from jaxdata.programs import compile_programs, pickled_as_call
+from jaxdata.run.programs import compile_programs, pickled_as_call
 from jaxdata.splits.rows import checked_seed
 
 _PER_CLIENT = ("_client", "_size")

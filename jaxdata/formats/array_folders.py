@@ -40,11 +40,12 @@ from jaxdata.formats.options import is_array
 from jaxdata.formats.protocol import USUAL, Format, checked_fields
 from jaxdata.formats.readers.listing import Listing
 from jaxdata.formats.readers.text_rows import Column
-from jaxdata.storage import cache, data_files
-from jaxdata.storage.byte_stores import MappedFile
-from jaxdata.storage.names import natural
-from jaxdata.storage.progress import progress
-from jaxdata.storage.writer import Writer
+from jaxdata.io import data_files
+from jaxdata.io.byte_stores import MappedFile
+from jaxdata.io.names import natural
+from jaxdata.io.progress import progress
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
 
 _PARSERS: dict[str, samples.Parse] = {
     ".npy": npy.parse_sample,

@@ -14,8 +14,9 @@ from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.split_names import choose_split
 from jaxdata.formats.protocol import Format
 from jaxdata.formats.readers import archive, unpickle
-from jaxdata.storage import cache, data_files
-from jaxdata.storage.writer import Writer
+from jaxdata.io import data_files
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
 
 _PIXELS = 3 * 32 * 32
 

@@ -11,8 +11,8 @@ from jaxdata.formats import registry
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.paths import expand, items
 from jaxdata.formats.options import is_array, options_of, parameters_of
-from jaxdata.storage import cache, data_files, origins, remote
-from jaxdata.storage.transfer import urls
+from jaxdata.io import data_files, remote, urls
+from jaxdata.store import cache, origins
 
 _FORMAT_OF_SUFFIX = {
     ".npz": "npz",

@@ -25,9 +25,9 @@ from jaxdata.formats.readers.loose_files import (
     stamp_of,
     unchanged,
 )
-from jaxdata.storage import cache
-from jaxdata.storage.reader import open_store
-from jaxdata.storage.writer import Writer
+from jaxdata.store import cache
+from jaxdata.store.reader import open_store
+from jaxdata.store.writer import Writer
 
 PathList = Iterable[str | os.PathLike[str]]
 

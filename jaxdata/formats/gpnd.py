@@ -14,8 +14,8 @@ from jaxdata.data.source import Source
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.readers import unpickle
-from jaxdata.storage import cache
-from jaxdata.storage.writer import Writer
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
 
 _NAME = re.compile(r"data_fold_(0|[1-9][0-9]*)\.pkl")
 

@@ -23,10 +23,10 @@ from jaxdata.formats.arrays.named import NamedArrays
 from jaxdata.formats.arrays.parts import Part, Request
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.protocol import USUAL, Format
-from jaxdata.storage import cache
-from jaxdata.storage.byte_stores import MappedFile
-from jaxdata.storage.progress import progress
-from jaxdata.storage.writer import Writer
+from jaxdata.io.byte_stores import MappedFile
+from jaxdata.io.progress import progress
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
 
 # What a row of text or of varying length is taken to weigh, to decide how many to copy at once.
 _USUAL_VARYING_BYTES = 4096

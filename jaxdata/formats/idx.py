@@ -23,8 +23,8 @@ from jaxdata.formats.discovery.split_names import choose_split, refuse_split
 from jaxdata.formats.meaning import Numbering, Origin
 from jaxdata.formats.options import is_array
 from jaxdata.formats.protocol import Format
-from jaxdata.storage import cache
-from jaxdata.storage.writer import Writer
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
 
 MAX_ROW_BYTES = 1 << 28
 _IMAGES = re.compile(r"(?:(.*)-)?(train|t10k|test)-images[-.]idx3-ubyte(\.gz)?")

@@ -29,8 +29,8 @@ from jaxdata.formats.discovery.split_names import is_split
 from jaxdata.formats.indexing import finding
 from jaxdata.formats.options import is_array, options_of, parameters_of, read_with
 from jaxdata.formats.protocol import training_twin
-from jaxdata.storage import data_files, remote
-from jaxdata.storage.transfer.urls import is_url, shown
+from jaxdata.io import data_files, remote
+from jaxdata.io.urls import is_url, shown
 
 # A range can name millions of URLs. The first ones are enough to tell one load from another.
 _MOST_URLS = 1 << 17

@@ -22,7 +22,7 @@ from jaxdata.formats.arrays.named import NamedArrays
 from jaxdata.formats.arrays.parts import Part, Request
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.protocol import USUAL, Format
-from jaxdata.storage import cache
+from jaxdata.store import cache
 
 _SVHN_FILE = re.compile(r"(train|test|extra)_32x32\.mat")
 _SVHN = naming.Naming("X", "y", needs_label=True)

@@ -26,9 +26,9 @@ from jaxdata.formats.discovery.shard_names import form_of, words_of
 from jaxdata.formats.meaning import Numbering, Origin
 from jaxdata.formats.options import is_array
 from jaxdata.formats.protocol import USUAL, Format, checked_fields
-from jaxdata.storage import data_files
-from jaxdata.storage.byte_stores import MappedFile
-from jaxdata.storage.fetched import remote_array
+from jaxdata.io import data_files
+from jaxdata.io.byte_stores import MappedFile
+from jaxdata.io.fetched import remote_array
 
 LABELS = "labels.npy"
 KEY = "array"

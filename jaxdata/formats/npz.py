@@ -20,10 +20,11 @@ from jaxdata.formats.arrays.keyed import Keyed
 from jaxdata.formats.arrays.named import NamedArrays
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.protocol import Format
-from jaxdata.storage import cache, data_files
-from jaxdata.storage.fetched import with_crc
-from jaxdata.storage.progress import progress
-from jaxdata.storage.writer import Writer
+from jaxdata.io import data_files
+from jaxdata.io.fetched import with_crc
+from jaxdata.io.progress import progress
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 

@@ -19,7 +19,7 @@ from jaxdata.formats.arrays.keyed import Keyed
 from jaxdata.formats.arrays.named import NamedArrays
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.protocol import Format
-from jaxdata.storage import data_files
+from jaxdata.io import data_files
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _DTYPES = {

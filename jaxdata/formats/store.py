@@ -6,7 +6,7 @@ from jaxdata.data.growth import join_parts
 from jaxdata.data.source import Source, noted
 from jaxdata.formats.discovery.split_names import refuse_split
 from jaxdata.formats.protocol import Format
-from jaxdata.storage.reader import is_store
+from jaxdata.store.reader import is_store
 
 
 def load(path: Path, split: str | None) -> Source:

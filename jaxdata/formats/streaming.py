@@ -16,12 +16,12 @@ from jaxdata.formats import registry
 from jaxdata.formats.discovery import shard_names, sniff, unneeded
 from jaxdata.formats.indexing import finding
 from jaxdata.formats.protocol import Format
-from jaxdata.storage import cache, data_files, remote
-from jaxdata.storage.byte_stores import MappedFile
-from jaxdata.storage.streaming.kept import Kept
-from jaxdata.storage.streaming.stand_ins import StandIns
-from jaxdata.storage.transfer import urls
-from jaxdata.storage.transfer.remote_files import ChangedError
+from jaxdata.io import data_files, remote, urls
+from jaxdata.io.byte_stores import MappedFile
+from jaxdata.io.kept import Kept
+from jaxdata.io.remote_files import ChangedError
+from jaxdata.io.stand_ins import StandIns
+from jaxdata.store import cache
 
 _ATTEMPTS = 3
 

@@ -12,9 +12,9 @@ from jaxdata.data.source import Source
 from jaxdata.errors import DataError
 from jaxdata.formats import hdf5
 from jaxdata.formats.discovery import sniff
-from jaxdata.storage import cache
-from jaxdata.storage.progress import progress
-from jaxdata.storage.writer import Writer
+from jaxdata.io.progress import progress
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
 
 _LAYOUT = "Write one array for each field as /examples/<client id>/<field>."
 

@@ -24,8 +24,9 @@ from jaxdata.formats.indexing.scanning import Reader, Shard
 from jaxdata.formats.protocol import Format
 from jaxdata.formats.readers import examples
 from jaxdata.formats.readers.archive import MAX_MEMBER_BYTES, MAX_RATIO
-from jaxdata.storage import cache, data_files
-from jaxdata.storage.data_files import DataFile
+from jaxdata.io import data_files
+from jaxdata.io.data_files import DataFile
+from jaxdata.store import cache
 
 # RuntimeError is for an encrypted member, or a method of compression that Python lacks.
 _FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError)

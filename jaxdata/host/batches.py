@@ -13,9 +13,9 @@ from jaxdata.background import Background
 from jaxdata.data.columns import FieldSpec
 from jaxdata.host.damage import Screened, damaged_rows
 from jaxdata.host.program import HostProgram, graph_module
+from jaxdata.io.watch import Watch
 from jaxdata.ops.base import Batch
 from jaxdata.plan.schedule import Plan
-from jaxdata.storage.watch import Watch
 from jaxdata.stream import STAGES, Tally, Timed
 
 

@@ -11,10 +11,10 @@ from jaxdata.data.columns import Column
 from jaxdata.data.holding import Fetcher, Wanted
 from jaxdata.data.source import Source, table_of
 from jaxdata.data.views import View
+from jaxdata.io.lookahead import row_cache_of
 from jaxdata.ops.base import Batch
 from jaxdata.plan.schedule import Plan
 from jaxdata.plan.shuffle import BlockShuffle, window_rows
-from jaxdata.storage.streaming.lookahead import row_cache_of
 from jaxdata.stream import Tally
 
 Held = Mapping[Column, Column]

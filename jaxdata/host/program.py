@@ -24,6 +24,8 @@ from jaxdata.host.fetching import Fetched, Held
 from jaxdata.host.python_stage import PythonStage
 from jaxdata.host.steps import Decode, Pad
 from jaxdata.host.work import Work
+from jaxdata.io.byte_stores import Mapped
+from jaxdata.io.watch import Poll
 from jaxdata.ops import chain
 from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.chain import Placed
@@ -32,8 +34,6 @@ from jaxdata.ops.kernels import InNumPy, InTensorFlow
 from jaxdata.ops.sharing import shared
 from jaxdata.parallel import usable_cores
 from jaxdata.plan.schedule import Plan
-from jaxdata.storage.byte_stores import Mapped
-from jaxdata.storage.watch import Poll
 
 # JAX resizes in float32, so views of more values than this would take gigabytes there.
 _MOST_COPIED_VALUES = 2**25

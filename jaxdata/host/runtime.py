@@ -36,7 +36,7 @@ def load_kernels(path: Path) -> Any:
     """Registers the ops of a compiled library of kernels with TensorFlow.
 
     Args:
-        path: The library that `setup.py` builds from `kernels/`.
+        path: The library that `setup.py` builds from `native/`.
 
     Returns:
         A module with one function for each op, such as `jaxdata_gather`.

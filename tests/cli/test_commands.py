@@ -9,7 +9,7 @@ from support import ROOT, arrays, assert_same, needs_tensorflow, python
 
 import jaxdata as jd
 from jaxdata.cli.main import COMMANDS, main
-from jaxdata.storage import reader
+from jaxdata.store import reader
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from shard_support import JPEGS, write_samples
 
 import jaxdata as jd
 from jaxdata.cli.main import main
-from jaxdata.storage import manifest
+from jaxdata.store import manifest
 
 
 @pytest.fixture(autouse=True)

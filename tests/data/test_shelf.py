@@ -6,8 +6,8 @@ import support
 from support import assert_same
 
 import jaxdata as jd
-from jaxdata.data.shelf import Shelf
-from jaxdata.storage.writer import Writer
+from jaxdata.store.writer import Writer
+from jaxdata.writing.shelf import Shelf
 
 
 @pytest.fixture

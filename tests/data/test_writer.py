@@ -18,7 +18,7 @@ import jaxdata as jd
 from jaxdata import ops
 from jaxdata.cli.main import main
 from jaxdata.data.source import columns_of
-from jaxdata.storage import reader
+from jaxdata.store import reader
 
 
 def rows_of(fields, rows):

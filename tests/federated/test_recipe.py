@@ -16,7 +16,7 @@ DATA = support.arrays(200, (32, 32, 3), classes=100)
 @pytest.fixture(scope="module")
 def contenders():
     pytest.importorskip("h5py")
-    return runpy.run_path(str(support.ROOT / "scripts/contenders/with_clients.py"))
+    return runpy.run_path(str(support.ROOT / "scripts/benchmarks/contenders/with_clients.py"))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import jaxdata as jd
 from jaxdata import ops
 from jaxdata.codecs import images
 from jaxdata.codecs.tiles import encode_tiles
-from jaxdata.data.packing import pack
+from jaxdata.writing.packing import pack
 
 pytestmark = needs_tensorflow
 

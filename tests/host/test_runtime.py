@@ -26,7 +26,7 @@ def load_faulty(tmp_path_factory):
     if not shutil.which("cc"):
         pytest.skip("there is no C compiler")
     built = tmp_path_factory.mktemp("kernels") / "faulty.so"
-    sources = [*ROOT.glob("jaxdata/host/kernels/*.c"), ROOT / "tests/host/faults.c"]
+    sources = [*ROOT.glob("jaxdata/native/*.c"), ROOT / "tests/host/faults.c"]
     flags = ["-shared", "-fPIC", "-fvisibility=hidden", "-Ddlsym=faulty_dlsym"]
     subprocess.run(["cc", *flags, *sources, "-o", built, "-ldl", "-lm"], check=True)
     numbers = itertools.count(10)

@@ -11,10 +11,10 @@ from support import assert_same, needs_tensorflow, source
 
 import jaxdata as jd
 from jaxdata import ops
-from jaxdata.data.packing import pack
 from jaxdata.ops.viewing import copy_draws
 from jaxdata.plan.backend import NUMPY
 from jaxdata.plan.draws import Draws
+from jaxdata.writing.packing import pack
 
 pytestmark = needs_tensorflow
 

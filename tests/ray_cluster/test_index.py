@@ -5,7 +5,7 @@ from image_support import encode, picture
 from shard_support import JPEGS, write_samples
 
 from jaxdata.cli.main import main
-from jaxdata.storage import manifest
+from jaxdata.store import manifest
 
 
 def contents(folder):

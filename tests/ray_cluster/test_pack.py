@@ -12,8 +12,8 @@ from support import python
 import jaxdata as jd
 from jaxdata import cluster
 from jaxdata.cli.main import main
-from jaxdata.data import packing
-from jaxdata.storage import manifest
+from jaxdata.store import manifest
+from jaxdata.writing import packing
 
 ROWS = 300
 
@@ -74,7 +74,7 @@ def test_a_pack_continues_after_the_command_and_then_a_worker_is_killed(
         import os, signal, sys
         from jaxdata.cli.main import main
         from jaxdata.data import columns
-        from jaxdata.storage.writer import Writer
+        from jaxdata.store.writer import Writer
         def checkpoint(out):
             out.checkpoint()
             os.kill(os.getpid(), signal.SIGKILL)

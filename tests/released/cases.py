@@ -213,7 +213,7 @@ def flags(root):
     for command in importlib.import_module("jaxdata.cli.main").COMMANDS:
         importlib.import_module(f"jaxdata.cli.{command}").define_flags(values := FlagValues())
         found[f"jaxdata {command}"] = sorted(values)
-    for script in sorted(root.glob("scripts/*.py")):
+    for script in sorted([*root.glob("scripts/*.py"), *root.glob("scripts/benchmarks/*.py")]):
         names = re.findall(r'DEFINE_\w+\(\s*f?"([^"]+)"', script.read_text())
         found[f"scripts/{script.name}"] = sorted(names)
     return found

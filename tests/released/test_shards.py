@@ -8,7 +8,7 @@ import pytest
 from released import shard_cases as cases
 from support import needs_tensorflow
 
-from jaxdata.continuing import migration
+from jaxdata.run import migration
 
 RECORDED = json.loads((cases.STORED / "loads.json").read_text())
 

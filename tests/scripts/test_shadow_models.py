@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import python
 
-from jaxdata.data.shelf import Shelf
+from jaxdata.writing.shelf import Shelf
 
 
 def test_the_models_learn_and_the_attack_beats_chance(tmp_path):

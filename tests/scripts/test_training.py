@@ -8,7 +8,7 @@ from support import needs_tensorflow, python, source
 
 import jaxdata as jd
 from jaxdata import ops
-from jaxdata.data.packing import pack
+from jaxdata.writing.packing import pack
 
 
 def accuracy(output):

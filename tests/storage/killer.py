@@ -16,7 +16,8 @@ import numpy as np
 from PIL import Image
 
 import jaxdata as jd
-from jaxdata.data import columns, packing
+from jaxdata.data import columns
+from jaxdata.writing import packing
 
 
 def main(kind, folder):

@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, arrays, assert_rows, assert_same, varied
 
 import jaxdata as jd
-from jaxdata.storage.transfer import uploading
+from jaxdata.store import uploading
 
 STORED = ROOT / "tests/stored/bucket-v1"
 

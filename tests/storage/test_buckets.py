@@ -20,7 +20,7 @@ import jaxdata as jd
 from jaxdata.cli.main import main
 from jaxdata.data import saved
 from jaxdata.formats.discovery.unneeded import of_other_splits
-from jaxdata.storage.transfer import buckets
+from jaxdata.io import buckets
 
 OLD, NEW = arrays(50), arrays(50, seed=1)
 

@@ -13,7 +13,7 @@ from support import arrays, assert_same
 
 import jaxdata as jd
 from jaxdata.cli.main import main
-from jaxdata.storage import cache, entries, manifest, writer
+from jaxdata.store import cache, entries, manifest, writer
 
 OLD, NEW = arrays(500), arrays(600, seed=1)
 DIGEST = "0" * 32

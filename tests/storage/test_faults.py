@@ -14,8 +14,8 @@ from support import ROOT, arrays, assert_same, python, source
 
 import jaxdata as jd
 from jaxdata.codecs import tiles
-from jaxdata.data import packing
-from jaxdata.storage import reader, writer
+from jaxdata.store import reader, writer
+from jaxdata.writing import packing
 
 OLD, NEW = arrays(50), arrays(60, seed=1)
 
@@ -48,7 +48,7 @@ def test_kill_9_at_random_moments_never_leaves_partial_data(kind, tmp_path):
 def test_a_worker_killed_while_it_draws_a_bar_does_not_block_its_parent():
     program = """
 import os
-from jaxdata.storage.progress import progress
+from jaxdata.io.progress import progress
 
 bar = progress("before", 1)
 if not os.fork():
@@ -87,7 +87,7 @@ def test_processes_that_start_together_build_an_entry_once(tmp_path):
     program = """if True:
         import sys, time, numpy as np
         from pathlib import Path
-        from jaxdata.storage import cache
+        from jaxdata.store import cache
         folder = Path(sys.argv[1])
         def build(out):
             with open(folder / "builds", "a") as log:

@@ -10,7 +10,7 @@ from support import ROOT, assert_rows, python, source
 import jaxdata as jd
 from jaxdata.data.growth import histories
 from jaxdata.data.source import columns_of
-from jaxdata.storage import appending, reader
+from jaxdata.store import appending, reader
 
 
 def add(path, part, **batch):

@@ -13,8 +13,8 @@ import jaxdata as jd
 from jaxdata import ops
 from jaxdata.cli.main import main
 from jaxdata.codecs.checksums import row_checksums
-from jaxdata.data.packing import pack
-from jaxdata.storage import reader
+from jaxdata.store import reader
+from jaxdata.writing.packing import pack
 
 
 def crc32c(data):

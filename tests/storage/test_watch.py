@@ -11,7 +11,7 @@ import jaxdata as jd
 from jaxdata.data.source import table_of
 from jaxdata.data.views import mapped_files
 from jaxdata.host import batches
-from jaxdata.storage import watch
+from jaxdata.io import watch
 
 DATA = arrays(40)
 

@@ -14,7 +14,7 @@ from support import arrays, assert_same
 
 import jaxdata as jd
 from jaxdata.cli.main import main
-from jaxdata.storage.transfer import remote_files
+from jaxdata.io import remote_files
 
 DATA, OTHER = (arrays(300, (32, 32, 3), seed) for seed in (0, 1))
 BODY = npz(DATA)

@@ -10,8 +10,8 @@ from support import ROOT, arrays, assert_rows, assert_same, varied
 
 import jaxdata as jd
 from jaxdata import ops
-from jaxdata.data.packing import pack
 from jaxdata.errors import DataError
+from jaxdata.writing.packing import pack
 
 LANES = jd.BlockShuffle(block=4, window=4, lanes=4)
 

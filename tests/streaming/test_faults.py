@@ -13,7 +13,7 @@ from support import arrays, python
 
 import jaxdata as jd
 from jaxdata.errors import DataError
-from jaxdata.storage.streaming import requests
+from jaxdata.io import requests
 
 DATA = arrays(256, (16, 16, 3))
 

@@ -13,7 +13,7 @@ from streaming_support import ROOMY
 import jaxdata as jd
 from jaxdata.cli.main import main
 from jaxdata.errors import DataError
-from jaxdata.storage import commits
+from jaxdata.store import commits
 
 FILES = [noise(130, 130 + n, n) for n in range(4)]
 

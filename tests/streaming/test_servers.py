@@ -14,7 +14,7 @@ from support import ROOT, arrays, assert_same
 import jaxdata as jd
 from jaxdata.cli.main import main
 from jaxdata.errors import DataError
-from jaxdata.storage.streaming import requests
+from jaxdata.io import requests
 
 
 @pytest.mark.parametrize("is_public", [True, False])
@@ -49,7 +49,7 @@ def seaweed(tmp_path_factory):
     if not (program := os.environ.get("JAXDATA_TEST_WEED")):
         pytest.skip("set JAXDATA_TEST_WEED to SeaweedFS's program, or run `make test-store`")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "path", [str(ROOT / "scripts"), *sys.path])
+        patch.setattr(sys, "path", [str(ROOT / "scripts/benchmarks"), *sys.path])
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         from buckets import proxy, seaweed, shards
 

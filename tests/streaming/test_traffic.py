@@ -10,8 +10,8 @@ from support import arrays, assert_same, python
 
 import jaxdata as jd
 from jaxdata.errors import DataError
-from jaxdata.storage import entries
-from jaxdata.storage.streaming import lookahead, requests, row_cache
+from jaxdata.io import lookahead, requests, row_cache
+from jaxdata.store import entries
 
 ROWS, ROW_BYTES = 2048, 32 * 32 * 3
 

@@ -12,10 +12,10 @@ from jaxdata.data import columns
 from jaxdata.errors import DataError, whole_number
 from jaxdata.formats.protocol import USUAL
 from jaxdata.formats.readers.checking import Checking
-from jaxdata.storage import cache
-from jaxdata.storage.byte_stores import mapped_file_of
-from jaxdata.storage.fetched import FetchedArray
-from jaxdata.storage.writer import Writer
+from jaxdata.io.byte_stores import mapped_file_of
+from jaxdata.io.fetched import FetchedArray
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
 
 Layout = str | Mapping[str, int]
 """The stored order of the axes, such as "NCHW"; or the axes of a row in order, with their sizes."""

@@ -12,8 +12,8 @@ from jaxdata.data.dense import Dense
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
 from jaxdata.formats.arrays.named import NamedArrays
-from jaxdata.storage import cache
-from jaxdata.storage.writer import Writer
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
 
 
 class CopiedArrays(NamedArrays):

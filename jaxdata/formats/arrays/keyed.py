@@ -16,7 +16,7 @@ from jaxdata.formats.arrays.parts import Part, Request, joined
 from jaxdata.formats.discovery import shards, sniff
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.protocol import USUAL
-from jaxdata.storage import data_files
+from jaxdata.io import data_files
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,7 +19,7 @@ from jaxdata.formats import meaning
 from jaxdata.formats.arrays import conversion
 from jaxdata.formats.protocol import USUAL
 from jaxdata.formats.readers.checking import Checking
-from jaxdata.storage.fetched import FetchedArray
+from jaxdata.io.fetched import FetchedArray
 
 _IMAGENET_CLASSES = 1000
 

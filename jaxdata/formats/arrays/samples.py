@@ -26,9 +26,10 @@ from jaxdata.formats.discovery.folders import split_role
 from jaxdata.formats.discovery.shard_names import form_of
 from jaxdata.formats.discovery.shards import Matched
 from jaxdata.formats.discovery.split_names import choose_split, refuse_split
-from jaxdata.storage import cache, data_files
-from jaxdata.storage.progress import progress
-from jaxdata.storage.writer import Writer
+from jaxdata.io import data_files
+from jaxdata.io.progress import progress
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
 
 Parse = Callable[[str, bytes], Mapping[str, np.ndarray]]
 """Gives the arrays in the bytes of one file, by key. The first argument is the file's name."""

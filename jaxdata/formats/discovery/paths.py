@@ -10,8 +10,7 @@ from pathlib import Path
 
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.formats.discovery import shard_names, shards, sniff, unneeded
-from jaxdata.storage import data_files, patterns, remote
-from jaxdata.storage.transfer import urls
+from jaxdata.io import data_files, patterns, remote, urls
 
 PathSpec = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

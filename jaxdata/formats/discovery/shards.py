@@ -22,7 +22,7 @@ from jaxdata.errors import DataError, NoSuchSplitError
 from jaxdata.formats.discovery import shard_names, sniff
 from jaxdata.formats.discovery.shard_names import Name, form_of, like_sets, template, words_of
 from jaxdata.formats.discovery.split_names import is_split, refuse_split
-from jaxdata.storage import data_files, remote
+from jaxdata.io import data_files, remote
 
 RECORDS = re.compile(
     r"(\.(tfrecords?|tfrec|records?|array_?record)([-_.]\d+)?|-\d+-of-\d+)(\.(gz|zz|zlib|z))?$"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxdata.errors import MissingFileError
-from jaxdata.storage import data_files
+from jaxdata.io import data_files
 
 
 def existing(path: Path) -> Path:

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery.folders import Folder
-from jaxdata.storage import remote
+from jaxdata.io import remote
 
 _SHOWN_FOLDERS = (6, 3, 0)  # On each level of a tree.
 _SHOWN_FILES = 3

@@ -22,9 +22,9 @@ from jaxdata.formats.folder import labelling, layout, nearby
 from jaxdata.formats.folder.folder_options import Options, image_options, taking_options
 from jaxdata.formats.readers import boxes, listing
 from jaxdata.formats.readers.loose_files import stamp_of
-from jaxdata.storage import cache
-from jaxdata.storage.reader import Store, is_store, open_store
-from jaxdata.storage.writer import Writer
+from jaxdata.store import cache
+from jaxdata.store.reader import Store, is_store, open_store
+from jaxdata.store.writer import Writer
 
 _KEPT = ("split", "classes", "other_types", "notes", "unnamed")
 

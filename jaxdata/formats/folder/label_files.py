@@ -26,7 +26,7 @@ from jaxdata.formats.folder.matching import ImageIndex, OtherFolders, has_image_
 from jaxdata.formats.meaning import NUMBER
 from jaxdata.formats.readers import examples
 from jaxdata.formats.readers.text_rows import counts_from_one
-from jaxdata.storage.names import natural
+from jaxdata.io.names import natural
 
 UNLISTED = -1
 _IMAGENET_NAME = re.compile(r"ILSVRC\d+_val_(\d+)")

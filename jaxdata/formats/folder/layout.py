@@ -37,8 +37,8 @@ from jaxdata.formats.folder.split_folders import (
     twins_in,
     wrapped,
 )
-from jaxdata.storage import remote
-from jaxdata.storage.names import natural
+from jaxdata.io import remote
+from jaxdata.io.names import natural
 
 _AS_CLASSES = "If these folders are the classes"
 _MOST_STEPS, _MOST_SETS, _SAMPLED_NAMES = 6, 3, 2000

@@ -14,10 +14,11 @@ from jaxdata.formats.indexing import scanning
 from jaxdata.formats.indexing.scanning import Reader, Row, Shard
 from jaxdata.formats.indexing.writing import IndexWriter
 from jaxdata.formats.readers.checking import Checking
+from jaxdata.io import data_files
+from jaxdata.io.data_files import LocalFile
 from jaxdata.parallel import ordered_map
-from jaxdata.storage import cache, data_files
-from jaxdata.storage.data_files import LocalFile
-from jaxdata.storage.writer import Writer
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
 
 VERSION = 1
 # This rises when a scan comes to give other values for the same files. It is in the cache's key.

@@ -15,10 +15,10 @@ from jaxdata.data.encoded import Encoded
 from jaxdata.formats.indexing import opening, scanning
 from jaxdata.formats.indexing.building import Job
 from jaxdata.formats.indexing.writing import PLACES
-from jaxdata.storage import cache
-from jaxdata.storage.fetched import starts_of
-from jaxdata.storage.reader import Store
-from jaxdata.storage.writer import Writer
+from jaxdata.io.fetched import starts_of
+from jaxdata.store import cache
+from jaxdata.store.reader import Store
+from jaxdata.store.writer import Writer
 
 _LOCAL_SAMPLE, _REMOTE_SAMPLE = 1024, 64
 _PIXELS = (

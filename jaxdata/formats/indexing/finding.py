@@ -13,16 +13,16 @@ from jaxdata.formats.indexing.building import RULES, VERSION, Job, Sharing
 from jaxdata.formats.indexing.opening import Index
 from jaxdata.formats.indexing.scanning import Reader, Shard
 from jaxdata.formats.readers.checking import Checking
+from jaxdata.io import data_files, remote, urls
+from jaxdata.io.kept import OverLimitError
+from jaxdata.io.progress import progress
+from jaxdata.io.remote_files import ChangedError, UnreachableError
 from jaxdata.parallel import ordered_map
-from jaxdata.storage import cache, data_files, origins, remote
-from jaxdata.storage.manifest import MANIFEST
-from jaxdata.storage.progress import progress
-from jaxdata.storage.reader import Store, open_store
-from jaxdata.storage.streaming.kept import OverLimitError
-from jaxdata.storage.transfer import urls
-from jaxdata.storage.transfer.publish import destination, stored_meta
-from jaxdata.storage.transfer.remote_files import ChangedError, UnreachableError
-from jaxdata.storage.writer import Writer, writing
+from jaxdata.store import cache, origins
+from jaxdata.store.manifest import MANIFEST
+from jaxdata.store.publish import destination, stored_meta
+from jaxdata.store.reader import Store, open_store
+from jaxdata.store.writer import Writer, writing
 
 _AGAIN = "Run `jaxdata index` again, with the options of this load"
 _sharing: contextvars.ContextVar[Sharing | None] = contextvars.ContextVar("sharing", default=None)

@@ -22,8 +22,8 @@ from jaxdata.formats.indexing.scanning import Shard
 from jaxdata.formats.indexing.writing import COPIES, PIXELS, PLACES
 from jaxdata.formats.readers import examples
 from jaxdata.formats.readers.record_chunks import ChunkedBytes
-from jaxdata.storage.joined import file_of, joined
-from jaxdata.storage.reader import Store
+from jaxdata.io.joined import file_of, joined
+from jaxdata.store.reader import Store
 
 _AS_FOUND = meaning.Numbering()
 

@@ -16,8 +16,8 @@ from jaxdata.formats.protocol import Keys
 from jaxdata.formats.readers import boxes, examples
 from jaxdata.formats.readers.checking import Checked, Checking
 from jaxdata.formats.readers.examples import Example, ImageFile
-from jaxdata.storage import data_files
-from jaxdata.storage.data_files import DataFile, LocalFile
+from jaxdata.io import data_files
+from jaxdata.io.data_files import DataFile, LocalFile
 
 
 class Shard(NamedTuple):

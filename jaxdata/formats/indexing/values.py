@@ -15,7 +15,7 @@ from jaxdata.data.dense import Dense
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
 from jaxdata.formats.indexing.scanning import ClassName
-from jaxdata.storage.writer import Writer
+from jaxdata.store.writer import Writer
 
 _MOST_NAMES = 1 << 18  # The names are kept in the manifest, whose size has a limit.
 

@@ -20,10 +20,10 @@ from jaxdata.formats import meaning
 from jaxdata.formats.indexing.scanning import Placed, Reader, Row, Shard
 from jaxdata.formats.indexing.values import FieldWriter, LabelWriter
 from jaxdata.formats.readers.checking import bytes_in
+from jaxdata.io.fetched import starts_of
+from jaxdata.io.progress import progress
 from jaxdata.parallel import batched
-from jaxdata.storage.fetched import starts_of
-from jaxdata.storage.progress import progress
-from jaxdata.storage.writer import Writer
+from jaxdata.store.writer import Writer
 
 COPIES = "_items/_copies"
 PLACES, PIXELS, CHECKSUMS = "_places/", "_pixels/", "_checksums/"

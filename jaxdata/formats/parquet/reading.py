@@ -26,8 +26,8 @@ from jaxdata.formats.protocol import USUAL, Keys
 from jaxdata.formats.readers import boxes
 from jaxdata.formats.readers.checking import Checking
 from jaxdata.formats.readers.examples import Example
-from jaxdata.storage import cache
-from jaxdata.storage.writer import Writer
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
 
 BATCH_ROWS = 64
 _TINY_ROW_BYTES = 1 << 14

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery import sniff
-from jaxdata.storage.data_files import DataFile
+from jaxdata.io.data_files import DataFile
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_MEMBER_BYTES = 1 << 30

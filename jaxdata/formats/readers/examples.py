@@ -22,10 +22,10 @@ from jaxdata.data.source import Source, replaced, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.formats.readers.checking import Checked, bytes_in
+from jaxdata.io.progress import progress
 from jaxdata.parallel import batched, map_in_tasks, ordered_map
-from jaxdata.storage import cache
-from jaxdata.storage.progress import progress
-from jaxdata.storage.writer import Writer
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
 
 _ROWS_PER_TASK = 32
 _ROWS_PER_WRITE = 256

@@ -21,9 +21,9 @@ from jaxdata.formats.readers.loose_files import (
     stamp_of,
     unchanged,
 )
-from jaxdata.storage import cache
-from jaxdata.storage.reader import Store, open_store
-from jaxdata.storage.writer import Writer
+from jaxdata.store import cache
+from jaxdata.store.reader import Store, open_store
+from jaxdata.store.writer import Writer
 
 # Up to this many files, a load looks at every one. Beyond that, it looks at those in folders that
 # have changed, and at those that a stream does not read itself and so would not notice a change in.

@@ -16,8 +16,8 @@ import numpy as np
 
 from jaxdata.codecs.images import BadImageError
 from jaxdata.errors import DataError
-from jaxdata.storage.data_files import DataFile
-from jaxdata.storage.fetched import FetchedBytes
+from jaxdata.io.data_files import DataFile
+from jaxdata.io.fetched import FetchedBytes
 
 SIGNATURE = b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f"
 MAX_CHUNK_BYTES = 8 << 30

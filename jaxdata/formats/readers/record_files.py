@@ -12,7 +12,7 @@ import google_crc32c
 from jaxdata.codecs.images import BadImageError
 from jaxdata.formats.readers import record_chunks
 from jaxdata.formats.readers.examples import ImageFile
-from jaxdata.storage.data_files import DataFile
+from jaxdata.io.data_files import DataFile
 
 MAX_RECORD_BYTES = 1 << 30
 _HEAD_BYTES = 1024

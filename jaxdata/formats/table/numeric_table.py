@@ -20,8 +20,8 @@ from jaxdata.formats.discovery.split_names import refuse_split
 from jaxdata.formats.readers.text_rows import Column, checked_column, counts_from_one
 from jaxdata.formats.table.parsing import DTYPES, Parser, label_origin
 from jaxdata.formats.table.table_layout import Options, find_layout
-from jaxdata.storage import cache
-from jaxdata.storage.writer import Writer
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
 
 _TWO_NUMBERS = re.compile(rb'\d"? *[,;\t|] *"?[-+.]*\d')
 _OTHER_FORMAT = re.compile(rb"\A\s*[{\[<]|[\x00-\x08]")

@@ -17,7 +17,7 @@ from jaxdata.formats.readers.text_rows import BLANK, delimited_rows
 from jaxdata.formats.table import json_lines
 from jaxdata.formats.table.head import label_origin, line_blocks
 from jaxdata.formats.table.table_layout import Layout
-from jaxdata.storage.progress import progress
+from jaxdata.io.progress import progress
 
 BLOCK = 4 << 20
 THREADS = 3

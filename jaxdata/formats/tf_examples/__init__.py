@@ -14,7 +14,7 @@ from jaxdata.formats.protocol import Format, Keys
 from jaxdata.formats.readers import boxes, examples, record_files
 from jaxdata.formats.readers.checking import Checking
 from jaxdata.formats.tf_examples.selection import Selection, is_of_objects
-from jaxdata.storage import data_files
+from jaxdata.io import data_files
 
 # Where the converters of DeepLab and of the Model Garden put class ids.
 _MASK = "image/segmentation/class/encoded"

@@ -20,8 +20,7 @@ from jaxdata.formats.readers.checking import Checking
 from jaxdata.formats.tfds import builders, slices
 from jaxdata.formats.tfds.features import Features
 from jaxdata.formats.tfds.shards import SplitReader
-from jaxdata.storage import data_files
-from jaxdata.storage.transfer import urls
+from jaxdata.io import data_files, urls
 
 _FILE_FORMATS = ("tfrecord", "array_record", "parquet")
 

@@ -10,8 +10,8 @@ import filelock
 
 from jaxdata import lazy
 from jaxdata.errors import DataError
-from jaxdata.storage import cache, data_files
-from jaxdata.storage.transfer import urls
+from jaxdata.io import data_files, urls
+from jaxdata.store import cache
 
 
 def of_folder(folder: Path) -> Any:

@@ -14,15 +14,15 @@ from jaxdata.data.columns import Column
 from jaxdata.data.ragged import Extent
 from jaxdata.data.source import Source, table_of
 from jaxdata.host.runtime import kernels, tf
+from jaxdata.io.byte_stores import address_of
 from jaxdata.ops.kernels import Code, ResizeAxis, WindowAxis
-from jaxdata.storage.byte_stores import address_of
 
 _ALIGNMENT = 64
 _COPIED_BYTES = 128 << 10
 
 
 class SourceEntry(NamedTuple):
-    """One source in an address table. `kernels/layouts.h` explains the fields."""
+    """One source in an address table. `native/layouts.h` explains the fields."""
 
     rows: int
     indices: int
@@ -31,7 +31,7 @@ class SourceEntry(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One column in an address table. `kernels/layouts.h` explains the fields."""
+    """One column in an address table. `native/layouts.h` explains the fields."""
 
     first_row: int
     address: int
@@ -109,7 +109,7 @@ class AddressTables:
 
 
 def _words(sources: Sequence[Source], field: str) -> tuple[np.ndarray, dict[Column, list[int]]]:
-    """The table of `kernels/table.h` for one field, and where each fetched column is in it.
+    """The table of `native/table.h` for one field, and where each fetched column is in it.
 
     The entries of those have no address yet.
     """

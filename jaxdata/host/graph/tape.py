@@ -2,7 +2,7 @@
 
 Planning a row and drawing its crop takes thousands of integer operations. As TensorFlow ops, they
 would take seconds to trace and compile before the first batch. So the arithmetic is run once, for
-a single row, on a `Backend` that only writes each operation on a tape. `kernels/replay.c` then
+a single row, on a `Backend` that only writes each operation on a tape. `native/replay.c` then
 replays that tape for all rows.
 """
 

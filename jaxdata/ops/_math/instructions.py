@@ -1,7 +1,7 @@
 """The instructions that describe what a pixel op does to each image.
 
 An op draws a float32 table `[N, steps, WIDTH]`. Each row of it is a code from the list below,
-followed by that code's values. JAX (`ops/layer.py`) and the C kernels (`host/kernels/transform.c`)
+followed by that code's values. JAX (`ops/layer.py`) and the C kernels (`native/transform.c`)
 both carry out such tables, so an op's draws and formulas are written only once.
 """
 

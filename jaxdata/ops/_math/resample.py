@@ -1,4 +1,4 @@
-"""The JAX implementation of resizing. It gives the same bits as `host/kernels/resize.c`.
+"""The JAX implementation of resizing. It gives the same bits as `native/resize.c`.
 
 It is Pillow's method (columns first, then rows, rounding after each), with the filter weights
 worked out in integers, since floats would round differently on each machine.

@@ -1,0 +1,133 @@
+"""Byte stores and arrays that cannot be mapped, so that their rows are fetched before each use."""
+
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from jaxdata.errors import DataError
+from jaxdata.io import data_files
+from jaxdata.io.byte_stores import MappedFile, mapped_file_of
+from jaxdata.io.data_files import DataFile
+
+ALIGNMENT = 1 << 16
+"""Files that are laid end to end each start at a multiple of this, which suits every page size."""
+
+
+def starts_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
+    """int64 `[N + 1]`: where files of these sizes start when laid end to end, and then the end."""
+    return np.cumsum([0, *(-(-int(size) // ALIGNMENT) * ALIGNMENT for size in sizes)])
+
+
+class FetchedBytes:
+    """A byte store of files laid end to end, as `starts_of` places them, that is read by range.
+
+    A subclass serves files whose rows are not plain ranges, as in ArrayRecord. Its offsets are then
+    its own: `extents` says which bytes of the files a row needs, and `content` makes it of those.
+    """
+
+    def __init__(self, files: Sequence[DataFile]) -> None:
+        self.files = tuple(files)
+        self.crcs: dict[tuple[int, int], int] = {}
+        self.starts = starts_of([file.size for file in self.files])
+
+    @functools.cached_property
+    def version(self) -> tuple[Any, ...]:
+        return tuple((file.size, file.version) for file in self.files)
+
+    @functools.cached_property
+    def identities(self) -> np.ndarray:
+        """uint64 `[files]`: a hash of each file's name and version."""
+        texts = (repr((file.name, file.size, file.version)).encode() for file in self.files)
+        return np.frombuffer(b"".join(hashlib.sha256(x).digest()[:8] for x in texts), np.uint64)
+
+    def bytes_from(self, offset: int) -> np.ndarray:
+        raise DataError(
+            f"{self.files[0].name} is read by range, and this needs all of it at once. "
+            "Load it without cache_bytes, or save a local copy with jd.save."
+        )
+
+    def places_of(self, offsets: Any) -> Any:
+        """Which of the files each offset lies in."""
+        return np.searchsorted(self.starts, offsets, side="right") - 1
+
+    def extents(self, offsets: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ranges of the files that hold some rows, as offsets and lengths, each `[N]`."""
+        return offsets, lengths
+
+    def content(self, offset: int, length: int, extent: memoryview) -> bytes | memoryview:
+        """The row at `offset`, given the bytes of its extent."""
+        return extent
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Fetches one row now."""
+        (start,), (size,) = self.extents(np.array([offset]), np.array([length]))
+        place = self.places_of(start)
+        start -= self.starts[place]
+        extent = self.files[place].read(int(start), int(start + size))
+        return bytes(self.content(offset, length, memoryview(extent)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FetchedArray:
+    """Stands for the C-ordered array that lies in `store` from `offset` on."""
+
+    store: FetchedBytes
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+
+def with_crc(array: Any, crc: int, header: bytes = b"") -> Any:
+    """Notes the CRC-32 that a file holds of `header` and then a mapped or fetched array's bytes.
+
+    Fingerprints then cover the array without reading it. Returns the array.
+    """
+    crc ^= zlib_ng.crc32_combine(zlib_ng.crc32(header), 0, array.nbytes)
+    if isinstance(array, FetchedArray):
+        array.store.crcs[array.offset, array.nbytes] = crc
+    elif array.size and (file := mapped_file_of(array)):
+        file.crcs[file.offset_of(array), array.nbytes] = crc
+    return array
+
+
+NARROW_ROW_BYTES = 256
+"""Narrower rows, such as labels and captions, are not worth a request each, and are copied."""
+
+
+def remote_array(
+    file: DataFile, offset: int, shape: Sequence[int], dtype: np.dtype, row_bytes: float | None
+) -> np.ndarray | FetchedArray:
+    """An array in a remote file: read by range if its rows are wide, and else a mapped copy.
+
+    A `row_bytes` of None asks for the copy. Narrow rows are also read by range if there is no room.
+    """
+    array, stand_ins = (
+        FetchedArray(FetchedBytes([file]), offset, tuple(shape), dtype),
+        data_files.current(),
+    )
+    assert stand_ins, "Only a load with cache_bytes has remote files."
+    if not array.nbytes:
+        return np.empty(shape, dtype)
+    if row_bytes is not None and row_bytes >= NARROW_ROW_BYTES:
+        return array
+    if not (path := stand_ins.copy(file, offset, offset + array.nbytes, needed=row_bytes is None)):
+        return array
+    mapped = MappedFile(path, checksum=int(path.stem, 16))
+    return mapped.bytes_from(0).view(dtype).reshape(shape)

@@ -1,0 +1,1 @@
+"""Turns a pipeline, which only describes batches, into the streams that deliver them."""

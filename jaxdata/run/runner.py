@@ -1,0 +1,213 @@
+"""`Runner`: everything that is built from a `Pipeline`, which itself is only a description."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata.background import Background
+from jaxdata.data.checks import require_fixed
+from jaxdata.data.row_arguments import require_some_weight
+from jaxdata.data.source import Source, name_of, table_of
+from jaxdata.device.hosts import require_agreement
+from jaxdata.device.packed import pack
+from jaxdata.device.placement import Placement, split_over
+from jaxdata.device.prefetch import HostStream, Share
+from jaxdata.device.resident import Resident, ResidentProgram
+from jaxdata.device.stacks import stacked
+from jaxdata.device.upload import on_every_device, upload
+from jaxdata.host.batches import batches_as_dataset, host_batches
+from jaxdata.io.watch import require_unchanged
+from jaxdata.ops.base import Context, Op
+from jaxdata.ops.chain import Placed
+from jaxdata.ops.sharing import shared
+from jaxdata.plan.schedule import Plan
+from jaxdata.run.continuing import identity_of, origin_of
+from jaxdata.run.programs import compile_programs
+from jaxdata.run.ray_batches import Job, RayBatches
+from jaxdata.state import Identity, Start
+from jaxdata.stream import Stream, Tally, Timed
+
+
+class Runner:
+    """Makes a pipeline's streams. It keeps what it builds, so a second stream compiles nothing."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        host: Sequence[Op],
+        device: Sequence[Op],
+        context: Context,
+        threads: int | None,
+        ray_workers: int | None,
+        state: Mapping[str, Any] | None,
+        advice: str,
+        **planning: Any,
+    ) -> None:
+        """`planning` has the arguments of `Plan` that do not come from the sources or the hosts.
+
+        With a `state`, the plans go on where its stream stopped. `advice` is added to the
+        error for a state that does not fit.
+        """
+        self._sources, self._ops, self._named = sources, (*host, *device), context
+        self.host, self.device, self._context = compile_programs(
+            sources, host, device, context, threads
+        )
+        self._ray_workers, self._state, self._advice = ray_workers, state, advice
+        self._job = functools.partial(Job, sources, host, self._context, threads)
+        self._kept: dict[Any, Any] = {}
+        order = planning["seed"], planning["shuffle"]
+        with self._advised(state):
+            self._origin = None if state is None else origin_of(state, sources, *order)
+        self._planning: dict[str, Any] = planning | {
+            "sizes": [len(source) for source in sources],
+            "row_weights": [_row_weights(source, planning["shuffle"]) for source in sources],
+            "origin": self._origin,
+        }
+        self.plan(1)
+
+    def plan(self, hosts: int | None = None, start: Start = 0) -> Plan:
+        """The plan of a stream from `start` on this many hosts; by default, as many as JAX has."""
+        # One global batch needs no host count, and asking JAX for it would start its backend.
+        hosts = 1 if set(self._planning["per_host"]) == {"shard"} else hosts or jax.process_count()
+        if hosts not in self._kept:
+            plan = Plan(hosts=hosts, **self._planning)
+            self._kept[hosts] = self._as_saved(plan, hosts, self._state)
+        return self._as_saved(self._kept[hosts], hosts, start)
+
+    def _as_saved(self, plan: Plan, hosts: int, state: Any) -> Plan:
+        """Keeps the fixed quotas of a state of this very pipeline, where the default would carry.
+
+        The default once fixed the quotas wherever they fitted, and such a run keeps its batches.
+        """
+        if isinstance(state, Mapping) and plan.form.carried and not self._planning["rounding"]:
+            with contextlib.suppress(ValueError):
+                planning: dict[str, Any] = {**self._planning, "rounding": "batch"}
+                fixed = Plan(hosts=hosts, **planning)
+                self.identity(fixed).first_step(state)
+                return fixed
+        return plan
+
+    @contextlib.contextmanager
+    def _advised(self, state: Any) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            if self._advice and isinstance(state, Mapping):
+                error.args = (f"{error} {self._advice}",)
+            raise
+
+    def identity(self, plan: Plan) -> Identity:
+        """All that decides the batches of a plan."""
+        return identity_of(plan, self._sources, self._ops, self._named, self._origin)
+
+    def begin(self, plan: Plan, start: Start, together: bool, **further: Any) -> int:
+        """Finds the first step of a stream. If all hosts open it `together`, they must agree."""
+        identity = self.identity(plan)
+        if together:  # This comes first, so that a host with a bad state leaves no other waiting.
+            step, fits = start.get("step") if isinstance(start, Mapping) else start, False
+            with contextlib.suppress(ValueError, TypeError):
+                step, fits = identity.first_step(start), True
+            further |= {"start": step, "state": fits}
+            require_agreement(identity.describe() | {k: str(x) for k, x in further.items()})
+        with self._advised(start):
+            return identity.first_step(start)
+
+    def dataset(self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int) -> Any:
+        """The batches of some slots from `step` on, as a dataset for the user."""
+        if functions := self.host.steps.functions:
+            raise ValueError(
+                f"as_dataset() gives the tf.data graph alone, and {functions[0].name} runs in "
+                "Python after it. Use as_numpy(), or write the function for ops.tensorflow."
+            )
+        require_fixed(self.host.python.spec, "as_dataset()")
+        if self.host.screen or self.host.fetched:
+            return batches_as_dataset(self.host, plan, slots, dims, step)
+        require_unchanged(self.host.files)  # A later check would put Python in the user's graph.
+        return self.host.dataset(plan, slots, dims, step, timed=False)
+
+    def stream(self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int) -> Stream:
+        """A stream of the NumPy batches of some slots, from `step` on."""
+        batches, tally = self._host_batches(plan, slots, dims, step)
+        stream = HostStream(batches, step, self.identity(plan), tally)
+        stream.share = Share(plan.batch_size, slots, dims, functools.partial(self.stream, plan))
+        return stream
+
+    def deliver(
+        self, starts: dict[Any, int], rows: int, start: Start, sharding: Any, stack: int | None
+    ) -> Stream:
+        """A stream on the devices of `starts`: global with a `sharding`, or else for `pmap`."""
+        plan, device = self.plan(start=start), self.device
+        require_fixed(device.spec, "A stream to the devices")
+        together = sharding is None or not sharding.is_fully_addressable
+        step = self.begin(plan, start, together, stack=stack)
+        plan.warn_of_cut_lanes(np.add.outer(list(starts.values()), np.arange(rows)))
+        device.check_share(rows)
+        device.warn_if_slow_on(next(iter(starts)))
+        shape = (sharding is None, stack is not None)
+        make = functools.partial(Placement, starts, rows, device if device.ops else None, *shape)
+        placement = self._shared(device.ops, (device, *starts.items(), rows, shape), make)
+        batches, tally = self._host_batches(plan, placement.slots, placement.host_dims, step)
+        if stack:
+            batches = stacked(batches, stack, step, lambda at: plan.rows_at(at, placement.slots))
+        whole = None if sharding is None else (sharding, plan.batch_size)
+        delivered = Background(placement.deliver(batches, whole))
+        return Stream(delivered, step, self.identity(plan), tally, stack or 1)
+
+    def resident(self, sharding: Any, host_local: bool, seeds: Sequence[int] | None) -> Resident:
+        """Uploads the data: as global arrays on the sharding's mesh, or as this host's own."""
+        plan, steps = self.plan(), self.host.steps
+        if culprit := steps.needs_tensorflow_for:
+            raise ValueError(
+                f"resident() works without TensorFlow, which {culprit} needs. Use a stream."
+            )
+        if steps.functions:
+            raise ValueError(
+                f"resident() makes batches on the devices, where {steps.functions[0].name} cannot "
+                "run. Use a stream, or store its results with source.with_fields."
+            )
+        require_fixed(self.device.spec, "resident()")
+        self.begin(plan, 0, not sharding.is_fully_addressable, seeds=seeds)
+        self.device.check_share(*sharding.shard_shape((plan.batch_size,)))
+        mesh: Any = (split_over(jax.local_devices()) if host_local else sharding).mesh
+        tables = plan.tables(np.arange(plan.batch_size))
+        tables["offsets"] = np.cumsum([0, *plan.sizes], dtype=np.int32)
+        if seeds:
+            tables |= jax.tree.map(lambda *each: np.stack(each), *map(plan.seed_tables, seeds))
+        words, contents = pack(tables, sharding.num_devices)
+        with jax.set_mesh(None):  # The upload works on one device at a time.
+            data = upload(self.host.read_fields, plan.sizes, steps.read_spec, mesh)
+            packed = on_every_device(words, mesh)
+        ops = (*steps.ops, *self.device.ops)
+        shapes = tuple((name, field.shape) for name, field in steps.read_spec.items())
+        pads, members = plan.pads or bool(seeds), len(seeds) if seeds else None
+        static = (plan.form, pads, members, contents, self._context, shapes, sharding)
+        program = self._shared(ops, static, lambda: ResidentProgram(ops, *static))
+        return Resident(data, packed, program, range(plan.first_step, plan.steps))
+
+    def _host_batches(
+        self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int
+    ) -> tuple[Iterator[Timed], Tally]:
+        if self._ray_workers is None:
+            return host_batches(self.host, plan, slots, dims, step)
+        batches = RayBatches(self._job(plan, slots), self._ray_workers, dims, step)
+        return batches, batches.tally
+
+    def _shared(self, ops: Sequence[Placed], shapes: Any, make: Callable[[], Any]) -> Any:
+        if shapes not in self._kept:
+            self._kept[shapes] = shared(ops, shapes, make)
+        return self._kept[shapes]
+
+
+def _row_weights(source: Source, shuffle: Any) -> np.ndarray | None:
+    if (weights := table_of(source).weights) is not None:
+        require_some_weight(name_of(source), weights)
+        if not shuffle:
+            raise ValueError(
+                f"{name_of(source)} is weighted, so its rows are drawn at random, but shuffle is "
+                "False. Use shuffle=True, or the source without its weights."
+            )
+    return weights

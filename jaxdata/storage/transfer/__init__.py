@@ -1,1 +1,0 @@
-"""Moves files between the cache and web servers or buckets."""

@@ -1,0 +1,186 @@
+"""Lists the cache's entries, finds the outdated ones, and removes them."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from jaxdata.io import kept, mirror, remote, row_cache
+from jaxdata.store import cache, manifest, origins
+
+_NAME = re.compile(r"([a-z0-9]+)-([0-9a-f]{32})(-[0-9a-f]{16})?")
+# The files and folders in the entries that are not stores.
+_CONTENTS = {
+    "download": (mirror.DATA, mirror.PARTIAL, mirror.INDEX),
+    "upload": (mirror.DATA,),
+    "url": (remote.LISTING,),
+    "stream": (kept.COPIES, kept.OBJECTS, row_cache.ROWS, row_cache.KEYS),
+}
+_STOPPED = "its writer was stopped"
+
+
+@dataclasses.dataclass
+class CacheEntry:
+    """One entry of the cache.
+
+    Attributes:
+        path: Its folder.
+        size: The bytes in it.
+        names: What it was made from. Nothing is known of an entry that `load` did not make.
+        outdated: Why it can be removed, or None if it may still be used.
+        busy: Whether a process is writing it.
+        written: When a file was last added to it or replaced, in nanoseconds.
+    """
+
+    path: Path
+    size: int
+    names: list[str]
+    outdated: str | None
+    busy: bool
+    written: int
+
+
+def scan() -> list[CacheEntry]:
+    """The entries, largest first. A folder with anything that jaxdata did not write is not one."""
+    paths = [path for path in sorted(cache.root().glob("*-*")) if _is_entry(path)]
+    finished = (path for path in paths if _kind(path) == "download" and origins.recorded(path))
+    downloads = {path.name: _written(path / mirror.INDEX) for path in finished}
+    # Sorted by time, so that the last version used of each remote file is the one that stays.
+    current = {name.split("-")[1]: name for name in sorted(downloads, key=downloads.__getitem__)}
+    superseded = {cache.root() / name for name in downloads.keys() - current.values()}
+    entries = []
+    for path in paths:
+        with _held(path) as free:
+            reason = "the remote file has changed" if path in superseded else _fault(path)
+            written = _written(path)
+        names = sorted({origin.name for origin in origins.recorded(path)})
+        outdated = reason if free else None
+        entries.append(CacheEntry(path, _size(path), names, outdated, not free, written))
+    _spread(entries)
+    return sorted(entries, key=lambda entry: -entry.size)
+
+
+def remove_outdated(entries: list[CacheEntry]) -> Iterator[CacheEntry]:
+    """Removes and yields the outdated entries, except those that were written since the scan."""
+    for entry in entries:
+        if entry.outdated and _remove(entry):
+            yield entry
+
+
+def _remove(entry: CacheEntry) -> bool:
+    path = entry.path
+    with _held(path) as free:
+        if not (free and _is_entry(path) and _written(path) == entry.written):
+            return False
+        # The manifest goes first, so that a reader finds all of the entry or none of it.
+        for name in sorted(
+            os.listdir(path), key=lambda n: (n != manifest.MANIFEST, n == manifest.LOCK)
+        ):
+            file = path / name
+            shutil.rmtree(file) if file.is_dir() and not file.is_symlink() else file.unlink()
+    with contextlib.suppress(OSError):  # Another process is building it again already.
+        path.rmdir()
+    return True
+
+
+def _kind(path: Path) -> str:
+    return path.name.partition("-")[0]
+
+
+def _is_entry(path: Path) -> bool:
+    if not _NAME.fullmatch(path.name) or path.is_symlink():
+        return False
+    try:
+        names = os.listdir(path)
+    except OSError:
+        return False
+    contents = _CONTENTS.get(_kind(path), ())
+    # A killed writer can leave a scratch file, which is the usual name with a random suffix.
+    names = [re.sub(r"(?<=\.json)\.[0-9a-f]{8}$", "", name) for name in names]
+    return bool(names) and all(
+        manifest.is_ours(name) or origins.FILE.fullmatch(name) or name in contents for name in names
+    )
+
+
+def _fault(path: Path) -> str | None:
+    """Why the entry is outdated, judged by itself and its inputs."""
+    kind, known = _kind(path), origins.recorded(path)
+    if kind == "upload" or (kind in _CONTENTS and not known):
+        return _STOPPED
+    if kind not in _CONTENTS:
+        try:
+            version = json.loads((path / manifest.MANIFEST).read_bytes())["version"]
+            if version < manifest.VERSION:
+                return "an older jaxdata wrote it"
+        except FileNotFoundError:
+            return _STOPPED
+        except (ValueError, KeyError, TypeError):
+            return "it is damaged"
+        except OSError:
+            return None
+    changes = [origin.change() for origin in known]
+    return changes[0] if changes and all(changes) else None
+
+
+def _spread(entries: list[CacheEntry]) -> None:
+    """Marks the entries that were made from outdated ones, directly or through others."""
+    root = f"{cache.root()}{os.sep}"
+    parents = {
+        entry.path: [
+            {path.removeprefix(root).partition(os.sep)[0] for path in origin.inputs}
+            for origin in origins.recorded(entry.path)
+            if not origin.change()
+        ]
+        for entry in entries
+        if not (entry.outdated or entry.busy)
+    }
+    while True:
+        outdated = {entry.path.name for entry in entries if entry.outdated}
+        found = [
+            entry
+            for entry in entries
+            if not entry.outdated
+            and parents.get(entry.path)
+            and all(names & outdated for names in parents[entry.path])
+        ]
+        if not found:
+            return
+        for entry in found:
+            entry.outdated = "its input has changed"
+
+
+@contextlib.contextmanager
+def _held(path: Path) -> Iterator[bool]:
+    """Holds the entry against writers if none has it, and says whether none has."""
+    with contextlib.ExitStack() as stack:
+        free = True
+        try:
+            if (path / manifest.LOCK).exists():
+                stack.enter_context(filelock.FileLock(path / manifest.LOCK, timeout=0))
+        except filelock.Timeout:
+            free = False
+        except OSError:  # The cache is read-only for us, so only the files can tell.
+            free = not (path / manifest.JOURNAL).exists()
+        yield free
+
+
+def _written(path: Path) -> int:
+    try:
+        return path.lstat().st_mtime_ns
+    except OSError:
+        return 0
+
+
+def _size(path: Path) -> int:
+    total = 0
+    for folder, _, names in os.walk(path):
+        for name in set(names) - {manifest.LOCK}:
+            with contextlib.suppress(OSError):
+                total += os.lstat(os.path.join(folder, name)).st_size
+    return total

@@ -1,0 +1,154 @@
+"""Writes a store to a URL, so that a reader finds the old store or the new one."""
+
+import contextlib
+import functools
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from jaxdata.errors import DataError
+from jaxdata.io import remote_files, urls
+from jaxdata.io.buckets import Bucket
+from jaxdata.io.mirror import DATA
+from jaxdata.io.progress import progress
+from jaxdata.parallel import ordered_map
+from jaxdata.store import cache, manifest, origins, writer
+
+
+@contextlib.contextmanager
+def destination(
+    path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+) -> Iterator[Path]:
+    """The local folder in which to write the store for `path`.
+
+    For a URL it is a folder in the cache, which is uploaded and removed when the block ends. It
+    is the same folder each time, so that a stopped pack continues.
+    """
+    bucket = place_of(path, storage_options)
+    if isinstance(bucket, Path):
+        yield bucket
+        return
+    writer.refuse_flushed(bucket.name, stored_meta(path, storage_options))
+    _require_writable(bucket)
+    entry = cache.root() / f"upload-{bucket.key}"
+    with cache.explained(), writer.locked(entry):
+        with origins.reading(bucket.name):
+            origins.record(entry)
+        yield entry / DATA
+        _upload(entry / DATA, bucket)
+        shutil.rmtree(entry)
+
+
+def place_of(
+    path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
+) -> Path | Bucket:
+    """The local folder or the bucket that a user asks to write to."""
+    text, options = os.fspath(path), urls.checked_options(storage_options)
+    urls.refuse_mangled(text)
+    if not urls.is_url(text) or text.startswith("file://"):
+        return Path(fsspec.core.strip_protocol(text) if urls.is_url(text) else text).expanduser()
+    if urls.is_web(text):
+        raise DataError(
+            f"{urls.shown(text)} cannot be written over HTTP. Give a folder, or a bucket's URL "
+            "such as s3://bucket/name."
+        )
+    return Bucket(text, options)
+
+
+def stored_meta(
+    path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """The `meta` of the store that a write to `path` would replace. It is empty without one."""
+    place = place_of(path, storage_options)
+    if isinstance(place, Path):
+        return writer.meta_in(place / manifest.MANIFEST)
+    if manifest.MANIFEST not in stored_files(place):
+        return {}
+    with place.explained(), contextlib.suppress(FileNotFoundError):
+        return writer.meta_in(place.system.cat_file(f"{place.path}/{manifest.MANIFEST}"))
+    return {}
+
+
+def stored_files(bucket: Bucket, *, in_parts: bool = False) -> set[str]:
+    """The files at the URL, provided that all of them belong to a store.
+
+    With `in_parts`, the files of a data set in parts are accepted, whatever lies beside them.
+    """
+    with bucket.explained("written"):
+        bucket.system.invalidate_cache()
+        if bucket.system.isfile(bucket.path) and bucket.system.size(bucket.path):
+            raise DataError(
+                f"{bucket.name} is a file, and jaxdata keeps its data in a folder. "
+                "Choose another URL."
+            )
+        names = set(bucket.files_below(bucket.path))
+    if any(name.startswith(f"{manifest.PARTS}/") for name in names):
+        if in_parts:
+            return names
+        raise DataError(
+            f"{bucket.name} holds a data set in parts, which is never replaced. Choose another URL."
+        )
+    if foreign := sorted(name for name in names if not manifest.is_ours(name)):
+        raise DataError(
+            f"{bucket.name} holds {foreign[0]!r}, which is not a part of a saved source, so it is "
+            "left alone. Choose a new or empty prefix."
+        )
+    return names
+
+
+def _require_writable(bucket: Bucket) -> None:
+    """Finds a wrong bucket or a lack of rights now, and not after hours of packing."""
+    probe = f"{bucket.path}/{manifest.SCRATCH}"
+    make_folder(bucket, "")
+    with bucket.explained("written"):
+        bucket.system.pipe_file(probe, b"")
+        bucket.system.rm_file(probe)
+
+
+def make_folder(bucket: Bucket, name: str) -> None:
+    """Makes a folder below the URL, if its file system has folders."""
+    with bucket.explained("written"):
+        if not bucket.system.async_impl:  # An object store's client would make a bucket.
+            bucket.system.makedirs(f"{bucket.path}/{name}".rstrip("/"), exist_ok=True)
+
+
+def send(folder: Path, names: list[str], bucket: Bucket, prefix: str = "") -> None:
+    """Uploads some files of a folder, several at a time, to their names after `prefix`."""
+
+    def put(name: str) -> int:
+        with bucket.explained("written"):
+            bucket.system.put_file(str(folder / name), f"{bucket.path}/{prefix}{name}")
+        return (folder / name).stat().st_size
+
+    def retried(name: str) -> int:
+        return remote_files.retried(functools.partial(put, name), bucket.attempts)
+
+    total = sum((folder / name).stat().st_size for name in names)
+    with progress(f"Uploading to {bucket.name}", total, "B") as bar:
+        for size in ordered_map(retried, names, 1, threads=bucket.threads):
+            bar.update(size)
+
+
+def _upload(folder: Path, bucket: Bucket) -> None:
+    replaced = stored_files(bucket)
+    if manifest.MANIFEST not in replaced:  # This tells a reader that the data files are unfinished.
+        with bucket.explained("written"):
+            bucket.system.pipe_file(f"{bucket.path}/{manifest.JOURNAL}", b"")
+        replaced.add(manifest.JOURNAL)
+    data = sorted(name for name in os.listdir(folder) if manifest.DATA_FILE.fullmatch(name))
+    send(folder, data, bucket)
+    if lost := set(data) - stored_files(bucket):
+        raise DataError(
+            f"{bucket.name} lost {min(lost)} during the upload, as it does when another job saves "
+            "there. Nothing was published. Let one job write to each URL."
+        )
+    # Data files have fresh names, so nothing refers to them until the manifest arrives.
+    send(folder, [manifest.MANIFEST], bucket)
+    with bucket.explained("cleared of its old files"):
+        for name in replaced - {*data, manifest.MANIFEST}:
+            with contextlib.suppress(FileNotFoundError):
+                bucket.system.rm_file(f"{bucket.path}/{name}")

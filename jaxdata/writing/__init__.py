@@ -1,0 +1,1 @@
+"""The public ways to write data: saves, packs, the writer and shelves."""

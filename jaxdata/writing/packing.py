@@ -1,0 +1,68 @@
+"""Writes a pack: a saved source whose images are kept as they are or encoded again in tiles."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from jaxdata.codecs import tiles
+from jaxdata.codecs.records import EncodedImage
+from jaxdata.data import saved
+from jaxdata.data.columns import Column
+from jaxdata.data.encoded import Encoded
+from jaxdata.data.source import Source, columns_of, table_of
+from jaxdata.errors import DataError
+from jaxdata.store import cache
+from jaxdata.store.manifest import MANIFEST
+from jaxdata.store.reader import open_store
+from jaxdata.store.writer import writing
+
+
+def pack(
+    source: Source,
+    path: Path,
+    *,
+    max_side: int | None,
+    quality: int | None,
+    ray: str | None = None,
+    receipt: Path | None = None,
+) -> None:
+    """Writes `source` to `path`, and continues an earlier attempt at the same job.
+
+    With `ray`, the cluster at that address reads and encodes the images. Only this process writes.
+    The file `receipt` records a finished pack, so that one whose upload failed is not made again.
+    """
+    table, tiled = table_of(source), max_side is not None or quality is not None
+    image = source.spec.get("image")
+    if tiled and (image is None or image.shape[2] != 3):
+        raise DataError(
+            f"{table.name}: tiles need RGB images, found {image}. "
+            "Leave out --max_side and --quality."
+        )
+
+    encode = functools.partial(_in_tiles, max_side, quality or 90) if tiled else None
+    versions = [[part.version for part in parts] for parts in columns_of(source).values()]
+    job = cache.digest(table.fingerprint, source.class_names, versions, max_side, quality)
+    if receipt and _is_finished(path, job, receipt):
+        return
+    with writing(path, job=job) as out:
+        out.meta["skipped"] = list(table.notes.skipped)
+        saved.write_source(out, source, encode, ray, max_side)
+    if receipt:
+        receipt.write_bytes(job.encode() + (path / MANIFEST).read_bytes())
+
+
+def _is_finished(path: Path, job: str, receipt: Path) -> bool:
+    """Whether `path` still holds the whole pack that `job` made."""
+    try:
+        if receipt.read_bytes() != job.encode() + (path / MANIFEST).read_bytes():
+            return False
+        open_store(path)
+    except (OSError, DataError):
+        return False
+    return True
+
+
+def _in_tiles(max_side: int | None, quality: int, column: Column, row: int) -> EncodedImage:
+    pixels = column.decode(row) if isinstance(column, Encoded) else column.take(np.array([row]))[0]
+    return tiles.encode_tiles(pixels, max_side, quality)
