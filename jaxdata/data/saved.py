@@ -23,6 +23,7 @@ from jaxdata.data.table import Notes, Table
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.io.progress import progress
+from jaxdata.io.tree import Node
 from jaxdata.store import cache
 from jaxdata.store.publish import destination
 from jaxdata.store.reader import Store
@@ -186,7 +187,9 @@ def from_store(store: Store, name: str) -> Source:
     return Source(Table(name, views, None if names is None else tuple(names), notes))
 
 
-def cached_source(kind: str, name: str, key: object, build: Callable[[Writer], None]) -> Source:
+def cached_source(
+    kind: str, name: str, key: object, build: Callable[[Writer], None], inputs: Sequence[Node] = ()
+) -> Source:
     """Opens the source that `build` writes into the cache, building it if it is not there yet."""
 
     def build_source(out: Writer) -> None:
@@ -201,7 +204,7 @@ def cached_source(kind: str, name: str, key: object, build: Callable[[Writer], N
             )
             raise DataError(f"{name} is empty: it has 0 rows. {fix}")
 
-    return from_store(cache.cached(kind, key, build_source), name)
+    return from_store(cache.cached(kind, key, build_source, inputs=inputs), name)
 
 
 def _pieces(

@@ -30,6 +30,7 @@ from jaxdata.formats.indexing import finding
 from jaxdata.formats.options import is_array, options_of, parameters_of, read_with
 from jaxdata.formats.protocol import training_twin
 from jaxdata.io import data_files, remote
+from jaxdata.io.tree import Tree
 from jaxdata.io.urls import is_url, shown
 
 # A range can name millions of URLs. The first ones are enough to tell one load from another.
@@ -201,7 +202,22 @@ def _read_jobs(
         with fetching.origin(spec, None if is_name(spec) else target):
             inside = fetching.within_copy(options, spec, target)
             training = functools.partial(_training_classes, spec, split, given, read)
-            return read_with(read, target, split, local | inside, training)
+            mine = local | inside
+            nodes = [f.load for f in registry.candidates(None) if f.takes_nodes]
+            if read in nodes and not is_name(spec):
+                tree = Tree()
+
+                def node(path: Any) -> Any:
+                    if isinstance(path, list):
+                        return list(map(node, path))
+                    made = tree.at(path)
+                    made.pattern = getattr(path, "pattern", None)
+                    return made
+
+                target, mine = node(target), options
+            if "tree" in parameters_of(read) and is_name(spec):
+                mine = mine | {"tree": Tree()}
+            return read_with(read, target, split, mine, training)
 
     source = concat(data_files.each(read_one, jobs))
     # These columns pickle on their own: another process may not know a user's format, and loading

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from jaxdata.data.source import Source
@@ -33,12 +32,13 @@ class Format:
     """
 
     name: str
-    recognises: Callable[[Path], bool]
+    recognises: Callable[[Any], bool]
     load: Callable[..., Source]
     rank: int = 50
     joins_paths: bool = False
     streams: bool = False
     has_index: bool = False
+    takes_nodes: bool = False
 
 
 class Keys(NamedTuple):

@@ -10,6 +10,7 @@ from jaxdata import formats
 from jaxdata.data.source import Source
 from jaxdata.formats.discovery import unknown
 from jaxdata.formats.protocol import Format
+from jaxdata.io.tree import Node
 
 _registered: dict[str, Format] = {}
 
@@ -74,7 +75,11 @@ def _first_to_recognise(path: Path) -> Format | None:
             return candidate
     # The built-in formats also go by a file's extension, and would call these files damaged.
     unknown.refuse_stand_in(path)
-    return next((candidate for candidate in _built_in() if candidate.recognises(path)), None)
+    return next((candidate for candidate in _built_in() if _recognises(candidate, path)), None)
+
+
+def _recognises(found: Format, path: Path) -> bool:
+    return found.recognises(Node.of(path) if found.takes_nodes else path)
 
 
 @functools.cache

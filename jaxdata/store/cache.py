@@ -15,6 +15,7 @@ import platformdirs
 from jaxdata.errors import DataError
 from jaxdata.io import data_files
 from jaxdata.io.byte_stores import HASHED_BYTES
+from jaxdata.io.tree import Node
 from jaxdata.store import manifest, origins, writer
 from jaxdata.store.reader import Store, open_store
 
@@ -59,8 +60,10 @@ def cached(
     key: object,
     build: Callable[[writer.Writer], None],
     fresh: Callable[[Store], bool] = lambda store: True,
+    inputs: Sequence[Node] = (),
 ) -> Store:
     """The entry for `key`. Of processes that find it missing, damaged or stale, one builds it."""
+    origins.note(Path(node.path) for node in inputs)
     path = entry_path(kind, key)
     store = _usable(path, fresh) or _built(path, build, fresh)
     origins.record(path)

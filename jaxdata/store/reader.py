@@ -73,8 +73,9 @@ def _is_published(folder: Path) -> bool:
     return False
 
 
-def open_store(path: Path, *, verify: bool = False, checked_up_to: int | None = None) -> Store:
+def open_store(path: Any, *, verify: bool = False, checked_up_to: int | None = None) -> Store:
     """Maps the store in `path`, and checks its small files. With `verify`, it checks them all."""
+    path = Path(str(path))
     limit = CHECKED_ON_OPEN if checked_up_to is None else checked_up_to
     limit = sys.maxsize if verify else limit
     if not (path / MANIFEST).is_file() and (path / JOURNAL).is_file():

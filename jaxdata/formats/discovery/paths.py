@@ -11,10 +11,16 @@ from pathlib import Path
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.formats.discovery import shard_names, shards, sniff, unneeded
 from jaxdata.io import data_files, patterns, remote, urls
+from jaxdata.io.tree import Node, Tree
 
 PathSpec = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
+
+
+def nodes(spec: PathSpec, tree: Tree) -> list[Node]:
+    """The files and folders that a spec names. It is an error if any is missing."""
+    return [tree.at(path) for path in expand(spec)]
 
 
 def expand(spec: PathSpec, unneeded: remote.Unneeded = lambda names: ()) -> list[Path]:

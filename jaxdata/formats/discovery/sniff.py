@@ -1,14 +1,15 @@
 """First looks at a path, for telling formats apart."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxdata.errors import MissingFileError
 from jaxdata.io import data_files
+from jaxdata.io.tree import Node
 
 
-def existing(path: Path) -> Path:
+def existing(path: Any) -> Any:
     """Returns `path` if there is something there."""
     if not path.exists():
         raise MissingFileError(
@@ -17,12 +18,9 @@ def existing(path: Path) -> Path:
     return path
 
 
-def head(path: Path) -> bytes:
+def head(path: Any) -> bytes:
     """The first 512 bytes of a file; nothing for a folder."""
-    if not path.is_file():
-        return b""
-    file = data_files.of(path)
-    return file.read(0, min(file.size, 512))
+    return Node.of(path).head()
 
 
 def is_hidden(name: str) -> bool:
@@ -30,15 +28,15 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _SYSTEM
 
 
-def visible(folder: Path) -> list[Path]:
+def visible(folder: Any) -> list[Any]:
     """The sorted entries of a folder that are not hidden; nothing for a file."""
-    names = sorted(os.listdir(folder)) if folder.is_dir() else []
+    names = sorted(x.name for x in Node.of(folder).scan()) if folder.is_dir() else []
     return [folder / name for name in names if not is_hidden(name)]
 
 
-def title(paths: Sequence[Path]) -> str:
+def title(paths: Sequence[Any]) -> str:
     """A name for the files of one source."""
-    return data_files.location_of(paths[0]) + (
+    return data_files.location_of(Path(str(paths[0]))) + (
         f" and {len(paths) - 1} more" if len(paths) > 1 else ""
     )
 
