@@ -35,7 +35,7 @@ class Fetcher:
         """Notes rows that will be taken. Nothing is asked of a server yet."""
         for store, _, (offsets, lengths, steps) in _by_store(wanted):
             if store not in self._stores:
-                self._stores[store] = Lookahead(store)
+                self._stores[store] = Lookahead(store, self._requests)
             self._stores[store].expect(offsets, lengths, steps)
 
     def request(self, before: int) -> None:
@@ -50,8 +50,9 @@ class Fetcher:
         contents: dict[Column, list[Any]] = collections.defaultdict(list)
         for store, some, (offsets, lengths, _) in _by_store(wanted):
             is_expected = store in self._stores  # Empty rows are never fetched.
+            checksums = np.concatenate([_checksums(column, own) for column, own, _ in some])
             taken: Iterator[Any] = iter(
-                self._stores[store].take(offsets, lengths, step)
+                self._stores[store].take(offsets, lengths, checksums, step)
                 if is_expected
                 else [b""] * len(offsets)
             )
@@ -70,6 +71,12 @@ def fetch_now(wanted: Sequence[Wanted]) -> Mapping[Column, Column]:
         return fetcher.take(wanted, 0)
     finally:
         fetcher.close()
+
+
+def _checksums(column: Column, rows: np.ndarray) -> np.ndarray:
+    """int64 `[N]`: the CRC-32C that each row's bytes must have, or -1 if the data has none."""
+    known = getattr(column, "checksums", None)
+    return np.full(len(rows), -1) if known is None else known.values[rows].astype(np.int64)
 
 
 def _by_store(wanted: Sequence[Wanted]) -> Iterator[tuple[Any, list[Wanted], list[np.ndarray]]]:

@@ -1,20 +1,24 @@
 """Fetches the rows of one byte store ahead of the steps that need them, with neighbours merged."""
 
 import bisect
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
 
+import google_crc32c
 import numpy as np
 
+from jaxdata.errors import DataError
 from jaxdata.io.fetched import FetchedBytes
 from jaxdata.io.objects import LONGEST_REQUEST, RemoteObject
-from jaxdata.io.requests import Request
+from jaxdata.io.requests import Request, Requests
 
 # A gap between two rows is fetched with them if it is this small beside the average row. That spans
 # a tar's headers and labels, and seldom a whole row.
 _GAP_SHARE = 1 / 16
 _GAP_BYTES = 16  # A TFRecord's framing, even between tiny rows.
+_SECOND_TRIES = 2  # Bytes that are wrong three times are wrong on the server.
 
 
 class Lookahead:
@@ -23,11 +27,11 @@ class Lookahead:
     One thread uses it. Rows are given by their offsets and lengths in the store, each `[N]`.
     Each use of an extent is a row of start, length and step, first in `_expected` and then in
     `_held`. That is in the order of the steps, and `_origins` says where each of its extents comes
-    from: a request, a position and checksum in the row cache, or None for a local file.
+    from: a request, an entry of the row cache, or None for a local file.
     """
 
-    def __init__(self, store: FetchedBytes) -> None:
-        self._store = store
+    def __init__(self, store: FetchedBytes, requests: Requests) -> None:
+        self._store, self._requests = store, requests
         self._expected, self._held = np.empty((2, 0, 3), np.int64)
         self._origins = np.empty(0, object)
 
@@ -72,31 +76,66 @@ class Lookahead:
         self._expected, self._held = expected[~is_held], held[order]
         return made
 
-    def take(self, offsets: np.ndarray, lengths: np.ndarray, step: int) -> list[Any]:
-        """Waits for the rows of a step, and returns their bytes."""
+    def take(
+        self, offsets: np.ndarray, lengths: np.ndarray, checksums: np.ndarray, step: int
+    ) -> list[Any]:
+        """Waits for the rows of a step, and returns their bytes.
+
+        `checksums` has each row's CRC-32C, or -1. A row that does not match it, or that the store
+        cannot unpack, is fetched again, whether the network or the disk did the damage. Only sound
+        rows are cached. One that stays damaged is handed on, so that its column can name it.
+        """
         count = bisect.bisect_right(self._held[:, 2], step)
         origins = dict(zip(_pairs(*self._held[:count, :2].T), self._origins[:count], strict=True))
         self._origins[:count] = None  # An answer is freed when its last row has been used.
         self._held, self._origins = self._held[count:], self._origins[count:]
-        extents = dict(zip(origins, self._bytes_of(origins), strict=True))
-        if self._cache and not self._cache.is_full:
-            fresh = [key for key, origin in origins.items() if isinstance(origin, Request)]
-            starts = np.array([start for start, _ in fresh], np.int64)
-            self._cache.keep(self._cache_keys(starts), [extents[key] for key in fresh])
-        keys = _pairs(*self._store.extents(offsets, lengths))
-        return [
-            self._store.content(offset, length, extents[key]) if key[1] else b""
-            for offset, length, key in zip(offsets.tolist(), lengths.tolist(), keys, strict=True)
-        ]
+        extents = list(_pairs(*self._store.extents(offsets, lengths)))
+        rows, sums = list(_pairs(offsets, lengths)), checksums.tolist()
+        contents: list[Any] = [b""] * len(rows)
+        left = [n for n, (_, length) in enumerate(extents) if length]
+        for attempt in range(_SECOND_TRIES + 1):
+            data = dict(zip(origins, self._bytes_of(origins), strict=True))
+            for n in left:
+                contents[n] = self._if_sound(rows[n], data[extents[n]], sums[n])
+            left = [n for n in left if contents[n] is None]
+            damaged = {extents[n] for n in left}
+            if self._cache and (attempt or not self._cache.is_full):
+                fresh = [x for x in data if isinstance(origins[x], Request) and x not in damaged]
+                self._cache.keep(self._cache_keys([x for x, _ in fresh]), [data[x] for x in fresh])
+            if not left:
+                return contents
+            if attempt < _SECOND_TRIES:
+                origins = {extent: self._again(*extent) for extent in damaged}
+        for n in left:
+            contents[n] = self._store.content(*rows[n], data[extents[n]])
+        return contents
+
+    def _if_sound(self, row: tuple[int, int], extent: memoryview | None, checksum: int) -> Any:
+        with contextlib.suppress(DataError):
+            if extent is not None:
+                content = self._store.content(*row, extent)
+                if checksum < 0 or google_crc32c.value(np.frombuffer(content, "u1")) == checksum:
+                    return content
+        return None
+
+    def _again(self, start: int, length: int) -> Request | None:
+        """Starts a request for an extent that came damaged. A local file needs none."""
+        place = self._store.places_of(start)
+        if not isinstance(file := self._store.files[place], RemoteObject):
+            return None
+        start -= int(self._store.starts[place])
+        self._requests.traffic.retries += 1
+        self._requests.add([request := Request(file, start, start + length)])
+        return request
 
     def _at_hand(self, expected: np.ndarray) -> np.ndarray:
         """The origin of each extent that is in the cache or on its way, and None for the others."""
         starts, lengths, _ = expected.T
         origins = np.empty(len(expected), object)
         if self._cache:
-            entries = self._cache.find(self._cache_keys(starts), lengths)
-            found = np.flatnonzero(entries["length"])
-            origins[found] = np.fromiter(entries[["position", "crc32"]][found].tolist(), object)
+            entries = self._cache.find(self._cache_keys(starts))
+            found = np.flatnonzero(entries["length"] == lengths)
+            origins[found] = np.fromiter(entries[found].tolist(), object)
         if len(self._held):
             order = np.argsort(self._held[:, 0])
             like = order[np.searchsorted(self._held[order, 0], starts).clip(max=len(order) - 1)]
@@ -104,19 +143,21 @@ class Lookahead:
             origins[is_same] = self._origins[like[is_same]]
         return origins
 
-    def _bytes_of(self, origins: dict[tuple[int, int], Any]) -> Iterator[memoryview]:
+    def _bytes_of(self, origins: dict[tuple[int, int], Any]) -> Iterator[Any]:
+        """Yields the bytes of each extent, or None for one that is damaged in the cache."""
         places = self._store.places_of([start for start, _ in origins])
         files = _pairs(places, self._store.starts[places])
         for ((start, length), origin), (place, first) in zip(origins.items(), files, strict=True):
             start -= first
             if isinstance(origin, Request):
                 yield origin.result()[start - origin.start : start - origin.start + length]
+            elif origin:
+                yield (cached := self._cache.read(*origin)) and memoryview(cached)
             else:
-                cached = origin and self._cache.read(origin[0], length, origin[1])
-                yield memoryview(cached or self._store.files[place].read(start, start + length))
+                yield memoryview(self._store.files[place].read(start, start + length))
 
-    def _cache_keys(self, starts: np.ndarray) -> np.ndarray:
-        places = self._store.places_of(starts)
+    def _cache_keys(self, offsets: Any) -> np.ndarray:
+        places = self._store.places_of(starts := np.asarray(offsets, np.int64))
         return self._store.identities[places] + (starts - self._store.starts[places]).astype("u8")
 
     @functools.cached_property

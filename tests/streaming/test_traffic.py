@@ -5,7 +5,7 @@ import types
 
 import numpy as np
 import pytest
-from streaming_support import ROOMY, assert_same_batches, batches, disk_use
+from streaming_support import CROP, ROOMY, assert_same_batches, batches, disk_use, photos
 from support import arrays, assert_same, python
 
 import jaxdata as jd
@@ -72,6 +72,61 @@ def test_damage_in_the_cache_is_fetched_again(url, cache_dir):
         with open(file, "r+b") as opened:
             opened.write(bytes(range(200)))
     assert_same(jd.load(url, cache_bytes=ROOMY)[:100], expected)
+
+
+@pytest.mark.parametrize("limit", [ROOMY, 200_000])
+def test_a_damaged_cached_row_is_counted_and_replaced(web, url, cache_dir, limit):
+    remote, options = jd.load(url, cache_bytes=limit), {"batch_size": 256, "epochs": 1}
+    expected, _ = batches(remote, **options)
+    _, clean = batches(remote, **options)
+    (rows,) = cache_dir.rglob(row_cache.ROWS)
+    with open(rows, "r+b") as opened:
+        opened.seek(ROW_BYTES - 1)
+        opened.write(bytes(x ^ 1 for x in rows.read_bytes()[ROW_BYTES - 1 : ROW_BYTES + 1]))
+    for damaged in (2, 0):
+        found, stats = batches(remote, **options)
+        assert_same_batches(found, expected)
+        assert stats["retries"] == damaged
+        assert stats["fetched_bytes"] == clean["fetched_bytes"] + damaged * ROW_BYTES
+
+
+@pytest.mark.parametrize("kind", ["arrays", "photos"])
+def test_an_answer_with_a_flipped_byte_is_fetched_again_and_not_cached(web, url, tmp_path, kind):
+    local, options = jd.load(tmp_path / "set"), {"batch_size": 8, "epochs": 1, "host": CROP}
+    if kind == "photos":
+        jd.save(local := photos(tmp_path / "photos", 16), tmp_path / "pack")
+        url = web.put_folder("pack", tmp_path / "pack")
+    remote = jd.load(url, cache_bytes=ROOMY).subset(range(16))
+    expected, _ = batches(local.subset(range(16)), **options)
+    web.faults.append(
+        lambda handler, body: handler.wfile.write(body[:-1] + bytes([~body[-1] % 256]))
+    )
+    for retries in (1, 0):
+        found, stats = batches(remote, **options)
+        assert_same_batches(found, expected)
+        assert stats["retries"] == retries and bool(stats["requests"]) == bool(retries)
+
+
+def test_the_cache_finds_every_row_as_its_table_grows_and_survives_a_damaged_one(tmp_path):
+    random, caches = np.random.default_rng(0), [row_cache.RowCache(ROOMY) for _ in range(2)]
+    for cache in caches:
+        cache.open(tmp_path, ROOMY, afresh=False)
+    keys = np.concatenate([np.arange(3000) << 16, random.integers(2**63, size=3000)]).astype("u8")
+    rows = {key: random.bytes(1 + key % 50) for key in keys.tolist()}
+
+    def found():
+        entries = caches[0].find(keys).tolist()
+        return [entry[2] and caches[0].read(*entry) for entry in entries]
+
+    for turn, some in enumerate(np.split(keys, 20)):
+        assert not caches[turn % 2].find(some)["length"].any()
+        caches[turn % 2].keep(some, [rows[key] for key in some.tolist()])
+    assert found() == list(rows.values())
+    with open(tmp_path / row_cache.KEYS, "r+b") as table:
+        table.write(random.bytes(100_000))
+    assert all(not x or x == row for x, row in zip(found(), rows.values(), strict=True))
+    caches[1].keep(keys, list(rows.values()))
+    assert sum(x == row for x, row in zip(found(), rows.values(), strict=True)) > 4000
 
 
 def test_new_data_at_the_url_replaces_the_cached_rows(web, url, tmp_path, cache_dir):
