@@ -23,8 +23,8 @@ from jaxdata.codecs.images import PACK_SHRINKS_IT
 from jaxdata.data.source import Source, table_of
 from jaxdata.errors import DataError, whole_number
 from jaxdata.formats import loading
+from jaxdata.formats.checking import Shrinking
 from jaxdata.formats.discovery.paths import expand, items
-from jaxdata.formats.readers.checking import Shrinking
 from jaxdata.io import urls
 from jaxdata.io.buckets import Bucket
 from jaxdata.store.publish import destination, place_of, stored_meta

@@ -10,12 +10,13 @@ from typing import Any
 from jaxdata import lazy
 from jaxdata.data.source import Source
 from jaxdata.errors import DataError
-from jaxdata.formats.discovery import folders, shards, sniff
+from jaxdata.formats import shards
+from jaxdata.formats.checking import Checking
+from jaxdata.formats.discovery import folders, sniff
 from jaxdata.formats.discovery.split_names import choose_split
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.parquet import reading
 from jaxdata.formats.protocol import Format, Keys
-from jaxdata.formats.readers.checking import Checking
 
 _SUFFIXES = (".arrow", ".arrows", ".feather")
 _FILE_START, _STREAM_END = b"ARROW1", b"\xff\xff\xff\xff\0\0\0\0"

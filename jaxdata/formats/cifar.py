@@ -10,10 +10,11 @@ import numpy as np
 from jaxdata.data import saved
 from jaxdata.data.source import Source, noted
 from jaxdata.errors import DataError
+from jaxdata.formats import tars
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.split_names import choose_split
 from jaxdata.formats.protocol import Format
-from jaxdata.formats.readers import archive, unpickle
+from jaxdata.formats.readers import unpickle
 from jaxdata.io import data_files
 from jaxdata.store import cache
 from jaxdata.store.writer import Writer
@@ -42,10 +43,10 @@ _WANTED = _DATA | {variant.names for variant in _VARIANTS}
 
 
 def recognises(path: Path) -> bool:
-    if archive.is_tar(path):
-        members = itertools.islice(archive.members(path, data_files.of(path)), 16)
+    if tars.is_tar(path):
+        members = itertools.islice(tars.members(path, data_files.of(path)), 16)
         first = (PurePosixPath(member.name).name for member in members)
-        with contextlib.suppress(archive.CutOffError):  # The format that takes it reports that.
+        with contextlib.suppress(tars.CutOffError):  # The format that takes it reports that.
             return any(name in _DATA for name in first)
         return False
     return _folder(path) is not None or _is_lone_batch(path)
@@ -65,7 +66,7 @@ def load(path: Path, split: str | None) -> Source:
             files = {file.name: unpickle.read_limited(file) for file in inputs}
         else:
             found = (
-                (PurePosixPath(m.name).name, m) for m in archive.members(path, data_files.of(path))
+                (PurePosixPath(m.name).name, m) for m in tars.members(path, data_files.of(path))
             )
             files = {name: member.read() for name, member in found if name in _WANTED}
         _convert(path, files, split, out)

@@ -16,9 +16,9 @@ from jaxdata.data.fields import make_column
 from jaxdata.data.load_calls import Columns, LoadCall
 from jaxdata.data.source import Source, columns_of, make_source, pickling_as, replaced, table_of
 from jaxdata.errors import DataError, MissingFileError
+from jaxdata.formats.checking import Checking
 from jaxdata.formats.loading import warn_of_omissions
 from jaxdata.formats.readers import examples
-from jaxdata.formats.readers.checking import Checking
 from jaxdata.formats.readers.loose_files import (
     examine_file,
     examine_small_files,

@@ -22,8 +22,8 @@ from jaxdata.errors import (
     warn_once,
     whole_number,
 )
-from jaxdata.formats import fetching, registry, sample, streaming, tfds
-from jaxdata.formats.discovery import shards, sniff
+from jaxdata.formats import fetching, registry, sample, shards, streaming, tfds
+from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.paths import PathSpec, expand_split, items
 from jaxdata.formats.discovery.split_names import is_split
 from jaxdata.formats.indexing import finding

@@ -16,16 +16,17 @@ import numpy as np
 from jaxdata.data.columns import FieldSpec, is_number
 from jaxdata.data.source import Source, noted, replaced
 from jaxdata.errors import DataError
+from jaxdata.formats import shards
 from jaxdata.formats.arrays import samples
 from jaxdata.formats.arrays.conversion import Layout, arranged
 from jaxdata.formats.arrays.parts import Part, Request, joined
-from jaxdata.formats.discovery import shards, sniff
+from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.folders import split_role
 from jaxdata.formats.discovery.paths import PathSpec, expand
-from jaxdata.formats.discovery.shard_names import form_of, words_of
 from jaxdata.formats.meaning import Numbering, Origin
 from jaxdata.formats.options import is_array
 from jaxdata.formats.protocol import USUAL, Format, checked_fields
+from jaxdata.formats.shard_names import form_of, words_of
 from jaxdata.io import data_files
 from jaxdata.io.byte_stores import MappedFile
 from jaxdata.io.fetched import remote_array

@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxdata.data.source import Source, name_of, replaced, table_of
 from jaxdata.errors import DataError
+from jaxdata.formats.checking import OPTIONS, Checking, checked_depth
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.split_names import refuse_split
 from jaxdata.formats.meaning import NUMBERING_OPTIONS, Numbering
 from jaxdata.formats.protocol import Keys, checked_fields
-from jaxdata.formats.readers.checking import OPTIONS, Checking, checked_depth
 
 # The fields that `fields=` never leaves out.
 _MAIN_FIELDS = ("image", "label", "features")

@@ -12,8 +12,8 @@ from jaxdata.data.dense import Dense
 from jaxdata.data.source import Source, replaced, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
-from jaxdata.formats import registry
-from jaxdata.formats.discovery import shard_names, sniff, unneeded
+from jaxdata.formats import registry, shard_names
+from jaxdata.formats.discovery import sniff, unneeded
 from jaxdata.formats.indexing import finding
 from jaxdata.formats.protocol import Format
 from jaxdata.io import data_files, remote, urls

@@ -23,7 +23,7 @@ from jaxdata.formats.indexing import finding, opening
 from jaxdata.formats.indexing.scanning import Reader, Shard
 from jaxdata.formats.protocol import Format
 from jaxdata.formats.readers import examples
-from jaxdata.formats.readers.archive import MAX_MEMBER_BYTES, MAX_RATIO
+from jaxdata.formats.tars import MAX_MEMBER_BYTES, MAX_RATIO
 from jaxdata.io import data_files
 from jaxdata.io.data_files import DataFile
 from jaxdata.store import cache

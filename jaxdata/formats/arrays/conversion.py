@@ -10,8 +10,8 @@ import numpy as np
 from jaxdata.codecs import images, survey
 from jaxdata.data import columns
 from jaxdata.errors import DataError, whole_number
+from jaxdata.formats.checking import Checking
 from jaxdata.formats.protocol import USUAL
-from jaxdata.formats.readers.checking import Checking
 from jaxdata.io.byte_stores import mapped_file_of
 from jaxdata.io.fetched import FetchedArray
 from jaxdata.store import cache

@@ -9,11 +9,12 @@ from typing import Any
 from jaxdata.data.columns import FieldSpec
 from jaxdata.data.source import Source, noted
 from jaxdata.errors import DataError
+from jaxdata.formats import shards
 from jaxdata.formats.arrays import samples
 from jaxdata.formats.arrays.conversion import Layout
 from jaxdata.formats.arrays.named import NamedArrays
 from jaxdata.formats.arrays.parts import Part, Request, joined
-from jaxdata.formats.discovery import shards, sniff
+from jaxdata.formats.discovery import sniff
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.protocol import USUAL
 from jaxdata.io import data_files

@@ -17,8 +17,8 @@ from jaxdata.data.source import Source, make_source, with_roles
 from jaxdata.errors import DataError, true_or_false
 from jaxdata.formats import meaning
 from jaxdata.formats.arrays import conversion
+from jaxdata.formats.checking import Checking
 from jaxdata.formats.protocol import USUAL
-from jaxdata.formats.readers.checking import Checking
 from jaxdata.io.fetched import FetchedArray
 
 _IMAGENET_CLASSES = 1000

@@ -23,9 +23,9 @@ from jaxdata.formats.arrays.named import NamedArrays
 from jaxdata.formats.arrays.parts import Request
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.folders import split_role
-from jaxdata.formats.discovery.shard_names import form_of
-from jaxdata.formats.discovery.shards import Matched
 from jaxdata.formats.discovery.split_names import choose_split, refuse_split
+from jaxdata.formats.shard_names import form_of
+from jaxdata.formats.shards import Matched
 from jaxdata.io import data_files
 from jaxdata.io.progress import progress
 from jaxdata.store import cache

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from jaxdata.errors import DataError, MissingFileError
-from jaxdata.formats.discovery import shard_names, shards, sniff, unneeded
+from jaxdata.formats import shard_names, shards
+from jaxdata.formats.discovery import sniff, unneeded
 from jaxdata.io import data_files, patterns, remote, urls
 from jaxdata.io.tree import Node, Tree
 

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from jaxdata.data.source import Source
 from jaxdata.errors import DataError, one_of, true_or_false, whole_number
+from jaxdata.formats.checking import Checking, Shrinking
 from jaxdata.formats.folder import advice
 from jaxdata.formats.folder.advice import Call
 from jaxdata.formats.options import is_array
 from jaxdata.formats.protocol import checked_fields
-from jaxdata.formats.readers.checking import Checking, Shrinking
 from jaxdata.formats.readers.text_rows import Column, checked_column
 
 

@@ -16,11 +16,12 @@ import numpy as np
 
 from jaxdata.data.source import Source, table_of
 from jaxdata.errors import DataError
+from jaxdata.formats import boxes
 from jaxdata.formats.discovery import folders
 from jaxdata.formats.files import from_files
 from jaxdata.formats.folder import labelling, layout, nearby
 from jaxdata.formats.folder.folder_options import Options, image_options, taking_options
-from jaxdata.formats.readers import boxes, listing
+from jaxdata.formats.readers import listing
 from jaxdata.formats.readers.loose_files import stamp_of
 from jaxdata.store import cache
 from jaxdata.store.reader import Store, is_store, open_store

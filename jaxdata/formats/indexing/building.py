@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxdata.errors import DataError, warn_once
+from jaxdata.formats.checking import Checking
 from jaxdata.formats.indexing import scanning
 from jaxdata.formats.indexing.scanning import Reader, Row, Shard
 from jaxdata.formats.indexing.writing import IndexWriter
-from jaxdata.formats.readers.checking import Checking
 from jaxdata.io import data_files
 from jaxdata.io.data_files import LocalFile
 from jaxdata.parallel import ordered_map

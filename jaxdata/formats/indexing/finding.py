@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxdata.errors import DataError, MissingFileError, warn_once
+from jaxdata.formats.checking import Checking
 from jaxdata.formats.discovery.paths import expand
 from jaxdata.formats.indexing import earlier, scanning
 from jaxdata.formats.indexing.building import RULES, VERSION, Job, Sharing
 from jaxdata.formats.indexing.opening import Index
 from jaxdata.formats.indexing.scanning import Reader, Shard
-from jaxdata.formats.readers.checking import Checking
 from jaxdata.io import data_files, remote, urls
 from jaxdata.io.kept import OverLimitError
 from jaxdata.io.progress import progress

@@ -12,9 +12,10 @@ import numpy as np
 from jaxdata.codecs import images, masks
 from jaxdata.codecs.records import RAW, EncodedImage, Examined, Record, Seen, row_checksum
 from jaxdata.errors import DataError
+from jaxdata.formats import boxes
+from jaxdata.formats.checking import Checked, Checking
 from jaxdata.formats.protocol import Keys
-from jaxdata.formats.readers import boxes, examples
-from jaxdata.formats.readers.checking import Checked, Checking
+from jaxdata.formats.readers import examples
 from jaxdata.formats.readers.examples import Example, ImageFile
 from jaxdata.io import data_files
 from jaxdata.io.data_files import DataFile, LocalFile

@@ -17,9 +17,9 @@ from jaxdata.data.dense import CHECKSUMMED_ROW_BYTES, Dense
 from jaxdata.data.fields import make_columns
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
+from jaxdata.formats.checking import bytes_in
 from jaxdata.formats.indexing.scanning import Placed, Reader, Row, Shard
 from jaxdata.formats.indexing.values import FieldWriter, LabelWriter
-from jaxdata.formats.readers.checking import bytes_in
 from jaxdata.io.fetched import starts_of
 from jaxdata.io.progress import progress
 from jaxdata.parallel import batched

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxdata.data.source import Source
-from jaxdata.formats.discovery import folders, shards, sniff
+from jaxdata.formats import shards
+from jaxdata.formats.checking import Checking
+from jaxdata.formats.discovery import folders, sniff
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.parquet import reading
 from jaxdata.formats.protocol import Format, Keys
-from jaxdata.formats.readers.checking import Checking
 
 _SUFFIXES = (".parquet",)
 

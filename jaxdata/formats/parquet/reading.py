@@ -13,7 +13,8 @@ from jaxdata import lazy
 from jaxdata.data.checks import require_labels_below
 from jaxdata.data.source import Source, noted
 from jaxdata.errors import DataError
-from jaxdata.formats import protocol
+from jaxdata.formats import boxes, protocol
+from jaxdata.formats.checking import Checking
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.split_names import is_split
 from jaxdata.formats.indexing import opening, scanning
@@ -23,8 +24,6 @@ from jaxdata.formats.indexing.writing import IndexWriter
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.parquet import cells
 from jaxdata.formats.protocol import USUAL, Keys
-from jaxdata.formats.readers import boxes
-from jaxdata.formats.readers.checking import Checking
 from jaxdata.formats.readers.examples import Example
 from jaxdata.store import cache
 from jaxdata.store.writer import Writer

@@ -21,7 +21,7 @@ from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, replaced, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
-from jaxdata.formats.readers.checking import Checked, bytes_in
+from jaxdata.formats.checking import Checked, bytes_in
 from jaxdata.io.progress import progress
 from jaxdata.parallel import batched, map_in_tasks, ordered_map
 from jaxdata.store import cache

@@ -12,8 +12,8 @@ import numpy as np
 from jaxdata.data import stored
 from jaxdata.data.source import Source, make_source
 from jaxdata.errors import DataError
+from jaxdata.formats.checking import Checked, Checking
 from jaxdata.formats.readers import examples
-from jaxdata.formats.readers.checking import Checked, Checking
 from jaxdata.formats.readers.loose_files import (
     Stamp,
     examine_file,

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdata.codecs import images, small_pngs
 from jaxdata.codecs.records import EncodedImage, Examined, Record, row_checksum
-from jaxdata.formats.readers.checking import Checked, Checking
+from jaxdata.formats.checking import Checked, Checking
 
 Examine = Callable[[str, bytes], Examined]
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from jaxdata.data.columns import Column
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, noted
-from jaxdata.formats.discovery import folders, shards, sniff
+from jaxdata.formats import boxes, shards
+from jaxdata.formats.checking import Checking
+from jaxdata.formats.discovery import folders, sniff
 from jaxdata.formats.indexing import finding, opening
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.protocol import Format, Keys
-from jaxdata.formats.readers import boxes, examples, record_files
-from jaxdata.formats.readers.checking import Checking
+from jaxdata.formats.readers import examples, record_files
 from jaxdata.formats.tf_examples.selection import Selection, is_of_objects
 from jaxdata.io import data_files
 

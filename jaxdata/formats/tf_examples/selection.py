@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 from jaxdata.codecs.images import BadImageError
-from jaxdata.formats import protocol
+from jaxdata.formats import boxes, protocol
 from jaxdata.formats.indexing.scanning import KeyedReader, Shard
-from jaxdata.formats.readers import boxes, record_files
+from jaxdata.formats.readers import record_files
 from jaxdata.formats.readers.example_protos import features_of, is_unset, tensor_of, values_of
 from jaxdata.formats.readers.examples import Example, ImageFile, pixels_file
 from jaxdata.formats.readers.record_files import Stored

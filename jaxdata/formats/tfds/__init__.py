@@ -10,13 +10,14 @@ from jaxdata.data.columns import Column
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, noted, replaced
 from jaxdata.errors import DataError, NoSuchSplitError
+from jaxdata.formats import boxes
+from jaxdata.formats.checking import Checking
 from jaxdata.formats.discovery.paths import expand
 from jaxdata.formats.discovery.split_names import is_split
 from jaxdata.formats.indexing import finding, opening
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.protocol import Format, Keys
-from jaxdata.formats.readers import boxes, examples
-from jaxdata.formats.readers.checking import Checking
+from jaxdata.formats.readers import examples
 from jaxdata.formats.tfds import builders, slices
 from jaxdata.formats.tfds.features import Features
 from jaxdata.formats.tfds.shards import SplitReader

@@ -9,8 +9,9 @@ from typing import Any
 from jaxdata import lazy
 from jaxdata.codecs.images import BadImageError
 from jaxdata.errors import DataError
+from jaxdata.formats import boxes
 from jaxdata.formats.indexing.scanning import Reader, Shard
-from jaxdata.formats.readers import boxes, record_files
+from jaxdata.formats.readers import record_files
 from jaxdata.formats.readers.example_protos import features_of, values_of
 from jaxdata.formats.readers.examples import Example
 from jaxdata.formats.readers.record_files import Stored

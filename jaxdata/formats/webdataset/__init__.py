@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxdata.data.source import Source, noted
-from jaxdata.formats.discovery import folders, shards, sniff
+from jaxdata.formats import boxes, shards, tars
+from jaxdata.formats.checking import Checking
+from jaxdata.formats.discovery import folders, sniff
 from jaxdata.formats.indexing import finding, opening
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.protocol import Format, Keys
-from jaxdata.formats.readers import archive, boxes
-from jaxdata.formats.readers.checking import Checking
 from jaxdata.formats.webdataset.selection import Selection
 
 
 def recognises(path: Path) -> bool:
     if not path.is_dir():
-        return archive.is_tar(path)
-    return bool(shards.names_in(path, archive.SUFFIXES)) and not folders.has_images_below(path)
+        return tars.is_tar(path)
+    return bool(shards.names_in(path, tars.SUFFIXES)) and not folders.has_images_below(path)
 
 
 def load(
@@ -29,7 +29,7 @@ def load(
     checking: Checking,
     index: str | os.PathLike[str] | None = None,
 ) -> Source:
-    split, files = shards.of_split(paths, split, archive.SUFFIXES)
+    split, files = shards.of_split(paths, split, tars.SUFFIXES)
     found = finding.index_of(sniff.title(files), files, Selection.of(keys), checking, index)
     source = boxes.judged(opening.source_of(found, numbering), keys.boxes or (), keys.boxes)
     return noted(source, split=split)

@@ -15,10 +15,9 @@ import numpy as np
 
 from jaxdata.codecs import images
 from jaxdata.errors import DataError
-from jaxdata.formats import meaning, npy
+from jaxdata.formats import meaning, npy, tars
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.indexing.scanning import Shard
-from jaxdata.formats.readers import archive
 from jaxdata.formats.readers.examples import ImageFile, pixels_file
 
 IMAGE_MEMBERS = [suffix[1:] for suffix in images.SUFFIXES]
@@ -97,13 +96,13 @@ def samples(shard: Shard, wanted: Callable[[str], bool]) -> Iterator[Sample]:
 def scattered_keys(shard: Shard) -> set[str]:
     """The keys whose members lie in more than one place of the shard."""
     counts: collections.Counter[str] = collections.Counter()
-    with contextlib.suppress(archive.CutOffError):  # The caller reports that when it gets there.
+    with contextlib.suppress(tars.CutOffError):  # The caller reports that when it gets there.
         counts.update(sample.key for sample in samples(shard, lambda _: False))
     return {key for key, count in counts.items() if count > 1}
 
 
-def _members(shard: Shard) -> Iterator[tuple[str, str, archive.Member]]:
-    for member in archive.members(shard, shard.file):
+def _members(shard: Shard) -> Iterator[tuple[str, str, tars.Member]]:
+    for member in tars.members(shard, shard.file):
         name = member.name
         folder, slash, base = name.rpartition("/")
         stem, dot, extension = base.partition(".")

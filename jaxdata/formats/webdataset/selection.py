@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from jaxdata.codecs.images import BadImageError
 from jaxdata.errors import DataError
+from jaxdata.formats import tars
 from jaxdata.formats.indexing.scanning import KeyedReader, Shard
 from jaxdata.formats.protocol import USUAL, label_is_optional, with_further
-from jaxdata.formats.readers import archive
 from jaxdata.formats.readers.examples import Example
 from jaxdata.formats.webdataset import class_tars
 from jaxdata.formats.webdataset.samples import IMAGE_MEMBERS, Sample, samples, scattered_keys
@@ -33,7 +33,7 @@ class Selection(KeyedReader):
     def settled(self, shards: Sequence[Shard]) -> Self:
         reader = dataclasses.replace(self)
         for shard in shards:
-            with contextlib.suppress(archive.CutOffError):  # The scan reports that.
+            with contextlib.suppress(tars.CutOffError):  # The scan reports that.
                 if self._may_be_class_tars and class_tars.recognises(shard):
                     return dataclasses.replace(self, _has_class_tars=True)
                 for first in samples(shard, lambda _: True):
@@ -47,7 +47,7 @@ class Selection(KeyedReader):
         return self.image_key == USUAL and self.label_key in (USUAL, None) and not self.fields
 
     def copied_bytes(self, shard: Shard) -> int:
-        return shard.file.size if archive.is_compressed(shard.head()) else 0
+        return shard.file.size if tars.is_compressed(shard.head()) else 0
 
     def notes(self) -> dict[str, Any]:
         label_key = "cls" if self.label_key == USUAL else self.label_key
@@ -65,7 +65,7 @@ class Selection(KeyedReader):
                     yield self._example(sample, scattered)
                 except BadImageError as error:
                     yield error
-        except archive.CutOffError as error:
+        except tars.CutOffError as error:
             yield BadImageError(f"{error.problem}, so the samples from there on are lost")
 
     def _wants(self, extension: str) -> bool:
@@ -103,7 +103,7 @@ class Selection(KeyedReader):
         """Finds the fields that are keys of the `.json`. A sample may lack those, as a null."""
         sought = {key for key in (self.label_key, *(self.fields or ())) if key}
         some = itertools.islice(samples(shard, "json".__eq__), _SAMPLES_SEARCHED)
-        with contextlib.suppress(archive.CutOffError):
+        with contextlib.suppress(tars.CutOffError):
             for sample in some:
                 if not (sought := {key for key in sought if key.lower() not in sample.members}):
                     return

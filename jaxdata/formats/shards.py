@@ -19,9 +19,10 @@ from pathlib import Path, PosixPath
 
 from jaxdata.codecs import images
 from jaxdata.errors import DataError, NoSuchSplitError
-from jaxdata.formats.discovery import shard_names, sniff
-from jaxdata.formats.discovery.shard_names import Name, form_of, like_sets, template, words_of
+from jaxdata.formats import shard_names
+from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.split_names import is_split, refuse_split
+from jaxdata.formats.shard_names import Name, form_of, like_sets, template, words_of
 from jaxdata.io import data_files, remote
 
 RECORDS = re.compile(
