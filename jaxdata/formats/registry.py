@@ -86,4 +86,6 @@ def _recognises(found: Format, path: Path) -> bool:
 def _built_in() -> list[Format]:
     found = pkgutil.iter_modules(formats.__path__, f"{formats.__name__}.")
     modules = [importlib.import_module(module.name) for module in found]
-    return sorted((m.FORMAT for m in modules if hasattr(m, "FORMAT")), key=lambda f: f.rank)
+    every = [m.FORMAT for m in modules if hasattr(m, "FORMAT")]
+    every += [found for m in modules for found in getattr(m, "FORMATS", ())]
+    return sorted(every, key=lambda f: f.rank)

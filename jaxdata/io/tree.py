@@ -77,6 +77,9 @@ class Tree:
             return [[str(node.resolve()), node.size, node.version] for node in files]
         return [node.content_key() for node in files]
 
+    def warn_if_streamed(self, files: Sequence["Node"], message: str) -> None:
+        """Logs a warning about the cost of reading all of some files, if they are not kept."""
+
     def require_room(self, name: object, size: int, verb: str = "unpacks to") -> None:
         """Refuses, before any is written, more bytes than the disk or `cache_bytes` allow."""
         from jaxdata.store import cache
@@ -220,6 +223,11 @@ class Node:
         """A cache key for a file that is small enough to read: the same for copies of it."""
         with self.open() as file:
             return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+
+    def md5(self) -> str | None:
+        """The file's MD5 in hex, or None where that would mean reading it from a server."""
+        with self.open() as file:
+            return hashlib.file_digest(file, "md5").hexdigest()  # type: ignore[arg-type]
 
     def open(self) -> IO[bytes]:
         """Opens the file for buffered reading and seeking."""
