@@ -77,7 +77,7 @@ class HostProgram:
         def in_jax(batch: Batch) -> Batch:
             return chain.run_ops(left, with_valid_boxes(batch, context), context)
 
-        self._ops_in_jax = shared(left, ("host", context), lambda: jax.jit(in_jax))
+        self._ops_in_jax = shared(("host", left, context), lambda: jax.jit(in_jax))
         self.python = PythonStage(sources, self.steps, self.threads)
         self.screen, self.fetched = Screen(sources, self.threads), Fetched(sources)
 
@@ -124,10 +124,10 @@ class HostProgram:
         return graph_module("feeding").Feed(self._work, self._addresses, example, explain)
 
     def holding(self, held: Held) -> "HostProgram":
-        """A copy that reads the stand-ins of fetched columns. It shares all that is compiled."""
+        """A copy that reads the held copies of fetched columns. It shares all that is compiled."""
         if not held:
             return self
-        program, sources = copy.copy(self), [_with_stand_ins(s, held) for s in self.sources]
+        program, sources = copy.copy(self), [_with_held(s, held) for s in self.sources]
         program.sources, program.python = sources, copy.copy(self.python)
         program.python._sources = sources
         program.screen = Screen(sources, self.threads) if self.screen else self.screen
@@ -212,6 +212,6 @@ class HostProgram:
         return graph_module("memory").AddressTables(self.sources, fields)
 
 
-def _with_stand_ins(source: Source, held: Held) -> Source:
+def _with_held(source: Source, held: Held) -> Source:
     views = table_of(source).views.items()
     return replaced(source, views={k: v.holding(held) if v.is_fetched else v for k, v in views})

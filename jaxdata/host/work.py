@@ -6,12 +6,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from jaxdata.data.columns import RowSpec
-from jaxdata.host.steps import Change, ForSource, MapExamples, Read
-from jaxdata.ops import chain
-from jaxdata.ops.chain import Placed
-
-KEPT = 64
-"""How many traced or compiled functions of each kind are kept for later pipelines."""
+from jaxdata.host.steps import Change, ForSource, Read
+from jaxdata.ops.sharing import shared
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,30 +31,16 @@ class Work:
     threads: int
     idle: bool = False
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Work) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
     def compiled(self, make: Callable[..., Any], *arguments: Hashable) -> Any:
-        """Returns `make(self, *arguments)`, which is called only once for equal work.
-
-        The result for a user's function is not shared, since the function may hold any data.
-        """
-        if not any(isinstance(step, MapExamples) for step in all_changes(self.changes)):
-            return _shared(make, self, *arguments)
-        if (make, arguments) not in self._own:
-            self._own[make, arguments] = make(dataclasses.replace(self), *arguments)
-        return self._own[make, arguments]
+        """Returns `make(self, *arguments)`, which is called only once for equal work."""
+        if (key := (make, arguments)) not in self._own:
+            work = dataclasses.replace(self)  # The result must not keep `_own` alive.
+            self._own[key] = shared((work, key), lambda: make(work, *arguments))
+        return self._own[key]
 
     @functools.cached_property
     def _own(self) -> dict[Hashable, Any]:
         return {}
-
-    @functools.cached_property
-    def _key(self) -> Hashable:
-        return key_of(self)
 
 
 def all_changes(steps: Sequence[Change]) -> Iterator[Change]:
@@ -68,19 +50,3 @@ def all_changes(steps: Sequence[Change]) -> Iterator[Change]:
             yield from all_changes(step.steps)
         else:
             yield step
-
-
-def key_of(value: Any) -> Any:
-    """A key that is equal for steps, or collections of steps, that do the same work."""
-    if isinstance(value, Placed):
-        return chain.signature([value])
-    if dataclasses.is_dataclass(value):
-        return type(value), *(key_of(getattr(value, f.name)) for f in dataclasses.fields(value))
-    if isinstance(value, dict):
-        return key_of(tuple(value.items()))
-    return tuple(map(key_of, value)) if isinstance(value, tuple) else value
-
-
-@functools.lru_cache(maxsize=KEPT)
-def _shared(make: Callable[..., Any], *arguments: Hashable) -> Any:
-    return make(*arguments)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -136,26 +136,6 @@ def leaves(ops: Sequence[Placed], source: int | None = None) -> Iterator[tuple[P
             yield op, source
         else:
             yield from leaves(op.kernel.ops, op.kernel.source)
-
-
-def signature(ops: Sequence[Placed]) -> Hashable:
-    """A key that is equal for lists that do the same work, so that they can share compiled code.
-
-    It holds no source. A list with a user's function equals only itself, since the function may
-    read values that have changed by the time the next pipeline is built.
-    """
-
-    def of(op: Placed) -> Hashable:
-        if isinstance(op.kernel, OneSource):
-            return op.kernel.source, signature(op.kernel.ops)
-        if isinstance(op.kernel, FusedWindows):
-            return tuple(map(of, op.kernel.parts))
-        if op.op is None or op.op.has_references:
-            return op
-        # Ops are equal if their numbers agree to seven digits, but shared code must be exact.
-        return op.op, op.op.exact_arguments, op.field, op.scope, op.copies
-
-    return tuple(map(of, ops))
 
 
 def rows_together(ops: Sequence[Placed], context: Context) -> int | None:

@@ -1,37 +1,54 @@
-"""Lets pipelines with equal ops and shapes share one program, and so its compiled code."""
+"""The one cache of compiled code, through which pipelines that do equal work share it."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from jaxdata.ops import chain
-from jaxdata.ops.chain import Placed
+from jaxdata.ops.chain import FusedWindows, OneSource, Placed
 
-MOST_PROGRAMS = 64
+MOST_PROGRAMS = 128
 _Program = TypeVar("_Program")
 
 
-def shared(ops: Sequence[Placed], shapes: Hashable, make: Callable[[], _Program]) -> _Program:
-    """Returns what `make` gave for equal ops and `shapes` before, or else calls it.
+class _HasReferencesError(Exception):
+    """An op has a user's function among its arguments, or another object that may change."""
 
-    `shapes` is all else that the program depends on. Neither may refer to a source, since the most
-    recent programs outlive their pipelines. A program with a user's function is never kept, because
-    that function may refer to anything.
+
+def shared(description: Any, make: Callable[[], _Program]) -> _Program:
+    """Returns what `make` gave for an equal description before, or else calls it.
+
+    The description is all that the program depends on: ops and hashable values, in tuples, dicts
+    and dataclasses. The program must not refer to a source, since the most recent ones outlive
+    their pipelines. A program with a user's function is never kept, because that function may hold
+    any data, or read values that have changed by the time the next pipeline is built.
     """
-    if not all(_is_plain(op) for op, _ in chain.leaves(ops)):
-        return make()
-    entry = _entry(chain.signature(ops), shapes)
+    try:
+        entry = _entry(_key_of(description))
+    except _HasReferencesError:
+        entry = []
     if not entry:
         entry.append(make())
     return entry[0]
 
 
 @functools.lru_cache(maxsize=MOST_PROGRAMS)
-def _entry(*key: Hashable) -> list[Any]:
+def _entry(key: Hashable) -> list[Any]:
     return []
 
 
-def _is_plain(op: Placed) -> bool:
-    if isinstance(op.kernel, chain.FusedWindows):
-        return all(map(_is_plain, op.kernel.parts))
-    return op.op is not None and not op.op.has_references
+def _key_of(value: Any) -> Any:
+    if isinstance(value, Placed):
+        if isinstance(kernel := value.kernel, OneSource):
+            return kernel.source, _key_of(kernel.ops)
+        if isinstance(kernel, FusedWindows):
+            return _key_of(kernel.parts)
+        if value.op is None or value.op.has_references:
+            raise _HasReferencesError
+        # Ops are equal if their numbers agree to seven digits, but shared code must be exact.
+        return value.op, value.op.exact_arguments, value.field, value.scope, value.copies
+    if dataclasses.is_dataclass(value):
+        return type(value), *(_key_of(getattr(value, f.name)) for f in dataclasses.fields(value))
+    if isinstance(value, dict):
+        return _key_of(tuple(value.items()))
+    return tuple(map(_key_of, value)) if isinstance(value, tuple | list) else value

@@ -38,7 +38,7 @@ def compile_programs(
     host_program = HostProgram(sources, on_host, context, threads)
     spec = host_program.python.spec
     device_program = shared(
-        on_device, (*spec.items(), context), lambda: DeviceProgram(on_device, spec, context)
+        (on_device, spec, context), lambda: DeviceProgram(on_device, spec, context)
     )
     _check_labels(sources, ops)
     return host_program, device_program, context

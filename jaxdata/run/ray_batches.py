@@ -38,7 +38,7 @@ _PATIENCE_SECONDS = 60.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class Duty:
     """What every worker is sent. It has the finished plan, so no worker needs the host count."""
 
     sources: Sequence[Source]
@@ -49,7 +49,7 @@ class Job:
     slots: np.ndarray
 
 
-class Part(NamedTuple):
+class WorkerRows(NamedTuple):
     """One worker's rows of a batch, with what it took to make them."""
 
     batch: Batch
@@ -65,24 +65,26 @@ class Worker:
         self._host: HostProgram | None = None
         self._next_step: int | None = None
 
-    def part(self, job: list[Any], first: int, stop: int, step: int) -> Part:
-        """Makes the rows `first:stop` of the host's batch. `job` holds a reference to the job.
+    def part(self, duty: list[Any], first: int, stop: int, step: int) -> WorkerRows:
+        """Makes the rows `first:stop` of the host's batch. `duty` holds a reference to the duty.
 
-        The job is loaded here, since Ray would report an error in `__init__` as a worker's death.
+        The duty is loaded here, since Ray would report an error in `__init__` as a worker's death.
         """
         if self._host is None:
-            self._job: Job = cluster.fetch(job[0])
-            sources, ops, context = self._job.sources, self._job.ops, self._job.context
-            self._host = HostProgram(sources, chain.place(ops, sources), context, self._job.threads)
+            self._duty: Duty = cluster.fetch(duty[0])
+            sources, ops, context = self._duty.sources, self._duty.ops, self._duty.context
+            self._host = HostProgram(
+                sources, chain.place(ops, sources), context, self._duty.threads
+            )
         expected, self._next_step = self._next_step, None
         if step != expected:
-            plan, slots = self._job.plan, self._job.slots[first:stop]
+            plan, slots = self._duty.plan, self._duty.slots[first:stop]
             self._batches, self._tally = host_batches(self._host, plan, slots, slots.shape, step)
             self._told = np.zeros(len(_counts(self._tally)))
         batch, seconds = next(self._batches)
         self._next_step = step + 1
         before, self._told = self._told, _counts(self._tally)
-        return Part(batch, seconds, self._tally.damaged.pop(step, 0), self._told - before)
+        return WorkerRows(batch, seconds, self._tally.damaged.pop(step, 0), self._told - before)
 
 
 def _counts(tally: Tally) -> np.ndarray:
@@ -91,15 +93,15 @@ def _counts(tally: Tally) -> np.ndarray:
 
 
 class RayBatches:
-    """An iterator of a job's batches `[*dims]` from `step` on, which fills `tally` as it goes.
+    """An iterator of a duty's batches `[*dims]` from `step` on, which fills `tally` as it goes.
 
     Closing or dropping it ends its workers.
     """
 
-    def __init__(self, job: Job, workers: int, dims: tuple[int, ...], step: int) -> None:
+    def __init__(self, duty: Duty, workers: int, dims: tuple[int, ...], step: int) -> None:
         ray, stopped = cluster.connect(), threading.Event()
-        crew = _Crew(ray, min(workers, len(job.slots)), job.threads or 1, stopped)
-        parts = crew.parts(cluster.send(job), len(job.slots), range(step, job.plan.steps))
+        crew = _Crew(ray, min(workers, len(duty.slots)), duty.threads or 1, stopped)
+        parts = crew.parts(cluster.send(duty), len(duty.slots), range(step, duty.plan.steps))
         self.tally = Tally()
         self.tally.on_close(stopped.set)  # A later stage may be waiting for a batch.
         self._ahead = Background(_joined(parts, dims, step, self.tally))
@@ -114,7 +116,7 @@ class RayBatches:
 
 
 def _joined(
-    steps: Generator[list[Part], None, None], dims: tuple[int, ...], first: int, tally: Tally
+    steps: Generator[list[WorkerRows], None, None], dims: tuple[int, ...], first: int, tally: Tally
 ) -> Iterator[Timed]:
     """Copies each step's parts, which are read-only views of Ray's memory, into one batch."""
     with contextlib.closing(steps):
@@ -142,7 +144,7 @@ class _Crew:
     cpus: int
     stopped: threading.Event
 
-    def parts(self, job: Any, rows: int, steps: range) -> Generator[list[Part], None, None]:
+    def parts(self, duty: Any, rows: int, steps: range) -> Generator[list[WorkerRows], None, None]:
         """Starts the workers, yields their parts of each step in order, and ends them."""
         actor = self.ray.remote(
             num_cpus=self.cpus,
@@ -157,7 +159,7 @@ class _Crew:
 
         def ask(step: int) -> list[Any]:
             self._require_connection()
-            return [w.part.remote([job], *edges[n : n + 2], step) for n, w in enumerate(workers)]
+            return [w.part.remote([duty], *edges[n : n + 2], step) for n, w in enumerate(workers)]
 
         pending: collections.deque[list[Any]] = collections.deque()
         try:

@@ -27,7 +27,7 @@ from jaxdata.ops.sharing import shared
 from jaxdata.plan.schedule import Plan
 from jaxdata.run.continuing import identity_of, origin_of
 from jaxdata.run.programs import compile_programs
-from jaxdata.run.ray_batches import Job, RayBatches
+from jaxdata.run.ray_batches import Duty, RayBatches
 from jaxdata.state import Identity, Start
 from jaxdata.stream import Stream, Tally, Timed
 
@@ -57,7 +57,7 @@ class Runner:
             sources, host, device, context, threads
         )
         self._ray_workers, self._state, self._advice = ray_workers, state, advice
-        self._job = functools.partial(Job, sources, host, self._context, threads)
+        self._duty = functools.partial(Duty, sources, host, self._context, threads)
         self._kept: dict[Any, Any] = {}
         order = planning["seed"], planning["shuffle"]
         with self._advised(state):
@@ -193,12 +193,12 @@ class Runner:
     ) -> tuple[Iterator[Timed], Tally]:
         if self._ray_workers is None:
             return host_batches(self.host, plan, slots, dims, step)
-        batches = RayBatches(self._job(plan, slots), self._ray_workers, dims, step)
+        batches = RayBatches(self._duty(plan, slots), self._ray_workers, dims, step)
         return batches, batches.tally
 
     def _shared(self, ops: Sequence[Placed], shapes: Any, make: Callable[[], Any]) -> Any:
         if shapes not in self._kept:
-            self._kept[shapes] = shared(ops, shapes, make)
+            self._kept[shapes] = shared((ops, shapes), make)
         return self._kept[shapes]
 
 

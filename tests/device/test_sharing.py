@@ -104,7 +104,7 @@ def test_only_the_most_recent_programs_are_kept():
     first = weakref.ref(program(0))
     gc.collect()
     assert first() is program(0)
-    for number in range(sharing.MOST_PROGRAMS):
+    for number in range(sharing.MOST_PROGRAMS // 2 + 1):
         program(1 + number)
     gc.collect()
     assert first() is None

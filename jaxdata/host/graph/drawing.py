@@ -1,8 +1,6 @@
 """Draws the windows, boxes and instructions of many rows at once."""
 
-import dataclasses
-import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,8 @@ import numpy as np
 from jaxdata.host.graph.tape import Tape
 from jaxdata.host.runtime import TENSORFLOW, traced
 from jaxdata.host.steps import CopyWindow, Decode, Gather, Resample, Resized, Transform
-from jaxdata.host.work import KEPT, Work, all_changes, key_of
+from jaxdata.host.work import Work, all_changes
+from jaxdata.ops.sharing import shared
 from jaxdata.ops.viewing import copy_draws
 from jaxdata.plan.draws import Draws
 
@@ -88,19 +87,12 @@ def _instructions(steps: tuple[Transform, ...], key: Any) -> Sequence[Any]:
     # repeat the work an exponential number of times.
     counts = sorted({step.op.copies for step in steps})
     keys = {count: copy_draws(Draws(TENSORFLOW, key), count).key for count in counts}
-    return _compiled(_Steps(key_of(steps), steps))(keys) if steps else ()
 
-
-@dataclasses.dataclass(frozen=True)
-class _Steps:
-    key: Hashable
-    steps: tuple[Transform, ...] = dataclasses.field(compare=False)
-
-
-@functools.lru_cache(maxsize=KEPT)
-def _compiled(known: _Steps) -> Any:
     def table(step: Transform, key: Any) -> Any:
         draws = step.op.draws(Draws(TENSORFLOW, key))
         return step.op.kernel.instructions(draws, *step.spec.shape[:2])
 
-    return traced(lambda keys: [table(s, keys[s.op.copies]) for s in known.steps], with_xla=True)
+    def tables(keys: dict[int, Any]) -> list[Any]:
+        return [table(step, keys[step.op.copies]) for step in steps]
+
+    return shared(("draws", steps), lambda: traced(tables, with_xla=True))(keys) if steps else ()
