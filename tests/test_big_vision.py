@@ -10,8 +10,8 @@ from support import needs_tensorflow
 
 import jaxdata as jd
 from jaxdata import lazy, ops
-from jaxdata.ops import policy_tables, transforms
-from jaxdata.ops.tf_crops import inception_crop
+from jaxdata.ops import transforms
+from jaxdata.ops.paper_variants import inception_crop
 from jaxdata.plan.backend import NUMPY
 from jaxdata.plan.draws import Draws, row_keys
 
@@ -115,7 +115,7 @@ def test_solarize_contrast_and_cutout_keep_big_visions_quirks():
     expected = image.copy()
     expected[: 22 + 40, 156 - 40 : 156 + 40] = 128
     np.testing.assert_array_equal(transformed(image, "TfCutout", 10), expected)
-    assert len(set(policy_tables.NAMED_SETS["bigvision"])) == 16
+    assert len(set(transforms.NAMED_SETS["bigvision"])) == 16
 
 
 def test_training_gives_the_same_batch_wherever_the_policy_runs():

@@ -1,4 +1,7 @@
-"""Draws a batch as a labelled grid above its class balance, and draws pairs of images."""
+"""Draws a batch as a labelled grid above its class balance, and draws pairs of images.
+
+Each row of a batch is a strip of pictures: its image with boxes, its masks and its views.
+"""
 
 import colorsys
 import unicodedata
@@ -9,7 +12,83 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
-from jaxdata.cli import strips
+from jaxdata.ops.base import Batch
+
+FILL = 255
+_STRIP_GAP, _MOST_TILES = 3, 16
+
+
+class Parts(NamedTuple):
+    """The names of the fields to draw."""
+
+    images: tuple[str, ...]
+    masks: tuple[str, ...] = ()
+    boxes: tuple[str, ...] = ()
+    caption: str | None = None
+
+
+def colour_of(number: int) -> tuple[int, ...]:
+    """A colour for a class or a box, which is far from those of the numbers next to it."""
+    # Hues that are five or eight steps apart are close, so those differ in depth or in lightness.
+    saturation, value = ((0.9, 1), (0.45, 1), (1, 0.6))[number // 4 % 3]
+    rgb = colorsys.hsv_to_rgb(number * 0.618 % 1, saturation, value)
+    return tuple(round(255 * c) for c in rgb)
+
+
+def mask_colour(number: int) -> tuple[int, ...]:
+    """Class 0, which is usually the background, is black. The fill is white."""
+    return {0: (0, 0, 0), FILL: (255, 255, 255)}.get(number) or colour_of(number)
+
+
+def thumbnail(pixels: np.ndarray, side: int) -> Image.Image:
+    """An RGB picture of uint8 `[H, W, C]` whose longer side is `side`."""
+    image = Image.fromarray(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0])
+    width, height = (max(1, n * side // max(image.size)) for n in image.size)
+    is_tiny = 2 * max(image.size) <= side
+    how = Image.Resampling.NEAREST if is_tiny else Image.Resampling.BILINEAR
+    return image.resize((width, height), how).convert("RGB")
+
+
+def strip(batch: Batch, row: int, parts: Parts, side: int, width: int) -> Image.Image:
+    """Lays the row's pictures side by side at one scale, within `side` each and `width` in all."""
+    images = [x for name in parts.images for x in _copies(batch[name][row])][:_MOST_TILES]
+    masks = [batch[name][row] for name in parts.masks]
+    shapes = np.array([x.shape[:2] for x in (*images, *masks)])
+    scale = min(side / shapes.max(), (width - _STRIP_GAP * (len(shapes) - 1)) / shapes[:, 1].sum())
+    tiles = [thumbnail(x, max(1, round(scale * max(x.shape[:2]) - 0.49))) for x in images]
+    tiles[1:1] = [_overlaid(tiles[0], mask) for mask in masks]
+    for name in parts.boxes:
+        _outline(tiles[0], batch[name][row], batch[f"{name}_valid"][row])
+    lefts = np.cumsum([0, *(tile.width + _STRIP_GAP for tile in tiles)]).tolist()
+    page = Image.new("RGB", (lefts[-1] - _STRIP_GAP, max(tile.height for tile in tiles)), "white")
+    for tile, left in zip(tiles, lefts, strict=False):
+        page.paste(tile, (left, 0))
+    return page
+
+
+def _copies(pixels: np.ndarray) -> np.ndarray:
+    """The images `[count, H, W, C]` of a field that holds one image, or a view's copies."""
+    return pixels.reshape(-1, *pixels.shape[-3:])
+
+
+def _overlaid(image: Image.Image, mask: np.ndarray) -> Image.Image:
+    """The classes' colours over the grey image, so that a mask that is out of place shows."""
+    classes, places = np.unique(mask, return_inverse=True)
+    palette = np.array([mask_colour(int(number)) for number in classes], np.uint8)
+    painted = Image.fromarray(palette[places.reshape(mask.shape[:2])])
+    painted = painted.resize(image.size, Image.Resampling.NEAREST)
+    is_fill = (np.asarray(painted) == 255).all(axis=2)
+    opacity = Image.fromarray(np.where(is_fill, 255, 153).astype(np.uint8))
+    return Image.composite(painted, image.convert("L").convert("RGB"), opacity)
+
+
+def _outline(image: Image.Image, boxes: np.ndarray, valid: np.ndarray) -> None:
+    pen = ImageDraw.Draw(image)
+    for number in np.flatnonzero(valid).tolist():
+        top, left, bottom, right = np.rint(boxes[number] * np.tile(image.size[::-1], 2)).tolist()
+        corners = (left, top, max(left, right - 1), max(top, bottom - 1))
+        pen.rectangle(corners, outline=colour_of(number), width=2)
+
 
 _COLUMNS, _MOST_LINES, _MOST_LARGE_LINES = 8, 8, 6
 _CELL, _GAP, _LINE, _CHART = 112, 10, 18, 150
@@ -36,7 +115,7 @@ def class_name(names: Sequence[str] | None, label: int) -> str:
 def draw(
     title: str,
     batch: dict[str, np.ndarray],
-    parts: strips.Parts,
+    parts: Parts,
     sources: Sequence[str],
     names: Sequence[str] | None,
     labels: np.ndarray | None,
@@ -54,7 +133,7 @@ def draw(
       step: The step of the batch.
     """
     side = _CELL if parts[1:] == ((), (), None) and parts.images == ("image",) else _LARGE_CELL
-    made = [strips.strip(batch, 0, parts, side, _WIDTH - 2 * _GAP)] if parts.images else []
+    made = [strip(batch, 0, parts, side, _WIDTH - 2 * _GAP)] if parts.images else []
     cell, height = (max(made[0].width, side), made[0].height) if made else (side, 0)
     across = max(1, (_WIDTH - _GAP) // (cell + _GAP))
     shown = (
@@ -62,7 +141,7 @@ def draw(
         if made
         else 0
     )
-    made += [strips.strip(batch, row, parts, side, _WIDTH - 2 * _GAP) for row in range(1, shown)]
+    made += [strip(batch, row, parts, side, _WIDTH - 2 * _GAP) for row in range(1, shown)]
     page = Image.new("RGB", (_WIDTH, 3000), "white")
     pen = ImageDraw.Draw(page)
     pen.font = ImageFont.load_default(12)
@@ -77,11 +156,11 @@ def draw(
         y += _LINE
     y = _key(pen, y, {name: x[:shown] for name, x in batch.items()}, parts)
     pitch = height + 2 * _LINE + (_CAPTION_LINES * _CAPTION_LINE if parts.caption else 0)
-    for row, strip in enumerate(made):
+    for row, drawn in enumerate(made):
         x, top = _GAP + row % across * (cell + _GAP), y + _GAP + row // across * pitch
         colour = _SOURCE_COLOURS[batch["_source"][row]]
-        pen.rectangle((x - 3, top - 3, x + strip.width + 2, top + height + 2), colour)
-        page.paste(strip, (x, top))
+        pen.rectangle((x - 3, top - 3, x + drawn.width + 2, top + height + 2), colour)
+        page.paste(drawn, (x, top))
         name = class_name(names, batch["label"][row]) if "label" in batch else ""
         pen.text(
             (x, top + height + 4), _fitted(pen, name, f" #{batch['_index'][row]}", cell), colour
@@ -119,7 +198,7 @@ def draw_pairs(sections: dict[str, list[Pair]]) -> Image.Image:
             for image, caption, left in zip(
                 pair.images, pair.captions, (x, x + _CELL + 3), strict=True
             ):
-                page.paste(strips.thumbnail(image, _CELL), (left, top))
+                page.paste(thumbnail(image, _CELL), (left, top))
                 pen.text((left, top + _CELL + 4), caption, colour)
     return page
 
@@ -166,7 +245,7 @@ def _wrapped(pen: Any, text: str, width: int) -> list[str]:
     return [*lines, _fitted(pen, rest, "..." if pen.textlength(rest) > width else "", width)]
 
 
-def _key(pen: Any, y: int, batch: dict[str, np.ndarray], parts: strips.Parts) -> int:
+def _key(pen: Any, y: int, batch: dict[str, np.ndarray], parts: Parts) -> int:
     """Says which fields are drawn, and the masks' colours. Returns the height below."""
     views = [f"{name} ({batch[name].shape[1]})" for name in parts.images if name != "image"]
     drawn = {"Views": views, "Boxes": parts.boxes, "Masks": parts.masks}
@@ -176,13 +255,13 @@ def _key(pen: Any, y: int, batch: dict[str, np.ndarray], parts: strips.Parts) ->
         y += _LINE
     ids = sorted({int(number) for name in parts.masks for number in np.unique(batch[name])})
     for place, number in enumerate(ids[:_LEGEND_CLASSES]):
-        x, text = _GAP + place * 54, f"{number}, the fill" if number == strips.FILL else str(number)
+        x, text = _GAP + place * 54, f"{number}, the fill" if number == FILL else str(number)
         is_cut = place == _LEGEND_CLASSES - 1 < len(ids) - 1
         _legend_entry(
             pen,
             x,
             y,
-            strips.mask_colour(number),
+            mask_colour(number),
             f"{number}, {len(ids) - place - 1} more" if is_cut else text,
         )
     return y + _LINE * bool(ids)

@@ -8,8 +8,7 @@ from absl import flags
 
 from jaxdata import ops, recipes
 from jaxdata.cli import example
-from jaxdata.cli.picture import printable
-from jaxdata.cli.strips import Parts
+from jaxdata.cli.picture import Parts, printable
 from jaxdata.data.columns import TEXT
 from jaxdata.data.combining import Mix
 from jaxdata.data.masks import mask_fields

@@ -86,7 +86,7 @@ bool enhance(Image image, int code, float factor, uint8_t constant) {
 INLINE int least(int a, int b) { return a < b ? a : b; }
 INLINE int most(int a, int b) { return a > b ? a : b; }
 
-// `ops/_math/hue.py` explains this arithmetic, and its mix of floats and doubles.
+// `ops/_math/pixels.py` explains this arithmetic, and its mix of floats and doubles.
 VECTORIZED(shift_hues, (uint8_t * rgb, int64_t count, int steps), (rgb, count, steps)) {
   for (int64_t i = 0; i < count; i++, rgb += 3) {
     int red = rgb[0], green = rgb[1], blue = rgb[2], value = most(most(red, green), blue);

@@ -1,18 +1,22 @@
-"""Decides which fields follow the image, so that no geometric op leaves one behind in silence.
+"""Decides which fields follow the image, and checks that they can, when a pipeline is built.
 
-The fields that the load knows to be masks or boxes follow without being named. Any other field that
-seems to describe the image's pixels is an error, until the user says what becomes of it.
+No geometric op may leave a field behind in silence. The fields that the load knows to be masks or
+boxes follow without being named. Any other field that seems to describe the image's pixels is an
+error, until the user says what becomes of it.
 """
 
 import dataclasses
 import itertools
+import os
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata.data.columns import is_number
+from jaxdata.data.columns import ENCODED_IMAGE, Column, is_fixed, is_number
+from jaxdata.data.encoded import Encoded
 from jaxdata.data.masks import uses_as_class
+from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, image_sizes, name_of, roles_of, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
@@ -20,7 +24,9 @@ from jaxdata.ops import chain
 from jaxdata.ops.arguments import DEFAULT_FILL, DefaultFill
 from jaxdata.ops.base import Context
 from jaxdata.ops.chain import Placed
-from jaxdata.ops.following import is_to_scale, left_behind
+from jaxdata.ops.following import is_to_scale, left_behind, refuse, require_boxes, require_mask
+from jaxdata.ops.moving_boxes import valid_field
+from jaxdata.ops.padding import PadTo
 from jaxdata.ops.viewing import Views
 
 _SAMPLED_ROWS = 64
@@ -103,3 +109,126 @@ def _could_be_boxes(view: View, rows: np.ndarray) -> bool:
 def _spread(source: Source) -> np.ndarray:
     """The numbers of some evenly spaced rows."""
     return np.linspace(0, len(source) - 1, min(len(source), _SAMPLED_ROWS), dtype=np.int64)
+
+
+# Annotators let boxes run over the edge, and those are clipped. Further out, they must be pixels.
+_LOWEST, _HIGHEST = -0.5, 1.5
+_BOX_FAULTS = (
+    "which is not a number. Mend it, or pad with zeros",
+    "but boxes go from 0 to 1. If these are pixels, divide y by the image's height and x by its "
+    "width, which source.sizes gives unless a pack has shrunk the images",
+    "whose corners are swapped. Give (ymin, xmin, ymax, xmax), and not a corner and a size",
+)
+
+
+def check_annotations(sources: Sequence[Source], ops: Sequence[Placed], context: Context) -> None:
+    """Raises if a mask or a field of boxes does not fit its images or the ops."""
+    leaves = [op for op, _ in chain.leaves(ops)]
+    padded = {op.field for op in leaves if isinstance(op.kernel, PadTo)} | set(context.unnamed)
+    for source in sources if context.annotations else ():
+        _check_fields(source, context, padded)
+        for name, _ in context.masks:
+            _check_sizes(source, name)
+        for name in context.boxes:
+            _check_boxes(source, name)
+    for op in leaves:
+        if isinstance(op.kernel, Views):
+            with op.blamed():
+                fix = "Draw several rows of each example with repeat=."
+                refuse(context.for_field(op.field), "each copy moves on its own", fix)
+        if op.kernel.moves and op.field in context.annotations:
+            raise ValueError(
+                f"{op.name} would move {op.field!r} apart from the image, which it already "
+                "follows. Take the op out of ops.on."
+            )
+
+
+def _check_fields(source: Source, context: Context, padded: set[str]) -> None:
+    spec = source.spec
+    try:
+        for name in ("image", *context.annotations):
+            if name not in spec:
+                raise ValueError(
+                    f"masks= and boxes= need the field {name!r}, and it has {list(spec)}. Load "
+                    "that field with fields=[...], or add it with source.with_fields."
+                )
+        for name, fill in context.masks:
+            if spec[name] == ENCODED_IMAGE:
+                raise ValueError(
+                    f"the mask {name!r} was loaded as an RGB image, so its class ids are unknown. "
+                    f"Load it with masks=[{name!r}], and not with fields=."
+                )
+            require_mask(name, spec[name], fill)
+            if spec[name].shape[0] is None and spec[name].shape[1] is not None:
+                raise ValueError(
+                    f"the mask {name!r} is a list of lines, {spec[name]}. Give masks that differ "
+                    "in size as files, with jd.from_files(paths, masks=...)."
+                )
+        for name in context.boxes:
+            require_boxes(name, spec[name])
+            if not is_fixed(spec[name]) and name not in padded:
+                raise ValueError(
+                    f"its rows differ in their number of {name!r}. Add ops.pad_to({name!r}, "
+                    "length) to host=."
+                )
+            if valid_field(name) in spec:
+                raise ValueError(
+                    f"it has a field {valid_field(name)!r}, which boxes= would replace. Set the "
+                    "invalid boxes to zeros, and leave that field out with source.select."
+                )
+    except ValueError as error:
+        raise DataError(f"{name_of(source)}: {error}") from None
+
+
+def _check_sizes(source: Source, name: str) -> None:
+    image, mask = source.spec["image"], source.spec[name]
+    # Where all images and all masks have one size, the first row stands for the rest.
+    rows = range(1 if is_fixed(image) and is_fixed(mask) else len(source))
+    images, masks = (table_of(source).views[x].collect(rows, image_sizes) for x in ("image", name))
+    for row in np.flatnonzero((images != masks).any(axis=1))[:1].tolist():
+        found, wanted = ("x".join(map(str, sizes[row])) for sizes in (masks, images))
+        raise DataError(
+            f"{_where(source, name, row)}: the mask {name!r} is {found} pixels, but its image is "
+            f"{wanted}. Check that both are in the same order, or resize the mask by nearest "
+            "neighbour."
+        )
+
+
+def _check_boxes(source: Source, name: str) -> None:
+    view = table_of(source).views[name]
+    for row in np.flatnonzero(view.collect(range(len(view)), _has_faults))[:1].tolist():
+        boxes = view.take(range(row, row + 1))[0]
+        fault, place = np.argwhere(_faults(boxes))[0]
+        shown = ", ".join(f"{x:g}" for x in boxes[place])
+        raise DataError(
+            f"{_where(source, name, row)}: {name!r} has the box ({shown}), {_BOX_FAULTS[fault]}."
+        )
+
+
+def _faults(boxes: np.ndarray) -> np.ndarray:
+    """bool `[3, ...]`: which of the boxes `[..., 4]` have each of `_BOX_FAULTS`."""
+    top, left, bottom, right = np.moveaxis(boxes, -1, 0)
+    least = np.minimum(np.minimum(top, left), np.minimum(bottom, right))
+    most = np.maximum(np.maximum(top, left), np.maximum(bottom, right))
+    # Four equal numbers are padding, whatever they are.
+    is_far = ((least < _LOWEST) | (most > _HIGHEST)) & (least != most)
+    return np.stack([np.isnan(least), is_far, (top > bottom) | (left > right)])
+
+
+def _has_faults(column: Column, rows: np.ndarray) -> np.ndarray:
+    if not isinstance(column, Ragged):
+        return np.count_nonzero(_faults(column.take(rows)), axis=(0, 2)) > 0
+    offsets, lengths = column.extents.take(rows).T
+    owners = np.repeat(np.arange(len(rows)), lengths)
+    items = np.arange(len(owners)) + (offsets + lengths - np.cumsum(lengths))[owners]
+    faulty = _faults(column.items.take(items)).any(axis=0)
+    return np.bincount(owners[faulty], minlength=len(rows)) > 0
+
+
+def _where(source: Source, field: str, row: int) -> str:
+    """Names a row, with the file of this field or else of its image, if either has one."""
+    for name in (field, "image"):
+        column, local = table_of(source).views[name].locate(row)
+        if isinstance(column, Encoded) and column.records.file_size[local]:
+            return f"{name_of(source)}, row {row} ({os.fsdecode(column.entry(local).stored)})"
+    return f"{name_of(source)}, row {row}"

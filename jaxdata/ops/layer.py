@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxdata.ops._math import lookup, pixels
-from jaxdata.ops._math.hue import shift_hue
 from jaxdata.ops._math.instructions import BLENDS, LOOKUPS, WARPS, WIDTH, Code
 from jaxdata.ops._math.lookup import PIXEL_VALUES
+from jaxdata.ops._math.pixels import shift_hue
 from jaxdata.ops._math.warp import warp, warp_nearest
 from jaxdata.ops.base import per_row
 

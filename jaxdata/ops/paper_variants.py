@@ -1,10 +1,17 @@
-"""The variants of pixel ops that one paper's code uses, and that its recipe is built from."""
+"""The variants of ops that one paper's code uses, and that its recipe is built from.
+
+The crops follow TensorFlow's image ops. Those of big_vision also ignore EXIF rotation, as it does.
+"""
 
 import numpy as np
 
-from jaxdata.errors import number_between
+from jaxdata.errors import number_between, whole_number
+from jaxdata.ops._math import boxes
 from jaxdata.ops._math.instructions import Code, only_where
+from jaxdata.ops._math.resample import AREA, AS_STORED, BICUBIC, NO_ANTIALIAS, ResizeAxis
 from jaxdata.ops.base import Kernel, factory
+from jaxdata.ops.geometry import MAX_SIDE
+from jaxdata.ops.kernels import Resize
 from jaxdata.ops.multi_view import on_pixels
 from jaxdata.ops.transforms import SKIP, Choice, Style, codes_of, instructions
 from jaxdata.plan.backend import Array
@@ -52,3 +59,66 @@ def fixmatch_augment() -> Kernel:
         return instructions(xp, _FIXMATCH, choice, style, (height, width))
 
     return on_pixels(table, codes_of(_FIXMATCH, style), style.fill)
+
+
+_ATTEMPTS = 10
+_ASPECTS = np.arange(3072, 5448, dtype=np.uint32)  # From 0.75 to 1.33, in units of 1 / 4096.
+
+
+@factory
+def inception_crop(size: int) -> Kernel:
+    """Resizes a box from `tf.image.sample_distorted_bounding_box`, without antialiasing.
+
+    That op draws the box's height uniformly, and not its area, so its boxes are smaller on average
+    than those of `random_resized_crop`. If no attempt fits, the whole image is taken.
+    """
+    return _distorted_box(size, 0.05, NO_ANTIALIAS | AS_STORED)
+
+
+@factory
+def simclr_crop(size: int) -> Kernel:
+    """Is like `inception_crop`, but bicubic, upright, and on at least a tenth of the image.
+
+    SimCLR asks for 8% of the area or more, but also that the box covers a tenth of the image.
+    """
+    return _distorted_box(size, 0.1, NO_ANTIALIAS | BICUBIC)
+
+
+def _distorted_box(size: int, least_area: float, filter_bits: int) -> Kernel:
+    size = whole_number("size", size, 1, MAX_SIDE)
+    least_shares = boxes.fixed(np.sqrt(least_area * 4096 / _ASPECTS))
+
+    def box(draws: Draws, height: Array, width: Array) -> Array:
+        xp, place = draws.xp, draws.below("aspect", len(_ASPECTS), (_ATTEMPTS,))
+        aspect = xp.take(xp.asarray(_ASPECTS), place)
+        quarters = boxes.square_root(xp, 16 * height * width)[:, None]
+        least = xp.right_shift(quarters * xp.take(xp.asarray(least_shares), place), 16) + 1
+        most = xp.minimum(height[:, None], (width[:, None] * 4096 + 2047) // aspect)
+        choices = xp.maximum(most, least) - least + 1
+        heights = least + xp.astype(draws.below("height", choices, (_ATTEMPTS,)), np.uint32)
+        widths = xp.right_shift(heights * aspect + 2048, 12)
+        h, w = height, width
+        for attempt in reversed(range(_ATTEMPTS)):
+            fits = least[:, attempt] <= most[:, attempt]
+            h, w = xp.where(fits, heights[:, attempt], h), xp.where(fits, widths[:, attempt], w)
+        top, left = draws.below("top", height - h), draws.below("left", width - w)
+        axes = ResizeAxis(top, h, size, 0), ResizeAxis(left, w, size, 0)
+        return boxes.table(xp, axes, top * 0 + filter_bits)
+
+    return Resize((size, size), box, as_stored=bool(filter_bits & AS_STORED))
+
+
+@factory
+def resize_small_and_crop(smaller: int, size: int) -> Kernel:
+    """Resizes the shorter side to `smaller` with the area filter, and crops the middle square."""
+    smaller = whole_number("smaller", smaller, 1, MAX_SIDE)
+    size = whole_number("size", size, 1, smaller)
+
+    def box(draws: Draws, height: Array, width: Array) -> Array:
+        xp, axes = draws.xp, []
+        for length in (height, width):
+            scaled = boxes.divide(length * smaller, xp.minimum(height, width))
+            axes.append(ResizeAxis(0, length, scaled, (scaled - size) // 2))
+        return boxes.table(xp, axes, xp.astype(height * 0, np.int32) + (AREA | AS_STORED))
+
+    return Resize((size, size), box, as_stored=True)

@@ -1,25 +1,105 @@
-"""RandAugment, AutoAugment and AugMix, which are configured by timm's config strings."""
+"""RandAugment, AutoAugment and AugMix, which are configured by timm's config strings.
+
+A string such as "rand-m9-mstd0.5-inc1" is parsed here too. An unknown part of it is an error.
+"""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.errors import one_of
-from jaxdata.ops import policy_tables
+from jaxdata.errors import number_between, one_of, whole_number
+from jaxdata.ops import transforms
 from jaxdata.ops._math import pixels, sampling
 from jaxdata.ops._math.instructions import WIDTH, Code, select
-from jaxdata.ops._math.policy_config import AUGMIX_KEYS, AUTO_KEYS, RAND_KEYS, parse
+from jaxdata.ops._math.sampling import concentration
 from jaxdata.ops.arguments import pixel_values
 from jaxdata.ops.base import Kernel, factory, per_row
 from jaxdata.ops.layer import apply_layers
 from jaxdata.ops.multi_view import on_pixels
-from jaxdata.ops.transforms import SKIP, WARP_CODES, Choice, Style, codes_of, instructions
+from jaxdata.ops.transforms import (
+    NAMED_SETS,
+    POLICIES,
+    SKIP,
+    WARP_CODES,
+    Choice,
+    Style,
+    codes_of,
+    instructions,
+)
 from jaxdata.plan.backend import Array
 from jaxdata.plan.draws import Draws
+
+ValueParser = Callable[[str, str], Any]
+"""Takes a key and the text that follows it, and returns the checked value."""
+_OP_OF_NAME = {"rand": "rand_augment", "augmix": "augmix"} | dict.fromkeys(POLICIES, "auto_augment")
+
+
+def parse(
+    config: str, names: Collection[str], keys: Mapping[str, ValueParser]
+) -> tuple[str, dict[str, Any]]:
+    """Returns the name that `config` starts with, and the values of the keys that follow it."""
+    if not isinstance(config, str):
+        raise TypeError(f"config must be a string such as {next(iter(names))!r}, found {config!r}.")
+    name, *sections = config.split("-")
+    if name in _OP_OF_NAME and name not in names:
+        raise ValueError(f"{config!r} is a config for another op. Use ops.{_OP_OF_NAME[name]}.")
+    one_of("The start of config", name, names)
+    values: dict[str, Any] = {}
+    for section in sections:
+        match = re.fullmatch(r"(t)(.+)|([a-z]+)(\d+\.?\d*|\d*\.\d+)", section)
+        key, text = filter(None, match.groups()) if match else ("", "")
+        if key not in keys:
+            raise ValueError(
+                f"{config!r} has the section {section!r}. Write a key and its value, such as "
+                f"mstd0.5; the keys are {', '.join(keys)}."
+            )
+        if key in values:
+            raise ValueError(f"{config!r} sets {key} twice. Keep one.")
+        values[key] = keys[key](key, text)
+    return name, values
+
+
+def _whole(low: int, high: int) -> ValueParser:
+    return lambda key, text: whole_number(key, float(text) if "." in text else int(text), low, high)
+
+
+def _real(high: float) -> ValueParser:
+    return lambda key, text: number_between(key, float(text), 0, high)
+
+
+def _switch(key: str, text: str) -> bool:
+    if text != "1":
+        raise ValueError(
+            f"found {key}{text}, which timm reads as on, whatever the number. "
+            f"Write {key}1 for on, or leave it out for off."
+        )
+    return True
+
+
+AUTO_KEYS: dict[str, ValueParser] = {"mstd": _real(1e9)}
+RAND_KEYS: dict[str, ValueParser] = {
+    "m": _whole(0, 1000),
+    "n": _whole(0, 64),
+    "p": _real(1),
+    **AUTO_KEYS,
+    "mmax": _whole(1, 1000),
+    "inc": _switch,
+    "t": lambda key, text: one_of(key, text, NAMED_SETS),
+}
+AUGMIX_KEYS: dict[str, ValueParser] = {
+    "m": _whole(0, 1000),
+    "w": _whole(1, 64),
+    "d": _whole(0, 64),
+    "a": lambda key, text: concentration(key, float(text)),
+    "b": _switch,
+    **AUTO_KEYS,
+}
+
 
 Fill = int | Sequence[int]
 _CUBIC_SHARE = {"bicubic": 1, "random": 0.5}
@@ -52,8 +132,8 @@ def rand_augment(
     """
     style = _style(interpolation, fill)
     given = parse(config, ["rand"], RAND_KEYS)[1]
-    plain = policy_tables.RAND_INCREASING if "inc" in given else policy_tables.RAND
-    pool = policy_tables.NAMED_SETS[given["t"]] if "t" in given else plain
+    plain = transforms.RAND_INCREASING if "inc" in given else transforms.RAND
+    pool = transforms.NAMED_SETS[given["t"]] if "t" in given else plain
     layers, noise = given.get("n", 2), given.get("mstd", 0)
     if isinstance(pool, dict) and layers > len(pool):
         raise ValueError(
@@ -92,8 +172,8 @@ def auto_augment(
       shape and dtype.
     """
     style = _style(interpolation, fill)
-    name, given = parse(config, policy_tables.POLICIES, AUTO_KEYS)
-    policy = policy_tables.POLICIES[name]
+    name, given = parse(config, transforms.POLICIES, AUTO_KEYS)
+    policy = transforms.POLICIES[name]
     names = sorted({op for steps in policy for op, _, _ in steps})
     rows = np.array([[(names.index(op), p, m) for op, p, m in s] for s in policy], np.float32)
 
@@ -130,17 +210,17 @@ def augmix(config: str = "augmix", *, interpolation: str = "bilinear", fill: Fil
     style = _style(interpolation, fill)._replace(translate=0.3)
     given = parse(config, ["augmix"], AUGMIX_KEYS)[1]
     count, depth, alpha = given.get("w", 3), given.get("d", 0), given.get("a", 1.0)
-    codes, ending = codes_of(policy_tables.AUGMIX, style), _ENDINGS["b" in given]
+    codes, ending = codes_of(transforms.AUGMIX, style), _ENDINGS["b" in given]
 
     def chains(draws: Draws, height: int, width: int) -> Array:
         """Draws `[N, chains, depth + 1, WIDTH]`: the steps of each chain, and then its ending."""
         xp = draws.xp
-        op = draws.below("op", len(policy_tables.AUGMIX), (count, depth or 3))
+        op = draws.below("op", len(transforms.AUGMIX), (count, depth or 3))
         if not depth:
             lengths = draws.below("depth", 3, (count, 1))
             op = xp.where(lengths >= np.arange(3, dtype=np.int32), op, SKIP)
         choice = _choose(draws, style, op, given.get("m", 3), given.get("mstd", math.inf))
-        steps = instructions(xp, policy_tables.AUGMIX, choice, style, (height, width))
+        steps = instructions(xp, transforms.AUGMIX, choice, style, (height, width))
         weights = sampling.dirichlet(draws, "weights", alpha, count)
         share = sampling.beta(draws, "share", alpha)
         if ending == Code.BLEND_CHAIN:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata.plan import wide
+from jaxdata.plan import hashing
 from jaxdata.plan.backend import Array, Backend
 from jaxdata.plan.hashing import GOLDEN, scale_to, scramble
 from jaxdata.plan.shuffle import Key
@@ -58,7 +58,7 @@ def draw(
     start = scramble(xp, position ^ key[0]) + key[1]
     high, low, coin = (scramble(xp, start + n) for n in GOLDEN * np.arange(3, dtype=np.uint32))
     # With 32 random bits, some cells of a large source would be likelier than others.
-    cell = wide.add(xp, wide.product(xp, high, size), scale_to(xp, low, size))[0]
+    cell = hashing.add(xp, hashing.product(xp, high, size), scale_to(xp, low, size))[0]
     at = xp.where(first < 0, 0, first + xp.astype(cell, np.int32))
     is_own = xp.right_shift(coin, 1) < xp.take(tables["thresholds"], at)
     return xp.where(is_own, cell, xp.take(tables["aliases"], at))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata.plan import layout, tree, wide
+from jaxdata.plan import hashing, layout, tree
 from jaxdata.plan.backend import Array, Backend
 
 ROUNDINGS = ("batch", "carry")
@@ -141,8 +141,8 @@ class Carried:
             "ways": np.array(shares.ways, np.uint32),
             "skews": np.array(self._skews, np.uint32),
             "repeats": np.array(shares.repeats, np.uint32),
-            "per_repeat": wide.table(map(wide.reciprocal, shares.repeats)),
-            "per_size": wide.table(map(wide.reciprocal, sizes)),
+            "per_repeat": hashing.table(map(hashing.reciprocal, shares.repeats)),
+            "per_size": hashing.table(map(hashing.reciprocal, sizes)),
             "first": _divided(offsets, sizes),
         }
 
@@ -158,22 +158,24 @@ class CarriedForm:
     def locate(self, xp: Backend, tables: Tables, steps: Array) -> Located:
         """Finds each slot's turn, then that turn's source, and then that source's example."""
         step, length = steps[:, None], np.uint32(max(self.repeats))
-        turn = wide.add(xp, wide.product(xp, step, step * 0 + self.slots), tables["place"])
+        turn = hashing.add(xp, hashing.product(xp, step, step * 0 + self.slots), tables["place"])
         if length > 1:
-            inverse = [step * 0 + word for word in wide.table([wide.reciprocal(int(length))])]
-            turn, within = wide.divide(xp, turn, length, (inverse[0], inverse[1]))
+            inverse = [step * 0 + word for word in hashing.table([hashing.reciprocal(int(length))])]
+            turn, within = hashing.divide(xp, turn, length, (inverse[0], inverse[1]))
         source, example = tree.deal(xp, tables, self.depth, turn)
         if min(self.repeats) < length:
             within += xp.take(tables["skews"], source)
-            filled = wide.add(xp, wide.times(xp, example, step * 0 + length), within)
-            inverse_repeat = wide.look_up(xp, tables["per_repeat"], source)
-            example = wide.divide(xp, filled, xp.take(tables["repeats"], source), inverse_repeat)[0]
+            filled = hashing.add(xp, hashing.times(xp, example, step * 0 + length), within)
+            inverse_repeat = hashing.look_up(xp, tables["per_repeat"], source)
+            example = hashing.divide(
+                xp, filled, xp.take(tables["repeats"], source), inverse_repeat
+            )[0]
         ways, size = xp.take(tables["ways"], source), xp.take(tables["sizes"], source)
-        first_epoch, first_position = wide.look_up(xp, tables["first"], source)
+        first_epoch, first_position = hashing.look_up(xp, tables["first"], source)
         way = xp.astype(tables["part"], np.uint32) % ways
-        example = wide.add(xp, wide.times(xp, example, ways), first_position + way)
-        inverse_size = wide.look_up(xp, tables["per_size"], source)
-        epoch, position = wide.divide(xp, example, size, inverse_size)
+        example = hashing.add(xp, hashing.times(xp, example, ways), first_position + way)
+        inverse_size = hashing.look_up(xp, tables["per_size"], source)
+        epoch, position = hashing.divide(xp, example, size, inverse_size)
         return source, first_epoch + epoch[1], position
 
 

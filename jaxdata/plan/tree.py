@@ -18,9 +18,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdata.plan import wide
+from jaxdata.plan import hashing
 from jaxdata.plan.backend import Array, Backend
-from jaxdata.plan.wide import Wide
+from jaxdata.plan.hashing import Wide
 
 # The search is cubic in the number of subtrees, so those past this many are first joined greedily.
 _MOST_SEARCHED = 64
@@ -75,7 +75,7 @@ class Tree:
         return {
             "root": np.array([self._root], np.int32),
             "children": np.array(self._children + [(0, 0)] * unused, np.int32).T.copy(),
-            "shares": wide.table(self._shares + [0] * unused),
+            "shares": hashing.table(self._shares + [0] * unused),
         }
 
 
@@ -83,12 +83,12 @@ def deal(xp: Backend, tables: dict[str, Array], depth: int, turn: Wide) -> tuple
     """Returns the int32 source whose turn each `turn` is, and how many turns it has had before."""
 
     def descend(node: Array, high: Array, low: Array) -> tuple[Array, Array, Array]:
-        share = wide.look_up(xp, tables["shares"], node)
-        before, rest = wide.scaled(xp, (high, low), share)
+        share = hashing.look_up(xp, tables["shares"], node)
+        before, rest = hashing.scaled(xp, (high, low), share)
         # The turn is the left child's if adding the share once more makes the rest overflow.
         left = (rest[0] > ~share[0]) | ((rest[0] >= ~share[0]) & (rest[1] > ~share[1]))
-        others = wide.subtract(xp, (high, low), before)
-        child = xp.where(left, *wide.look_up(xp, tables["children"], node))
+        others = hashing.subtract(xp, (high, low), before)
+        child = xp.where(left, *hashing.look_up(xp, tables["children"], node))
         return child, xp.where(left, before[0], others[0]), xp.where(left, before[1], others[1])
 
     state = (tables["root"] + xp.astype(turn[1] * 0, np.int32), *turn)

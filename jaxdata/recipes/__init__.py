@@ -1,11 +1,9 @@
 """Functions that build the standard pipelines of common data sets and papers."""
 
 from jaxdata.federated.recipe import federated_cifar100
-from jaxdata.recipes.captions import clip
-from jaxdata.recipes.large import imagenet, timm_imagenet
+from jaxdata.recipes.large import big_vision, clip, imagenet, timm_imagenet
 from jaxdata.recipes.multi_view import dino, fixmatch, simclr
 from jaxdata.recipes.small import cifar10, cifar100, deepmind, mnist
-from jaxdata.recipes.vit import big_vision
 
 __all__ = [
     "big_vision",

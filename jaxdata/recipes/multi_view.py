@@ -9,8 +9,7 @@ from jaxdata import ops
 from jaxdata.errors import number_between, true_or_false, whole_number
 from jaxdata.ops.arguments import Following
 from jaxdata.ops.base import Op
-from jaxdata.ops.paper_variants import fixmatch_augment, pillow_blur
-from jaxdata.ops.tf_crops import simclr_crop
+from jaxdata.ops.paper_variants import fixmatch_augment, pillow_blur, simclr_crop
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.shuffle import BlockShuffle
 from jaxdata.recipes.assembly import Data, pipeline, placed

@@ -10,8 +10,7 @@ from jaxdata.data.source import Source
 from jaxdata.device.program import DeviceProgram
 from jaxdata.host.program import HostProgram
 from jaxdata.ops import chain
-from jaxdata.ops.alignment import with_followers, with_safe_fills
-from jaxdata.ops.annotation_checks import check_annotations
+from jaxdata.ops.alignment import check_annotations, with_followers, with_safe_fills
 from jaxdata.ops.base import Context, Op
 from jaxdata.ops.chain import Placed
 from jaxdata.ops.kernels import InTensorFlow

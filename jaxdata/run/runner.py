@@ -13,12 +13,9 @@ from jaxdata.data.checks import require_fixed
 from jaxdata.data.row_arguments import require_some_weight
 from jaxdata.data.source import Source, name_of, table_of
 from jaxdata.device.hosts import require_agreement
-from jaxdata.device.packed import pack
-from jaxdata.device.placement import Placement, split_over
+from jaxdata.device.placement import Placement, split_over, stacked
 from jaxdata.device.prefetch import HostStream, Share
-from jaxdata.device.resident import Resident, ResidentProgram
-from jaxdata.device.stacks import stacked
-from jaxdata.device.upload import on_every_device, upload
+from jaxdata.device.resident import Resident, ResidentProgram, on_every_device, pack, upload
 from jaxdata.host.batches import batches_as_dataset, host_batches
 from jaxdata.io.watch import require_unchanged
 from jaxdata.ops.base import Context, Op

@@ -26,7 +26,7 @@ from torchvision import transforms
 
 import jaxdata as jd
 from jaxdata import ops
-from jaxdata.ops import layer, policy_tables
+from jaxdata.ops import layer
 from jaxdata.ops import transforms as named
 from jaxdata.ops.base import JAX
 
@@ -76,7 +76,7 @@ def distribution_gap(name: str, found: np.ndarray, expected: np.ndarray) -> Resu
 
 def check_tables() -> Iterator[Result]:
     """AutoAugment's policies and RandAugment's sets, entry by entry."""
-    for name, policy in policy_tables.POLICIES.items():
+    for name, policy in named.POLICIES.items():
         if name == "cifar10":  # timm lacks it. `check_random_colours` compares it with torchvision.
             continue
         steps = timm_aa.auto_augment_policy(name, HPARAMS)
@@ -84,7 +84,7 @@ def check_tables() -> Iterator[Result]:
             f"policy {name}",
             policy == tuple(tuple((x.name, x.prob, x.magnitude) for x in sub) for sub in steps),
         )
-    for name, pool in policy_tables.NAMED_SETS.items():
+    for name, pool in named.NAMED_SETS.items():
         if name == "bigvision":
             continue
         choices = timm_aa.rand_augment_choices(name)

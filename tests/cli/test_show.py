@@ -10,7 +10,7 @@ from image_support import picture
 from PIL import Image
 
 import jaxdata as jd
-from jaxdata.cli import strips
+from jaxdata.cli import picture
 from jaxdata.cli.main import main
 
 
@@ -71,8 +71,8 @@ def drawn(show, monkeypatch, tmp_path):
     """Runs the command on some fields, and gives the page with the strip of each row."""
 
     def drawn(fields, *flags):
-        made, strip = [], strips.strip
-        monkeypatch.setattr(strips, "strip", lambda *x: made.append(strip(*x)) or made[-1])
+        made, strip = [], picture.strip
+        monkeypatch.setattr(picture, "strip", lambda *x: made.append(strip(*x)) or made[-1])
         jd.save(jd.from_arrays(**fields), tmp_path / "saved")
         flags = [f"--data={tmp_path}/saved", f"--out={tmp_path}/a.png", "--batch_size=4", *flags]
         assert main(["show", *flags]) == 0
@@ -94,9 +94,9 @@ def test_masks_and_boxes_are_drawn_where_the_crop_has_moved_the_object(drawn):
 
     for row in rows:
         left, right = row[:, :234], row[:, -234:].astype(int)
-        outline = extent(left == strips.colour_of(0))
+        outline = extent(left == picture.colour_of(0))
         np.testing.assert_array_equal(np.add(outline, (2, 2, -2, -2)), extent(left == 100))
-        painted = abs(right - 40 - 0.6 * np.array(strips.colour_of(7))) <= 1
+        painted = abs(right - 40 - 0.6 * np.array(picture.colour_of(7))) <= 1
         np.testing.assert_array_equal(extent(painted), outline)
 
 

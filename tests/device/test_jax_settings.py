@@ -7,7 +7,7 @@ from support import assert_same, needs_tensorflow, source
 
 import jaxdata as jd
 from jaxdata import ops
-from jaxdata.device.upload import upload
+from jaxdata.device.resident import upload
 
 
 def make():

@@ -11,7 +11,7 @@ from support import needs_tensorflow
 
 import jaxdata as jd
 from jaxdata import ops
-from jaxdata.ops import policy_tables, transforms
+from jaxdata.ops import transforms
 
 ROWS = 12
 LISTS = int(os.environ.get("JAXDATA_OP_LISTS", "2"))
@@ -122,7 +122,7 @@ def test_files_of_any_size_match_the_reference(number, tmp_path):
 @pytest.mark.parametrize("place", [place for place in PLACES if place != "resident"])
 def test_a_mask_and_a_box_stay_on_the_pixels_that_they_mark(place, monkeypatch, unshared):
     """Each pixel holds its own coordinates, so this test needs none of the ops' tables."""
-    monkeypatch.setattr(policy_tables, "RAND", transforms.WARPS)
+    monkeypatch.setattr(transforms, "RAND", transforms.WARPS)
     y, x = np.indices((40, 50))
     painted = np.stack([5 * y, 5 * x, y * 0 + 255], axis=-1).astype(np.uint8)
     fields = {"image": painted, "where": y * 50 + x, "box": np.float32([[0.4, 0.4, 0.6, 0.7]])}

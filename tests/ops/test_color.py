@@ -7,7 +7,7 @@ from PIL import Image, ImageEnhance
 from scipy import ndimage, stats
 
 from jaxdata import ops
-from jaxdata.ops._math.hue import shift_hue
+from jaxdata.ops._math.pixels import shift_hue
 
 ENHANCERS = {
     "brightness": ImageEnhance.Brightness,

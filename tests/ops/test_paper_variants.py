@@ -10,8 +10,7 @@ from support import needs_tensorflow
 
 import jaxdata as jd
 from jaxdata import lazy
-from jaxdata.ops.paper_variants import fixmatch_augment, pillow_blur
-from jaxdata.ops.tf_crops import simclr_crop
+from jaxdata.ops.paper_variants import fixmatch_augment, pillow_blur, simclr_crop
 from jaxdata.plan.backend import NUMPY
 from jaxdata.plan.draws import Draws, row_keys
 

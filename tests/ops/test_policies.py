@@ -146,13 +146,13 @@ def test_augmix_weighs_a_chain_by_dirichlet_times_beta(through, monkeypatch, uns
 
 def test_layers_run_in_order(through, photos, monkeypatch):
     steps = (("Solarize", 1.0, 3), ("Rotate", 0.0, 9), ("Equalize", 1.0, 0))
-    monkeypatch.setitem(policies.policy_tables.POLICIES, "v0", (steps,))
+    monkeypatch.setitem(policies.transforms.POLICIES, "v0", (steps,))
     expected = [ImageOps.equalize(ImageOps.solarize(Image.fromarray(x), 76)) for x in photos]
     np.testing.assert_array_equal(through([ops.auto_augment("v0")], photos)["image"], expected)
 
 
 def test_every_listed_op_has_a_kernel():
-    tables = policies.policy_tables
+    tables = policies.transforms
     listed = {op for policy in tables.POLICIES.values() for steps in policy for op, _, _ in steps}
     listed = listed.union(tables.RAND, tables.AUGMIX, *tables.NAMED_SETS.values())
     assert listed == {*transforms.WARPS, *transforms.TF_WARPS, *transforms.CODES}
@@ -199,7 +199,7 @@ def test_images_that_do_not_fit_are_refused(through, device, channels, message):
 
 def test_the_cifar_policy_has_torchvisions_strengths():
     """The numbers are those of `torchvision.transforms.AutoAugment` for the table's bins."""
-    policy = policies.policy_tables.POLICIES["cifar10"]
+    policy = policies.transforms.POLICIES["cifar10"]
     assert len(policy) == 25
 
     def values(sub_policy, step):

@@ -11,7 +11,7 @@ from support import arrays
 
 from jaxdata import ops
 from jaxdata.ops import chain, moving_masks
-from jaxdata.ops._math import hue, lookup, warp, window
+from jaxdata.ops._math import lookup, pixels, warp, window
 from jaxdata.ops._math.window import Span
 from jaxdata.ops.base import JAX, Context
 from jaxdata.plan.draws import Draws
@@ -102,7 +102,7 @@ def test_auto_contrast():
 
 def test_the_hue_of_every_colour():
     colours = np.arange(2**24, dtype="<u4").view(np.uint8).reshape(1, 4096, 4096, 4)[..., :3]
-    assert np.array_equal(*on_both(hue.shift_hue, colours, np.array([37], np.int32)))
+    assert np.array_equal(*on_both(pixels.shift_hue, colours, np.array([37], np.int32)))
 
 
 @pytest.mark.parametrize("channels", [1, 3])

@@ -5,7 +5,7 @@ from support import arrays, source
 
 import jaxdata as jd
 from jaxdata import ops
-from jaxdata.ops import policy_tables
+from jaxdata.ops import transforms
 
 IMAGES = arrays(8, (12, 16, 3))["image"]
 SAME_VIEWS = ops.aug_splits(3, [])
@@ -59,7 +59,7 @@ def test_views_are_mixed_alike_since_they_share_a_label(through):
 
 def test_a_whole_recipe_is_the_same_on_one_device_and_on_four(monkeypatch, unshared):
     # One op for each kernel compiles in a fraction of the time.
-    monkeypatch.setattr(policy_tables, "AUGMIX", ("Rotate", "Equalize", "ContrastIncreasing"))
+    monkeypatch.setattr(transforms, "AUGMIX", ("Rotate", "Equalize", "ContrastIncreasing"))
     device = [
         ops.aug_splits(3, [ops.augmix("augmix-w2")]),
         ops.to_float(),

@@ -10,7 +10,7 @@ from support import assert_same, needs_tensorflow, source
 
 import jaxdata as jd
 from jaxdata import ops
-from jaxdata.plan import tree, wide
+from jaxdata.plan import hashing, tree
 from jaxdata.plan.backend import NUMPY
 from jaxdata.plan.schedule import Plan
 
@@ -42,13 +42,13 @@ def test_wide_numbers_match_unbounded_integers():
     edges = [0, 1, 2**32 - 1, 2**32, 2**63, 2**64 - 1]
     a, b = (edges * 6, np.repeat(np.array(edges, object), 6).tolist())
     a, b = (x + random.integers(2**64, size=500, dtype=np.uint64).tolist() for x in (a, b))
-    whole, rest = wide.scaled(NUMPY, wide.table(a), wide.table(b))
+    whole, rest = hashing.scaled(NUMPY, hashing.table(a), hashing.table(b))
     products = [divmod(x * y, 2**64) for x, y in zip(a, b, strict=True)]
-    assert np.array_equal([whole, rest], [wide.table(x) for x in zip(*products, strict=True)])
+    assert np.array_equal([whole, rest], [hashing.table(x) for x in zip(*products, strict=True)])
     for divisor in (1, 3, 4096, 50_000, 2**31 - 1):
-        inverse = wide.table([wide.reciprocal(divisor)])
-        quotient, rest = wide.divide(NUMPY, wide.table(a), np.uint32([divisor]), inverse)
-        assert np.array_equal(quotient, wide.table(x // divisor for x in a))
+        inverse = hashing.table([hashing.reciprocal(divisor)])
+        quotient, rest = hashing.divide(NUMPY, hashing.table(a), np.uint32([divisor]), inverse)
+        assert np.array_equal(quotient, hashing.table(x // divisor for x in a))
         assert rest.tolist() == [x % divisor for x in a]
 
 
@@ -81,7 +81,7 @@ def test_no_drift_up_to_the_last_step_of_the_largest_batch():
     for count, weight in zip(dealer.counts(turns), weights, strict=True):
         assert abs(count - turns * Fraction(weight) / sum(map(Fraction, weights))) < 2
     late = range(turns, turns + 2000)
-    owners, before = tree.deal(NUMPY, dealer.tables(), dealer.depth, tuple(wide.table(late)))
+    owners, before = tree.deal(NUMPY, dealer.tables(), dealer.depth, tuple(hashing.table(late)))
     for turn, owner, high, low in zip(late, owners, *before, strict=True):
         count = int(high) << 32 | int(low)
         assert [dealer.counts(turn + n)[owner] for n in (0, 1)] == [count, count + 1]

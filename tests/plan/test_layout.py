@@ -40,7 +40,7 @@ def test_each_device_is_near_its_share(sources, most):
 
 
 def test_a_search_that_gives_up_leaves_slices_within_two_rows(monkeypatch):
-    monkeypatch.setattr("jaxdata.plan.balance._MOST_SWAPS", 0)
+    monkeypatch.setattr("jaxdata.plan.layout._MOST_SWAPS", 0)
     counts = (374, 610, 321, 231)
     source, _ = layout.arrange(counts, [1] * 4)
     held = [np.eye(4)[source].reshape(n, -1, 4).sum(axis=1) - np.divide(counts, n) for n in (8, 96)]
