@@ -6,7 +6,6 @@ from typing import Any
 from jaxdata import federated, ops, recipes, splits, stats
 from jaxdata.data.combining import concat, mix
 from jaxdata.data.kmeans import kmeans_labels
-from jaxdata.data.saved import save
 from jaxdata.data.source import Source, from_arrays
 from jaxdata.device.prefetch import prefetch
 from jaxdata.device.resident import Resident
@@ -17,6 +16,7 @@ from jaxdata.formats.registry import register_format
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.shuffle import BlockShuffle
 from jaxdata.stream import Stream
+from jaxdata.writing.saving import save
 from jaxdata.writing.shelf import Shelf
 from jaxdata.writing.writer import writer
 

@@ -46,6 +46,7 @@ from jaxdata.io.names import natural
 from jaxdata.io.progress import progress
 from jaxdata.store import cache
 from jaxdata.store.writer import Writer
+from jaxdata.writing.saving import write_source
 
 _PARSERS: dict[str, samples.Parse] = {
     ".npy": npy.parse_sample,
@@ -385,7 +386,7 @@ class _Reading:
     def _cached_plan(self) -> _Plan:
         def build(out: Writer) -> None:
             rows, *rest = self.plan
-            saved.write_source(out, rows)
+            write_source(out, rows)
             out.meta.update(plan=rest, notes=dataclasses.asdict(table_of(rows).notes))
 
         numbering = dataclasses.replace(self.request.numbering, training=tuple)

@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxdata.codecs import tiles
 from jaxdata.codecs.records import EncodedImage
-from jaxdata.data import saved
 from jaxdata.data.columns import Column
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.source import Source, columns_of, table_of
@@ -16,6 +15,7 @@ from jaxdata.store import cache
 from jaxdata.store.manifest import MANIFEST
 from jaxdata.store.reader import open_store
 from jaxdata.store.writer import writing
+from jaxdata.writing import saving
 
 
 def pack(
@@ -47,7 +47,7 @@ def pack(
         return
     with writing(path, job=job) as out:
         out.meta["skipped"] = list(table.notes.skipped)
-        saved.write_source(out, source, encode, ray, max_side)
+        saving.write_source(out, source, encode, ray, max_side)
     if receipt:
         receipt.write_bytes(job.encode() + (path / MANIFEST).read_bytes())
 

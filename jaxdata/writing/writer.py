@@ -16,7 +16,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxdata.codecs.survey import Survey
-from jaxdata.data import batches, saved, stored
+from jaxdata.data import saved, stored
 from jaxdata.data.checks import require_labels_below
 from jaxdata.data.columns import RowSpec
 from jaxdata.data.source import make_source
@@ -25,6 +25,7 @@ from jaxdata.store.appending import Appender, PartWriter
 from jaxdata.store.publish import place_of
 from jaxdata.store.reader import Store
 from jaxdata.store.uploading import Uploader
+from jaxdata.writing import batches
 
 _PART_NAME = re.compile(r"(?!jaxdata\.)\w[\w.+=@-]{0,199}", re.ASCII)
 _OPEN: "weakref.WeakSet[DataWriter]" = weakref.WeakSet()

@@ -18,9 +18,9 @@ from support import arrays, assert_same
 
 import jaxdata as jd
 from jaxdata.cli.main import main
-from jaxdata.data import saved
 from jaxdata.formats.discovery.unneeded import of_other_splits
 from jaxdata.io import buckets
+from jaxdata.writing import saving
 
 OLD, NEW = arrays(50), arrays(50, seed=1)
 
@@ -276,7 +276,7 @@ def test_a_failed_upload_is_not_packed_again(s3, moto, pets, load, monkeypatch, 
     with pytest.raises(SystemExit, match="cannot be written"):
         main([*command, "--quality=80"])
     moto.hook = lambda method, key: None
-    monkeypatch.setattr(saved, "write_source", written := mock.Mock(wraps=saved.write_source))
+    monkeypatch.setattr(saving, "write_source", written := mock.Mock(wraps=saving.write_source))
     main([*command, f"--quality={quality}"])
     assert written.call_count == packs and len(load("pack")) == 3
 

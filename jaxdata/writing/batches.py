@@ -8,7 +8,7 @@ import numpy as np
 from jaxdata.codecs import images
 from jaxdata.codecs.records import EncodedImage, Examined
 from jaxdata.codecs.survey import Survey, require_used_bits
-from jaxdata.data import masks, stored
+from jaxdata.data import stored
 from jaxdata.data.columns import ENCODED_IMAGE, Column, FieldSpec, RowSpec
 from jaxdata.data.dense import Dense
 from jaxdata.data.encoded import KINDS
@@ -17,6 +17,7 @@ from jaxdata.data.ragged import is_untyped
 from jaxdata.errors import DataError
 from jaxdata.parallel import ordered_map
 from jaxdata.store.writer import Writer
+from jaxdata.writing import masks
 
 Values = Column | list[EncodedImage] | masks.MaskRows
 Batch = dict[str, Values]
