@@ -96,7 +96,7 @@ setup(
     package_data={"jaxdata": ["py.typed", "sample/*"]},
     ext_modules=[
         library("jaxdata.host.libkernels", {path.stem for path in NATIVE.glob("*.c")} - CODECS),
-        library("jaxdata.codecs.libimages", CODECS | {"checksums"}),
+        library("jaxdata.codecs.libimages", CODECS | {"checksums", "png", "png_filters"}),
     ],
     cmdclass={"build_ext": BuildKernels},
     # Older releases of ziglang cannot compile a single function for AVX-512.
@@ -109,6 +109,7 @@ setup(
         "filelock>=3.13",
         "fsspec[http]>=2024.12",
         "google-crc32c>=1.6",
+        "isal>=1.8",  # The PNG decoder borrows its inflater.
         "jax>=0.10",
         "ml_dtypes>=0.5.1",
         "obstore>=0.12",

@@ -2,8 +2,13 @@
 
 import ctypes
 import functools
-import sys
+import importlib
 from pathlib import Path
+
+# The C functions that our libraries borrow, by the extension module that exports them.
+_BORROWED = {
+    "isal.igzip_lib": ("isal_inflate_init", "isal_inflate", "isal_adler32", "crc32_gzip_refl"),
+}
 
 
 @functools.cache
@@ -11,10 +16,10 @@ def library() -> ctypes.CDLL:
     """The functions of `small_pngs.c`, `shrink.c` and the kernels' `checksums.c`."""
     if not (path := Path(__file__).with_name("libimages.so")).exists():
         raise ImportError(f"{path} is not built. In a clone of jaxdata, run: pip install -e .")
-    found = ctypes.CDLL(str(path))
+    found = link(ctypes.CDLL(str(path)))
     count, side, address = ctypes.c_int64, ctypes.c_int, ctypes.c_void_p
     found.read_files.argtypes = [count, address, count, address, address]
-    found.decode_pngs.argtypes = [count, *[address] * 6]
+    found.decode_pngs.argtypes = [count, *[address] * 4]
     found.shrink_and_pad.argtypes = [address, side, side, address, side, side, side]
     found.read_files.restype = found.decode_pngs.restype = None
     found.jaxdata_row_checksums.argtypes = [address, count, count, count, address]
@@ -23,7 +28,11 @@ def library() -> ctypes.CDLL:
     return found
 
 
-@functools.cache
-def zlib() -> ctypes.CDLL:
-    """The system's zlib, which the manylinux standard and macOS both provide."""
-    return ctypes.CDLL("libz.dylib" if sys.platform == "darwin" else "libz.so.1")
+def link(ours: ctypes.CDLL) -> ctypes.CDLL:
+    """Points each `jaxdata_NAME` that one of our libraries has at the borrowed function NAME."""
+    for module, names in _BORROWED.items():
+        theirs = ctypes.CDLL(importlib.import_module(module).__file__)
+        for name in (name for name in names if hasattr(ours, f"jaxdata_{name}")):
+            address = ctypes.cast(getattr(theirs, name), ctypes.c_void_p).value
+            ctypes.c_void_p.in_dll(ours, f"jaxdata_{name}").value = address
+    return ours

@@ -46,11 +46,9 @@ def examine(files: Sequence[bytes]) -> list[Examined | None]:
             continue
         pngs = [files[place] for place in places]
         sizes, sound = np.array(list(map(len, pngs)), np.int64), np.zeros(len(pngs), bool)
-        pixels, zlib = np.empty((len(pngs), height, width, 3), np.uint8), native.zlib()
-        results = (pixels.ctypes, sound.ctypes)
-        native.library().decode_pngs(
-            len(pngs), _pointers(pngs), sizes.ctypes, *results, zlib.uncompress, zlib.crc32
-        )
+        pixels = np.empty((len(pngs), height, width, 3), np.uint8)
+        arrays = sizes.ctypes, pixels.ctypes, sound.ctypes
+        native.library().decode_pngs(len(pngs), _pointers(pngs), *arrays)
         for place, data, image, is_sound in zip(places, pngs, pixels, sound.tolist(), strict=True):
             if is_sound:
                 found[place] = Examined(Record(0, len(data), height, width, PNG), data, image)

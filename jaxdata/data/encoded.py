@@ -119,11 +119,12 @@ class Encoded(Column):
         if not self.unchecked:
             as_mask = self.kind != "image"
             return records.decode(record, data, f"{self.name}, row {row}", as_mask=as_mask)
-        pixels = images.examine_rest(self._name_of(row), data, record, with_pixels)
+        pixels = images.examine_rest(self.name_of(row), data, record, with_pixels)
         self._verdicts[row] = _SOUND
         return pixels
 
-    def _name_of(self, row: int) -> str:
+    def name_of(self, row: int) -> str:
+        """The file that a row came from, as far as the column knows."""
         if self.records.file_size[row]:
             return os.fsdecode(self.entry(row).stored)
         return self.names.take(np.array([row]))[0].decode() if self.names else self.name

@@ -9,19 +9,19 @@ import numpy as np
 from jaxdata.data.checks import require_same_spec
 from jaxdata.data.columns import ENCODED_IMAGE, FieldSpec, RowSpec, is_fixed
 from jaxdata.data.ragged import Ragged
-from jaxdata.data.source import Source, name_of, table_of
+from jaxdata.data.source import Source, image_sizes, name_of, table_of
 from jaxdata.errors import DataError, warn_once
 from jaxdata.host.steps import Decode, DecodeMask, Gather, Pad, Read, Resized
 from jaxdata.ops import chain, resizing
 from jaxdata.ops.base import Context, field
 from jaxdata.ops.chain import OneSource, Placed
-from jaxdata.ops.kernels import Resize
+from jaxdata.ops.geometry import Crop
 from jaxdata.ops.padding import PadTo, pad_to
 from jaxdata.ops.viewing import Views
 
 _RESIZES = (
-    "ops.random_resized_crop, ops.resize_center_crop, ops.scale_jitter, ops.resize_pad or "
-    "ops.resize"
+    "ops.random_resized_crop, ops.resize_center_crop, ops.scale_jitter, ops.resize_pad, "
+    "ops.resize, ops.random_crop or ops.center_crop"
 )
 
 
@@ -50,6 +50,7 @@ def plan_reads(
     for name in list(specs[0]):
         if found := _decode(name, specs, rest, context):
             steps[name], rest = found
+            _require_room_for_crops(found[0], sources)
             made = {result.field: result.row for result in found[0].results}
             gone = {name} - made.keys()
             specs = [{k: x for k, x in (spec | made).items() if k not in gone} for spec in specs]
@@ -99,7 +100,7 @@ def _pad(op: Placed, sources: Sequence[Source], specs: list[RowSpec]) -> Pad:
 def _decode(
     name: str, specs: Sequence[RowSpec], ops: Sequence[Placed], context: Context
 ) -> tuple[Decode, list[Placed]] | None:
-    """The step for RGB images that differ in size, if their first op resizes them."""
+    """The step for RGB images that differ in size, if their first op resizes or crops them."""
     images = [spec.get(name) for spec in specs]
     is_rgb = all(x and x.dtype == np.uint8 and x.shape[2:] == (3,) for x in images)
     if not is_rgb or (len(set(images)) == 1 and images[0] != ENCODED_IMAGE):
@@ -121,6 +122,24 @@ def _decode(
             )
         results.append(result)
     return Decode(name, tuple(results)), [*ops[:place], *rest]
+
+
+def _require_room_for_crops(step: Decode, sources: Sequence[Source]) -> None:
+    """Raises if an image is smaller than a crop that comes first on it."""
+    for op, source in (x for made in step.results for x in zip(made.resizes, sources, strict=True)):
+        if not (op.op and isinstance(op.op.kernel, Crop)):
+            continue
+        view, (height, width) = table_of(source).views[step.field], op.kernel.size
+        sizes = view.collect(range(len(view)), image_sizes)
+        if len(small := np.flatnonzero((sizes < (height, width)).any(axis=1))):
+            column, row = view.locate(small[0])
+            file = column.name_of(row) if column.spec == ENCODED_IMAGE else column.name
+            raise DataError(
+                f"{op.name} cannot cut {height}x{width} from {file} (row {small[0]} of the "
+                f"source), which is {'x'.join(map(str, sizes[small[0]]))}. {len(small):,} of "
+                f"{len(view):,} images are too small. Leave them out, crop at most "
+                f"{'x'.join(map(str, sizes.min(axis=0)))}, or start with a resize."
+            )
 
 
 def _decode_mask(
@@ -173,7 +192,7 @@ def _resized(
 def _first_resizes(
     name: str, count: int, ops: Sequence[Placed]
 ) -> tuple[dict[int, Placed], list[Placed]]:
-    """Takes the resize that comes first on a field out of `ops`, for each source that has one."""
+    """Takes each source's first op on a field out of `ops`, if that is a resize or a crop."""
     found: dict[int, Placed] = {}
     touched: set[int] = set()
 
@@ -185,8 +204,9 @@ def _first_resizes(
                 limited = OneSource(op.kernel.source, tuple(inner))
                 kept += [dataclasses.replace(op, kernel=limited)] if inner else []
                 continue
-            if op.field == name and isinstance(op.kernel, Resize) and not rows & touched:
-                found.update(dict.fromkeys(rows, op))
+            if op.field == name and not rows & touched and (parts := chain.leading_resize(op)):
+                found.update(dict.fromkeys(rows, parts[0]))
+                kept += parts[1:]
             else:
                 kept.append(op)
             sees_all = op.kernel.custom and not op.copies

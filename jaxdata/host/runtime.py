@@ -44,16 +44,13 @@ def load_kernels(path: Path) -> Any:
     if not path.exists():
         raise ImportError(f"{path} is not built. In a clone of jaxdata, run: pip install -e .")
     module = tf.load_op_library(str(path))
-    library = ctypes.CDLL(str(path))
+    library = native.link(ctypes.CDLL(str(path)))
     error = ctypes.c_char.in_dll(library, "jaxdata_load_error")
     if reason := ctypes.string_at(ctypes.addressof(error)).decode(errors="replace"):
         raise ImportError(
             f"jaxdata's kernels cannot use TensorFlow {tf.__version__}, because {reason}. "
             "Install tensorflow or tensorflow-cpu 2.20 or newer from PyPI."
         )
-    uncompress = ctypes.cast(native.zlib().uncompress, ctypes.c_void_p)
-    if hasattr(library, "jaxdata_uncompress"):  # `require_same_layouts` reports a stale build.
-        ctypes.c_void_p.in_dll(library, "jaxdata_uncompress").value = uncompress.value
     return module
 
 

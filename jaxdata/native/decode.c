@@ -1,10 +1,11 @@
-// Decodes what an image's crops need, once, and resizes each. Baseline JPEGs and plain pixels are
-// done here from start to end. Other JPEGs and PNGs go through TensorFlow's decoders, between
+// Decodes what an image's crops need, once, and resizes each. PNGs, baseline JPEGs and plain pixels
+// are done here from start to end. Other JPEGs go through TensorFlow's decoders, between
 // `open_kernel` and `patch_kernel`.
 #include <stdlib.h>
 #include <string.h>
 
 #include "jpeg.h"
+#include "png.h"
 #include "records.h"
 #include "resize.h"
 #include "tensorflow.h"
@@ -41,7 +42,7 @@ static void include(Range *all, Range read, int64_t whole, bool reversed) {
   if (read.end > all->end) all->end = read.end;
 }
 
-// Narrows a JPEG's box to the smallest that holds what all its resizes read.
+// Narrows the box to the smallest that holds what all its resizes read.
 static void narrow(Job *job, bool for_tensorflow) {
   int64_t whole[] = {job->height, job->width};
   Range all[] = {{whole[0], 0}, {whole[1], 0}};
@@ -104,7 +105,7 @@ static const char *prepare(Job *job, Context *context, int64_t slot, bool for_te
   job->height = transposed ? record->width : record->height;
   job->width = transposed ? record->height : record->width;
   job->box = (Box){0, 0, job->height, job->width};
-  if (record->kind == JPEG || record->kind == TILED_JPEG) narrow(job, for_tensorflow);
+  if (record->kind != RAW) narrow(job, for_tensorflow);
   return NULL;
 }
 
@@ -141,9 +142,8 @@ static void lap(double *total, double *since) {
 // image that `decode_jpeg` does not take sets `is_left`, for TensorFlow to decode or to refuse.
 static const char *make(const Job *job, const Tensor *images, double *seconds, bool *is_left) {
   if (!job->data) return finish(job, images, NULL, 0, 0);
-  if ((*is_left = job->record.kind == PNG)) return NULL;
   double since = monotonic_seconds();
-  if (job->record.file_size && job->record.kind != JPEG) return DAMAGED;
+  if (job->record.file_size && job->record.kind == TILED_JPEG) return DAMAGED;
   Contents contents = {job->data};
   const char *failure = open_record(&contents, job->row, job->record);
   if (failure) return failure;
@@ -151,7 +151,10 @@ static const char *make(const Job *job, const Tensor *images, double *seconds, b
   uint8_t *pixels = NULL;
   if (job->record.kind != RAW) {
     pixels = malloc(3L * job->box.height * job->box.width + SPARE_BYTES);
-    failure = pixels ? decode_jpeg(pixels, contents.data, contents.size, job->box) : OUT_OF_MEMORY;
+    failure = !pixels ? OUT_OF_MEMORY
+              : job->record.kind == PNG
+                  ? decode_png(pixels, contents.data, contents.size, job->box)
+                  : decode_jpeg(pixels, contents.data, contents.size, job->box);
     *is_left = failure && job->record.kind == JPEG;
   }
   lap(seconds + 1, &since);
@@ -192,7 +195,7 @@ const char *decode_kernel(Context *context) {
 }
 
 // (the inputs of `decode_kernel` with the index that it has left, slot) -> that image's bytes; 1
-// for a JPEG, 2 for a PNG, or 0 if `decode_kernel` has made it; and the Box to decode.
+// for a JPEG, or 0 if `decode_kernel` has made it; and the Box to decode.
 const char *open_kernel(Context *context) {
   Tensor slot = input(context, 6);
   Job job;
@@ -202,7 +205,7 @@ const char *open_kernel(Context *context) {
   int32_t *decoder = output(context, 1, NULL, 0).data;
   Box *box = output(context, 2, (int64_t[]){4}, 1).data;
   if (!decoder || !box) return OUT_OF_MEMORY;
-  *decoder = !job.data ? 0 : job.record.kind == JPEG ? 1 : 2;
+  *decoder = job.data != NULL;
   *box = job.box;
   if (!*decoder) return output_string(context, 0, "", 0) ? NULL : OUT_OF_MEMORY;
 

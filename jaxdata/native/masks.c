@@ -5,7 +5,7 @@
 #include <tmmintrin.h>
 #endif
 
-#include "mask_png.h"
+#include "png.h"
 #include "records.h"
 #include "resize.h"
 #include "tensorflow.h"
@@ -17,6 +17,12 @@ enum { BLOCK = 16, WINDOW_WORDS = 8, RESIZE_WORDS = 9, WARP_WORDS = 6, WARP_BITS
 typedef struct {
   int64_t first, end, *at;
 } Picks;
+
+// Class ids as they are stored, of the size of a Target's `item`.
+typedef struct {
+  const uint8_t *ids;
+  int64_t height, width;
+} Mask;
 
 // Where a moved mask goes.
 typedef struct {
@@ -93,9 +99,9 @@ static void copy_line(uint8_t *restrict to, const uint8_t *from, const int64_t *
 static bool copy_picks(Target to, const uint8_t *ids, Picks y, int64_t down, Picks x,
                        int64_t across) {
   int64_t item = to.item, count = (x.end - x.first) * item, line = to.width * item;
-  int64_t *offsets = malloc(count * sizeof *offsets + (count / BLOCK + 1) * sizeof(Block));
-  if (!offsets) return false;
-  Block *blocks = (Block *)(offsets + count);
+  int64_t *offsets = malloc((count + !count) * sizeof *offsets);
+  Block *blocks = malloc((count / BLOCK + 1) * sizeof *blocks);
+  if (!offsets || !blocks) return free(offsets), free(blocks), false;
   for (int64_t i = x.first, *next = offsets; i < x.end; i++)
     for (int64_t byte = 0; byte < item; byte++) *next++ = x.at[i] * across + byte;
   plan_blocks(blocks, offsets, count);
@@ -114,8 +120,16 @@ static bool copy_picks(Target to, const uint8_t *ids, Picks y, int64_t down, Pic
     paint(made + x.end * item, to.fill, item, to.width - x.end);
   }
   paint(to.ids + y.end * line, to.fill, item, (to.height - y.end) * to.width);
-  free(offsets);
+  free(offsets), free(blocks);
   return true;
+}
+
+// Returns the range that some picks span, and makes them count from its start.
+static Range narrow_picks(Picks picks) {
+  int64_t a = picks.at[picks.first], b = picks.at[picks.end - 1];
+  Range range = {a < b ? a : b, (a < b ? b : a) + 1};
+  for (int64_t i = picks.first; i < picks.end; i++) picks.at[i] -= range.first;
+  return range;
 }
 
 // Moves a stored mask, which has yet to be turned by its EXIF `orientation`, through one row of a
@@ -123,24 +137,27 @@ static bool copy_picks(Target to, const uint8_t *ids, Picks y, int64_t down, Pic
 static const char *move(Target to, Mask mask, int orientation, const int32_t *words, bool is_window,
                         const uint8_t *png, size_t size) {
   bool transposed = UPRIGHT[orientation].transpose;
-  int64_t *at = malloc((to.height + to.width) * sizeof *at), whole[] = {mask.height, mask.width};
-  if (!at) return OUT_OF_MEMORY;
-  Picks y = {.at = at}, x = {.at = at + to.height};
+  int64_t whole[] = {mask.height, mask.width};
+  Picks y = {.at = malloc(to.height * sizeof *y.at)}, x = {.at = malloc(to.width * sizeof *x.at)};
   const char *failure = NULL;
-  void *owned = NULL;
-  if (!pick(&y, words, is_window, to.height, whole[transposed], UPRIGHT[orientation].rows) ||
-      !pick(&x, words + 4, is_window, to.width, whole[!transposed], UPRIGHT[orientation].columns))
+  uint8_t *decoded = NULL;
+  if (!y.at || !x.at)
+    failure = OUT_OF_MEMORY;
+  else if (!pick(&y, words, is_window, to.height, whole[transposed], UPRIGHT[orientation].rows) ||
+           !pick(&x, words + 4, is_window, to.width, whole[!transposed],
+                 UPRIGHT[orientation].columns))
     failure = "jaxdata: a mask is smaller than its image";
   if (y.first == y.end || x.first == x.end) y.end = y.first, png = NULL;
   if (png && !failure) {
-    Picks rows = transposed ? x : y;
-    int64_t first = rows.at[rows.first], last = rows.at[rows.end - 1];
-    failure = decode_mask(&mask, &owned, png, size, 1 + (first > last ? first : last));
+    Range rows = narrow_picks(transposed ? x : y), columns = narrow_picks(transposed ? y : x);
+    Box box = {rows.first, columns.first, rows.end - rows.first, columns.end - columns.first};
+    mask = (Mask){decoded = malloc(to.item * box.height * box.width), box.height, box.width};
+    failure = decoded ? decode_png_ids(decoded, to.item, png, size, box) : OUT_OF_MEMORY;
   }
-  int64_t steps[] = {mask.line, mask.item};
+  int64_t steps[] = {mask.width * to.item, to.item};
   if (!failure && !copy_picks(to, mask.ids, y, steps[transposed], x, steps[!transposed]))
     failure = OUT_OF_MEMORY;
-  free(owned), free(at);
+  free(decoded), free(y.at), free(x.at);
   return failure;
 }
 
@@ -164,14 +181,14 @@ const char *move_masks_kernel(Context *context) {
   Target to;
   const char *failure = allocate(&to, context, rows, input(context, 2), input(context, 3));
   for (int64_t i = 0; i < rows && !failure; i++, to.ids += to.height * to.width * to.item) {
-    Mask mask = {masks.data + i * (masks.bytes / rows), height, width, to.item, width * to.item};
+    Mask mask = {masks.data + i * (masks.bytes / rows), height, width};
     failure = move(to, mask, 1, (int32_t *)table.data + i * (table.count / rows), is_window, 0, 0);
   }
   return failure;
 }
 
 static const char *read_mask(Target to, Row row, const uint32_t *upright, const int32_t *words) {
-  Mask mask = {NULL, upright[0], upright[1], to.item, upright[1] * to.item};
+  Mask mask = {NULL, upright[0], upright[1]};
   if (!row.address) return move(to, mask, 1, words, false, NULL, 0);
   Record record;
   Contents contents = {find_record(row, &record)};
@@ -180,7 +197,8 @@ static const char *read_mask(Target to, Row row, const uint32_t *upright, const 
   if (failure) return failure;
   if (record.kind == RAW) {
     mask.ids = contents.data;
-    bool fits = !(contents.size % mask.line) && contents.size / mask.line == mask.height;
+    int64_t line = mask.width * to.item;
+    bool fits = !(contents.size % line) && contents.size / line == mask.height;
     return fits ? move(to, mask, 1, words, false, NULL, 0) : DAMAGED;
   }
   bool transposed = UPRIGHT[record.orientation].transpose;

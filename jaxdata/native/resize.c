@@ -88,6 +88,11 @@ static const uint8_t *line_of(View in, int64_t row, Range columns, int channels,
   return copy;
 }
 
+// Whether an axis only cuts `size` pixels out, which a bilinear filter leaves as they are.
+static bool is_cut(ResizeAxis axis, int size) {
+  return axis.length == size && axis.scaled == size && !axis.offset;
+}
+
 const char *resize(Canvas canvas, const uint8_t *pixels, int64_t stored_height,
                    int64_t stored_width, int orientation, Resample how) {
   int height = canvas.height, width = canvas.width, channels = canvas.channels;
@@ -95,6 +100,14 @@ const char *resize(Canvas canvas, const uint8_t *pixels, int64_t stored_height,
   Range rows = needed(how.y, how.filter, height), columns = needed(how.x, how.filter, width);
   if (rows.first < 0 || rows.end > in.height || columns.first < 0 || columns.end > in.width)
     return "jaxdata: an image is smaller than its index says";
+  if (is_cut(how.y, height) && is_cut(how.x, width) && how.filter == 0) {
+    for (int64_t i = 0, line = (int64_t)width * channels; i < height; i++) {
+      uint8_t *to = canvas.pixels + i * line;
+      const uint8_t *from = line_of(in, rows.first + i, columns, channels, 0, to);
+      if (from != to) memcpy(to, from, line);
+    }
+    return NULL;
+  }
   Filter y = make_filter(how.y, how.filter, height, rows.first);
   Filter x = make_filter(how.x, how.filter, width, columns.first);
   x.groups = x.first ? grouped(x, channels) : NULL;

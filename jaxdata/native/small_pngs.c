@@ -3,12 +3,11 @@
 #include <fcntl.h>
 #include <stdbool.h>
 #include <stdint.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "png_lines.h"
+#include "png.h"
 
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
@@ -16,8 +15,8 @@
 #endif
 #define EXPORTED __attribute__((visibility("default")))
 
-// Python passes zlib's functions, so that building needs neither its header nor its library.
-typedef unsigned long Crc32(unsigned long crc, const uint8_t *data, unsigned length);
+// `codecs/native.py` points this at ISA-L's CRC-32.
+EXPORTED uint32_t (*jaxdata_crc32_gzip_refl)(uint32_t crc, const uint8_t *data, uint64_t size);
 
 // Fills in each file's size, mtime, ctime and inode, and reads it into its `room` bytes of `data`.
 // The size is -1 for anything but a regular file that fits and could be read.
@@ -52,54 +51,29 @@ static bool is_harmless(const uint8_t *chunk, uint32_t length) {
   return false;
 }
 
-// Checks every chunk, and joins the compressed data in `to`. Returns its size, or 0 for a refusal.
-static size_t join_data(const uint8_t *png, size_t size, uint8_t *to, Crc32 *crc32) {
-  size_t joined = 0;
-  bool has_ended = false;
-  for (size_t at = 8; size - at >= 12;) {
-    uint32_t length = read32(png + at);
-    const uint8_t *chunk = png + at + 4;
-    if (length > size - at - 12 || crc32(0, chunk, length + 4) != read32(chunk + 4 + length)) break;
-    if (!memcmp(chunk, "IEND", 4)) return length ? 0 : joined;
-    if (!memcmp(chunk, "IDAT", 4) && length && !has_ended) {
-      memcpy(to + joined, chunk + 4, length);
-      joined += length;
-    } else if (at == 8 || is_harmless(chunk, length)) {
-      has_ended = joined;
-    } else {
-      break;
-    }
-    at += 12 + length;
-  }
-  return 0;
-}
-
-static bool decode(const uint8_t *png, size_t size, size_t height, size_t width, uint8_t *rgb,
-                   Uncompress *uncompress, Crc32 *crc32) {
-  size_t step = png[25] ? 3 : 1, bytes = width * step, stride = bytes + 1;
-  // The scratch memory has a line of zeros, then the filtered lines, and then the compressed data.
-  uint8_t *scratch = malloc((height + 1) * stride + size);
-  if (!scratch) return false;
-  uint8_t *line = memset(scratch, 0, stride) + stride, *packed = line + height * stride;
-  unsigned long unpacked = height * stride, length = join_data(png, size, packed, crc32);
-  bool sound =
-      length && !uncompress(line, &unpacked, packed, length) && unpacked == height * stride;
-  for (size_t y = 0; sound && y < height; y++, line += stride, rgb += 3 * width) {
-    sound = unfilter(line[0], line + 1, line + 1 - stride, bytes, step);
-    if (step == 3)
-      memcpy(rgb, line + 1, bytes);
+// Whether every chunk is harmless and has the right checksum, and those of pixels are in one run.
+static bool has_plain_chunks(const uint8_t *png, size_t size) {
+  bool has_pixels = false, has_ended = false;
+  for (Chunk chunk = {0}; next_chunk(&chunk, png, size);) {
+    const uint8_t *name = chunk.name;
+    if (jaxdata_crc32_gzip_refl(0, name, chunk.length + 4L) != read32(name + 4 + chunk.length))
+      return false;
+    if (!memcmp(name, "IEND", 4)) return !chunk.length;
+    if (!memcmp(name, "IDAT", 4) && chunk.length && !has_ended)
+      has_pixels = true;
+    else if (name == png + 12 || is_harmless(name, chunk.length))
+      has_ended = has_pixels;
     else
-      for (size_t x = 0; x < width; x++) memset(rgb + 3 * x, line[1 + x], 3);
+      return false;
   }
-  free(scratch);
-  return sound;
+  return false;
 }
 
-// Decodes PNGs that share one header, which the caller has found to be that of 8-bit grey or RGB
-// without interlacing, into `[count, height, width, 3]`. `sound` tells which ones were taken.
+// Decodes PNGs that share one header into `[count, height, width, 3]`. `sound` tells which ones
+// were taken.
 EXPORTED void decode_pngs(int64_t count, const uint8_t **pngs, const int64_t *sizes, uint8_t *rgb,
-                          bool *sound, Uncompress *uncompress, Crc32 *crc32) {
+                          bool *sound) {
   size_t width = read32(pngs[0] + 16), height = read32(pngs[0] + 20);
   for (int64_t i = 0; i < count; i++, rgb += height * width * 3)
-    sound[i] = decode(pngs[i], sizes[i], height, width, rgb, uncompress, crc32);
+    sound[i] = has_plain_chunks(pngs[i], sizes[i]) && decode_flawless_png(rgb, pngs[i], sizes[i]);
 }

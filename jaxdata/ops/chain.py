@@ -15,6 +15,7 @@ from jaxdata.ops._math import window
 from jaxdata.ops._math.window import WindowTable
 from jaxdata.ops.base import JAX, Batch, Context, Kernel, Op, field, per_row
 from jaxdata.ops.following import require_none_left_behind
+from jaxdata.ops.geometry import Crop
 from jaxdata.ops.kernels import Resize, Window
 from jaxdata.ops.padding import PadTo
 from jaxdata.ops.scoping import Group
@@ -127,6 +128,14 @@ def place(
     return _fused(
         [p for n, op in enumerate(ops, first) for p in _placed(op, (n,), None, sources, counts)]
     )
+
+
+def leading_resize(op: Placed) -> tuple[Placed, ...]:
+    """The resize or crop that an op starts with, as a resize, and then the rest of it; or ()."""
+    if isinstance(op.kernel, FusedWindows) and isinstance(op.kernel.parts[0].kernel, Crop):
+        crop, *rest = op.kernel.parts
+        return dataclasses.replace(crop, kernel=crop.kernel.resize), *_fused(rest)
+    return (op,) if isinstance(op.kernel, Resize) else ()
 
 
 def leaves(ops: Sequence[Placed], source: int | None = None) -> Iterator[tuple[Placed, int | None]]:

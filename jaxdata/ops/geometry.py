@@ -1,20 +1,31 @@
 """Pads, crops and flips. They give the same pixels on the host and on the device."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxdata.errors import number_between, one_of, whole_number
+from jaxdata.ops._math.boxes import table
+from jaxdata.ops._math.resample import BILINEAR
 from jaxdata.ops.base import JAX, Batch, Context, Kernel, factory, field
 from jaxdata.ops.following import followed, require_channels_last
-from jaxdata.ops.kernels import Moving, Span, Window
+from jaxdata.ops.kernels import Moving, Resize, ResizeAxis, Span, Window
 from jaxdata.ops.moving_boxes import clipped
+from jaxdata.plan.backend import Array
 from jaxdata.plan.draws import Draws
 
 MAX_SIDE = 2**14
 Size = int | Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Crop(Window):
+    """A window that also takes images of any size, as the `resize` that cuts the same pixels."""
+
+    resize: Resize
 
 
 @factory
@@ -42,8 +53,7 @@ def pad_crop(pad: int, *, mode: str = "zero") -> Kernel:
 
     def reflected(draws: Draws, batch: Batch, context: Context) -> Batch:
         size = field(batch, "image").shape[-3:-1]
-        crop = Window(lambda draws, height, width: _random(draws, height, width, size))
-        return crop.apply(draws, _reflected(batch, context, pad), context)
+        return _crop(size, _anywhere).apply(draws, _reflected(batch, context, pad), context)
 
     return Window(window, pads=pad > 0) if _is_zero(mode) else Moving(reflected)
 
@@ -78,10 +88,9 @@ def random_crop(size: Size) -> Kernel:
 
     Returns:
       An op for `host`, on uint8 pixels, or for `device`, on uint8 or float pixels. It turns `[H, W,
-      C]` into `[height, width, C]`.
+      C]` into `[height, width, C]`. As the first host op, it takes RGB images of any size.
     """
-    wanted = height_and_width(size)
-    return Window(lambda draws, height, width: _random(draws, height, width, wanted))
+    return _crop(height_and_width(size), _anywhere)
 
 
 @factory
@@ -96,15 +105,9 @@ def center_crop(size: Size) -> Kernel:
 
     Returns:
       An op for `host`, on uint8 pixels, or for `device`, on uint8 or float pixels. It turns `[H, W,
-      C]` into `[height, width, C]`.
+      C]` into `[height, width, C]`. As the first host op, it takes RGB images of any size.
     """
-    wanted = height_and_width(size)
-
-    def window(draws: Draws, height: int, width: int) -> tuple[Span, ...]:
-        margins = _margins(height, width, wanted)
-        return tuple(Span(n, round(margin / 2)) for n, margin in zip(wanted, margins, strict=True))
-
-    return Window(window)
+    return _crop(height_and_width(size), _in_the_middle)
 
 
 @factory
@@ -169,20 +172,34 @@ def _reflect(image: jax.Array, pad: int) -> jax.Array:
     return jnp.pad(image, [(0, 0)] * (image.ndim - 3) + [(pad, pad), (pad, pad), (0, 0)], "reflect")
 
 
-def _margins(height: int, width: int, size: Sequence[int]) -> tuple[int, int]:
-    """Returns by how many pixels the image is taller and wider than the crop."""
-    if size[0] > height or size[1] > width:
-        raise ValueError(
-            f"it cannot cut {size[0]}x{size[1]} from images of {height}x{width}. "
-            "Pad or resize first."
-        )
-    return height - size[0], width - size[1]
+def _crop(size: Sequence[int], start: Callable[[Draws, str, Array], Array]) -> Crop:
+    """A crop that begins at `start(draws, edge, margin)` where an image is `margin` larger."""
+
+    def spans(draws: Draws, height: int, width: int) -> list[Span]:
+        if size[0] > height or size[1] > width:
+            raise ValueError(
+                f"it cannot cut {size[0]}x{size[1]} from images of {height}x{width}. "
+                "Pad or resize first."
+            )
+        axes = zip(("top", "left"), size, (height - size[0], width - size[1]), strict=True)
+        return [Span(n, start(draws, edge, most), skipped=(0, most)) for edge, n, most in axes]
+
+    def box(draws: Draws, *sides: Array) -> Array:
+        axes = []
+        for edge, n, side in zip(("top", "left"), size, sides, strict=True):
+            length = draws.xp.minimum(side, n)  # A row of padding counts as one pixel.
+            axes.append(ResizeAxis(start(draws, edge, side - length), length, n, 0))
+        return table(draws.xp, axes, BILINEAR)
+
+    return Crop(spans, Resize((size[0], size[1]), box))
 
 
-def _random(draws: Draws, height: int, width: int, size: Sequence[int]) -> tuple[Span, Span]:
-    down, across = _margins(height, width, size)
-    top, left = draws.below("top", down + 1), draws.below("left", across + 1)
-    return Span(size[0], top, skipped=(0, down)), Span(size[1], left, skipped=(0, across))
+def _anywhere(draws: Draws, edge: str, margin: Array) -> Array:
+    return draws.below(edge, margin + 1)
+
+
+def _in_the_middle(draws: Draws, edge: str, margin: Array) -> Array:
+    return margin // 2 + (margin & (margin // 2) & 1)
 
 
 def _mirror(draws: Draws, size: int, probability: float) -> Span:

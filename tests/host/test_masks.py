@@ -151,7 +151,7 @@ def test_a_damaged_mask_raises_or_decodes_and_never_crashes(depth, interlaced):
         try:
             kernels.jaxdata_read_masks(table, [0], [0], sizes, how, sizes.tolist(), np.uint16(0))
         except tf.errors.InvalidArgumentError as error:
-            assert "a mask is not the grey or palette PNG" in error.message
+            assert "a PNG is damaged" in error.message
             failures += 1
     assert failures > 40
 

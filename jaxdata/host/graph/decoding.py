@@ -49,6 +49,5 @@ def _decoded(data: Any, decoder: Any, box: Any) -> Any:
         lambda: tf.zeros((0, 0, 3), tf.uint8),
         # The default method gives pixel values that differ from Pillow's by up to 4.
         lambda: tf.io.decode_and_crop_jpeg(data, box, 3, dct_method="INTEGER_ACCURATE"),
-        lambda: tf.io.decode_png(data, 3),
     ]
     return tf.switch_case(decoder, decoders)
