@@ -22,7 +22,7 @@ HAS_COMPILER = shutil.which(COMPILER[0]) is not None
 VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "jaxdata/__init__.py").read_text("utf-8"))[0]
 NATIVE = ROOT / "jaxdata/native"
 # These files serve loading and packing, which must work without TensorFlow.
-CODECS = {"shrink", "small_pngs"}
+CODECS = {"glance", "shrink", "small_pngs"}
 
 
 class BuildKernels(build_ext):
@@ -132,6 +132,7 @@ setup(
         "all": sorted({package for packages in EXTRAS.values() for package in packages}),
         "dev": [
             *("mypy", "packaging", "pytest", "pytest-xdist", "ruff", "setuptools>=77", "uv"),
+            "datasets>=4",  # It writes the parquet and Arrow files of the tests.
             *("flask", "flask-cors", "moto[s3]>=5.1"),  # An S3 server.
         ],
     },

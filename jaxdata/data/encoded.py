@@ -22,7 +22,8 @@ KINDS = {
     "mask8": FieldSpec((None, None), np.dtype(np.uint8)),
     "mask16": FieldSpec((None, None), np.dtype(np.uint16)),
 }
-_SOUND, _DAMAGED = 1, 2
+# What the check of a row has found. A plausible row has had only its markers or checksums checked.
+SOUND, DAMAGED, PLAUSIBLE = 1, 2, 3
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,6 +73,10 @@ class Encoded(Column):
     def __len__(self) -> int:
         return len(self.index)
 
+    def sizes(self, rows: np.ndarray) -> np.ndarray:
+        """int64 `[N, 2]`: the height and width of some upright images."""
+        return self.index.values[rows, 2:4]
+
     def entry(self, row: int) -> EncodedImage:
         """A row as it is stored, so that a loose file is just its path. Nothing is checked."""
         record = Record(*self.index.values[row].tolist())
@@ -81,7 +86,7 @@ class Encoded(Column):
 
     def read(self, row: int) -> EncodedImage:
         """A row with the image's own bytes, to be copied. It is known to be sound."""
-        if self.unchecked and self._verdicts[row] != _SOUND:
+        if self.unchecked and self._verdicts[row] != SOUND:
             self.decode(row, with_pixels=False)
         return self._read(row)
 
@@ -101,9 +106,9 @@ class Encoded(Column):
         """bool `[N]`: which of the rows are sound. Damage raises, unless it is to be masked."""
         if not self.unchecked:
             return np.ones(len(rows), bool)
-        new = np.unique(rows[self._verdicts[rows] == 0]).tolist()
-        list(ordered_map(self._judge, new, len(new) // (4 * threads) + 1, threads=threads))
-        return self._verdicts[rows] == _SOUND
+        if new := np.unique(rows[self._verdicts[rows] == 0]).tolist():
+            list(ordered_map(self._judge, new, len(new) // (4 * threads) + 1, threads=threads))
+        return self._verdicts[rows] != DAMAGED
 
     def _judge(self, row: int) -> None:
         try:
@@ -111,23 +116,24 @@ class Encoded(Column):
         except images.BadImageError as error:
             if self.unchecked != "mask":
                 raise
-            self._verdicts[row] = _DAMAGED
+            self._verdicts[row] = DAMAGED
             warn_once(f"{error.args[0]}. Batches mask its row, as skip_damaged=True asks.")
 
     def _decode(self, row: int, with_pixels: bool) -> Any:
         record, data, _ = self._read(row)
-        if not self.unchecked:
-            as_mask = self.kind != "image"
+        if (as_mask := self.kind != "image") or not self.unchecked:
             return records.decode(record, data, f"{self.name}, row {row}", as_mask=as_mask)
         pixels = images.examine_rest(self.name_of(row), data, record, with_pixels)
-        self._verdicts[row] = _SOUND
+        self._verdicts[row] = SOUND
         return pixels
 
     def name_of(self, row: int) -> str:
         """The file that a row came from, as far as the column knows."""
         if self.records.file_size[row]:
             return os.fsdecode(self.entry(row).stored)
-        return self.names.take(np.array([row]))[0].decode() if self.names else self.name
+        if self.names is None:
+            return f"{self.name}, row {row}"
+        return self.names.take(np.array([row]))[0].decode()
 
     @property
     def _verdicts(self) -> np.ndarray:

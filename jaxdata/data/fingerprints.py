@@ -25,6 +25,7 @@ from jaxdata.data.columns import Column, FieldSpec, chunks, is_fixed
 from jaxdata.data.dense import CHECKSUMMED_ROW_BYTES, Dense
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.ragged import Ragged
+from jaxdata.data.unseen import Unseen
 from jaxdata.data.views import View, mapped_files
 from jaxdata.io.byte_stores import HASHED_BYTES
 from jaxdata.io.watch import require_unchanged
@@ -36,6 +37,7 @@ _UNUSED, _ROWS, _FILES, _SAMPLE = range(4)
 # Up to this size, local data is read even if it has a checksum, which a careless edit leaves stale.
 _REREAD_BYTES = 64 << 20
 _SAMPLED_BYTES, _SAMPLED_ROWS = 64 << 20, 256
+_UNSEEN_ROWS = 4  # The sample of unseen images, each of which may cost a whole row group.
 _ROWS_AT_ONCE = 1 << 16
 _MOST_CANDIDATES = 1024
 
@@ -76,7 +78,11 @@ def sample_of(spec: FieldSpec, count: int) -> np.ndarray:
 
 def summaries(view: View, rows: np.ndarray) -> np.ndarray:
     """The `Column.summary` of some rows. They are fetched only if they have no checksums."""
-    return view.collect_content(rows, lambda column, own: column.summary(own), _lacks_checksums)
+
+    def needs_content(column: Column) -> bool:
+        return _lacks_checksums(column) and not isinstance(column, Unseen)  # That fetches its own.
+
+    return view.collect_content(rows, lambda column, own: column.summary(own), needs_content)
 
 
 def rows_at(runs: Runs, places: np.ndarray) -> np.ndarray:
@@ -128,6 +134,7 @@ class _Field:
             return np.array([describe(column) for column in view.parts])
 
         self._has_crcs = each(lambda x: all(_known_crc(a) is not None for a in _arrays(x)))
+        self._is_unseen = each(lambda x: isinstance(x, Unseen)) & self._used
         self._is_local = each(lambda x: not x.fetched)
         # A row that varies in size takes about as long to find as 128 bytes take to read.
         extra = 0 if is_fixed(view.spec) else 128
@@ -164,9 +171,12 @@ class _Field:
                 methods = self._used * np.where(kept, _ROWS, method)
                 cost = self._cost((methods == _ROWS) & ~self._is_free)
                 cost += self._bytes[(methods == _FILES) & ~self._has_crcs].sum()
-                if cost <= HASHED_BYTES or method == unlimited:
+                has_no_files = (self._is_unseen & (methods == _FILES)).any()
+                if (cost <= HASHED_BYTES or method == unlimited) and not has_no_files:
                     options[methods.tobytes()] = methods
         found = [self.digest(methods) for methods in options.values()]
+        if isinstance(self.view.parts[0].decoded_from or self.view.parts[0], Encoded):
+            found += [self.digest(x, few=True) for x in options.values() if _SAMPLE in x]
         # A file may have been written again with more rows at its end.
         for methods in options.values():
             spare = (self._bytes - self._costs)[methods == _FILES].sum()
@@ -175,12 +185,20 @@ class _Field:
                 found.append(self.digest(methods, trimmed=True))
         return list(dict.fromkeys(found))
 
-    def digest(self, methods: np.ndarray, trimmed: bool = False) -> tuple[int, ...]:
-        """The one method of all columns, or 0, and checksums for each method and the choice."""
+    def digest(
+        self, methods: np.ndarray, trimmed: bool = False, few: bool = False
+    ) -> tuple[int, ...]:
+        """The one method of all columns, or 0, and checksums for each method and the choice.
+
+        With `few`, the sample is the small one that these rows get where they are unseen.
+        """
         used = set(methods.tolist()) - {_UNUSED}
         sample = 0
         if _SAMPLE in used:
-            rows = rows_at(self._runs, sample_of(self.view.spec, self.count))
+            places = sample_of(self.view.spec, self.count)
+            if few or self._is_unseen.any():
+                places = np.linspace(0, self.count - 1, _UNSEEN_ROWS, dtype=int)
+            rows = rows_at(self._runs, places)
             sample = crc32(summaries(self.view, rows).tobytes())
         choice = self._choice(methods) if self._keeps_numbers else 0
         only = min(used) if len(used) == 1 else _UNUSED

@@ -1,6 +1,7 @@
-"""Makes local stand-ins of views whose rows are fetched, which hold just some of their rows.
+"""Fetches the rows of columns that cannot be mapped, and makes held columns of them.
 
-A held column keeps its length and its row numbers, so all that reads columns works on it.
+A held column is a copy in memory that has the bytes of just some rows. It keeps its length and its
+row numbers, so all that reads columns works on it.
 """
 
 import collections
@@ -45,7 +46,7 @@ class Fetcher:
         self._stores = {store: ahead for store, ahead in self._stores.items() if ahead.is_in_use}
 
     def take(self, wanted: Sequence[Wanted], step: int) -> Mapping[Column, Column]:
-        """Waits for the rows of one step. Gives each column's stand-in, which holds them."""
+        """Waits for the rows of one step. Gives each column's held copy."""
         rows: dict[Column, list[np.ndarray]] = collections.defaultdict(list)
         contents: dict[Column, list[Any]] = collections.defaultdict(list)
         for store, some, (offsets, lengths, _) in _by_store(wanted):
@@ -59,11 +60,15 @@ class Fetcher:
             for column, own, _ in some:
                 rows[column].append(own)
                 contents[column] += [next(taken) for _ in range(len(own))]
-        return {c: c.holding(np.concatenate(rows[c]), contents[c]) for c in rows}
+        held: dict[Column, Column] = {}
+        for column in sorted(rows, key=lambda column: _images_of(column) is not None):
+            beside = [held[images]] if (images := _images_of(column)) is not None else []
+            held[column] = column.holding(np.concatenate(rows[column]), contents[column], *beside)
+        return held
 
 
 def fetch_now(wanted: Sequence[Wanted]) -> Mapping[Column, Column]:
-    """Fetches rows, all of step 0, many at a time. Gives the stand-in of each column."""
+    """Fetches rows, all of step 0, many at a time. Gives the held copy of each column."""
     fetcher = Fetcher()
     try:
         fetcher.expect(wanted)
@@ -71,6 +76,11 @@ def fetch_now(wanted: Sequence[Wanted]) -> Mapping[Column, Column]:
         return fetcher.take(wanted, 0)
     finally:
         fetcher.close()
+
+
+def _images_of(column: Column) -> Column | None:
+    """The column whose rows must come with those of a column of unseen masks."""
+    return getattr(column, "images", None)
 
 
 def _checksums(column: Column, rows: np.ndarray) -> np.ndarray:
@@ -84,6 +94,8 @@ def _by_store(wanted: Sequence[Wanted]) -> Iterator[tuple[Any, list[Wanted], lis
     groups = collections.defaultdict(list)
     for one in wanted:
         groups[one.column.fetched].append(one)
+        if (images := _images_of(one.column)) is not None:
+            groups[images.fetched].append(one._replace(column=images))
     for store, some in groups.items():
         each = [(*column.ranges(rows), steps) for column, rows, steps in some]
         yield store, some, [np.concatenate(x).astype(np.int64) for x in zip(*each, strict=True)]

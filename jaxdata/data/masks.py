@@ -77,6 +77,6 @@ def _distinct_masks(view: View) -> Iterator[list[int]]:
 def has_sizes(view: View, sizes: np.ndarray) -> bool:
     """Whether each row of a field has the height and width in `sizes`, which is `[N, 2]`."""
     if isinstance(view.parts[0], Encoded):
-        own = view.collect(range(len(view)), lambda column, rows: column.index.values[rows, 2:4])
+        own = view.collect(range(len(view)), lambda column, rows: column.sizes(rows))
         return np.array_equal(own, sizes)
     return len(view.spec.shape) >= 2 and bool((sizes == view.spec.shape[:2]).all())

@@ -264,8 +264,5 @@ def as_sources(caller: str, sources: Any) -> tuple[Source, ...]:
 def image_sizes(column: Column, rows: np.ndarray) -> np.ndarray:
     """int32 `[N, 2]`: the height and width of some rows of a column of images or masks."""
     sizes = np.empty((len(rows), 2), np.int32)
-    if isinstance(column, Encoded):
-        sizes[:, 0], sizes[:, 1] = column.records.height[rows], column.records.width[rows]
-    else:
-        sizes[:] = column.spec.shape[:2]
+    sizes[:] = column.sizes(rows) if isinstance(column, Encoded) else column.spec.shape[:2]
     return sizes

@@ -60,7 +60,7 @@ class Screen:
         if (mask == rows["_mask"]).all():
             return Screened(rows, rows)
         rows = rows | {"_mask": mask}
-        # A sound row stands in for the others, padding included, and is blanked afterwards.
+        # A sound row is read in place of the others, padding included, and is blanked afterwards.
         sound = {k: np.where(mask, rows[k], rows[k][mask.argmax()]) for k in ("_source", "_index")}
         return Screened(rows, rows | sound if mask.any() else None)
 

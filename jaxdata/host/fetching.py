@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Generator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import psutil
@@ -11,6 +12,7 @@ from jaxdata.data.columns import Column
 from jaxdata.data.holding import Fetcher, Wanted
 from jaxdata.data.source import Source, table_of
 from jaxdata.data.views import View
+from jaxdata.errors import warn_once
 from jaxdata.io.lookahead import row_cache_of
 from jaxdata.ops.base import Batch
 from jaxdata.plan.schedule import Plan
@@ -18,15 +20,16 @@ from jaxdata.plan.shuffle import BlockShuffle, window_rows
 from jaxdata.stream import Tally
 
 Held = Mapping[Column, Column]
-"""For each fetched column that a batch reads, a stand-in that holds the batch's rows."""
+"""For each fetched column that a batch reads, the held column with the batch's rows."""
 
 _LEAST_STEPS = 4
 # Enough rows to keep the requests busy while a stalled one times out.
 _LEAST_BYTES, _MOST_ROWS = 512 << 20, 1 << 18
 _WINDOWS = 2.5
+_WASTEFUL, _LARGE_EXTENT = 3, 256 << 10
 
 
-class Fetched:
+class FetchStage:
     """The views of some sources that have fetched columns. It is false if there are none."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
@@ -74,7 +77,8 @@ class Fetched:
                     wanted = self.wanted(rows, np.arange(known, horizon)[:, None])
                     fetcher.expect(wanted)
                     if horizon > known:
-                        most = self._horizon(plan, len(slots), _bytes(wanted) / (horizon - known))
+                        cost = sum(_cost(one, plan.form.shuffle) for one in wanted)
+                        most = self._horizon(plan, len(slots), cost / (horizon - known))
                     for n in range(horizon - known):
                         planned[known + n] = {name: x[n] for name, x in rows.items()}
                     known, asked = horizon, step + (span + 1) // 2
@@ -102,5 +106,18 @@ class Fetched:
         return min(sum(cache.limit for cache in caches), psutil.virtual_memory().available // 4)
 
 
-def _bytes(wanted: Sequence[Wanted]) -> int:
-    return sum(int(column.ranges(rows)[1].sum()) for column, rows, _ in wanted)
+def _cost(wanted: Wanted, shuffle: bool | BlockShuffle) -> float:
+    """How many bytes some rows take to fetch. Where rows share extents, a block costs one more."""
+    store: Any = wanted.column.fetched
+    offsets, lengths = wanted.column.ranges(wanted.rows)
+    if not (store.shares_extents and shuffle):
+        return float(lengths.sum())
+    own, whole = lengths.mean(), store.extents(offsets, lengths)[1].mean()
+    cost = own + max(whole - own, 0) / getattr(shuffle, "block", 1)
+    if cost > _WASTEFUL * own and whole > _LARGE_EXTENT and store.starts[-1] > _LEAST_BYTES:
+        warn_once(
+            f"{wanted.column.name} is read by pages or row groups that hold many rows, so this "
+            f"shuffle reads over {_WASTEFUL} times the bytes that it uses. A jd.BlockShuffle with "
+            "larger blocks reads less: docs/parquet.md says which to choose."
+        )
+    return float(cost * len(lengths))

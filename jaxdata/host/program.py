@@ -20,7 +20,7 @@ from jaxdata.data.views import mapped_files
 from jaxdata.errors import DataError
 from jaxdata.host.compiler import compile_host
 from jaxdata.host.damage import Screen
-from jaxdata.host.fetching import Fetched, Held
+from jaxdata.host.fetching import FetchStage, Held
 from jaxdata.host.python_stage import PythonStage
 from jaxdata.host.steps import Decode, Pad
 from jaxdata.host.work import Work
@@ -79,7 +79,7 @@ class HostProgram:
 
         self._ops_in_jax = shared(("host", left, context), lambda: jax.jit(in_jax))
         self.python = PythonStage(sources, self.steps, self.threads)
-        self.screen, self.fetched = Screen(sources, self.threads), Fetched(sources)
+        self.screen, self.fetched = Screen(sources, self.threads), FetchStage(sources)
 
     def dataset(
         self,

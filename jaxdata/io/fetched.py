@@ -28,8 +28,14 @@ class FetchedBytes:
     """A byte store of files laid end to end, as `starts_of` places them, that is read by range.
 
     A subclass serves files whose rows are not plain ranges, as in ArrayRecord. Its offsets are then
-    its own: `extents` says which bytes of the files a row needs, and `content` makes it of those.
+    its own: `extents` says which bytes of the files a row needs, `unpacked` does the work that all rows
+    of that extent share, and `content` makes one row. The last two raise `DataError` on damage.
+
+    Attributes:
+      shares_extents: Whether many rows may lie in one extent, so that it is kept once unpacked.
     """
+
+    shares_extents = False
 
     def __init__(self, files: Sequence[DataFile]) -> None:
         self.files = tuple(files)
@@ -60,9 +66,17 @@ class FetchedBytes:
         """The ranges of the files that hold some rows, as offsets and lengths, each `[N]`."""
         return offsets, lengths
 
-    def content(self, offset: int, length: int, extent: memoryview) -> bytes | memoryview:
-        """The row at `offset`, given the bytes of its extent."""
+    def unpacked(self, offset: int, extent: memoryview) -> Any:
+        """What `content` needs of the bytes of an extent, which holds the row at `offset`."""
         return extent
+
+    def content(self, offset: int, length: int, unpacked: Any) -> bytes | memoryview:
+        """The row at `offset`, given its unpacked extent."""
+        return unpacked
+
+    def looks_sound(self, content: Any) -> bool:
+        """Whether a row that has no checksum shows no damage. Otherwise it is fetched again."""
+        return True
 
     def read(self, offset: int, length: int) -> bytes:
         """Fetches one row now."""
@@ -70,7 +84,7 @@ class FetchedBytes:
         place = self.places_of(start)
         start -= self.starts[place]
         extent = self.files[place].read(int(start), int(start + size))
-        return bytes(self.content(offset, length, memoryview(extent)))
+        return bytes(self.content(offset, length, self.unpacked(offset, memoryview(extent))))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,13 +1,14 @@
 """Fetches the rows of one byte store ahead of the steps that need them, with neighbours merged."""
 
 import bisect
-import contextlib
+import collections
 import functools
 from collections.abc import Iterator
 from typing import Any
 
 import google_crc32c
 import numpy as np
+import psutil
 
 from jaxdata.errors import DataError
 from jaxdata.io.fetched import FetchedBytes
@@ -19,6 +20,9 @@ from jaxdata.io.requests import Request, Requests
 _GAP_SHARE = 1 / 16
 _GAP_BYTES = 16  # A TFRecord's framing, even between tiny rows.
 _SECOND_TRIES = 2  # Bytes that are wrong three times are wrong on the server.
+# The shares of the free memory for the large extents that one step requests, and for unpacked ones.
+_STEP_SHARE, _KEPT_SHARE = 1 / 16, 1 / 4
+_Extent = tuple[int, int]
 
 
 class Lookahead:
@@ -27,13 +31,20 @@ class Lookahead:
     One thread uses it. Rows are given by their offsets and lengths in the store, each `[N]`.
     Each use of an extent is a row of start, length and step, first in `_expected` and then in
     `_held`. That is in the order of the steps, and `_origins` says where each of its extents comes
-    from: a request, an entry of the row cache, or None for a local file.
+    from: a request, an entry of the row cache, or None for one that is read when it is needed.
+
+    Where rows share extents, as in a page of parquet, each is unpacked once and then `_kept` up to
+    the last step that is known to use it.
     """
 
     def __init__(self, store: FetchedBytes, requests: Requests) -> None:
         self._store, self._requests = store, requests
         self._expected, self._held = np.empty((2, 0, 3), np.int64)
         self._origins = np.empty(0, object)
+        self._kept: dict[_Extent, Any] = {}
+        self._last_uses: dict[_Extent, int] = {}
+        self._memory = psutil.virtual_memory().available if store.shares_extents else 0
+        self._room, self._has_begun = self._memory * _KEPT_SHARE, False
 
     @property
     def is_in_use(self) -> bool:
@@ -44,6 +55,9 @@ class Lookahead:
         """Notes that some rows will be taken at these steps."""
         new = np.stack([*self._store.extents(offsets, lengths), steps], axis=1)
         self._expected = np.concatenate([self._expected, new[new[:, 1] > 0]])
+        if self._store.shares_extents:
+            new = new[np.argsort(steps)]
+            self._last_uses.update(zip(_pairs(*new[:, :2].T), new[:, 2].tolist(), strict=True))
 
     def request(self, before: int) -> list[tuple[int, Request]]:
         """Makes the requests for the steps up to `before`, each with the first step that needs it.
@@ -53,6 +67,8 @@ class Lookahead:
         expected = self._expected[np.lexsort(self._expected.T[::-1])]
         origins = self._at_hand(expected)
         is_held = origins.astype(bool)
+        if self._kept:
+            is_held |= np.array([x in self._kept for x in _pairs(*expected[:, :2].T)], bool)
         missing = np.flatnonzero(~is_held)
         starts, lengths, steps = expected[missing].T
         places, ends = self._store.places_of(starts), starts + lengths
@@ -60,13 +76,18 @@ class Lookahead:
         earliest = np.minimum.reduceat(steps, firsts) if len(firsts) else firsts
         stops = np.maximum.reduceat(ends, firsts) if len(firsts) else firsts
         requests, made = np.empty(len(firsts), object), []
+        asked = collections.Counter[int]()
         for run in np.flatnonzero(earliest < before).tolist():
-            place = places[firsts[run]]
+            place, step = places[firsts[run]], int(earliest[run])
             if isinstance(file := self._store.files[place], RemoteObject):
                 first = self._store.starts[place]
                 start, stop = int(starts[firsts[run]] - first), int(stops[run] - first)
+                if self._store.shares_extents and stop - start > LONGEST_REQUEST:
+                    asked[step] += stop - start
+                    if asked[step] > self._memory * _STEP_SHARE:
+                        continue  # They would not fit at once, so the step reads them in turn.
                 requests[run] = Request(file, start, stop)
-                made.append((int(earliest[run]), requests[run]))
+                made.append((step, requests[run]))
         counts = np.diff(firsts, append=len(starts))
         origins[missing] = requests.repeat(counts)
         is_held[missing] = (earliest < before).repeat(counts)
@@ -89,34 +110,60 @@ class Lookahead:
         origins = dict(zip(_pairs(*self._held[:count, :2].T), self._origins[:count], strict=True))
         self._origins[:count] = None  # An answer is freed when its last row has been used.
         self._held, self._origins = self._held[count:], self._origins[count:]
-        extents = list(_pairs(*self._store.extents(offsets, lengths)))
         rows, sums = list(_pairs(offsets, lengths)), checksums.tolist()
         contents: list[Any] = [b""] * len(rows)
-        left = [n for n, (_, length) in enumerate(extents) if length]
+        users = collections.defaultdict(list)
+        for n, extent in enumerate(_pairs(*self._store.extents(offsets, lengths))):
+            users[extent].append(n)
         for attempt in range(_SECOND_TRIES + 1):
-            data = dict(zip(origins, self._bytes_of(origins), strict=True))
-            for n in left:
-                contents[n] = self._if_sound(rows[n], data[extents[n]], sums[n])
-            left = [n for n in left if contents[n] is None]
-            damaged = {extents[n] for n in left}
-            if self._cache and (attempt or not self._cache.is_full):
-                fresh = [x for x in data if isinstance(origins[x], Request) and x not in damaged]
-                self._cache.keep(self._cache_keys([x for x, _ in fresh]), [data[x] for x in fresh])
-            if not left:
-                return contents
-            if attempt < _SECOND_TRIES:
-                origins = {extent: self._again(*extent) for extent in damaged}
-        for n in left:
-            contents[n] = self._store.content(*rows[n], data[extents[n]])
+            again, fresh = {}, {}
+            for extent, data in zip(origins, self._bytes_of(origins), strict=True):
+                try:
+                    is_sound, unpacked = True, self._unpacked(extent, data, rows[users[extent][0]])
+                    for n in users[extent]:
+                        contents[n] = self._store.content(*rows[n], unpacked)
+                        is_sound &= self._is_sound(contents[n], sums[n])
+                except DataError:
+                    if attempt == _SECOND_TRIES:
+                        raise
+                    is_sound = False
+                if not is_sound and attempt < _SECOND_TRIES:
+                    self._forget(extent)
+                    again[extent] = self._again(*extent)
+                elif is_sound and data is not None and isinstance(origins[extent], Request):
+                    fresh[extent] = data
+            if fresh and self._cache and (attempt or not self._cache.is_full):
+                self._cache.keep(self._keys(np.array(list(fresh))), list(fresh.values()))
+            if not (origins := again):
+                break
+        # At a stream's first step the later uses are not known yet, so all is kept for a step.
+        if self._has_begun and self._store.shares_extents:
+            for extent in {*users, *self._kept}:
+                if self._last_uses.get(extent, 0) <= step:
+                    self._forget(extent)
+                    self._last_uses.pop(extent, None)
+        self._has_begun = True
         return contents
 
-    def _if_sound(self, row: tuple[int, int], extent: memoryview | None, checksum: int) -> Any:
-        with contextlib.suppress(DataError):
-            if extent is not None:
-                content = self._store.content(*row, extent)
-                if checksum < 0 or google_crc32c.value(np.frombuffer(content, "u1")) == checksum:
-                    return content
-        return None
+    def _unpacked(self, extent: _Extent, data: memoryview | None, row: tuple[int, int]) -> Any:
+        """Unpacks an extent. One that rows share is kept for its later uses, if there is room."""
+        if extent in self._kept:
+            return self._kept[extent]
+        if data is None:
+            raise DataError("A cached row is damaged.")  # The second try goes to the server.
+        unpacked = self._store.unpacked(row[0], data)
+        if self._store.shares_extents and self._room > 0:
+            self._kept[extent], self._room = unpacked, self._room - extent[1]
+        return unpacked
+
+    def _forget(self, extent: _Extent) -> None:
+        if self._kept.pop(extent, None) is not None:
+            self._room += extent[1]
+
+    def _is_sound(self, content: Any, checksum: int) -> bool:
+        if checksum < 0:
+            return self._store.looks_sound(content)
+        return google_crc32c.value(np.frombuffer(content, np.uint8)) == checksum
 
     def _again(self, start: int, length: int) -> Request | None:
         """Starts a request for an extent that came damaged. A local file needs none."""
@@ -130,35 +177,38 @@ class Lookahead:
 
     def _at_hand(self, expected: np.ndarray) -> np.ndarray:
         """The origin of each extent that is in the cache or on its way, and None for the others."""
-        starts, lengths, _ = expected.T
-        origins = np.empty(len(expected), object)
+        keys, origins = self._keys(expected), np.empty(len(expected), object)
         if self._cache:
-            entries = self._cache.find(self._cache_keys(starts))
-            found = np.flatnonzero(entries["length"] == lengths)
+            entries = self._cache.find(keys)
+            found = np.flatnonzero(entries["length"] == expected[:, 1])
             origins[found] = np.fromiter(entries[found].tolist(), object)
         if len(self._held):
-            order = np.argsort(self._held[:, 0])
-            like = order[np.searchsorted(self._held[order, 0], starts).clip(max=len(order) - 1)]
+            order = np.argsort(held := self._keys(self._held))
+            like = order[np.searchsorted(held[order], keys).clip(max=len(order) - 1)]
             is_same = (self._held[like, :2] == expected[:, :2]).all(axis=1)
             origins[is_same] = self._origins[like[is_same]]
         return origins
 
     def _bytes_of(self, origins: dict[tuple[int, int], Any]) -> Iterator[Any]:
-        """Yields the bytes of each extent, or None for one that is damaged in the cache."""
+        """Yields the bytes of each extent, or None for one that is kept or damaged in the cache."""
         places = self._store.places_of([start for start, _ in origins])
         files = _pairs(places, self._store.starts[places])
         for ((start, length), origin), (place, first) in zip(origins.items(), files, strict=True):
-            start -= first
-            if isinstance(origin, Request):
+            is_kept, start = (start, length) in self._kept, start - first
+            if is_kept:
+                yield None
+            elif isinstance(origin, Request):
                 yield origin.result()[start - origin.start : start - origin.start + length]
             elif origin:
-                yield (cached := self._cache.read(*origin)) and memoryview(cached)
+                yield memoryview(cached) if (cached := self._cache.read(*origin)) else None
             else:
                 yield memoryview(self._store.files[place].read(start, start + length))
 
-    def _cache_keys(self, offsets: Any) -> np.ndarray:
-        places = self._store.places_of(starts := np.asarray(offsets, np.int64))
-        return self._store.identities[places] + (starts - self._store.starts[places]).astype("u8")
+    def _keys(self, extents: np.ndarray) -> np.ndarray:
+        """uint64 `[N]`: a number for each start and length, which all processes agree on."""
+        places = self._store.places_of(extents[:, 0])
+        within = extents[:, 0] - self._store.starts[places]
+        return self._store.identities[places] + (within + (extents[:, 1] << 36)).astype(np.uint64)
 
     @functools.cached_property
     def _cache(self) -> Any:

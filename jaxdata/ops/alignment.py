@@ -19,6 +19,7 @@ from jaxdata.data.masks import uses_as_class
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, image_sizes, name_of, roles_of, table_of
 from jaxdata.data.views import View
+from jaxdata.data.unseen import Unseen
 from jaxdata.errors import DataError
 from jaxdata.ops import chain
 from jaxdata.ops.arguments import DEFAULT_FILL, DefaultFill
@@ -181,6 +182,8 @@ def _check_fields(source: Source, context: Context, padded: set[str]) -> None:
 
 
 def _check_sizes(source: Source, name: str) -> None:
+    if all(isinstance(part, Unseen) for part in table_of(source).views[name].parts):
+        return  # Each is compared with its image when both are fetched.
     image, mask = source.spec["image"], source.spec[name]
     # Where all images and all masks have one size, the first row stands for the rest.
     rows = range(1 if is_fixed(image) and is_fixed(mask) else len(source))

@@ -1,0 +1,43 @@
+"""Checks images by their markers and checksums alone, in about a hundredth of a decode's time."""
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from jaxdata.codecs import images, native
+from jaxdata.codecs.records import JPEG, MAX_PIXELS, Record
+
+PNG_START = b"\x89PNG\r\n\x1a\n"
+
+
+def jpeg_records(files: Sequence[bytes]) -> np.ndarray:
+    """int64 `[N, 8]`: the `Record` of each ordinary JPEG, and the height 0 for any other file.
+
+    A JPEG that is cut off, or that has stray markers or blank bytes in its data, is not ordinary.
+    """
+    sizes, found = np.array(list(map(len, files)), np.int64), np.zeros((len(files), 3), np.int32)
+    pointers = (ctypes.c_char_p * len(files))(*files)
+    native.library().glance_at_jpegs(
+        ctypes.c_int64(len(files)), pointers, sizes.ctypes, found.ctypes
+    )
+    stored, orientation = found[:, :2], found[:, 2]
+    stored[(stored.prod(1, np.int64) > MAX_PIXELS) | (stored.max(1) > images.MAX_SIDE)] = 0
+    records = np.zeros((len(files), len(Record._fields)), np.int64)
+    records[:, 1], records[:, 4], records[:, 5] = sizes, JPEG, orientation
+    records[:, 2:4] = np.where(orientation[:, None] > 4, stored[:, ::-1], stored)
+    return records
+
+
+def is_intact_png(data: bytes) -> bool:
+    """Whether a file is a PNG whose chunks match their checksums, up to the one that ends it."""
+    view, at = memoryview(data), len(PNG_START)
+    while data.startswith(PNG_START) and at + 12 <= len(data):
+        end = at + 8 + int.from_bytes(view[at : at + 4], "big")
+        if zlib_ng.crc32(view[at + 4 : end]).to_bytes(4, "big") != view[end : end + 4]:
+            return False
+        if view[at + 4 : at + 8] == b"IEND":
+            return True
+        at = end + 4
+    return False
