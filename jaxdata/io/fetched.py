@@ -28,8 +28,8 @@ class FetchedBytes:
     """A byte store of files laid end to end, as `starts_of` places them, that is read by range.
 
     A subclass serves files whose rows are not plain ranges, as in ArrayRecord. Its offsets are then
-    its own: `extents` says which bytes of the files a row needs, `unpacked` does the work that all rows
-    of that extent share, and `content` makes one row. The last two raise `DataError` on damage.
+    its own: `extents` says which bytes of the files a row needs, `unpacked` does the work that all
+    rows of that extent share, and `content` makes one row. Both raise `DataError` on damage.
 
     Attributes:
       shares_extents: Whether many rows may lie in one extent, so that it is kept once unpacked.

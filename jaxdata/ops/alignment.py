@@ -18,8 +18,8 @@ from jaxdata.data.encoded import Encoded
 from jaxdata.data.masks import uses_as_class
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, image_sizes, name_of, roles_of, table_of
-from jaxdata.data.views import View
 from jaxdata.data.unseen import Unseen
+from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.ops import chain
 from jaxdata.ops.arguments import DEFAULT_FILL, DefaultFill

@@ -260,7 +260,9 @@ def _snappy_cuts(data: memoryview, size: int) -> list[int]:
             length = 1 + (number if extra else high)
             at += length
         else:
-            length, back = (4 + high % 8, high >> 3 << 8 | number) if kind == 1 else (1 + high, number)
+            length, back = (
+                (4 + high % 8, high >> 3 << 8 | number) if kind == 1 else (1 + high, number)
+            )
         if back > within or within + length > _SNAPPY_BLOCK:
             break
         done += length
@@ -268,7 +270,7 @@ def _snappy_cuts(data: memoryview, size: int) -> list[int]:
 
 
 def _runs(data: memoryview, width: int, count: int) -> list[int]:
-    """Decodes numbers of `width` bits, which come in runs of one value and in packed groups of 8."""
+    """Decodes numbers of `width` bits, which come as runs of one value or packed groups of 8."""
     found, at = [0] * count * (not width), 0
     while len(found) < count:
         header, at = _varint(data, at)
