@@ -9,6 +9,7 @@ Examples:
   jaxdata index --data='laion/*.tar' --options='{"fields": ["txt"]}' --out=laion-index
 """
 
+import contextlib
 import functools
 import os
 import time
@@ -19,8 +20,7 @@ from jaxdata import cluster
 from jaxdata.cli import common
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery.paths import items
-from jaxdata.formats.indexing import finding
-from jaxdata.formats.indexing.building import Sharing
+from jaxdata.formats.indexing import Sharing
 from jaxdata.formats.loading import load
 from jaxdata.io import urls
 
@@ -46,8 +46,8 @@ def run(values: flags.FlagValues) -> None:
         options.setdefault("cache_bytes", _CACHE_BYTES)
     on_ray = functools.partial(cluster.ordered_map, values.ray) if values.ray else None
     request, began = Sharing(values.out, on_ray), time.perf_counter()
-    with finding.sharing(request):
-        source = load(data, values.split, **options)
+    with contextlib.closing(request.uploads):  # A finished index is kept even if the load fails.
+        source = load(data, values.split, index=request, **options)
     if not request.written:
         raise DataError(
             f"{urls.shown(data)} needs no index: only tars, TFRecords, ArrayRecords, zips and TFDS "

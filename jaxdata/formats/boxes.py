@@ -11,7 +11,6 @@ from jaxdata.data.columns import Column, is_number
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.source import Source, columns_of, name_of, with_roles
 from jaxdata.errors import DataError
-from jaxdata.formats.readers.examples import ImageFile
 
 # Boxes from 0 to 1 often reach a little past the image. Larger numbers count pixels.
 _MOST_RELATIVE = 1.5
@@ -37,12 +36,12 @@ def checked(name: object, key: str, value: Any) -> np.ndarray:
 
 
 def upright(boxes: Any, image: Any, stated: tuple[int, ...] = ()) -> Any:
-    """Applies an image file's EXIF orientation to `(ymin, xmin, ymax, xmax)`, as `[..., 4]`.
+    """Applies an `ImageFile`'s EXIF orientation to `(ymin, xmin, ymax, xmax)`, as `[..., 4]`.
 
     As with masks, they were drawn on the stored pixels, unless only the upright image has the
     `stated` height and width.
     """
-    if not (isinstance(image, ImageFile) and np.size(boxes)):
+    if not (type(getattr(image, "data", None)) is bytes and np.size(boxes)):
         return boxes
     if image.data.startswith(b"\xff\xd8") and not any(x in image.data for x in (b"Exif", b"tiff:")):
         return boxes

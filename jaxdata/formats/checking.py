@@ -1,4 +1,4 @@
-"""How thoroughly a load checks encoded images, and what it keeps of each."""
+"""How thoroughly a load checks encoded images, and how it converts them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -6,27 +6,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jaxdata.codecs import images, small_pngs
-from jaxdata.codecs.records import EncodedImage, Examined, Seen
+from jaxdata.codecs.records import Examined
 from jaxdata.errors import one_of, whole_number
 
 OPTIONS = ("check", "skip_damaged", "bits", "background")
-
-
-class Checked(NamedTuple):
-    """An image on its way into a store.
-
-    Attributes:
-      image: What is stored.
-      pixels: The upright pixels of a small image, so that it need not be decoded again.
-      name: None if all of the image has been checked. Otherwise, what a message is to call it if
-        it turns out to be damaged, which is empty for a file that is stored as its path.
-      seen: What `codecs.survey.surveyed` judges once all images are checked.
-    """
-
-    image: EncodedImage
-    pixels: np.ndarray | None = None
-    name: str | None = None
-    seen: Seen = 0
 
 
 class Shrinking(str):
@@ -80,30 +63,6 @@ class Checking(NamedTuple):
     def examine_small(self, files: Sequence[bytes]) -> Sequence[Examined | None]:
         """Checks at once those of some images that are small PNGs. Gives None for the others."""
         return [None] * len(files) if self.headers_only else small_pngs.examine(files)
-
-    def kept(
-        self, image: EncodedImage, pixels: np.ndarray | None, name: str = "", seen: Seen = 0
-    ) -> Checked:
-        """What there is to write of an image that has passed `examine`."""
-        if self.headers_only:
-            return Checked(image, None, name, seen)
-        return Checked(image, pixels, None, seen)
-
-    def copied(self, found: Examined, name: str = "") -> Checked:
-        """Does what `kept` does, for an image whose own bytes are to be stored."""
-        return self.kept(EncodedImage.of(found.record, found.data), found.pixels, name, found.seen)
-
-
-def bytes_in(row: Any) -> int:
-    """The bytes of the files and arrays in an example or a checked row, which may end a pair."""
-    row, total = row[-1] if type(row) is tuple else row, 0
-    for value in row.values() if type(row) is dict else ():
-        # A `Placed` starts with its `Checked`, and that with its `EncodedImage`. Like an
-        # `ImageFile`, the last has its bytes second.
-        while isinstance(value, tuple) and len(value) > 1:
-            value = value[1] if type(value[1]) is bytes else value[0]
-        total += len(value) if type(value) is bytes else getattr(value, "nbytes", 0)
-    return total
 
 
 def _colour(background: Any) -> Any:

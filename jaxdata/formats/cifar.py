@@ -15,7 +15,7 @@ from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.split_names import choose_split
 from jaxdata.formats.protocol import Format
 from jaxdata.formats.readers import unpickle
-from jaxdata.io import data_files
+from jaxdata.io.tree import Node
 from jaxdata.store import cache
 from jaxdata.store.writer import Writer
 
@@ -43,8 +43,8 @@ _WANTED = _DATA | {variant.names for variant in _VARIANTS}
 
 
 def recognises(path: Path) -> bool:
-    if tars.is_tar(path):
-        members = itertools.islice(tars.members(path, data_files.of(path)), 16)
+    if tars.is_tar(Node.of(path)):
+        members = itertools.islice(tars.members(Node.of(path)), 16)
         first = (PurePosixPath(member.name).name for member in members)
         with contextlib.suppress(tars.CutOffError):  # The format that takes it reports that.
             return any(name in _DATA for name in first)
@@ -65,9 +65,7 @@ def load(path: Path, split: str | None) -> Source:
         if folder:
             files = {file.name: unpickle.read_limited(file) for file in inputs}
         else:
-            found = (
-                (PurePosixPath(m.name).name, m) for m in tars.members(path, data_files.of(path))
-            )
+            found = ((PurePosixPath(m.name).name, m) for m in tars.members(Node.of(path)))
             files = {name: member.read() for name, member in found if name in _WANTED}
         _convert(path, files, split, out)
 

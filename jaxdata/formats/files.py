@@ -1,33 +1,39 @@
-"""`from_files`: a source of the image files in a list."""
+"""Loose image files, which stay where they are: those of a folder, and those of `from_files`.
 
-import dataclasses
+They get the same index as shards do, with each file's path in place of an offset. The index also
+has a stamp of each file, so that a later load reads only those that are new or have changed.
+"""
+
+import contextlib
+import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxdata.codecs import images
-from jaxdata.codecs.masks import examiner
-from jaxdata.codecs.records import PNG_16
-from jaxdata.data import stored
+from jaxdata.codecs import small_pngs
+from jaxdata.codecs.images import MAX_FILE_BYTES, BadImageError
+from jaxdata.codecs.records import SMALL_PIXELS, Record
 from jaxdata.data.fields import make_column
 from jaxdata.data.load_calls import Columns, LoadCall
 from jaxdata.data.source import Source, columns_of, make_source, pickling_as, replaced, table_of
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.formats.checking import Checking
+from jaxdata.formats.indexing import Example, ImageFile, Index, Reader, scanning
+from jaxdata.formats.indexing.finding import RULES
+from jaxdata.formats.indexing.writing import PIXELS, IndexWriter
 from jaxdata.formats.loading import warn_of_omissions
-from jaxdata.formats.readers import examples
-from jaxdata.formats.readers.loose_files import (
-    examine_file,
-    examine_small_files,
-    stamp_of,
-    unchanged,
-)
+from jaxdata.io.byte_stores import LooseFile
+from jaxdata.io.tree import Node
 from jaxdata.store import cache
-from jaxdata.store.reader import open_store
+from jaxdata.store.reader import Store, open_store
 from jaxdata.store.writer import Writer
+
+# Up to this many files, a load looks at every one. Beyond that, it looks at those in folders that
+# have changed, and at those that a stream does not read itself and so would not notice a change in.
+WATCHED_FILES = 100_000
 
 PathList = Iterable[str | os.PathLike[str]]
 
@@ -88,7 +94,7 @@ def from_files(
                 f"from_files: field {field!r} has {len(values)} entries for {count} paths. "
                 "Give one for each path."
             )
-    source, kept = _open(lists, checking)
+    source, kept = _of_list(Names.of([x for own in lists.values() for x in own]), count, checking)
     warn_of_omissions(source)
     if len(kept) == count or not columns:
         return source.with_fields(**columns)
@@ -96,7 +102,25 @@ def from_files(
     return replaced(source, views={**table_of(source).views, **further})
 
 
-def _existing(argument: str, paths: Any) -> list[bytes]:
+def images(
+    root: Node,
+    names: Sequence[str],
+    checking: Checking,
+    masks: Sequence[Node] | None = None,
+    part: object = None,
+) -> tuple[Source, np.ndarray]:
+    """Returns the sound ones of the images `names` below `root`, and their places in `names`.
+
+    `part` says which of the folder's images these are. The cache has one entry for each.
+    """
+    start, count = os.path.join(root.local(names).resolve(), ""), len(names)
+    if masks:
+        names = [*names, *map(os.path.abspath, root.tree.local_paths(masks))]
+    files = _Files(start, Names.of(names), count, checking, [start, part, bool(masks)])
+    return files.loaded(str(root.resolve()))[:2]
+
+
+def _existing(argument: str, paths: Any) -> list[str]:
     if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable):
         raise TypeError(
             f"from_files: {argument} must be a list of files, found {paths!r}. "
@@ -110,75 +134,202 @@ def _existing(argument: str, paths: Any) -> list[bytes]:
                 f"from_files: {argument}[{row}] is {os.fspath(path) if is_path else path!r}, and "
                 "there is no such file. Correct the path, or leave that row out of every list."
             )
-        found.append(os.fsencode(whole))
+        found.append(os.fsdecode(whole))
     if not found:
         raise DataError(f"from_files: {argument} is empty. Give at least one file.")
     return found
 
 
-def _open(lists: Mapping[str, list[bytes]], checking: Checking) -> tuple[Source, np.ndarray]:
-    """Opens the cached list of these files, which is built again if any of them has changed.
-
-    Returns:
-      The images, and for each of them its place in the lists.
-    """
-    joined = {field: np.frombuffer(b"\0".join(paths), np.uint8) for field, paths in lists.items()}
-    stamps = {field: np.array(list(map(stamp_of, paths))) for field, paths in lists.items()}
-
-    def examine_small(rows: list[int]) -> Any:
-        return examine_small_files([lists["image"][row] for row in rows], checking)
-
-    def check(row: int, small: Any) -> dict[str, Any]:
-        path, stamp = lists["image"][row], stamps["image"][row].tolist()
-        image = small[path][1] if path in small else examine_file(path, stamp, checking)
-        if "mask" not in lists:
-            return {"image": image, "row": row}
-        examine = examiner(image.image.record, os.fsdecode(path))
-        mask = examine_file(lists["mask"][row], stamps["mask"][row].tolist(), Checking(), examine)
-        return {"image": image, "mask": mask, "row": row}
-
-    def build(out: Writer) -> None:
-        rows, skip = range(len(lists["image"])), checking.skip_damaged
-        try:
-            examples.write_checked(out, "the files", examine_small, check, rows, len(rows), skip)
-        except images.BadImageError as error:
-            raise DataError(
-                f"{error.args[0]}. Replace it, or leave its row out, as skip_damaged=True does."
-            ) from None
-        if out.is_empty:
-            raise DataError(f"from_files: all are damaged. The first: {out.meta['skipped'][0]}")
-        for field in lists:
-            out.append(f"_paths/{field}", joined[field])
-            out.append(f"_stamps/{field}", stamps[field])
-
-    def fresh(store: Any) -> bool:
-        return all(unchanged(stamps[f], store.arrays[f"_stamps/{f}"]).all() for f in lists)
-
-    key = {field: cache.digest(os.fsdecode(data.tobytes())) for field, data in joined.items()}
-    store = cache.cached("files", [key, checking.key], build, fresh)
-    name = os.fsdecode(lists["image"][0]) + (
-        f" and {more} more" if (more := len(lists["image"]) - 1) else ""
-    )
-    columns: dict[str, Any] = stored.read_columns(store, name)
-    kept = columns.pop("row").values
-    if "mask" in columns:
-        is_wide = (columns["mask"].records.kind == PNG_16).any()
-        columns["mask"] = dataclasses.replace(
-            columns["mask"], kind="mask16" if is_wide else "mask8"
-        )
-    source = make_source(name, columns, skipped=tuple(store.meta["skipped"]))
-    call = LoadCall(name, _open_again, (store.path, checking))
-    return pickling_as(examples.finish(source), call), kept
+def _of_list(paths: "Names", count: int, checking: Checking) -> tuple[Source, np.ndarray]:
+    """Opens `count` images by their whole paths, which those of any masks follow."""
+    title = paths[0] + f" and {count - 1} more" * (count > 1)
+    key = [count, cache.digest(os.fsdecode(paths.joined.tobytes()))]
+    source, kept, entry = _Files("", paths, count, checking, key).loaded(title)
+    return pickling_as(source, LoadCall(title, _open_again, (entry, count, checking))), kept
 
 
-def _open_again(entry: Path, checking: Checking) -> Columns:
+def _open_again(entry: Path, count: int, checking: Checking) -> Columns:
     """Unpickles. The paths are read from the cache, since they would make the pickle large."""
     try:
         arrays = open_store(entry).arrays
     except OSError:
         raise DataError(f"the list of its files in {entry} is gone") from None
-    fields = [field for field in ("image", "mask") if field in arrays]
-    lists: dict[str, list[bytes]] = {
-        field: arrays[f"_paths/{field}"].tobytes().split(b"\0") for field in fields
-    }
-    return columns_of(_open(lists, checking)[0])
+    return columns_of(_of_list(Names(arrays["_paths"], len(arrays["_stamps"])), count, checking)[0])
+
+
+class Names(Sequence[str]):
+    """Paths in the form in which the cache keeps them. They are decoded only if one is needed."""
+
+    def __init__(self, joined: np.ndarray, count: int) -> None:
+        self.joined, self._count = joined, count
+
+    @classmethod
+    def of(cls, names: Sequence[str]) -> "Names":
+        if isinstance(names, Names):
+            return names
+        return cls(np.frombuffer(os.fsencode("\0".join(names)), np.uint8), len(names))
+
+    @functools.cached_property
+    def _list(self) -> list[str]:
+        return os.fsdecode(self.joined.tobytes()).split("\0")
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._list[place]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._list)
+
+
+def stamp_of(path: str | bytes) -> tuple[int, int, int, int]:
+    """The size, mtime, ctime and inode of a file or folder. Copying tools restore only mtime."""
+    try:
+        stat = os.stat(path)
+    except FileNotFoundError:  # A broken link, or a file that has gone.
+        return -1, -1, -1, -1
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino % 2**63
+
+
+class _Files(Reader):
+    """Reads `count` images, and their masks if `names` goes on with those.
+
+    A name counts from the folder `start`, unless it is a whole path.
+    """
+
+    finds_grey = False
+
+    def __init__(
+        self, start: str, names: Names, count: int, checking: Checking, part: object
+    ) -> None:
+        self.masks = ["mask"] * (len(names) > count)
+        self._start, self._names, self._count = start, names, count
+        self._checking, self._part = checking, part
+        self._known: dict[int, tuple[Any, int, int]] = {}
+
+    @property
+    def key(self) -> object:
+        return ["files", RULES, self._part, self._checking.key]
+
+    def loaded(self, title: str) -> tuple[Source, np.ndarray, Path]:
+        """The source, each row's place among the names, and the index's folder in the cache."""
+        build = functools.partial(self._build, title)
+        store = cache.cached("index", self.key, build, self._is_fresh)
+        return Index(title, store, (), self).source(), _places(store), store.path
+
+    def examples(self, shard: Node) -> range:
+        return range(self._count)
+
+    def completed(self, some: list[int]) -> Iterator[Example]:
+        # For small PNGs, reading in Python would take longer than decoding.
+        new = (number for number in some if number not in self._known)
+        pngs = [number for number in new if self._names[number][-4:].lower() == ".png"]
+        paths = [os.fsencode(self._path(self._names[number])) for number in pngs]
+        read = dict(zip(pngs, small_pngs.read(paths) if pngs else (), strict=True))
+        for number in some:
+            try:
+                row = {"image": self._file(number, *read.get(number, ((), b"")))}
+                yield row | {field: self._file(self._count + number) for field in self.masks}
+            except BadImageError as error:
+                yield error
+
+    def _file(self, number: int, stamp: Sequence[int] = (), data: bytes = b"") -> Any:
+        """One file as an `ImageFile`, or as an earlier index has it. `data` may be at hand."""
+        path = self._path(self._names[number])
+        if number in self._known:
+            column, row, peak = self._known[number]
+            pixels, name = column.pixels and column.pixels.values[row], column.unchecked and path
+            return scanning.Checked(*column.entry(row), pixels, peak, name)
+        self._stamps[number] = stamp = stamp if data else stamp_of(path)
+        if not data:
+            if not os.path.isfile(path) or stamp[0] > MAX_FILE_BYTES:
+                raise BadImageError(
+                    f"{path} is a broken link, or over the limit of {MAX_FILE_BYTES >> 20} MiB"
+                )
+            with open(path, "rb", buffering=0) as file:
+                data = file.read()
+        return ImageFile(path, data, LooseFile(path, stamp[0], stamp[1]))
+
+    def _path(self, name: str) -> str:
+        return name if name[:1] == "/" else self._start + name
+
+    def _stamps_of(self, names: Iterable[str]) -> np.ndarray:
+        return np.array([stamp_of(self._path(name)) for name in names], np.int64).reshape(-1, 4)
+
+    def _build(self, title: str, out: Writer) -> None:
+        self._stamps, peaks = np.zeros((len(self._names), 4), np.int64), []
+        with contextlib.suppress(OSError, DataError):
+            self._recall(open_store(out.path))
+        if self._start and not self.masks and self._count > WATCHED_FILES:
+            folders: dict[str, int] = {}
+            places = [folders.setdefault(x.rpartition("/")[0], len(folders)) for x in self._names]
+            out.meta["folders"] = list(folders)
+            out.append("_folder", np.array(places, np.int32))
+            out.append("_folder_stamps", self._stamps_of(folders))
+
+        def rows() -> Iterator[scanning.Scanned]:
+            for row in scanning.rows_of(self, self._checking, [(0, Node.of(self._start))]):
+                peaks.append(0 if isinstance(row, str) else row["image"].seen)
+                yield row
+
+        IndexWriter(out, title, self, ()).write(rows(), self._checking.skip_damaged, self._count)
+        out.append("_paths", self._names.joined)
+        out.append("_stamps", self._stamps)
+        out.append("_peaks", np.array(peaks, np.uint16))
+
+    def _recall(self, store: Store) -> None:
+        """Notes what an outdated index has of the images that are still the same."""
+        arrays, places = store.arrays, _places(store).tolist()
+        column: Any = Index("", store, (), self).columns()["image"]
+        listed = Names(arrays["_paths"], len(arrays["_stamps"]))
+        numbers = {name: number for number, name in enumerate(self._names[: self._count])}
+        rows = [row for row, place in enumerate(places) if listed[place] in numbers]
+        now = self._stamps_of(listed[places[row]] for row in rows)
+        same = _unchanged(now, arrays["_stamps"][places][rows])
+        rows, now = np.array(rows, int)[same], now[same]
+        sizes = np.unique(column.index.values[rows, 2:4], axis=0)
+        # If those are small and alike, their pixels may be needed now, where they were not before.
+        lacks_pixels = column.pixels is None and not column.unchecked
+        if lacks_pixels and len(sizes) == 1 and sizes.prod() <= SMALL_PIXELS:
+            return
+        for row, stamp in zip(rows.tolist(), now, strict=True):
+            number = numbers[listed[places[row]]]
+            self._known[number] = column, row, int(arrays["_peaks"][places[row]])
+            self._stamps[number] = stamp
+
+    def _is_fresh(self, store: Store) -> bool:
+        """Whether an index has these files as they are now."""
+        arrays, names = store.arrays, self._names
+        if not np.array_equal(arrays["_paths"], names.joined):
+            return False
+        watched = np.ones(len(names), bool)
+        try:
+            if "_folder" in arrays and PIXELS + "image" not in arrays:
+                watched[_places(store)] = Record(*arrays["image"].T).file_size == 0
+                folders = self._stamps_of(store.meta["folders"])
+                watched |= (folders != arrays["_folder_stamps"])[:, :3].any(1)[arrays["_folder"]]
+            now = self._stamps_of(names[n] for n in np.flatnonzero(watched).tolist())
+        except OSError:
+            return False
+        return bool(_unchanged(now, arrays["_stamps"][watched]).all())
+
+
+def _places(store: Store) -> np.ndarray:
+    """The place of each row of an index among the listed images, of which some may be skipped."""
+    return np.delete(np.arange(len(store.arrays["_peaks"])), store.meta["skipped_rows"])
+
+
+def _unchanged(now: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Compares the stamps `[N, 4]` of some paths with their earlier ones, and returns `[N]`.
+
+    A mounted bucket numbers its files anew each time, so a new inode alone is no change. It counts
+    only where two files that are otherwise alike have changed places.
+    """
+    same = (now[:, :3] == seen[:, :3]).all(axis=1)
+    if len(moved := np.flatnonzero(same & (now[:, 3] != seen[:, 3]))):
+        before, after = (list(map(tuple, x[moved].tolist())) for x in (seen, now))
+        if set(before) == set(after) or len(moved) < len(now):
+            others = set(before)
+            same[moved] = [stamp not in others for stamp in after]
+    return same

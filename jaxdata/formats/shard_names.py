@@ -9,9 +9,9 @@ import functools
 import itertools
 import math
 import operator
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from jaxdata.io.names import natural
@@ -31,7 +31,7 @@ _DIGITS = str.maketrans("0123456789", "5" * 10)  # The 5 keeps endings such as .
 
 
 class Name(NamedTuple):
-    """A shard, and its path or URL in parts. Messages and patterns use that text.
+    """A shard's path or URL in parts.
 
     Attributes:
       fields: The numbers and hashes in the file's name.
@@ -39,18 +39,16 @@ class Name(NamedTuple):
       form: The words of the file's name, with "#" for each field.
     """
 
-    path: Path
     folder: str
     fields: tuple[str, ...]
     rest: tuple[str, ...]
     form: tuple[str, ...]
 
     @classmethod
-    def of(cls, path: Path, location: str) -> "Name":
-        """Parses the name of the file at `path`, which the user knows as `location`."""
-        folder, slash, base = location.rpartition("/")
+    def of(cls, location: object) -> "Name":
+        folder, slash, base = str(location).rpartition("/")
         pieces = _cutter(template(base))(base)
-        return cls(path, folder + slash, pieces[1::2], pieces[::2], _form(pieces[::2]))
+        return cls(folder + slash, pieces[1::2], pieces[::2], _form(pieces[::2]))
 
     def text(self, changed: dict[int, str]) -> str:
         """The file's name, with other text in place of some fields."""
@@ -71,6 +69,12 @@ def in_order(names: list[str]) -> list[str]:
     return sorted(names, key=None if len(set(map(template, names))) == 1 else natural)
 
 
+def shared_folder(locations: Iterable[object]) -> str:
+    """The deepest folder that holds them all. `os.path.commonpath` would mangle a URL."""
+    shared = os.path.commonprefix(list(map(str, locations)))  # noqa: RUF071
+    return shared[: shared.rfind("/") + 1]
+
+
 @functools.lru_cache(maxsize=256)
 def _cutter(name: str) -> Callable[[str], tuple[str, ...]]:
     """A function that cuts the names of one template before and after each field."""
@@ -89,7 +93,7 @@ def _form(rest: tuple[str, ...]) -> tuple[str, ...]:
 
 def form_of(text: str) -> tuple[str, ...]:
     """The words of a name, with "#" for each number or hash. `train-part-7` is like `train_8`."""
-    return Name.of(Path(), text.replace("/", " ")).form
+    return Name.of(text.replace("/", " ")).form
 
 
 def words_of(text: str) -> list[str]:

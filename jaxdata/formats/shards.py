@@ -11,19 +11,16 @@ import contextlib
 import fnmatch
 import functools
 import itertools
-import os
 import re
-import stat
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path, PosixPath
 
 from jaxdata.codecs import images
 from jaxdata.errors import DataError, NoSuchSplitError
 from jaxdata.formats import shard_names
-from jaxdata.formats.discovery import sniff
+from jaxdata.formats.discovery import folders, sniff
 from jaxdata.formats.discovery.split_names import is_split, refuse_split
-from jaxdata.formats.shard_names import Name, form_of, like_sets, template, words_of
-from jaxdata.io import data_files, remote
+from jaxdata.formats.shard_names import Name, form_of, like_sets, shared_folder, template, words_of
+from jaxdata.io.tree import Node
 
 RECORDS = re.compile(
     r"(\.(tfrecords?|tfrec|records?|array_?record)([-_.]\d+)?|-\d+-of-\d+)(\.(gz|zz|zlib|z))?$"
@@ -66,36 +63,23 @@ class NoSuchSetError(ChoiceError, NoSuchSplitError):
     """None of several sets of shards is the split that was asked for."""
 
 
-class Matched(PosixPath):
-    """A path that a glob has matched, so that the user has not chosen it by its name."""
-
-    pattern: str | None = None
-
-
-def matches(pattern: str, paths: Sequence[Path]) -> Sequence[Path]:
-    """Marks what a glob has matched. If that is shards, their company is left out."""
-    if len({(_kind(p.name), p.name == "metadata.parquet") for p in paths}) > 1:
-        # A format may read a file of labels among its arrays, so only notes and sidecars go.
-        known = _sidecars(list(map(_location, paths)))
-        paths = [p for p in paths if not (_location(p) in known or _NOTES.search(p.name.lower()))]
-        if len({_kind(path.name) for path in paths} - {None}) > 1:
-            groups = ([_name(p) for p in paths if _kind(p.name) is kind] for kind in _KINDS)
-            sets = [some for names in groups for some in like_sets(names)]
-            raise _several(f"{pattern} matches shards in several formats", sets)
-    marked = [path if isinstance(path, Matched) else Matched(path) for path in paths]
-    for path in marked:
-        path.pattern = pattern
-    return marked
+def matches(pattern: str, found: Sequence[Node]) -> Sequence[Node]:
+    """What a glob has matched. If that is shards, their company is left out."""
+    if len({(_kind(x.name), x.name == "metadata.parquet") for x in found}) == 1:
+        return found
+    # A format may read a file of labels among its arrays, so only notes and sidecars go.
+    known = _sidecars(list(map(str, found)))
+    found = [x for x in found if not (str(x) in known or _NOTES.search(x.name.lower()))]
+    if len({_kind(x.name) for x in found} - {None}) > 1:
+        groups = ([Name.of(x) for x in found if _kind(x.name) is kind] for kind in _KINDS)
+        sets = [some for names in groups for some in like_sets(names)]
+        raise _several(f"{pattern} matches shards in several formats", sets)
+    return found
 
 
-def find(folder: Path, endings: Endings) -> list[Path]:
-    """The shards in a folder and up to two levels below it, in numeric order."""
-    return list(map(Path, shard_names.in_order(names_in(folder, endings))))
-
-
-def names_in(folder: Path, endings: Endings) -> list[str]:
-    """The paths of `find` in any order, which is quicker."""
-    entries = _entries(folder)
+def names_in(folder: Node, endings: Endings) -> list[str]:
+    """The paths within a folder of the shards in it and up to two levels below, in any order."""
+    entries = _entries(Node.of(folder))
     if isinstance(endings, tuple):
         found = [x for x in entries if x.lower().endswith(endings)]
     else:
@@ -104,14 +88,29 @@ def names_in(folder: Path, endings: Endings) -> list[str]:
     return [x for x in found if x not in known]
 
 
+def find(folder: Node, endings: Endings) -> list[Node]:
+    """The shards of `names_in`, in numeric order."""
+    return [folder / name for name in shard_names.in_order(names_in(folder, endings))]
+
+
+def first_in(folder: Node, endings: Endings) -> Node | None:
+    """One of a folder's shards, unless it has none, or they lie among class folders of images."""
+    first = min(names_in(folder, endings), default=None)
+    return (
+        folder / first
+        if first and not folders.has_images_below(pathlib.Path(folder.path))
+        else None
+    )
+
+
 def of_split(
-    paths: Sequence[Path],
+    paths: Sequence[Node],
     split: str | None,
-    inside: Endings | Callable[[Path], list[Path]],
+    inside: Endings | Callable[[Node], list[Node]],
     *,
     holds_splits: bool = False,
-    company: Collection[Path] = (),
-) -> tuple[str | None, list[Path]]:
+    company: Collection[Node] = (),
+) -> tuple[str | None, list[Node]]:
     """The split that the names of the chosen shards show, if any, and those shards.
 
     Args:
@@ -121,27 +120,12 @@ def of_split(
       holds_splits: Whether each file may hold several splits, so that its name need show none.
       company: Files beside the shards that the format reads itself, such as labels.
     """
-
     listed = inside if callable(inside) else functools.partial(find, endings=inside)
-
-    @functools.cache
-    def status(path: str) -> os.stat_result:
-        try:
-            return os.stat(path)
-        except OSError:
-            return sniff.existing(Path(path)).stat()
-
-    def is_folder(path: Path) -> bool:
-        return stat.S_ISDIR(status(str(path)).st_mode)
-
-    def item_of(path: Path) -> str | None:
-        return getattr(path, "pattern", None) or (_location(path) if is_folder(path) else None)
-
-    taken: list[Path] = []
+    taken: list[Node] = []
     shown, lacking = None, []
-    for spec, group in itertools.groupby(paths, item_of):
+    for spec, group in itertools.groupby(paths, _spec_of):
         given = list(group)
-        item = _Item(spec, given, {x: listed(x) for x in given if spec and is_folder(x)})
+        item = _Item(spec, given, {x: listed(x) for x in given if spec and x.is_dir()})
         try:
             shown, files = item.chosen(split, holds_splits, company)
             taken += files
@@ -153,11 +137,21 @@ def of_split(
             lacking.append(error)
     if lacking and not taken:
         raise lacking[0]
-    # A failed copy leaves a file without bytes. The stand-in of a remote file never has any.
-    bare = (path for path in taken if not status(str(path)).st_size)
-    if len(taken) > 1 and (empty := [path for path in bare if not data_files.of(path).size]):
-        raise _have_no_bytes(empty, taken)
+    # A failed copy leaves a file without bytes.
+    if len(taken) > 1 and (empty := [file for file in taken if not file.size]):
+        rest = like_sets(Name.of(file) for file in taken if file.size)
+        raise ChoiceError(
+            f"{len(empty):,} of the {len(taken):,} shards are empty, such as {empty[0]}, which "
+            "has no bytes. Write or copy them again."
+            + f" If they are meant to have no rows, name the others:\n{_call(rest)}"
+            * bool(rest)
+        )
     return shown, taken
+
+
+def _spec_of(path: Node) -> str | None:
+    """The glob or the folder that a path stands for, or None for a file that was named."""
+    return path.pattern or (str(path) if path.is_dir() else None)
 
 
 class _Item:
@@ -170,16 +164,15 @@ class _Item:
     """
 
     def __init__(
-        self, spec: str | None, given: list[Path], folders: dict[Path, list[Path]]
+        self, spec: str | None, given: list[Node], folders: dict[Node, list[Node]]
     ) -> None:
-        self.spec, self.given, self.folders = spec, given, folders
-        self.pattern: str | None = getattr(given[0], "pattern", None)
+        self.spec, self.folders, self.title = spec, folders, spec or sniff.title(given)
+        self.pattern, self.inner_split = given[0].pattern, False
         self.files = [x for path in given for x in folders.get(path, [path])] if folders else given
-        self.inner_split = False
 
     @functools.cached_property
     def names(self) -> list[Name]:
-        return list(map(_name, self.files))
+        return list(map(Name.of, self.files))
 
     @functools.cached_property
     def every(self) -> Sets:
@@ -190,11 +183,11 @@ class _Item:
         """Splits are looked for below this folder, and only failing that in its own name."""
         if self.spec and not self.pattern:
             return self.spec.rstrip("/") + "/"
-        return _shared_folder([names[0] for names in self.every])
+        return shared_folder(names[0] for names in self.every)
 
     def chosen(
-        self, split: str | None, holds_splits: bool, company: Collection[Path]
-    ) -> tuple[str | None, list[Path]]:
+        self, split: str | None, holds_splits: bool, company: Collection[Node]
+    ) -> tuple[str | None, list[Node]]:
         """The name of the split, and its shards."""
         if not self.files or not (self.spec or split):
             return None, self.files
@@ -204,27 +197,29 @@ class _Item:
             usual, has_usual = self._usual(every[0][0]), any(self._usual(x[0]) for x in every)
             self.inner_split = holds_splits and _is_usual(split or "") and not has_usual
             if (self.spec or has_usual) and not self._is_one(every):
-                problem = f"{self._title} has no split {split or 'train'!r}, among sets of shards"
+                problem = f"{self.title} has no split {split or 'train'!r}, among sets of shards"
                 raise _several(problem, every, self._call_for, NoSuchSetError)
             if split and usual and not holds_splits:
                 raise NoSuchSplitError(
-                    f"{self._title} has no split {split!r}. Choose one of {sorted(usual)}."
+                    f"{self.title} has no split {split!r}. Choose one of {sorted(usual)}."
                 )
             if not holds_splits:
-                refuse_split(self._title, split)
+                refuse_split(self.title, split)
             shown, sets = None if split else min(usual, default=None), every
         elif not split and len(sets) < len(every) and not self.folders:
-            raise _several(f"{self._title} matches shards of several splits", every, self._call_for)
+            raise _several(f"{self.title} matches shards of several splits", every, self._call_for)
         if self.spec:
             self._require_one(sets)
             self._require_whole(sets)
             self._refuse_strays(sets, company)
         kept = {id(name) for some in sets for name in some}
-        return shown, [name.path for name in self.names if id(name) in kept]
+        return shown, [
+            x for x, name in zip(self.files, self.names, strict=True) if id(name) in kept
+        ]
 
     @property
-    def _title(self) -> str:
-        return self.spec or sniff.title(self.given)
+    def _own_name(self) -> str:
+        return self.root.rstrip("/").rpartition("/")[2].lower()
 
     def _below(self, name: Name) -> str:
         return str(name).removeprefix(self.root)
@@ -236,7 +231,7 @@ class _Item:
     def _usual(self, name: Name) -> set[str]:
         """The words for train, validation and test in a shard's name, or else in its folder's."""
         own = set(filter(_is_usual, self._words(name)))
-        return own or set(filter(_is_usual, [Path(self.root).name.lower()]))
+        return own or set(filter(_is_usual, [self._own_name]))
 
     def _own_words(self, name: Name) -> list[str]:
         """The words of a shard's name that not all sets have."""
@@ -263,9 +258,8 @@ class _Item:
             if near:
                 is_alike = len({_outline(names[0], words) for names in near}) == 1
                 return wanted.lower(), exact if exact and is_alike else near
-        own = Path(self.root).name.lower()
-        if is_split(own, split) and not any(map(_is_usual, spellings)):
-            return own, self.every
+        if is_split(self._own_name, split) and not any(map(_is_usual, spellings)):
+            return self._own_name, self.every
         return None, []
 
     def _with_words(self, words: list[str]) -> Sets:
@@ -290,10 +284,10 @@ class _Item:
 
     def _require_one(self, sets: Sets) -> None:
         if not self._is_one(sets):
-            folders = sorted({os.path.dirname(self._below(names[0])) or "." for names in sets})
-            where = f", in the folders {folders[:_MOST_SHOWN]}" if folders[1:] else ""
+            homes = sorted({self._below(names[0]).rpartition("/")[0] or "." for names in sets})
+            where = f", in the folders {homes[:_MOST_SHOWN]}" if homes[1:] else ""
             raise _several(
-                f"{self._title} has several sets of shards{where}. They may be splits, configs or "
+                f"{self.title} has several sets of shards{where}. They may be splits, configs or "
                 "exports of one data set",
                 sets,
                 self._call_for,
@@ -302,7 +296,7 @@ class _Item:
         words = set(self._words(sets[0][0]))
         others = ((x, set(self._words(x[0]))) for x in self.every if x not in sets)
         if rest := [names for names, own in others if own < words and not any(map(_is_usual, own))]:
-            raise _several(f"{self._title} has shards whose names show no split", sets + rest)
+            raise _several(f"{self.title} has shards whose names show no split", sets + rest)
 
     def _require_whole(self, sets: Sets) -> None:
         """A shard is missing only if the folder or glob would have taken it."""
@@ -311,29 +305,29 @@ class _Item:
             absent = itertools.islice(shard_names.missing(names), _MOST_COUNTED)
             if lost := fnmatch.filter(absent, pattern):
                 raise ChoiceError(
-                    f"{self._title} has {len(names):,} of {len(names) + len(lost):,} shards: "
+                    f"{self.title} has {len(names):,} of {len(names) + len(lost):,} shards: "
                     f"{names[0].folder}{lost[0]} is missing"
                     f"{f', and {len(lost) - 1:,} more' if lost[1:] else ''}. Write or copy the "
                     f"missing shards. To load only those that are there, name them:\n{_call(sets)}"
                 )
 
-    def _refuse_strays(self, sets: Sets, company: Collection[Path]) -> None:
+    def _refuse_strays(self, sets: Sets, company: Collection[Node]) -> None:
         """Looks at the files beside the chosen shards, and at other formats' shards anywhere."""
-        homes = {os.path.dirname(names[0].path) or "." for names in sets}
-        usual = self._usual(sets[0][0])
+        homes, usual = {names[0].folder for names in sets}, self._usual(sets[0][0])
         for folder in self.folders:
-            entries = _entries(folder)
+            start = str(folder / "x")[:-1]
+            entries = [start + name for name in _entries(folder)]
             known = {*map(str, (*self.files, *company)), *_sidecars(entries)}
             met = [x for x in entries if x not in known and x[-1] != "/" and not _is_company(x)]
-            met = [x for x in met if (os.path.dirname(x) or ".") in homes or _kind(x)]
-            strays = list(map(Path, shard_names.in_order(met)))
-            strays = [p for p in strays if not _is_other_split(self._usual(_name(p)), usual)]
-            if len(strays) == 1 and _is_illustration(strays[0]):
-                continue
-            if strays:
-                listed = [self._below(_name(path)) for path in strays]
+            listed = [
+                self._below(name)
+                for name in map(Name.of, shard_names.in_order(met))
+                if (name.folder in homes or _kind(str(name)))
+                and not _is_other_split(self._usual(name), usual)
+            ]
+            if listed[1:] or (listed and not _is_illustration(listed[0])):
                 raise ChoiceError(
-                    f"{self._title} has {len(listed):,} file(s) that are neither among its shards "
+                    f"{self.title} has {len(listed):,} file(s) that are neither among its shards "
                     f"nor known to describe them: {listed[:_MOST_SHOWN]}. If they are unfinished "
                     "shards or other data, finish or move them. To load only the shards, name "
                     f"them:\n{_call(sets)}"
@@ -345,8 +339,7 @@ class _Item:
         if self.spec and split and not self.inner_split and self._named(split)[1] == [names]:
             with contextlib.suppress(DataError):
                 self._require_one([names])
-                # A download has only some of the names of the splits that it has not fetched.
-                self._require_whole([] if remote.url_of(names[0].path) else [names])
+                self._require_whole([names])
                 return f"    jd.load({self.spec!r}, split={split!r})"
         return _call([names])
 
@@ -366,7 +359,7 @@ def _several(
         joined += "pass a list of their paths, such as sorted(glob.glob(pattern))."
     else:
         joined += f"name them:\n{_call(sets)}"
-    root = _shared_folder([names[0] for names in shown])
+    root = shared_folder(names[0] for names in shown)
     usual = [set(filter(_is_usual, words_of(str(x[0]).removeprefix(root)))) for x in shown]
     if any(_is_other_split(*pair) for pair in itertools.combinations(usual, 2)):
         joined = ""
@@ -381,40 +374,30 @@ def _call(sets: Sets) -> str:
     return f"    jd.load({items[0] if len(items) == 1 else items!r})"
 
 
-def _have_no_bytes(empty: list[Path], shards: list[Path]) -> DataError:
-    lost = set(empty)
-    rest = like_sets(_name(path) for path in shards if path not in lost)
-    return ChoiceError(
-        f"{len(empty):,} of the {len(shards):,} shards are empty, such as {_name(empty[0])}, which "
-        "has no bytes. Write or copy them again."
-        + (f" If they are meant to have no rows, name the others:\n{_call(rest)}" * bool(rest))
-    )
-
-
-def _entries(folder: Path) -> list[str]:
-    """The paths in a folder and up to two levels below it. Those of folders end in a slash."""
+def _entries(folder: Node) -> list[str]:
+    """The paths within a folder, down to two levels below it. Those of folders end in a slash."""
     found: list[str] = []
-    places = ["" if folder == Path() else os.path.join(folder, "")]
+    places = [""]
     for _ in range(3):
-        scans = list(map(_scan, places))
+        scans = [_scan(folder, place) for place in places]
         found += [path for files, inner in scans for path in (*files, *inner)]
         places = [place for _, inner in scans if len(inner) <= _MAX_FOLDERS for place in inner]
     return found
 
 
-def _scan(folder: str) -> tuple[list[str], list[str]]:
+def _scan(folder: Node, place: str) -> tuple[list[str], list[str]]:
+    """The files and the folders at a place within a folder, unless it is one of images."""
     files, inner, pictures = [], [], 0
-    with os.scandir(folder or ".") as entries:
-        for entry in entries:
-            if sniff.is_hidden(entry.name):
+    with contextlib.suppress(*[PermissionError] * bool(place)):
+        for child in (folder / place).scan():
+            if sniff.is_hidden(name := child.name):
                 continue
-            if not entry.is_dir():
-                files.append(folder + entry.name)
-                pictures += entry.name.lower().endswith(images.SUFFIXES)
-                if pictures > _MAX_IMAGES:
-                    return [], []
-            elif os.access(entry.path, os.R_OK | os.X_OK):
-                inner.append(f"{folder}{entry.name}/")
+            if child.is_dir():
+                inner.append(f"{place}{name}/")
+            elif (pictures := pictures + name.lower().endswith(images.SUFFIXES)) > _MAX_IMAGES:
+                return [], []
+            else:
+                files.append(place + name)
     return files, inner
 
 
@@ -448,15 +431,9 @@ def _judged(name: str) -> tuple[re.Pattern[str] | None, bool]:
     return kind, bool(_NOTES.search(name) or _ABOUT.search(name))
 
 
-def _is_illustration(path: Path) -> bool:
+def _is_illustration(path: str) -> bool:
     """Whether a file may be the picture of a README, and not one of a series."""
-    return path.name.lower().endswith(images.SUFFIXES) and not re.search(r"\d", path.stem)
-
-
-def _shared_folder(names: Sequence[Name]) -> str:
-    """The deepest folder that holds them all. `os.path.commonpath` would mangle a URL."""
-    shared = os.path.commonprefix([name.folder for name in names])  # noqa: RUF071
-    return shared[: shared.rfind("/") + 1]
+    return path.lower().endswith(images.SUFFIXES) and not re.search(r"\d[^/]*\.", path)
 
 
 def _outline(name: Name, split: Sequence[str]) -> object:
@@ -477,10 +454,35 @@ def _is_other_split(words: set[str], own: set[str]) -> bool:
     return bool(words and own) and not any(is_split(x, y) for x in words for y in own)
 
 
-def _location(path: Path) -> str:
-    """The path or URL by which the user knows a file."""
-    return remote.url_of(path) or data_files.location_of(path)
+# Temporary, until all formats take nodes.
+# ruff: noqa: ANN
+import pathlib  # noqa: E402
 
 
-def _name(path: Path) -> Name:
-    return Name.of(path, _location(path))
+class Matched(pathlib.PosixPath):
+    pattern: str | None = None
+
+
+def _node(path):  # type: ignore[no-untyped-def]
+    node = Node.of(path)
+    node.pattern = getattr(path, "pattern", None)
+    return node
+
+
+_of_split, _matches = of_split, matches
+
+
+def of_split(paths, split, inside, **more):  # type: ignore[no-untyped-def,no-redef]
+    if isinstance(paths[0], Node):
+        return _of_split(paths, split, inside, **more)
+    own = (lambda x: list(map(_node, inside(pathlib.Path(x.path))))) if callable(inside) else inside
+    shown, files = _of_split(list(map(_node, paths)), split, own, **more)
+    return shown, [pathlib.Path(x.path) for x in files]
+
+
+def matches(pattern, found):  # type: ignore[no-untyped-def,no-redef]
+    if not isinstance(found[0], Node):
+        found = list(map(Matched, found))
+        for path in found:
+            path.pattern = pattern
+    return _matches(pattern, found)

@@ -5,12 +5,10 @@ import lzma
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from jaxdata.errors import DataError
-from jaxdata.formats.discovery import sniff
-from jaxdata.io.data_files import DataFile
+from jaxdata.io.tree import Node
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_MEMBER_BYTES = 1 << 30
@@ -45,18 +43,14 @@ class Member(NamedTuple):
 class CutOffError(DataError):
     """An archive that cannot be read past some point."""
 
-    def __init__(self, problem: str) -> None:
-        super().__init__(problem)
-        self.problem = problem
-
     def __str__(self) -> str:
-        return f"{self.problem}. Fetch it again."
+        return f"{self.args[0]}. Fetch it again."
 
 
-def is_tar(path: Path) -> bool:
+def is_tar(path: Node) -> bool:
     """Whether `path` is named like a tar file or starts like a plain one."""
     named = path.name.lower().endswith(SUFFIXES)
-    return path.is_file() and (named or sniff.head(path)[257:262] == b"ustar")
+    return path.is_file() and (named or path.head()[257:262] == b"ustar")
 
 
 def is_compressed(head: bytes) -> bool:
@@ -64,10 +58,10 @@ def is_compressed(head: bytes) -> bool:
     return head.startswith((b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ", b"\x5d\0\0\x80"))
 
 
-def members(name: object, file: DataFile) -> Iterator[Member]:
-    """Yields each regular file of an archive. `name` is what messages call the archive."""
+def members(file: Node) -> Iterator[Member]:
+    """Yields each regular file of an archive."""
     with file.open() as opened:
-        yield from _members(name, opened, file.size, 0)
+        yield from _members(file, opened, file.size, 0)
 
 
 def members_within(name: object, tar: Member) -> Iterator[Member]:

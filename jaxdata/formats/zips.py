@@ -19,13 +19,14 @@ from jaxdata.formats.discovery.folders import Folder
 from jaxdata.formats.folder import label_tables, labelling, layout
 from jaxdata.formats.folder.folder_options import Options, taking_options
 from jaxdata.formats.folder.image_folder import with_boxes
-from jaxdata.formats.indexing import finding, opening
-from jaxdata.formats.indexing.scanning import Reader, Shard
+from jaxdata.formats.indexing import finding
+from jaxdata.formats.indexing.scanning import Reader
 from jaxdata.formats.protocol import Format
 from jaxdata.formats.readers import examples
 from jaxdata.formats.tars import MAX_MEMBER_BYTES, MAX_RATIO
 from jaxdata.io import data_files
 from jaxdata.io.data_files import DataFile
+from jaxdata.io.tree import Node
 from jaxdata.store import cache
 
 # RuntimeError is for an encrypted member, or a method of compression that Python lacks.
@@ -74,7 +75,7 @@ def _read(path: Path, archive: zipfile.ZipFile, options: Options, index: Any) ->
     reader = _Members([members[start + x] for x in names], [members[x] for x in masks], found.split)
     reader.is_whole = not masks and len(names) == _count(tree, found.split)
     title = data_files.location_of(path)
-    source = opening.source_of(finding.index_of(title, [path], reader, options.checking, index))
+    source = finding.index_of([Node.of(path)], reader, options.checking, index, title).source()
     loaded = np.asarray(source["member"])
     taken = np.array([places.get(name, -1) for name in names])[loaded]
     if not (kept := taken >= 0).all():
@@ -118,12 +119,12 @@ class _Members(Reader):
         part = [] if self.is_whole else [cache.digest(self.names, self.mask_names)]
         return ["zip", self.split, *part]
 
-    def copied_bytes(self, shard: Shard) -> int:
+    def copied_bytes(self, shard: Node) -> int:
         with _opened(shard, shard.file) as (archive, _):
             members = map(archive.getinfo, [*self.names, *self.mask_names])
             return sum(x.file_size for x in members if x.compress_type != zipfile.ZIP_STORED)
 
-    def examples(self, shard: Shard) -> Iterator[examples.Example]:
+    def examples(self, shard: Node) -> Iterator[examples.Example]:
         with _opened(shard, shard.file) as (archive, file):
             for number, name in enumerate(self.names):
                 row = {"image": _image_file(shard, archive, file, name), "member": number}
@@ -132,7 +133,7 @@ class _Members(Reader):
                 yield row
 
 
-def _image_file(shard: Shard, archive: zipfile.ZipFile, file: IO[bytes], name: str) -> Any:
+def _image_file(shard: Node, archive: zipfile.ZipFile, file: IO[bytes], name: str) -> Any:
     member, title = archive.getinfo(name), f"{shard}: {name!r}"
     if member.file_size > images.MAX_FILE_BYTES:
         raise DataError(

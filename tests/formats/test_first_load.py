@@ -12,7 +12,7 @@ from PIL import Image
 
 import jaxdata as jd
 from jaxdata.codecs import images, records, small_pngs, tiles
-from jaxdata.formats.readers import examples
+from jaxdata.formats.indexing import writing
 
 
 def chunk(kind, body):
@@ -94,7 +94,7 @@ def test_small_images_of_any_kind_are_not_decoded_a_second_time(tmp_path, monkey
     files += [encode(picture(12, 8), kind, exif=exif) for kind in ("JPEG", "PNG")]
     files += [encode(picture(8, 12)[..., 0], kind) for kind in ("JPEG", "PNG")]
     files += [encode(picture(8, 12)[..., 0] * np.uint16(257), "PNG")]
-    monkeypatch.setattr(examples, "_ROWS_PER_WRITE", 16)
+    monkeypatch.setattr(writing, "_ROWS_PER_WRITE", 16)
     monkeypatch.setattr(records, "decode", None)
     folder = put(tmp_path / "data", files)
     for source in (jd.load(folder), jd.from_files(sorted(folder.iterdir()))):
@@ -106,7 +106,7 @@ def test_small_images_of_any_kind_are_not_decoded_a_second_time(tmp_path, monkey
 
 
 def test_a_late_image_of_another_size_drops_the_pixels(tmp_path, monkeypatch, cache_dir):
-    monkeypatch.setattr(examples, "_ROWS_PER_WRITE", 4)
+    monkeypatch.setattr(writing, "_ROWS_PER_WRITE", 4)
     files = [encode(np.zeros((128 - (n == 5), 128, 3), np.uint8), "PNG") for n in range(12)]
     assert_images(jd.load(put(tmp_path, files)), files)
     assert sum(file.stat().st_size for file in cache_dir.rglob("*.bin")) < 128 * 128

@@ -77,7 +77,7 @@ def test_bad_input_is_refused_with_the_field_the_value_and_the_fix(paths, tmp_pa
         ),
         ([paths[0], None], {}, r"paths\[1\] is None"),
         ([], {}, "paths is empty"),
-        ([broken], {}, "broken.jpg is cut off.*leave its row out"),
+        ([broken], {}, "broken.jpg is cut off.*skip_damaged=True"),
         (paths, {"label": [1, 2]}, "field 'label' has 2 entries for 3 paths"),
         (paths, {"_id": [1, 2, 3]}, "field '_id' starts with an underscore"),
         (paths, {"image": 0}, "'image' comes from the files"),

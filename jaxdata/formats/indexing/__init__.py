@@ -1,5 +1,24 @@
-"""Reads shards in place, through an index: a store with everything but the images' bytes.
+"""The one builder that checks encoded images and notes where they lie, so that none is copied.
 
-A format supplies a `scanning.Reader`, which walks one shard. `finding.index_of` finds the index or
-has `building` make it, and `opening` turns it into a source.
+Its result is an index: a store with everything but the images' bytes. A format supplies a `Reader`,
+which walks one shard. `index_of` finds the index of some shards or has them scanned, and
+`Index.source` opens it. `formats/files.py` builds the same kind of index for loose image files.
 """
+
+from jaxdata.formats.indexing.finding import Sharing, index_of
+from jaxdata.formats.indexing.opening import Index
+from jaxdata.formats.indexing.scanning import (
+    IMAGE_START,
+    ClassName,
+    Example,
+    ImageFile,
+    KeyedReader,
+    Reader,
+    evened,
+    pixels_file,
+)
+
+__all__ = [
+    "IMAGE_START", "ClassName", "Example", "ImageFile", "Index", "KeyedReader", "Reader",
+    "Sharing", "evened", "index_of", "pixels_file",
+]  # fmt: skip

@@ -1,141 +1,163 @@
-"""Finds the index of some shards: where `index=` says, beside the shards, or in the cache."""
+"""Finds the index of some shards: where `index=` says, beside the shards, or in the cache.
+
+An index that is nowhere to be found is built in the cache. `jaxdata index` builds one that all
+hosts share, and that records enough of its shards to tell whether it still fits them.
+"""
 
 import contextlib
-import contextvars
+import dataclasses
+import functools
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from jaxdata.errors import DataError, MissingFileError, warn_once
+from jaxdata.formats import shard_names
 from jaxdata.formats.checking import Checking
-from jaxdata.formats.discovery.paths import expand
+from jaxdata.formats.discovery import sniff
 from jaxdata.formats.indexing import earlier, scanning
-from jaxdata.formats.indexing.building import RULES, VERSION, Job, Sharing
 from jaxdata.formats.indexing.opening import Index
-from jaxdata.formats.indexing.scanning import Reader, Shard
-from jaxdata.io import data_files, remote, urls
-from jaxdata.io.kept import OverLimitError
+from jaxdata.formats.indexing.scanning import Reader, Scanned
+from jaxdata.formats.indexing.writing import IndexWriter
+from jaxdata.io import urls
 from jaxdata.io.progress import progress
-from jaxdata.io.remote_files import ChangedError, UnreachableError
+from jaxdata.io.tree import Node
 from jaxdata.parallel import ordered_map
-from jaxdata.store import cache, origins
-from jaxdata.store.manifest import MANIFEST
+from jaxdata.store import cache
+from jaxdata.store.manifest import MANIFEST, DamagedError
 from jaxdata.store.publish import destination, stored_meta
 from jaxdata.store.reader import Store, open_store
 from jaxdata.store.writer import Writer, writing
 
+VERSION = 1
+# This rises when a scan comes to give other values for the same files. It is in the cache's key.
+RULES = 2
+FOLDER = ".jaxdata-index"
+_NOTICEABLE_BYTES = 1 << 16
 _AGAIN = "Run `jaxdata index` again, with the options of this load"
-_sharing: contextvars.ContextVar[Sharing | None] = contextvars.ContextVar("sharing", default=None)
 
 
-@contextlib.contextmanager
-def sharing(request: Sharing) -> Iterator[None]:
-    """Has the loads within the block scan their shards, and store the index for all hosts."""
-    token = _sharing.set(request)
-    try:
-        yield
-    finally:
-        _sharing.reset(token)
-        request.uploads.close()  # A finished index is kept even if the load then fails.
+@dataclasses.dataclass
+class Sharing:
+    """What `jaxdata index` gives a load as its `index`, to have it write one for all hosts.
 
+    Attributes:
+      out: Where the index goes, if not beside the shards.
+      map_shards: Works like `map`, on a cluster. Without it, this machine does the scan.
+      written: The location of each index that has been written.
+      uploads: Publishes those that go to URLs, once the load has no more need of their files.
+    """
 
-def is_sharing() -> bool:
-    """Whether the load that is under way is only made for its index."""
-    return _sharing.get() is not None
+    out: str | None = None
+    map_shards: Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]] | None = None
+    written: list[str] = dataclasses.field(default_factory=list)
+    uploads: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
 
 def index_of(
-    title: str,
-    paths: Sequence[Path],
-    reader: Reader,
-    checking: Checking,
-    given: str | os.PathLike[str] | None,
+    shards: Sequence[Node], reader: Reader, checking: Checking, index: Any, title: str | None = None
 ) -> Index:
-    """Opens the index of the shards at `paths`, and scans them if there is none that fits."""
-    job = _Search(title, paths, reader, checking)
-    if given is not None:
-        if not isinstance(given, str | os.PathLike):
-            raise TypeError(f"index must be the path or URL of an index, found {given!r:.80}.")
-        return Index(title, job.named(os.path.expanduser(given)), job.shards)
-    request = _sharing.get()
-    return Index(title, job.shared(request) if request else job.found(), job.shards)
+    """Opens the index of some shards, and scans them if none fits. `index` is the load's option."""
+    search = _Search(title or sniff.title(shards), shards, reader, checking)
+    if isinstance(index, Sharing):
+        store = search.shared(index)
+    elif isinstance(index, str | os.PathLike):
+        store = search.named(search.tree.at(index))
+    elif index is None:
+        store = search.found()
+    else:
+        raise TypeError(f"index must be the path or URL of an index, found {index!r:.80}.")
+    return Index(search.title, store, shards, reader)
 
 
-class _Search(Job):
-    """The places where a job's index may be."""
+class _Search:
+    """The shards and options of one load, and the places where their index may be.
 
-    @property
-    def _earlier_options(self) -> str:
-        """The `options` of an index from before `bits` and `background` were among them."""
-        return cache.digest(self.reader.key, Checking(*self.checking[:2]).index_key)
+    Attributes:
+      folder: The deepest folder that holds all shards, if there is one.
+      names: The shards' paths, counted from that folder.
+      options: A hash of the options that decide the rows.
+      earlier_options: That hash as it was before `bits` and `background` were options.
+    """
 
-    def _outdated(self, store: Store) -> str | None:
-        return None if "rules" in store.meta else earlier.fault(self, store)
+    def __init__(
+        self, title: str, shards: Sequence[Node], reader: Reader, checking: Checking
+    ) -> None:
+        self.title, self.shards, self.reader, self.checking = title, shards, reader, checking
+        self.tree, whole = shards[0].tree, [str(shard.absolute()) for shard in shards]
+        start, above = shard_names.shared_folder(whole), shards[0].absolute().parents
+        self.folder = next((x for x in above if str(x).rstrip("/") == start[:-1]), None)
+        self.names = [path.removeprefix(start) for path in whole]
+        self.options = cache.digest(reader.key, checking.index_key)
+        self.earlier_options = cache.digest(reader.key, Checking(*checking[:2]).index_key)
 
-    def named(self, location: str) -> Store:
+    def _beside(self, options: str) -> Node | None:
+        """Where the shared index with this hash of options lies by default."""
+        return self.folder and self.folder / FOLDER / cache.digest(VERSION, self.names, options)
+
+    def named(self, place: Node) -> Store:
         """The index that the user has named, which must fit."""
-        folder = data_files.folder_at(location)
-        if folder is None and urls.is_url(location) and data_files.current() is None:
-            (folder,) = expand(location)
-        shown = urls.shown(location)
-        if folder is None or not (folder / MANIFEST).is_file():
+        if not (place / MANIFEST).is_file():
             raise MissingFileError(
-                f"There is no index at {shown}. Give the --out of `jaxdata index`."
+                f"There is no index at {place}. Give the --out of `jaxdata index`."
             )
-        if fault := self._fault(store := open_store(folder)):
-            raise DataError(f"The index {shown} does not fit {self.title}: {fault}. {_AGAIN}.")
-        return self._scanned(location, fault) if (fault := self._outdated(store)) else store
+        if fault := self._misfit(store := open_store(place)):
+            raise DataError(f"The index {place} does not fit {self.title}: {fault}. {_AGAIN}.")
+        return self._instead(place, fault) if (fault := self._outdated(store)) else store
 
     def found(self) -> Store:
         """The index beside the shards if it fits, and else the one in this machine's cache."""
-        for place in dict.fromkeys([self.beside, self.place_for(self._earlier_options)]):
-            if not ((folder := data_files.folder_at(place)) and (folder / MANIFEST).is_file()):
+        for options in dict.fromkeys([self.options, self.earlier_options]):
+            if not ((place := self._beside(options)) and (place / MANIFEST).is_file()):
                 continue
             try:
-                store = open_store(folder)
-                if place != self.beside and "rules" in store.meta:
-                    continue
-                fault = self._fault(store)
-            except (OverLimitError, UnreachableError, ChangedError):
-                raise  # The index may be sound, and a scan of all shards would be no remedy.
+                store = open_store(place)
             except DataError as error:
-                fault = str(error).rstrip(".")
-            fault = fault or self._outdated(store)
-            return self._scanned(place, fault) if fault else store
-        return self._scanned(self.beside, None)
-
-    def _scanned(self, passed_over: str, fault: str | None) -> Store:
-        """The index in this machine's cache. It has the right rows, at the cost of a scan."""
-        if fault:
-            warn_once(f"The index {urls.shown(passed_over)} is not used: {fault}. {_AGAIN}.")
-        if self.is_local:
-            origins.note(self.paths)
-        files = [(shard.file.name, shard.file.size, shard.file.version) for shard in self.shards]
-        key = [VERSION, RULES, files, self.options, self.checking.key]
-        return cache.cached("index", key, self.build)
+                if type(error) not in (DataError, DamagedError):
+                    raise  # The server or the cache has failed, and a scan would be no remedy.
+                return self._instead(place, str(error).rstrip("."))
+            if options == self.options or "rules" not in store.meta:
+                fault = self._misfit(store) or self._outdated(store)
+                return self._instead(place, fault) if fault else store
+        return self._cached()
 
     def shared(self, request: Sharing) -> Store:
         """Scans the shards, and writes the index where all hosts find it."""
         if request.out and request.written:
             raise DataError("--out holds one index, and this data needs several. Leave it out.")
-        if not (request.out or self.is_local or urls.is_url(self.beside)):
+        if not (location := request.out or str(self._beside(self.options) or "")):
             raise DataError(f"{self.title} lie in different places. Choose the index's with --out.")
-        location = request.out or self.beside
-        if (meta := stored_meta(location, remote.options())) and meta.get("kind") != "index":
+        options = self.tree.storage_options
+        if (meta := stored_meta(location, options)) and meta.get("kind") != "index":
             raise DataError(
                 f"{urls.shown(location)} holds saved data, which an index does not replace. "
                 "Choose another --out."
             )
         with contextlib.ExitStack() as stack:
-            folder = stack.enter_context(destination(location, remote.options()))
+            folder = stack.enter_context(destination(location, options))
             with writing(folder) as out:
-                self.build(out, request)
+                self._build(out, request)
             request.uploads.push(stack.pop_all())
         request.written.append(location)
         return open_store(folder)
 
-    def _fault(self, store: Store) -> str | None:
-        """Why an index cannot serve this load, if it cannot."""
+    def _instead(self, place: Node, fault: str) -> Store:
+        """Passes over a faulty index. The one in the cache has the right rows, for a scan."""
+        warn_once(f"The index {place} is not used: {fault}. {_AGAIN}.")
+        return self._cached()
+
+    def _cached(self) -> Store:
+        files = [(str(shard.absolute()), shard.size, shard.version) for shard in self.shards]
+        key = [VERSION, RULES, files, self.options, self.checking.key]
+        return cache.cached("index", key, self._build, inputs=self.shards)
+
+    def _outdated(self, store: Store) -> str | None:
+        index = Index(self.title, store, self.shards, self.reader)
+        return None if "rules" in store.meta else earlier.fault(index, self.checking)
+
+    def _misfit(self, store: Store) -> str | None:
+        """Why an index is not one of these shards and options, if it is not."""
         meta = store.meta
         if meta.get("kind") != "index":
             return "it is a store, but not an index"
@@ -143,29 +165,105 @@ class _Search(Job):
             return f"its format has version {meta['index_version']}, and jaxdata reads {VERSION}"
         if (names := [name for name, *_ in meta["shards"]]) != self.names:
             return f"it lists other shards ({len(names)}, from {names[0]} to {names[-1]})"
-        if meta["options"] != (self.options if "rules" in meta else self._earlier_options):
+        if meta["options"] != (self.options if "rules" in meta else self.earlier_options):
             return f"it was made with other options ({meta['described']})"
-        unsure = []
+        unsure = {}
         for shard, (_, size, *versions) in zip(self.shards, meta["shards"], strict=True):
-            if shard.file.size != size:
+            if shard.size != size:
                 return f"{shard} has changed since it was made"
-            if shard.file.version not in versions:
-                unsure.append((shard, versions))
-        md5s = self._md5s([shard for shard, _ in unsure]) if unsure and self.is_local else {}
-        for shard, versions in unsure:
-            if md5s.get(shard.number, "") not in versions:
+            if shard.version not in versions:
+                unsure[shard] = versions
+        for shard, md5 in zip(unsure, self._md5s(list(unsure)) if unsure else (), strict=True):
+            if not md5 or md5 not in unsure[shard]:
                 return f"{shard} has changed since it was made, or is a copy with another version"
         return None
 
-    def _md5s(self, shards: list[Shard]) -> dict[int, str]:
-        """The MD5s of local shards by their numbers. A copy has other times, but the same MD5."""
+    def _md5s(self, shards: list[Node]) -> list[str | None]:
+        """The MD5s of some shards, which are read only once. A copy differs in its times alone."""
 
         def build(out: Writer) -> None:
+            self.tree.will_read(shards)
             with progress(f"Comparing {self.title} with its index", len(shards), " shards") as bar:
-                for md5 in ordered_map(scanning.md5_of, shards, 1):
+                for md5 in ordered_map(lambda shard: shard.md5(), shards, 1):
                     out.meta.setdefault("md5s", []).append(md5)
                     bar.update()
 
-        origins.note(self.paths)
-        found = cache.cached("md5", [shard.file for shard in shards], build).meta["md5s"]
-        return {shard.number: md5 for shard, md5 in zip(shards, found, strict=True)}
+        key = [(str(x.absolute()), x.size, x.version) for x in shards]
+        # A load that streams gets none, and must not keep a later download from trying.
+        return cache.cached("md5", key, build, lambda x: all(x.meta["md5s"]), shards).meta["md5s"]
+
+    def _build(self, out: Writer, request: Sharing | None = None) -> None:
+        """Writes the index. With a `request`, it is one that other machines can check."""
+        shards, md5s = self.shards, list[str | None]()
+        listed = [[name, x.size, x.version] for name, x in zip(self.names, shards, strict=True)]
+        self.tree.will_read(shards)
+        reader = self.reader.settled(shards)
+        if not request:
+            self.tree.warn_if_streamed(
+                shards,
+                f"{self.title} has no shared index for these options, so this host reads all its "
+                f"{sum(shard.size for shard in shards):,} bytes once to make one. Run "
+                "`jaxdata index` on the data first, and no host has to.",
+            )
+        self._require_room(out, reader)
+        rows = self._rows(reader, request, md5s)
+        IndexWriter(out, self.title, reader, shards).write(rows, self.checking.skip_damaged)
+        for shard in shards:
+            now = shard.with_name(shard.name)  # A new node takes a new look at the file.
+            if not (now.is_file() and now.version == shard.version):
+                raise DataError(f"{shard} changed while it was scanned. Load it again.")
+        out.meta.update(
+            kind="index",
+            index_version=VERSION,
+            rules=RULES,
+            options=self.options,
+            described=f"{self.reader.key}, {self.checking}",
+            shards=[[*entry, md5s[n] if md5s else None] for n, entry in enumerate(listed)],
+        )
+
+    def _rows(self, reader: Reader, request: Sharing | None, md5s: list[Any]) -> Iterator[Scanned]:
+        """Yields the rows of all shards. For a shared index, it adds their MD5s to `md5s`."""
+        numbered = list(enumerate(self.shards))
+        if request and request.map_shards:
+            task = functools.partial(_scan, reader, self.checking)
+            for rows, md5 in request.map_shards(task, numbered):
+                md5s.append(md5)
+                yield from rows
+            return
+
+        def hashed() -> Iterator[tuple[int, Node]]:
+            # The hashing runs a few shards ahead, so that the scan finds them in memory.
+            for shard, md5 in ordered_map(lambda x: (x, x[1].md5()), numbered, 1):
+                md5s.append(md5)
+                yield shard
+
+        yield from scanning.rows_of(reader, self.checking, hashed() if request else numbered)
+
+    def _require_room(self, out: Writer, reader: Reader) -> None:
+        """Says so if the index has to copy images, and refuses a copy that cannot fit."""
+        if not (size := sum(self.tree.each(reader.copied_bytes, self.shards))):
+            return
+        name = f"{self.title} {reader.why_copied}"
+        if out.path.is_relative_to(cache.root()):
+            self.tree.require_room(f"{name}, and its copy", size, "needs about")
+        elif size > (free := shutil.disk_usage(out.path).free):
+            raise DataError(
+                f"{name}, and its copy needs about {size:,} bytes, but {out.path} has {free:,} "
+                "free. Choose another place with --out."
+            )
+        if size > _NOTICEABLE_BYTES:
+            warn_once(
+                f"{name}, so it cannot be read in place: about {size:,} bytes are copied once, "
+                f"into {out.path}. docs/shards.md says which shards need no copy."
+            )
+
+
+def _scan(
+    reader: Reader, checking: Checking, shard: tuple[int, Node]
+) -> tuple[list[Scanned], str | None]:
+    """The rows and the MD5 of one numbered shard. This is the task of a cluster's workers."""
+    return list(scanning.rows_of(reader, checking, [shard])), shard[1].md5()
+
+
+def is_sharing() -> bool:  # Temporary.
+    return False

@@ -1,52 +1,82 @@
-"""Walks shards, checks their images on all cores, and notes where each image lies."""
+"""What a format's reader yields, and the scan that checks those images on all cores."""
 
 import abc
 import dataclasses
-import hashlib
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from jaxdata.codecs import images, masks
-from jaxdata.codecs.records import RAW, EncodedImage, Examined, Record, Seen, row_checksum
+from jaxdata.codecs.records import RAW, Examined, Record, Seen, row_checksum
+from jaxdata.data.columns import Column
+from jaxdata.data.dense import Dense
+from jaxdata.data.ragged import Ragged
 from jaxdata.errors import DataError
 from jaxdata.formats import boxes
-from jaxdata.formats.checking import Checked, Checking
+from jaxdata.formats.checking import Checking
 from jaxdata.formats.protocol import Keys
-from jaxdata.formats.readers import examples
-from jaxdata.formats.readers.examples import Example, ImageFile
-from jaxdata.io import data_files
-from jaxdata.io.data_files import DataFile, LocalFile
+from jaxdata.io.byte_stores import LooseFile
+from jaxdata.io.tree import Node
+from jaxdata.parallel import batched, map_in_tasks
+
+IMAGE_START = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|RIFF.{4}WEBP|GIF8[79]a|BM.{4}\0{4}|II[*+]\0|MM\0[*+]|P[1-6f]\s|.{4}ftyp",
+    re.DOTALL,
+)
+"""How a file of JPEG, PNG, WebP, GIF, BMP, TIFF, PPM or AVIF starts."""
+_ROWS_PER_TASK = 32
+_CHANNELS = ((2,), (3,), (4,))
 
 
-class Shard(NamedTuple):
-    """One file of a data set, with what messages call it and its place among the others."""
+class ImageFile(NamedTuple):
+    """The bytes of an image that has not been checked yet, and what messages call it.
+
+    `place` says where it can be read again: at `(offset,)` in its shard, at four numbers that the
+    reader's `byte_store` understands, or in a file of its own. Without a place, it is copied.
+    """
 
     name: str
-    number: int
-    file: DataFile
+    data: bytes
+    place: tuple[int, ...] | LooseFile | None = None
 
-    @classmethod
-    def all_of(cls, paths: Sequence[Path]) -> list["Shard"]:
-        """The shards at some paths, which may be stand-ins for remote files."""
-        return [cls(data_files.location_of(p), n, data_files.of(p)) for n, p in enumerate(paths)]
 
-    def head(self) -> bytes:
-        """The first 512 bytes."""
-        return self.file.read(0, min(self.file.size, 512))
+class Checked(NamedTuple):
+    """An image on its way into an index.
 
-    def __str__(self) -> str:
-        return self.name
+    Attributes:
+      record: Its size and kind. The index gives it its offset.
+      stored: What the index itself keeps: a copy, the path of a loose file, or nothing.
+      checksum: The checksum of the image's bytes.
+      pixels: The upright pixels of a small image, so that it need not be decoded again.
+      seen: What `codecs.survey.surveyed` judges once all images are checked.
+      name: None if all of the image has been checked, and else what a message is to call it.
+      place: If it stays in a shard, that shard's number and then its place there.
+    """
+
+    record: Record
+    stored: bytes
+    checksum: int
+    pixels: np.ndarray | None = None
+    seen: Seen = 0
+    name: str | None = None
+    place: tuple[int, ...] | None = None
 
 
 class ClassName(str):
     """A label that becomes its rank among the sorted names of all classes."""
 
 
+Example = Mapping[str, Any] | images.BadImageError
+"""One row by field, or the reason why it is unusable. Its images are `ImageFile`s."""
+Scanned = Mapping[str, Any] | str
+"""An example whose images are `Checked`, or the reason why it was left out."""
+
+
 class Reader(abc.ABC):
-    """How one format is scanned, under the options of one load. It pickles.
+    """How one format is scanned and opened, under the options of one load. It pickles.
 
     Attributes:
       masks: The fields whose images are class ids.
@@ -65,18 +95,22 @@ class Reader(abc.ABC):
     @property
     @abc.abstractmethod
     def key(self) -> object:
-        """The format's name and the options that decide the rows, as JSON values."""
+        """The format's name and the options that decide the rows. It names shared indexes."""
 
     @abc.abstractmethod
-    def examples(self, shard: Shard) -> Iterator[Example]:
-        """Yields each example of a shard, or the reason why it is unusable."""
+    def examples(self, shard: Node) -> Iterable[Any]:
+        """Yields each `Example` of a shard, or something that `completed` makes one of."""
 
-    def settled(self, shards: Sequence[Shard]) -> Self:
+    def completed(self, some: list[Any]) -> Iterable[Example]:
+        """Does the part of reading some examples that can run on any core."""
+        return some
+
+    def settled(self, shards: Sequence[Node]) -> Self:
         """The reader that scans, once the first example has settled what the options leave open."""
         return self
 
-    def copied_bytes(self, shard: Shard) -> int:
-        """Roughly how many bytes compression forces the index to copy."""
+    def copied_bytes(self, shard: Node) -> int:
+        """Roughly how many bytes the index has to copy."""
         return 0
 
     @property
@@ -85,8 +119,16 @@ class Reader(abc.ABC):
         return "is compressed"
 
     def notes(self) -> dict[str, Any]:
-        """What the index keeps beside the rows, such as `unread_fields`."""
+        """What the index keeps beside the rows, such as `unread_fields`. The scan is over."""
         return {}
+
+    def byte_store(self, files: Sequence[Any], places: np.ndarray) -> Any:
+        """The byte store of images whose places are four numbers. See docs/storage.md."""
+        raise NotImplementedError
+
+    def opened(self, field: str, column: Column, meta: Mapping[str, Any]) -> Column:
+        """The final form of a column of the index."""
+        return evened(column)
 
 
 @dataclasses.dataclass
@@ -108,88 +150,120 @@ class KeyedReader(Reader):
 
     @property
     def key(self) -> object:
-        # It names shared indexes, and those of earlier releases have no entry for boxes.
+        # The shared indexes of earlier releases have no entry for boxes.
         return [self.NAME, self.image_key, self.label_key, self.fields, self.masks, *self.boxes]
 
 
-class Placed(NamedTuple):
-    """A checked image. If it has a `place` in its shard, `checked` is without its bytes."""
+def rows_of(
+    reader: Reader, checking: Checking, shards: Iterable[tuple[int, Node]]
+) -> Iterator[Scanned]:
+    """Yields the checked rows of some numbered shards in order, working on all cores."""
 
-    checked: Checked
-    shard: int
-    place: tuple[int, ...] | None
+    def task(items: list[tuple[int, Node, Any]]) -> list[Scanned]:
+        rows: list[Scanned] = []
+        for some in batched(reader.completed([x[2] for x in items]), len(items), bytes_in):
+            sound = (row for row in some if not isinstance(row, Exception))
+            files = [x for row in sound for x in row.values() if type(x) is ImageFile]
+            found = checking.examine_small([file.data for file in files])
+            small = dict(zip(map(id, files), found, strict=True))
+            for example in some:
+                try:
+                    rows.append(
+                        _checked_row(reader, checking, *items[len(rows)][:2], example, small)
+                    )
+                except images.BadImageError as error:
+                    if not checking.skip_damaged:
+                        raise
+                    rows.append(error.args[0])
+        return rows
 
-    @property
-    def seen(self) -> Seen:
-        """What `codecs.survey.surveyed` judges."""
-        return self.checked.seen
-
-
-Row = Mapping[str, Any] | str
-"""An example whose images are `Placed`, or the reason why it was left out."""
-
-
-def rows_of(reader: Reader, checking: Checking, shards: Iterable[Shard]) -> Iterator[Row]:
-    """Yields the rows of some shards in order."""
-
-    def examine_small(some: list[tuple[Shard, Example]]) -> dict[int, Examined | None]:
-        """Checks the small PNGs of some examples at once. The result goes by each file's `id`."""
-        rows = [row for _, row in some if not isinstance(row, Exception)]
-        files = [x for row in rows for x in row.values() if type(x) is ImageFile]
-        found = checking.examine_small([file.data for file in files])
-        return dict(zip(map(id, files), found, strict=True))
-
-    def check(item: tuple[Shard, Example], small: dict[int, Examined | None]) -> Row:
-        shard, example = item
-        if isinstance(example, images.BadImageError):
-            raise example
-        row = dict(example)
-        for field, file in example.items():
-            if type(file) is ImageFile and field not in reader.masks:
-                found = small[id(file)] or checking.examine(file.name, file.data)
-                row[field] = _placed(shard, file, found, checking)
-        for field in reader.masks:
-            found = _examined_mask(shard, field, example, row.get("image"))
-            row[field] = _placed(shard, example[field], found, Checking())
-        for field in reader.boxes:
-            listed = boxes.checked(shard, field, example[field])
-            row[field] = boxes.upright(listed, example.get("image"))
-        return row
-
-    items = ((shard, example) for shard in shards for example in reader.examples(shard))
-    return examples.checked_rows(examine_small, check, items, checking.skip_damaged)
+    items = ((n, shard, example) for n, shard in shards for example in reader.examples(shard))
+    return map_in_tasks(task, items, _ROWS_PER_TASK, bytes_in)
 
 
-def scan(reader: Reader, checking: Checking, shard: Shard) -> tuple[list[Row], str | None]:
-    """The rows and the MD5 of one shard. This is the task that a cluster's workers run."""
-    return list(rows_of(reader, checking, [shard])), md5_of(shard)
+def _checked_row(
+    reader: Reader,
+    checking: Checking,
+    number: int,
+    shard: Node,
+    example: Example,
+    small: Mapping[int, Examined | None],
+) -> Scanned:
+    """Checks one example. `small` has what is known already, by the `id` of each `ImageFile`."""
+    if isinstance(example, images.BadImageError):
+        raise example
+    row, is_whole = dict(example), not checking.headers_only
+    for field, file in example.items():
+        if type(file) is ImageFile and field not in reader.masks:
+            found = small[id(file)] or checking.examine(file.name, file.data)
+            row[field] = _checked(number, file, found, is_whole)
+    for field in reader.masks:
+        image, mask = row.get("image"), example[field]
+        if image is None or type(mask) is not ImageFile:
+            raise DataError(
+                f"{shard}: masks= names {field!r}, which must be an image file, such as a PNG, "
+                "beside the row's image. Name other fields with fields=."
+            )
+        size = image.record if type(image) is Checked else Record(0, 0, *image.shape[:2], RAW)
+        examine = masks.examiner(size, getattr(example["image"], "name", None) or "in that row")
+        row[field] = _checked(number, mask, examine(mask.name, mask.data), True)
+    for field in reader.boxes:
+        listed = boxes.checked(shard, field, example[field])
+        row[field] = boxes.upright(listed, example.get("image"))
+    return row
 
 
-def md5_of(shard: Shard) -> str | None:
-    """The MD5 of a local shard, which is the version that a plain upload gives it."""
-    if not isinstance(shard.file, LocalFile):
-        return None
-    with open(shard.file.name, "rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
-
-
-def _placed(shard: Shard, file: ImageFile, found: Examined, checking: Checking) -> Placed:
+def _checked(shard: int, file: ImageFile, found: Examined, is_whole: bool) -> Checked:
     record, data, pixels, seen = found
-    place = file.place if data is file.data else None
-    image = EncodedImage(record, data if place is None else b"", row_checksum(data))
-    return Placed(checking.kept(image, pixels, file.name, seen), shard.number, place)
+    # An image that had to be converted is copied.
+    stored, name, place = data, file.name, file.place if data is file.data else None
+    if isinstance(place, LooseFile):
+        record, name = Record(*record[:6], place.size, place.mtime_ns), ""
+        stored, place = os.fsencode(place.path), None
+    elif place:
+        stored, place = b"", (shard, *place)
+    if is_whole:
+        return Checked(record, stored, row_checksum(data), pixels, seen, None, place)
+    return Checked(record, stored, row_checksum(data), None, seen, name, place)
 
 
-def _examined_mask(shard: Shard, field: str, example: Mapping[str, Any], image: Any) -> Examined:
-    mask = example[field]
-    if image is None or not isinstance(mask, ImageFile):
+def bytes_in(row: Any) -> int:
+    """The bytes of the files and arrays in an example or a checked row, which may end a tuple."""
+    row, total = row[-1] if type(row) is tuple else row, 0
+    for value in row.values() if type(row) is dict else ():
+        value = value[1] if type(value) in (ImageFile, Checked) else value
+        total += len(value) if type(value) is bytes else getattr(value, "nbytes", 0)
+    return total
+
+
+def pixels_file(name: str, key: str, pixels: Any) -> ImageFile:
+    """Raw pixels or class ids as a PNG, so that the rules for image files hold for them too."""
+    try:
+        array = np.asarray(pixels)
+    except ValueError:
+        raise images.BadImageError(f"{name} holds rows of pixels of different lengths") from None
+    if array.ndim == 3 and array.shape[0] in (1, 3) and array.shape[2] > 4:
+        array = np.moveaxis(array, 0, -1)
+    array = array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array
+    is_grey = array.ndim == 2
+    fits = array.size and array.dtype.kind in "biu" and (is_grey or array.shape[2:] in _CHANNELS)
+    if not fits or array.min() < 0 or array.max() > (65535 if is_grey else 255):
         raise DataError(
-            f"{shard}: masks= names {field!r}, which must be an image file, such as a PNG, beside "
-            "the row's image. Name other fields with fields=."
+            f"{name} holds {array.dtype} values of shape {array.shape}, and pixels are integers "
+            "[H, W], [H, W, C] or [C, H, W], from 0 to 255. To load them as they are, pass "
+            f"image_key=None, fields={[key]}."
         )
-    if isinstance(image, Placed):
-        record, name = image.checked.image.record, example["image"].name
-    else:
-        height, width = np.shape(image)[:2]
-        record, name = Record(0, 0, height, width, RAW), "in that row"
-    return masks.examiner(record, name)(mask.name, mask.data)
+    is_deep = is_grey and (array.dtype == np.uint16 or array.max() > 255)
+    return ImageFile(name, images.as_png(array.astype(np.uint16 if is_deep else np.uint8)))
+
+
+def evened(column: Column) -> Column:
+    """Lists of numbers as a dense column on the same bytes, if they all have one length."""
+    if not (isinstance(column, Ragged) and column.kind == "list"):
+        return column
+    items, lengths = column.items, column.lengths
+    if not isinstance(items, Dense) or np.ptp(lengths) or not lengths[0]:
+        return column
+    first, length = column.extents.values[0].tolist()
+    shape, offset = (len(column), length, *items.spec.shape), items.offset + first * items.stride
+    return Dense(column.name, items.store, offset, length * items.stride, shape, items.dtype)

@@ -13,15 +13,15 @@ from jaxdata.codecs.records import PNG_16
 from jaxdata.codecs.survey import surveyed
 from jaxdata.data import stored
 from jaxdata.data.columns import chunks
-from jaxdata.data.dense import CHECKSUMMED_ROW_BYTES, Dense
+from jaxdata.data.dense import CHECKSUMMED_ROW_BYTES
 from jaxdata.data.fields import make_columns
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
-from jaxdata.formats.checking import bytes_in
-from jaxdata.formats.indexing.scanning import Placed, Reader, Row, Shard
-from jaxdata.formats.indexing.values import FieldWriter, LabelWriter
+from jaxdata.formats.indexing.fields import FieldWriter, LabelWriter
+from jaxdata.formats.indexing.scanning import Checked, Reader, Scanned, bytes_in
 from jaxdata.io.fetched import starts_of
 from jaxdata.io.progress import progress
+from jaxdata.io.tree import Node
 from jaxdata.parallel import batched
 from jaxdata.store.writer import Writer
 
@@ -33,23 +33,23 @@ _ROWS_PER_WRITE = 256
 class IndexWriter:
     """Adds rows to an index. Offsets count in the shards that hold an image, laid end to end."""
 
-    def __init__(self, out: Writer, title: str, reader: Reader, shards: Sequence[Shard]) -> None:
+    def __init__(self, out: Writer, title: str, reader: Reader, shards: Sequence[Node]) -> None:
         self._out, self._title, self._reader, self._shards = out, title, reader, shards
+        self._keys = reader.notes()
         self._starts: dict[int, int] = {}
         self._end = self._count = 0
         self._values: dict[str, FieldWriter | LabelWriter] = {}
         self._closing = contextlib.ExitStack()
-        self._images: list[str] = []
+        self._kinds: dict[str, set[int]] = {}  # The kinds of record in each field of images.
         self._dropped: list[str] = []
-        self._wide_masks: set[str] = set()
         self._coloured: set[str] = set()
         self._chunked = False
 
-    def write(self, rows: Iterable[Row], on_damage: str) -> None:
-        """Writes all rows. `on_damage` is what damage to an unchecked image will lead to."""
+    def write(self, rows: Iterable[Scanned], skip_damaged: bool, total: int | None = None) -> None:
+        """Writes all rows, of which there are `total` if that is known."""
         meta = self._out.meta
-        meta.update(self._reader.notes(), skipped=[], skipped_rows=[])
-        with progress(f"Indexing {self._title}", None) as bar, self._closing:
+        meta.update(skipped=[], skipped_rows=[])
+        with progress(f"Indexing {self._title}", total) as bar, self._closing:
             for some in batched(enumerate(surveyed(self._title, rows)), _ROWS_PER_WRITE, bytes_in):
                 meta["skipped"] += [row for _, row in some if isinstance(row, str)]
                 meta["skipped_rows"] += [number for number, row in some if isinstance(row, str)]
@@ -57,8 +57,8 @@ class IndexWriter:
                 for field in kept[0] if kept else ():
                     meta.setdefault("fields", list(kept[0]))
                     values = [row[field] for row in kept]
-                    if isinstance(values[0], Placed):
-                        self._append_images(field, values, on_damage)
+                    if isinstance(values[0], Checked):
+                        self._append_images(field, values, "mask" if skip_damaged else "raise")
                     elif field not in self._dropped:
                         self._append_values(field, values)
                 self._count += len(kept)
@@ -74,62 +74,69 @@ class IndexWriter:
             self._drop(field, f"_items/{field}", CHECKSUMS + field)
             return
         # Where its key is None, a further field only has the name of the image or the label.
-        key = out.meta.get(f"{field}_key", field)
+        key = self._keys.get(f"{field}_key", field)
         if field == "coarse_label" or (field == "image" and key is not None):
-            where = (
-                f"{self._title}, counting from row {self._count}" if self._count else self._title
-            )
+            where = self._title + f", counting from row {self._count}" * bool(self._count)
             column = make_columns(where, {field: [-1 if x is None else x for x in values]})[field]
             stored.append_column(out, field, column, checksums=True)
             return
-        if field not in self._values:
-            origin = meaning.Origin(self._title, field)
-            if field == "label" and key is not None:
-                self._values[field] = LabelWriter(out, meaning.Origin(self._title, key))
-            else:
-                file = self._closing.enter_context(tempfile.TemporaryFile(dir=out.path))  # noqa: SIM115
-                self._values[field] = FieldWriter(out, origin, file)
+        if field not in self._values and field == "label" and key is not None:
+            self._values[field] = LabelWriter(out, meaning.Origin(self._title, key))
+        elif field not in self._values:
+            file = self._closing.enter_context(tempfile.TemporaryFile(dir=out.path))  # noqa: SIM115
+            self._values[field] = FieldWriter(out, meaning.Origin(self._title, field), file)
         self._values[field].append(values)
 
-    def _append_images(self, field: str, values: list[Placed], on_damage: str) -> None:
+    def _append_images(self, field: str, images: list[Checked], on_damage: str) -> None:
         out = self._out
-        if field not in self._images:
-            self._images.append(field)
-        encoded = [value.checked.image for value in values]
-        numbers = itertools.chain.from_iterable(image.record for image in encoded)
-        records = np.fromiter(numbers, np.int64).reshape(len(values), -1)
-        places, copied = np.zeros((len(values), 3), np.int64), out.length(COPIES)
-        # The copies come after the last shard, whose end is not known yet.
-        lengths = np.array([len(image.stored) for image in encoded])
-        records[:, 0] = -1 - copied - (np.cumsum(lengths) - lengths)
-        for row, (_, shard, place) in enumerate(values):
-            if place is not None:
-                records[row, 0] = self._start_of(shard) + place[0]
-                if len(place) > 1:
-                    places[row], self._chunked = place[1:], True
-        if data := b"".join(image.stored for image in encoded):
+        numbers = itertools.chain.from_iterable(image.record for image in images)
+        records = np.fromiter(numbers, np.int64).reshape(len(images), -1)
+        self._kinds.setdefault(field, set()).update(records[:, 4].tolist())
+        # The copies come after the last shard, whose end is not known yet. Until it is, their
+        # offsets count down from -1.
+        lengths = np.array([len(image.stored) for image in images])
+        records[:, 0] = -1 - out.length(COPIES) - (np.cumsum(lengths) - lengths)
+        records[:, 1] = np.where(lengths, lengths, records[:, 1])
+        places = np.zeros((len(images), 3), np.int64)
+        for row, image in enumerate(images):
+            if place := image.place:
+                records[row, 0] = self._start_of(place[0]) + place[1]
+                if len(place) > 2:
+                    places[row], self._chunked = place[2:], True
+        if data := b"".join(image.stored for image in images):
             out.append(COPIES, np.frombuffer(data, np.uint8))
         out.append(field, records)
         out.append(PLACES + field, places)
-        out.append(CHECKSUMS + field, np.array([image.checksum for image in encoded], np.uint32))
-        self._append_pixels(field, [value.checked.pixels for value in values])
-        if names := [x.checked.name for x in values if x.checked.name is not None]:
+        out.append(CHECKSUMS + field, np.array([image.checksum for image in images], np.uint32))
+        self._append_pixels(field, [image.pixels for image in images])
+        if names := [image.name for image in images if image.name is not None]:
             stored.append_unchecked(out, field, names, on_damage)
-        if any(image.record.kind == PNG_16 for image in encoded):
-            self._wide_masks.add(field)
 
     def _append_pixels(self, field: str, rows: list[Any]) -> None:
-        """Keeps the pixels of small images, and their checksums, for as long as all are alike."""
-        out, name = self._out, PIXELS + field
-        stored.append_pixels(out, field, rows)
-        if not out.length(name):
-            self._drop(CHECKSUMS + name)
+        """Keeps the pixels of small images for as long as all have one shape."""
+        name, shapes = PIXELS + field, self._out.meta.setdefault("pixels", {})
+        shape = shapes.setdefault(field, rows[0] is not None and rows[0].shape)
+        if any(row is None or row.shape != shape for row in rows):
+            shapes[field] = False
+            self._drop(name, CHECKSUMS + name)
             return
-        pixels = np.array(rows)
+        pixels, earlier = np.array(rows), self._out.dtype(name)
+        if earlier is not None and earlier.itemsize < pixels.itemsize:  # A first mask of 16 bits.
+            self._rewrite_pixels(name, lambda some: some.astype(pixels.dtype))
         if field not in self._coloured and (pixels.ndim < 4 or (pixels != pixels[..., :1]).any()):
             self._coloured.add(field)
-        if rows[0].nbytes >= CHECKSUMMED_ROW_BYTES:
-            out.append(CHECKSUMS + name, row_checksums(pixels))
+        self._write_pixels(name, pixels.astype(self._out.dtype(name) or pixels.dtype, copy=False))
+
+    def _write_pixels(self, name: str, pixels: np.ndarray) -> None:
+        self._out.append(name, pixels)
+        if pixels[0].nbytes >= CHECKSUMMED_ROW_BYTES:
+            self._out.append(CHECKSUMS + name, row_checksums(pixels))
+
+    def _rewrite_pixels(self, name: str, change: Any) -> None:
+        pixels = self._out.take_back(name)
+        self._drop(CHECKSUMS + name)
+        for rows in chunks(len(pixels), pixels[0].nbytes):
+            self._write_pixels(name, np.ascontiguousarray(change(pixels[rows])))
 
     def _drop(self, *names: str) -> None:
         for name in filter(self._out.length, names):
@@ -138,7 +145,7 @@ class IndexWriter:
     def _start_of(self, shard: int) -> int:
         if shard not in self._starts:
             self._starts[shard] = self._end
-            self._end += int(starts_of([self._shards[shard].file.size])[1])
+            self._end += int(starts_of([self._shards[shard].size])[1])
         return self._starts[shard]
 
     def _finish(self) -> None:
@@ -148,17 +155,16 @@ class IndexWriter:
             if meta["skipped"]:
                 fix = f"All were left out as damaged. The first: {meta['skipped'][0]}"
             raise DataError(f"{self._title} is empty: it has 0 rows. {fix}")
-        meta["in_place"] = list(self._starts)
+        meta.update(self._reader.notes(), in_place=list(self._starts))
         meta["unread_fields"] = [*meta.get("unread_fields", ()), *self._dropped]
         for writer in self._values.values():
             writer.finish()
-        for field in self._images:
-            kind = "mask16" if field in self._wide_masks else "mask8"
-            kind = kind if field in self._reader.masks else "image"
-            meta.setdefault("columns", {})[field] = kind
+        for field, kinds in self._kinds.items():
+            mask = "mask16" if PNG_16 in kinds else "mask8"
+            meta.setdefault("columns", {})[field] = mask if field in self._reader.masks else "image"
             self._finish_offsets(field)
             if meta["pixels"][field] and self._reader.finds_grey and field not in self._coloured:
-                self._keep_one_channel(PIXELS + field)
+                self._rewrite_pixels(PIXELS + field, lambda some: some[..., :1])
 
     def _finish_offsets(self, field: str) -> None:
         """Gives the copies their offsets. Rows in chunks are instead numbered as if end to end."""
@@ -176,12 +182,6 @@ class IndexWriter:
                 out.append(PLACES + field, np.column_stack([own, offsets, places[rows]]))
                 offsets[:], end = own, end + int(lengths.sum())
             out.append(field, some)
-
-    def _keep_one_channel(self, name: str) -> None:
-        pixels = self._out.take_back(name)[..., :1]
-        self._drop(CHECKSUMS + name)
-        for rows in chunks(len(pixels), pixels[0].nbytes):
-            stored.append_column(self._out, name, Dense.of(name, pixels[rows]), checksums=True)
 
 
 def _overflows(values: np.ndarray) -> bool:

@@ -17,14 +17,15 @@ from jaxdata.formats import boxes, protocol
 from jaxdata.formats.checking import Checking
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.split_names import is_split
-from jaxdata.formats.indexing import opening, scanning
+from jaxdata.formats.indexing import scanning
 from jaxdata.formats.indexing.opening import Index
-from jaxdata.formats.indexing.scanning import KeyedReader, Shard
+from jaxdata.formats.indexing.scanning import KeyedReader
 from jaxdata.formats.indexing.writing import IndexWriter
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.parquet import cells
 from jaxdata.formats.protocol import USUAL, Keys
 from jaxdata.formats.readers.examples import Example
+from jaxdata.io.tree import Node
 from jaxdata.store import cache
 from jaxdata.store.writer import Writer
 
@@ -102,7 +103,7 @@ class Selection(KeyedReader):
             self.keys, self.class_names = keys, names or self.class_names
             self.unread = protocol.unread(types, keys, self.fields)
 
-    def examples(self, shard: Shard) -> Iterator[Example]:
+    def examples(self, shard: Node) -> Iterator[Example]:
         with self._opened(path := Path(shard.file.name)) as file:
             types, done = dict(cells.leaves(file.schema)), 0
             keys = self._columns(path, types)
@@ -171,14 +172,13 @@ def source_of(
 ) -> Source:
     """The source of a split. `of_split` gives any split's name and files."""
     split, files = of_split(split)
-    title, shards = sniff.title(files), Shard.all_of(files)
+    title, shards = sniff.title(files), list(map(Node.of, files))
     reader = Selection.of(keys, open=opener)
 
     def build(out: Writer) -> None:
         reader.settle(files)
-        rows = scanning.rows_of(reader, checking, shards)
-        on_damage = "mask" if checking.skip_damaged else "raise"
-        IndexWriter(out, title, reader, shards).write(rows, on_damage)
+        rows = scanning.rows_of(reader, checking, enumerate(shards))
+        IndexWriter(out, title, reader, shards).write(rows, checking.skip_damaged)
         out.meta["failed"] = reader.failed
 
     key = [_VERSION, cache.identity(files), reader.key, checking.key]
@@ -188,9 +188,9 @@ def source_of(
             trained = _training_names(of_split, files[0], reader) or names
             numbering = _as_in_training(title, trained, names, numbering)
         if not (numbering.first_label or "label_cells" in store.meta):
-            stored = opening.source_of(Index(title, store, shards))
+            stored = Index(title, store, shards, reader).source()
             require_labels_below(stored, len(names), "its metadata names")
-    source = opening.source_of(Index(title, store, shards), numbering)
+    source = Index(title, store, shards, reader).source(numbering)
     source = boxes.judged(source, reader.boxes, keys.boxes)
     failed = f"{store.meta['failed']:,} rows whose images failed to download"
     return noted(source, split=split, ignored_files=(failed,) if store.meta["failed"] else ())

@@ -18,6 +18,7 @@ from jaxdata.codecs.images import BadImageError
 from jaxdata.errors import DataError
 from jaxdata.io.data_files import DataFile
 from jaxdata.io.fetched import FetchedBytes
+from jaxdata.io.tree import Node
 
 SIGNATURE = b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f"
 MAX_CHUNK_BYTES = 8 << 30
@@ -38,7 +39,7 @@ class _UnreadableError(Exception):
     """A sound file that the options of its writer put out of reach."""
 
 
-class Place(NamedTuple):
+class Span(NamedTuple):
     """Where some bytes lie: `skip` bytes into what the range at `start` unpacks to.
 
     `size` counts the block headers in the range. A `codec` of 0 means no compression.
@@ -49,16 +50,16 @@ class Place(NamedTuple):
     skip: int
     codec: int
 
-    def part(self, offset: int, length: int) -> "Place":
+    def part(self, offset: int, length: int) -> "Span":
         """The place of `length` of these bytes, from `offset` on."""
         if self.codec:
             return self._replace(skip=self.skip + offset)
         start = _after(self.start, offset)
-        return Place(start, _after(start, length) - start, 0, 0)
+        return Span(start, _after(start, length) - start, 0, 0)
 
 
 class ChunkedBytes(FetchedBytes):
-    """Rows in ArrayRecord files. `places` is int64 `[N, 5]`: each row's offset, and its `Place`.
+    """Rows in ArrayRecord files. `places` is int64 `[N, 5]`: each row's offset, and its `Span`.
 
     A row with the size 0 is a plain range, as the copies in an index are.
     """
@@ -83,23 +84,23 @@ class ChunkedBytes(FetchedBytes):
             raise DataError(f"{name} is damaged ({error}). Restore it.") from None
 
 
-def records(name: object, file: DataFile) -> Iterator[tuple[bytes, Place | None] | BadImageError]:
+def records(file: Node) -> Iterator[tuple[bytes, Span | None] | BadImageError]:
     """Yields each record with its place, if it can be read in place. Damage ends the file."""
     try:
         with file.open() as opened:
             for chunk in _chunks(file, opened):
                 yield from chunk.records(opened)
     except _UnreadableError as error:
-        raise DataError(f"{name} {error}. Write it again with 'group_size:1'.") from None
+        raise DataError(f"{file} {error}. Write it again with 'group_size:1'.") from None
     except DataError:
         raise
     except _FAULTS as error:
         yield BadImageError(
-            f"{name} is cut off or damaged ({error}), so the records from there on are lost"
+            f"{file} is cut off or damaged ({error}), so the records from there on are lost"
         )
 
 
-def has_large_groups(file: DataFile) -> bool:
+def has_large_groups(file: Node) -> bool:
     """Whether the records have to be copied, to judge by the first chunk."""
     if file.size <= _BLOCK:
         return False  # It is cut off, which the scan reports.
@@ -134,27 +135,24 @@ class _Chunk(NamedTuple):
     def is_large_group(self) -> bool:
         return self.record_count > 1 and self.unpacked_size > MAX_GROUP_BYTES
 
-    def records(self, file: IO[bytes]) -> Iterator[tuple[bytes, Place | None]]:
+    def records(self, file: IO[bytes]) -> Iterator[tuple[bytes, Span | None]]:
         data = _read(file, self.data_start, self.size)
         codec, (size, first) = data[0], _varint(data, 1)
         sizes, values = _unpacked(data[first : first + size], codec), data[first + size :]
-        whole = Place(self.data_start, 0, 0, 0).part(first + size, len(values))
+        whole = Span(self.data_start, 0, 0, 0).part(first + size, len(values))
         whole, values = whole._replace(codec=codec), _unpacked(values, codec)
         lengths, at = [], 0
         while at < len(sizes):
             length, at = _varint(sizes, at)
             lengths.append(length)
-        if (len(lengths), sum(lengths), len(values)) != (
-            self.record_count,
-            *[self.unpacked_size] * 2,
-        ):
+        if len(lengths) != self.record_count or {sum(lengths), len(values)} != {self.unpacked_size}:
             raise ValueError(f"the chunk at byte {self.start} does not match its header")
         for start, length in zip(itertools.accumulate([0, *lengths]), lengths, strict=False):
             place = None if codec and self.is_large_group else whole.part(start, length)
             yield bytes(values[start : start + length]), place
 
 
-def _chunks(file: DataFile, opened: IO[bytes]) -> Iterator[_Chunk]:
+def _chunks(file: Node, opened: IO[bytes]) -> Iterator[_Chunk]:
     start, end = _FIRST_CHUNK, _end_of_records(file)
     while start < end:
         chunk = _Chunk.at(start, _read(opened, start, _CHUNK_HEADER))
@@ -167,7 +165,7 @@ def _chunks(file: DataFile, opened: IO[bytes]) -> Iterator[_Chunk]:
         start = chunk.end
 
 
-def _end_of_records(file: DataFile) -> int:
+def _end_of_records(file: Node) -> int:
     """Reads the postscript, a message of two numbers: where the footer starts, and a magic one."""
     if file.size > _BLOCK and not file.size % _BLOCK:
         block = io.BytesIO(file.read(file.size - _BLOCK, file.size - _BLOCK + 1024))
