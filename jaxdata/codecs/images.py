@@ -1,6 +1,7 @@
 """Checks an image file once, so that the graph can decode it without surprises.
 
-Ordinary JPEGs and 8-bit PNGs are kept as they are. Anything else becomes a PNG of Pillow's pixels.
+Ordinary JPEGs, 8-bit PNGs and still WebPs are kept as they are. Anything else, such as an image
+with transparent pixels, becomes a PNG of Pillow's pixels.
 """
 
 import contextlib
@@ -63,7 +64,7 @@ _DEFAULT = Conversion()
 def examine(
     name: str, data: bytes, how: Conversion = _DEFAULT, kept_pixels: int = SMALL_PIXELS
 ) -> Examined:
-    """Checks an image by decoding it once. The result has `data` or the PNG that stands in for it.
+    """Checks an image by decoding it once. The result has `data` or the PNG that replaces it.
 
     An image of at most `kept_pixels` comes with its pixels.
     """
@@ -101,9 +102,9 @@ def examine_header(name: str, data: bytes, how: Conversion = _DEFAULT) -> Examin
     An image that has to be converted, or whose header does not tell enough, is still decoded.
     """
     with opened(name, data, how) as image:
-        is_as_stored = image.width * image.height <= MAX_PIXELS and "transparency" not in image.info
+        is_as_stored = image.width * image.height <= MAX_PIXELS and not image.has_transparency_data
         kind = _plain_kind(image, data) if is_as_stored else None
-        if kind == records.JPEG and jpeg_faults.has_clean_header(data):
+        if kind == records.WEBP or (kind == records.JPEG and jpeg_faults.has_clean_header(data)):
             return Examined(_record(data, *image.size[::-1], kind, orientation_of(image)), data)
         if kind == records.PNG and not has_late_metadata(data):
             orientation = orientation_of(image, decoding=False)
@@ -113,11 +114,12 @@ def examine_header(name: str, data: bytes, how: Conversion = _DEFAULT) -> Examin
 
 def examine_rest(name: str, data: bytes, record: Record, with_pixels: bool) -> np.ndarray | None:
     """Checks in full an image that has passed `examine_header`, and gives its pixels if asked."""
-    pixels = records.clean_jpeg(data, with_pixels) if record.kind == records.JPEG else None
+    is_jpeg = record.kind == records.JPEG
+    pixels = records.clean_jpeg(data, 0 if with_pixels else 3) if is_jpeg else None
     if pixels is None:
         # Whatever had to be blended on a background has been.
         found = examine(name, data, Conversion(background=None), MAX_PIXELS if with_pixels else 0)
-        # A PNG that stands in for a file has its orientation only in the record.
+        # A PNG that replaces a file has its orientation only in the record.
         if (pixels := found.pixels) is None or found.record.orientation == record.orientation:
             return pixels
     return records.upright(pixels, record.orientation) if with_pixels else None
@@ -162,7 +164,7 @@ def _open(data: bytes) -> Image.Image:
 def _require_shrinking(name: str, image: Image.Image, data: bytes, how: Conversion | None) -> None:
     """Refuses an image that is past the limits, unless it is to be shrunk to within them."""
     width, height = image.size
-    is_plain = _plain_kind(image, data) and "transparency" not in image.info
+    is_plain = _plain_kind(image, data) and not image.has_transparency_data
     fits = width * height <= MAX_SHRUNK_PIXELS and max(width, height) <= MAX_SIDE
     if how and how.max_side and is_plain and fits:
         height, width = tiles.shrunk_size(height, width, how.max_side)
@@ -187,19 +189,23 @@ def _shrunk(image: Image.Image, data: bytes, max_side: int) -> Examined:
 
 
 def _plain_kind(image: Image.Image, data: bytes) -> int | None:
-    """The kind of a JPEG or PNG to which TensorFlow gives Pillow's pixels, if it is sound."""
+    """The kind of an image to which the kernels give Pillow's pixels, if it is sound."""
     if image.format in ("JPEG", "MPO"):
         return records.JPEG if image.mode in ("RGB", "L") else None
+    if image.format == "WEBP":
+        is_animation = data[12:16] == b"VP8X" and data[20] & 2
+        return None if is_animation else records.WEBP
     is_plain = image.format == "PNG" and data[24:26] in (b"\x08\x00", b"\x08\x02")
     return records.PNG if is_plain and without_large_metadata(data) is data else None
 
 
 def _is_clean(image: Image.Image, data: bytes) -> bool:
-    """Decodes all of a JPEG or PNG, and raises if it is damaged. A harmless fault gives False."""
+    """Decodes all of an image, and raises if it is damaged. A harmless fault gives False."""
     if image.format in ("JPEG", "MPO"):
         return jpeg_faults.is_clean(data, "GRAY" if image.mode in ("RGB", "L") else "CMYK")
     if image.format == "PNG":
         _open(without_large_metadata(data)).verify()
+    if image.format in ("PNG", "WEBP"):
         image.load()
     return True
 

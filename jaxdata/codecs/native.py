@@ -8,6 +8,7 @@ from pathlib import Path
 # The C functions that our libraries borrow, by the extension module that exports them.
 _BORROWED = {
     "isal.igzip_lib": ("isal_inflate_init", "isal_inflate", "isal_adler32", "crc32_gzip_refl"),
+    "PIL._webp": ("WebPDecode", "WebPInitDecoderConfigInternal"),
 }
 
 
@@ -20,7 +21,7 @@ def library() -> ctypes.CDLL:
     count, side, address = ctypes.c_int64, ctypes.c_int, ctypes.c_void_p
     found.read_files.argtypes = [count, address, count, address, address]
     found.decode_pngs.argtypes = [count, *[address] * 4]
-    found.shrink_and_pad.argtypes = [address, side, side, address, side, side, side]
+    found.shrink_and_pad.argtypes = [address, side, side, address, side, side, side, address]
     found.read_files.restype = found.decode_pngs.restype = None
     found.jaxdata_row_checksums.argtypes = [address, count, count, count, address]
     found.jaxdata_row_checksums.restype = None
@@ -31,8 +32,12 @@ def library() -> ctypes.CDLL:
 def link(ours: ctypes.CDLL) -> ctypes.CDLL:
     """Points each `jaxdata_NAME` that one of our libraries has at the borrowed function NAME."""
     for module, names in _BORROWED.items():
-        theirs = ctypes.CDLL(importlib.import_module(module).__file__)
-        for name in (name for name in names if hasattr(ours, f"jaxdata_{name}")):
-            address = ctypes.cast(getattr(theirs, name), ctypes.c_void_p).value
-            ctypes.c_void_p.in_dll(ours, f"jaxdata_{name}").value = address
+        try:
+            theirs = ctypes.CDLL(importlib.import_module(module).__file__)
+            for name in (name for name in names if hasattr(ours, f"jaxdata_{name}")):
+                address = ctypes.cast(getattr(theirs, name), ctypes.c_void_p).value
+                ctypes.c_void_p.in_dll(ours, f"jaxdata_{name}").value = address
+        except (ImportError, AttributeError):
+            if module != "PIL._webp":  # That one is missed only when a WebP is to be decoded.
+                raise
     return ours

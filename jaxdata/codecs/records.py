@@ -12,10 +12,11 @@ from jaxdata.codecs.png_metadata import without_large_metadata
 from jaxdata.errors import DataError
 
 # The kinds of record. The kernels also present a row of plain pixels as a record, of kind RAW.
-RAW, JPEG, TILED_JPEG, PNG = 0, 1, 2, 3
+RAW, JPEG, TILED_JPEG, PNG, WEBP = 0, 1, 2, 3, 5
 PNG_16 = 4  # Only masks have this kind.
 
 MAX_PIXELS = 80_000_000
+LARGE_PIXELS = 3_000_000  # A larger JPEG may be decoded at a reduced size, as in `decode.c`.
 # Images that all have one size of up to this many pixels are decoded once, not in every epoch.
 SMALL_PIXELS = 128 * 128
 
@@ -92,7 +93,8 @@ def decode(record: Record, data: bytes, name: str, *, as_mask: bool = False) -> 
     """Decodes a whole image to upright uint8 `[H, W, 3]`, or a mask to its class ids `[H, W]`."""
     try:
         if (pixels := clean_jpeg(data) if record.kind in (JPEG, TILED_JPEG) else None) is None:
-            image = Image.open(io.BytesIO(without_large_metadata(data)), formats=("JPEG", "PNG"))
+            file = io.BytesIO(without_large_metadata(data))
+            image = Image.open(file, formats=["WEBP"] if record.kind == WEBP else ["JPEG", "PNG"])
             pixels = np.array(image if as_mask else image.convert("RGB"))
         # Tiles pad the width, so the stored image can be wider than the real one.
         return upright(pixels, record.orientation)[:, : record.width]
@@ -102,17 +104,17 @@ def decode(record: Record, data: bytes, name: str, *, as_mask: bool = False) -> 
         ) from None
 
 
-def clean_jpeg(data: bytes, whole: bool = True) -> np.ndarray | None:
+def clean_jpeg(data: bytes, shift: int = 0) -> np.ndarray | None:
     """Decodes an RGB or grey JPEG as Pillow would, but faster. Gives None on any warning.
 
-    Unless `whole`, the result has an eighth of the size, which still takes reading all the data.
+    Each side is divided by `2**shift`, and rounded up. That still takes reading all the data.
     """
-    least = 0 if whole else 1
     try:
         height, width, *_ = simplejpeg.decode_jpeg_header(data)
         if height * width > MAX_PIXELS:
             return None
-        return simplejpeg.decode_jpeg(data, min_height=least, min_width=least)
+        least = [-(-side >> shift) if shift else 0 for side in (height, width)]
+        return simplejpeg.decode_jpeg(data, min_height=least[0], min_width=least[1])
     except (ValueError, KeyError):  # simplejpeg has no name for some kinds of subsampling.
         return None
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.codecs.checksums import row_checksums
-from jaxdata.codecs.records import EncodedImage, Record
+from jaxdata.codecs.records import WEBP, EncodedImage, Record
 from jaxdata.data import encoded
 from jaxdata.data.columns import Column, chunks
 from jaxdata.data.dense import CHECKSUMMED_ROW_BYTES, Dense
@@ -66,9 +66,16 @@ def append_images(
     index = np.array([image.record for image in images], np.int64).reshape(-1, len(Record._fields))
     index[:, 1] = [len(image.stored) for image in images]
     index[:, 0] = out.length(_ITEMS + field) + np.cumsum(index[:, 1]) - index[:, 1]
-    out.append(field, index)
+    append_records(out, field, index)
     out.append(_ITEMS + field, np.frombuffer(b"".join(image.stored for image in images), np.uint8))
     out.append(_CHECKSUMS + field, np.array([image.checksum for image in images], np.uint32))
+
+
+def append_records(out: Writer, field: str, index: np.ndarray) -> None:
+    """Adds int64 `[N, 8]` records to a field, and notes which version of the format they need."""
+    out.append(field, index)
+    if WEBP in Record(*index.T).kind:  # type: ignore[operator]
+        out.meta[manifest.HAS_WEBP] = True
 
 
 def append_pixels(out: Writer, field: str, pixels: Sequence[Any]) -> None:

@@ -45,14 +45,14 @@ class Checking(NamedTuple):
 
     @property
     def key(self) -> object:
-        """The part of a cache key that tells these options apart."""
-        return list(self)
+        """The part of a cache key that tells these options apart, and the kinds that stay in place."""
+        return [*self, "WebP"]
 
     @property
     def index_key(self) -> object:
         """What stands for these options in the name of a shared index, which is a stored format."""
         if self[2:] != Checking()[2:]:
-            return self.key
+            return list(self)
         return ["headers", self.skip_damaged] if self.headers_only else self.skip_damaged
 
     def examine(self, name: str, data: bytes) -> Examined:

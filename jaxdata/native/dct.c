@@ -1,4 +1,4 @@
-// JPEG's inverse DCT, with the rounding of libjpeg's accurate integer method.
+// JPEG's inverse DCT, with the rounding of libjpeg's accurate integer method, and a smaller one.
 #include <string.h>
 
 #include "cpu.h"
@@ -102,8 +102,77 @@ AVX2 static void avx2_dct(uint8_t *const to[2], int64_t stride, __m256i *rows,
 }
 #endif
 
-void inverse_dct(uint8_t *const to[2], int64_t stride, BlockPair *pair,
-                 const BlockPair *quantizers) {
+typedef float Floats __attribute__((vector_size(16)));
+typedef int32_t Ints __attribute__((vector_size(16)));
+typedef int16_t Shorts __attribute__((vector_size(8), aligned(2), may_alias));
+
+// `MEANS[n - 1 + x][u]` is the mean of the cosine of frequency `u` over the part `x` of a block's
+// side that is cut into `n` parts.
+static const float MEANS[15][4] = {
+    {.353553f},
+    {.353553f, .320364f},
+    {.353553f, -.320364f},
+    {.353553f, .453064f, .326641f, .159095f},
+    {.353553f, .187665f, -.326641f, -.384089f},
+    {.353553f, -.187665f, -.326641f, .384089f},
+    {.353553f, -.453064f, .326641f, -.159095f},
+    {.353553f, .490393f, .461940f, .415735f},
+    {.353553f, .415735f, .191342f, -.097545f},
+    {.353553f, .277785f, -.191342f, -.490393f},
+    {.353553f, .097545f, -.461940f, -.277785f},
+    {.353553f, -.097545f, -.461940f, .277785f},
+    {.353553f, -.277785f, -.191342f, .490393f},
+    {.353553f, -.415735f, .191342f, .097545f},
+    {.353553f, -.490393f, .461940f, -.415735f}};
+
+// Rounds down, clamps to 0..255, and writes the first `count` values.
+INLINE void store_samples(uint8_t *to, Floats values, int count) {
+  Ints whole = __builtin_convertvector(values, Ints);
+#ifdef __x86_64__
+  __m128i shorts = _mm_packs_epi32((__m128i)whole, (__m128i)whole);
+  int32_t bytes = _mm_cvtsi128_si32(_mm_packus_epi16(shorts, shorts));
+  memcpy(to, &bytes, count);
+#else
+  for (int x = 0; x < count; x++) to[x] = clamp(whole[x], 0, 255);
+#endif
+}
+
+// Gives the means over the parts of one block, from its lowest frequencies.
+INLINE void reduced_dct(uint8_t *to, int64_t stride, const int16_t *v, const int16_t *quantizers,
+                        int high, int wide) {
+  int rows = high < 4 ? high : 4, columns = wide < 4 ? wide : 4;
+  for (int x = 0; x < wide; x += 4) {
+    const float (*m)[4] = MEANS + wide - 1 + x;
+    Floats lines[4] = {0};
+    for (int i = 0; i < rows; i++)
+      for (int u = 0; u < columns; u++) {
+        Shorts row = *(const Shorts *)(v + 16 * i) * *(const Shorts *)(quantizers + 16 * i);
+        Floats part = __builtin_convertvector(__builtin_convertvector(row, Ints), Floats)[u] *
+                      (Floats){m[0][u], m[1][u], m[2][u], m[3][u]};
+        lines[i] = u ? lines[i] + part : part;
+      }
+    for (int y = 0; y < high; y++) {
+      Floats sum = {128.5f, 128.5f, 128.5f, 128.5f};
+      for (int i = 0; i < rows; i++) sum += MEANS[high - 1 + y][i] * lines[i];
+      store_samples(to + y * stride + x, sum, columns);
+    }
+  }
+}
+
+VECTORIZED(reduced_pair,
+           (uint8_t *const to[2], int64_t stride, int16_t *v, const int16_t *q, int high, int wide),
+           (to, stride, v, q, high, wide)) {
+  // With constant sizes, the compiler unrolls the loops.
+#define SIZE(h, w)                                                \
+  for (int n = 0; n < 2 && high == h && wide == w; n++) \
+  reduced_dct(to[n], stride, v + 8 * n, q + 8 * n, h, w)
+  SIZE(1, 1); SIZE(1, 2); SIZE(2, 2); SIZE(2, 4); SIZE(4, 4); SIZE(4, 8);
+  for (int i = 0; i < 8; i++) memset(v + 16 * i, 0, 32);
+}
+
+void inverse_dct(uint8_t *const to[2], int64_t stride, BlockPair *pair, const BlockPair *quantizers,
+                 int high, int wide) {
+  if (high < 8) return reduced_pair(to, stride, pair->values, quantizers->values, high, wide);
 #ifdef __x86_64__
   if (jaxdata_use_avx2)
     return avx2_dct(to, stride, (__m256i *)pair->values, (const __m256i *)quantizers->values);

@@ -1,6 +1,5 @@
-// Decodes what an image's crops need, once, and resizes each. PNGs, baseline JPEGs and plain pixels
-// are done here from start to end. Other JPEGs go through TensorFlow's decoders, between
-// `open_kernel` and `patch_kernel`.
+// Decodes what an image's crops need, once, and resizes each. The few JPEGs that `decode_jpeg` does
+// not take go through TensorFlow's decoder, between `open_kernel` and `patch_kernel`.
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,6 +8,11 @@
 #include "records.h"
 #include "resize.h"
 #include "tensorflow.h"
+#include "webp.h"
+
+// Only a JPEG of more pixels than this is ever decoded at a reduced size. `codecs/records.py` has
+// the same number for packs.
+enum { LARGE_PIXELS = 3000000 };
 
 // One field that is made of the images: how many crops each gives it, and their size.
 typedef struct {
@@ -23,6 +27,7 @@ typedef struct {
   const uint8_t *data;    // NULL for padding.
   int64_t height, width;  // Those of the stored pixels.
   Box box;                // The stored pixels to decode.
+  int shift;              // They are decoded at `1 / (1 << shift)` of their size.
   const Result *results;
   int64_t result_count;
   const Resample *crops;  // Those of all results, one after another.
@@ -42,24 +47,39 @@ static void include(Range *all, Range read, int64_t whole, bool reversed) {
   if (read.end > all->end) all->end = read.end;
 }
 
-// Narrows the box to the smallest that holds what all its resizes read.
+// Lowers a `shift` until a crop has twice the pixels of its result along both axes. Only the
+// antialiased bilinear and bicubic filters give nearly the same pixels from a reduced image.
+static int shift_for(Resample how, int shift) {
+  if (how.filter & (NO_ANTIALIAS | AREA | EXACT)) return 0;
+  while (shift && (how.y.length >> shift < 2L * how.y.scaled ||
+                   how.x.length >> shift < 2L * how.x.scaled))
+    shift--;
+  return shift;
+}
+
+// Narrows the box to the smallest that holds what all its resizes read, and chooses its `shift`.
 static void narrow(Job *job, bool for_tensorflow) {
   int64_t whole[] = {job->height, job->width};
   Range all[] = {{whole[0], 0}, {whole[1], 0}};
   const Resample *how = job->crops;
+  bool is_large = job->record.kind == JPEG && job->height * job->width > LARGE_PIXELS;
+  job->shift = is_large && !for_tensorflow ? 3 : 0;
   for (const Result *result = job->results; result < job->results + job->result_count; result++)
     for (int n = 0; n < result->crops; n++, how++) {
       int code = orientation_of(job, *how), y = UPRIGHT[code].transpose, x = !y;
       include(all + y, needed(how->y, how->filter, result->height), whole[y], UPRIGHT[code].rows);
       include(all + x, needed(how->x, how->filter, result->width), whole[x], UPRIGHT[code].columns);
+      job->shift = shift_for(*how, job->shift);
     }
-  // TensorFlow's decoder interpolates chroma only within its box, so that needs a margin. It starts
+  // The libraries interpolate chroma only within the box, so that needs a margin. TensorFlow starts
   // a line at a block's edge, and would copy every line to start elsewhere.
-  int margin = for_tensorflow ? 2 : 0, alignment = for_tensorflow ? 16 : 2;
+  bool is_webp = job->record.kind == WEBP;
+  int margin = for_tensorflow || is_webp ? 2 : 0, step = 1 << job->shift;
+  int alignments[] = {is_webp ? 2 : step, for_tensorflow ? 16 : 2 * step};
+  // A reduced box may reach past the image, as the last of its pixels do.
   for (int axis = 0; axis < 2; axis++)
-    all[axis] = (Range){clamp(all[axis].first - margin, 0, whole[axis] - 1),
-                        clamp(all[axis].end + margin, 1, whole[axis])};
-  all[1].first -= all[1].first % alignment;
+    all[axis] = (Range){clamp(all[axis].first - margin, 0, whole[axis] - 1) & -alignments[axis],
+                        (clamp(all[axis].end + margin, 1, whole[axis]) + step - 1) & -step};
   job->box =
       (Box){all[0].first, all[1].first, all[0].end - all[0].first, all[1].end - all[1].first};
 }
@@ -72,6 +92,7 @@ static Resample within_box(const Job *job, Resample how) {
   int code = orientation_of(job, how), y = UPRIGHT[code].transpose, x = !y;
   how.y.start -= UPRIGHT[code].rows ? after[y] : before[y];
   how.x.start -= UPRIGHT[code].columns ? after[x] : before[x];
+  how.filter += job->shift * REDUCED;
   return how;
 }
 
@@ -138,6 +159,12 @@ static void lap(double *total, double *since) {
   *total += now - *since, *since = now;
 }
 
+static const char *decode(uint8_t *to, Contents from, int kind, Box box, int shift) {
+  if (kind == PNG) return decode_png(to, from.data, from.size, box);
+  if (kind == WEBP) return decode_webp(to, from.data, from.size, box);
+  return decode_jpeg(to, from.data, from.size, box, shift);
+}
+
 // Makes one image, and adds to the seconds that are spent on reading, decoding and resizing. An
 // image that `decode_jpeg` does not take sets `is_left`, for TensorFlow to decode or to refuse.
 static const char *make(const Job *job, const Tensor *images, double *seconds, bool *is_left) {
@@ -149,17 +176,15 @@ static const char *make(const Job *job, const Tensor *images, double *seconds, b
   if (failure) return failure;
   lap(seconds, &since);
   uint8_t *pixels = NULL;
+  int s = job->shift;
+  Box box = {job->box.top >> s, job->box.left >> s, job->box.height >> s, job->box.width >> s};
   if (job->record.kind != RAW) {
-    pixels = malloc(3L * job->box.height * job->box.width + SPARE_BYTES);
-    failure = !pixels ? OUT_OF_MEMORY
-              : job->record.kind == PNG
-                  ? decode_png(pixels, contents.data, contents.size, job->box)
-                  : decode_jpeg(pixels, contents.data, contents.size, job->box);
+    pixels = malloc(3L * box.height * box.width + SPARE_BYTES);
+    failure = pixels ? decode(pixels, contents, job->record.kind, box, s) : OUT_OF_MEMORY;
     *is_left = failure && job->record.kind == JPEG;
   }
   lap(seconds + 1, &since);
-  if (!failure)
-    failure = finish(job, images, pixels ? pixels : contents.data, job->box.height, job->box.width);
+  if (!failure) failure = finish(job, images, pixels ? pixels : contents.data, box.height, box.width);
   free(pixels), free(contents.owned);
   lap(seconds + 2, &since);
   return *is_left ? NULL : failure;

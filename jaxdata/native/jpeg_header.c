@@ -3,11 +3,11 @@
 
 #include <string.h>
 
-// These are the second bytes of the markers SOF0, DHT, SOS, DQT, DRI, APP0, APP14 and COM.
-enum { FRAME = 0xC0, CODES = 0xC4, SCAN = 0xDA, QUANTIZERS = 0xDB, INTERVAL = 0xDD };
-enum { APPLICATION = 0xE0, ADOBE = 0xEE, COMMENT = 0xFE };
+// These are the second bytes of the markers SOF0, SOF2, DHT, SOS, DQT, DRI, APP0, APP14 and COM.
+enum { FRAME = 0xC0, PROGRESSIVE = 0xC2, CODES = 0xC4, SCAN = 0xDA, QUANTIZERS = 0xDB };
+enum { INTERVAL = 0xDD, APPLICATION = 0xE0, ADOBE = 0xEE, COMMENT = 0xFE };
 
-uint8_t zigzag_places[128];
+uint8_t zigzag_places[160];
 
 __attribute__((constructor)) static void fill_places(void) {
   memset(zigzag_places, DISCARDED, sizeof zigzag_places);
@@ -32,7 +32,8 @@ static const uint8_t *read_codes(Huffman *table, bool is_ac, const uint8_t *at,
     if (count > end - at || index + count > 256 || code + count > 1 << length) return NULL;
     table->offsets[length] = index - code;
     for (; count--; code++, at++) {
-      int size = *at & 15, advance = !is_ac ? 0 : size || *at == 0xF0 ? (*at >> 4) + 1 : 64;
+      int size = *at & 15, run = *at >> 4;
+      int advance = !is_ac ? 0 : size || run == 15 ? run + 1 : END_OF_BLOCK + run;
       Symbol symbol = table->all[index++] = (Symbol){length + size, length, size, advance};
       for (int i = 0; length <= FAST_BITS && i < 1 << (FAST_BITS - length); i++)
         table->fast[(code << (FAST_BITS - length)) + i] = symbol;
@@ -42,85 +43,96 @@ static const uint8_t *read_codes(Huffman *table, bool is_ac, const uint8_t *at,
   return at;
 }
 
-static void fill_leaps(Huffman *table) {
+void fill_leaps(Huffman *table) {
   for (int64_t bits = 0; bits < 1 << FAST_BITS; bits++) {
     Symbol first = table->fast[bits],
            second = table->fast[bits << first.total & ((1 << FAST_BITS) - 1)];
-    if (first.advance == 64 || first.total + second.length > FAST_BITS) second = (Symbol){0};
+    if (first.advance >= END_OF_BLOCK || first.total + second.length > FAST_BITS)
+      second = (Symbol){0};
     table->leaps[bits] = (Leap){first.total + second.total, first.advance + second.advance};
   }
 }
 
-// The segments that a scan refers to, as far as they have been found.
-typedef struct {
-  const uint8_t *components;  // Three bytes for each: its name, its sampling and its quantizers.
-  const uint8_t *quantizers[4];
-  bool has_codes[2][2], is_rgb;
-} Found;
-
-static bool read_frame(Header *header, Found *found, const uint8_t *at, int size) {
-  if (found->components || size < 9 || at[0] != 8 || size != 6 + 3 * at[5]) return false;
+static bool read_frame(Header *header, const uint8_t *at, int size) {
+  if (header->found.components || size < 9 || at[0] != 8 || size != 6 + 3 * at[5]) return false;
   header->height = read16(at + 1), header->width = read16(at + 3), header->components = at[5];
-  const uint8_t *each = found->components = at + 6;
+  const uint8_t *each = header->found.components = at + 6;
   header->down = header->across = 1;
   if (header->components != 3) return header->components == 1;
   header->down = each[1] & 15, header->across = each[1] >> 4;
-  found->is_rgb |= each[0] == 'R';
+  header->found.is_rgb |= each[0] == 'R';
   // libjpeg does not interpolate the chroma of the narrowest images.
   return each[4] == 0x11 && each[7] == 0x11 &&
          (each[1] == 0x11 || ((each[1] == 0x21 || each[1] == 0x22) && header->width > 4));
 }
 
-static bool read_scan(Header *header, const Found *found, const uint8_t *at, int size) {
-  if (!found->components || (found->is_rgb && header->components == 3)) return false;
-  if (size != 4 + 2 * header->components || at[0] != header->components) return false;
+static bool read_quantizers(Header *header) {
   for (int c = 0; c < header->components; c++) {
-    const uint8_t *own = found->components + 3 * c;
-    int dc = at[2 + 2 * c] >> 4, ac = at[2 + 2 * c] & 15;
-    if (at[1 + 2 * c] != own[0] || own[2] > 3 || !found->quantizers[own[2]]) return false;
-    if (dc > 1 || ac > 1 || !found->has_codes[0][dc] || !found->has_codes[1][ac]) return false;
-    header->dc[c] = &header->tables[0][dc], header->ac[c] = &header->tables[1][ac];
+    int number = header->found.components[3 * c + 2];
+    if (number > 3 || !header->found.quantizers[number]) return false;
     int16_t *values = header->quantizers[c > 0].values;
     for (int k = 0; k < 64; k++)
       values[zigzag_places[k] + 8 * (c == 2)] = values[zigzag_places[k] + 8] =
-          found->quantizers[own[2]][k];
+          header->found.quantizers[number][k];
   }
-  for (int number = 0; number < 2 && header->interval != 1; number++)
-    if (found->has_codes[1][number]) fill_leaps(&header->tables[1][number]);
-  header->data = at + size;
-  return !memcmp(at + size - 3, (uint8_t[]){0, 63, 0}, 3);
+  return true;
 }
 
-bool read_header(Header *header, const uint8_t *jpeg, const uint8_t *end) {
-  Found found = {0};
-  header->interval = 0;
-  if (end - jpeg < 2) return false;
-  for (const uint8_t *at = jpeg + 2, *next; end - at >= 4 && at[0] == 0xFF; at = next) {
+static bool read_scan(Header *header, const uint8_t *at, int size) {
+  const uint8_t *names = header->found.components, *band = at + size - 3;
+  if (!names || size < 6 || size != 4 + 2 * at[0]) return false;
+  int count = at[0], first = 0;
+  while (first < header->components && names[3 * first] != at[1]) first++;
+  if (first + count > header->components || count == 2) return false;
+  Scan scan = header->scan = (Scan){count == 1 ? first : ALL, band[0], band[1], band[2] >> 4,
+                                    band[2] & 15, header->scan.interval, at + size};
+  for (int c = first; c < first + count; c++, at += 2) {
+    int dc = at[2] >> 4, ac = at[2] & 15;
+    if (at[1] != names[3 * c] || dc > 3 || ac > 3) return false;
+    if (!scan.first && !scan.high && !header->found.has_codes[0][dc]) return false;
+    if (scan.last && !header->found.has_codes[1][ac]) return false;
+    header->dc[c] = &header->tables[0][dc], header->ac[c] = &header->tables[1][ac];
+  }
+  if (header->is_progressive)
+    return (scan.first ? scan.first <= scan.last && scan.last < 64 && count == 1 : !scan.last) &&
+           scan.low < 14 && (!scan.high || scan.high == scan.low + 1);
+  return count == header->components && !memcmp(band, (uint8_t[]){0, 63, 0}, 3);
+}
+
+bool read_next_scan(Header *header, const uint8_t *at, const uint8_t *end) {
+  for (const uint8_t *next; end - at >= 4 && at[0] == 0xFF; at = next) {
     int marker = at[1], size = read16(at + 2) - 2;
     if (size < 0 || size > end - (at += 4)) return false;
     next = at + size;
-    if (marker == SCAN) return read_scan(header, &found, at, size);
-    if (marker == FRAME) {
-      if (!read_frame(header, &found, at, size)) return false;
+    if (marker == SCAN) return read_scan(header, at, size);
+    if (marker == FRAME || marker == PROGRESSIVE) {
+      if (!read_frame(header, at, size)) return false;
+      header->is_progressive = marker == PROGRESSIVE;
     } else if (marker == INTERVAL && size == 2) {
-      header->interval = read16(at);
-    } else if (marker == QUANTIZERS) {
+      header->scan.interval = read16(at);
+    } else if (marker == QUANTIZERS && !header->scan.data) {
       for (; at < next; at += 65) {
         if (next - at < 65 || at[0] > 3) return false;
-        found.quantizers[at[0]] = at + 1;
+        header->found.quantizers[at[0]] = at + 1;
       }
     } else if (marker == CODES) {
       while (at < next) {
         int is_ac = at[0] >> 4, number = at[0] & 15;
-        if (is_ac > 1 || number > 1) return false;
+        if (is_ac > 1 || number > 3) return false;
         if (!(at = read_codes(&header->tables[is_ac][number], is_ac, at + 1, next))) return false;
-        found.has_codes[is_ac][number] = true;
+        header->found.has_codes[is_ac][number] = true;
       }
     } else if (marker == ADOBE) {
-      found.is_rgb |= size >= 12 && !memcmp(at, "Adobe", 5) && at[11] != 1;
+      header->found.is_rgb |= size >= 12 && !memcmp(at, "Adobe", 5) && at[11] != 1;
     } else if ((marker & 0xF0) != APPLICATION && marker != COMMENT) {
       return false;
     }
   }
   return false;
+}
+
+bool read_header(Header *header, const uint8_t *jpeg, const uint8_t *end) {
+  memset(header, 0, offsetof(Header, tables));
+  return end - jpeg >= 2 && read_next_scan(header, jpeg + 2, end) && read_quantizers(header) &&
+         !(header->found.is_rgb && header->components == 3);
 }

@@ -1,4 +1,4 @@
-// What a baseline JPEG says ahead of its compressed data.
+// What a JPEG says ahead of each scan's compressed data.
 #pragma once
 
 #include <stdbool.h>
@@ -9,6 +9,8 @@
 enum { RESTART = 0xD0, END = 0xD9 };
 // Codes of up to FAST_BITS bits take one lookup.
 enum { FAST_BITS = 10 };
+// The `advance` of EOB. In a progressive scan, the bits that count a run of EOBs are added to it.
+enum { END_OF_BLOCK = 64 };
 
 // What a Huffman code stands for. A `length` of 0 means that there is no such code.
 typedef struct {
@@ -25,26 +27,46 @@ typedef struct {
 
 typedef struct {
   Symbol fast[1 << FAST_BITS], all[256];
-  Leap leaps[1 << FAST_BITS];  // These are filled only for AC tables, and not for tiles.
+  Leap leaps[1 << FAST_BITS];
   // A 16-bit prefix below `limits[n]` starts with a code of at most `n` bits. Its index in `all` is
   // the code plus `offsets[n]`.
   int32_t limits[17], offsets[17];
 } Huffman;
 
+// What one scan holds. A baseline JPEG has a single one, with everything.
+typedef struct {
+  int component;    // The only one that it has, or ALL.
+  int first, last;  // The band of coefficients, in zigzag order.
+  int high, low;    // It has their bits from `low` up to `high`, or to the top if `high` is 0.
+  int interval;     // The MCUs between two restart markers, or 0 if there are none.
+  const uint8_t *data;  // Where the compressed data starts.
+} Scan;
+enum { ALL = -1 };
+
 // An MCU has `down * across` blocks of luma and, unless the image is grey, one of each chroma.
 typedef struct {
   int height, width, components, down, across;
-  int interval;                  // The MCUs between two restart markers, or 0 if there are none.
-  const Huffman *dc[3], *ac[3];  // Those of each component, which point into `tables`.
-  Huffman tables[2][2];          // For DC and AC, by their numbers.
+  bool is_progressive;
+  Scan scan;
+  const Huffman *dc[3], *ac[3];  // Those of each component of the scan. They point into `tables`.
   BlockPair quantizers[2];       // For two blocks of luma, and for the two of chroma.
-  const uint8_t *data;           // Where the compressed data starts.
+  struct {                       // The segments that a scan refers to, as far as they are known.
+    const uint8_t *components;   // Three bytes for each: its name, its sampling and its quantizers.
+    const uint8_t *quantizers[4];
+    bool has_codes[2][4], is_rgb;
+  } found;
+  Huffman tables[2][4];  // For DC and AC, by their numbers.
 } Header;
 
 // Where each coefficient of the zigzag order goes in a BlockPair. Those past the 64th go to
 // DISCARDED.
-extern uint8_t zigzag_places[128];
+extern uint8_t zigzag_places[160];
 enum { DISCARDED = 128 };
+
+// Fills the `leaps` of an AC table, which are needed to step over blocks.
+void fill_leaps(Huffman *);
 
 // Returns whether the header is whole, and is of a kind that `decode_jpeg` takes.
 bool read_header(Header *, const uint8_t *jpeg, const uint8_t *end);
+// Does the same for a further scan, from the marker at which the last one's data ends.
+bool read_next_scan(Header *, const uint8_t *at, const uint8_t *end);

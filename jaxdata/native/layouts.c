@@ -11,6 +11,6 @@
 // codes of instructions.
 const char *layouts_kernel(Context *context) {
   static const char text[] = MIRRORED(LINE) "kinds: " EXPANDED(
-      RAW, JPEG, TILED_JPEG, PNG) "\ncodes: " EXPANDED(INSTRUCTION_CODES);
+      RAW, JPEG, TILED_JPEG, PNG, WEBP) "\ncodes: " EXPANDED(INSTRUCTION_CODES);
   return output_string(context, 0, text, sizeof text - 1) ? NULL : OUT_OF_MEMORY;
 }

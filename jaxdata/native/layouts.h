@@ -54,3 +54,4 @@ enum { INSTRUCTION_CODES };
 #define TILED_JPEG 2
 #define PNG 3
 #define PNG_16 4  // Only masks have this kind.
+#define WEBP 5

@@ -25,7 +25,7 @@ const uint8_t *find_record(Row row, Record *record) {
   memcpy(record, row.address, sizeof *record);
   bool sound = record->offset >= 0 && record->length > 0 && record->length <= part->blob_size &&
                record->offset <= part->blob_size - record->length && record->kind >= JPEG &&
-               record->kind <= PNG_16 && record->orientation >= 1 && record->orientation <= 8 &&
+               record->kind <= WEBP && record->orientation >= 1 && record->orientation <= 8 &&
                record->height > 0 && record->height < 65536 && record->width > 0 &&
                record->width < 65536 && record->file_size >= 0;
   return sound ? (const uint8_t *)part->blob + record->offset : NULL;

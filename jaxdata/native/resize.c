@@ -59,6 +59,31 @@ static Filter make_filter(ResizeAxis axis, int filter, int size, int64_t origin)
   return made;
 }
 
+// Turns a filter on stored pixels into one on their means over runs of `1 << shift`, and frees it.
+// Within a run, the image is taken to rise as it does from the mean before to the mean after.
+static Filter on_means(Filter fine, int shift) {
+  int taps = ((fine.taps >> shift) + 3) & -2, run = 1 << shift;
+  Filter made = {fine.size, taps};
+  if (fine.first) made.first = calloc(fine.size, sizeof(int32_t) + taps * sizeof(int16_t));
+  if (made.first) made.weights = (int16_t *)(made.first + fine.size);
+  for (int64_t i = 0; made.first && i < fine.size; i++) {
+    const int16_t *from = fine.weights + i * fine.taps;
+    int16_t *to = made.weights + i * taps;
+    int count = fine.taps, at = fine.first[i] % run;
+    while (count > 1 && !from[count - 1]) count--;
+    made.first[i] = fine.first[i] >> shift;
+    for (int j = 0, k = 0, last = (at + count - 1) >> shift; j <= last; j++, at = 0) {
+      int moment = 0, before = j ? j - 1 : j, after = j < last ? j + 1 : j;
+      for (; at < run && k < count; at++, k++)
+        to[j] += from[k], moment += from[k] * (2 * at + 1 - run);
+      int slope = last ? moment / (2 * run * (after - before)) : 0;
+      to[before] -= slope, to[after] += slope;
+    }
+  }
+  free(fine.first);
+  return made;
+}
+
 // Stored pixels, seen upright: pixel (y, x) is at `origin + y * down + x * across`.
 typedef struct {
   const uint8_t *origin;
@@ -98,6 +123,9 @@ const char *resize(Canvas canvas, const uint8_t *pixels, int64_t stored_height,
   int height = canvas.height, width = canvas.width, channels = canvas.channels;
   View in = upright(pixels, stored_height, stored_width, channels, orientation);
   Range rows = needed(how.y, how.filter, height), columns = needed(how.x, how.filter, width);
+  int shift = how.filter / REDUCED;
+  rows = (Range){rows.first >> shift, ((rows.end - 1) >> shift) + 1};
+  columns = (Range){columns.first >> shift, ((columns.end - 1) >> shift) + 1};
   if (rows.first < 0 || rows.end > in.height || columns.first < 0 || columns.end > in.width)
     return "jaxdata: an image is smaller than its index says";
   if (is_cut(how.y, height) && is_cut(how.x, width) && how.filter == 0) {
@@ -108,8 +136,9 @@ const char *resize(Canvas canvas, const uint8_t *pixels, int64_t stored_height,
     }
     return NULL;
   }
-  Filter y = make_filter(how.y, how.filter, height, rows.first);
-  Filter x = make_filter(how.x, how.filter, width, columns.first);
+  Filter y = make_filter(how.y, how.filter, height, rows.first << shift);
+  Filter x = make_filter(how.x, how.filter, width, columns.first << shift);
+  if (shift) y = on_means(y, shift), x = on_means(x, shift);
   x.groups = x.first ? grouped(x, channels) : NULL;
   // Both buffers have room for the filter to read past their ends, where its weights are 0.
   int64_t line = (int64_t)width * channels, spare = (int64_t)x.taps * channels + WINDOW;

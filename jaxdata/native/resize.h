@@ -7,7 +7,10 @@
 #include "layouts.h"
 
 // The bits of a Resample's `filter`.
-enum { CUBIC = 1, NO_ANTIALIAS = 2, AREA = 4, AS_STORED = 8 };
+enum { CUBIC = 1, NO_ANTIALIAS = 2, AREA = 4, AS_STORED = 8, EXACT = 16 };
+// The decoder adds `shift * REDUCED` when each pixel that it gives stands for `1 << shift` stored
+// ones along each axis. The axes still count stored pixels, so the geometry stays exact.
+enum { REDUCED = 32 };
 
 // One row of the table that a resize op draws.
 typedef struct {
@@ -17,7 +20,8 @@ typedef struct {
 _Static_assert(sizeof(Resample) == 9 * sizeof(int32_t), "Python draws nine words for each row");
 
 static inline bool is_valid(Resample how) {
-  return how.y.length > 0 && how.y.scaled > 0 && how.x.length > 0 && how.x.scaled > 0;
+  return how.y.length > 0 && how.y.scaled > 0 && how.x.length > 0 && how.x.scaled > 0 &&
+         how.filter >= 0 && how.filter < REDUCED;
 }
 
 // Where a resized image goes.

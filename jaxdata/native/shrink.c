@@ -24,9 +24,10 @@ static double cubic(double x) {
   return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
 }
 
+// The image ends at `extent`, which may lie within its last input.
 // `first` is NULL if there is no memory. Freeing it frees the whole filter.
-static Filter make_filter(int inputs, int outputs) {
-  double scale = (double)inputs / outputs, reach = 2 * scale, inverse = 1 / scale;
+static Filter make_filter(int inputs, double extent, int outputs) {
+  double scale = extent / outputs, reach = 2 * scale, inverse = 1 / scale;
   Filter f = {.most = 2 * (int)reach + 3};
   if (!(f.first = malloc(sizeof(int) * outputs * (size_t)(f.most + 2)))) return f;
   f.count = f.first + outputs, f.weights = f.count + outputs;
@@ -66,9 +67,10 @@ static void shrink_lines(int32_t *restrict sums, const int32_t *restrict lines, 
 
 // Shrinks the lines and then the columns, with rounding in between.
 static bool shrink(const uint8_t *rgb, int old_height, size_t old_width, uint8_t *rgbx, int height,
-                   int width, size_t stride) {
+                   int width, size_t stride, const double *extent) {
   size_t bytes = 4 * (size_t)width, old_bytes = 3 * old_width;
-  Filter across = make_filter(old_width, width), down = make_filter(old_height, height);
+  Filter across = make_filter(old_width, extent[1], width);
+  Filter down = make_filter(old_height, extent[0], height);
   // Only the latest narrow lines are still needed, so they are kept in a ring.
   int kept = (down.most / LINES + 2) * LINES;
   uint8_t *ring = malloc(kept * bytes);
@@ -95,12 +97,15 @@ static bool shrink(const uint8_t *rgb, int old_height, size_t old_width, uint8_t
 
 // Turns `[old_height, old_width, 3]` into `[height, padded, 4]`, which is Pillow's own layout. The
 // last of the `width` columns is repeated. Neither side may grow. Returns false if memory ran out.
+// `extent` is the old height and width, less any part of the last pixels that is beyond the image.
 __attribute__((visibility("default"))) bool shrink_and_pad(const uint8_t *rgb, int old_height,
                                                            int old_width, uint8_t *rgbx, int height,
-                                                           int width, int padded) {
+                                                           int width, int padded,
+                                                           const double *extent) {
   size_t stride = 4 * (size_t)padded;
   bool is_copy = height == old_height && width == old_width;
-  if (!is_copy && !shrink(rgb, old_height, old_width, rgbx, height, width, stride)) return false;
+  if (!is_copy && !shrink(rgb, old_height, old_width, rgbx, height, width, stride, extent))
+    return false;
   for (int y = 0; y < height; y++, rgbx += stride) {
     if (is_copy) {
       for (int x = 0; x < width - 1; x++, rgb += 3) memcpy(rgbx + 4 * x, rgb, 4);

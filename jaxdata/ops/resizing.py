@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxdata.errors import number_between, one_of, true_or_false, whole_number
 from jaxdata.ops._math.boxes import divide, fixed, square_root, table
-from jaxdata.ops._math.resample import AREA, BICUBIC, BILINEAR, NO_ANTIALIAS
+from jaxdata.ops._math.resample import AREA, BICUBIC, BILINEAR, EXACT, NO_ANTIALIAS
 from jaxdata.ops.arguments import least_and_most, pixel_values
 from jaxdata.ops.base import Kernel, factory
 from jaxdata.ops.geometry import MAX_SIDE, Size, height_and_width
@@ -26,7 +26,7 @@ def random_resized_crop(
     scale: Sequence[float] = (0.08, 1.0),
     ratio: Sequence[float] = (3 / 4, 4 / 3),
     interpolation: str = "bilinear",
-    antialias: bool = True,
+    antialias: bool | str = True,
 ) -> Kernel:
     """Crops a box of random area and aspect ratio and resizes it, as timm does in training.
 
@@ -39,7 +39,8 @@ def random_resized_crop(
       ratio: `(minimum, maximum)` of the box's width divided by its height.
       interpolation: "bilinear", "bicubic", "random" to choose between those two for each image, or
         "area" for the mean of the pixels that each result covers.
-      antialias: Whether the filter widens when it shrinks an image, as Pillow's does.
+      antialias: Whether the filter widens when it shrinks an image, as Pillow's does. "exact"
+        also keeps a large JPEG from being decoded at a reduced size.
 
     Returns:
       An op for `host`, on uint8 pixels, or for `device`, on uint8 or float pixels. It turns `[H, W,
@@ -100,7 +101,7 @@ def resize_center_crop(
     crop_pct: float = 0.875,
     *,
     interpolation: str = "bilinear",
-    antialias: bool = True,
+    antialias: bool | str = True,
     mode: str = "center",
     fill: int | Sequence[int] = 0,
     trim: int = 0,
@@ -112,7 +113,8 @@ def resize_center_crop(
       crop_pct: The fraction of the resized side that the crop keeps.
       interpolation: "bilinear", "bicubic", "random" to choose between those two for each image, or
         "area" for the mean of the pixels that each result covers.
-      antialias: Whether the filter widens when it shrinks an image, as Pillow's does.
+      antialias: Whether the filter widens when it shrinks an image, as Pillow's does. "exact"
+        also keeps a large JPEG from being decoded at a reduced size.
       mode: "center" keeps the aspect ratio, and resizes the image to cover `size / crop_pct`.
         "border" keeps it too, but fits the image inside that size and pads the rest. "squash"
         resizes to exactly that size, whatever the aspect ratio.
@@ -155,14 +157,15 @@ def resize_center_crop(
 
 
 @factory
-def resize(size: Size, *, interpolation: str = "bilinear", antialias: bool = True) -> Kernel:
+def resize(size: Size, *, interpolation: str = "bilinear", antialias: bool | str = True) -> Kernel:
     """Resizes a whole image, without keeping its aspect ratio.
 
     Args:
       size: The size of the result in pixels: one number for a square, or `(height, width)`.
       interpolation: "bilinear", "bicubic", "random" to choose between those two for each image, or
         "area" for the mean of the pixels that each result covers.
-      antialias: Whether the filter widens when it shrinks an image, as Pillow's does.
+      antialias: Whether the filter widens when it shrinks an image, as Pillow's does. "exact"
+        also keeps a large JPEG from being decoded at a reduced size.
 
     Returns:
       An op for `host`, on uint8 pixels, or for `device`, on uint8 or float pixels. It turns `[H, W,
@@ -178,18 +181,20 @@ def resize(size: Size, *, interpolation: str = "bilinear", antialias: bool = Tru
     return Resize(out, box)
 
 
-def check_filter(interpolation: str, antialias: bool) -> None:
+def check_filter(interpolation: str, antialias: bool | str) -> None:
     """Checks the two arguments that choose a filter."""
     one_of("interpolation", interpolation, ("bilinear", "bicubic", "random", "area"))
-    true_or_false("antialias", antialias)
+    if not (isinstance(antialias, str) and antialias == "exact"):
+        true_or_false("antialias", antialias)
 
 
 def with_filter(
-    draws: Draws, axes: Sequence[ResizeAxis], interpolation: str, antialias: bool
+    draws: Draws, axes: Sequence[ResizeAxis], interpolation: str, antialias: bool | str
 ) -> Array:
     """Draws each image's filter, and stacks it with both axes."""
     cubic = draws.chance("bicubic", {"random": 0.5, "bicubic": 1}.get(interpolation, 0))
     others = AREA if interpolation == "area" else BILINEAR if antialias else NO_ANTIALIAS
+    others += EXACT * (antialias == "exact")
     return table(draws.xp, axes, BICUBIC * draws.xp.astype(cubic, np.int32) + others)
 
 
@@ -204,7 +209,7 @@ def scale_jitter(
     *,
     scale: Sequence[float] = (0.1, 2.0),
     interpolation: str = "bilinear",
-    antialias: bool = True,
+    antialias: bool | str = True,
     fill: int | Sequence[int] = 0,
 ) -> Kernel:
     """Resizes an image by a random factor and crops or pads it, as large-scale jitter does.
@@ -218,7 +223,8 @@ def scale_jitter(
       scale: `(minimum, maximum)` of the factor, which is uniform between them.
       interpolation: "bilinear", "bicubic", "random" to choose between those two for each image, or
         "area" for the mean of the pixels that each result covers.
-      antialias: Whether the filter widens when it shrinks an image, as Pillow's does.
+      antialias: Whether the filter widens when it shrinks an image, as Pillow's does. "exact"
+        also keeps a large JPEG from being decoded at a reduced size.
       fill: The pixel value for padding, from 0 to 255: one number, or one for each channel.
 
     Returns:
@@ -256,7 +262,7 @@ def resize_pad(
     size: Size,
     *,
     interpolation: str = "bilinear",
-    antialias: bool = True,
+    antialias: bool | str = True,
     fill: int | Sequence[int] = 0,
     size_field: str | None = "original_size",
 ) -> Kernel:
@@ -269,7 +275,8 @@ def resize_pad(
       size: The size of the result in pixels: one number for a square, or `(height, width)`.
       interpolation: "bilinear", "bicubic", "random" to choose between those two for each image, or
         "area" for the mean of the pixels that each result covers.
-      antialias: Whether the filter widens when it shrinks an image, as Pillow's does.
+      antialias: Whether the filter widens when it shrinks an image, as Pillow's does. "exact"
+        also keeps a large JPEG from being decoded at a reduced size.
       fill: The pixel value for padding, from 0 to 255: one number, or one for each channel.
       size_field: The name of a new int32 field `[2]`, for the height and width that the image had
         before this op. None adds no field.

@@ -16,6 +16,9 @@ import numpy as np
 from jaxdata.errors import DataError
 
 VERSION = 2
+# A store with this key in `meta` has records of WebP images. It is written as version 3, so that an
+# earlier release asks for an upgrade, and does not call those images damaged.
+HAS_WEBP, _NEWEST = "has_webp", 3
 MANIFEST = "jaxdata.json"
 JOURNAL = "jaxdata.partial.json"
 LOCK = "jaxdata.lock"
@@ -80,7 +83,8 @@ def write(path: Path, manifest: Manifest) -> None:
 def draft(folder: Path, manifest: Manifest) -> Path:
     """Writes the manifest to a scratch file, and returns that file for the caller to rename."""
     body = {"arrays": {k: vars(e) for k, e in manifest.arrays.items()}, "meta": manifest.meta}
-    document = {"format": "jaxdata", "version": VERSION, "crc32": _checksum(body), **body}
+    version = _NEWEST if HAS_WEBP in manifest.meta else VERSION
+    document = {"format": "jaxdata", "version": version, "crc32": _checksum(body), **body}
     with open(folder / SCRATCH, "w", encoding="utf-8") as file:
         json.dump(document, file, indent=1)
         file.flush()
@@ -89,15 +93,15 @@ def draft(folder: Path, manifest: Manifest) -> Path:
 
 
 def read(path: Path) -> Manifest:
-    """Reads and checks a manifest. Versions 1 and 2 differ only in what `meta` holds."""
+    """Reads and checks a manifest. The versions differ only in what `meta` holds."""
     if path.stat().st_size > MAX_BYTES:
         raise damaged(path, f"it is over the limit of {MAX_BYTES >> 20} MiB")
     try:
         document = json.loads(path.read_bytes())
-        newer = document["format"] == "jaxdata" and document["version"] > VERSION
+        newer = document["format"] == "jaxdata" and document["version"] > _NEWEST
         if not newer:
             body = {"arrays": document["arrays"], "meta": dict(document["meta"])}
-            if document["crc32"] != _checksum(body) or document["version"] not in (1, 2):
+            if document["crc32"] != _checksum(body) or document["version"] not in (1, 2, 3):
                 raise ValueError("its checksum does not match")
             arrays = {name: _entry(fields) for name, fields in body["arrays"].items()}
             return Manifest(arrays, body["meta"], document["version"])
@@ -105,7 +109,7 @@ def read(path: Path) -> Manifest:
         raise damaged(path, f"{type(error).__name__}: {error}") from None
     raise DataError(
         f"{path}: format version {document['version']} is newer than this jaxdata reads "
-        f"({VERSION}). Upgrade jaxdata."
+        f"({_NEWEST}). Upgrade jaxdata."
     )
 
 

@@ -1,12 +1,13 @@
 """Writes a pack: a saved source whose images are kept as they are or encoded again in tiles."""
 
+import dataclasses
 import functools
 from pathlib import Path
 
 import numpy as np
 
 from jaxdata.codecs import tiles
-from jaxdata.codecs.records import EncodedImage
+from jaxdata.codecs.records import JPEG, LARGE_PIXELS, EncodedImage, Record
 from jaxdata.data.columns import Column
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.source import Source, columns_of, table_of
@@ -40,7 +41,7 @@ def pack(
             "Leave out --max_side and --quality."
         )
 
-    encode = functools.partial(_in_tiles, max_side, quality or 90) if tiled else None
+    encode = functools.partial(in_tiles, max_side, quality or 90) if tiled else None
     versions = [[part.version for part in parts] for parts in columns_of(source).values()]
     job = cache.digest(table.fingerprint, source.class_names, versions, max_side, quality)
     if receipt and _is_finished(path, job, receipt):
@@ -63,6 +64,13 @@ def _is_finished(path: Path, job: str, receipt: Path) -> bool:
     return True
 
 
-def _in_tiles(max_side: int | None, quality: int, column: Column, row: int) -> EncodedImage:
-    pixels = column.decode(row) if isinstance(column, Encoded) else column.take(np.array([row]))[0]
-    return tiles.encode_tiles(pixels, max_side, quality)
+def in_tiles(max_side: int | None, quality: int, column: Column, row: int) -> EncodedImage:
+    """One image as a pack with these options stores it."""
+    if not isinstance(column, Encoded):
+        return tiles.encode_tiles(column.take(np.array([row]))[0], max_side, quality)
+    record, pixels = Record(*column.index.values[row].tolist()), None
+    if max_side and record.kind == JPEG and record.height * record.width > LARGE_PIXELS:
+        # This decoding checks all of the file, so an unchecked one need not be checked first.
+        data = dataclasses.replace(column, unchecked=None).read(row).stored
+        pixels = tiles.shrunk_jpeg(record, data, max_side)
+    return tiles.encode_tiles(column.decode(row) if pixels is None else pixels, max_side, quality)

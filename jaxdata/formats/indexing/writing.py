@@ -105,7 +105,7 @@ class IndexWriter:
                     places[row], self._chunked = place[2:], True
         if data := b"".join(image.stored for image in images):
             out.append(COPIES, np.frombuffer(data, np.uint8))
-        out.append(field, records)
+        stored.append_records(out, field, records)
         out.append(PLACES + field, places)
         out.append(CHECKSUMS + field, np.array([image.checksum for image in images], np.uint32))
         self._append_pixels(field, [image.pixels for image in images])

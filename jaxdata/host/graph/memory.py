@@ -65,7 +65,8 @@ def require_same_layouts(mirrored: tuple[Any, ...] = MIRRORED) -> None:
             else ""
         )
     expected = [f"{kind.__name__}: {', '.join(kind._fields)}" for kind in mirrored]
-    expected.append(f"kinds: {records.RAW}, {records.JPEG}, {records.TILED_JPEG}, {records.PNG}")
+    kinds = (records.RAW, records.JPEG, records.TILED_JPEG, records.PNG, records.WEBP)
+    expected.append(f"kinds: {', '.join(map(str, kinds))}")
     expected.append(f"codes: {', '.join(code.name for code in sorted(Code))}")
     if different := [line for line in expected if line not in built.splitlines()]:
         raise ImportError(

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 
 from jaxdata.plan.backend import Array
 
-# The bits of a filter. AS_STORED makes the host's decoder ignore an image's EXIF rotation.
-BILINEAR, BICUBIC, NO_ANTIALIAS, AREA, AS_STORED = 0, 1, 2, 4, 8
+# The bits of a filter. AS_STORED makes the host's decoder ignore an image's EXIF rotation, and
+# EXACT makes it decode a large JPEG at its full size.
+BILINEAR, BICUBIC, NO_ANTIALIAS, AREA, AS_STORED, EXACT = 0, 1, 2, 4, 8, 16
 _UNIT = 1 << 12  # One filter radius.
 _WHOLE = 1 << 14  # The sum of an output pixel's weights.
 
