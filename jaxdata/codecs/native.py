@@ -21,7 +21,7 @@ def library() -> ctypes.CDLL:
     count, side, address = ctypes.c_int64, ctypes.c_int, ctypes.c_void_p
     found.read_files.argtypes = [count, address, count, address, address]
     found.decode_pngs.argtypes = [count, *[address] * 4]
-    found.shrink_and_pad.argtypes = [address, side, side, address, side, side, side, address]
+    found.shrink_and_pad.argtypes = [address, side, side, address, *[side] * 4]
     found.read_files.restype = found.decode_pngs.restype = None
     found.jaxdata_row_checksums.argtypes = [address, count, count, count, address]
     found.jaxdata_row_checksums.restype = None

@@ -37,38 +37,39 @@ def shrunk_size(height: int, width: int, max_side: int | None) -> tuple[int, int
 
 
 def shrunk_jpeg(record: Record, data: bytes, max_side: int) -> np.ndarray | None:
-    """Shrinks a large JPEG from a half to an eighth of its size, if that is twice the result's.
+    """Shrinks a JPEG from a half to an eighth of its size, while that is twice the result's.
 
-    Gives upright pixels, or None for any other image and for one that may be damaged.
+    Gives upright pixels, or None if it shrinks too little for that or may be damaged.
     """
     stored = (record.height, record.width)[:: -1 if record.orientation > 4 else 1]
     height, width = shrunk_size(stored[0], stored[1], max_side)
     shift = min(3, min(stored[0] // height, stored[1] // width).bit_length() - 2)
-    if shift < 1 or (pixels := records.clean_jpeg(data, shift)) is None:
+    pixels = records.clean_jpeg(data, shift) if shift > 0 else None
+    if pixels is None or pixels.shape[:2] != tuple(-(-side >> shift) for side in stored):
         return None
-    shrunk = shrunk_and_padded(pixels, height, width, np.divide(stored, 2**shift))
+    shrunk = _padded(pixels, stored, 2**shift, height, width)
     return records.upright(shrunk[:, :width, :3], record.orientation)
 
 
-def shrunk_and_padded(
-    pixels: np.ndarray, height: int, width: int, extent: np.ndarray | None = None
-) -> np.ndarray:
-    """Shrinks RGB as Pillow's bicubic resize does, to `[height, whole tiles, 4]`.
-
-    `extent` is the image's height and width, if it ends within its last pixels.
-    """
+def shrunk_and_padded(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Shrinks RGB as Pillow's bicubic resize does, to `[height, whole tiles, 4]`."""
     # Pillow's versions disagree on which axis of a tall image comes first, so it keeps those.
-    if extent is None and pixels.shape[0] - height > 2 * (pixels.shape[1] - width):
+    if pixels.shape[0] - height > 2 * (pixels.shape[1] - width):
         pixels = np.asarray(
             Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC)
         )
-    rgb = np.ascontiguousarray(pixels)
+    return _padded(np.ascontiguousarray(pixels), pixels.shape[:2], 1, height, width)
+
+
+def _padded(
+    rgb: np.ndarray, stored: tuple[int, ...], factor: int, height: int, width: int
+) -> np.ndarray:
+    """Runs `shrink.c` on an image of the size `stored`, which has been reduced by `factor`."""
     assert rgb.dtype == np.uint8 and rgb.shape[2:] == (3,)
     assert 0 < height <= rgb.shape[0] and 0 < width <= rgb.shape[1]
     padded = np.empty((height, width + -width % TILE, 4), np.uint8)
-    extent = np.array(rgb.shape[:2] if extent is None else extent, float)
-    sizes = (height, width, padded.shape[1], extent.ctypes)
-    if not native.library().shrink_and_pad(rgb.ctypes, *rgb.shape[:2], padded.ctypes, *sizes):
+    sizes = (height, width, padded.shape[1], factor)
+    if not native.library().shrink_and_pad(rgb.ctypes, *stored, padded.ctypes, *sizes):
         raise MemoryError(f"There is no memory to shrink an image of {rgb.shape[:2]} pixels.")
     return padded
 

@@ -45,7 +45,7 @@ class Checking(NamedTuple):
 
     @property
     def key(self) -> object:
-        """The part of a cache key that tells these options apart, and the kinds that stay in place."""
+        """The part of a cache key that tells these options apart, and marks WebP as not copied."""
         return [*self, "WebP"]
 
     @property

@@ -24,10 +24,18 @@ static double cubic(double x) {
   return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
 }
 
-// The image ends at `extent`, which may lie within its last input.
-// `first` is NULL if there is no memory. Freeing it frees the whole filter.
-static Filter make_filter(int inputs, double extent, int outputs) {
-  double scale = extent / outputs, reach = 2 * scale, inverse = 1 / scale;
+// The weight at `x`, among inputs that are `step` apart. An input that is the mean of several stored
+// pixels is blurred already, so it gets `sharpening`.
+static double weight_at(double x, double step, double sharpening) {
+  return cubic(x) - sharpening * (cubic(x - step) - 2 * cubic(x) + cubic(x + step));
+}
+
+// Each input is the mean of `factor` of the `stored` pixels. `first` is NULL if there is no memory.
+// Freeing it frees the whole filter.
+static Filter make_filter(int stored, int factor, int outputs) {
+  int inputs = (stored - 1) / factor + 1;
+  double scale = (double)stored / factor / outputs, reach = 2 * scale, inverse = 1 / scale;
+  double sharpening = (1 - 1.0 / (factor * factor)) / 24;
   Filter f = {.most = 2 * (int)reach + 3};
   if (!(f.first = malloc(sizeof(int) * outputs * (size_t)(f.most + 2)))) return f;
   f.count = f.first + outputs, f.weights = f.count + outputs;
@@ -36,9 +44,10 @@ static Filter make_filter(int inputs, double extent, int outputs) {
     int first = centre - reach + 0.5, end = centre + reach + 0.5;
     f.first[i] = first = first < 0 ? 0 : first;
     f.count[i] = (end > inputs ? inputs : end) - first;
-    for (int k = 0; k < f.count[i]; k++) total += cubic((k + first - centre + 0.5) * inverse);
+    for (int k = 0; k < f.count[i]; k++)
+      total += weight_at((k + first - centre + 0.5) * inverse, inverse, sharpening);
     for (int k = 0; k < f.count[i]; k++) {
-      double weight = cubic((k + first - centre + 0.5) * inverse) / total;
+      double weight = weight_at((k + first - centre + 0.5) * inverse, inverse, sharpening) / total;
       f.weights[i * f.most + k] = weight * (1 << BITS) + (weight < 0 ? -0.5 : 0.5);
     }
   }
@@ -67,10 +76,11 @@ static void shrink_lines(int32_t *restrict sums, const int32_t *restrict lines, 
 
 // Shrinks the lines and then the columns, with rounding in between.
 static bool shrink(const uint8_t *rgb, int old_height, size_t old_width, uint8_t *rgbx, int height,
-                   int width, size_t stride, const double *extent) {
-  size_t bytes = 4 * (size_t)width, old_bytes = 3 * old_width;
-  Filter across = make_filter(old_width, extent[1], width);
-  Filter down = make_filter(old_height, extent[0], height);
+                   int width, size_t stride, int factor) {
+  size_t bytes = 4 * (size_t)width, old_bytes = 3 * ((old_width - 1) / factor + 1);
+  Filter across = make_filter(old_width, factor, width);
+  Filter down = make_filter(old_height, factor, height);
+  old_height = (old_height - 1) / factor + 1;
   // Only the latest narrow lines are still needed, so they are kept in a ring.
   int kept = (down.most / LINES + 2) * LINES;
   uint8_t *ring = malloc(kept * bytes);
@@ -97,14 +107,13 @@ static bool shrink(const uint8_t *rgb, int old_height, size_t old_width, uint8_t
 
 // Turns `[old_height, old_width, 3]` into `[height, padded, 4]`, which is Pillow's own layout. The
 // last of the `width` columns is repeated. Neither side may grow. Returns false if memory ran out.
-// `extent` is the old height and width, less any part of the last pixels that is beyond the image.
+// `rgb` may have been reduced by a `factor` already. Its sides are then divided, and rounded up.
 __attribute__((visibility("default"))) bool shrink_and_pad(const uint8_t *rgb, int old_height,
                                                            int old_width, uint8_t *rgbx, int height,
-                                                           int width, int padded,
-                                                           const double *extent) {
+                                                           int width, int padded, int factor) {
   size_t stride = 4 * (size_t)padded;
   bool is_copy = height == old_height && width == old_width;
-  if (!is_copy && !shrink(rgb, old_height, old_width, rgbx, height, width, stride, extent))
+  if (!is_copy && !shrink(rgb, old_height, old_width, rgbx, height, width, stride, factor))
     return false;
   for (int y = 0; y < height; y++, rgbx += stride) {
     if (is_copy) {

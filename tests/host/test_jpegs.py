@@ -1,4 +1,4 @@
-"""The decoder of baseline and tiled JPEGs against Pillow, and on damaged bytes."""
+"""The decoder of baseline, progressive and tiled JPEGs against Pillow, and on damaged bytes."""
 
 import io
 
@@ -55,11 +55,11 @@ def noise(size):
     return np.random.default_rng(0).integers(0, 2, (*size, 3), np.uint8) * 255
 
 
-def assert_boxes_equal_pillows(in_every_form, record, data):
+def assert_boxes_equal_pillows(in_every_form, record, data, boxes=8):
     expected = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
     decode, random = decoder(record, data), np.random.default_rng(len(data))
     height, width = record.height, record.width
-    corners = [np.sort(random.integers(0, (height, width), (2, 2)), axis=0) for _ in range(8)]
+    corners = [np.sort(random.integers(0, (height, width), (2, 2)), axis=0) for _ in range(boxes)]
     for (top, left), (bottom, right) in [((0, 0), (height - 1, width - 1)), *corners]:
         box = tuple(map(int, (top, left, bottom - top + 1, right - left + 1)))
         found = in_every_form(lambda box=box: decode(*box))
@@ -82,10 +82,7 @@ def test_any_box_of_noise_equals_pillows(in_every_form, size, quality):
 def test_any_box_of_an_original_file_equals_pillows(photo_files, in_every_form):
     for path in photo_files:
         record = Record(0, 0, *Image.open(path).size[::-1], JPEG, 1)
-        if Image.open(path).info.get("progressive"):  # TensorFlow's decoder takes those.
-            assert decoder(record, path.read_bytes())(0, 0, 8, 8) is None
-        else:
-            assert_boxes_equal_pillows(in_every_form, record, path.read_bytes())
+        assert_boxes_equal_pillows(in_every_form, record, path.read_bytes())
 
 
 @pytest.mark.parametrize("restarts", [0, 1, 2, 3, 7])
@@ -96,8 +93,27 @@ def test_any_sampling_and_restart_interval_equals_pillows(in_every_form, chroma,
     sizes = [(1, 5), (2, 17), (15, 6), (16, 33), (17, 16), (31, 66), (57, 90)]
     for n, size in enumerate(sizes):
         for pixels, quality in ((noise(size), 100), (picture(*size), 15 + 12 * n)):
-            encoded = plain(pixels, quality=quality, optimize=n % 2 == 0, **options)
-            assert_boxes_equal_pillows(in_every_form, *encoded)
+            for coding in ({"optimize": n % 2 == 0}, {"progressive": True}):
+                encoded = plain(pixels, quality=quality, **coding, **options)
+                assert_boxes_equal_pillows(in_every_form, *encoded, boxes=3)
+
+
+@pytest.mark.parametrize(("quality", "chroma"), [(20, "4:2:0"), (90, "4:2:2"), (100, "4:4:4")])
+def test_any_box_of_a_progressive_photograph_equals_pillows(
+    photo_files, in_every_form, quality, chroma
+):
+    for path in photo_files[:3]:
+        photo = np.asarray(Image.open(path).convert("RGB"))[:333, :333]
+        encoded = plain(photo, quality=quality, subsampling=chroma, progressive=True)
+        assert_boxes_equal_pillows(in_every_form, *encoded, boxes=3)
+
+
+def test_a_progressive_jpeg_without_some_scans_is_left_for_tensorflow():
+    """libjpeg smooths such an image, or warns of it."""
+    record, data = plain(picture(40, 50), progressive=True)
+    head, *scans = data[:-2].split(b"\xff\xda")
+    for kept in (scans[:-1], scans[:1] + scans[2:], scans + scans[-1:]):
+        assert decoder(record, b"\xff\xda".join([head, *kept]) + data[-2:])(0, 0, 40, 50) is None
 
 
 def test_each_component_has_its_own_quantizers(in_every_form):
@@ -107,13 +123,15 @@ def test_each_component_has_its_own_quantizers(in_every_form):
 
 @pytest.mark.parametrize(
     "options",
-    [{"progressive": True}, {"keep_rgb": True}, {"mode": "CMYK"}, {"qtables": [[300] * 64] * 2}],
+    [{"keep_rgb": True}, {"mode": "CMYK"}, {"qtables": [[300] * 64] * 2}],
 )
 def test_other_kinds_are_left_for_tensorflow(options):
     assert decoder(*plain(picture(20, 30), **options))(0, 0, 20, 30) is None
 
 
-@pytest.mark.parametrize("options", [{"subsampling": 0}, {"restart_marker_blocks": 2}])
+@pytest.mark.parametrize(
+    "options", [{"subsampling": 0}, {"restart_marker_blocks": 2}, {"progressive": True}]
+)
 def test_damaged_bytes_of_a_plain_jpeg_give_pixels_or_are_left_for_tensorflow(options):
     record, data = plain(picture(40, 50), quality=90, optimize=True, **options)
     random, left = np.random.default_rng(0), 0
