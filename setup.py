@@ -80,7 +80,7 @@ EXTRAS = {
     "hdf5": ["h5py>=3.11"],
     "tables": ["pyarrow>=17"],
     "kmeans": ["scikit-learn>=1.5"],
-    "remote": ["gcsfs>=2024.12", "s3fs>=2024.12"],
+    "remote": ["botocore>=1.35", "google-auth[requests]>=2.30"],
     "ray": ["ray>=2.61"],
 }
 
@@ -104,27 +104,24 @@ setup(
     install_requires=[
         *tensorflow_requirements(),
         "absl-py>=2.1",
+        "aiohttp>=3.11",
+        "certifi>=2024.7.4",
         "chex>=0.1.90",
         "cramjam>=2.9",  # For the compressed chunks of ArrayRecord files.
         "filelock>=3.13",
-        "fsspec[http]>=2024.12",
+        "fsspec>=2024.12",
         "google-crc32c>=1.6",
         "isal>=1.8",  # The PNG decoder borrows its inflater.
         "jax>=0.10",
         "ml_dtypes>=0.5.1",
-        "obstore>=0.12",
         "pillow>=11.3",  # Earlier wheels cannot decode AVIF.
         "platformdirs>=4",
         "protobuf>=6.31.1",  # The generated code in what TFDS imports needs it.
         "psutil>=5.9.4",
         "puremagic>=1.30",
-        "requests>=2.32.2",
         "scipy>=1.14",
         "simplejpeg>=1.8",
-        "smart_open>=10.0.6",
-        "tenacity>=8.2",
         "tqdm>=4.66",
-        "urllib3>=2.2.1",  # Version 1 takes a cut body for a whole one.
         "zlib-ng>=0.5.1",  # Its CRC-32 is ten times as fast as zlib's.
     ],
     extras_require={

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 
-from jaxdata.io import remote_files
+from jaxdata.io import requests
 
 
 def npz(data):
@@ -115,7 +115,7 @@ def stall(count):
 @pytest.fixture
 def no_pauses(monkeypatch):
     """Retries follow each other at once, and no proxy of the machine's is in the way."""
-    monkeypatch.setattr(remote_files, "FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(requests, "FIRST_PAUSE_SECONDS", 0)
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
 

@@ -1,8 +1,5 @@
 """Features that only some releases of a requirement have. `make floors` runs this on the oldest."""
 
-import importlib.util
-
-import fsspec
 import numpy as np
 import pytest
 from image_support import encode, picture, pillow
@@ -23,10 +20,3 @@ def test_images_stream_as_pillow_decodes_them(tmp_path, kind):
     pipeline = jd.Pipeline(jd.load(tmp_path), batch_size=2, shuffle=False, epochs=1, host=host)
     (batch,) = pipeline.as_numpy()
     np.testing.assert_array_equal(batch["image"], [pillow(data) for data in files])
-
-
-@pytest.mark.parametrize("protocol, package", [("gs", "gcsfs"), ("s3", "s3fs")])
-def test_the_remote_extra_imports_and_serves_its_protocols(protocol, package):
-    if not importlib.util.find_spec(package):
-        pytest.skip("the remote extra is not installed")
-    assert fsspec.get_filesystem_class(protocol).__module__.startswith(package)

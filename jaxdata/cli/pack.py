@@ -26,7 +26,7 @@ from jaxdata.formats import loading
 from jaxdata.formats.checking import Shrinking
 from jaxdata.formats.discovery.paths import expand, items
 from jaxdata.io import urls
-from jaxdata.io.buckets import Bucket
+from jaxdata.io.clients import Client
 from jaxdata.store.publish import destination, place_of, stored_meta
 from jaxdata.store.writer import require_replaceable
 from jaxdata.writing.packing import pack
@@ -67,7 +67,7 @@ def run(values: flags.FlagValues) -> None:
             raise ValueError(f"--out={urls.shown(out)} is the data itself. Choose another folder.")
         source = _load(data, values.split, options, values.max_side)
         # For a bucket, the folder lies in an entry of the cache that lasts until the upload ends.
-        is_uploaded = isinstance(place_of(out, options.get("storage_options")), Bucket)
+        is_uploaded = isinstance(place_of(out, options.get("storage_options")), Client)
         pack(
             source,
             folder,
@@ -111,13 +111,13 @@ def _is_input(data: str, out: str, storage_options: Mapping[str, Any] | None) ->
     return any(_names(place, target) for place in places)
 
 
-def _names(place: Path | Bucket, target: Path | Bucket) -> bool:
+def _names(place: Path | Client, target: Path | Client) -> bool:
     """Whether `place`, which may be a glob, is or matches `target`."""
     if isinstance(place, Path) and isinstance(target, Path):
         return any(path.samefile(target) for path in expand(place))
     if isinstance(place, Path) or isinstance(target, Path):
         return False
-    with place.explained():
-        is_same_kind = place.system.protocol == target.system.protocol
     paths = [match.path for match in place.look()] if glob.has_magic(place.path) else [place.path]
-    return is_same_kind and target.path.rstrip("/") in (path.rstrip("/") for path in paths)
+    return type(place) is type(target) and target.path.rstrip("/") in (
+        path.rstrip("/") for path in paths
+    )

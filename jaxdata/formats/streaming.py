@@ -18,8 +18,8 @@ from jaxdata.formats.indexing import finding
 from jaxdata.formats.protocol import Format
 from jaxdata.io import data_files, remote, urls
 from jaxdata.io.byte_stores import MappedFile
+from jaxdata.io.clients import ChangedError, client_for
 from jaxdata.io.kept import Kept
-from jaxdata.io.remote_files import ChangedError
 from jaxdata.io.stand_ins import StandIns
 from jaxdata.store import cache
 
@@ -44,7 +44,7 @@ def _streamed(
     read: Callable[[], Source], named: Sequence[str], split: str | None, limit: int
 ) -> Source:
     name = urls.shown(named[0]) + (" and more" if len(named) > 1 else "")
-    server = remote.server_of(named[0], remote.options())
+    server = client_for(named[0], remote.options())
     kept = Kept(name, cache.digest(server.key, list(map(urls.address, named)), split), limit)
     with tempfile.TemporaryDirectory(prefix="jaxdata-") as root:
         stand_ins = StandIns(Path(root), remote.options(), kept)

@@ -1,192 +1,128 @@
-"""Reads buckets, and any other file system of fsspec. Their clients bring the credentials."""
+"""What the clients of S3 and Google Cloud Storage have in common."""
 
-import base64
-import contextlib
+import collections
 import functools
 import os
 import re
-from collections.abc import Generator, Iterator, Mapping
-from datetime import datetime
-from pathlib import PurePosixPath
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
-import fsspec
+from jaxdata.errors import DataError
+from jaxdata.io import urls
+from jaxdata.io.clients import Client, DeniedError, RemoteFile
+from jaxdata.io.objects import LONGEST_REQUEST, RemoteObject
+from jaxdata.io.requests import Request, Requests
+from jaxdata.io.web import Call, WebClient
 
-from jaxdata.errors import DataError, MissingFileError
-from jaxdata.io import patterns, remote_files, urls
-from jaxdata.io.names import natural
-from jaxdata.io.remote_files import Match, RemoteFile, UnreachableError
-from jaxdata.parallel import ordered_map
-from jaxdata.store import cache
-
-BLOCK_BYTES = 8 << 20
-_BLOCK_THREADS = 3
-# What file systems say about a file's content, and failing that, about when it was written.
-_CONTENT_KEYS = ("ETag", "etag", "generation", "md5Hash", "crc32c")
-_TIME_KEYS = ("mtime", "created", "updated", "LastModified", "last_modified", "modify")
-# The settings that choose a server. Buckets of one name on two servers are different data.
-_SERVER_OPTIONS = ("endpoint_url", "account_name", "host")
-_SERVER_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "FSSPEC_S3_ENDPOINT_URL")
-# Each client has error classes of its own, so a lack of rights is known by its words.
-_DENIED = re.compile(r"Credentials|PermissionError|Forbidden|Authentication|, 40[13]$")
+TEXT, FLAG, ANYTHING = (str, "a string"), (bool | int, "True or False"), (object, "")
+# These tune the caches and pools of fsspec's clients. There are none here, so nothing is lost.
+CACHE_OPTIONS = dict.fromkeys(
+    ("skip_instance_cache", "use_listings_cache", "listings_expiry_time", "version_aware"), ANYTHING
+)
+PART_BYTES = 16 << 20
+_PIECES_AHEAD = 6
+_SETTINGS = re.compile("AWS_|GOOGLE_|GCLOUD_|CLOUDSDK_|GCE_|HOME$")
+_accounts: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
 
-class Bucket:
-    """The `base.Server` of any URL that fsspec knows.
+class BucketClient(WebClient):
+    """The client of a bucket's URL. Its paths are "bucket/key".
+
+    A subclass has `open_account`, `put_parts`, and the hooks of `WebClient` for its vendor's API.
 
     Attributes:
-        system: The fsspec file system. Call it within `explained`.
-        path: The URL's path in that file system.
+        pinned: The query that names the version of the URL's own object, or nothing.
     """
 
-    attempts = 2
+    lists, largest_object = True, 5 << 40
+    url_of, key_of = Client.url_of, Client.key_of
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self.name, self._url, self._options = urls.shown(url), url, options
-        given = {**options, **options.get("client_kwargs", {})}
-        self._server = [str(given.get(name)) for name in _SERVER_OPTIONS]
-        self._server += [os.environ.get(name, "") for name in _SERVER_VARIABLES]
-        self.key = cache.digest(urls.address(url), self._server)
-        self.endpoint_key = cache.digest(self._server)
-        with self.explained():
-            client = fsspec.get_filesystem_class(url.partition("://")[0])
-        # The other clients, such as FTP's, have one connection that threads cannot share.
-        self.threads = remote_files.THREADS if client.async_impl else 1
+    def __init__(self, url: str, options: Mapping[str, Any], pin: str, *aliases: str) -> None:
+        super().__init__(url, options, *aliases)
+        self.check_options(self.options, self.known_options)  # fsspec's configuration is in these.
+        path, _, version = url.partition("://")[2].partition(f"?{pin}=")
+        self.path, self.pinned = path.rstrip("/"), {pin: version} if version else {}
 
-    @property
-    def system(self) -> Any:
-        return self._connection[0]
-
-    @property
-    def path(self) -> str:
-        return self._connection[1]
+    def connect(self) -> None:
+        _ = self.account
 
     @functools.cached_property
-    def _connection(self) -> tuple[Any, str]:
-        options = dict(self._options)
-        if self._url.startswith(("gs://", "gcs://")):  # Or else gcsfs ignores HTTPS_PROXY.
-            options["session_kwargs"] = {"trust_env": True, **options.get("session_kwargs", {})}
-        return fsspec.core.url_to_fs(self._url, **options)
+    def account(self) -> Any:
+        """The result of `open_account`, which is slow, and so is shared by like clients."""
+        settings = sorted(pair for pair in os.environ.items() if _SETTINGS.match(pair[0]))
+        key = type(self), repr(self.options), *settings
+        with _lock_of(os.getpid()):
+            if key not in _accounts:
+                try:
+                    # The options are kept too, since the key has the addresses of their objects.
+                    _accounts[key] = self.open_account(), self.options
+                except DataError:
+                    raise
+                except Exception as error:
+                    raise self.account_failure(error) from None
+            return _accounts[key][0]
 
-    def look(self) -> list[Match]:
-        with self.explained():
-            self.system.invalidate_cache()
-            if re.search(r"[*?[]", self.path) and "?versionId=" not in self.path:
-                pattern = patterns.literal_first(self.path, self.system.glob)
-                details = self.system.glob(pattern, detail=True)
-            else:
-                details = {self.path: self.system.info(self.path)}
-            names = sorted({name.rstrip("/") for name in details}, key=natural)
-            matches = [self._match(name, details.get(name)) for name in names]
-            if not any(match.files for match in matches):
-                raise FileNotFoundError
-            return matches
+    def open_account(self) -> Any:
+        """Reads the vendor's settings, and finds the credentials."""
+        raise NotImplementedError
 
-    def _match(self, path: str, info: Mapping[str, Any] | None) -> Match:
-        # Some tools mark a folder with an empty object of the same name.
-        lone = {"": _describe(info)} if info and info["type"] != "directory" else {}
-        files = lone if lone and lone[""].size != 0 else self.files_below(path) or lone
-        # The host, or the archive of a chained URL, is not a part of the path.
-        around = urls.address(self._url).replace(self.path.strip("/"), "", 1).rstrip("/")
-        return Match(path, cache.digest(around, path, self._server), files)
-
-    def files_below(self, path: str) -> dict[str, RemoteFile]:
-        """The files in the folder `path` by their relative paths, without folder markers."""
-        prefix = f"{path.rstrip('/')}/" if path else ""
-        files = {
-            name.removeprefix(prefix): _describe(info)
-            for name, info in self.system.find(path, detail=True).items()
-            if name.startswith(prefix) and not name.endswith(("/", "_$folder$"))
-        }
-        folders = {name.rpartition("/")[0] for name in files}
-        folders |= {str(above) for name in folders for above in PurePosixPath(name).parents}
-        for name, file in files.items():
-            if {"", ".", ".."} & set(name.split("/")) or (name in folders and file.size):
-                raise DataError(
-                    f"{self.name} holds {name!r}, which cannot be a file in a folder. Rename it."
-                )
-        return {name: file for name, file in files.items() if name not in folders}
-
-    def read(self, match: Match, file: str, start: int) -> tuple[int, Generator[bytes, None, None]]:
-        path = f"{match.path}/{file}" if file and match.path else file or match.path
-        listed = match.files[file]
-        if not start and listed.size is not None and listed.size <= BLOCK_BYTES:
-            return 0, self._whole(path)
-        with self._reading(path):
-            now = self._version(path)
-        # Some clients describe a file one way in a listing and another way alone, so a difference
-        # here only rules out resuming.
-        start = start if now == listed else 0
-        return start, self._blocks(path, now, start)
-
-    def _whole(self, path: str) -> Generator[bytes, None, None]:
-        with self._reading(path):
-            yield self.system.cat_file(path)
-
-    def _blocks(self, path: str, version: RemoteFile, start: int) -> Generator[bytes, None, None]:
-        size = version.size or 0
-
-        def block(offset: int) -> bytes:
-            return self.system.cat_file(path, start=offset, end=min(offset + BLOCK_BYTES, size))
-
-        with self._reading(path):
-            if self.system.async_impl and size:
-                offsets = range(start, size, BLOCK_BYTES)
-                yield from ordered_map(block, offsets, 1, threads=_BLOCK_THREADS)
-            else:
-                with self.system.open(path, "rb") as file:
-                    if start:
-                        file.seek(start)
-                    yield from iter(lambda: file.read(BLOCK_BYTES), b"")
-            # The blocks of a file that was replaced meanwhile would be of two versions.
-            if self._version(path) != version:
-                raise remote_files.changed(self.name, path)
-
-    def _version(self, path: str) -> RemoteFile:
-        self.system.invalidate_cache(path)
-        return _describe(self.system.info(path))
-
-    @contextlib.contextmanager
-    def _reading(self, path: str) -> Iterator[None]:
-        with self.explained():
-            try:
-                yield
-            except FileNotFoundError:  # It was there when it was listed.
-                raise remote_files.changed(self.name, path) from None
-
-    @contextlib.contextmanager
-    def explained(self, verb: str = "read") -> Iterator[None]:
-        """Turns the errors of any client into jaxdata's, with no secret in them."""
-        try:
-            yield
-        except DataError:
-            raise
-        except Exception as error:
-            raise self._failure(error, verb) from None
-
-    def _failure(self, error: Exception, verb: str) -> DataError:
-        cause = urls.scrubbed(f"{type(error).__name__}: {error}", self._url, self._options)
-        said = f"{self.name} cannot be {verb} ({cause.strip(': .')})."
-        if isinstance(error, FileNotFoundError):
-            return MissingFileError(
-                f"{self.name} cannot be {verb}: nothing is there. Check the URL."
-            )
-        if isinstance(error, ImportError) or "Protocol not known" in cause:
+    def account_failure(self, error: Exception, context: str = "") -> DataError:
+        """The error for what the vendor's library raised while it found or renewed credentials."""
+        cause = context + urls.scrubbed(f"{type(error).__name__}: {error}", self.url, self.options)
+        if re.search("Connect|Timeout|Transport", type(error).__name__):
+            return self.unreachable(self.path, f"no credentials were fetched: {cause}")
+        said = f"{self.name} cannot be used ({cause.strip(': .')})."
+        if isinstance(error, ImportError):
             return DataError(f"{said} The 'remote' extra of jaxdata adds gs:// and s3://.")
-        if _DENIED.search(cause):
-            return MissingFileError(
-                f"{said} Check your credentials, or give them in storage_options. A public bucket "
-                "needs storage_options={'anon': True} on S3, and {'token': 'anon'} on GCS."
-            )
-        if isinstance(error, TypeError | ValueError):
+        if type(error) in (TypeError, ValueError):
             return DataError(f"{said} Check the URL and storage_options.")
-        return UnreachableError(f"{said} Check the URL, the network and any proxy.")
+        return DeniedError(f"{said} {self.credentials_advice(cause)}")
+
+    def credentials_advice(self, code: str) -> str:
+        _accounts.clear()  # The user may mend the credentials, and load again.
+        if re.search("(?i)expired", code):
+            return "The credentials have expired. Renew them, and load the data again."
+        return (
+            "Check your credentials, or give them in storage_options. A public bucket needs "
+            "storage_options={'anon': True} on S3, and {'token': 'anon'} on GCS. One that bills "
+            "its readers needs {'requester_pays': True}."
+        )
+
+    def put(self, path: str, content: bytes | Path) -> None:
+        if isinstance(content, Path) and (size := content.stat().st_size) > PART_BYTES:
+            with open(content, "rb") as file:
+                self.put_parts(path, size, functools.partial(os.pread, file.fileno()))
+        else:
+            body = content.read_bytes() if isinstance(content, Path) else content
+            self.ask(self.upload(path, body))
+
+    def upload(self, path: str, body: bytes) -> Call:
+        """The request that writes a small object."""
+        raise NotImplementedError
+
+    def put_parts(self, path: str, size: int, read: Callable[[int, int], bytes]) -> None:
+        """Uploads a large object in parts. `read` takes a length and an offset."""
+        raise NotImplementedError
+
+    def _append(self, path: str, listed: RemoteFile, out: Any, take: Callable[..., Any]) -> None:
+        """A bucket limits the rate of each connection, so a large object takes several."""
+        if (listed.size or 0) <= 2 * LONGEST_REQUEST:
+            return super()._append(path, listed, out, take)
+        file = RemoteObject(self, path, listed)
+        ahead: collections.deque[Request] = collections.deque()
+        with Requests() as requests:
+            for start in range(out.tell(), file.size, LONGEST_REQUEST):
+                ahead.append(Request(file, start, min(start + LONGEST_REQUEST, file.size)))
+                requests.add([ahead[-1]])
+                if len(ahead) == _PIECES_AHEAD:
+                    take(ahead.popleft().result())
+            for piece in ahead:
+                take(piece.result())
 
 
-def _describe(info: Mapping[str, Any]) -> RemoteFile:
-    content = [str(info[key]).strip('"') for key in _CONTENT_KEYS if info.get(key)]
-    times = (info.get(key) for key in _TIME_KEYS)
-    stamps = content or [str(t.timestamp() if isinstance(t, datetime) else t) for t in times]
-    tag = str(info.get("generation") or info.get("ETag") or "").strip('"')
-    md5 = base64.b64decode(info.get("md5Hash") or "").hex()
-    return RemoteFile(info.get("size"), cache.digest(info.get("size"), stamps), tag, md5)
+@functools.cache
+def _lock_of(process: int) -> threading.Lock:
+    """A forked child has a lock of its own, since its parent's may have been held."""
+    return threading.Lock()

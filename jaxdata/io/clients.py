@@ -1,129 +1,352 @@
-"""Makes the obstore client that reads ranges from a bucket or a web server.
+"""One client for each scheme, through which everything at a URL is listed, read and written.
 
-Listing and credentials stay with fsspec's clients, so `storage_options` mean the same with and
-without `cache_bytes`, and obstore never looks for credentials on its own.
+`client_for` picks the client from `SCHEMES`. A client pickles, and holds no connection until it is
+used. Its calls wait for their result, are tried again as `requests.retried` says, and raise errors
+that name a fix and no secret. Downloads and ranges share one `fetch`, so `storage_options` mean the
+same with and without `cache_bytes`.
 """
 
+import base64
+import contextlib
 import dataclasses
-import datetime
 import functools
-import importlib
-import threading
-from collections.abc import Mapping
-from typing import Any
-from urllib.parse import urlsplit
+import os
+import pkgutil
+import re
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from threading import Event, get_ident
+from typing import Any, NamedTuple, TypeVar
 
-from jaxdata.errors import DataError
-from jaxdata.io import urls
-from jaxdata.io.buckets import Bucket
-from jaxdata.store import cache
+import fsspec.config
+import fsspec.utils
 
-# `requests.py` times requests out and tries them again, by how long the others take.
-_SETTINGS: dict[str, Any] = {"retry_config": {"max_retries": 0}}
-_CONNECTION = {"allow_http": True, "timeout": "1h", "connect_timeout": "1h"}
-# obstore asks for credentials again when they have under five minutes left.
-_CREDENTIALS_LAST = datetime.timedelta(minutes=6)
-_building = threading.Lock()
+from jaxdata.errors import DataError, MissingFileError
+from jaxdata.io import patterns, requests, urls
+from jaxdata.io.disk import digest as digest
+from jaxdata.io.names import natural
+from jaxdata.io.requests import UnreachableError as UnreachableError
+from jaxdata.parallel import ordered_map
+
+# A client's module is imported when its scheme is first used. fsspec serves all other schemes.
+SCHEMES = {
+    **dict.fromkeys(("http", "https"), "jaxdata.io.web.WebClient"),
+    **dict.fromkeys(("s3", "s3a"), "jaxdata.io.s3.S3Client"),
+    **dict.fromkeys(("gs", "gcs"), "jaxdata.io.gcs.GcsClient"),
+}
+_OTHER_SCHEMES = "jaxdata.io.file_systems.FileSystemClient"
+THREADS = 8
+# What servers say about a file's content, and failing that, about when it was written.
+_CONTENT_KEYS = ("ETag", "etag", "generation", "md5Hash", "crc32c", "blob_id")
+_TIME_KEYS = ("mtime", "created", "updated", "LastModified", "last_modified", "modify")
+# The settings that choose a server. Buckets of one name on two servers are different data.
+_SERVER_OPTIONS = ("endpoint_url", "account_name", "host")
+_SERVER_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "STORAGE_EMULATOR_HOST")
+_WILDCARD = re.compile(r"[*?[]")
+
+_T = TypeVar("_T")
 
 
-@dataclasses.dataclass(frozen=True)
-class Place:
-    """A bucket, or a folder on a web server with the query of its URLs. It may hold secrets."""
+class ChangedError(MissingFileError):
+    """A file that was replaced or removed after it was listed."""
 
-    url: str
-    options: Mapping[str, Any] = dataclasses.field(repr=False, compare=False)
-    identity: str = ""
+
+class DeniedError(MissingFileError):
+    """A request that the credentials do not allow, or that there are no credentials for."""
+
+
+class RemoteFile(NamedTuple):
+    """One file on a server.
+
+    Attributes:
+        size: The number of bytes, if the server tells it.
+        version: A digest that changes when the content does.
+        tag: What the answer to a request for its bytes says of this version: its ETag, its
+            generation, or failing those its time.
+        md5: The MD5 in hex, where the server gives it apart from the ETag.
+    """
+
+    size: int | None
+    version: str
+    tag: str = ""
+    md5: str = ""
 
     @classmethod
-    def of(cls, url: str, options: Mapping[str, Any], server_key: str) -> "Place":
-        """`server_key` tells apart the servers that the environment can choose."""
-        return cls(url, options, cache.digest(repr(options), server_key))
+    def of(cls, info: Mapping[str, Any]) -> "RemoteFile":
+        """Reads an entry of a bucket's listing, or of fsspec's."""
+        content = [str(info[key]).strip('"') for key in _CONTENT_KEYS if info.get(key)]
+        times = (info.get(key) for key in _TIME_KEYS)
+        stamps = content or [str(t.timestamp() if isinstance(t, datetime) else t) for t in times]
+        tag = str(info.get("generation") or info.get("ETag") or "").strip('"')
+        md5 = base64.b64decode(info.get("md5Hash") or "").hex()
+        return cls(info.get("size"), digest(info.get("size"), stamps), tag, md5)
 
-    def client(self) -> Any:
-        """The client, which is made once. That can take a few requests."""
-        with _building:
-            return _client(self)
+
+Entries = dict[str, RemoteFile | None]
+"""Files and folders by their paths. A folder has None."""
 
 
-def require_supported(url: str) -> None:
-    """Raises unless objects at this URL can be read by range."""
-    if urlsplit(url).scheme.lower() not in _MAKERS:
-        raise DataError(
-            f"{urls.shown(url)}: cache_bytes streams from s3://, gs://, http:// and https:// "
-            "URLs. Leave it out, and the data is downloaded."
+@dataclasses.dataclass
+class Match:
+    """One file or folder that a URL names.
+
+    Attributes:
+        path: Its path on the server, which holds no secret.
+        key: A digest of where it is, the same for every URL that names it.
+        files: The files of a folder by their relative paths. A lone file has the path "".
+    """
+
+    path: str
+    key: str
+    files: dict[str, RemoteFile]
+
+
+def client_for(url: str, storage_options: Mapping[str, Any] | None = None) -> "Client":
+    """The client of a URL. Options that it cannot honour are refused, and nothing is requested."""
+    scheme = url.partition("://")[0].lower()
+    kind = pkgutil.resolve_name(SCHEMES.get(scheme, _OTHER_SCHEMES))
+    return kind(url, urls.checked_options(storage_options))
+
+
+class Client:
+    """Reads and writes the files on the server of one URL, by their paths there.
+
+    A subclass has `stat`, `entries` and `fetch` to read, and `put`, `create` and `delete` to write.
+    It keeps whatever cannot be pickled in cached properties.
+
+    Attributes:
+        name: The URL as it may be shown.
+        path: The URL's own path, such as "bucket/prefix".
+        key: A digest of the URL without its signature, and of the settings that choose a server.
+        server: Names the server or the bucket, whose limits all of its clients share.
+        lists: Whether folders can be listed.
+        attempts: How often a request may fail in a row.
+        threads: How many files may be read or written at once.
+        largest_object: The most bytes that one object can have.
+    """
+
+    lists, attempts, threads, largest_object = True, 5, THREADS, 1 << 63
+    path: str
+
+    def __init__(self, url: str, options: Mapping[str, Any], *aliases: str) -> None:
+        """`aliases` are the scheme's names in fsspec's configuration, which gives defaults."""
+        self.url, self.name = url, urls.shown(url)
+        self.options: dict[str, Any] = {}
+        self._hurried: set[int] = set()
+        for settings in (*(fsspec.config.conf.get(alias, {}) for alias in aliases), options):
+            self.options.update(settings)
+        inner = self.options.get("client_kwargs")
+        given = self.options | (dict(inner) if isinstance(inner, Mapping) else {})
+        self._settings = [str(given.get(name)) for name in _SERVER_OPTIONS]
+        self._settings += [os.environ.get(name, "") for name in _SERVER_VARIABLES]
+        self.key = digest(urls.address(url), self._settings)
+        self.server = digest(self.name.split("/")[:3], self._settings)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if not isinstance(getattr(type(self), name, None), functools.cached_property)
+        }
+
+    def connect(self) -> None:
+        """Finds the credentials. That may block, so it is never done on the requests' thread."""
+
+    def url_of(self, path: str) -> str:
+        """The URL of a path, as it may be shown."""
+        return f"{self.name.partition('://')[0]}://{path.strip('/')}"
+
+    def key_of(self, path: str) -> str:
+        """A digest of where a path is, the same for every URL that names it."""
+        # The host, or the archive of a chained URL, is not a part of the path.
+        around = "".join(urls.address(self.url).rsplit(self.path.strip("/") or "?", 1))
+        return digest(around.rstrip("/"), path, self._settings)
+
+    def require_ranges(self) -> None:
+        """Raises unless files can be read by range."""
+
+    def stat(self, path: str) -> RemoteFile:
+        """What the server says of a file. Raises `MissingFileError` if there is none."""
+        raise NotImplementedError
+
+    def entries(self, prefix: str, *, deep: bool) -> Entries:
+        """What starts with `prefix`. Unless `deep`, a folder stands for all that is in it."""
+        raise NotImplementedError
+
+    async def fetch(
+        self, path: str, listed: RemoteFile, start: int, stop: int | None, take: Callable[..., Any]
+    ) -> None:
+        """Makes one attempt to pass the bytes from `start` to `stop`, or to the end, to `take`.
+
+        Raises:
+            ChangedError: If the file is no longer the one that was `listed`.
+        """
+        raise NotImplementedError
+
+    def put(self, path: str, content: bytes | Path) -> None:
+        """Makes or replaces a file, which appears whole or not at all."""
+        raise NotImplementedError
+
+    def create(self, path: str, content: bytes) -> bool:
+        """Makes a file unless there is one at that path, and returns whether it did."""
+        raise NotImplementedError
+
+    def delete(self, path: str) -> None:
+        """Removes a file, if it is there."""
+        raise NotImplementedError
+
+    def look(self, hurry: bool = False) -> list[Match]:
+        """Asks the server for the file, the folder or the matches of the glob that the URL names.
+
+        With `hurry` it soon gives up, as suits a caller who has a copy to fall back on.
+        """
+        with self.hurried(hurry):
+            if self.lists and _WILDCARD.search(self.path):
+                found = self.glob(patterns.literal_first(self.path, self.glob))
+            else:
+                found = {self.path: self.find(self.path) if self.lists else self.stat(self.path)}
+            matches = [self._match(path, found[path]) for path in sorted(found, key=natural)]
+        if not any(match.files for match in matches):
+            raise MissingFileError(f"{self.name} cannot be read: nothing is there. Check the URL.")
+        return matches
+
+    def find(self, path: str) -> RemoteFile | None:
+        """`stat`, or None for what may be a folder. Buckets often deny that, so as not to tell."""
+        try:
+            return self.stat(path)
+        except UnreachableError:
+            raise
+        except MissingFileError:
+            return None
+
+    def glob(self, pattern: str) -> Entries:
+        """The files and folders that match."""
+        prefix = _WILDCARD.split(pattern)[0]
+        found = self.entries(prefix, deep=bool(re.search(r"/|\*\*", pattern[len(prefix) :])))
+        found = dict.fromkeys(_folders_of(found)) | found
+        is_match = re.compile(fsspec.utils.glob_translate(pattern)).match
+        return {path: x for path, x in found.items() if is_match(path) and not _is_marker(path)}
+
+    def children(self, path: str) -> Entries:
+        """The files and folders directly in a folder, by their names."""
+        prefix = f"{path.rstrip('/')}/" if path else ""
+        found = self.entries(prefix, deep=False).items()
+        return {name.removeprefix(prefix): file for name, file in found if not _is_marker(name)}
+
+    def files_below(self, path: str) -> dict[str, RemoteFile]:
+        """The files in a folder and in those below it, by their relative paths."""
+        prefix = f"{path.rstrip('/')}/" if path else ""
+        found = self.entries(prefix, deep=True).items()
+        files = {name.removeprefix(prefix): x for name, x in found if x and not _is_marker(name)}
+        folders = _folders_of(files)
+        for name, file in files.items():
+            if {"", ".", ".."} & set(name.split("/")) or (name in folders and file.size):
+                raise DataError(
+                    f"{self.name} holds {name!r}, which cannot be a file in a folder. Rename it."
+                )
+        return {name: file for name, file in files.items() if name not in folders}
+
+    def read(self, path: str) -> bytes:
+        """The whole of a small file, as it is now."""
+
+        async def attempt() -> bytes:
+            chunks: list[bytes] = []
+            await self.fetch(path, RemoteFile(None, ""), 0, None, chunks.append)
+            return b"".join(chunks)
+
+        return self.call(attempt)
+
+    def download(
+        self, path: str, listed: RemoteFile, target: Path, on_bytes: Callable[[int], Any] = int
+    ) -> None:
+        """Completes `target`, which is absent or holds the start of this version of the file.
+
+        `on_bytes` is told the size of each chunk, and may raise to stop the download.
+        """
+        try:
+            with open(target, "ab") as out:
+
+                def take(chunk: bytes) -> None:
+                    out.write(chunk)
+                    on_bytes(len(chunk))
+
+                self._append(path, listed, out, take)
+            if listed.size not in (None, target.stat().st_size):
+                raise self.changed(path, "it has another size")
+        except ChangedError:
+            target.unlink()
+            raise
+
+    def _append(self, path: str, listed: RemoteFile, out: Any, take: Callable[..., Any]) -> None:
+        """Passes on the bytes that the file `out` lacks."""
+
+        async def attempt() -> None:
+            if listed.size is None:  # Such a body is made anew for each request.
+                out.truncate(out.seek(0))
+            if listed.size is None or out.tell() < listed.size:
+                await self.fetch(path, listed, out.tell(), None, take)
+
+        self.call(attempt, int if listed.size is None else out.tell)
+
+    def call(self, attempt: Callable[[], Awaitable[_T]], progress: Callable[[], int] = int) -> _T:
+        """Waits for the result of a request, which is made again while that can help."""
+        self.connect()
+        hurry = get_ident() in self._hurried
+        attempts = min(self.attempts, 2) if hurry else self.attempts
+        work = requests.retried(attempt, self.server, attempts, progress=progress, hurry=hurry)
+        return requests.run(work)
+
+    @contextlib.contextmanager
+    def hurried(self, hurry: bool = True) -> Iterator[None]:
+        """Within the block, this thread's calls soon give up, also on a server that is busy."""
+        self._hurried |= {get_ident()} if hurry else set()
+        try:
+            yield
+        finally:
+            self._hurried -= {get_ident()}
+
+    def changed(self, path: str, cause: str) -> ChangedError:
+        """The error for a file that is no longer what the server listed."""
+        return ChangedError(
+            f"{self.url_of(path)} has changed since it was loaded ({cause}). Put it back as it "
+            "was, or load the data again when its writer has ended."
         )
 
+    def unreachable(self, path: str, cause: str, method: str = "GET") -> UnreachableError:
+        """The error for a request that got no whole answer."""
+        advice = "Check the URL, the network and any proxy."
+        return UnreachableError(f"{self.cannot(path, method)} ({cause}). {advice}")
 
-@functools.lru_cache(maxsize=1024)
-def _client(place: Place) -> Any:
-    stores = importlib.import_module("obstore.store")
-    return _MAKERS[urlsplit(place.url).scheme.lower()](stores, place)
+    def cannot(self, path: str, method: str) -> str:
+        """How the message of a failed request begins."""
+        if method in ("GET", "HEAD"):
+            return f"{self.url_of(path)} cannot be read"
+        return f"{self.name} cannot be written"
 
-
-def _web(stores: Any, place: Place) -> Any:
-    from jaxdata.io.web import WebServer
-
-    headers = WebServer(place.url, place.options).headers()
-    connection = _CONNECTION | {"default_headers": headers}
-    return stores.HTTPStore(place.url, client_options=connection, **_SETTINGS)
-
-
-def _s3(stores: Any, place: Place) -> Any:
-    bucket = Bucket(place.url, place.options)
-    with bucket.explained():
-        system = bucket.system
-        server = system.s3.meta
-        config = {"region": server.region_name or "us-east-1", "endpoint": server.endpoint_url}
-        if urlsplit(server.endpoint_url).netloc.endswith(".amazonaws.com"):
-            # obstore does not follow Amazon's redirect to the bucket's own region.
-            answer = system.call_s3("head_bucket", Bucket=bucket.path)["ResponseMetadata"]
-            config = {"region": answer["HTTPHeaders"]["x-amz-bucket-region"]}
-        config |= {"skip_signature": bool(system.anon), "request_payer": bool(system.req_kw)}
-        found = None if system.anon else _aws_credentials(system)
-
-    def provide() -> dict[str, Any]:
-        key, secret, token = found.get_frozen_credentials()[:3] if found else ("", "", None)
-        return {"access_key_id": key, "secret_access_key": secret, "token": token, **_expiry()}
-
-    return stores.S3Store(
-        bucket.path,
-        config=config,
-        client_options=_CONNECTION,
-        credential_provider=provide,
-        **_SETTINGS,
-    )
+    def _match(self, path: str, file: RemoteFile | None) -> Match:
+        files = {"": file} if file else self.files_below(path)
+        if file and file.size == 0 and self.lists:  # Some tools mark a folder with an empty object.
+            with contextlib.suppress(DeniedError):
+                files = self.files_below(path) or files
+        return Match(path, self.key_of(path), files)
 
 
-def _aws_credentials(system: Any) -> Any:
-    session = importlib.import_module("botocore.session").Session(profile=system.session.profile)
-    given = system.client_kwargs
-    if key := system.key or given.get("aws_access_key_id"):
-        secret = system.secret or given.get("aws_secret_access_key")
-        session.set_credentials(key, secret, system.token or given.get("aws_session_token"))
-    return session.get_credentials()
+def _is_marker(path: str) -> bool:
+    """Whether an object only marks a folder."""
+    return path.endswith(("/", "_$folder$"))
 
 
-def _gcs(stores: Any, place: Place) -> Any:
-    bucket = Bucket(place.url, place.options)
-    with bucket.explained():
-        login, server = bucket.system.credentials, bucket.system.base.removesuffix("/storage/v1/")
-
-    def provide() -> dict[str, Any]:
-        login.maybe_refresh()
-        return {"token": login.credentials.token if login.credentials else "", **_expiry()}
-
-    config = {"base_url": server, "skip_signature": login.credentials is None}
-    return stores.GCSStore(
-        bucket.path,
-        config=config,
-        client_options=_CONNECTION,
-        credential_provider=provide,
-        **_SETTINGS,
-    )
+def _folders_of(paths: Mapping[str, object]) -> set[str]:
+    """Every folder that has one of the paths somewhere below it."""
+    parents = {path[: path.rfind("/") + 1] for path in paths}
+    return {path[: slash.start()] for path in parents for slash in re.finditer("/", path)}
 
 
-def _expiry() -> dict[str, datetime.datetime]:
-    return {"expires_at": datetime.datetime.now(datetime.UTC) + _CREDENTIALS_LAST}
-
-
-_MAKERS = {"s3": _s3, "s3a": _s3, "gs": _gcs, "gcs": _gcs, "http": _web, "https": _web}
+def each(
+    call: Callable[[Any], _T], items: Sequence[Any], threads: int, failed: Event | None = None
+) -> list[_T]:
+    """`call` of every item, several at a time. One alone runs where Ctrl-C reaches it at once."""
+    if min(len(items), threads) <= 1:
+        return [call(item) for item in items]
+    return list(ordered_map(call, items, 1, threads=threads, failed=failed))

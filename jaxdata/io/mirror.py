@@ -14,8 +14,8 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from jaxdata.io.clients import Client, Match, each
 from jaxdata.io.download import Downloads
-from jaxdata.io.remote_files import Match, Server, changed, each
 from jaxdata.store import cache, commits, origins, reader, writer
 from jaxdata.store.manifest import DATA_FILE, MANIFEST
 
@@ -45,7 +45,7 @@ class Mirror:
         missing: The files that have to be fetched.
     """
 
-    def __init__(self, server: Server, match: Match, unneeded: Collection[str]) -> None:
+    def __init__(self, server: Client, match: Match, unneeded: Collection[str]) -> None:
         self.server, self._match, self._unneeded = server, match, unneeded
         version = f"-{match.files[''].version[:16]}" if "" in match.files else ""
         self.entry = cache.root() / f"download-{match.key}{version}"
@@ -128,7 +128,7 @@ class Mirror:
         if not {*DATA_FILE.findall(text)} <= self._match.files.keys():
             now = {match.path: match.files.get(MANIFEST) for match in self.server.look()}
             if now.get(self._match.path) != self._match.files[MANIFEST]:
-                raise changed(self.server.name, MANIFEST)
+                raise self.server.changed(f"{self._match.path}/{MANIFEST}", "it was replaced")
 
     def _remove_others(self) -> None:
         """Removes the files that are outdated, damaged or no longer on the server."""

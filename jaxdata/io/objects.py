@@ -2,46 +2,46 @@
 
 import dataclasses
 import io
-import re
 from collections.abc import Sequence
 from typing import IO, Any
 
-from jaxdata.errors import DataError, MissingFileError
-from jaxdata.io import urls
-from jaxdata.io.clients import Place
-from jaxdata.io.remote_files import ChangedError, RemoteFile, UnreachableError
+from jaxdata.errors import DataError
+from jaxdata.io.clients import Client, RemoteFile, digest
 from jaxdata.io.requests import Request, Requests
 from jaxdata.io.row_cache import RowCache
-from jaxdata.store import cache
 
 LONGEST_REQUEST = 4 << 20
 _FIRST_BLOCK = 4 << 10
 _BLOCKS_AHEAD = 4
-_STATUS = re.compile(r"status code: (\d{3}[ \w]*)")
 
 
 @dataclasses.dataclass(eq=False)
 class RemoteObject:
-    """The `DataFile` of the object `key` in `place`. Its streamed rows are kept in `rows`.
+    """The `DataFile` of the object at `path`. Its streamed rows are kept in `rows`.
 
-    `failure` is the last error of a file from `open`, which a parser may have taken for damage.
+    Nothing is cached here, so reading a range again fetches it again. `failure` is the last error
+    of a file from `open`, which a parser may have taken for damage.
     """
 
-    name: str
-    place: Place = dataclasses.field(repr=False)
-    key: str
+    client: Client = dataclasses.field(repr=False)
+    path: str
     listed: RemoteFile
     rows: RowCache | None = None
 
     def __post_init__(self) -> None:
-        self.size: int = self.listed.size or 0
+        self.name = self.client.url_of(self.path)
+        if self.listed.size is None:
+            raise DataError(
+                f"{self.name} cannot be read by range: its server does not tell its size, as with "
+                "'Content-Encoding: gzip'. Store it uncompressed, or load it without cache_bytes."
+            )
+        self.size: int = self.listed.size
         self.version = self.listed.md5 or self.listed.tag or self.listed.version
-        self.identity = cache.digest(self.name, self.listed.version)
+        self.identity = digest(self.client.key_of(self.path), self.listed.version)
         self.failure: DataError | None = None
-        self._client: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteObject, (self.name, self.place, self.key, self.listed)
+        return RemoteObject, (self.client, self.path, self.listed)
 
     def open(self) -> IO[bytes]:
         return io.BufferedReader(_Reader(self))
@@ -55,54 +55,6 @@ class RemoteObject:
         """Cuts a range into requests that can run at once."""
         starts = range(start, stop, LONGEST_REQUEST)
         return [Request(self, at, min(at + LONGEST_REQUEST, stop)) for at in starts]
-
-    def connect(self) -> None:
-        self._client = self._client or self.place.client()
-
-    async def get(self, start: int, stop: int) -> memoryview:
-        try:
-            answer = await self._client.get_async(self.key, options={"range": (start, stop)})
-            is_same = self._is_same(answer.meta)
-            data = memoryview(await answer.bytes_async()) if is_same else None
-        except Exception as error:
-            raise self._failure(error) from None
-        if data is None:
-            raise self._changed("it was replaced")
-        if len(data) != stop - start:
-            raise UnreachableError("the answer was cut short")
-        return data
-
-    def _is_same(self, meta: dict[str, Any]) -> bool:
-        tags = (meta["e_tag"] or "").strip('"'), meta["version"], meta["last_modified"].timestamp()
-        return meta["size"] == self.size and self.listed.tag in ("", *map(str, tags))
-
-    def _changed(self, cause: str) -> ChangedError:
-        return ChangedError(
-            f"{self.name} has changed since it was loaded ({cause}). Put it back as it was, or "
-            "load the data again."
-        )
-
-    def _failure(self, error: Exception) -> DataError:
-        # The client's message quotes the URL, so only what it says of the answer is passed on.
-        text = urls.scrubbed(str(error), self.place.url, self.place.options)
-        status = found[1].strip() if (found := _STATUS.search(text)) else ""
-        if isinstance(error, FileNotFoundError):
-            return self._changed("it is gone")
-        if status.startswith("416") or re.search(r"Requested \d+\.\.\d+, got|was only \d+", text):
-            return self._changed("it is shorter")
-        if re.search("non-partial response|RangeNotSupported", text):
-            return DataError(
-                f"{self.name} is on a server that does not answer requests for ranges. "
-                "Load it without cache_bytes, or move it to a bucket."
-            )
-        if status.startswith("4") and not status.startswith(("408", "425", "429")):
-            return MissingFileError(
-                f"{self.name} cannot be read: the server answered {status}. Check your "
-                "credentials. If the URL is signed, it may have expired."
-            )
-        return UnreachableError(
-            f"the server answered {status}" if status else "no whole answer came"
-        )
 
 
 class _Reader(io.RawIOBase):

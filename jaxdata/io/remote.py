@@ -9,11 +9,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxdata.io import remote_files, urls
-from jaxdata.io.buckets import Bucket
+from jaxdata.io import clients, urls
+from jaxdata.io.clients import Client, Match, RemoteFile, UnreachableError
 from jaxdata.io.download import Downloads
 from jaxdata.io.mirror import Mirror
-from jaxdata.io.remote_files import Match, RemoteFile, Server, UnreachableError
 from jaxdata.parallel import batched
 from jaxdata.store import cache, origins
 
@@ -39,7 +38,7 @@ _calls: contextvars.ContextVar[_Call] = contextvars.ContextVar("call")
 
 
 class _Plan(NamedTuple):
-    server: Server
+    server: Client
     matches: list[Match]
     mirrors: list[Mirror]
 
@@ -90,45 +89,36 @@ def stage(locations: Iterable[str], unneeded: Unneeded = lambda names: ()) -> li
     settings, is_pinned = options(), _call().is_pinned
 
     def plan_of(url: str) -> _Plan:
-        return _plan(server_of(url, settings), unneeded, is_pinned or bool(_PINNED.search(url)))
+        return _plan(
+            clients.client_for(url, settings), unneeded, is_pinned or bool(_PINNED.search(url))
+        )
 
     named: list[str] = []
     plans: list[_Plan] = []
     # A range can name millions of URLs, so they are taken in groups up to the first wrong one.
-    for some in batched(locations, 4 * remote_files.THREADS):
-        plans += remote_files.each(plan_of, some, server_of(some[0], settings).threads)
+    for some in batched(locations, 4 * clients.THREADS):
+        plans += clients.each(plan_of, some, clients.client_for(some[0], settings).threads)
         named += some
-    with contextlib.suppress(remote_files.ChangedError):
+    with contextlib.suppress(clients.ChangedError):
         return _carry_out(plans)
     return _carry_out(list(map(plan_of, named)))
 
 
 def stage_once(url: str) -> Path:
     """`stage` for one file that never changes, so that later runs do not ask the server."""
-    plan = _last_plan(server_of(url, {}), lambda names: ())
+    plan = _last_plan(clients.client_for(url, {}), lambda names: ())
     (file,) = _carry_out([plan]) if plan else stage([url])
     return file
 
 
-def server_of(url: str, storage_options: Mapping[str, Any]) -> Server:
-    """The reader of a URL. Nothing is requested yet."""
-    if not urls.is_web(url):
-        return Bucket(url, storage_options)
-    # smart_open imports every cloud's client that is installed, which takes a while.
-    from jaxdata.io.web import WebServer
-
-    return WebServer(url, storage_options)
-
-
-def _plan(server: Server, unneeded: Unneeded, is_pinned: bool) -> _Plan:
+def _plan(server: Client, unneeded: Unneeded, is_pinned: bool) -> _Plan:
     """What the server has now or, where that cannot matter, what it had when it was copied."""
     if os.environ.get("JAXDATA_OFFLINE") == "1" and (plan := _last_plan(server, unneeded)):
         return plan
     # With a copy to fall back on, a job should not wait long for the server.
     can_fall_back = is_pinned and _listing_file(server).exists()
-    attempts = (server.attempts + 1) // 2 if can_fall_back else server.attempts
     try:
-        matches = remote_files.retried(server.look, attempts)
+        matches = server.look(can_fall_back)
     except UnreachableError as error:
         if not (plan := _last_plan(server, unneeded)):
             raise
@@ -141,7 +131,7 @@ def _plan(server: Server, unneeded: Unneeded, is_pinned: bool) -> _Plan:
     return _Plan(server, matches, [Mirror(server, m, unneeded(m.files)) for m in matches])
 
 
-def _last_plan(server: Server, unneeded: Unneeded) -> _Plan | None:
+def _last_plan(server: Client, unneeded: Unneeded) -> _Plan | None:
     """The plan from the server's last listing, if the cache has every file that it needs."""
     try:
         matches = [
@@ -164,9 +154,7 @@ def _carry_out(plans: list[_Plan]) -> list[Path]:
     lone = all(len(mirror.missing) <= 1 for mirror in mirrors)
     threads = min(plan.server.threads for plan in plans) if lone else 1
     with contextlib.closing(Downloads(name, size)) as downloads:
-        remote_files.each(
-            lambda mirror: mirror.update(downloads), mirrors, threads, downloads.failed
-        )
+        clients.each(lambda mirror: mirror.update(downloads), mirrors, threads, downloads.failed)
     for plan in plans:
         _keep_listing(plan)
         if len(plan.mirrors) == 1 and "*" not in plan.server.name:
@@ -188,5 +176,5 @@ def _keep_listing(plan: _Plan) -> None:
         origins.record(file.parent)
 
 
-def _listing_file(server: Server) -> Path:
+def _listing_file(server: Client) -> Path:
     return cache.root() / f"url-{server.key}" / LISTING

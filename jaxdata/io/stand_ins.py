@@ -12,14 +12,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import urlsplit
 
 from jaxdata.errors import DataError, MissingFileError
-from jaxdata.io import clients, remote, remote_files, urls
-from jaxdata.io.clients import Place
+from jaxdata.io import clients, remote, urls
+from jaxdata.io.clients import Client, Match, RemoteFile, UnreachableError
 from jaxdata.io.kept import Kept
 from jaxdata.io.objects import RemoteObject
-from jaxdata.io.remote_files import Match, RemoteFile, Server, UnreachableError
 from jaxdata.parallel import batched
 from jaxdata.store import cache, commits, manifest
 
@@ -70,34 +69,32 @@ class StandIns:
         paths = []
         for some in batched(locations, 4 * _THREADS):
             few = len(some) <= _MOST_WEB_FOLDERS
-            found = remote_files.each(lambda url, few=few: self._look(url, few), some, _THREADS)  # type: ignore[misc]
+            found = clients.each(lambda url, few=few: self._look(url, few), some, _THREADS)  # type: ignore[misc]
             paths += self._add([match for matches in found for match in matches])
         remote.note_versions(self.listings)
         return paths
 
-    def _look(self, url: str, may_be_folder: bool) -> list[tuple[str, Server, Match]]:
-        clients.require_supported(url)
-        server = remote.server_of(url, self._options)
+    def _look(self, url: str, may_be_folder: bool) -> list[tuple[str, Client, Match]]:
+        server = clients.client_for(url, self._options)
+        server.require_ranges()
         if may_be_folder and urls.is_web(url) and (store := self._web_store(url)):
             return [(url, server, store)]
-        return [
-            (url, server, match) for match in remote_files.retried(server.look, server.attempts)
-        ]
+        return [(url, server, match) for match in server.look()]
 
     def _web_store(self, url: str) -> Match | None:
         """A web server lists no folders, but a store's manifest names its files."""
         parts = urlsplit(url)
 
-        def look(name: str) -> tuple[Server, Match]:
+        def look(name: str) -> tuple[Client, Match]:
             inside = parts._replace(path=f"{parts.path.rstrip('/')}/{name}").geturl()
-            server = remote.server_of(inside, self._options)
-            return server, remote_files.retried(server.look, server.attempts)[0]
+            server = clients.client_for(inside, self._options)
+            return server, server.look()[0]
 
         def files_in_manifest() -> list[str]:
             server, found = look(manifest.MANIFEST)
             with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
                 if (found.files[""].size or 0) <= _LONGEST_TEXT:
-                    arrays = json.loads(b"".join(server.read(found, "", 0)[1]))["arrays"].values()
+                    arrays = json.loads(server.read(found.path))["arrays"].values()
                     return [x["file"] for x in arrays if manifest.DATA_FILE.fullmatch(x["file"])]
             return []
 
@@ -114,10 +111,10 @@ class StandIns:
         if not (names := _unless_missing(files_in_manifest)):
             return None
         names.append(manifest.MANIFEST)
-        files = remote_files.each(lambda name: look(name)[1].files[""], names, _THREADS)
+        files = clients.each(lambda name: look(name)[1].files[""], names, _THREADS)
         return Match(parts.path.rstrip("/"), "", dict(zip(names, files, strict=True)))
 
-    def _add(self, matches: list[tuple[str, Server, Match]]) -> list[Path]:
+    def _add(self, matches: list[tuple[str, Client, Match]]) -> list[Path]:
         paths, texts = [], []
         for url, server, match in matches:
             self.listings.append(match.files)
@@ -126,7 +123,7 @@ class StandIns:
                 if (path := top / name) in self.objects:
                     continue
                 inside = f"{match.path}/{name}" if name else match.path
-                self.objects[path] = file = self._object(url, server, inside, listed, path)
+                self.objects[path] = file = RemoteObject(server, inside, listed, self.kept.rows)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 is_text = path.name.endswith(_TEXT_SUFFIXES) and not _UNREAD.fullmatch(path.name)
                 texts.append(path) if is_text and file.size <= _LONGEST_TEXT else path.touch()
@@ -134,33 +131,8 @@ class StandIns:
         def bring(path: Path) -> None:
             path.write_bytes(self.objects[path].read(0, self.objects[path].size))
 
-        remote_files.each(bring, texts, _THREADS)
+        clients.each(bring, texts, _THREADS)
         return paths
-
-    def _object(
-        self, url: str, server: Server, inside: str, listed: RemoteFile, path: Path
-    ) -> RemoteObject:
-        name, parts = self.with_urls(str(path)), urlsplit(url)
-        if listed.size is None:
-            raise DataError(
-                f"{name} is on a server that does not tell its size, so it cannot be read by "
-                "range. Load it without cache_bytes."
-            )
-        if urls.is_web(url):
-            folder, _, key = inside.rpartition("/")
-            # A key is quoted again for the request, and a signature may cover another spelling.
-            is_plain = quote(unquote(key)) == key
-            where, key = (
-                parts._replace(path=folder if is_plain else inside),
-                unquote(key) * is_plain,
-            )
-            place = Place.of(where.geturl(), self._options, "")
-        else:
-            bucket, _, key = inside.partition("/")
-            place = Place.of(
-                f"{parts.scheme}://{bucket}", self._options, getattr(server, "endpoint_key", "")
-            )
-        return RemoteObject(name, place, key, listed, self.kept.rows)
 
     def _path_of(self, url: str, inside: str) -> Path:
         """Where the stand-in of a path on the server of `url` goes."""

@@ -1,7 +1,6 @@
 """Writes a store to a URL, so that a reader finds the old store or the new one."""
 
 import contextlib
-import functools
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -10,9 +9,9 @@ from typing import Any
 
 import fsspec
 
-from jaxdata.errors import DataError
-from jaxdata.io import remote_files, urls
-from jaxdata.io.buckets import Bucket
+from jaxdata.errors import DataError, MissingFileError
+from jaxdata.io import urls
+from jaxdata.io.clients import Client, client_for
 from jaxdata.io.mirror import DATA
 from jaxdata.io.progress import progress
 from jaxdata.parallel import ordered_map
@@ -33,7 +32,9 @@ def destination(
         yield bucket
         return
     writer.refuse_flushed(bucket.name, stored_meta(path, storage_options))
-    _require_writable(bucket)
+    # A wrong bucket or a lack of rights is found now, and not after hours of packing.
+    bucket.put(probe := f"{bucket.path}/{manifest.SCRATCH}", b"")
+    bucket.delete(probe)
     entry = cache.root() / f"upload-{bucket.key}"
     with cache.explained(), writer.locked(entry):
         with origins.reading(bucket.name):
@@ -45,7 +46,7 @@ def destination(
 
 def place_of(
     path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
-) -> Path | Bucket:
+) -> Path | Client:
     """The local folder or the bucket that a user asks to write to."""
     text, options = os.fspath(path), urls.checked_options(storage_options)
     urls.refuse_mangled(text)
@@ -56,7 +57,7 @@ def place_of(
             f"{urls.shown(text)} cannot be written over HTTP. Give a folder, or a bucket's URL "
             "such as s3://bucket/name."
         )
-    return Bucket(text, options)
+    return client_for(text, options)
 
 
 def stored_meta(
@@ -68,24 +69,22 @@ def stored_meta(
         return writer.meta_in(place / manifest.MANIFEST)
     if manifest.MANIFEST not in stored_files(place):
         return {}
-    with place.explained(), contextlib.suppress(FileNotFoundError):
-        return writer.meta_in(place.system.cat_file(f"{place.path}/{manifest.MANIFEST}"))
-    return {}
+    return writer.meta_in(place.read(f"{place.path}/{manifest.MANIFEST}"))
 
 
-def stored_files(bucket: Bucket, *, in_parts: bool = False) -> set[str]:
+def stored_files(bucket: Client, *, in_parts: bool = False) -> set[str]:
     """The files at the URL, provided that all of them belong to a store.
 
     With `in_parts`, the files of a data set in parts are accepted, whatever lies beside them.
     """
-    with bucket.explained("written"):
-        bucket.system.invalidate_cache()
-        if bucket.system.isfile(bucket.path) and bucket.system.size(bucket.path):
-            raise DataError(
-                f"{bucket.name} is a file, and jaxdata keeps its data in a folder. "
-                "Choose another URL."
-            )
-        names = set(bucket.files_below(bucket.path))
+    try:
+        file, names = bucket.find(bucket.path), set(bucket.files_below(bucket.path))
+    except MissingFileError as error:
+        raise type(error)(f"{bucket.name} cannot be written, because {error}") from None
+    if file and file.size != 0:
+        raise DataError(
+            f"{bucket.name} is a file, and jaxdata keeps its data in a folder. Choose another URL."
+        )
     if any(name.startswith(f"{manifest.PARTS}/") for name in names):
         if in_parts:
             return names
@@ -100,44 +99,23 @@ def stored_files(bucket: Bucket, *, in_parts: bool = False) -> set[str]:
     return names
 
 
-def _require_writable(bucket: Bucket) -> None:
-    """Finds a wrong bucket or a lack of rights now, and not after hours of packing."""
-    probe = f"{bucket.path}/{manifest.SCRATCH}"
-    make_folder(bucket, "")
-    with bucket.explained("written"):
-        bucket.system.pipe_file(probe, b"")
-        bucket.system.rm_file(probe)
-
-
-def make_folder(bucket: Bucket, name: str) -> None:
-    """Makes a folder below the URL, if its file system has folders."""
-    with bucket.explained("written"):
-        if not bucket.system.async_impl:  # An object store's client would make a bucket.
-            bucket.system.makedirs(f"{bucket.path}/{name}".rstrip("/"), exist_ok=True)
-
-
-def send(folder: Path, names: list[str], bucket: Bucket, prefix: str = "") -> None:
+def send(folder: Path, names: list[str], bucket: Client, prefix: str = "") -> None:
     """Uploads some files of a folder, several at a time, to their names after `prefix`."""
 
     def put(name: str) -> int:
-        with bucket.explained("written"):
-            bucket.system.put_file(str(folder / name), f"{bucket.path}/{prefix}{name}")
+        bucket.put(f"{bucket.path}/{prefix}{name}", folder / name)
         return (folder / name).stat().st_size
-
-    def retried(name: str) -> int:
-        return remote_files.retried(functools.partial(put, name), bucket.attempts)
 
     total = sum((folder / name).stat().st_size for name in names)
     with progress(f"Uploading to {bucket.name}", total, "B") as bar:
-        for size in ordered_map(retried, names, 1, threads=bucket.threads):
+        for size in ordered_map(put, names, 1, threads=bucket.threads):
             bar.update(size)
 
 
-def _upload(folder: Path, bucket: Bucket) -> None:
+def _upload(folder: Path, bucket: Client) -> None:
     replaced = stored_files(bucket)
     if manifest.MANIFEST not in replaced:  # This tells a reader that the data files are unfinished.
-        with bucket.explained("written"):
-            bucket.system.pipe_file(f"{bucket.path}/{manifest.JOURNAL}", b"")
+        bucket.put(f"{bucket.path}/{manifest.JOURNAL}", b"")
         replaced.add(manifest.JOURNAL)
     data = sorted(name for name in os.listdir(folder) if manifest.DATA_FILE.fullmatch(name))
     send(folder, data, bucket)
@@ -148,7 +126,5 @@ def _upload(folder: Path, bucket: Bucket) -> None:
         )
     # Data files have fresh names, so nothing refers to them until the manifest arrives.
     send(folder, [manifest.MANIFEST], bucket)
-    with bucket.explained("cleared of its old files"):
-        for name in replaced - {*data, manifest.MANIFEST}:
-            with contextlib.suppress(FileNotFoundError):
-                bucket.system.rm_file(f"{bucket.path}/{name}")
+    for name in replaced - {*data, manifest.MANIFEST}:
+        bucket.delete(f"{bucket.path}/{name}")

@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from jaxdata.errors import DataError, MissingFileError
-from jaxdata.io import remote_files
-from jaxdata.io.buckets import Bucket
+from jaxdata.io.clients import Client, each
 from jaxdata.io.mirror import DATA
 from jaxdata.store import appending, cache, commits, manifest, origins, publish
 from jaxdata.store.commits import LOG, Commit
@@ -26,7 +25,7 @@ class Uploader(appending.PartWriter):
     Its arrays are only the rows that have not been uploaded yet, in a folder of the cache.
     """
 
-    def __init__(self, bucket: Bucket, part: str | None) -> None:
+    def __init__(self, bucket: Client, part: str | None) -> None:
         self._entry = cache.root() / f"upload-{cache.digest(bucket.key, part)}"
         super().__init__(self._entry / DATA, None)
         self.name = bucket.name.rstrip("/") + (f"/{PARTS}/{part}" if part else "")
@@ -87,7 +86,6 @@ class Uploader(appending.PartWriter):
     def _reopen(self) -> None:
         """Finds the last flush, and the stores that a killed writer uploaded after it."""
         names = publish.stored_files(self._bucket, in_parts=True)
-        publish.make_folder(self._bucket, LOG)
         marker = f"{LOG}/{manifest.LOCK}"
         if self._create(marker, b"") and self._create(marker, b""):
             raise DataError(
@@ -128,7 +126,6 @@ class Uploader(appending.PartWriter):
             with cache.explained():
                 self._record(MANIFEST, self.meta)
             files = [entry.file for entry in self._arrays.values()]
-            publish.make_folder(self._bucket, f"{PARTS}/{store}")
             publish.send(self.path, [*files, MANIFEST], self._bucket, f"{PARTS}/{store}/")
             self._abandoned.remove(store)
             self._pending.append(store)
@@ -151,43 +148,23 @@ class Uploader(appending.PartWriter):
         def parsed(name: str) -> Commit:
             return Commit.parse(f"{self._bucket.name}/{name}", self._read(name))
 
-        def listed() -> list[str]:
-            with self._bucket.explained():
-                self._bucket.system.invalidate_cache()
-                return list(self._bucket.files_below(f"{self._bucket.path}/{LOG}"))
-
-        count = commits.count(remote_files.retried(listed, self._bucket.attempts))
+        count = commits.count(list(self._bucket.files_below(f"{self._bucket.path}/{LOG}")))
         names = list(map(commits.file_name, range(len(self._log), count)))
-        return remote_files.each(parsed, names, self._bucket.threads)
+        return each(parsed, names, self._bucket.threads)
 
     def _create(self, name: str, data: bytes) -> bool:
-        """Makes an object unless there is one of that name, and returns whether it did."""
-        system, path = self._bucket.system, f"{self._bucket.path}/{name}"
-
-        def attempt() -> bool:
-            with self._bucket.explained("written"):
-                try:
-                    system.pipe_file(path, data, mode="create")
-                except Exception:  # Each server and client words this refusal in its own way.
-                    system.invalidate_cache()
-                    if system.exists(path):
-                        return False
-                    raise
-            return True
-
-        return remote_files.retried(attempt, self._bucket.attempts)
+        return self._bucket.create(f"{self._bucket.path}/{name}", data)
 
     def _read(self, name: str) -> bytes:
-        def attempt() -> bytes:
-            with self._bucket.explained():
-                with contextlib.suppress(FileNotFoundError):
-                    return self._bucket.system.cat_file(f"{self._bucket.path}/{name}")
-                raise MissingFileError(
-                    f"{self._bucket.name}/{name} is missing, so no rows can be added. Restore it, "
-                    "or write to another URL."
-                )
-
-        return remote_files.retried(attempt, self._bucket.attempts)
+        try:
+            return self._bucket.read(f"{self._bucket.path}/{name}")
+        except MissingFileError as error:
+            if type(error) is not MissingFileError:
+                raise
+            raise MissingFileError(
+                f"{self._bucket.name}/{name} is missing, so no rows can be added. Restore it, or "
+                "write to another URL."
+            ) from None
 
     def _manifest(self, folder: str) -> Manifest:
         copy = self._entry / manifest.SCRATCH
@@ -201,6 +178,8 @@ class Uploader(appending.PartWriter):
     def _remove_abandoned(self) -> None:
         """After a commit, no earlier writer of this part can publish what it has uploaded."""
         for store in self._abandoned:
-            with contextlib.suppress(DataError), self._bucket.explained():  # They only take room.
-                self._bucket.system.rm(f"{self._bucket.path}/{PARTS}/{store}", recursive=True)
+            folder = f"{self._bucket.path}/{PARTS}/{store}"
+            with contextlib.suppress(DataError), self._bucket.hurried():  # They only take room.
+                for name in self._bucket.files_below(folder):
+                    self._bucket.delete(f"{folder}/{name}")
         self._abandoned.clear()

@@ -19,7 +19,6 @@ from support import arrays, assert_same
 import jaxdata as jd
 from jaxdata.cli.main import main
 from jaxdata.formats.discovery.unneeded import of_other_splits
-from jaxdata.io import buckets
 from jaxdata.writing import saving
 
 OLD, NEW = arrays(50), arrays(50, seed=1)
@@ -182,8 +181,8 @@ def test_copies_serve_offline_while_the_bucket_is_down(s3, moto, pets, load, mon
 
 @pytest.mark.parametrize("event", ["fails", "is replaced"])
 def test_a_large_object_is_resumed_and_never_spliced(s3, moto, load, monkeypatch, event):
-    monkeypatch.setattr(buckets, "BLOCK_BYTES", 1000)
-    monkeypatch.setattr(buckets, "_BLOCK_THREADS", 1)
+    monkeypatch.setattr("jaxdata.io.buckets.LONGEST_REQUEST", 1000)
+    monkeypatch.setattr("jaxdata.io.buckets._PIECES_AHEAD", 1)
     s3.put("a.npz", npz(OLD))
     gets = []
 
@@ -301,7 +300,7 @@ def test_other_urls_are_written_or_refused_and_never_become_local_folders(tmp_pa
 
 @pytest.mark.parametrize("scheme", ["memory", "file"])
 def test_large_files_of_other_file_systems_are_read_in_blocks(tmp_path, monkeypatch, scheme):
-    monkeypatch.setattr(buckets, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr("jaxdata.io.file_systems.BLOCK_BYTES", 1000)
     for data in (OLD, NEW):
         jd.save(jd.from_arrays(**data), f"{scheme}://{tmp_path}/s")
         assert_same(jd.load(f"{scheme}://{tmp_path}/s")[:], data)

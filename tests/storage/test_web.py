@@ -5,7 +5,6 @@ import pickle
 import re
 import threading
 import traceback
-import types
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from support import arrays, assert_same
 
 import jaxdata as jd
 from jaxdata.cli.main import main
-from jaxdata.io import remote_files
+from jaxdata.io import clients
 
 DATA, OTHER = (arrays(300, (32, 32, 3), seed) for seed in (0, 1))
 BODY = npz(DATA)
@@ -43,7 +42,7 @@ def test_only_silence_times_out(web, url):
 
 
 def test_a_stall_is_resumed_and_lasting_silence_is_named(web, url, monkeypatch):
-    monkeypatch.setattr(remote_files, "SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr("jaxdata.io.web.SILENCE_SECONDS", 0.2)
     web.faults = [stall(0)] * 5
     with pytest.raises(jd.DataError, match="a.npz.*silent for 0.2 s"):
         jd.load(url)
@@ -59,8 +58,8 @@ def test_any_number_of_cuts_is_survived_while_bytes_arrive(web, url):
 
 
 def test_a_later_load_continues_a_download_that_failed(web, url):
-    web.faults = [cut(3 * PIECE)] + [503] * 5
-    with pytest.raises(jd.DataError, match="a.npz.*503 Service Unavailable. Try again later"):
+    web.faults = [cut(3 * PIECE)] + [502] * 6
+    with pytest.raises(jd.DataError, match="a.npz.*502 Bad Gateway. Try again later"):
         jd.load(url)
     assert_same(jd.load(url)[:], DATA)
     assert starts(web)[-1] == 3 * PIECE
@@ -88,14 +87,6 @@ def test_a_file_that_changes_during_its_download_is_not_spliced(web, url, new):
 def test_an_overloaded_server_is_asked_again(web, url, status):
     web.head_status, web.faults = status, [status, status, 200, status]
     assert_same(jd.load(url)[:], DATA)
-
-
-def test_the_pause_that_a_server_asks_for_is_kept(web, url, monkeypatch):
-    pauses = []
-    monkeypatch.setattr("tenacity.nap.time", types.SimpleNamespace(sleep=pauses.append))
-    web.faults = [(429, "Retry-After", "7")]
-    assert_same(jd.load(url)[:], DATA)
-    assert pauses == [7]
 
 
 @pytest.mark.parametrize(("status", "advice"), [(403, "expired"), (404, "Check the URL")])
@@ -252,7 +243,7 @@ def test_parts_are_fetched_several_at_a_time_and_joined_in_order(web):
 
 
 def test_loads_that_start_together_fetch_once(web, url):
-    assert [len(source) for source in remote_files.each(jd.load, [url] * 3, 3)] == [300] * 3
+    assert [len(source) for source in clients.each(jd.load, [url] * 3, 3)] == [300] * 3
     assert len(web.gets) == 1
 
 

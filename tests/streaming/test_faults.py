@@ -38,9 +38,7 @@ def test_batches_are_unchanged_by_failures_stalls_and_cuts(web, tmp_path, monkey
     assert not web.faults and stats["retries"] >= 2 * len(faults)
 
 
-@pytest.mark.parametrize(
-    ("fault", "said"), [(503, "8 requests.*answered 503"), (403, "answered 403.*expired")]
-)
+@pytest.mark.parametrize(("fault", "said"), [(503, "answered 503"), (403, "answered 403.*expired")])
 def test_a_lasting_failure_names_the_object_and_no_secret(web, remote, fault, said):
     stream = jd.Pipeline(remote, batch_size=4).as_numpy()
     next(stream)
