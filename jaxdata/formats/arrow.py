@@ -1,49 +1,54 @@
-"""Arrow files, and the folders of Hugging Face's `save_to_disk`. They are read as parquet is."""
+"""Arrow files, and the folders of Hugging Face's `save_to_disk`. They are read in place."""
 
 import contextlib
 import functools
+import io
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import numpy as np
 
 from jaxdata import lazy
 from jaxdata.data.source import Source
 from jaxdata.errors import DataError
 from jaxdata.formats import shards
 from jaxdata.formats.checking import Checking
-from jaxdata.formats.discovery import folders, sniff
+from jaxdata.formats.discovery import folders
 from jaxdata.formats.discovery.split_names import choose_split
 from jaxdata.formats.meaning import Numbering
-from jaxdata.formats.parquet import reading
+from jaxdata.formats.parquet import cells, reading
 from jaxdata.formats.protocol import Format, Keys
+from jaxdata.io.tree import Node
 
 _SUFFIXES = (".arrow", ".arrows", ".feather")
 _FILE_START, _STREAM_END = b"ARROW1", b"\xff\xff\xff\xff\0\0\0\0"
 _SPLITS, _STATE = "dataset_dict.json", "state.json"
 
 
-def recognises(path: Path) -> bool:
+def recognises(path: Node) -> bool:
     if not path.is_dir():
-        return path.suffix.lower() in _SUFFIXES or sniff.head(path).startswith(_FILE_START)
+        return path.suffix.lower() in _SUFFIXES or path.head().startswith(_FILE_START)
     if (path / _SPLITS).is_file():
         return True
     return bool(shards.names_in(path, _SUFFIXES)) and not folders.has_images_below(path)
 
 
 def load(
-    paths: Sequence[Path],
+    paths: Sequence[Node],
     split: str | None,
     *,
     keys: Keys,
     numbering: Numbering,
     checking: Checking,
+    index: Any = None,
 ) -> Source:
     of_split = functools.partial(_of_split, paths)
-    return reading.source_of(_opened, of_split, split, keys, numbering, checking)
+    return reading.source_of(_Arrow.of(keys), of_split, split, keys, numbering, checking, index)
 
 
-def _of_split(paths: Sequence[Path], split: str | None) -> tuple[str | None, list[Path]]:
+def _of_split(paths: Sequence[Node], split: str | None) -> tuple[str | None, list[Node]]:
     """The split's name and files. Beside saved files lie caches of `map`, which are not rows."""
     if all((path / _SPLITS).is_file() for path in paths):
         names = [choose_split(path, split, _listed(path / _SPLITS, "splits")) for path in paths]
@@ -53,14 +58,14 @@ def _of_split(paths: Sequence[Path], split: str | None) -> tuple[str | None, lis
     return shards.of_split(paths, split, _SUFFIXES)
 
 
-def _saved(folder: Path) -> list[Path]:
+def _saved(folder: Node) -> list[Node]:
     files = [folder / name for name in _listed(folder / _STATE, "_data_files", "filename")]
     if missing := [file for file in files if not file.is_file()]:
         raise DataError(f"{missing[0]} is missing, but {_STATE} lists it. Copy the folder again.")
     return files
 
 
-def _listed(file: Path, key: str, member: str | None = None) -> list[str]:
+def _listed(file: Node, key: str, member: str | None = None) -> list[str]:
     """The names of the files or folders that a JSON file lists beside itself."""
     try:
         names = [item[member] if member else item for item in json.loads(file.read_bytes())[key]]
@@ -74,28 +79,71 @@ def _listed(file: Path, key: str, member: str | None = None) -> list[str]:
     return names
 
 
+class _Recording(io.RawIOBase):
+    """A file that remembers what it gave out. Arrow's arrays point into those very bytes."""
+
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        self._file, self._size = file, size
+        self.seek, self.tell = file.seek, file.tell  # type: ignore[method-assign]
+        self.given: list[tuple[int, np.ndarray]] = []
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._file.read(min(size, self._size))  # A damaged length may be any number.
+        self.given.append((self.tell() - len(data), np.frombuffer(data, np.uint8)))
+        return data
+
+    def places(self, files: Any) -> list[tuple[int] | None]:
+        """Where each value of an array of bytes lies in the file, unless it was compressed."""
+        addresses = np.array([x.as_buffer().address if x.is_valid else 0 for x in files], np.int64)
+        offsets = np.zeros_like(addresses)
+        for start, data in self.given:
+            within = addresses - data.ctypes.data
+            offsets = np.where((within >= 0) & (within < len(data)), start + within, offsets)
+        return [(offset,) if offset else None for offset in offsets.tolist()]
+
+
+class _Arrow(reading.Selection):
+    NAME = "arrow"
+
+    def schema_of(self, shard: Node) -> Any:
+        with reading.reported(shard), _opened(shard) as (_, schema, _):
+            return schema
+
+    def batches(self, shard: Node) -> Iterator[tuple[Any, dict[str, str], dict[str, Any]]]:
+        with _opened(shard) as (file, schema, batches):
+            keys, types = self.keys_in(shard, schema), dict(cells.leaves(schema))
+            chosen = [x for x in schema.names if any(reading.is_within(k, x) for k in keys.values())]
+            for whole in (batch.select(chosen) for batch in batches):
+                whole.validate(full=True)  # Arrow follows a damaged offset without a check.
+                for at in range(0, len(whole), reading.BATCH_ROWS):
+                    batch = whole.slice(at, reading.BATCH_ROWS)
+                    places = {
+                        field: file.places(cells.files_of(batch, keys[field]))
+                        if cells.is_bytes(types[keys[field]])
+                        else [None] * len(batch)
+                        for field in self.images
+                    }
+                    yield batch, keys, places
+                file.given.clear()
+
+
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[reading.Opened]:
-    arrow = lazy.optional("pyarrow", "tables")
-    with arrow.memory_map(str(path)) as file:
-        start = file.read(len(_FILE_START))
-        # A stream that is cut between two batches would otherwise just end early.
-        if start[:4] == _STREAM_END[:4] and file.read_at(8, max(file.size() - 8, 0)) != _STREAM_END:
-            raise OSError("it lacks the mark that ends a stream")
-        file.seek(0)
-        if start == _FILE_START:
-            reader = arrow.ipc.open_file(file)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
+def _opened(shard: Node) -> Iterator[tuple[_Recording, Any, Iterator[Any]]]:
+    """Opens a stream or a file of Arrow's. Gives the file, the schema and the record batches."""
+    arrow, start = lazy.optional("pyarrow", "tables"), shard.head()
+    # A stream that is cut between two batches would otherwise just end early.
+    if start[:4] == _STREAM_END[:4] and shard.read(max(shard.size - 8, 0), shard.size) != _STREAM_END:
+        raise OSError("it lacks the mark that ends a stream")
+    with shard.open() as opened:
+        file, options = _Recording(opened, shard.size), arrow.ipc.IpcReadOptions(use_threads=False)
+        if start.startswith(_FILE_START):
+            reader = arrow.ipc.open_file(arrow.PythonFile(file, "r"), options=options)
+            yield file, reader.schema, map(reader.get_batch, range(reader.num_record_batches))
         else:
-            batches = reader = arrow.ipc.open_stream(file)
-
-        def read(columns: list[str]) -> Iterator[Any]:
-            for batch in (whole.select(columns) for whole in batches):
-                batch.validate(full=True)  # Arrow follows a damaged offset without a check.
-                starts = range(0, len(batch), reading.BATCH_ROWS)
-                yield from (batch.slice(at, reading.BATCH_ROWS) for at in starts)
-
-        yield reading.Opened(reader.schema, read)
+            reader = arrow.ipc.open_stream(arrow.PythonFile(file, "r"), options=options)
+            yield file, reader.schema, reader
 
 
-FORMAT = Format("arrow", recognises, load, rank=36, joins_paths=True)
+FORMAT = Format(
+    "arrow", recognises, load, rank=36, joins_paths=True, streams=True, has_index=True, takes_nodes=True
+)

@@ -1,24 +1,27 @@
-"""Parquet files, such as Hugging Face's and img2dataset's, which are copied once into the cache."""
+"""Parquet files, such as Hugging Face's and img2dataset's, which are read in place."""
 
 import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxdata.data.source import Source
 from jaxdata.formats import shards
 from jaxdata.formats.checking import Checking
-from jaxdata.formats.discovery import folders, sniff
+from jaxdata.formats.discovery import folders
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.parquet import reading
+from jaxdata.formats.parquet.row_groups import Parquet
 from jaxdata.formats.protocol import Format, Keys
+from jaxdata.io.tree import Node
 
 _SUFFIXES = (".parquet",)
 
 
-def recognises(path: Path) -> bool:
+def recognises(path: Node) -> bool:
     if not path.is_dir():
-        return path.suffix.lower() in _SUFFIXES or sniff.head(path).startswith(b"PAR1")
+        return path.suffix.lower() in _SUFFIXES or path.head().startswith(b"PAR1")
     if not (files := shards.names_in(path, _SUFFIXES)):
         return False
     # Numbered files are always shards. Others may be notes in a folder of images.
@@ -29,15 +32,16 @@ def recognises(path: Path) -> bool:
 
 
 def load(
-    paths: Sequence[Path],
+    paths: Sequence[Node],
     split: str | None,
     *,
     keys: Keys,
     numbering: Numbering,
     checking: Checking,
+    index: Any = None,
 ) -> Source:
     of_split = functools.partial(shards.of_split, paths, inside=_SUFFIXES)
-    return reading.source_of(reading.parquet_file, of_split, split, keys, numbering, checking)
+    return reading.source_of(Parquet.of(keys), of_split, split, keys, numbering, checking, index)
 
 
-FORMAT = Format("parquet", recognises, load, rank=35, joins_paths=True)
+FORMAT = Format("parquet", recognises, load, rank=35, joins_paths=True, streams=True, has_index=True, takes_nodes=True)

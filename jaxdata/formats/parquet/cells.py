@@ -2,7 +2,7 @@
 
 import functools
 import io
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from jaxdata import lazy
 from jaxdata.codecs.images import BadImageError
 from jaxdata.errors import DataError
 from jaxdata.formats import npy
-from jaxdata.formats.readers.examples import IMAGE_START, Example, ImageFile, pixels_file
+from jaxdata.formats.indexing import IMAGE_START, Example, ImageFile, pixels_file
 
 
 def leaves(fields: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -34,28 +34,40 @@ def is_numeric(kind: Any) -> bool:
     return types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
 
 
+def is_bytes(kind: Any) -> bool:
+    """Whether a type is plain bytes, or Hugging Face's image."""
+    return is_image(kind) or str(kind) in ("binary", "large_binary", "binary_view")
+
+
+def files_of(batch: Any, key: str) -> Any:
+    """The array of bytes in a column for which `is_bytes` holds."""
+    array = _leaf(batch, key)
+    return _leaf(array, "bytes") if is_image(array.type) else array
+
+
+def values_of(batch: Any, key: str) -> list[Any]:
+    """The value of each row in a column."""
+    array = _leaf(batch, key)
+    return list(_cells(array) if _item_type(array.type) == array.type else map(_stacked, _cells(array)))
+
+
 def rows_of(
-    batch: Any, keys: dict[str, str], images: Collection[str], path: object, first: int
+    batch: Any, keys: dict[str, str], places: Mapping[str, Sequence[Any]], path: object, first: int
 ) -> Iterator[Example]:
     """Yields the rows of a record batch, whose first row has the number `first` in its file.
 
-    The fields in `images` are images whatever their type.
+    The fields in `places` are images, and those are their places in the file.
     """
-    arrays = {field: _leaf(batch, key) for field, key in keys.items()}
-    cells = {field: _cells(array) for field, array in arrays.items()}
-    images = [field for field in keys if field in images or is_image(arrays[field].type)]
-    for field in (field for field in keys if _item_type(arrays[field].type) != arrays[field].type):
-        cells[field] = list(map(_stacked, cells[field]))
     start, numbers = f"{path}, row ", range(first, first + len(batch))
     # Filling the rows a column at a time is quicker than making each row on its own.
     rows: list[Any] = [{} for _ in numbers]
-    for field, column in cells.items():
-        for row, cell in zip(rows, column, strict=True):
+    for field, key in keys.items():
+        for row, cell in zip(rows, values_of(batch, key), strict=True):
             row[field] = cell
     for number, row in zip(numbers, rows, strict=True):
         try:
-            for field in images:
-                row[field] = _image(f"{start}{number}", keys[field], row[field])
+            for field, own in places.items():
+                row[field] = _image(f"{start}{number}", keys[field], row[field], own[number - first])
             yield row
         except BadImageError as error:
             yield error
@@ -105,10 +117,10 @@ def _cells(array: Any) -> Any:
     return array.to_pylist()
 
 
-def _image(name: str, key: str, cell: Any) -> ImageFile:
+def _image(name: str, key: str, cell: Any, place: Any) -> ImageFile:
     data = cell.get("bytes") if isinstance(cell, dict) else cell
     if isinstance(data, bytes) and (not data or IMAGE_START.match(data)):
-        return ImageFile(name, data)
+        return ImageFile(name, data, place)
     holds = f"{name}: column {key!r} holds"
     if data is None and (cell is None or not cell.get("path")):
         raise BadImageError(f"{holds} no image")

@@ -1,99 +1,95 @@
-"""Copies the chosen columns of parquet or Arrow files into the cache, in the form of an index."""
+"""What parquet and Arrow have in common: choosing columns, class names, and making the source."""
 
+import abc
 import contextlib
 import dataclasses
-import functools
 import glob
 import json
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 from jaxdata import lazy
 from jaxdata.data.checks import require_labels_below
 from jaxdata.data.source import Source, noted
 from jaxdata.errors import DataError
-from jaxdata.formats import boxes, protocol
+from jaxdata.formats import boxes, indexing, protocol
 from jaxdata.formats.checking import Checking
-from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.split_names import is_split
-from jaxdata.formats.indexing import scanning
-from jaxdata.formats.indexing.opening import Index
-from jaxdata.formats.indexing.scanning import KeyedReader
-from jaxdata.formats.indexing.writing import IndexWriter
 from jaxdata.formats.meaning import Numbering
-from jaxdata.formats.parquet import cells
+from jaxdata.formats.parquet import cells, pages
 from jaxdata.formats.protocol import USUAL, Keys
-from jaxdata.formats.readers.examples import Example
+from jaxdata.io.clients import UnreachableError
 from jaxdata.io.tree import Node
-from jaxdata.store import cache
-from jaxdata.store.writer import Writer
 
-BATCH_ROWS = 64
-_TINY_ROW_BYTES = 1 << 14
-_VERSION = 2
+BATCH_ROWS = 128
+_STATUS = "_status"
 _USUAL = {
     "image": ("image", "img", "jpg", "png", "webp"),
     "label": ("label", "fine_label", "labels"),
 }
 
 
-class Opened(NamedTuple):
-    """An open file: its schema, and a function that yields record batches of some columns."""
-
-    schema: Any
-    read: Callable[[list[str]], Iterator[Any]]
-
-
-Opener = Callable[[Path], contextlib.AbstractContextManager[Opened]]
-
-
-@contextlib.contextmanager
-def parquet_file(path: Path) -> Iterator[Opened]:
-    """Opens a parquet file."""
-    parquet = lazy.optional("pyarrow.parquet", "tables")
-    with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        row_bytes = max((x.total_byte_size // max(x.num_rows, 1) for x in groups), default=0)
-        rows = BATCH_ROWS * (4 if row_bytes < _TINY_ROW_BYTES else 1)
-        # Batches are so small that handing them to Arrow's threads costs more than it gains.
-        read = functools.partial(file.iter_batches, rows, None, use_threads=False)
-        yield Opened(file.schema_arrow, read)
-
-
 @dataclasses.dataclass
-class Selection(KeyedReader):
-    """The options of a load. `settle` has the first file decide what they leave open.
+class Selection(indexing.KeyedReader):
+    """Reads the chosen columns of files of record batches. Their schemas settle the choice.
 
     Attributes:
       keys: The column that each field is read from.
+      images: The fields that are images or masks.
       failed: How many rows were passed over because img2dataset could not download their images.
+      is_copied: Whether the first row's images have no place in their file.
     """
 
-    NAME = "parquet"
-
-    open: Opener = dataclasses.field(kw_only=True)
     keys: dict[str, str] = dataclasses.field(default_factory=dict)
+    images: Sequence[str] = ()
     unread: Sequence[str] = ()
     class_names: list[str] | None = None
     failed: int = 0
+    is_copied: bool = False
+
+    @abc.abstractmethod
+    def schema_of(self, shard: Node) -> Any:
+        """The Arrow schema of a file."""
+
+    @abc.abstractmethod
+    def batches(self, shard: Node) -> Iterator[tuple[Any, dict[str, str], dict[str, Any]]]:
+        """Yields record batches, each with the file's `keys_in` and the places of its images."""
+
+    def completed_source(self, source: Source, index: indexing.Index, checking: Checking, keys: Keys) -> Source:
+        """Adds to the source of an index what only the format can make of it."""
+        return source
 
     def notes(self) -> dict[str, Any]:
         keys = {f"{field}_key": self._main.get(field) for field in _USUAL}
-        return {"unread_fields": list(self.unread), "class_names": self.class_names, **keys}
+        known = {"unread_fields": list(self.unread), "class_names": self.class_names}
+        return {**keys, **known, "failed": self.failed}
 
-    def settle(self, files: Sequence[Path]) -> None:
+    def settled(self, shards: Sequence[Node]) -> Self:
+        self.choose(shards, shards[0].tree.each(self.schema_of, shards))
+        first = next((x for x in self.examples(shards[0]) if isinstance(x, dict)), {})
+        self.is_copied = any(first[field].place is None for field in self.images if first)
+        self.failed = 0
+        return self
+
+    def copied_bytes(self, shard: Node) -> int:
+        return shard.size * self.is_copied
+
+    @property
+    def why_copied(self) -> str:
+        return "holds raw pixels, or image files in a form that hides where they lie"
+
+    def choose(self, shards: Sequence[Node], schemas: Sequence[Any]) -> None:
         """Chooses the columns, and checks that all files agree on them before any row is read."""
-        for path in files:
-            with self._opened(path) as file:
-                types = dict(cells.leaves(file.schema))
+        for path, schema in zip(shards, schemas, strict=True):
+            with reported(path):
+                types = dict(cells.leaves(schema))
             keys = self._columns(path, types)
             if self.keys and self.keys.keys() != keys.keys():
                 raise DataError(
                     f"{path} has the fields {list(keys)}, but the files before it have "
                     f"{list(self.keys)}. Name those that they share with fields=."
                 )
-            names = _class_names(path, file.schema, self._main.get("label"))
+            names = _class_names(path, schema, self._main.get("label"))
             if names and self.class_names not in (None, names):
                 every = list(dict.fromkeys([*(self.class_names or ()), *names]))
                 raise DataError(
@@ -102,41 +98,29 @@ class Selection(KeyedReader):
                 )
             self.keys, self.class_names = keys, names or self.class_names
             self.unread = protocol.unread(types, keys, self.fields)
+            named = {*self.masks, *self._main.keys() & {"image"}}
+            self.images = [k for k in keys if k in named or cells.is_image(types[keys[k]])]
 
-    def examples(self, shard: Node) -> Iterator[Example]:
-        with self._opened(path := Path(shard.file.name)) as file:
-            types, done = dict(cells.leaves(file.schema)), 0
-            keys = self._columns(path, types)
-            images = [*self.masks, *(["image"] if "image" in self._main else [])]
-            wanted = [*keys.values(), *({"status"} if {"url", "status"} <= types.keys() else ())]
-            tops = [
-                n for n in file.schema.names if any(f"{k}/".startswith(f"{n}/") for k in wanted)
-            ]
-            for batch in file.read(tops):
-                rows = cells.rows_of(batch, keys, images, path, done)
-                if len(wanted) > len(keys) and "image" in self._main:
-                    rows = self._downloaded(rows, batch["status"].to_pylist())
-                yield from rows
+    def keys_in(self, shard: Node, schema: Any) -> dict[str, str]:
+        """The columns to read of one file, whose image may have another of the usual names."""
+        types = dict(cells.leaves(schema))
+        keys = dataclasses.replace(self)._columns(shard, types)
+        has_status = {"url", "status"} <= types.keys() and "image" in self._main
+        return keys | {_STATUS: "status"} if has_status else keys
+
+    def examples(self, shard: Node) -> Iterator[indexing.Example]:
+        done = 0
+        with reported(shard):
+            for batch, keys, places in self.batches(shard):
+                rows = cells.rows_of(batch, {k: keys[k] for k in self.keys}, places, shard, done)
+                for row, is_failed in zip(rows, failures(batch, keys), strict=True):
+                    if is_failed and isinstance(row, Exception):
+                        self.failed += 1
+                    else:
+                        yield row
                 done += len(batch)
 
-    def _downloaded(self, rows: Iterator[Example], states: list[Any]) -> Iterator[Example]:
-        """img2dataset keeps a row for each URL that failed, which its tars do not have."""
-        for row, state in zip(rows, states, strict=True):
-            if isinstance(row, Exception) and str(state).startswith("failed_to_"):
-                self.failed += 1
-            else:
-                yield row
-
-    @contextlib.contextmanager
-    def _opened(self, path: Path) -> Iterator[Opened]:
-        arrow = lazy.optional("pyarrow", "tables")
-        try:
-            with self.open(path) as file:
-                yield file
-        except (arrow.ArrowException, OSError, UnicodeError) as error:
-            raise DataError(f"{path} is cut off or damaged ({error}). Fetch it again.") from None
-
-    def _columns(self, path: Path, types: dict[str, Any]) -> dict[str, str]:
+    def _columns(self, path: Node, types: dict[str, Any]) -> dict[str, str]:
         """The column that each field comes from. `_main` gets those of the image and the label."""
         image_key, label_key, fields = self.image_key, self.label_key, self.fields
         if image_key is None and fields is None and types.keys() & _USUAL["image"]:
@@ -162,47 +146,66 @@ class Selection(KeyedReader):
         return protocol.with_further(path, keys, further)
 
 
+@contextlib.contextmanager
+def reported(shard: Node) -> Iterator[None]:
+    """Reports a failure to parse a file as damage to it."""
+    try:
+        yield
+    except DataError:
+        raise
+    except (lazy.optional("pyarrow", "tables").ArrowException, *pages.FAULTS) as error:
+        raise DataError(f"{shard} is cut off or damaged ({error}). Fetch it again.") from None
+
+
+def failures(batch: Any, keys: dict[str, str]) -> list[bool]:
+    """Which rows img2dataset could not download. It leaves those out of its tars."""
+    states = cells.values_of(batch, keys[_STATUS]) if _STATUS in keys else [""] * len(batch)
+    return [str(state).startswith("failed_to_") for state in states]
+
+
+def is_within(key: str, column: str) -> bool:
+    """Whether a key names a column of the schema, or a member of it."""
+    return f"{key}/".startswith(f"{column}/")
+
+
 def source_of(
-    opener: Opener,
-    of_split: Callable[[str | None], tuple[str | None, list[Path]]],
+    reader: Selection,
+    of_split: Callable[[str | None], tuple[str | None, list[Node]]],
     split: str | None,
     keys: Keys,
     numbering: Numbering,
     checking: Checking,
+    index: Any,
 ) -> Source:
     """The source of a split. `of_split` gives any split's name and files."""
     split, files = of_split(split)
-    title, shards = sniff.title(files), list(map(Node.of, files))
-    reader = Selection.of(keys, open=opener)
-
-    def build(out: Writer) -> None:
-        reader.settle(files)
-        rows = scanning.rows_of(reader, checking, enumerate(shards))
-        IndexWriter(out, title, reader, shards).write(rows, checking.skip_damaged)
-        out.meta["failed"] = reader.failed
-
-    key = [_VERSION, cache.identity(files), reader.key, checking.key]
-    store = cache.cached("parquet", key, build)
-    if names := store.meta["class_names"]:
+    found = indexing.index_of(files, dataclasses.replace(reader), checking, index)
+    meta = found.store.meta
+    if names := meta["class_names"]:
         if not numbering.classes and not is_split(split or "", "train"):
-            trained = _training_names(of_split, files[0], reader) or names
-            numbering = _as_in_training(title, trained, names, numbering)
-        if not (numbering.first_label or "label_cells" in store.meta):
-            stored = Index(title, store, shards, reader).source()
-            require_labels_below(stored, len(names), "its metadata names")
-    source = Index(title, store, shards, reader).source(numbering)
-    source = boxes.judged(source, reader.boxes, keys.boxes)
-    failed = f"{store.meta['failed']:,} rows whose images failed to download"
-    return noted(source, split=split, ignored_files=(failed,) if store.meta["failed"] else ())
+            trained = _training_names(of_split, files, reader) or names
+            numbering = _as_in_training(found.title, trained, names, numbering)
+        if not (numbering.first_label or "label_cells" in meta):
+            require_labels_below(found.source(), len(names), "its metadata names")
+    source = reader.completed_source(found.source(numbering), found, checking, keys)
+    failed = f"{meta['failed']:,} rows whose images failed to download"
+    source = noted(source, split=split, ignored_files=(failed,) if meta["failed"] else ())
+    return boxes.judged(source, reader.boxes, keys.boxes)
 
 
-def _training_names(of_split: Any, file: Path, reader: Selection) -> list[str] | None:
-    """The class names in the schema of the training split, if it lies beside a held-out `file`."""
-    files = [Path(x) for twin in protocol.training_twin(str(file)) for x in sorted(glob.glob(twin))]
-    training = dataclasses.replace(reader, keys={}, class_names=None)
-    with contextlib.suppress(DataError):  # There is none, or it is other data.
-        training.settle((files or of_split("train")[1])[:1])
-    return training.class_names
+def _training_names(of_split: Any, files: Sequence[Node], reader: Selection) -> list[str] | None:
+    """The class names in the schema of the training split, if it lies beside held-out files."""
+    folder = files[0].absolute().parent
+    try:
+        twins = protocol.training_twin(f"{glob.escape(folder.name)}/{files[0].name}")
+        beside = [x for twin in twins for x in folder.parent.glob(twin)]
+        if (first := (beside or of_split("train")[1])[0]) not in files:
+            reader.choose([first], [reader.schema_of(first)])
+    except UnreachableError:
+        raise
+    except (DataError, OSError):  # There is none, or it is other data.
+        return None
+    return reader.class_names
 
 
 def _as_in_training(
@@ -219,17 +222,18 @@ def _as_in_training(
     return dataclasses.replace(numbering, classes=trained)
 
 
-def _class_names(path: Path, schema: Any, column: str | None) -> list[str] | None:
+def _class_names(path: Node, schema: Any, column: str | None) -> list[str] | None:
     """The names that Hugging Face keeps in the schema, or in a file beside saved data."""
 
     def in_schema() -> Any:
         return json.loads(schema.metadata[b"huggingface"])["info"]
 
     def beside() -> Any:
-        return json.loads(path.with_name("dataset_info.json").read_bytes())
+        info = path.with_name("dataset_info.json")
+        return json.loads(info.read_bytes()) if info.is_file() else None
 
     for info in (in_schema, beside) if column else ():
-        with contextlib.suppress(KeyError, TypeError, ValueError, OSError):
+        with contextlib.suppress(KeyError, TypeError, json.JSONDecodeError, UnicodeError):
             feature = info()["features"]
             for part in [column] if column in feature else str(column).split("/"):
                 feature = feature[part]
