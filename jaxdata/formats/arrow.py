@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import io
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,7 +14,6 @@ from jaxdata.data.source import Source
 from jaxdata.errors import DataError
 from jaxdata.formats import shards
 from jaxdata.formats.checking import Checking
-from jaxdata.formats.discovery import folders
 from jaxdata.formats.discovery.split_names import choose_split
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.parquet import cells, reading
@@ -32,7 +30,7 @@ def recognises(path: Node) -> bool:
         return path.suffix.lower() in _SUFFIXES or path.head().startswith(_FILE_START)
     if (path / _SPLITS).is_file():
         return True
-    return bool(shards.names_in(path, _SUFFIXES)) and not folders.has_images_below(path)
+    return bool(shards.first_in(path, _SUFFIXES))
 
 
 def load(
@@ -79,12 +77,14 @@ def _listed(file: Node, key: str, member: str | None = None) -> list[str]:
     return names
 
 
-class _Recording(io.RawIOBase):
+class _Recording:
     """A file that remembers what it gave out. Arrow's arrays point into those very bytes."""
+
+    closed = False
 
     def __init__(self, file: IO[bytes], size: int) -> None:
         self._file, self._size = file, size
-        self.seek, self.tell = file.seek, file.tell  # type: ignore[method-assign]
+        self.seek, self.tell = file.seek, file.tell
         self.given: list[tuple[int, np.ndarray]] = []
 
     def read(self, size: int = -1) -> bytes:
@@ -112,7 +112,9 @@ class _Arrow(reading.Selection):
     def batches(self, shard: Node) -> Iterator[tuple[Any, dict[str, str], dict[str, Any]]]:
         with _opened(shard) as (file, schema, batches):
             keys, types = self.keys_in(shard, schema), dict(cells.leaves(schema))
-            chosen = [x for x in schema.names if any(reading.is_within(k, x) for k in keys.values())]
+            chosen = [
+                x for x in schema.names if any(reading.is_within(k, x) for k in keys.values())
+            ]
             for whole in (batch.select(chosen) for batch in batches):
                 whole.validate(full=True)  # Arrow follows a damaged offset without a check.
                 for at in range(0, len(whole), reading.BATCH_ROWS):
@@ -132,7 +134,10 @@ def _opened(shard: Node) -> Iterator[tuple[_Recording, Any, Iterator[Any]]]:
     """Opens a stream or a file of Arrow's. Gives the file, the schema and the record batches."""
     arrow, start = lazy.optional("pyarrow", "tables"), shard.head()
     # A stream that is cut between two batches would otherwise just end early.
-    if start[:4] == _STREAM_END[:4] and shard.read(max(shard.size - 8, 0), shard.size) != _STREAM_END:
+    if (
+        start[:4] == _STREAM_END[:4]
+        and shard.read(max(shard.size - 8, 0), shard.size) != _STREAM_END
+    ):
         raise OSError("it lacks the mark that ends a stream")
     with shard.open() as opened:
         file, options = _Recording(opened, shard.size), arrow.ipc.IpcReadOptions(use_threads=False)
@@ -145,5 +150,12 @@ def _opened(shard: Node) -> Iterator[tuple[_Recording, Any, Iterator[Any]]]:
 
 
 FORMAT = Format(
-    "arrow", recognises, load, rank=36, joins_paths=True, streams=True, has_index=True, takes_nodes=True
+    "arrow",
+    recognises,
+    load,
+    rank=36,
+    joins_paths=True,
+    streams=True,
+    has_index=True,
+    takes_nodes=True,
 )

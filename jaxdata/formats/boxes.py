@@ -77,7 +77,7 @@ def judged(source: Source, known: Collection[str], given: Sequence[str] | None) 
     """
     if "image" not in (spec := source.spec):
         return source
-    others = [x for x in spec if x not in known and _may_be_coordinates(x, *spec[x])]
+    others = [x for x in spec if x not in known and may_be_coordinates(x, *spec[x])]
     if given is None and others and any(map(_is_turned, columns_of(source)["image"])):
         lists = [field for field in others if spec[field].shape[-1:] == (4,)]
         turn = f" For (ymin, xmin, ymax, xmax) on the stored pixels, pass boxes={lists}."
@@ -96,7 +96,8 @@ def judged(source: Source, known: Collection[str], given: Sequence[str] | None) 
     return with_roles(source, dict.fromkeys(filter(is_relative, lists), "boxes"))
 
 
-def _may_be_coordinates(field: str, shape: tuple[int | None, ...], dtype: np.dtype) -> bool:
+def may_be_coordinates(field: str, shape: tuple[int | None, ...], dtype: np.dtype) -> bool:
+    """Whether a field's name or shape suggests points on the image."""
     is_named = _COORDINATES.search(field.lower()) and not _ABOUT_THEM.search(field.lower())
     return is_number(dtype) and bool(is_named or shape == (None, 4))
 

@@ -21,6 +21,7 @@ from jaxdata.formats.indexing.opening import Index
 from jaxdata.formats.indexing.scanning import Reader, Scanned
 from jaxdata.formats.indexing.writing import IndexWriter
 from jaxdata.io import urls
+from jaxdata.io.objects import RemoteObject
 from jaxdata.io.progress import progress
 from jaxdata.io.tree import Node
 from jaxdata.parallel import ordered_map
@@ -150,7 +151,18 @@ class _Search:
     def _cached(self) -> Store:
         files = [(str(shard.absolute()), shard.size, shard.version) for shard in self.shards]
         key = [VERSION, RULES, files, self.options, self.checking.key]
+        if self.reader.has_outline:
+            self.tree.will_read(self.shards)
+            if all(isinstance(shard.file, RemoteObject) for shard in self.shards):
+                return cache.cached("index", [*key, "outline"], self._outline, inputs=self.shards)
         return cache.cached("index", key, self._build, inputs=self.shards)
+
+    def _outline(self, out: Writer) -> None:
+        """Writes an index from the shards' metadata, unless only a scan can tell their rows."""
+        if (pieces := self.reader.outline(self.shards, self.checking)) is None:
+            self._build(out)
+        else:
+            IndexWriter(out, self.title, self.reader, self.shards).write_columns(pieces)
 
     def _outdated(self, store: Store) -> str | None:
         index = Index(self.title, store, self.shards, self.reader)

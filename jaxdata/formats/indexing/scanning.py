@@ -84,6 +84,7 @@ class Reader(abc.ABC):
       knows_boxes: Whether the format declares boxes, which `examples` has turned.
       optional: The fields that are left out, rather than refused, if they do not fit in 32 bits.
       finds_grey: Whether small images of one size get one channel if none has any colour.
+      has_outline: Whether the shards' metadata tell where the images lie.
     """
 
     masks: Sequence[str] = ()
@@ -91,6 +92,7 @@ class Reader(abc.ABC):
     knows_boxes = False
     optional: Sequence[str] = ()
     finds_grey = True
+    has_outline = False
 
     @property
     @abc.abstractmethod
@@ -121,6 +123,13 @@ class Reader(abc.ABC):
     def notes(self) -> dict[str, Any]:
         """What the index keeps beside the rows, such as `unread_fields`. The scan is over."""
         return {}
+
+    def outline(self, shards: Sequence[Node], checking: Checking) -> Iterable[Any] | None:
+        """Makes do without a scan of remote shards, in a format that `has_outline`.
+
+        It gives what `IndexWriter.write_columns` takes, or None if these shards need a scan.
+        """
+        raise NotImplementedError
 
     def byte_store(self, files: Sequence[Any], places: np.ndarray) -> Any:
         """The byte store of images whose places are four numbers. See docs/storage.md."""

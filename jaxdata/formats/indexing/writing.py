@@ -65,6 +65,25 @@ class IndexWriter:
                 bar.update(len(some))
             self._finish()
 
+    def write_columns(self, pieces: Iterable[dict[str, Any]]) -> None:
+        """Writes rows that come as columns, some at a time.
+
+        A list has values as a scan finds them. An array is stored as it is, and is no field if its
+        name starts with `_`.
+        """
+        self._out.meta.update(skipped=[], skipped_rows=[])
+        with progress(f"Indexing {self._title}", None) as bar, self._closing:
+            for columns in pieces:
+                for name, values in columns.items():
+                    (self._append_values if type(values) is list else self._out.append)(
+                        name, values
+                    )
+                if fields := [name for name in columns if name[0] != "_"]:
+                    self._out.meta["fields"] = fields
+                    self._count += len(columns[fields[0]])
+                    bar.update(len(columns[fields[0]]))
+            self._finish()
+
     def _append_values(self, field: str, values: list[Any]) -> None:
         out = self._out
         if field in self._reader.optional and _overflows(np.asarray(values)):

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxdata.codecs import images
 from jaxdata.data.source import Source
 from jaxdata.formats import shards
 from jaxdata.formats.checking import Checking
-from jaxdata.formats.discovery import folders
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.parquet import reading
 from jaxdata.formats.parquet.row_groups import Parquet
@@ -28,7 +28,9 @@ def recognises(path: Node) -> bool:
     if any(re.search(r"(^|-)\d+(-|$)", Path(file).stem) for file in files):
         return True
     are_notes = all(Path(file).stem.lower() == "metadata" for file in files)
-    return not ((are_notes and folders.has_images(path)) or folders.has_images_below(path))
+    if are_notes and any(child.name.lower().endswith(images.SUFFIXES) for child in path.scan()):
+        return False
+    return bool(shards.first_in(path, _SUFFIXES))
 
 
 def load(
@@ -44,4 +46,13 @@ def load(
     return reading.source_of(Parquet.of(keys), of_split, split, keys, numbering, checking, index)
 
 
-FORMAT = Format("parquet", recognises, load, rank=35, joins_paths=True, streams=True, has_index=True, takes_nodes=True)
+FORMAT = Format(
+    "parquet",
+    recognises,
+    load,
+    rank=35,
+    joins_paths=True,
+    streams=True,
+    has_index=True,
+    takes_nodes=True,
+)

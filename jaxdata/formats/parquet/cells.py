@@ -48,7 +48,9 @@ def files_of(batch: Any, key: str) -> Any:
 def values_of(batch: Any, key: str) -> list[Any]:
     """The value of each row in a column."""
     array = _leaf(batch, key)
-    return list(_cells(array) if _item_type(array.type) == array.type else map(_stacked, _cells(array)))
+    return list(
+        _cells(array) if _item_type(array.type) == array.type else map(_stacked, _cells(array))
+    )
 
 
 def rows_of(
@@ -67,7 +69,9 @@ def rows_of(
     for number, row in zip(numbers, rows, strict=True):
         try:
             for field, own in places.items():
-                row[field] = _image(f"{start}{number}", keys[field], row[field], own[number - first])
+                row[field] = _image(
+                    f"{start}{number}", keys[field], row[field], own[number - first]
+                )
             yield row
         except BadImageError as error:
             yield error

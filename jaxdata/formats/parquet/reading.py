@@ -18,7 +18,7 @@ from jaxdata.formats.discovery.split_names import is_split
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.parquet import cells, pages
 from jaxdata.formats.protocol import USUAL, Keys
-from jaxdata.io.clients import UnreachableError
+from jaxdata.io.remote_files import UnreachableError
 from jaxdata.io.tree import Node
 
 BATCH_ROWS = 128
@@ -55,7 +55,9 @@ class Selection(indexing.KeyedReader):
     def batches(self, shard: Node) -> Iterator[tuple[Any, dict[str, str], dict[str, Any]]]:
         """Yields record batches, each with the file's `keys_in` and the places of its images."""
 
-    def completed_source(self, source: Source, index: indexing.Index, checking: Checking, keys: Keys) -> Source:
+    def completed_source(
+        self, source: Source, index: indexing.Index, checking: Checking, keys: Keys
+    ) -> Source:
         """Adds to the source of an index what only the format can make of it."""
         return source
 

@@ -5,7 +5,6 @@ files that have no shared one: it has the other columns, and the pages that hold
 """
 
 import bisect
-import io
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -35,13 +34,15 @@ _REQUESTS_AT_ONCE, _SAMPLED_ROWS, _OUTLINED_ROWS = 32, 64, 4096
 _PAGES = "_pages/"
 
 
-class _File(io.RawIOBase):
+class _File:
     """A parquet file, whose reads come from the ranges that it holds where they can.
 
     Attributes:
       schema: Its Arrow schema.
       held: The start and the bytes of some ranges, in order. One is the end of the file.
     """
+
+    closed = False
 
     def __init__(self, shard: Node) -> None:
         self.shard, self._at = shard, 0
@@ -121,6 +122,7 @@ class Parquet(reading.Selection):
     """The reader of parquet files."""
 
     NAME = "parquet"
+    has_outline = True
 
     def schema_of(self, shard: Node) -> Any:
         return _File(shard).schema
@@ -136,9 +138,15 @@ class Parquet(reading.Selection):
         for number, group in enumerate(groups):
             ranges = [group[leaf][:2] for leaf in leaves]
             held = file.fetch(ranges) if _size(ranges) <= _HELD_BYTES else []
-            places = {k: _places(file, None if n is None else group[n]) for k, n in of_images.items()}
+            places = {
+                k: _places(file, None if n is None else group[n]) for k, n in of_images.items()
+            }
             for batch in file.batches(number, leaves, held, reading.BATCH_ROWS):
-                yield batch, keys, {k: list(itertools.islice(x, len(batch))) for k, x in places.items()}
+                yield (
+                    batch,
+                    keys,
+                    {k: list(itertools.islice(x, len(batch))) for k, x in places.items()},
+                )
 
     def outline(self, shards: Sequence[Node], checking: Checking) -> Iterator[Any] | None:
         files = shards[0].tree.each(_File, shards)
@@ -229,7 +237,11 @@ class _Outline:
 
     def __init__(self, reader: Parquet, file: _File) -> None:
         with reading.reported(file.shard):
-            self.file, self.keys, groups = file, reader.keys_in(file.shard, file.schema), file.groups()
+            self.file, self.keys, groups = (
+                file,
+                reader.keys_in(file.shard, file.schema),
+                file.groups(),
+            )
             self.leaves = file.leaves([x for k, x in self.keys.items() if k not in reader.images])
             self.ranges = [[group[leaf][:2] for leaf in self.leaves] for group in groups]
             self.rows, self.pages = sum(group[0].rows for group in groups), {}
@@ -267,7 +279,9 @@ def _table_of(file: _File, chunks: Sequence[pages.Chunk]) -> np.ndarray:
 def _places(file: _File, chunk: pages.Chunk | None) -> Iterator[Any]:
     """Yields the place of each row's image file, and None for ever where there is none."""
     if chunk and chunk.is_readable:
-        for value in pages.values_in(file.between, chunk.start, chunk.stop, chunk.codec, chunk.depth):
+        for value in pages.values_in(
+            file.between, chunk.start, chunk.stop, chunk.codec, chunk.depth
+        ):
             yield value and value.page.place(value.skip, value.length)
     yield from itertools.repeat(None)
 
