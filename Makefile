@@ -15,7 +15,7 @@ PYTEST := -m pytest --quiet --numprocesses=auto --maxprocesses=4 --dist=workstea
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-programs test-store lint install compile compile-tpu accelerator pins
-.PHONY: sanitize sanitize-build floors floors-install installs from-wheel from-git
+.PHONY: fuzz sanitize sanitize-build floors floors-install installs from-wheel from-git
 
 install: $(READY)
 
@@ -81,7 +81,7 @@ lint: $(READY)
 SANITIZED := $(SCRATCH)/sanitize
 SANITIZER_CC := gcc -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZE_TESTS ?= tests/host/test_jpegs.py tests/host/test_transforms.py tests/host/test_decoding.py \
-	tests/host/test_masks.py tests/host/test_views.py tests/host/test_tape.py \
+	tests/host/test_pngs.py tests/host/test_masks.py tests/host/test_views.py tests/host/test_tape.py \
 	tests/host/test_batches.py tests/host/test_runtime.py tests/formats/test_first_load.py tests/test_fuzz.py \
 	tests/ops/test_geometry.py tests/ops/test_resizing.py
 # These tests measure or limit the process's memory, which AddressSanitizer changes.
@@ -107,11 +107,18 @@ sanitize: sanitize-build
 		--capture=sys --max-worker-restart=0 -k "not ($(MEMORY_TESTS) or $(OTHER_TESTS))" $(SANITIZE_TESTS) \
 		2> stderr.txt || { cat stderr.txt; exit 1; }
 
+# Fuzzes the decoders with libFuzzer, each for SECONDS. TARGETS may name some of png, jpeg and webp.
+# It needs Linux, and clang with its runtime libraries.
+SECONDS = 4
+
+fuzz: $(READY)
+	$(BIN)/python tests/fuzz/run.py --folder=$(SCRATCH)/fuzz --seconds=$(SECONDS) $(TARGETS)
+
 # Installs every requirement at the lower bound that setup.py gives it, and runs the tests that lean
 # on those libraries. They use the normal build of the kernels, which must suit every TensorFlow.
 FLOORS := $(SCRATCH)/floors
 FLOORS_TESTS ?= tests/test_requirements.py tests/host/test_decoding.py tests/host/test_big_hosts.py \
-	tests/host/test_jpegs.py tests/formats tests/storage tests/data/test_writer.py tests/test_datasets.py \
+	tests/host/test_pngs.py tests/host/test_jpegs.py tests/formats tests/storage tests/data/test_writer.py tests/test_datasets.py \
 	tests/test_state.py \
 	tests/scripts/test_training.py::test_generated_data_has_each_classs_mean_and_trains_a_resident_model
 

@@ -1,6 +1,9 @@
 """Image files for tests, and Pillow's way of reading them."""
 
 import io
+import itertools
+import struct
+import zlib
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -22,6 +25,48 @@ def encode(pixels, kind="JPEG", **options):
     out = io.BytesIO()
     Image.fromarray(pixels).save(out, kind, **options)
     return out.getvalue()
+
+
+def png_chunk(kind, body):
+    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+
+def any_png(values, depth, colour, interlaced=False, *, seed=0, level=6, chunk=9000):
+    """Writes `[H, W, C]` as any kind of PNG, with a random palette and a random filter a line."""
+    random, lines = np.random.default_rng(seed), []
+    passes = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4)]
+    passes += [(2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1)]
+    for top, left, down, across in passes if interlaced else [(0, 0, 1, 1)]:
+        if not (part := values[top::down, left::across].astype(int)).size:
+            continue
+        bits = part[..., None] >> np.arange(depth)[::-1] & 1
+        x = np.packbits(bits.reshape(len(part), -1), axis=1).astype(int)
+        step = max(depth * part.shape[2] // 8, 1)
+        padded = np.pad(x, [(1, 0), (step, 0)])
+        a, b, c = padded[1:, :-step], padded[:-1, step:], padded[:-1, :-step]
+        paeth = np.choose(np.abs(a + b - c - np.stack([a, b, c])).argmin(axis=0), [a, b, c])
+        filters = random.integers(0, 5, (len(x), 1))
+        guess = np.choose(filters, [0 * a, a, b, (a + b) // 2, paeth])
+        lines.append(np.hstack([filters, x - guess]).astype(np.uint8).tobytes())
+    data = zlib.compress(b"".join(lines), level)
+    header = struct.pack(">IIBBBBB", *values.shape[1::-1], depth, colour, 0, 0, interlaced)
+    chunks = [(b"IHDR", header), *([(b"PLTE", random.bytes(3 << depth))] if colour == 3 else [])]
+    ends = [0, 1, *range(9, len(data), chunk), len(data)]
+    chunks += [(b"IDAT", data[start:stop]) for start, stop in itertools.pairwise(ends)]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(png_chunk(*x) for x in [*chunks, (b"IEND", b"")])
+
+
+def every_png(height, width):
+    """A PNG of opaque noise in each kind that has at most 8 bits for a value."""
+    random, files = np.random.default_rng(height), []
+    kinds = [(depth, colour, 1) for depth in (1, 2, 4, 8) for colour in (0, 3)]
+    for depth, colour, channels in [*kinds, (8, 2, 3), (8, 4, 2), (8, 6, 4)]:
+        for interlaced in (False, True):
+            values = random.integers(0, 1 << depth, (height, width, channels))
+            values[..., -1] |= 255 * (colour > 3)
+            options = {"seed": len(files), "level": len(files) % 3 * 3, "chunk": 40 << depth}
+            files.append(any_png(values, depth, colour, interlaced, **options))
+    return files
 
 
 def write(path, seed=0, kind="JPEG", **options):

@@ -1,6 +1,6 @@
 """Checks an image file once, so that the graph can decode it without surprises.
 
-Ordinary JPEGs, 8-bit PNGs and still WebPs are kept as they are. Anything else, such as an image
+Ordinary JPEGs, PNGs and still WebPs are kept as they are. Anything else, such as an image
 with transparent pixels, becomes a PNG of Pillow's pixels.
 """
 
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from jaxdata.codecs import deep_pixels, jpeg_faults, records, tiles
+from jaxdata.codecs import deep_pixels, jpeg_faults, native, records, small_pngs, tiles
 from jaxdata.codecs.png_metadata import has_late_metadata, without_large_metadata
 from jaxdata.codecs.records import MAX_PIXELS, SMALL_PIXELS, Examined, Record
 from jaxdata.errors import DataError
@@ -30,7 +30,7 @@ SUFFIXES = (
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _FAULTS = (
     *(OSError, SyntaxError, ValueError, EOFError, IndexError, KeyError, struct.error),
-    RuntimeError,  # From the AVIF decoder.
+    *(RuntimeError, AssertionError),  # From the AVIF decoder, and for a missing palette.
 )
 _ORIENTATION = 0x0112
 _ONE_HUGE_IMAGE = threading.Lock()
@@ -68,6 +68,9 @@ def examine(
 
     An image of at most `kept_pixels` comes with its pixels.
     """
+    (plain,) = small_pngs.examine([data], kept_pixels, MAX_PIXELS)
+    if plain and max(plain.record.height, plain.record.width) <= MAX_SIDE:
+        return plain
     with opened(name, data, how) as image:
         width, height = image.size
         if how.max_side and width * height > MAX_PIXELS:
@@ -165,6 +168,7 @@ def _require_shrinking(name: str, image: Image.Image, data: bytes, how: Conversi
     """Refuses an image that is past the limits, unless it is to be shrunk to within them."""
     width, height = image.size
     is_plain = _plain_kind(image, data) and not image.has_transparency_data
+    is_plain = is_plain and image.mode in ("RGB", "L")
     fits = width * height <= MAX_SHRUNK_PIXELS and max(width, height) <= MAX_SIDE
     if how and how.max_side and is_plain and fits:
         height, width = tiles.shrunk_size(height, width, how.max_side)
@@ -195,7 +199,7 @@ def _plain_kind(image: Image.Image, data: bytes) -> int | None:
     if image.format == "WEBP":
         is_animation = data[12:16] == b"VP8X" and data[20] & 2
         return None if is_animation else records.WEBP
-    is_plain = image.format == "PNG" and data[24:26] in (b"\x08\x00", b"\x08\x02")
+    is_plain = image.format == "PNG" and data[12:16] == b"IHDR" and data[24] <= 8
     return records.PNG if is_plain and without_large_metadata(data) is data else None
 
 
@@ -207,6 +211,9 @@ def _is_clean(image: Image.Image, data: bytes) -> bool:
         _open(without_large_metadata(data)).verify()
     if image.format in ("PNG", "WEBP"):
         image.load()
+    is_ours = _plain_kind(image, data) == records.PNG
+    if is_ours and not native.library().png_is_complete(data, len(data)):
+        raise ValueError("its last lines are missing")  # Pillow leaves them black.
     return True
 
 

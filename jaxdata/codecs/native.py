@@ -25,7 +25,8 @@ def library() -> ctypes.CDLL:
     found.read_files.restype = found.decode_pngs.restype = None
     found.jaxdata_row_checksums.argtypes = [address, count, count, count, address]
     found.jaxdata_row_checksums.restype = None
-    found.shrink_and_pad.restype = ctypes.c_bool
+    found.png_is_complete.argtypes = [address, count]
+    found.shrink_and_pad.restype = found.png_is_complete.restype = ctypes.c_bool
     return found
 
 

@@ -95,6 +95,7 @@ def decode(record: Record, data: bytes, name: str, *, as_mask: bool = False) -> 
         if (pixels := clean_jpeg(data) if record.kind in (JPEG, TILED_JPEG) else None) is None:
             file = io.BytesIO(without_large_metadata(data))
             image = Image.open(file, formats=["WEBP"] if record.kind == WEBP else ["JPEG", "PNG"])
+            image.info.pop("transparency", None)
             pixels = np.array(image if as_mask else image.convert("RGB"))
         # Tiles pad the width, so the stored image can be wider than the real one.
         return upright(pixels, record.orientation)[:, : record.width]

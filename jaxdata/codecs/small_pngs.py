@@ -33,8 +33,10 @@ def read(paths: Sequence[bytes]) -> list[tuple[list[int], bytes]]:
     return [(x, data[n, : max(x[0], 0)].tobytes()) for n, x in enumerate(stamps.tolist())]
 
 
-def examine(files: Sequence[bytes]) -> list[Examined | None]:
-    """Gives what `images.examine` would for each small, plain and sound PNG, and else None."""
+def examine(
+    files: Sequence[bytes], kept_pixels: int = SMALL_PIXELS, most_pixels: int = SMALL_PIXELS
+) -> list[Examined | None]:
+    """Gives what `images.examine` would for each plain and sound PNG of `most_pixels`, or None."""
     by_size = collections.defaultdict(list)
     for place, data in enumerate(files):
         if header := _PLAIN.match(data):
@@ -42,7 +44,7 @@ def examine(files: Sequence[bytes]) -> list[Examined | None]:
     found: list[Examined | None] = [None] * len(files)
     for size, places in by_size.items():
         width, height = struct.unpack(">II", size)
-        if not 0 < width * height <= SMALL_PIXELS:
+        if not 0 < width * height <= most_pixels:
             continue
         pngs = [files[place] for place in places]
         sizes, sound = np.array(list(map(len, pngs)), np.int64), np.zeros(len(pngs), bool)
@@ -51,7 +53,8 @@ def examine(files: Sequence[bytes]) -> list[Examined | None]:
         native.library().decode_pngs(len(pngs), _pointers(pngs), *arrays)
         for place, data, image, is_sound in zip(places, pngs, pixels, sound.tolist(), strict=True):
             if is_sound:
-                found[place] = Examined(Record(0, len(data), height, width, PNG), data, image)
+                kept = image if width * height <= kept_pixels else None
+                found[place] = Examined(Record(0, len(data), height, width, PNG), data, kept)
     return found
 
 

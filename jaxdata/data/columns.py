@@ -68,12 +68,14 @@ class KernelLayout(NamedTuple):
       blob: The bytes of all rows of a ragged or encoded column.
       checksums: uint32 `[N]`, the CRC-32C of each row, if rows are to be checked as they are read.
       verified: uint8 `[N]`, in which readers mark the rows that need no second check.
+      buffers: int64 `[B, 2]`, in order: the ranges of `blob` that may be read, if it has gaps.
     """
 
     rows: np.ndarray
     blob: np.ndarray | None = None
     checksums: np.ndarray | None = None
     verified: np.ndarray | None = None
+    buffers: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

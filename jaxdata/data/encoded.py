@@ -167,7 +167,8 @@ class Encoded(Column):
 
     def layout(self) -> KernelLayout:
         checksums = None if self.checksums is None else self.checksums.values
-        return KernelLayout(self.index.values, self.blob.values, checksums)
+        buffers = self.blob.store.ranges if isinstance(self.blob.store, Scattered) else None
+        return KernelLayout(self.index.values, self.blob.values, checksums, buffers=buffers)
 
     @property
     def fetched(self) -> FetchedBytes | None:

@@ -10,6 +10,7 @@ from jaxdata.data.checks import require_same_spec
 from jaxdata.data.columns import ENCODED_IMAGE, FieldSpec, RowSpec, is_fixed
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, image_sizes, name_of, table_of
+from jaxdata.data.unseen import Unseen
 from jaxdata.errors import DataError, warn_once
 from jaxdata.host.steps import Decode, DecodeMask, Gather, Pad, Read, Resized
 from jaxdata.ops import chain, resizing
@@ -130,6 +131,11 @@ def _require_room_for_crops(step: Decode, sources: Sequence[Source]) -> None:
         if not (op.op and isinstance(op.op.kernel, Crop)):
             continue
         view, (height, width) = table_of(source).views[step.field], op.kernel.size
+        if any(isinstance(part, Unseen) for part in view.parts):
+            raise DataError(
+                f"{op.name} needs the size of every image, and {name_of(source)} is streamed "
+                "without an index. Make one with `jaxdata index`, or start with a resize."
+            )
         sizes = view.collect(range(len(view)), image_sizes)
         if len(small := np.flatnonzero((sizes < (height, width)).any(axis=1))):
             column, row = view.locate(small[0])

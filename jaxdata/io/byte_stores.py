@@ -197,7 +197,8 @@ class MappedFile:
 class Scattered:
     """Buffers that lie anywhere in memory, as one store that reaches from the first to the last.
 
-    `offsets` says where each one starts. The gaps between them must never be read.
+    `offsets` says where each one starts. The gaps between them must never be read, so the kernels
+    check each row against `ranges`: the start and the end of each buffer, in order.
     """
 
     version = ()
@@ -208,7 +209,9 @@ class Scattered:
         addresses = np.array([array.ctypes.data for array in self._arrays], np.int64)
         self._address = int(addresses.min())
         self.offsets = addresses - self._address
-        self.size = int((self.offsets + list(map(len, self._arrays))).max())
+        ends = self.offsets + list(map(len, self._arrays))
+        self.ranges = np.stack([self.offsets, ends], axis=1)[np.lexsort((ends, self.offsets))]
+        self.size = int(ends.max())
 
     @property
     def __array_interface__(self) -> dict[str, Any]:

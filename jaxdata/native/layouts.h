@@ -11,9 +11,11 @@
 
 // One column, whose rows lie `stride` bytes apart from `address` on. `height` and `width` are those
 // of dense images. With a `blob`, each row is a Record or an Extent that points into it.
-// `checksums` and `verified` are the addresses of the arrays in Python's `KernelLayout`, or 0.
-#define PART_FIELDS \
-  first_row, address, stride, row_bytes, height, width, blob, blob_size, checksums, verified
+// `checksums`, `verified` and `buffers` are the addresses of the arrays in Python's `KernelLayout`,
+// or 0.
+#define PART_FIELDS                                                                           \
+  first_row, address, stride, row_bytes, height, width, blob, blob_size, checksums, verified, \
+      buffers, buffer_count
 
 // One encoded image. `codecs/records.py` describes the fields.
 #define RECORD_FIELDS offset, length, height, width, kind, orientation, file_size, file_mtime_ns
@@ -29,7 +31,7 @@
 
 #define MIRRORED(X)                               \
   X(SourceEntry, int64_t, 4, SOURCE_ENTRY_FIELDS) \
-  X(Part, int64_t, 10, PART_FIELDS)               \
+  X(Part, int64_t, 12, PART_FIELDS)               \
   X(Record, int64_t, 8, RECORD_FIELDS)            \
   X(Extent, int64_t, 2, EXTENT_FIELDS)            \
   X(WindowAxis, int32_t, 4, WINDOW_AXIS_FIELDS)   \

@@ -17,17 +17,29 @@
 #define st_mtim st_mtimespec
 #endif
 
+// Whether a record's bytes lie in its column's blob, and where that has gaps, in one of its
+// buffers.
+static bool is_in_blob(const Part *part, Record record) {
+  if (record.offset < 0 || record.length < 1 || record.length > part->blob_size ||
+      record.offset > part->blob_size - record.length)
+    return false;
+  if (!part->buffers) return true;
+  const Range *buffer = (const Range *)part->buffers;
+  for (int64_t left = part->buffer_count; left > 1; left -= left / 2)
+    if (buffer[left / 2].first <= record.offset) buffer += left / 2;
+  return buffer->first <= record.offset && record.offset + record.length <= buffer->end;
+}
+
 const uint8_t *find_record(Row row, Record *record) {
   const Part *part = row.part;
   if (!row.address) return NULL;
   *record = (Record){0, part->row_bytes, part->height, part->width, RAW, 1, 0, 0};
   if (!part->blob) return row.address;
   memcpy(record, row.address, sizeof *record);
-  bool sound = record->offset >= 0 && record->length > 0 && record->length <= part->blob_size &&
-               record->offset <= part->blob_size - record->length && record->kind >= JPEG &&
-               record->kind <= WEBP && record->orientation >= 1 && record->orientation <= 8 &&
-               record->height > 0 && record->height < 65536 && record->width > 0 &&
-               record->width < 65536 && record->file_size >= 0;
+  bool sound = is_in_blob(part, *record) && record->kind >= JPEG && record->kind <= WEBP &&
+               record->orientation >= 1 && record->orientation <= 8 && record->height > 0 &&
+               record->height < 65536 && record->width > 0 && record->width < 65536 &&
+               record->file_size >= 0;
   return sound ? (const uint8_t *)part->blob + record->offset : NULL;
 }
 

@@ -77,3 +77,9 @@ EXPORTED void decode_pngs(int64_t count, const uint8_t **pngs, const int64_t *si
   for (int64_t i = 0; i < count; i++, rgb += height * width * 3)
     sound[i] = has_plain_chunks(pngs[i], sizes[i]) && decode_flawless_png(rgb, pngs[i], sizes[i]);
 }
+
+// Whether a PNG of at most 8 bits for each value decodes down to its last line.
+EXPORTED bool png_is_complete(const uint8_t *png, size_t size) {
+  uint8_t pixel[3];
+  return size > 24 && !decode_png(pixel, png, size, (Box){read32(png + 20) - 1, 0, 1, 1});
+}

@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 
 from jaxdata import state as states
+from jaxdata.codecs import images, records
 from jaxdata.codecs.records import SMALL_PIXELS
 from jaxdata.data import fingerprints, growth
-from jaxdata.data.columns import Column, FieldSpec
+from jaxdata.data.columns import ENCODED_IMAGE, Column, FieldSpec, as_summary
 from jaxdata.data.dense import Dense
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.fingerprints import Runs, rows_at
@@ -184,6 +185,12 @@ def _samples(
     rows = {name: rows_at(runs, sample(view)) for name, view in views.items()}
     found = {name: (view.spec, read(view, rows[name]).tobytes()) for name, view in views.items()}
     yield found
+    encoded = {name: view for name, view in views.items() if view.spec == ENCODED_IMAGE}
+    of_copies = functools.partial(_summary_of_copies, read)
+    yield found | {
+        name: (view.spec, view.collect_content(rows[name], of_copies).tobytes())
+        for name, view in encoded.items()
+    }
     pixels = {}
     for name, view in views.items():
         if all(isinstance(part, Encoded) and not part.unchecked for part in view.parts):
@@ -195,6 +202,20 @@ def _samples(
             view = View((Dense.of(name, values[..., :count] if values.ndim == 4 else values),))
             found = found | {name: (view.spec, read(view, np.arange(len(view))).tobytes())}
         yield found
+
+
+def _summary_of_copies(read: Callable[..., Any], column: Encoded, rows: np.ndarray) -> np.ndarray:
+    """The summaries of when each WebP, and each PNG but 8-bit RGB or grey, was copied as a PNG."""
+    found = read(View((column,)), rows).copy()
+    for place in np.flatnonzero(column.records.kind[rows] >= records.PNG):
+        record, data, _ = column.read(int(rows[place]))
+        if record.kind != records.PNG or data[24:26] not in (b"\x08\x00", b"\x08\x02"):
+            stored = record._replace(orientation=1, width=images.MAX_SIDE)
+            copy = images.as_png(records.decode(stored, data, column.name))
+            sizes = record.height, record.width, len(copy)  # These were the summary in version 1.
+            is_checksum = found.dtype == np.uint8
+            found[place] = as_summary(records.row_checksum(copy))[0] if is_checksum else sizes
+    return found
 
 
 def _numberings(views: _Views) -> Iterator[_Views]:

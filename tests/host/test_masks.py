@@ -1,12 +1,9 @@
 """Masks and boxes on the host: decoding class ids, and agreement with JAX."""
 
-import struct
-import zlib
-
 import numpy as np
 import pytest
 from annotation_support import expected, random_boxes, run
-from image_support import picture
+from image_support import any_png, picture
 from PIL import Image
 from support import assert_same, needs_tensorflow
 
@@ -18,30 +15,10 @@ from jaxdata.data.encoded import Encoded
 from jaxdata.data.source import make_source
 
 pytestmark = needs_tensorflow
-ADAM7 = [(0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4)]
-ADAM7 += [(2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1)]
 
 
 def png(ids, depth, palette=False, interlaced=False):
-    """Writes the kinds that Pillow cannot, with each of the five filters in turn."""
-    lines = []
-    for top, left, down, across in ADAM7 if interlaced else [(0, 0, 1, 1)]:
-        part = ids[top::down, left::across].astype(int)
-        bits = part[..., None] >> np.arange(depth)[::-1] & 1
-        x = np.packbits(bits.reshape(len(part), part.shape[1] * depth), axis=1).astype(int)
-        step = 2 if depth == 16 else 1
-        padded = np.pad(x, [(1, 0), (step, 0)])
-        a, b, c = padded[1:, :-step], padded[:-1, step:], padded[:-1, :-step]
-        paeth = np.choose(np.abs(a + b - c - np.stack([a, b, c])).argmin(axis=0), [a, b, c])
-        for y in range(len(x) if x.size else 0):
-            guess = (0 * a, a, b, (a + b) // 2, paeth)[y % 5][y]
-            lines.append(bytes([y % 5, *(x[y] - guess) % 256]))
-    data = zlib.compress(b"".join(lines))
-    header = struct.pack(">IIBBBBB", *ids.shape[::-1], depth, 3 * palette, 0, 0, interlaced)
-    chunks = [b"IHDR" + header, *[b"PLTE" + bytes(3 << depth)] * palette]
-    chunks += [b"IDAT" + data[:9], b"IDAT" + data[9:], b"IEND"]
-    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+    return any_png(ids[..., None], depth, 3 * palette, interlaced)
 
 
 def regions(random, size, depth):

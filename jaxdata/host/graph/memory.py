@@ -43,6 +43,8 @@ class Part(NamedTuple):
     blob_size: int
     checksums: int
     verified: int
+    buffers: int
+    buffer_count: int
 
 
 MIRRORED = (SourceEntry, Part, records.Record, Extent, WindowAxis, ResizeAxis)
@@ -149,7 +151,7 @@ def _variable(table: Any) -> Any:
 
 
 def _part(first_row: int, column: Column) -> Part:
-    rows, blob, checksums, verified = column.layout()
+    rows, blob, checksums, verified, buffers = column.layout()
     height, width = rows.shape[1:3] if rows.ndim == 4 else (0, 0)
     return Part(
         first_row=first_row,
@@ -162,6 +164,8 @@ def _part(first_row: int, column: Column) -> Part:
         blob_size=0 if blob is None else len(blob),
         checksums=address_of(checksums),
         verified=address_of(verified),
+        buffers=address_of(buffers),
+        buffer_count=0 if buffers is None else len(buffers),
     )
 
 
