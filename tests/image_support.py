@@ -50,7 +50,8 @@ def any_png(values, depth, colour, interlaced=False, *, seed=0, level=6, chunk=9
         lines.append(np.hstack([filters, x - guess]).astype(np.uint8).tobytes())
     data = zlib.compress(b"".join(lines), level)
     header = struct.pack(">IIBBBBB", *values.shape[1::-1], depth, colour, 0, 0, interlaced)
-    chunks = [(b"IHDR", header), *([(b"PLTE", random.bytes(3 << depth))] if colour == 3 else [])]
+    palette = np.random.default_rng(0).bytes(768)[: 3 << depth]
+    chunks = [(b"IHDR", header), *([(b"PLTE", palette)] if colour == 3 else [])]
     ends = [0, 1, *range(9, len(data), chunk), len(data)]
     chunks += [(b"IDAT", data[start:stop]) for start, stop in itertools.pairwise(ends)]
     return b"\x89PNG\r\n\x1a\n" + b"".join(png_chunk(*x) for x in [*chunks, (b"IEND", b"")])

@@ -189,7 +189,7 @@ def _crop(size: Sequence[int], start: Callable[[Draws, str, Array], Array]) -> C
         for edge, n, side in zip(("top", "left"), size, sides, strict=True):
             length = draws.xp.minimum(side, n)  # A row of padding counts as one pixel.
             axes.append(ResizeAxis(start(draws, edge, side - length), length, n, 0))
-        return table(draws.xp, axes, BILINEAR)
+        return table(draws.xp, axes, draws.xp.astype(sides[0] * 0 + BILINEAR, np.int32))
 
     return Crop(spans, Resize((size[0], size[1]), box))
 

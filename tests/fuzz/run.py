@@ -79,11 +79,11 @@ def files_of(target):
                     yield encode(
                         pixels, subsampling=subsampling, progressive=progressive, **options
                     )
-        yield from (encode_tiles(pixels, 80) for pixels in pictures[:2])
+        yield from (encode_tiles(pixels, None, 80).stored for pixels in pictures[:2])
 
 
 def write_seeds(target, folder):
-    """Puts the `Choices` of `decoders.c` in front of each file."""
+    """Puts the `Choices` of `decoders.c` in front of each file. Restart markers suggest tiles."""
     import numpy as np
     from PIL import Image
 
@@ -91,7 +91,9 @@ def write_seeds(target, folder):
     for number, data in enumerate(files_of(target)):
         width, height = Image.open(io.BytesIO(data)).size
         crops = [n for _ in range(4) for n in (random.integers(256), 200, number % 4 * 8, 0)]
-        head = struct.pack("<2H22B", height - 1, width - 1, 0, *[number] * 3, 15, 15, *crops)
+        head = struct.pack(
+            "<2H22B", height - 1, width - 1, b"\xff\xdd" in data, *[number] * 3, 15, 15, *crops
+        )
         (folder / str(number)).write_bytes(head + data)
 
 
@@ -125,7 +127,6 @@ def main():
     targets = given.targets or list(KINDS)
     # Python frees little at exit, so leaks show only against libFuzzer's limit on memory.
     sanitizers = {
-        "LD_PRELOAD": runtime("asan.so"),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:max_allocation_size_mb=512",
         "UBSAN_OPTIONS": "print_stacktrace=1",
     }
@@ -141,7 +142,13 @@ def main():
         write_seeds(target, folder / "seeds")
         flags = ["--is_child", f"--folder={folder}", f"--seconds={given.seconds}"]
         command = [sys.executable, __file__, target, *flags]
-        if subprocess.run(command, env=os.environ | sanitizers, check=False).returncode:
+        # libFuzzer's thread-local variables have no room unless it is loaded at the start too.
+        env = os.environ | sanitizers | {"LD_PRELOAD": f"{runtime('asan.so')}:{folder}/decoders.so"}
+        with subprocess.Popen(command, env=env, stderr=subprocess.PIPE) as child:
+            # libFuzzer ends with hundreds of lines that suggest a dictionary.
+            for line in (x for x in child.stderr if b"# Uses: " not in x and x[:6] != b"######"):
+                print(line.decode(errors="replace"), end="", flush=True)
+        if child.returncode:
             sys.exit(f"Fuzzing {target} failed. Any input that was at fault is in {folder}.")
 
 
