@@ -83,6 +83,17 @@ static void check_png(const uint8_t *png, int64_t size) {
   free(pixels);
 }
 
+// The kernels reduce only large JPEGs, which are slow to fuzz, so this reduces a box of any JPEG.
+static void reduce_jpeg(const Choices *c, const uint8_t *jpeg, int64_t size,
+                        const uint32_t *sides) {
+  int shift = 1 + c->filter / 4 % 3;
+  ResizeAxis y = axis_of(c, 0, 0, 1 + ((sides[0] - 1) >> shift), MOST_SIDE);
+  ResizeAxis x = axis_of(c, 0, 1, 1 + ((sides[1] - 1) >> shift), MOST_SIDE);
+  uint8_t *pixels = malloc(3L * y.length * x.length + SPARE_BYTES);
+  decode_jpeg(pixels, jpeg, size, (Box){y.start, x.start & ~1, y.length, x.length}, shift);
+  free(pixels);
+}
+
 // Returns whether the file was decoded. The seeds must be, or the target would test little.
 __attribute__((visibility("default"))) bool try_input(const uint8_t *data, size_t size) {
   Choices c;
@@ -126,6 +137,7 @@ __attribute__((visibility("default"))) bool try_input(const uint8_t *data, size_
     is_made |= run(read_masks_kernel, (Context){masks, 7, 1, {item}});
   }
   if (kind == PNG) check_png(file, length);
+  if (kind == JPEG) reduce_jpeg(&c, file, length, stored);
   free(file);
   return is_made;
 }

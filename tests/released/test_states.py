@@ -4,10 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from image_support import encode, every_png, picture, pillow
 from released import state_cases as cases
 from support import needs_tensorflow
 
 import jaxdata as jd
+from jaxdata.data.source import table_of
+from jaxdata.run import migration
 
 RECORDED = json.loads((cases.STORED / "states.json").read_text())
 
@@ -64,3 +67,21 @@ def test_an_old_state_is_still_refused_on_other_rows(name):
         other.state_at(state)
     with pytest.raises(jd.DataError, match="does not hold"):
         other.continued(state)
+
+
+@pytest.mark.parametrize("version", [migration.version_1, migration.version_2])
+def test_an_old_state_fits_images_that_were_then_copied_and_are_now_read_in_place(
+    tmp_path, version
+):
+    files = [*every_png(13, 12)[::5], encode(picture(20, 30), "WEBP")]
+    copies = [encode(pillow(data), "PNG", compress_level=1) for data in files]
+
+    def fingerprints(name, contents):
+        for number, data in enumerate(contents):
+            (tmp_path / f"{name}{number}.png").write_bytes(data)
+        source = jd.from_files(sorted(tmp_path.glob(f"{name}*")))
+        return list(version(table_of(source).views, np.array([[0, len(source)]])))
+
+    saved = fingerprints("copy", copies)[0]
+    assert saved in fingerprints("file", files)
+    assert saved not in fingerprints("other", files[::-1])
