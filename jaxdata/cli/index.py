@@ -1,8 +1,9 @@
 """Scans shards once, and stores their index where all hosts find it.
 
-The data is tars, TFRecords, ArrayRecords, a zip or a TFDS data set. Give the same --split and
---options as the job's jd.load. The index goes into a hidden folder beside the shards, or to --out,
-which the job then names with index=. Shards in a bucket are read, but not kept on the disk.
+The data is tars, TFRecords, ArrayRecords, parquet or Arrow files, a zip or a TFDS data set. Give
+the same --split and --options as the job's jd.load. The index goes into a hidden folder beside the
+shards, or to --out, which the job then names with index=. Shards in a bucket are read, but not kept
+on the disk.
 
 Examples:
   jaxdata index s3://bucket/imagenet --split=train

@@ -240,7 +240,7 @@ class _Files(Reader):
         if number in self._known:
             column, row, peak = self._known[number]
             pixels, name = column.pixels and column.pixels.values[row], column.unchecked and path
-            return scanning.Checked(*column.entry(row), pixels, peak, name)
+            return scanning.Checked._make((*column.entry(row), pixels, peak, name, None))
         self._stamps[number] = stamp = stamp if data else stamp_of(path)
         if not data:
             if not os.path.isfile(path) or stamp[0] > MAX_FILE_BYTES:

@@ -94,17 +94,18 @@ class _StrictInfo(tarfile.TarInfo):
 
     @classmethod
     def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
-        start = tar.fileobj.tell()
-        block = tar.fileobj.read(tarfile.BLOCKSIZE)
-        if block != bytes(tarfile.BLOCKSIZE):
-            try:
-                info = tarfile.TarInfo.frombuf(block, tar.encoding, "surrogateescape")
-            except tarfile.HeaderError as error:
-                raise tarfile.ReadError(f"{error} at byte {start}") from None
-            if info.size < 0 or (not info.isreg() and info.size > MAX_HEADER_BYTES):
-                raise tarfile.ReadError(f"a header of {info.size} bytes at byte {start}")
-        tar.fileobj.seek(start)
-        return super().fromtarfile(tar)
+        try:
+            return super().fromtarfile(tar)
+        except tarfile.HeaderError as error:
+            if isinstance(error, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
+                raise
+            raise tarfile.ReadError(f"{error} at byte {tar.offset}") from None
+
+    def _proc_member(self, tar: tarfile.TarFile) -> Any:
+        """`tarfile` calls this for each header before it reads on, and lets subclasses step in."""
+        if self.size < 0 or (not self.isreg() and self.size > MAX_HEADER_BYTES):
+            raise tarfile.ReadError(f"a header of {self.size} bytes at byte {self.offset}")
+        return super()._proc_member(tar)  # type: ignore[misc]
 
 
 def _guard(name: object, call: Callable[[], Any]) -> Any:

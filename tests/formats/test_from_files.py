@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from image_support import assert_images, pillow, write
+from image_support import assert_images, encode, picture, pillow, write
 from PIL import Image
 from support import assert_rows
 
 import jaxdata as jd
+from jaxdata.codecs import images
 
 
 @pytest.fixture
@@ -97,3 +98,44 @@ def test_small_images_of_one_size_are_plain_pixels_until_they_join_others(paths)
     alike = jd.from_files(paths[:1] * 2)
     assert alike.spec["image"].shape == (40, 90, 3)
     assert_images(jd.concat([alike.subset([1]), jd.from_files(paths[1:])]), paths)
+
+
+@pytest.mark.parametrize("wide", [0, 2])
+def test_small_masks_of_one_size_are_dense_in_the_widest_dtype(tmp_path, monkeypatch, wide):
+    monkeypatch.setattr("jaxdata.formats.indexing.writing._ROWS_PER_WRITE", 1)
+    (image := tmp_path / "a.png").write_bytes(encode(picture(16, 16), "PNG"))
+    ids = np.stack([np.full((16, 16), 900 if n == wide else n, np.uint16) for n in range(3)])
+    for n, mask in enumerate(ids):
+        np.save(tmp_path / f"{n}.npy", mask)
+    data = jd.from_files([image] * 3, masks=sorted(tmp_path.glob("*.npy")))
+    np.testing.assert_array_equal(data["mask"], ids, strict=True)
+
+
+@pytest.mark.parametrize("check", ["full", "headers"])
+def test_only_a_changed_file_is_checked_again(paths, monkeypatch, check):
+    jd.from_files(paths, check=check)
+    write(paths[0], 7)
+    checked, opened = set(), images.opened
+    with monkeypatch.context() as patch:
+        patch.setattr(images, "opened", lambda *given: checked.add(given[0]) or opened(*given))
+        data = jd.from_files(paths, check=check)
+    assert checked == {str(paths[0])}
+    assert_images(data, paths)
+
+
+def test_a_changed_mask_and_a_mended_image_are_noticed(paths, tmp_path):
+    def save_masks(value):
+        for path, size in zip(masks, sizes, strict=True):
+            np.save(path, np.full(size, value))
+
+    masks, sizes = [tmp_path / f"{n}.npy" for n in range(3)], [pillow(x).shape[:2] for x in paths]
+    sound = paths[1].read_bytes()
+    paths[1].write_bytes(sound[:99])
+    save_masks(1)
+    data = jd.from_files(paths, masks=masks, skip_damaged=True, label=[0, 1, 2])
+    assert data["label"].tolist() == [0, 2]
+    paths[1].write_bytes(sound)
+    save_masks(2)
+    data = jd.from_files(paths, masks=masks, skip_damaged=True)
+    assert_images(data, paths)
+    assert_rows(data["mask"], [np.full(size, 2) for size in sizes])

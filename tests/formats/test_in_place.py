@@ -19,11 +19,11 @@ import jaxdata as jd
 from jaxdata.io.data_files import LocalFile
 
 LARGE = [noise(140, 140 + n, n) for n in range(4)]
-WEBP = encode(picture(20, 30), "WEBP")
+GIF = encode(picture(20, 30), "GIF")
 
 
 def test_only_converted_images_are_copied(tmp_path, cache_dir, caplog):
-    files = [*LARGE[:2], WEBP, *LARGE[2:]]
+    files = [*LARGE[:2], GIF, *LARGE[2:]]
     write_samples(tmp_path / "0.tar", files[:3])
     write_samples(tmp_path / "1.tar", files[3:], 3)
     source = jd.load(tmp_path)
@@ -72,10 +72,10 @@ def test_a_changed_shard_is_noticed(tmp_path):
 
 
 def test_a_pickle_is_small_and_works_with_another_cache(tmp_path, monkeypatch):
-    kept = pickle.dumps(jd.load(write_samples(tmp_path / "a.tar", [*LARGE, WEBP])))
+    kept = pickle.dumps(jd.load(write_samples(tmp_path / "a.tar", [*LARGE, GIF])))
     monkeypatch.setenv("JAXDATA_CACHE", str(tmp_path / "other"))
     assert len(kept) < 2000
-    assert_images(pickle.loads(kept), [*LARGE, WEBP])
+    assert_images(pickle.loads(kept), [*LARGE, GIF])
 
 
 @pytest.mark.parametrize("name", ["a.tar.gz", "a.zip"])
@@ -127,7 +127,7 @@ def test_a_tar_of_tars_takes_its_classes_from_their_names(tmp_path, cache_dir):
 )
 def test_a_zip_of_class_folders_loads_as_it_would_unpacked(tmp_path, cache_dir, split, options):
     names = ["train/b/1.jpg", "train/a b/0.jpg", "val/b/0.jpg", "train/a/10.jpg", "train/a/2.jpg"]
-    members = {f"pets/{name}": x for name, x in zip(names, [*LARGE, WEBP], strict=True)}
+    members = {f"pets/{name}": x for name, x in zip(names, [*LARGE, GIF], strict=True)}
     path = write_zip(tmp_path / "pets.zip", members | {"__MACOSX/pets/._a.jpg": b"", "a.txt": b""})
     found = jd.load(path, split, **options)
     assert bytes_in(cache_dir) < 3000

@@ -25,7 +25,7 @@ from jaxdata.data.source import table_of
 
 pytestmark = needs_tensorflow
 
-FILES = [*(noise(130, 130 + n, n) for n in range(7)), encode(picture(40, 40), "WEBP")]
+FILES = [*(noise(130, 130 + n, n) for n in range(7)), encode(picture(40, 40), "GIF")]
 WRITERS = {
     "a.tar": write_samples,
     "a.tar.gz": write_samples,
@@ -107,5 +107,7 @@ def test_tfds_streams_by_name_and_by_folder(s3, folder, monkeypatch):
     assert_streams_alike(pickle.loads(pickle.dumps(remote)), local)
     with pytest.raises(jd.DataError, match="no prepared data set 'absent' in s3://"):
         jd.load("tfds:absent", cache_bytes=ROOMY, **options)
+    downloaded = jd.load("tfds:tiny", "train[2:]", **options)
+    assert_streams_alike(pickle.loads(pickle.dumps(downloaded)), local)
     url = options.pop("data_dir") + "/tiny/3.0.2"
     assert_streams_alike(jd.load(url, "train[2:]", cache_bytes=ROOMY, **options), local)

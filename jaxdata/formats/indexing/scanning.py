@@ -227,8 +227,8 @@ def _checked(shard: int, file: ImageFile, found: Examined, is_whole: bool) -> Ch
     # An image that had to be converted is copied.
     stored, name, place = data, file.name, file.place if data is file.data else None
     if isinstance(place, LooseFile):
-        record, name = Record(*record[:6], place.size, place.mtime_ns), ""
-        stored, place = os.fsencode(place.path), None
+        record = Record._make((*record[:6], place.size, place.mtime_ns))
+        stored, name, place = os.fsencode(place.path), "", None
     elif place:
         stored, place = b"", (shard, *place)
     if is_whole:
