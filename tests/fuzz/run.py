@@ -109,6 +109,7 @@ def fuzz(target, folder, seconds):
             sys.exit(f"The seed {seed} was not decoded.")
     words = [sys.argv[0], f"-max_total_time={seconds}", "-seed=1", "-max_len=32768", "-timeout=60"]
     words += ["-verbosity=0", "-print_funcs=0", "-print_final_stats=1", "-detect_leaks=0"]
+    words += ["-entropic_scale_per_exec_time=1"]  # Otherwise the few large seeds take all the time.
     words += [f"-artifact_prefix={folder}/", f"{folder}/corpus", f"{folder}/seeds"]
     sys.exit(
         library.fuzz(len(words), (ctypes.c_char_p * (len(words) + 1))(*map(os.fsencode, words)))
