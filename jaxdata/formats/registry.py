@@ -74,7 +74,7 @@ def _first_to_recognise(path: Path) -> Format | None:
         if candidate.recognises(path):
             return candidate
     # The built-in formats also go by a file's extension, and would call these files damaged.
-    unknown.refuse_stand_in(path)
+    unknown.refuse_placeholder(path)
     return next((candidate for candidate in _built_in() if _recognises(candidate, path)), None)
 
 

@@ -1,18 +1,19 @@
-"""A tree of image files, on a disk or within a zip, and what the names of its folders say."""
+"""A tree of image files as the names in its folders show it, and the words that name splits."""
 
+import contextlib
 import dataclasses
 import functools
-import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
 
 from jaxdata.codecs import images
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery import sniff
+from jaxdata.formats.discovery.zip_tree import MAX_DEPTH, Member
+from jaxdata.io.tree import Node
 
-MAX_DEPTH = 32
 # The usual names of splits in English and in other languages, by the role that each plays.
 _ROLES = {
     "train": "train|training|trn|entrenamiento|treino|treinamento|entra[iî]nement|apprentissage"
@@ -34,88 +35,73 @@ Entries = tuple[list[str], list[str]]
 """The sorted names of a folder's subfolders and of its files, without the hidden ones."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Folder:
     """One folder of a tree. It is listed only when it is asked about, and then only once.
 
     Attributes:
-      path: Where it is. Within a zip, that is below the zip's own path.
+      node: The folder itself.
+      path: Its absolute path or its URL.
       entries: Lists any folder of the tree.
-      read: Returns the bytes of any file of the tree.
       suffixes: The extensions of the files that count as images.
-      is_packed: Whether the tree is a zip's, whose inner folders cannot be loaded by their paths.
-      hidden: The files whose paths match one of these are treated as if they were not there.
+      hidden: A file is treated as if it were not there if one of these takes its absolute path.
     """
 
-    path: Path
-    entries: Callable[[Path], Entries]
-    read: Callable[[Path], bytes]
-    suffixes: tuple[str, ...] = images.SUFFIXES
-    is_packed: bool = False
-    hidden: tuple[re.Pattern[str], ...] = ()
+    node: Node
+    path: str
+    entries: Callable[[Node], Entries]
+    suffixes: tuple[str, ...]
+    hidden: tuple[Callable[[str], Any], ...] = ()
 
     @classmethod
-    def on_disk(cls, path: Path, suffixes: tuple[str, ...] = images.SUFFIXES) -> "Folder":
-        """Returns the tree below a local folder."""
-        return cls(path, functools.cache(_entries), Path.read_bytes, suffixes)
-
-    @classmethod
-    def of_names(
-        cls,
-        path: Path,
-        names: Iterable[str],
-        suffixes: tuple[str, ...] = images.SUFFIXES,
-        read: Callable[[str], bytes] = lambda name: b"",
+    def of(
+        cls, node: Node, suffixes: tuple[str, ...] = images.SUFFIXES, hidden: Collection[Node] = ()
     ) -> "Folder":
-        """Returns the tree of an archive at `path`, whose members `read` reads by their names."""
-        found: dict[str, tuple[set[str], list[str]]] = {"": (set(), [])}
-        for name in names:
-            *steps, last = name.split("/")
-            if not last or any(map(sniff.is_hidden, [*steps, last])):
-                continue
-            if len(steps) > MAX_DEPTH:
-                raise DataError(f"{path}: {name!r:.200} is over {MAX_DEPTH} folders deep.")
-            if (place := "/".join(steps)) not in found:
-                for depth, step in enumerate(steps):
-                    found["/".join(steps[:depth])][0].add(step)
-                    found.setdefault("/".join(steps[: depth + 1]), (set(), []))
-            found[place][1].append(last)
-        by_path = {path / place: (sorted(x), sorted(y)) for place, (x, y) in found.items()}
+        """Returns the tree below a folder, without the files `hidden`."""
+        top = cls(node, str(node.absolute()), functools.cache(_entries), suffixes)
+        return top.without([{str(x.absolute()) for x in hidden}.__contains__] if hidden else [])
 
-        def read_file(file: Path) -> bytes:
-            return read(Path(os.path.relpath(file, path)).as_posix())
-
-        return cls(path, lambda place: by_path.get(place, ([], [])), read_file, suffixes, True)
-
-    def at(self, path: Path) -> "Folder":
+    def at(self, node: Node) -> "Folder":
         """Returns another folder of the same tree."""
-        return Folder(path, self.entries, self.read, self.suffixes, self.is_packed, self.hidden)
+        return Folder(node, str(node.absolute()), self.entries, self.suffixes, self.hidden)
 
-    def without(self, patterns: Iterable[re.Pattern[str]]) -> "Folder":
-        """Returns this folder as it would be without the files whose absolute paths match."""
-        more = tuple(patterns)
-        return dataclasses.replace(self, hidden=self.hidden + more) if more else self
+    def without(self, tests: Iterable[Callable[[str], Any]]) -> "Folder":
+        """Returns this folder as it would be if it hid the files that pass one of `tests` too."""
+        return dataclasses.replace(self, hidden=self.hidden + x) if (x := tuple(tests)) else self
+
+    def file(self, path: str) -> Node:
+        """Returns the file below this folder that has an absolute `path`."""
+        return self.node / path.removeprefix(self.path).lstrip("/")
 
     @property
     def name(self) -> str:
-        return os.path.basename(os.path.abspath(self.path))
+        return self.path.rpartition("/")[2]
+
+    @property
+    def is_zipped(self) -> bool:
+        """Whether the folder is a zip, or is within one."""
+        return isinstance(self.node, Member)
 
     @functools.cached_property
     def folders(self) -> dict[str, "Folder"]:
         """The subfolders by name, but for those of which everything is hidden."""
-        inner = {name: self.at(self.path / name) for name in self.entries(self.path)[0]}
+        start, same = self.path.rstrip("/"), (self.entries, self.suffixes, self.hidden)
+        inner = {x: Folder(self.node / x, f"{start}/{x}", *same) for x in self._names[0]}
         return {name: x for name, x in inner.items() if not (self.hidden and x._is_hidden())}
 
+    @functools.cached_property
+    def _names(self) -> Entries:
+        return self.entries(self.node)
+
     def _is_hidden(self) -> bool:
-        return any(self.entries(self.path)) and not (self.files or self.folders)
+        return any(self._names) and not (self.files or self.folders)
 
     @functools.cached_property
     def files(self) -> list[str]:
         """The names of all the files directly in the folder."""
-        names = self.entries(self.path)[1]
-        for pattern in self.hidden:
-            start = os.path.abspath(self.path) + "/"
-            names = [name for name in names if not pattern.fullmatch(start + name)]
+        names = self._names[1]
+        for is_hidden in self.hidden:
+            names = [name for name in names if not is_hidden(f"{self.path}/{name}")]
         return names
 
     @functools.cached_property
@@ -127,8 +113,10 @@ class Folder:
     def holds_images(self) -> bool:
         """Whether the folder can be read, and has an image in it or below it."""
         try:
-            return any(folder.images for folder in self.walk())
-        except (PermissionError, FileNotFoundError, NotADirectoryError):
+            return bool(self.images) or any(x.holds_images for x in self.folders.values())
+        except (PermissionError, FileNotFoundError, NotADirectoryError) as error:
+            if isinstance(error, DataError):  # A server that fails says nothing about the folder.
+                raise
             return False
 
     @functools.cached_property
@@ -144,72 +132,63 @@ class Folder:
 
     def paths(self) -> list[str]:
         """Returns the paths of all the images, counted from this folder and sorted."""
-        below = (f"{name}/{path}" for name, x in self.folders.items() for path in x.paths())
-        return sorted([*self.images, *below])
+        below = [f"{name}/{path}" for name, x in self.folders.items() for path in x.paths()]
+        return sorted(self.images + below) if below else self.images
 
 
-def _entries(path: Path) -> Entries:
-    place = os.path.abspath(path)
-    if path.is_symlink() and os.path.realpath(path) in map(os.path.realpath, Path(place).parents):
-        raise DataError(f"{path} links back to a folder above it. Remove the link.")
-    if place.count("/") > 4 * MAX_DEPTH:
-        raise DataError(f"{path} is over {4 * MAX_DEPTH} folders deep. Flatten the folders.")
+def _entries(node: Node) -> Entries:
+    if node.is_symlink() and node.resolve() in (x.resolve() for x in node.absolute().parents):
+        raise DataError(f"{node} links back to a folder above it. Remove the link.")
+    if str(node).count("/") > 4 * MAX_DEPTH:
+        raise DataError(f"{node} is over {4 * MAX_DEPTH} folders deep. Flatten the folders.")
     folders, files = list[str](), list[str]()
-    with os.scandir(path) as scan:
-        for entry in scan:
-            if not sniff.is_hidden(name := entry.name):
-                (folders if entry.is_dir() else files).append(name)
+    for child in node.scan():
+        if not sniff.is_hidden(name := child.name):
+            (folders if child.is_dir() else files).append(name)
     return sorted(folders), sorted(files)
 
 
-def subfolders(folder: Path) -> list[str]:
-    """Returns the sorted names of the subfolders that are not hidden."""
-    return _entries(folder)[0]
+def entries_near(node: Node) -> Entries:
+    """Lists a folder outside the one that is loaded. One that cannot be listed seems empty."""
+    with contextlib.suppress(OSError, DataError):
+        return _entries(node)
+    return [], []
 
 
-def has_images(folder: Path) -> bool:
+def is_folder(node: Node) -> bool:
+    """Returns whether there is a folder at a place that may be out of reach."""
+    with contextlib.suppress(OSError, DataError):
+        return node.is_dir()
+    return False
+
+
+def has_images(folder: Node) -> bool:
     """Returns whether there is an image directly in the folder."""
-    return bool(Folder.on_disk(folder).images)
+    return bool(Folder.of(Node.of(folder)).images)
 
 
-def has_images_below(folder: Path) -> bool:
+def has_images_below(folder: Node) -> bool:
     """Returns whether there is an image in a subfolder."""
-    return any(Folder.on_disk(folder / name).holds_images for name in subfolders(folder))
+    return any(x.holds_images for x in Folder.of(Node.of(folder)).folders.values())
 
 
+@functools.lru_cache(1 << 16)
 def split_role(name: str) -> str | None:
     """Returns "train", "validation" or "test" if a word of `name` is such a split's name."""
-    word = _WORD.search(_composed(name))
+    word = _WORD.search(unicodedata.normalize("NFC", name))
     return word.lastgroup if word else None
 
 
 def is_plain(name: str) -> bool:
     """Returns whether `name` is one of the usual names of a split, with nothing added."""
-    return bool(_PLAIN.fullmatch(_composed(name)))
+    return bool(_PLAIN.fullmatch(unicodedata.normalize("NFC", name)))
 
 
 def without_role(name: str) -> str:
     """Returns what is the same in the names of two splits of one data set, such as `*2017`."""
-    return _WORD.sub("*", _composed(name), count=1).lower()
+    return _WORD.sub("*", unicodedata.normalize("NFC", name), count=1).lower()
 
 
 def subject(name: str) -> str:
     """Returns what a name says besides its split: nothing for test1 or train_images."""
     return re.sub(rf"v(?=\d)|[\W\d_]|{_FILLER}", "", without_role(name))
-
-
-def _composed(name: str) -> str:
-    """macOS stores an accent apart from its letter."""
-    return unicodedata.normalize("NFC", name)
-
-
-def training_twin(file: Path) -> Path | None:
-    """Returns the training split's file for one such as val.csv or val/metadata.csv, if any."""
-    here = file.absolute()
-    for part, rest in ((here, ()), (here.parent, (here.name,))):
-        if split_role(part.name) not in (None, "train") and os.access(part.parent, os.R_OK):
-            for other in sniff.visible(part.parent):
-                alike = without_role(other.name) == without_role(part.name)
-                if alike and split_role(other.name) == "train" and other.joinpath(*rest).is_file():
-                    return other.joinpath(*rest)
-    return None

@@ -4,18 +4,18 @@ import collections
 import contextlib
 import re
 from collections.abc import Callable
-from pathlib import Path
 
 from jaxdata.codecs import images
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery import folders, sniff
+from jaxdata.io.tree import Node
 
 _WAY_IN = (
     "Read it with its own library, and pass the arrays to jd.from_arrays or the paths of image "
     "files to jd.from_files; or teach jd.load the format with jd.register_format."
 )
 # A download or a clone can leave these under the name of the real file.
-_STAND_INS = {
+_PLACEHOLDERS = {
     rb"version https://git-lfs\.": "a Git LFS pointer, not the data. Run `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html)": (
         "an HTML page, such as a server's error or sign-in page, not the data. Download it again"
@@ -33,18 +33,19 @@ _SIGNATURES = {
 _JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]\s*[\"{\[\]}\d-]")
 
 
-def refuse_stand_in(path: Path) -> None:
+def refuse_placeholder(path: Node) -> None:
     """Raises if a file is only a pointer to the data, or a web page that came in its place."""
-    head = sniff.head(path)
-    for pattern, what in _STAND_INS.items():
+    head = Node.of(path).head()
+    for pattern, what in _PLACEHOLDERS.items():
         if re.match(pattern, head):
             raise DataError(
                 f"{path} is {what}. (jd.from_arrays and jd.from_files take data of other kinds.)"
             )
 
 
-def unknown(path: Path, is_readable: Callable[[Path], bool]) -> DataError:
+def unknown(path: Node, is_readable: Callable[[Node], bool]) -> DataError:
     """Makes the error for a path that no format recognises. `is_readable` tells if one does."""
+    path = Node.of(path)
     what, advice = _folder(path, is_readable) if path.is_dir() else _file(path)
     return DataError(
         f"{path} is {what}, in no format that jaxdata reads (see docs/formats.md). "
@@ -52,11 +53,11 @@ def unknown(path: Path, is_readable: Callable[[Path], bool]) -> DataError:
     )
 
 
-def _folder(folder: Path, is_readable: Callable[[Path], bool]) -> tuple[str, str]:
+def _folder(folder: Node, is_readable: Callable[[Node], bool]) -> tuple[str, str]:
     """Describes a folder by its largest file, and counts its files by their extension."""
     if not (files := [file for file in sniff.visible(folder) if file.is_file()]):
         return "an empty folder", "Check the path. "
-    largest = max(files, key=lambda file: file.stat().st_size)
+    largest = max(files, key=lambda file: file.size)
     counts = collections.Counter(file.suffix or "no extension" for file in files).most_common(4)
     what = f"a folder of files ({', '.join(f'{count} with {end}' for end, count in counts)})"
     if is_readable(largest) and len({folders.split_role(file.name) for file in files} - {None}) > 1:
@@ -68,9 +69,9 @@ def _folder(folder: Path, is_readable: Callable[[Path], bool]) -> tuple[str, str
     return f"{what}, of which {largest.name!r} is {kind}", advice
 
 
-def _file(path: Path) -> tuple[str, str]:
+def _file(path: Node) -> tuple[str, str]:
     """Names the kind of a file by its content, with any advice that is particular to that kind."""
-    if not (head := sniff.head(path)):
+    if not (head := path.head()):
         return "an empty file", "Copy or download it again. "
     for pattern, what in _SIGNATURES.items():
         if re.match(pattern, head, re.DOTALL):

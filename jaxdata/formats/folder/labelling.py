@@ -1,162 +1,102 @@
-"""Gives listed images their labels and further fields, from whatever describes them.
+"""Gives loaded images their labels and further fields, from whatever describes them.
 
 docs/labels.md gives the rules.
 """
 
 import dataclasses
 import functools
-import os
+import itertools
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxdata.data.checks import require_labels_below
+from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, noted, replaced, table_of
-from jaxdata.errors import DataError
-from jaxdata.formats import meaning
-from jaxdata.formats.files import from_files
-from jaxdata.formats.folder import headings, label_files, label_tables, nearby
-from jaxdata.formats.folder.folder_options import Options, image_options
-from jaxdata.formats.folder.label_files import UNLISTED, Matched
-from jaxdata.formats.folder.matching import ImageIndex
-from jaxdata.formats.readers.listing import Listing
+from jaxdata.errors import DataError, warn_once
+from jaxdata.formats import boxes, files, indexing, meaning
+from jaxdata.formats.discovery.zip_tree import Member
+from jaxdata.formats.folder import classes, label_files, nearby
+from jaxdata.formats.folder.label_files import UNLISTED, LabelFile
+from jaxdata.formats.folder.layout import ImageSet
+from jaxdata.formats.folder.matching import ImageNames
+from jaxdata.formats.folder.options import Options
+from jaxdata.formats.table import headings, sheets
+from jaxdata.io.tree import Node
 
 _MASK = re.compile(r"(.+_)?(mask|segmentation|annotation)")
+# The usual extensions of a file that describes the image of the same name.
+_SIDECARS = ("txt", "text", "caption", "tags", "json", "xml", "cls")
 
 
-@dataclasses.dataclass(frozen=True)
-class Labelling:
-    """What a folder's structure or its label file says of the images that were loaded."""
-
-    kept: np.ndarray | None = None  # A mask of the images that stay. None keeps all.
-    fields: dict[str, Any] = dataclasses.field(default_factory=dict)  # For the kept images.
-    classes: list[str] = dataclasses.field(default_factory=list)
-    source: str | None = None  # Where the labels came from, in words.
-    fields_left_out: list[str] = dataclasses.field(default_factory=list)
-    cuts_rows: bool = True  # False if only the images of `first_classes` were listed.
-
-
-def of_members(
-    folder: Path,
-    names: Sequence[str],
-    loaded: np.ndarray,
-    members: Collection[str],
-    read: Callable[[str], bytes],
-    options: Options,
-    classes: list[str],
-    by_folder: np.ndarray | None = None,
-) -> Labelling:
-    """Does what `of_folder` does, for files that have no listing, such as those in a zip.
+def applied(rows: Source, found: ImageSet, places: np.ndarray, options: Options) -> Source:
+    """Returns some rows with their labels, classes, further fields and notes.
 
     Args:
-      folder: The path of the load, or that path with the folder of a split below it.
-      names: The images, relative to `folder`, with those that were skipped as damaged.
-      loaded: The place in `names` of each image that was loaded.
-      members: All the files, relative to the path of the load.
-      read: Returns the content of one of `members`.
-      options, classes, by_folder: As for `of_folder`.
-    """
-    files = nearby.Files(f"{options.call.path}/", frozenset(members), read)
-    index = ImageIndex([str(folder / name) for name in names], f"{folder}/")
-    reading = _Reading(lambda: index, files, loaded, classes, options, by_folder)
-    reading.add_all(folder, {os.path.splitext(name)[1].lower() for name in members})
-    return reading.result()
-
-
-def of_folder(
-    folder: Path,
-    listing: Listing,
-    options: Options,
-    classes: list[str],
-    by_folder: np.ndarray | None = None,
-) -> Labelling:
-    """Reads a folder's label file or metadata, and the files beside its images.
-
-    Args:
-      folder: The folder of one split, or of all the data.
-      listing: Its images.
+      rows: The images that were loaded, or any other row for each.
+      found: The set that they belong to.
+      places: The place of each row in `found.names`.
       options: The options of the load.
-      classes: The class names from the user or from class folders, or else nothing.
-      by_folder: The label of each row of the listing, if class folders give them.
     """
-    index = functools.cache(lambda: ImageIndex(listing.listed(), f"{folder.resolve()}/"))
-    loaded, kinds = np.asarray(listing.listed_of_row), set(listing.other_types)
-    if file := nearby.standard_file(*nearby.up_to(folder, options.call.path)):
-        kinds.add(file.name)
-    reading = _Reading(index, nearby.ON_DISK, loaded, classes, options, by_folder)
-    reading.add_all(folder, kinds)
-    return reading.result()
+    source = _Labelling(found, np.asarray(places), options).applied(rows)
+    if found.unnamed and not options.skip_unlisted:
+        warn_once(f"Left out {found.unnamed}. Pass skip_unlisted=True to do so quietly.")
+    return noted(_with_boxes(source, options), split=found.split, ignored_files=tuple(found.notes))
 
 
-@dataclasses.dataclass
-class _Reading:
-    """Collects the tables that describe some images, and joins what they say."""
+class _Labelling:
+    """Collects the files that describe some images, and joins what they say."""
 
-    images: Callable[[], ImageIndex]  # A large folder is not indexed unless a table needs that.
-    files: nearby.Files
-    loaded: np.ndarray
-    classes: list[str]
-    options: Options
-    by_folder: np.ndarray | None = None
-    tables: list[Matched] = dataclasses.field(default_factory=list)
-    unread: list[str] = dataclasses.field(default_factory=list)  # Kinds of file beside the images.
-    labelled: Matched | None = None  # The table that gives the labels.
-
-    @property
-    def index(self) -> ImageIndex:
-        return self.images()
+    def __init__(self, found: ImageSet, places: np.ndarray, options: Options) -> None:
+        self.found, self.places, self.options = found, places, options
+        self.images = ImageNames(found.folder.node, found.names)
+        self.by_folder = None if found.labels is None else found.labels[places]
+        self.files: list[LabelFile] = []
+        self.labelled: LabelFile | None = None  # The one of `files` that gives the labels.
+        if isinstance(options.labels, Node):
+            if not nearby.is_unlabelled(data := sheets.content(options.labels)):
+                file = LabelFile.read(options.labels, data, self.images, options).tied(found.classes)
+                self.files, self.labelled = [file], None if file.label_column is None else file
+        elif {".csv", ".jsonl", ".parquet", ".json"} & set(found.other_types) or (
+            nearby.standard_files(*nearby.up_to(found.folder.node, options))
+        ):
+            self._add_metadata()
+        self._add_sidecars()
+        if self.seeks_labels:
+            self._refuse_unused_labels()
 
     @property
     def seeks_labels(self) -> bool:
-        """Whether the user has left open where the labels are, and no table has given them."""
-        options = self.options
-        is_settled = self.by_folder is not None and options.classes is not None
-        is_open = options.labels is None and options.label_column is not False
+        """Whether the user has left open where the labels are, and no file has given them."""
+        is_settled = self.by_folder is not None and self.options.classes is not None
+        is_open = self.options.labels is None and self.options.label_column is not False
         return is_open and not is_settled and self.labelled is None
 
-    def add_all(self, folder: Path, kinds: Collection[str]) -> None:
-        """Adds every table. `kinds` has the extensions of the other files, and standard names."""
-        if isinstance(self.options.labels, Path):
-            self._add_file(self.options.labels)
-        elif any({name, Path(name).suffix} & set(kinds) for name in nearby.STANDARD_FILES):
-            self._add_metadata(folder)
-        self._add_sidecars(folder, kinds)
-        if self.seeks_labels and nearby.text_files(folder, self.options, self.files):
-            self._refuse_unused_labels(folder)
-
-    def _add_file(self, file: Path) -> None:
-        if not nearby.is_unlabelled(data := self.files.read(str(file))):
-            table = label_tables.parse(str(file), data, self.index, self.options)
-            self.tables.append(label_files.match(table, self.index, self.classes, self.options))
-            self.labelled = None if self.tables[0].label_column is None else self.tables[0]
-
-    def _add_metadata(self, folder: Path) -> None:
+    def _add_metadata(self) -> None:
         """Adds the standard files. If nothing is wanted from them, their faults do not matter."""
         options = self.options
-        is_asked = options.file_column is not None or _names_labels(options)
-        if not (self.seeks_labels or _names_labels(options)):
-            options = dataclasses.replace(options, label_column=False)
+        is_asked = options.file_column is not None or options.names_label_column
         is_needed = is_asked or options.fields or (self.seeks_labels and self.by_folder is None)
+        if not (self.seeks_labels or options.names_label_column):
+            options = dataclasses.replace(options, label_column=False)
         try:
-            table = nearby.metadata(folder, self.index, self.files, options)
-            if not table or table.file_column is None:
+            if not (file := nearby.metadata(self.images, options)) or file.file_column is None:
                 return
-            matched = label_files.match(table, self.index, self.classes, options)
+            file = file.tied(self.found.classes)
         except (DataError, ImportError) as error:
             is_unrelated = isinstance(error, label_files.UnrelatedError) and not is_asked
-            is_grouped = isinstance(error, label_tables.SeveralImagesError) and self.seeks_labels
-            if is_grouped or (is_needed and not is_unrelated):
+            is_grouped = isinstance(error, label_files.SeveralImagesError) and self.seeks_labels
+            if is_grouped or (is_needed and not is_unrelated) or isinstance(error, OSError):
                 raise
         else:
-            self._add(matched)
+            self._add(file)
 
-    def _add_sidecars(self, folder: Path, kinds: Collection[str]) -> None:
-        """Adds the files beside the images, for the labels and fields that no table has."""
-        options, label = self.options, None
-        keys = [name for name in options.fields or () if name != "label" and not self._places(name)]
+    def _add_sidecars(self) -> None:
+        """Adds the files beside the images, for the labels and fields that no sheet has."""
+        options, kinds, label = self.options, self.found.other_types, None
+        keys = [x for x in options.fields or () if x != "label" and not self._columns(x)]
         if self.labelled is None and isinstance(options.label_column, str):
             label = options.label_column
         elif self.seeks_labels and ".cls" in kinds:
@@ -165,307 +105,263 @@ class _Reading:
             label = "label"
         keys += [label] if label else []
         if keys and (".json" in kinds or all(f".{key.lower()}" in kinds for key in keys)):
-            matched = nearby.sidecars(
-                folder, self.index.paths, keys, kinds, self.files, options.encoding
-            )
-            if (table := matched.table).rows:
-                place = table.find(label) if label else None
-                values = [] if place is None else table.values(place)
-                self._add(dataclasses.replace(matched, label_column=place, values=values))
-        if options.fields is None:
-            others = (kind[1:] for kind in nearby.SIDECARS if kind in kinds and kind[1:] != label)
-            self.unread += [
-                kind for kind in others if nearby.sidecar(self.index.paths[0], kind, self.files)
-            ]
+            if (file := nearby.sidecars(self.images, keys, kinds, options)).sheet.lines:
+                if label:
+                    file.label_column = file.sheet.find(label)
+                    file.labels = file.sheet.values[file.label_column]
+                self._add(file)
 
-    def _add(self, matched: Matched) -> None:
-        """Adds a table that the user did not name. Class folders keep their labels."""
-        self.tables.append(matched)
-        if matched.label_column is None:
+    def _add(self, file: LabelFile) -> None:
+        """Adds a file that the user did not name. Class folders keep their labels."""
+        self.files.append(file)
+        if file.label_column is None:
             return
-        if self.by_folder is None or _names_labels(self.options):
-            self.labelled = matched
-        elif not self._agrees(nearby.written_labels(matched, self.index)):
-            column = matched.table.option(matched.label_column)
-            raise self._contradiction(matched.table.name, {"label_column": column})
+        if self.by_folder is None or self.options.names_label_column:
+            self.labelled = file
+        elif not self._agrees(file.written()):
+            raise self._contradiction(file.node, {"label_column": file.sheet.key(file.label_column)})
 
-    def _refuse_unused_labels(self, folder: Path) -> None:
+    def _refuse_unused_labels(self) -> None:
         """Raises if a file near the images has labels for them that no class folders repeat."""
-        options, is_flat = self.options, self.by_folder is None
-        read = {Path(matched.table.name).absolute() for matched in self.tables}
-        found = nearby.unused_labels(
-            folder, self.index.paths, options, self.files, all_rows=is_flat
-        )
-        found = [unused for unused in found if unused.path.absolute() not in read]
+        call, is_flat = self.options.call, self.by_folder is None
+        found = nearby.unused_labels(self.images, self.found.other_types, self.options, is_flat)
+        found = [x for x in found if all(x.file.absolute() != y.node.absolute() for y in self.files)]
         if found and is_flat:
-            raise options.error(
-                f"{found[0].path} has labels for the images of {folder}, but labels= does not "
-                "name it.",
+            raise self.options.error(
+                f"{found[0].file} has labels for the images of {self.images.folder}, but labels= "
+                "does not name it.",
                 {
-                    "To use it": options.call.using(**found[0].options),
-                    "If no labels are wanted": options.call.using(labels=False),
+                    "To use it": call.using(**found[0].options),
+                    "If no labels are wanted": call.using(labels=False),
                 },
             )
-        agreeing = {unused.path for unused in found if self._agrees(unused.labels)}
         # A file may have further columns, such as a coarser class, beside one that agrees.
-        for unused in (unused for unused in found if unused.path not in agreeing):
+        agreeing = {unused.file for unused in found if self._agrees(unused.labels)}
+        for unused in (unused for unused in found if unused.file not in agreeing):
             # A column that nothing marks as the label, such as a manifest's licence, says nothing
             # about the classes unless it names them.
-            if unused.is_marked or not set(self.classes).isdisjoint(unused.labels.values()):
-                raise self._contradiction(unused.path, unused.options)
+            if unused.is_marked or not set(self.found.classes).isdisjoint(unused.labels.values()):
+                raise self._contradiction(unused.file, unused.options)
 
     def _agrees(self, written: Mapping[str, str]) -> bool:
         """Whether each value is its folder's name, its label from 0 or 1, or a new name for it."""
         assert self.by_folder is not None
-        labels = zip(self.loaded.tolist(), self.by_folder.tolist(), strict=True)
-        pairs = {(label, written.get(self.index.paths[image], "")) for image, label in labels}
-        pairs = {(label, value) for label, value in pairs if value not in {*meaning.MISSING, "-1"}}
-        values, names = {value for _, value in pairs}, [name.lower() for name in self.classes]
-        if values <= set(self.classes) or {value.lower() for value in values} <= set(names):
+        cells = (written.get(self.images.names[place], "") for place in self.places.tolist())
+        pairs = set(zip(self.by_folder.tolist(), cells, strict=True))
+        pairs = {(label, x) for label, x in pairs if x not in meaning.MISSING and x != "-1"}
+        values, names = {x for _, x in pairs}, [name.lower() for name in self.found.classes]
+        if {value.lower() for value in values} <= set(names):
             return all(names[label] == value.lower() for label, value in pairs)
         if all(map(str.isdigit, values)):
-            return any(all(v == str(label + start) for label, v in pairs) for start in (0, 1))
+            return any(all(x == str(label + start) for label, x in pairs) for start in (0, 1))
         return len(pairs) == len(values) == len({label for label, _ in pairs})
 
-    def _contradiction(self, file: object, needed: Mapping[str, Any]) -> DataError:
+    def _contradiction(self, file: Node, needed: Mapping[str, Any]) -> Exception:
         call = self.options.call
         return self.options.error(
             f"{file} gives the images other classes than their folders do.",
             {
                 "To use it": call.using(**needed),
-                "If the folders are the classes": call.using(classes=self.classes),
+                "If the folders are the classes": call.using(classes=self.found.classes),
             },
         )
 
     @functools.cached_property
-    def further(self) -> dict[str, tuple[Matched, int]]:
-        """The columns of the first table that name further images, by field."""
-        if not self.tables or (matched := self.tables[0]).table.file_column is None:
-            return {}
-        places = nearby.further_images(matched.table, self.files)
-        return {field: (matched, place) for field, place in places.items()}
+    def further(self) -> dict[str, int]:
+        """The columns of the first file that name further images, by field."""
+        return nearby.further_images(self.files[0]) if self.files else {}
 
-    def _places(self, field: str) -> dict[str, tuple[Matched, int]]:
-        """The column of a field or, for a name such as `objects`, those of all its members."""
-        if self.tables and field in self.further:
-            return {field: self.further[field]}
-        for matched in self.tables:
-            names = matched.table.headings
-            found = {n: (matched, p) for p, n in enumerate(names) if n.startswith(f"{field}/")}
+    def _columns(self, field: str) -> dict[str, tuple[LabelFile, int]]:
+        """Returns the column of a field or, for a name such as `objects`, those of its members."""
+        for file in self.files:
+            if field in self.further:
+                return {field: (file, self.further[field])}
+            names = file.sheet.headings
+            found = {x: (file, place) for place, x in enumerate(names) if x.startswith(f"{field}/")}
             if field.lower() in map(str.lower, names):
-                found[field] = (matched, matched.table.find(field))
+                found[field] = (file, file.sheet.find(field))
             if found:
                 return found
         return {}
 
-    def result(self) -> Labelling:
-        """Returns the labels and the fields that were asked for."""
-        options, labelled = self.options, self.labelled
-        has_label = labelled is not None or self.by_folder is not None
-        columns: dict[str, tuple[Matched, int]] = {}
+    def applied(self, rows: Source) -> Source:
+        """Returns the rows that stay, with their labels and the fields that were asked for."""
+        options, labelled, root = self.options, self.labelled, self.options.call.root
+        has_label, columns = labelled is not None or self.by_folder is not None, {}
         for field in [*(options.fields or ()), *(self.further.keys() & {options.masks})]:
             if not (field == "label" and has_label):
-                columns |= self._places(field) or self._refuse_field(field)
-        if labelled is None and (_names_labels(options) or options.first_label):
+                columns |= self._columns(field) or self._refuse_field(field)
+        is_array = options.label_array is not None
+        needs_file = options.names_label_column or (options.first_label and not is_array)
+        if labelled is None and needs_file:
             raise DataError(
-                f"{options.call.path} has no label file for label_column= or first_label= to apply "
-                "to. Name the file with labels=."
+                f"{root} has no label file for label_column= or first_label= to apply to. Name the "
+                "file with labels=."
             )
-        needed = [
-            m for m in self.tables if m is labelled or any(m is c for c, _ in columns.values())
-        ]
-        kept = self._kept(self.tables[:1] + needed if isinstance(options.labels, Path) else needed)
-        images = self.loaded[kept]
-        fields: dict[str, Any] = {}
-        found = Labelling(None if kept.all() else kept, fields, fields_left_out=self._unread())
+        used = [labelled, *(file for file, _ in columns.values())]
+        used += self.files[:1] if isinstance(options.labels, Node) else []
+        kept = self._kept([file for file in self.files if any(file is x for x in used)])
+        places, fields = self.places[kept], dict[str, Any]()
+        names, origin = list[str](), None
         if labelled is not None:
-            numbers, names = label_files.labels(labelled, self._classes(labelled), options)
-            fields["label"], table = numbers[images].astype(np.int32), labelled.table
-            column = list(labelled.one_hot) or table.option(labelled.label_column or 0)
-            origin = f"{table.name}, column {column!r}"
-            if table.file_column is None and not table.files:
+            numbers, found = classes.numbered(labelled, self._classes(labelled))
+            fields["label"], names = numbers[places].astype(np.int32), list(found or ())
+            key = list(labelled.one_hot) or labelled.sheet.key(labelled.label_column or 0)
+            origin = f"{labelled.node}, column {key!r}"
+            if labelled.file_column is None and not labelled.sheet.files:
                 origin += ", in the order of the images"
-            found = dataclasses.replace(found, classes=list(names or ()), source=origin)
         elif self.by_folder is not None:
-            fields["label"] = self.by_folder[kept]
+            fields["label"], names = self.by_folder[kept], self.found.classes
             origin = "the class folders"
-            found = dataclasses.replace(found, classes=self.classes, source=origin, cuts_rows=False)
-        for field, (matched, place) in columns.items():
-            if field in self.further:
-                fields[field] = self._image_field(field, matched, place, images)
-            else:
-                fields[field] = label_files.field(matched, place, images)
-        return found
-
-    def _unread(self) -> list[str]:
-        renamed = {matched.table.headings[p]: field for field, (matched, p) in self.further.items()}
-        return self.unread + [
-            renamed.get(name, name)
-            for matched in self.tables
-            for place, name in enumerate(matched.table.headings)
-            if place not in (matched.table.file_column, matched.label_column)
-            and not (headings.is_index(name) or name in matched.one_hot)
-        ]
+        for field, (file, place) in columns.items():
+            make = functools.partial(self._image_field, field) if field in self.further else _field
+            fields[field] = make(file, place, places)
+        if is_array:
+            (fields["label"], names), origin = self._of_array(places), "the array in labels="
+        if not kept.all():
+            rows = rows.subset(kept)
+            self.found.notes.append(f"{(~kept).sum():,} image(s) that the label file lacks")
+        source = noted(rows.with_fields(**fields), labels=origin, unread_fields=self._unread())
+        if names and is_array:
+            require_labels_below(source, len(names), "classes has")
+        source = replaced(source, class_names=tuple(classes.first(names, options)) or None)
+        # Of class folders, only the first were listed.
+        if not options.first_classes or (labelled is None and self.by_folder is not None):
+            return source
+        if "label" not in fields:
+            raise DataError(f"{root} has no labels, so first_classes= cannot apply.")
+        return source.subset((source["label"] >= 0) & (source["label"] < options.first_classes))
 
     def _refuse_field(self, field: str) -> Any:
-        has = [name for matched in self.tables for name in matched.table.headings if name]
+        has = [name for file in self.files for name in file.sheet.headings if name]
         raise DataError(
-            f"{self.options.call.path} has no field {field!r}"
+            f"{self.options.call.root} has no field {field!r}"
             + (f", but only {has[:20]}. " if has else ". ")
             + "A field is a column of the metadata or of the file in labels=, the extension of a "
             "file beside each image, such as 'txt', or a key in a .json beside each image."
         )
 
-    def _kept(self, needed: list[Matched]) -> np.ndarray:
-        """The mask of the loaded images that are examples, and have a row in each needed table."""
-        kept = np.ones(len(self.loaded), bool)
-        for matched, place in self.further.values():
-            names = (n for value in matched.table.values(place) for n in label_tables.listed(value))
-            named = [image for image in map(self.index.find, names) if image is not None]
-            kept &= ~np.isin(self.loaded, named) | (matched.row_of_image[self.loaded] != UNLISTED)
-        for matched in needed:
-            absent = kept & (matched.row_of_image[self.loaded] == UNLISTED)
-            if absent.any() and not self.options.skip_unlisted:
-                what = "label" if matched is self.labelled else "entry"
-                first = self.index.paths[self.loaded[absent][0]]
-                raise self.options.error(
-                    f"{matched.table.name} has no {what} for {absent.sum():,} of the "
-                    f"{kept.sum():,} images, such as {first}. Add one for each, with its folders "
-                    "if names repeat.",
-                    {"To leave those images out": self.options.call.using(skip_unlisted=True)},
+    def _kept(self, needed: list[LabelFile]) -> np.ndarray:
+        """Returns which rows are examples in their own right, with a row in each needed file."""
+        kept, options = np.ones(len(self.places), bool), self.options
+        for place in self.further.values():
+            file = self.files[0]
+            names = itertools.chain(*map(label_files.listed, file.sheet.values[place]))
+            named = [image for image in map(self.images.find, names) if image is not None]
+            kept &= ~np.isin(self.places, named) | (file.row_of_image[self.places] != UNLISTED)
+        for file in needed:
+            absent = kept & (file.row_of_image[self.places] == UNLISTED)
+            if absent.any() and not options.skip_unlisted:
+                raise options.error(
+                    f"{file.node} has no {'label' if file is self.labelled else 'entry'} for "
+                    f"{absent.sum():,} of the {kept.sum():,} images, such as "
+                    f"{self.images.path(self.places[absent][0])}. Add one for each, with its "
+                    "folders if names repeat.",
+                    {"To leave those images out": options.call.using(skip_unlisted=True)},
                 )
             kept &= ~absent
         return kept
 
-    def _classes(self, matched: Matched) -> list[str]:
-        """The known class names, as far as they apply to the labels in a table."""
-        options, classes = self.options, self.classes
-        values = set(map(label_tables.cell, matched.values)) - {""}
-        if values <= set(classes):
-            return classes
-        if options.classes is None:
-            # Folders that the labels have nothing to do with only store the images.
-            in_folders = self.index.paths[0][len(self.index.folder) :].partition("/")[0] in classes
-            names = values - meaning.MISSING - {"-1"}
-            places = set(map(str, range(len(classes) + 1))) if options.labels else set()
-            is_apart = (
-                values.isdisjoint(classes) and not {n.removesuffix(".0") for n in names} <= places
-            )
-            return [] if in_folders and is_apart else classes
-        if not isinstance(options.classes, Path):
-            return classes
-        # The labels may use the lines of the file otherwise than was assumed.
-        other = _read_classes(options.classes, values, options.encoding)
-        fits_better = len(values.intersection(other)) > len(values.intersection(classes))
-        return other if fits_better and len(set(other)) == len(other) else classes
+    def _classes(self, file: LabelFile) -> list[str]:
+        """Returns the known class names, as far as they apply to the labels in a file."""
+        options, known = self.options, self.found.classes
+        if not known or (values := set(map(sheets.cell, file.labels)) - {""}) <= set(known):
+            return known
+        if isinstance(options.classes, Node):  # The labels may use its lines in another way.
+            other = classes.in_file(options.classes, values, options.encoding)
+            fits_better = len(values.intersection(other)) > len(values.intersection(known))
+            return other if fits_better and len(set(other)) == len(other) else known
+        if options.classes is not None or self.images.names[0].partition("/")[0] not in known:
+            return known
+        # Folders that the labels have nothing to do with only store the images.
+        written = {value.removesuffix(".0") for value in values - meaning.MISSING - {"-1"}}
+        numbers = set(map(str, range(len(known) + 1))) if options.labels else set()
+        return [] if values.isdisjoint(known) and not written <= numbers else known
 
-    def _image_field(self, field: str, matched: Matched, place: int, images: np.ndarray) -> Any:
-        """The column of the files under a heading such as `mask_file_name`."""
-        table, rows = matched.table, matched.row_of_image[images].tolist()
-        values, folder = table.values(place), nearby.folder_of(table)
-        for row in rows:
-            if not isinstance(values[row], str) or not os.path.isfile(folder / values[row]):
+    def _of_array(self, places: np.ndarray) -> tuple[Any, list[str]]:
+        """Returns the labels and classes of the array in `labels=`, for the images at `places`.
+
+        The array may have an entry for each image of the set, or only for each of those.
+        """
+        options, names, array = self.options, self.found.names, self.options.label_array
+        if len(array) == len(places):
+            names, places = [names[place] for place in places.tolist()], np.arange(len(places))
+        elif len(array) != len(names):
+            raise DataError(
+                f"labels= has {len(array):,} labels for {len(places):,} images. Give one for each "
+                "image, in the order of their paths."
+            )
+        array = np.asarray(array)[label_files.places_by_order("labels=", names, options)[places]]
+        known = classes.given(options)
+        if array.dtype.kind not in "USO" and not options.first_label:
+            return array, known
+        origin = meaning.Origin(options.call.root, "labels", no_label="labels=False")
+        array, found = meaning.labels(origin, array, classes=known, first_label=options.first_label)
+        return array, list(found or ())
+
+    def _image_field(self, field: str, file: LabelFile, place: int, places: np.ndarray) -> Any:
+        """Returns the column of the files under a heading such as `mask_file_name`."""
+        sheet, rows = file.sheet, file.row_of_image[places].tolist()
+        names, heading = [sheet.values[place][row] for row in rows], sheet.headings[place]
+        for row, name in zip(rows, names, strict=True):
+            is_file = isinstance(name, str) and (file.home / name).is_file()
+            if not is_file or isinstance(file.home, Member):
                 raise DataError(
-                    f"{table.name}, {table.where(row)}: {table.headings[place]!r} holds "
-                    f"{values[row]!r:.80}, and a field takes one unpacked image file in each row. "
-                    f"Correct it or, for the names alone, pass fields={[table.headings[place]]}."
+                    f"{file.node}, {sheet.where(row)}: {heading!r} holds {name!r:.80}, and a field "
+                    "takes one unpacked image file in each row. Correct it or, for the names "
+                    f"alone, pass fields={[heading]}."
                 )
-        files, checking = [folder / values[row] for row in rows], self.options.checking
-        given = image_options(checking)
-        given.pop("skip_damaged", None)  # The rows are settled by now.
+        checking = self.options.checking._replace(skip_damaged=False)  # The rows are settled.
+        root, masks, part = file.home, None, [field, str(self.images.folder)]
         if field == self.options.masks or _MASK.fullmatch(field):
-            own = [self.index.paths[image] for image in images.tolist()]
-            return table_of(from_files(own, masks=files, **given)).views["mask"].parts[0]
-        return table_of(from_files(files, **given)).views["image"].parts[0]
+            root, masks = self.images.folder, [file.home / name for name in names]
+            names = [self.images.names[image] for image in places.tolist()]
+        source, _ = files.images(root, names, checking, masks, part)
+        return table_of(source).views["mask" if masks else "image"].parts[0]
+
+    def _unread(self) -> tuple[str, ...]:
+        """Returns the fields that could have been loaded, unless the user has chosen some."""
+        if self.options.fields is not None:
+            return ()
+        kinds = [kind for kind in _SIDECARS if f".{kind}" in self.found.other_types]
+        kinds = [kind for kind in kinds if not self._columns(kind)]
+        unread = [kind for kind in kinds if nearby.sidecar(self.images, self.found.names[0], kind)]
+        renamed = {self.files[0].sheet.headings[place]: x for x, place in self.further.items()}
+        for file in self.files:
+            for place, name in enumerate(file.sheet.headings):
+                is_used = place in (file.file_column, file.label_column) or name in file.one_hot
+                unread += [] if is_used or headings.is_index(name) else [renamed.get(name, name)]
+        return tuple(unread)
 
 
-def _names_labels(options: Options) -> bool:
-    return options.label_column is not None and options.label_column is not False
+def _field(file: LabelFile, place: int, images: np.ndarray) -> Any:
+    """Returns a column's values for `images`. They are lists if the rows of any image differ."""
+    sheet, firsts = file.sheet, file.row_of_image[images].tolist()
+    more = [file.more_rows.get(image, ()) for image in images.tolist()]
+    rows = [*firsts, *itertools.chain(*more)]
+    values = list(map(sheet.values[place].__getitem__, rows))
+    if not (sheet.is_typed or headings.is_text(sheet.headings[place]) or place == file.file_column):
+        values = meaning.parsed(file.origin(place, rows), values)
+    origin, groups = file.origin(place, firsts), list(zip(firsts, more, strict=True))
+    if all(sheet.cells[place][x] == sheet.cells[place][first] for first, rest in groups for x in rest):
+        made = meaning.column(origin, values[: len(firsts)])
+        return indexing.evened(made) if isinstance(made, Ragged) else made
+    # A row with a name alone stands for an image that has no entries.
+    filled = np.sum([list(map(bool, cells)) for cells in sheet.cells], axis=0).tolist()
+    value = {row: x for row, x in zip(rows, values, strict=True) if filled[row] > 1}
+    lists = [[value[row] for row in (first, *rest) if row in value] for first, rest in groups]
+    return meaning.column(origin, lists)
 
 
-def applied(
-    images: Source, labelling: Labelling, options: Options, listing: Listing | None = None
-) -> Source:
-    """Returns the source of `images` with the labels and fields, cut down to `first_classes`.
-
-    A folder's `listing` has the paths whose order an array in `labels=` follows.
-    """
-    source = images if labelling.kept is None else images.subset(labelling.kept)
-    fields, classes, origin = labelling.fields, labelling.classes, labelling.source
-    if options.label_array is not None:
-        array = options.label_array
-        if listing is not None:
-            rows = listing.listed_of_row[slice(None) if labelling.kept is None else labelling.kept]
-            array = _in_order(listing.listed(), rows, options)
-        classes, origin = given_classes(options, ()), "the array in labels="
-        if np.asarray(array).dtype.kind in "USO" or options.first_label:
-            named = meaning.Origin(options.call.path, "labels", no_label="labels=False")
-            array, names = meaning.labels(
-                named, np.asarray(array), classes=classes, first_label=options.first_label
-            )
-            classes = list(names or ())
-        fields = fields | {"label": array}
-    unread = tuple(labelling.fields_left_out) if options.fields is None else ()
-    source = noted(source.with_fields(**fields), labels=origin, unread_fields=unread)
-    if classes and options.label_array is not None:
-        require_labels_below(source, len(classes), "classes has")
-    source = replaced(source, class_names=tuple(first_classes(classes, options)) or None)
-    if not (options.first_classes and labelling.cuts_rows):
-        return source
-    if "label" not in fields:
-        raise DataError(f"{options.call.path} has no labels, so first_classes= cannot apply.")
-    labels = source["label"]
-    return source.subset((labels >= 0) & (labels < options.first_classes))
-
-
-def _in_order(paths: Sequence[str], rows: np.ndarray, options: Options) -> Any:
-    """Returns the entries of the array in `labels=` for the images at `paths[rows]`.
-
-    The array may have an entry for each of `paths`, or only for each of `rows`.
-    """
-    array = options.label_array
-    if len(array) == len(rows):
-        paths, rows = [paths[row] for row in rows.tolist()], np.arange(len(rows))
-    elif len(array) != len(paths):
-        raise options.error(
-            f"labels= has {len(array):,} labels for {len(rows):,} images. Give one for each image, "
-            "in the order of their paths.",
-            {},
-        )
-    return np.asarray(array)[label_files.places_by_order("labels=", paths, options)[rows]]
-
-
-def first_classes(names: list[str], options: Options) -> list[str]:
-    """Returns the class names that `first_classes=` keeps."""
-    count = options.first_classes
-    if count and names and count > len(names):
-        raise DataError(
-            f"{options.call.path} has {len(names)} classes, fewer than first_classes={count}."
-        )
-    return names[:count]
-
-
-def given_classes(options: Options, folders: Collection[str]) -> list[str]:
-    """Returns the names that `classes=` gives, if any. `folders` are the tree's class folders."""
-    names = options.classes or []
-    if isinstance(names, Path):
-        names = _read_classes(names, folders, options.encoding)
-    meaning.Numbering(names)  # This refuses a name that occurs twice.
-    return names
-
-
-def _read_classes(path: Path, known: Collection[str], encoding: str) -> list[str]:
-    """Takes whole lines, unless their first words are ids, or are among the `known` names."""
-    text = label_tables.decoded(path, label_tables.read_bytes(path), encoding)
-    lines = [line.strip() for line in text.split("\n")]
-    rows = [(line, words) for line in lines if (words := label_tables.words(line))]
-    if not rows:
-        raise DataError(f"{path} is empty. Give a file with one class on each line.")
-    firsts = [words[0] for _, words in rows]
-    wholes = [line if words[1:] or line in known else words[0] for line, words in rows]
-    longer = {whole: first for whole, first in zip(wholes, firsts, strict=True) if whole != first}
-    if any(whole in known for whole in longer):
-        return [longer[w] if w not in known and longer.get(w) in known else w for w in wholes]
-    ids = all(re.search(r"\d", first) for first in firsts) and len(set(firsts)) == len(firsts)
-    numbered = all(words[1:] == [str(n)] for n, (_, words) in enumerate(rows))  # As in "cat 0".
-    return firsts if ids or numbered or any(f in known for f in longer.values()) else wholes
+def _with_boxes(source: Source, options: Options) -> Source:
+    """Turns the fields that `boxes=` names with their images, and refuses doubtful others."""
+    for field in options.boxes or ():
+        if field not in source.spec:
+            raise DataError(f"boxes= names {field!r}, but the fields are {list(source.spec)}.")
+        view, every = table_of(source).views["image"], range(len(source))
+        turns = view.collect(every, lambda x, rows: (x.decoded_from or x).records.orientation[rows])
+        rows = zip(source[field], turns.tolist(), source.sizes.tolist(), strict=True)
+        root = options.call.root
+        turned = [boxes.turned(boxes.checked(root, field, x), turn, size) for x, turn, size in rows]
+        source = source.with_fields(**{field: turned})
+    return boxes.judged(source, options.boxes or (), options.boxes)

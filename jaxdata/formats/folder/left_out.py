@@ -5,13 +5,12 @@ import contextlib
 import io
 import os
 import re
-from pathlib import Path
 
 from PIL import Image
 
 from jaxdata.formats.discovery.folders import Folder
-from jaxdata.formats.folder.advice import DoubtError
-from jaxdata.formats.folder.folder_options import Options
+from jaxdata.formats.folder.options import DoubtError, Options
+from jaxdata.io.tree import Node
 
 # Kinds of picture that jaxdata cannot decode. They are rows that would be lost, wherever they lie.
 _PICTURES = {
@@ -40,7 +39,7 @@ def other_types(top: Folder, options: Options) -> dict[str, int]:
     unknown type among the images that are not named after one: several of a type, or a picture.
     """
     counts = collections.Counter[str]()
-    lost, unknown = (collections.defaultdict[str, list[Path]](list) for _ in range(2))
+    lost, unknown = (collections.defaultdict[str, list[Node]](list) for _ in range(2))
     for folder in top.walk():
         if len(folder.files) == len(folder.images):
             continue
@@ -51,13 +50,13 @@ def other_types(top: Folder, options: Options) -> dict[str, int]:
             stem = name.partition(".")[0]
             is_packed = kind in _ARCHIVES and stem not in folder.filled
             if kind in _PICTURES or (is_packed and _NUMBER.sub("#", stem) in numbered):
-                lost[kind].append(folder.path / name)
+                lost[kind].append(folder.node / name)
             elif stems and not (kind in _COMPANY or stem in stems or _NOTES.search(name)):
-                unknown[kind].append(folder.path / name)
-            elif folder.filled and not kind and _is_broken_link(path := folder.path / name):
+                unknown[kind].append(folder.node / name)
+            elif folder.filled and not kind and _is_broken_link(path := folder.node / name):
                 lost[kind].append(path)
     for kind, paths in unknown.items():
-        if len({path.name for path in paths}) > 1 or _is_picture(top, paths[0]):
+        if len({path.name for path in paths}) > 1 or _is_picture(paths[0]):
             lost[kind] += paths
     if kinds := [kind for kind in sorted(lost) if (kind or ".") not in options.skip_types]:
         first = lost[kinds[0]][0]
@@ -68,7 +67,7 @@ def other_types(top: Folder, options: Options) -> dict[str, int]:
             advice = "That one is a broken link, perhaps to a class folder. Mend it."
         skipped = [*options.skip_types, *(kind or "." for kind in kinds)]
         raise DoubtError(
-            f"{top.path} has files of a type that jaxdata does not read, such as {first}: "
+            f"{top.node} has files of a type that jaxdata does not read, such as {first}: "
             f"{counted({kind: len(lost[kind]) for kind in kinds})}. {advice}",
             {"To go without them": options.call.using(skip_types=skipped)},
         )
@@ -86,13 +85,13 @@ def _type(name: str) -> str:
     return kind if re.fullmatch(r"\.\d?[a-z]\w{0,11}", kind) else ""
 
 
-def _is_broken_link(path: Path) -> bool:
-    return path.is_symlink() and not path.exists()
+def _is_broken_link(file: Node) -> bool:
+    return file.is_symlink() and not file.exists()
 
 
-def _is_picture(tree: Folder, path: Path) -> bool:
+def _is_picture(file: Node) -> bool:
     with contextlib.suppress(OSError, ValueError, Image.DecompressionBombError):
-        if tree.is_packed or (path.is_file() and path.stat().st_size <= _LARGEST_SNIFFED):
-            Image.open(io.BytesIO(tree.read(path)), formats=["JPEG", "PNG", "WEBP", "GIF", "TIFF"])
+        if file.is_file() and file.size <= _LARGEST_SNIFFED:
+            Image.open(io.BytesIO(file.read_bytes()), formats=["JPEG", "PNG", "WEBP", "GIF", "TIFF"])
             return True
     return False

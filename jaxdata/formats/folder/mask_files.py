@@ -6,19 +6,16 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata.codecs import images
 from jaxdata.errors import DataError
-from jaxdata.formats.discovery import sniff
-from jaxdata.formats.discovery.folders import WORD_START, Folder, split_role
-from jaxdata.formats.folder import advice
-from jaxdata.formats.folder.advice import DoubtError
-from jaxdata.formats.folder.folder_options import Options
+from jaxdata.formats.discovery.folders import WORD_START, Folder, is_folder, split_role
+from jaxdata.formats.folder.options import DoubtError, Options, some
+from jaxdata.io.tree import Node
 
 _WORDS = (
     *("mask", "seg", "segmentation", "segmented", "annotation", "label", "lbl", "gt", "truth"),
@@ -27,6 +24,7 @@ _WORDS = (
 _MASK = re.compile(
     rf"{WORD_START}(?i:(?:ground.?)?(?:{'|'.join(_WORDS)})(?:s|maps?|ids)?)(?![a-z])"
 )
+_HINT = re.compile("|".join(_WORDS))  # This is a quick first test, for text in lower case.
 _IMAGE = re.compile(rf"{WORD_START}(?i:(?:image|img|rgb|photo)s?)(?![a-z])")
 _EITHER = re.compile(rf"[-_. ]*(?:{_MASK.pattern}|{_IMAGE.pattern})")
 _LAST_WORD = re.compile(r"[-_. ][A-Za-z][A-Za-z0-9]*\.\w+$|\.\w+$")
@@ -37,71 +35,68 @@ _SAMPLE, _FEW_FOLDERS = 200, 6
 _MASK_VALUES, _PHOTO_VALUES = 24, 100
 
 
-class Kind(NamedTuple):
-    """Files that belong to other images, as masks do, and so are not rows.
-
-    Attributes:
-      pattern: What `masks=` or `skip_types=` calls them.
-      is_certain: False if they may be mere copies, such as `x_flipped.png` beside `x.png`.
-    """
-
-    pattern: str
-    is_certain: bool = True
-
-
-def matcher(root: Path, pattern: str) -> re.Pattern[str]:
+def matcher(root: Folder, pattern: str) -> Callable[[str], Any]:
     """Matches the absolute paths that `FOLDER`, `NAME*` or `FOLDER/NAME*` stands for.
 
     A bare word also stands for the files whose names end in it, as `_mask` does for a_mask.png.
     """
-    (place, name), top = _parts(root, pattern), re.escape(os.path.abspath(root))
-    start = re.escape(place) if os.path.isabs(place) else top
-    start += "/(.*/)?" + re.escape(place) if place and not os.path.isabs(place) else ""
+    (place, name), top = _parts(root, pattern), re.escape(root.path)
+    if isinstance(place, Node):
+        start = re.escape(str(place))
+    else:
+        start = f"{top}/(.*/)?{re.escape(place)}" if place else top
     name = "[^/]*".join(map(re.escape, name.split("*")))
     ending = rf"|{top}/.*{re.escape(pattern)}(\.\w+)?" if place == pattern else ""
-    return re.compile(f"{start}/(.*/)?(?i:{name}){ending}", re.DOTALL)
+    return re.compile(f"{start}/(.*/)?(?i:{name}){ending}", re.DOTALL).fullmatch
 
 
-def _parts(root: Path, pattern: str) -> tuple[str, str]:
-    """Returns a pattern's folder, which is absolute or a name at any depth, and its file name."""
+def _parts(root: Folder, pattern: str) -> tuple[Node | str, str]:
+    """Returns a pattern's folder, as a node or as a name at any depth, and its file name."""
     place, name = os.path.split(pattern) if "*" in pattern else (pattern.rstrip("/"), "*")
-    here = Path(os.path.abspath(root))
-    if place.startswith(("/", "..")):
-        starts = [here]
-    elif not here.is_dir() or any((x / place).is_dir() for x in [here, *sniff.visible(here)]):
-        starts = []
-    else:
-        starts = [*here.parents, Path.cwd()] if "/" in place else [here.parent]
-    outside = (os.path.abspath(start / place) for start in starts if (start / place).is_dir())
-    return next(outside, place.removeprefix("./")), name
+    here, place = root.node.absolute(), place.removeprefix("./")
+    if root.is_zipped:
+        return place, name
+    if place.startswith("/") or "://" in place:
+        return here.tree.at(place).absolute(), name
+    if place.startswith("../"):
+        while place.startswith("../"):
+            here, place = here.parent, place[3:]
+        return here / place, name
+    if any((x.node / place).is_dir() for x in [root, *root.folders.values()]):
+        return place, name
+    outside = [x / place for x in here.parents[: None if "/" in place else 1]]
+    outside += [here.tree.at(place).absolute()] if "/" in place else []
+    return next(filter(is_folder, outside), place), name
 
 
 def is_named_so(name: str) -> bool:
     """Returns whether a word of `name` is one for masks."""
-    return bool(_MASK.search(name))
+    return bool(_HINT.search(name.lower()) and _MASK.search(name))
 
 
-def kinds_in(top: Folder, classes: Sequence[str]) -> list[Kind]:
-    """Finds the masks below `top`: in folders beside those of the images, and among the images."""
-    found: dict[str, Kind] = {}
-    named = set(classes)
+def kinds_in(top: Folder, classes: Collection[str]) -> dict[str, bool]:
+    """Finds the masks below `top`: in folders beside those of the images, and among the images.
+
+    Returns:
+      The pattern of each kind, with False if it may be mere copies, as `*_flipped.png` are.
+    """
+    found: dict[str, bool] = {}
     for number, folder in enumerate(top.walk()):
-        inner = list(folder.filled.values())
         for name, masks in folder.filled.items():
-            is_suspect = is_named_so(name) or (folder is top and len(inner) <= _FEW_FOLDERS)
-            if is_suspect and not (folder is top and name in named) and _are_masks(masks, inner):
-                found[f"{name}/*"] = Kind(f"{name}/*")
-        for kind in _among(folder, found, number < _FEW_FOLDERS):
-            found.setdefault(kind.pattern, kind)
-    return list(found.values())
+            is_suspect = is_named_so(name) or (folder is top and len(top.filled) <= _FEW_FOLDERS)
+            if is_suspect and not (folder is top and name in classes) and _are_masks(masks, folder):
+                found[f"{name}/*"] = True
+        for pattern, is_certain in _among(folder, found, number < _FEW_FOLDERS):
+            found.setdefault(pattern, is_certain)
+    return found
 
 
-def _are_masks(masks: Folder, siblings: Sequence[Folder]) -> bool:
-    """Whether one of some folders has the masks of another.
+def _are_masks(masks: Folder, parent: Folder) -> bool:
+    """Whether one of the folders in `parent` has the masks of another.
 
     The more folders there are, the less a name proves, since people photograph masks and labels.
     """
-    word = _MASK.search(masks.name)
+    word, siblings = _MASK.search(masks.name), parent.filled.values()
     # Where both folders have the word, as with_mask and without_mask do, it says nothing.
     others = [x for x in siblings if x is not masks]
     others = [x for x in others if not word or word[0].lower() not in x.name.lower()]
@@ -112,16 +107,16 @@ def _are_masks(masks: Folder, siblings: Sequence[Folder]) -> bool:
     if len(siblings) > _FEW_FOLDERS or (not word and own[0].lower().endswith(_LOSSY)):
         return False
     for pairs in filter(None, (_pairs(_first_paths(other), own) for other in others)):
-        image, mask = (_look(masks, path) for path in pairs[0])
+        image, mask = (_look(parent.file(path)) for path in pairs[0])
         is_plainer = neutral < 2 or mask.is_grey > image.is_grey or mask.values < image.values
-        if (word and is_plainer and mask.values <= _PHOTO_VALUES) or _look_like_masks(masks, pairs):
+        if (word and is_plainer and mask.values <= _PHOTO_VALUES) or _are_plain(parent, pairs):
             return True
     return False
 
 
 def are_photographs(folder: Folder) -> bool:
     """Returns whether the first image in a folder has the many colours of a photograph."""
-    look = _look(folder, _first_paths(folder)[0])
+    look = _look(folder.file(_first_paths(folder)[0]))
     return look.values > _PHOTO_VALUES and not look.is_grey
 
 
@@ -130,18 +125,19 @@ def _first_paths(top: Folder) -> list[str]:
     return list(itertools.islice(paths, _SAMPLE))
 
 
-def _among(folder: Folder, known: Mapping[str, Kind], is_sampled: bool) -> Iterator[Kind]:
+def _among(folder: Folder, known: Collection[str], is_sampled: bool) -> Iterator[tuple[str, bool]]:
     """Yields the kinds of file in one folder that are named after others there."""
-    names, text = folder.images, "/".join(folder.images).lower()
-    words = {}
-    for name in names if any(word in text for word in _WORDS) else ():
+    names, text, words = folder.images, "/".join(folder.images).lower(), {}
+    if not ((has_word := any(map(text.__contains__, _WORDS))) or is_sampled):
+        return
+    for name in names if has_word else ():
         if word := _MASK.search(name):
             start = len(name[: word.start()].rstrip("-_. "))
             words[f"*{name[start : word.end()]}*" if start else f"{word[0]}*"] = word[0].lower()
-    for pattern in sorted(words.keys() - known.keys()):
+    for pattern in sorted(set(words).difference(known)):
         own = [name for name in names if pattern.strip("*") in name]
         if _pairs([name for name in names if words[pattern] not in name.lower()], own):
-            yield Kind(pattern)
+            yield pattern, True
     groups = collections.defaultdict(list)
     for name in names[:_SAMPLE] if is_sampled else ():
         if not _MASK.search(name) and (last := _LAST_WORD.search(name)):
@@ -151,18 +147,15 @@ def _among(folder: Folder, known: Mapping[str, Kind], is_sampled: bool) -> Itera
         if len(large) > _FEW_FOLDERS or len(pairs := _pairs(rest, own)) < max(len(own) - 1, 1):
             continue
         is_lossless = not ending.lower().endswith(_LOSSY)
-        if is_lossless and _look_like_masks(folder, pairs):
-            yield Kind(f"*{ending}")
-        elif (
-            not _stem(other)
-            and (_stem(ending) or is_lossless)
-            and len(pairs) > max(len(rest) / 2, 1)
-        ):
-            yield Kind(f"*{ending}", is_certain=False)
+        if is_lossless and _are_plain(folder, pairs):
+            yield f"*{ending}", True
+        elif not _stem(other) and (_stem(ending) or is_lossless) and pairs[len(rest) // 2 or 1 :]:
+            yield f"*{ending}", False
 
 
-def _look_like_masks(tree: Folder, pairs: Sequence[tuple[str, str]]) -> bool:
-    looks = ((_look(tree, image), _look(tree, mask)) for image, mask in pairs[:3])
+def _are_plain(top: Folder, pairs: Sequence[tuple[str, str]]) -> bool:
+    """Returns whether the second files of some pairs hold few values, and the first ones many."""
+    looks = ([_look(top.file(path)) for path in pair] for pair in pairs[:3])
     return all(
         image.size == mask.size and mask.values <= _MASK_VALUES and image.values > _PHOTO_VALUES
         for image, mask in looks
@@ -177,8 +170,8 @@ class _Look(NamedTuple):
     is_grey: bool = False
 
 
-def _look(tree: Folder, path: str) -> _Look:
-    with contextlib.suppress(DataError, OSError), images.opened(path, tree.read(Path(path))) as x:
+def _look(file: Node) -> _Look:
+    with contextlib.suppress(DataError, OSError), images.opened(str(file), file.read_bytes()) as x:
         if len(x.getbands()) == 1:
             return _Look(x.size, min(len(np.unique(np.asarray(x))), 257), True)
         has_hue = np.ptp(np.asarray(x.convert("RGB")), axis=-1).any()
@@ -186,37 +179,34 @@ def _look(tree: Folder, path: str) -> _Look:
     return _Look()
 
 
-def hold_class_ids(tree: Folder, path: Path) -> bool:
+def hold_class_ids(file: Node) -> bool:
     """Returns whether a file is one that `masks=` takes: lossless, and not in colour."""
-    suffix = path.suffix.lower()
-    return suffix == ".npy" or (suffix not in _LOSSY and _look(tree, str(path)).is_grey)
+    suffix = file.suffix.lower()
+    return suffix == ".npy" or (suffix not in _LOSSY and _look(file).is_grey)
 
 
-def paired(
-    root: Folder, folder: Folder, names: Sequence[str], options: Options
-) -> list[Path | None]:
+def paired(root: Folder, folder: Folder, names: Sequence[str], options: Options) -> list[Any]:
     """Returns the mask that `masks=` gives each of the images `names` below `folder`, or None."""
-    pattern, call = str(options.masks), options.call
-    place, _ = _parts(root.path, pattern)
-    top = root.at(Path(place) if os.path.isabs(place) else root.path)
+    pattern, call, own = str(options.masks), options.call, folder.path
+    place, _ = _parts(root, pattern)
+    top = root.at(place) if isinstance(place, Node) else root
     top = dataclasses.replace(top, suffixes=(*images.SUFFIXES, ".npy"))
-    is_there = top.is_packed or top.path.is_dir()
-    start, own = os.path.abspath(top.path), os.path.abspath(folder.path)
-    every = [f"{start}/{path}" for path in top.paths()] if is_there else []
-    masks = list(filter(matcher(root.path, pattern).fullmatch, every))
-    shared = len(os.path.commonpath([start, own]))
+    every = [f"{top.path}/{path}" for path in top.paths()] if top.node.is_dir() else []
+    masks = list(filter(matcher(root, pattern), every))
+    shared = os.path.commonprefix([f"{top.path}/", f"{own}/"]).rfind("/") + 1  # noqa: RUF071
     if role := _role(own[shared:]):
         masks = [x for x in masks if _role(os.path.dirname(x[shared:])) in (role, None)]
     if not masks:
         raise DoubtError(
             f"masks={pattern!r} matches no file for the images of {folder.path}. Give the masks' "
-            "folder, a pattern for their names such as '*_mask.png', or both, as in 'gt/*_ids.png'."
+            "folder, a pattern for their names such as '*_mask.png', or both, as in 'gt/*_ids.png'.",
+            {},
         )
     paths = [f"{own}/{name}" for name in names]
     found = collections.defaultdict(list)
     for image, mask in _pairs(paths, masks):
         found[image].append(mask)
-    counts = collections.Counter(mask for some in found.values() for mask in some)
+    counts = collections.Counter(mask for own in found.values() for mask in own)
     endings = {x[0] for mask in masks[:_SAMPLE] if (x := _LAST_WORD.search(mask))}
     ordered = sorted(endings, key=lambda ending: ("label" not in ending.lower(), ending))
     inside = os.path.dirname(pattern) if "*" in pattern else pattern
@@ -242,11 +232,10 @@ def paired(
         lack = "image(s) have no mask" if absent else "mask(s) are left over"
         raise DoubtError(
             f"With masks={pattern!r}, {len(absent or spare):,} {lack}: "
-            f"{advice.some(absent or spare, 3)}.",
+            f"{some(absent or spare, 3)}.",
             ({} if absent else narrower) | {"To leave those out": call.using(skip_unlisted=True)},
         )
-    back = [found[path][0][len(start) + 1 :] if path in found else None for path in paths]
-    return [None if path is None else top.path / path for path in back]
+    return [top.file(found[path][0]) if path in found else None for path in paths]
 
 
 def _role(path: str) -> str | None:
@@ -256,8 +245,8 @@ def _role(path: str) -> str | None:
 def _pairs(paths: Sequence[str], masks: Sequence[str]) -> list[tuple[str, str]]:
     """Pairs the files whose paths are the same, but for what marks each list as a whole."""
     both = (paths, masks)
-    places = [[path.rpartition("/")[0] for path in some] for some in both]
-    ours, theirs = ({step for x in set(some) for step in x.split("/")} for some in places)
+    places = [[path.rpartition("/")[0] for path in own] for own in both]
+    ours, theirs = ({step for x in set(own) for step in x.split("/")} for own in places)
     shared = ours & theirs
     short = {x: tuple(s for s in x.split("/") if s in shared) for x in {*places[0], *places[1]}}
     best: list[tuple[str, str]] = []

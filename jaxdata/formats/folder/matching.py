@@ -1,153 +1,138 @@
 """Finds the image that a name in a label file stands for."""
 
-import filecmp
 import functools
 import itertools
-import os
 import re
 import unicodedata
-from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable, Sequence
 
-from jaxdata.codecs import images
-from jaxdata.formats.discovery.folders import split_role
+from jaxdata.formats.discovery.folders import is_folder, split_role
+from jaxdata.formats.table.headings import has_image_suffix
+from jaxdata.io.tree import Node
 
-# A folder of latents has an array file in place of each image.
-_SUFFIXES = (*images.SUFFIXES, ".npy", ".npz", ".safetensors")
 _ANY_SUFFIX = re.compile(r"\.\w{1,5}(#\d+)?$")
 _WHOLE_NUMBER = re.compile(r"0*([0-9]+)(\.0+)?")
 _SEVERAL = -1
 
 
-def has_image_suffix(name: str) -> bool:
-    """Returns whether `name` ends as an image file's does."""
-    return name.lower().endswith(_SUFFIXES)
-
-
-class ImageIndex:
+class ImageNames:
     """The images of one folder, by the names that label files give them.
 
     A name can be a path, a file name or an id without extension. Its folders and its extension
     matter only where they tell images apart, so a label file still fits after a move.
     """
 
-    def __init__(self, paths: Sequence[str], folder: str = "") -> None:
-        """Indexes `paths`, which all start with the path `folder`."""
-        self.paths, self.folder = paths, folder
+    def __init__(self, folder: Node, names: Sequence[str]) -> None:
+        """Takes the paths of the images, counted from `folder`. They are indexed when needed."""
+        self.folder, self.names, self._top = folder, names, folder.resolve()
+        self._is_folder = functools.cache(is_folder)
+        self._places: dict[tuple[str, str], tuple[list[Node], bool]] = {}
 
     @functools.cached_property
     def _by_stem(self) -> dict[str, int]:
-        index: dict[str, int] = {}
-        for image, path in enumerate(self.paths):
-            _add(index, stem(path), image)
-        return index
+        return _index(zip(map(stem, self.names), itertools.count()))
+
+    @functools.cached_property
+    def _by_loose_stem(self) -> dict[str, int]:
+        return _index((_loose(name), image) for name, image in self._by_stem.items())
 
     @functools.cached_property
     def _by_tail(self) -> dict[str, int]:
         """The images that share their stem, by the endings of their paths."""
-        index: dict[str, int] = {}
-        whole: dict[str, int] = {}
-        for image, path in enumerate(self.paths):
-            tails = (
-                _tails(path[len(self.folder) :]) if self._by_stem[stem(path)] == _SEVERAL else []
-            )
-            for tail in tails:
-                _add(index, tail, image)
-            for tail in tails[:2]:
-                _add(whole, tail, image)
-        return index | whole  # A whole path beats the end of a longer one.
+        shared = (x for x in enumerate(self.names) if self._by_stem[stem(x[1])] == _SEVERAL)
+        tails = [(image, _tails(name)) for image, name in shared]
+        whole = _index((tail, image) for image, own in tails for tail in own[:2])
+        # A whole path beats the end of a longer one.
+        return _index((tail, image) for image, own in tails for tail in own) | whole
 
     def find(self, name: str) -> int | None:
-        """Returns the place in `paths` of the one image that `name` fits, if there is one."""
-        key = stem(name)
-        image = self._by_stem.get(key)
-        if image is None:
+        """Returns the place in `names` of the one image that `name` fits, if there is one."""
+        if (image := self._by_stem.get(key := stem(name))) is None:
             image = self._by_loose_stem.get(_loose(key))
         # The images may have been converted, as from DICOM, and Flickr's captions add "#0" or "#1".
         if image is None and "." in key:
             image = self._by_stem.get(_ANY_SUFFIX.sub("", key))
         if image == _SEVERAL:
-            image = next((self._by_tail[t] for t in _tails(name) if t in self._by_tail), None)
+            image = next((self._by_tail[x] for x in _tails(name) if x in self._by_tail), None)
         return None if image == _SEVERAL else image
 
-    @functools.cached_property
-    def _by_loose_stem(self) -> dict[str, int]:
-        index: dict[str, int] = {}
-        for name, image in self._by_stem.items():
-            _add(index, _loose(name), image)
-        return index
+    def path(self, image: int) -> str:
+        """Returns the absolute path of an image."""
+        return f"{self._top}/{self.names[image]}"
 
     def closeness(self, name: str, image: int) -> int:
         """Returns a score that grows with how much of the image's path `name` repeats."""
-        return len(set(_tails(name)) & set(_tails(self.paths[image])))
+        return len(set(_tails(name)) & set(_tails(self.path(image))))
 
+    def is_other_file(self, name: str, image: int, roots: Sequence[Node]) -> bool:
+        """Returns whether the folders in `name` lead somewhere else than to the image it fits.
 
-class OtherFolders:
-    """Decides whether the folders in a row's path lead somewhere else than to an image.
-
-    Folders that do not exist here, such as those of another machine, say nothing.
-    """
-
-    def __init__(self, roots: Sequence[Path]) -> None:
-        """A relative path may start in one of `roots`, or in any folder above the image."""
-        self._roots = roots
-        self._meaning = functools.cache(self._meaning_of)
-
-    def hold(self, name: str, image: str) -> bool:
-        """Returns whether `name` stands for another file than the one at the path `image`."""
+        A relative path may start in one of `roots`, or in any folder above the image. Folders that
+        do not exist here, such as those of another machine, say nothing.
+        """
         written, _, file = name.replace("\\", "/").rpartition("/")
-        if not written or not os.path.isabs(image):
+        inner, _, own = self.names[image].rpartition("/")
+        if written in ("", inner):
             return False
-        folder, _, own_file = image.rpartition("/")
-        places, other_split = self._meaning(written, folder)
-        files = [place / last for place in places for last in {file, own_file}]
-        if files := [path for path in files if os.path.isfile(path) and os.access(path, os.R_OK)]:
-            return not any(filecmp.cmp(path, image, shallow=False) for path in files)
-        return other_split
+        if (key := (written, inner)) not in self._places:
+            self._places[key] = self._other_folders(written, self._top / inner, roots)
+        places, is_other_split = self._places[key]
+        if files := [x / last for x in places for last in {file, own} if (x / last).is_file()]:
+            ours = self.folder / self.names[image]
+            alike = (x for x in files if x.size == ours.size)
+            return not any(x.read_bytes() == ours.read_bytes() for x in alike)
+        return is_other_split
 
-    def _meaning_of(self, written: str, folder: str) -> tuple[list[Path], bool]:
+    def _other_folders(
+        self, written: str, folder: Node, roots: Sequence[Node]
+    ) -> tuple[list[Node], bool]:
         """Returns the other folders that `written` may be, and whether it is another split's."""
-        theirs, ours = PurePosixPath(written).parts[::-1], Path(folder).parts[::-1]
-        pairs = zip(theirs, ours, strict=False)
-        shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        if shared in (len(theirs), len(ours)):
+        steps, above, shared = _steps(written), folder, ""
+        while steps and steps[-1] == above.name:
+            shared, above = f"{steps.pop()}/{shared}", above.parent
+        if not (steps and above.name):
             return [], False
-        named, own = theirs[shared], ours[shared]
-        beside = Path(*ours[:shared:-1], *theirs[shared::-1])
-        starts = [*self._roots, *Path(folder).parents]
-        places = list(filter(os.path.isdir, {beside, *(start / written for start in starts)}))
-        if any(os.path.samefile(place, folder) for place in places):
+        starts = [*roots, *above.parents, above]
+        tops = {above.parent / steps[-1], *(start / "/".join(steps) for start in starts)}
+        if written.startswith("/") and str(folder).startswith("/"):
+            tops = {above.parent / steps[-1], folder.tree.at("/" + "/".join(steps))}
+        places = [x for top in filter(self._is_folder, tops) if is_folder(x := top / shared)]
+        if any(place.resolve() == folder.resolve() for place in places):
             return [], False
-        roles = {split_role(named), split_role(own)}
+        roles = {split_role(steps[-1]), split_role(above.name)}
         # A validation folder is often renamed to test, so those two differ only if both are here.
         if None not in roles and len(roles) == 2 and (places or "train" in roles):
             return places, True
-        is_converted_copy = re.match(rf"{re.escape(named)}[\W_]", own)  # As images_256 is.
+        is_converted_copy = re.match(rf"{re.escape(steps[-1])}[\W_]", above.name)  # As images_256.
         return [] if is_converted_copy else places, False
 
 
 def stem(name: str) -> str:
     """Returns the last part of a path, without the extension if that is an image's."""
-    last = _normal(name).rpartition("/")[2]
+    last = unicodedata.normalize("NFC", name).replace("\\", "/").rpartition("/")[2]
     return last.rpartition(".")[0] if has_image_suffix(last) else last
 
 
 def _loose(name: str) -> str:
     """Windows ignores letter case, and spreadsheets write the id 007 as 7 or 7.0."""
-    number = _WHOLE_NUMBER.fullmatch(name)
-    return number[1] if number else name.lower()
+    return number[1] if (number := _WHOLE_NUMBER.fullmatch(name)) else name.lower()
 
 
-def _normal(name: str) -> str:
-    return unicodedata.normalize("NFC", name).replace("\\", "/")
+def _steps(path: str) -> list[str]:
+    return [step for step in path.replace("\\", "/").split("/") if step not in ("", ".")]
 
 
 def _tails(name: str) -> list[str]:
     """Returns the endings of a path, longest first, each with and then without its extension."""
-    parts = [part for part in _normal(name).split("/") if part not in ("", ".")]
+    parts = _steps(unicodedata.normalize("NFC", name))
     ends = (parts[-1], stem(name)) if parts else ()
     return ["/".join([*parts[start:-1], end]) for start in range(len(parts)) for end in ends]
 
 
-def _add(index: dict[str, int], key: str, image: int) -> None:
-    index[key] = image if index.get(key, image) == image else _SEVERAL
+def _index(pairs: Iterable[tuple[str, int]]) -> dict[str, int]:
+    """Returns the image of each key, or `_SEVERAL` if it has more than one."""
+    index: dict[str, int] = {}
+    for key, image in pairs:
+        if index.setdefault(key, image) != image:
+            index[key] = _SEVERAL
+    return index

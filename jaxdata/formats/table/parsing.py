@@ -1,7 +1,8 @@
-"""Parses a text table's rows with pyarrow, a block at a time, and names the first bad one."""
+"""Parses a numeric table's rows with pyarrow, a block at a time, and names the first bad one."""
 
 import bisect
 import collections
+import json
 import re
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,211 +11,203 @@ from typing import Any
 import numpy as np
 
 from jaxdata import lazy
+from jaxdata.data.columns import chunks
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
 from jaxdata.formats.meaning import NUMBER
-from jaxdata.formats.readers.text_rows import BLANK, delimited_rows
-from jaxdata.formats.table import json_lines
-from jaxdata.formats.table.head import label_origin, line_blocks
-from jaxdata.formats.table.table_layout import Layout
+from jaxdata.formats.table import delimited
+from jaxdata.formats.table.numeric_plan import LabelColumn, TablePlan
 from jaxdata.io.progress import progress
+from jaxdata.store.writer import Writer
 
 BLOCK = 4 << 20
 THREADS = 3
+DTYPES = ("uint8", "int8", "uint16", "int16", "int32", "float32")
 # pyarrow walks a block once for each column, which is quicker if the block stays in cache.
 _CACHED_BYTES = 1 << 20
-_INTEGERS = ("uint8", "int8", "uint16", "int16", "int32")
 _MANY_LABELS = 1000
-DTYPES = (*_INTEGERS, "float32")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Parser:
-    """Reads a table once.
+    """Reads a table once, into a store of its features and the place of each row's label cell."""
 
-    Attributes:
-      dtype: The narrowest that holds the features read so far.
-      places: The different cells of the label column, each with its place in the order of reading.
-      first_lines: The line on which each of those first occurs.
-    """
-
-    def __init__(self, layout: Layout, dtype: str | None) -> None:
-        self._layout = layout
-        self._fixed = dtype
-        self.places: dict[str, int] = {}
-        self.first_lines: list[int] = []
-        self._low, self._high, self._whole = 0.0, 0.0, True
-        self._too_wide: DataError | None = None
+    def __init__(self, plan: TablePlan, dtype: str | None) -> None:
         self._csv = lazy.optional("pyarrow.csv", "tables")
         self._arrow = lazy.optional("pyarrow", "tables")
+        self._plan, self._fixed = plan, dtype
+        self._dtype = dtype or DTYPES[0]  # The narrowest that holds the features read so far.
+        self._low, self._high, self._whole = 0.0, 0.0, True
+        self._too_wide: DataError | None = None
+        # The different label cells, with their places and the lines where they first occur.
+        self._places: dict[str, int] = {}
+        self._first_lines: list[int] = []
 
-    @property
-    def dtype(self) -> str:
-        return self._fixed or _narrowest(self._low, self._high, self._whole) or "float32"
-
-    def blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields each block's features `[N, F]`, in a dtype that holds them, and `places` `[N]`."""
+    def write(self, out: Writer) -> None:
+        """Writes `features` and `label`, and the label `cells` and their `lines` as metadata."""
+        self._plan.settle()
         ahead: collections.deque[tuple[list[str], np.ndarray, Future]] = collections.deque()
         with ThreadPoolExecutor(THREADS) as pool:
-            for lines, numbers in self._lines():
+            for lines, numbers in self._blocks():
                 ahead.append((lines, numbers, pool.submit(self._parse, lines)))
                 if len(ahead) > THREADS:
-                    yield self._checked(*ahead.popleft())
+                    self._append(out, *ahead.popleft())
             while ahead:
-                yield self._checked(*ahead.popleft())
+                self._append(out, *ahead.popleft())
         if self._too_wide and self._whole:
             raise self._too_wide
+        if not out.length("features"):
+            raise DataError(f"{self._plan.file} is empty: it has 0 rows. Check it and its header.")
+        out.meta.update(cells=list(self._places), lines=self._first_lines)
 
-    def _lines(self) -> Iterator[tuple[list[str], np.ndarray]]:
+    def _blocks(self) -> Iterator[tuple[list[str], np.ndarray]]:
         """Yields blocks of the lines that hold a value, with their line numbers."""
-        layout = self._layout
-        with progress(f"Reading {layout.path.name}", layout.path.stat().st_size, "B") as bar:
-            for first, block in line_blocks(layout.path, layout.encoding, BLOCK):
-                above = max(0, layout.first_line - first)
-                places = [i for i in range(above, len(block)) if block[i].strip(BLANK)]
-                lines = [block[i] for i in places]
-                if layout.is_json:
-                    lines = [
-                        json_lines.as_delimited(layout.path, block[i], first + i, layout.names)
-                        for i in places
-                    ]
-                if lines:
-                    yield lines, np.add(places, first)
+        plan, blank = self._plan, delimited.BLANK
+        with progress(f"Reading {plan.file.name}", plan.file.size, "B") as bar:
+            for first, block in plan.line_blocks(BLOCK):
+                above = max(0, plan.first_line - first)
+                if kept := [n for n in range(above, len(block)) if block[n].strip(blank)]:
+                    as_rows = (self._as_row(block[n], first + n) for n in kept)
+                    lines = list(as_rows) if plan.is_json else [block[n] for n in kept]
+                    yield lines, np.add(kept, first)
                 bar.update(sum(map(len, block)) + len(block))
 
-    def _checked(
-        self, lines: list[str], numbers: np.ndarray, parsing: Future
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Waits for a block, checks its values, and returns its features and labels."""
+    def _as_row(self, text: str, line: int) -> str:
+        """Rewrites a line of JSON as a comma-separated row, which then gets the same checks."""
+        plan, found = self._plan, self._plan.json_cells(text, line)
+        if odd := sorted(found.keys() ^ set(plan.names)):
+            raise DataError(
+                f"{plan.file}, line {line} {'has' if odd[0] in found else 'lacks'} {odd[0]!r}, "
+                "unlike the first line. Give every record the same keys, and its lists the same "
+                "lengths."
+            )
 
-        def first_bad(good: np.ndarray, values: np.ndarray, fix: str) -> DataError:
-            row, place = np.argwhere(~good.T)[0]
-            column = self._layout.features[place]
-            return self._bad_cell(numbers[row], column, f"{values[place, row]:.15g}", fix)
+        def cell(value: Any) -> str:
+            if isinstance(value, int | float):
+                return repr(value + 0)  # Adding 0 turns true and false into 1 and 0.
+            return '"' + json.dumps(value, ensure_ascii=False).strip('"').replace('"', '""') + '"'
 
+        return ",".join(cell(found[name]) for name in plan.names)
+
+    def _append(self, out: Writer, lines: list[str], numbers: np.ndarray, parsing: Future) -> None:
+        """Waits for a block, checks its values, and writes it."""
         if (parsed := parsing.result()) is None:
             # The first bad line ends the shortest prefix that fails to parse.
             ends = range(1, len(lines))
             row = bisect.bisect(ends, False, key=lambda end: self._parse(lines[:end]) is None)
             raise self._bad_line(numbers[row], lines[row])
-        labels, features = self._places(parsed[0], numbers), parsed[1]
+        (labels, features), before = parsed, self._dtype
+        if labels is not None:
+            out.append("label", self._label_places(labels, numbers))
+        self._widen(features, numbers)
+        if self._dtype != before and out.length("features"):
+            earlier = out.take_back("features")
+            for rows in chunks(len(earlier), earlier[0].nbytes):
+                out.append("features", earlier[rows].astype(self._dtype))
+        out.append("features", np.ascontiguousarray(features.astype(self._dtype, copy=False).T))
+
+    def _widen(self, features: np.ndarray, numbers: np.ndarray) -> None:
+        """Makes the dtype hold these features `[F, N]` too, or raises if it cannot."""
+
+        def first_bad(good: np.ndarray, fix: str) -> DataError:
+            row, place = np.argwhere(~good.T)[0]
+            column = self._plan.features[place]
+            return self._bad_cell(numbers[row], column, f"{features[place, row]:.15g}", fix)
+
         low, high = features.min().item(), features.max().item()
-        whole = features.dtype.kind != "f" or bool((features == np.floor(features)).all())
         if not -_FLOAT32_MAX <= low <= high <= _FLOAT32_MAX:
             fix = "Features must be finite as float32; write such a number there, or drop the row"
-            raise first_bad(abs(features) <= _FLOAT32_MAX, features, fix)
-        dtype = _narrowest(low, high, whole)
-        if self._fixed != "float32" and (self._fixed or dtype is None):
-            limits = np.iinfo(self._fixed or "int32")
-            good = (features >= limits.min) & (features <= limits.max)
-            good &= whole or features == np.floor(features)
-            if not good.all():
-                fix = f"That does not fit {limits.dtype}; pass a wider dtype=, up to 'float32'"
-                error = first_bad(good, features, fix)
-                if self._fixed:
-                    raise error
-                self._too_wide = self._too_wide or error  # A later fraction allows float32.
+            raise first_bad(abs(features) <= _FLOAT32_MAX, fix)
         self._low, self._high = min(self._low, low), max(self._high, high)
-        self._whole &= whole
-        return np.ascontiguousarray(features.astype(dtype or "float32", copy=False).T), labels
+        self._whole &= features.dtype.kind != "f" or bool((features == np.floor(features)).all())
+        if self._fixed == "float32" or not (self._fixed or self._whole) or self._too_wide:
+            self._dtype = "float32"
+            return
+        for self._dtype in [self._fixed] if self._fixed else DTYPES[:-1]:  # noqa: B020
+            limits = np.iinfo(self._dtype)
+            if self._whole and limits.min <= self._low <= self._high <= limits.max:
+                return
+        good = (features >= limits.min) & (features <= limits.max) & (features % 1 == 0)
+        error = first_bad(good, f"That does not fit {limits.dtype}; pass a wider dtype=")
+        if self._fixed:
+            raise error
+        self._dtype, self._too_wide = "float32", error  # A later fraction would allow float32.
 
-    def _places(self, column: Any, numbers: np.ndarray) -> np.ndarray:
+    def _label_places(self, column: Any, numbers: np.ndarray) -> np.ndarray:
         """Returns the place of each of a block's label cells among the different ones."""
-        if self._layout.label is None:
-            return np.zeros(0, np.int32)
-        is_first, path = not self.places, self._layout.path
-        column = column.dictionary_encode()
-        codes, cells = column.indices.to_numpy(), column.dictionary.to_pylist()
-        cells = [cell.strip().strip('"') for cell in cells]
+        is_first, column = not self._places, column.dictionary_encode()
+        codes = column.indices.to_numpy()
+        cells = [cell.strip().strip('"') for cell in column.dictionary.to_pylist()]
         for cell, row in zip(cells, np.unique(codes, return_index=True)[1], strict=True):
             if "\ufffd" in cell or re.fullmatch(r"(grand |sub)?total|sum|mean|average", cell, re.I):
                 fix = "Check encoding=" if "\ufffd" in cell else "Remove this summary of the rows"
-                raise self._bad_cell(numbers[row], self._layout.label, repr(cell[:40]), fix)
-            if cell not in self.places:
-                self.places[cell] = len(self.places)
-                self.first_lines.append(int(numbers[row]))
+                raise self._bad_cell(numbers[row], self._plan.label or 0, repr(cell[:40]), fix)
+            if cell not in self._places:
+                self._places[cell] = len(self._places)
+                self._first_lines.append(int(numbers[row]))
         if is_first and len(cells) > _MANY_LABELS and all(map(NUMBER.fullmatch, cells)):
             # A column of scores would otherwise fill the memory before it is refused.
-            meaning.labels(label_origin(path, self.first_lines), list(self.places))
-        return np.array([self.places[cell] for cell in cells], np.int32)[codes]
+            meaning.labels(LabelColumn.of(self._plan.file, self._first_lines), list(self._places))
+        return np.array([self._places[cell] for cell in cells], np.int32)[codes]
 
     def _parse(self, lines: list[str]) -> tuple[Any, np.ndarray] | None:
         """Returns the label cells and the features `[F, N]`, or None if a line is not numbers."""
+        plan, arrow, csv = self._plan, self._arrow, self._csv
         text = "\n".join([*lines, ""]).encode(errors="replace")
         # Small integers are quicker to check than floats, but pyarrow takes 0x10 for one.
-        plain = not any(mark in text for mark in (self._layout.decimal.encode(), b"x", b"X"))
-        longest = max(map(len, lines), default=0)
-        integers = ("uint8", "int16") if self.dtype == "uint8" else ("int16",)
-        for kind in (*integers, "float64") if plain else ("float64",):
-            try:
-                labels, values = self._parse_as(text, kind, longest)
-            except self._arrow.ArrowInvalid:
-                continue
-            return (labels, values) if values.shape[1] == len(lines) else None
-        return None
-
-    def _parse_as(self, text: bytes, kind: str, longest: int) -> tuple[Any, np.ndarray]:
-        layout, arrow = self._layout, self._arrow
-        wanted = [str(column) for column in layout.features]
-        types = dict.fromkeys(wanted, arrow.type_for_alias(kind))
-        types |= {str(c): arrow.string() for c in (layout.label, *layout.margins) if c is not None}
-        table = self._csv.read_csv(
-            arrow.BufferReader(text),
-            self._csv.ReadOptions(
-                column_names=list(map(str, range(len(layout.names)))),
-                block_size=max(_CACHED_BYTES, 4 * longest + 1),  # A line must fit.
-                use_threads=False,
-            ),
-            self._csv.ParseOptions(
-                delimiter=layout.delimiter, quote_char='"' if b'"' in text else False
-            ),
-            self._csv.ConvertOptions(
+        is_plain = not any(mark.encode() in text for mark in f"{plan.decimal}xX")
+        integers = ("uint8", "int16") if self._dtype == "uint8" else ("int16",)
+        reading = csv.ReadOptions(
+            column_names=list(map(str, range(len(plan.names)))),
+            block_size=max(_CACHED_BYTES, 4 * max(map(len, lines)) + 1),  # A line must fit.
+            use_threads=False,
+        )
+        parsing = csv.ParseOptions(delimiter=plan.delimiter, quote_char=b'"' in text and '"')
+        texts = {str(c): "string" for c in (plan.label, *plan.margins) if c is not None}
+        for kind in (*integers, "float64") if is_plain else ("float64",):
+            types = dict.fromkeys(map(str, plan.features), arrow.type_for_alias(kind)) | texts
+            converting = csv.ConvertOptions(
                 column_types=types,
                 include_columns=list(types),
                 null_values=[],
-                decimal_point=layout.decimal,
-            ),
-        )
-        if any("".join(table[str(c)].to_pylist()).strip() for c in layout.margins):
-            raise arrow.ArrowInvalid("a value in an empty column")
-        labels = None if layout.label is None else table[str(layout.label)].combine_chunks()
-        return labels, np.stack([column.to_numpy() for column in table.columns[: len(wanted)]])
+                decimal_point=plan.decimal,
+            )
+            try:
+                table = csv.read_csv(arrow.BufferReader(text), reading, parsing, converting)
+            except arrow.ArrowInvalid:
+                continue
+            in_margins = "".join(x for c in plan.margins for x in table[str(c)].to_pylist())
+            if in_margins.strip() or len(table) != len(lines):
+                break
+            labels = None if plan.label is None else table[str(plan.label)].combine_chunks()
+            return labels, np.stack([x.to_numpy() for x in table.columns[: len(plan.features)]])
+        return None
 
     def _bad_line(self, number: int, line: str) -> DataError:
-        layout = self._layout
-        where = f"{layout.path}, line {number}"
-        cells = next(delimited_rows(layout.path, [line], layout.delimiter, number - 1)).cells
-        if len(cells) != len(layout.names):
-            title = f", or pass skip_rows={number}" if number == layout.first_line else ""
+        plan = self._plan
+        cells = next(delimited.split(plan.file, [line], plan.delimiter or ",", number - 1)).cells
+        if len(cells) != len(plan.names):
             return DataError(
-                f"{where} has {len(cells)} cells, but the table has {len(layout.names)} columns; "
-                f"it starts with {line[:40]!r}. Correct or remove it{title}."
+                f"{plan.file}, line {number} has {len(cells)} cells, but the table has "
+                f"{len(plan.names)} columns; it starts with {line[:40]!r}. Correct or remove it."
             )
-        for column in sorted((*layout.features, *layout.margins)):
-            cell = cells[column]
-            if column in layout.margins:
+        for column in sorted((*plan.features, *plan.margins)):
+            cell, mark = cells[column], "," if plan.decimal == "." else "."
+            if column in plan.margins:
                 fix = cell and "The first rows leave this column empty; fill them in, or empty it"
             elif not NUMBER.fullmatch(cell):
                 fix = "Write a number with no unit or thousands separator, or pass skip_columns="
-            elif (mark := "," if layout.decimal == "." else ".") in cell:
-                fix = f"If {mark!r} is the decimal mark of the whole file, pass decimal={mark!r}"
             else:
-                fix = ""
+                fix = f"If {mark!r} is the decimal mark of the whole file, pass decimal={mark!r}"
+                fix = fix if mark in cell else ""
             if fix:
                 return self._bad_cell(number, column, repr(cell[:40]) if cell else "nothing", fix)
         return DataError(
-            f"{where} cannot be read: {line[:40]!r}. Close each quote on the line that opens it, "
-            "here and on the line above."
+            f"{plan.file}, line {number} cannot be read: {line[:40]!r}. Here and on the line "
+            "above, close every quote on the line that opens it."
         )
 
     def _bad_cell(self, number: int, column: int, found: str, fix: str) -> DataError:
-        name = self._layout.names[column]
+        name = self._plan.names[column]
         where = f"line {number}, column {column + 1}" + (f" ({name[:40]!r})" if name else "")
-        return DataError(f"{self._layout.path}, {where} holds {found}. {fix}.")
-
-
-def _narrowest(low: float, high: float, whole: bool) -> str | None:
-    """Returns the smallest dtype for this range, or None past int32, JAX's widest by default."""
-    if not whole:
-        return "float32"
-    return next((d for d in _INTEGERS if np.iinfo(d).min <= low <= high <= np.iinfo(d).max), None)
+        return DataError(f"{self._plan.file}, {where} holds {found}. {fix}.")

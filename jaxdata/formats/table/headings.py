@@ -3,6 +3,10 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 
+from jaxdata.codecs import images
+
+# A folder of latents has an array file in place of each image.
+_SUFFIXES = (*images.SUFFIXES, ".npy", ".npz", ".safetensors")
 CONDITION = "condition"
 KAGGLE_BOXES = "PredictionString"  # Each cell is a synset and its box, once for each object.
 # Hugging Face's headings for image files. The prefix is the field's name.
@@ -25,6 +29,11 @@ is_aside = _like(r"(note|comment|remark)s?|split|k?fold|width|height|url|licen[s
 is_sum = _like(r"(grand|sub)?totals?|sum")
 _is_label = _like("labels?")
 _is_class = _like(r"(labels?|class|classes|category|target)(id|idx|index|name)?|synset|wnid")
+
+
+def has_image_suffix(cell: str) -> bool:
+    """Returns whether a cell ends as an image file's name does."""
+    return cell.lower().endswith(_SUFFIXES)
 
 
 def label_rank(heading: str) -> int:

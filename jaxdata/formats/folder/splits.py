@@ -1,12 +1,10 @@
 """Tells which folders of a tree are splits, wrappers or chunks, and so are not classes."""
 
-import contextlib
 import itertools
-import os
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
+from jaxdata.errors import DataError
 from jaxdata.formats.discovery.folders import Folder, is_plain, split_role, subject, without_role
 from jaxdata.formats.folder import mask_files
 
@@ -40,11 +38,10 @@ def level_of(top: Folder, classes: set[str]) -> Folder:
         return chain[-1]
     # A lone folder of images is a class, unless its name or its company says otherwise.
     parent, last = chain[-2:]
-    others = (parent.path / name for name in parent.entries(parent.path)[0] if name != last.name)
-    beside = any(any(parent.entries(path)) for path in others)
+    others = (parent.node / name for name in parent.entries(parent.node)[0] if name != last.name)
     is_storage = STORAGE.fullmatch(last.name) or last.name == parent.name
-    is_storage = is_storage or (last.is_packed and parent.path.suffix.lower() == ".zip")
-    return last if beside or is_storage else parent
+    is_outer = last.is_zipped and parent.name.lower().endswith(".zip")
+    return last if is_storage or is_outer or any(any(parent.entries(x)) for x in others) else parent
 
 
 def wrapped(folder: Folder) -> Iterator[Folder]:
@@ -65,8 +62,7 @@ def splits_in(folder: Folder, asked: str | None = None, is_labelled: bool = Fals
     are splits, but bullet_train and test_tube are not, and nor are car and train.
     """
     inner = folder.filled
-    named = [name for name in inner if split_role(name)]
-    if not named and asked not in inner:
+    if not (named := list(filter(split_role, inner))) and asked not in inner:
         return []
     # train_masks/ is no split beside train/, but seg_train/ is one if it stands alone.
     taken = {None, *(split_role(name) for name in named if not mask_files.is_named_so(name))}
@@ -100,26 +96,26 @@ def splits_in(folder: Folder, asked: str | None = None, is_labelled: bool = Fals
     return names if is_split else []
 
 
-def splits_beside(top: Folder) -> list[Folder]:
-    """Returns the other splits beside a folder that is named as one, if it is on a disk."""
-    path = Path(os.path.abspath(top.path))
-    if path.is_symlink() and not split_role(path.name):
-        path = path.resolve()  # A link to a split's folder has the same classes as that folder.
+def splits_beside(top: Folder) -> list[Folder] | None:
+    """Returns the other splits beside a folder that is named as one, or None if it is not known."""
+    node = top.node.absolute()
+    if node.is_symlink() and not split_role(node.name):
+        node = node.resolve()  # A link to a split's folder has the same classes as that folder.
     # Unpacking train.zip into a folder of its own name gives train/train.
-    path = path.parent if path.parent.name == path.name else path
-    if top.is_packed or not split_role(path.name):
+    node = node.parent if node.parent.name == node.name else node
+    if top.is_zipped or not split_role(node.name):
         return []
-    with contextlib.suppress(PermissionError):
-        others = top.at(path.parent).folders.values()
-        pattern = without_role(path.name)
-        return [
-            other
-            for other in others
-            if split_role(other.name) and other.name != path.name
-            if without_role(other.name) == pattern or not subject(other.name)
-            if other.holds_images
-        ]
-    return []
+    try:
+        others = top.at(node.parent).folders.values()
+    except (OSError, DataError):
+        return None
+    return [
+        other
+        for other in others
+        if split_role(other.name) and other.name != node.name
+        if without_role(other.name) == without_role(node.name) or not subject(other.name)
+        if other.holds_images
+    ]
 
 
 def named_like_splits(names: Sequence[str]) -> list[str]:
@@ -161,8 +157,7 @@ def levels_of(top: Folder, siblings: list[Folder], is_given: bool) -> dict[str, 
 
 def twins_in(names: Sequence[str]) -> list[str]:
     """Returns two names that differ only in case, spaces or the mark of a copy, if any do."""
-    known = set(names)
-    first: dict[str, str] = {}
+    known, first = set(names), dict[str, str]()
     for name in names:
         if (original := _COPY.sub("", name)) != name and original in known:
             return [original, name]

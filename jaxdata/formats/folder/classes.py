@@ -1,0 +1,168 @@
+"""Numbers the classes of a label file, so that all splits of a data set agree on them."""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+from collections.abc import Collection
+
+import numpy as np
+
+from jaxdata.errors import DataError
+from jaxdata.formats import meaning
+from jaxdata.formats.discovery.folders import entries_near, split_role, without_role
+from jaxdata.formats.folder.label_files import UNLISTED, LabelFile
+from jaxdata.formats.folder.matching import ImageNames
+from jaxdata.formats.folder.options import Options
+from jaxdata.formats.table import delimited, headings, sheets
+from jaxdata.io.tree import Node
+
+_SYNSET = re.compile(r"n\d{8}")
+
+
+def given(options: Options, known: Collection[str] = ()) -> list[str]:
+    """Returns the names that `classes=` gives, if any. `known` are names that the data uses."""
+    names = options.classes or []
+    if isinstance(names, Node):
+        names = in_file(names, known, options.encoding)
+    meaning.Numbering(names)  # This refuses a name that occurs twice.
+    return names
+
+
+def in_file(file: Node, known: Collection[str], encoding: str) -> list[str]:
+    """Takes whole lines, unless their first words are ids, or are among the `known` names."""
+    lines = map(str.strip, sheets.decoded(file, sheets.content(file), encoding).split("\n"))
+    if not (rows := [(line, words) for line in lines if (words := delimited.words(line))]):
+        raise DataError(f"{file} is empty. Give a file with one class on each line.")
+    firsts = [words[0] for _, words in rows]
+    wholes = [line if words[1:] or line in known else words[0] for line, words in rows]
+    longer = {whole: first for whole, first in zip(wholes, firsts, strict=True) if whole != first}
+    if any(whole in known for whole in longer):
+        return [longer[x] if x not in known and longer.get(x) in known else x for x in wholes]
+    ids = all(re.search(r"\d", first) for first in firsts) and len(set(firsts)) == len(firsts)
+    numbered = all(words[1:] == [str(n)] for n, (_, words) in enumerate(rows))  # As in "cat 0".
+    return firsts if ids or numbered or any(x in known for x in longer.values()) else wholes
+
+
+def first(names: list[str], options: Options) -> list[str]:
+    """Returns the class names that `first_classes=` keeps."""
+    if (count := options.first_classes) and names and count > len(names):
+        raise DataError(
+            f"{options.call.root} has {len(names)} classes, fewer than first_classes={count}."
+        )
+    return names[:count]
+
+
+def numbered(file: LabelFile, classes: list[str]) -> meaning.Labels:
+    """Returns the label of each image, or -1. `classes` are the names that are known already."""
+    firsts, options, cells = file.row_of_image, file.options, file.labels
+    origin, classes = file.origin(file.label_column or 0), classes or list(file.one_hot)
+    if file.sheet.is_typed or any(cell.startswith("[") for cell in set(cells)):
+        cells = list(itertools.starmap(meaning.label_reader(origin), enumerate(cells)))
+    if classes:  # Rows for absent images need no class. Their numbers still show how they count.
+        own = {*firsts.tolist(), *itertools.chain(*file.more_rows.values())}
+        by_name = {cells[row] for row in own} <= {*classes, ""}
+        numbers = set() if by_name else set(map(str, range(len(classes) + 1)))
+        cells = [cell if row in own or cell in numbers else "" for row, cell in enumerate(cells)]
+    written = set(cells) - {""}
+
+    def training_names() -> Collection[str]:
+        trained = _training_labels(file, written)
+        if not trained and _is_held_out(file) and not all(map(_SYNSET.match, written)):
+            names = sorted(written - meaning.MISSING - {"-1"})
+            raise options.error(
+                f"{file.node} has the labels of a held-out split, and no training file with these "
+                "classes was found. If it lacks a class, the splits would number their classes "
+                "differently. Pass the training source's class_names as classes=.",
+                {"If no class is lacking": options.call.using(classes=names)},
+            )
+        return trained
+
+    found = meaning.labels(
+        origin,
+        cells,
+        classes=classes,
+        training=training_names,
+        first_label=options.first_label,
+        often_from_one=may_count_from_one(file, written),
+    )
+    for image, rows in file.more_rows.items():
+        row, where = firsts[image], file.sheet.where
+        for other in (other for other in rows if found.numbers[other] != found.numbers[row]):
+            raise DataError(
+                f"{file.node}, {where(row)} and {where(other)} give one image the labels "
+                f"{cells[row]!r} and {cells[other]!r}. Keep one of them or, for a list of each "
+                f"image's values, pass {origin.as_field}."
+            )
+    return meaning.Labels(np.where(firsts == UNLISTED, -1, found.numbers[firsts]), found.names)
+
+
+def may_count_from_one(file: LabelFile, written: set[str]) -> bool:
+    """Returns whether the labels seem to, here and in training. StyleGAN's never do."""
+    rows = len(file.labels)
+    if file.node.name == "dataset.json" or not delimited.counts_from_one(written, rows):
+        return False
+    return delimited.counts_from_one(written | _training_labels(file, written), rows)
+
+
+def _training_labels(file: LabelFile, own: set[str]) -> set[str]:
+    """Returns the labels in the training split's twin of a file, as train.csv is of val.csv."""
+    same = [None if x is None else file.sheet.key(x) for x in (file.file_column, file.label_column)]
+    file.node.tree.will_read(twins := _twins(file))
+    for names, label in (same if same[0] is not None else (None, None), (None, None)):
+        alike = dataclasses.replace(file.options, file_column=names, label_column=label, fields=None)
+        with contextlib.suppress(DataError, OSError):
+            if own & (found := {cell for twin in twins for cell in _labels_in(twin, alike)}):
+                return found
+    return set()
+
+
+def _twins(file: LabelFile) -> list[Node]:
+    """Returns the training split's files for val.csv, val/metadata.csv or `val/*/NAME`."""
+    node = file.node.absolute()
+    if file.sheet.files:
+        return [x for top in _trainings(file.home.absolute()) for x in top.glob(f"**/{node.name}")]
+    for part, rest in ((node, ""), (node.parent, node.name)):
+        for other in _trainings(part):
+            if without_role(other.name) == without_role(part.name) and (other / rest).is_file():
+                return [other / rest]
+    return []
+
+
+def _trainings(node: Node) -> list[Node]:
+    """Returns what is named for training beside a file or folder of a held-out split."""
+    if split_role(node.name) in (None, "train"):
+        return []
+    names = itertools.chain(*entries_near(node.parent))
+    return [node.with_name(name) for name in names if split_role(name) == "train"]
+
+
+def _labels_in(twin: Node, options: Options) -> list[str]:
+    """Returns the labels in another split's file, whose images are not listed."""
+    # A first reading finds the file's own names, which then serve as the images.
+    data = sheets.content(twin)
+    file = LabelFile.read(twin, data, ImageNames(twin.parent, []), options)
+    names, cells, place = file.sheet.headings, file.sheet.cells, file.file_column
+    if len(names) == 1:
+        return [cell for cell in cells[0] if not headings.label_rank(cell)]
+
+    def likeness(place: int) -> tuple[bool, ...]:
+        has_suffix = any(map(headings.has_image_suffix, cells[place]))
+        return has_suffix, headings.is_file(names[place]), not headings.is_index(names[place])
+
+    own = [*cells[max(range(len(names)), key=likeness) if place is None else place]]
+    own += names if isinstance(options.file_column, int) else []
+    own = [name for name in dict.fromkeys(own) if name and not headings.is_sum(name)]
+    file = LabelFile.read(twin, data, ImageNames(twin.parent, own), options).tied()
+    return [meaning.label_cell(file.origin(0), None, value) for value in file.labels]
+
+
+def _is_held_out(file: LabelFile) -> bool:
+    """Returns whether the file describes a validation or test split, and nothing else."""
+    if role := split_role(file.node.stem):
+        return role != "train"
+    own = (file.row_of_image != UNLISTED).sum() + sum(map(len, file.more_rows.values()))
+    if sum(value != "" for value in file.labels) > own and not _twins(file):
+        return False  # One file for all the splits gives each of them the same classes.
+    call = file.options.call
+    return any(x.is_dir() for x in _trainings(call.root.absolute() / (call.split or "")))
