@@ -132,3 +132,15 @@ def photo_files():
         assert paths, f"JAXDATA_TEST_DATA is {folder}, which has no images under imagenet/"
         return paths
     return sorted(Path(__file__).parent.glob("photos/*.jpg"))
+
+
+@pytest.fixture(params=["folder", "zip"])
+def made(request, tmp_path):
+    """Writes a tree, and returns the path of its folder or of a zip of it."""
+    from folder_support import put, zipped
+
+    def make(files):
+        folder = put(tmp_path / "data", files)
+        return zipped(folder) if request.param == "zip" else folder
+
+    return make

@@ -36,6 +36,12 @@ def greys(source):
     return source["image"][:, 0, 0, 0].tolist()
 
 
+def summary(source):
+    """The grey value of each row, paired with its label if it has one."""
+    labels = source["label"].tolist() if "label" in source.spec else None
+    return list(zip(greys(source), labels, strict=True)) if labels else greys(source)
+
+
 def assert_true_labels(source, expected):
     assert greys(source) == source["label"].tolist() == expected
 

@@ -31,19 +31,19 @@ from jaxdata.formats.arrays.conversion import Layout
 from jaxdata.formats.arrays.parts import Part, Request, joined
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.folders import Folder, split_role
-from jaxdata.formats.folder import label_tables, labelling, nearby
+from jaxdata.formats.discovery.zip_tree import plain
+from jaxdata.formats.folder import labelling, nearby
 from jaxdata.formats.folder import layout as folder_layout
-from jaxdata.formats.folder.advice import some
-from jaxdata.formats.folder.folder_options import Options
+from jaxdata.formats.folder.options import Options, some
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.options import is_array
 from jaxdata.formats.protocol import USUAL, Format, checked_fields
-from jaxdata.formats.readers.listing import Listing
-from jaxdata.formats.readers.text_rows import Column
+from jaxdata.formats.table.delimited import ColumnKey as Column
 from jaxdata.io import data_files
 from jaxdata.io.byte_stores import MappedFile
 from jaxdata.io.names import natural
 from jaxdata.io.progress import progress
+from jaxdata.io.tree import Node
 from jaxdata.store import cache
 from jaxdata.store.writer import Writer
 from jaxdata.writing.saving import write_source
@@ -64,12 +64,12 @@ def recognises(path: Path) -> bool:
     if path.is_dir():
         arrays = pictures = 0
         with contextlib.suppress(PermissionError):
-            for folder in Folder.on_disk(path).walk():
+            for folder in Folder.of(Node.of(path)).walk():
                 if (pictures := pictures + len(folder.images)) > 1:  # One may be a preview.
                     return False
                 arrays += sum(name.lower().endswith(_SUFFIXES) for name in folder.files)
         return arrays > pictures
-    if not zips.recognises(path):
+    if not zips.recognises(Node.of(path)):
         return False
     # A zip ends in its list of names, and parsing all of that takes seconds if it is long.
     file = data_files.of(path)
@@ -85,7 +85,7 @@ def _contents(path: Path) -> dict[str, Any]:
             names = archive.namelist()
 
         def has(suffixes: tuple[str, ...]) -> bool:
-            found = (zips.plain(name) for name in names if name.lower().endswith(suffixes))
+            found = (plain(name) for name in names if name.lower().endswith(suffixes))
             return any(not any(map(sniff.is_hidden, name.split("/"))) for name in found)
 
         keys = [name[:-4] for name in names if name.endswith(".npy")]
@@ -179,7 +179,7 @@ class _Reading:
         """All files by their paths within the tree, each with its `ZipInfo` if that is a zip."""
         if self.is_zip:
             zips.refuse_bomb(self.path, self.archive(), data_files.of(self.path).size)
-            return {zips.plain(info.filename): info for info in self.archive().infolist()}
+            return {plain(info.filename): info for info in self.archive().infolist()}
         starts = ((_within(self.path, x.path), x.files) for x in self.root.walk())
         return {start + name: None for start, files in starts for name in files}
 
@@ -357,7 +357,7 @@ class _Reading:
     def plan(self) -> _Plan:
         return self.listing[0]
 
-    def _chosen(self, options: Options) -> tuple[folder_layout.Layout, Sequence[int]]:
+    def _chosen(self, options: Options) -> tuple[folder_layout.ImageSet, Sequence[int]]:
         """The layout, and the places in it of the split's samples, in the order of the rows."""
         root, split = self.root, self.request.split
         if labels := set(self.array_files) - set(self.names):

@@ -19,6 +19,7 @@ from absl import app, flags
 import jaxdata as jd
 from jaxdata.cli import common
 from jaxdata.formats.discovery.folders import Folder
+from jaxdata.io.tree import Node
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string("jpeg", None, "A folder of images, at any depth.")
@@ -38,7 +39,7 @@ def ask_timm(*arguments: object) -> dict:
 def main(_: list[str]) -> None:
     with common.reported("check_timm_model"), tempfile.TemporaryDirectory() as scratch:
         folder = Path(common.required(FLAGS, "jpeg")).resolve()
-        paths = [f"{folder}/{name}" for name in Folder.on_disk(folder).paths()[: FLAGS.rows]]
+        paths = [f"{folder}/{name}" for name in Folder.of(Node.of(folder)).paths()[: FLAGS.rows]]
         source, config = jd.from_files(paths), ask_timm()
         pipeline = jd.recipes.timm_imagenet(
             source,

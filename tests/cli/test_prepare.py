@@ -16,7 +16,7 @@ def tables(tmp_path, monkeypatch):
 def test_a_later_load_parses_nothing(capsys, monkeypatch):
     assert main(["prepare", "--data=a.csv,b.csv", '--options={"first_label": 1}']) == 0
     assert "a.csv: 2 rows" in capsys.readouterr().out
-    monkeypatch.delattr(Parser, "blocks")
+    monkeypatch.delattr(Parser, "write")
     assert jd.load(["a.csv", "b.csv"], first_label=1)["label"].tolist() == [0, 1, 2]
 
 

@@ -8,9 +8,7 @@ from label_support import advised
 from support import assert_same, needs_tensorflow
 
 import jaxdata as jd
-from jaxdata.formats.table import head
-from jaxdata.formats.table import parsing as delimited_rows
-from jaxdata.formats.table import table_layout as delimited_layout
+from jaxdata.formats.table import numeric_plan, parsing
 
 pytest.importorskip("pyarrow")
 
@@ -33,7 +31,7 @@ def load(tmp_path):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(delimited_rows, "BLOCK", 64)
+    monkeypatch.setattr(parsing, "BLOCK", 64)
 
 
 FORMS = {
@@ -92,8 +90,8 @@ def test_options(load, text, options):
         ("abc,,,1\n" + ROWS, {}, "line 1, column 1 holds 'abc'.*skip_rows=1"),
         ("NA,1,,\n" + ROWS, {"header": False}, "line 1, column 3 holds nothing"),
         ("abc,,,1\n" + ROWS, {"header": False}, "line 1, column 2 holds nothing"),
-        ("l,0\n" + ROWS, {"header": False}, "line 1 holds a number.*skip_rows=1"),
-        ("Title\n\nl,0\n" + ROWS, {"header": False}, "line 3 holds a number.*skip_rows=3"),
+        ("l,0\n" + ROWS, {"header": False}, "line 1 has 2 cells.*skip_rows=1"),
+        ("Title\n\nl,0\n" + ROWS, {"header": False}, "line 3 has 2 cells.*skip_rows=3"),
         ("1 0 1 1\n" + ROWS, {}, "line 1 has 1 cells"),
         ("Title\n\n" + HEADER + ROWS + "1,0,x,1", {}, r"line 7, column 3 \('tea'\) holds 'x'"),
         (ROWS * 40 + "1,0,,1\n" + ROWS, {}, "line 121, column 3 holds nothing"),
@@ -108,12 +106,12 @@ def test_options(load, text, options):
         (HEADER + "cat,0,1,1\nCat,1,1,1", {}, "line 3: 'label' holds 'Cat'"),
         (HEADER + "cat,0,1,1\nTotal,0,1,1", {}, "line 3, column 1 .* holds 'Total'"),
         ((HEADER + "b\xe4r,0,1,1").encode("cp1252"), {}, "line 2, column 1 .* encoding="),
-        ("Sales,1,2\n" + ROWS, {}, "line 1, column 1 holds 'Sales'"),
+        ("Sales,1,2\n" + ROWS, {}, "line 1 has 3 cells.*skip_rows=1"),
         (ROWS + "0,0,1,1", {"first_label": 1}, "line 4: .* below first_label=1"),
         (ROWS + "1,0,256,1", {"dtype": "uint8"}, "line 4, column 3 holds 256"),
         (ROWS + "1,0,0.5,1", {"dtype": np.int32}, "line 4, column 3 holds 0.5"),
         ("1,0,\n" * 1200 + "1,0,5", {}, "line 1201, column 3 holds '5'"),
-        ('1,0,a\n2,1,"b\n3,1,c\n', {"skip_columns": [2]}, "Close each quote"),
+        ('1,0,a\n2,1,"b\n3,1,c\n', {"skip_columns": [2]}, "close every quote"),
         ("label,0,1,2\n" + ROWS, {}, "header=True"),
         ("0,1,2,3\n" + ROWS, {}, "header=True"),
         ("a,b,c\n" + ROWS, {}, "line 1 has 3 cells, but the rows below have 4"),
@@ -206,9 +204,9 @@ def test_labels_from_one(tmp_path):
 
 def test_limits(load):
     with pytest.raises(jd.DataError, match="16,385 columns, over the limit"):
-        load("1," * delimited_layout.MAX_COLUMNS + "1\n")
+        load("1," * numeric_plan.MAX_COLUMNS + "1\n")
     with pytest.raises(jd.DataError, match="line 4 is over the limit"):
-        load(ROWS + "1," * head.MAX_LINE)
+        load(ROWS + "1," * numeric_plan.MAX_LINE)
 
 
 @pytest.mark.parametrize(
@@ -238,12 +236,12 @@ def test_the_cache_follows_the_file_and_the_options(load, monkeypatch):
     assert load("1,0\n")["label"].tolist() == [1]
     assert load("2,0\n")["label"].tolist() == [2]
     assert load("2,0\n", first_label=1)["label"].tolist() == [1]
-    monkeypatch.delattr(delimited_rows.Parser, "blocks")
+    monkeypatch.delattr(parsing.Parser, "write")
     assert load("1,0\n")["label"].tolist() == [1]
 
 
 def test_memory_is_bounded_and_a_cell_takes_a_byte(load, tmp_path, cache_dir, monkeypatch):
-    monkeypatch.setattr(delimited_rows, "BLOCK", 1 << 16)
+    monkeypatch.setattr(parsing, "BLOCK", 1 << 16)
     load(ROWS)
     peaks = []
     # The peak is the whole process's, so one of the loads may include another allocation.

@@ -10,7 +10,6 @@ from image_support import assert_images, encode, picture, write
 import jaxdata as jd
 from jaxdata.codecs import images
 from jaxdata.errors import UnsplitError
-from jaxdata.formats.readers import listing
 
 
 def tree(root, *names):
@@ -85,7 +84,7 @@ def test_the_listing_is_cached_and_only_changes_are_read_again(tmp_path, monkeyp
     assert not read
     write(files[0], 9)
     assert_images(jd.load(tmp_path), files)
-    monkeypatch.setattr(listing, "WATCHED_FILES", 0)
+    monkeypatch.setattr("jaxdata.formats.files.WATCHED_FILES", 0)
     files.insert(2, write(tmp_path / "a/sub/3.jpg", 3))
     assert_images(jd.load(tmp_path), files)
     files.append(write(tmp_path / "c/4.jpg", 4))

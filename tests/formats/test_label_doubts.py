@@ -250,3 +250,43 @@ def test_only_a_column_of_classes_can_contradict_the_folders(
             jd.load(tmp_path)
     else:
         assert_true_labels(quiet_load(caplog, tmp_path), [0] * 4 + [1] * 4)
+
+
+@pytest.mark.parametrize("place", ["train/labels.txt", "train.csv"])
+def test_a_label_file_that_would_be_ignored(tmp_path, caplog, place):
+    put(tmp_path, {"train/a.png": 1, "train/b.png": 0, place: "id,label\na,1\nb,0"})
+    labelled, unlabelled = refused(caplog, "does not name it", tmp_path)
+    assert list(unlabelled.spec) == ["image"]
+    assert_true_labels(labelled, [1, 0])
+
+
+def test_files_that_label_nothing_are_passed_over(tmp_path, caplog):
+    files = {"test/1.png": 0, "test/2.png": 0, "test/1.txt": "a cat", "train.csv": "1,a\n2,b"}
+    put(tmp_path, files | {"sample_submission.csv": "id,label\n1,0\n2,0"})
+    assert list(quiet_load(caplog, tmp_path, "test").spec) == ["image"]
+
+
+@pytest.mark.parametrize(
+    "text, labels",
+    [
+        ("a.png,1\nb.png,0\nc.png,1", [1, 0, 1]),
+        ("a.png,1\nb.png,1\nc.png,0", [1, 1, 0]),
+        ("a.png,day2\nb.png,day2\nc.png,day1", [1, 1, 0]),
+        ("id,dx,site\na,y,p\nb,x,p\nc,y,p", [1, 0, 1]),
+    ],
+)
+def test_a_label_file_that_contradicts_the_folders(tmp_path, caplog, text, labels):
+    put(tmp_path, dict(zip(["day1/a.png", "day1/b.png", "day2/c.png"], labels, strict=True)))
+    put(tmp_path, {"labels.csv": text})
+    labelled, same = refused(caplog, "other classes than their folders", tmp_path, fields=[])
+    assert same["label"].tolist() == [0, 0, 1]
+    assert_true_labels(labelled, labels)
+
+
+def test_tiny_imagenets_validation_split(tmp_path, caplog):
+    put(tmp_path, {f"train/n0{n}/images/n0{n}_0.JPEG": n for n in range(3)})
+    boxes = "val_0.JPEG\tn02\t0\t3\t44\t62\nval_1.JPEG\tn01\t5\t5\t60\t60\n"
+    put(tmp_path / "val", {"images/val_0.JPEG": 2, "images/val_1.JPEG": 1, "boxes.txt": boxes})
+    labelled, unlabelled = refused(caplog, "none is among the classes", tmp_path, "val")
+    assert_true_labels(labelled, [2, 1])
+    assert labelled.class_names == ("n00", "n01", "n02") and list(unlabelled.spec) == ["image"]

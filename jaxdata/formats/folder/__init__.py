@@ -51,9 +51,9 @@ def _image_set(top: Folder, options: Options) -> layout.ImageSet:
     @functools.cache
     def entries(folder: Node) -> Entries:
         # A change while the folder is being listed must outdate the stamp, so that comes first.
-        stamps[str(folder.absolute())] = folder.stamp()
+        stamps[str(folder.absolute())] = getattr(folder, "stamp", list)()
         for name in set(nearby.STANDARD_FILES).intersection((listed := top.entries(folder))[1]):
-            stamps[str(folder.absolute() / name)] = (folder / name).stamp()
+            stamps[str(folder.absolute() / name)] = getattr(folder / name, "stamp", list)()
         return listed
 
     def is_fresh(store: Store) -> bool:

@@ -110,7 +110,9 @@ def _training_labels(file: LabelFile, own: set[str]) -> set[str]:
     same = [None if x is None else file.sheet.key(x) for x in (file.file_column, file.label_column)]
     file.node.tree.will_read(twins := _twins(file))
     for names, label in (same if same[0] is not None else (None, None), (None, None)):
-        alike = dataclasses.replace(file.options, file_column=names, label_column=label, fields=None)
+        alike = dataclasses.replace(
+            file.options, file_column=names, label_column=label, fields=None
+        )
         with contextlib.suppress(DataError, OSError):
             if own & (found := {cell for twin in twins for cell in _labels_in(twin, alike)}):
                 return found

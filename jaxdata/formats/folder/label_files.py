@@ -176,7 +176,9 @@ class LabelFile:
                 is_prose = "." not in name and (dotted or name.startswith("#"))
                 if not name or headings.is_sum(name) or is_prose or name in sheet.headings:
                     labels[row] = ""
-            elif rows[image] == UNLISTED or (lead := self._lead(name, names[rows[image]], image)) > 0:
+            elif (
+                rows[image] == UNLISTED or (lead := self._lead(name, names[rows[image]], image)) > 0
+            ):
                 rows[image] = row
                 self.more_rows.pop(image, None)
             elif lead == 0:
@@ -215,7 +217,7 @@ class LabelFile:
         return UnrelatedError(
             f"{self.node} names none of the images: {self.sheet.where(0)} holds "
             f"{some([cells[0][:60] for cells in self.sheet.cells])}, and the first image is "
-            f"{self.images.path(0)}. Give a file that has each image's path, name or id in a column."
+            f"{self.images.path(0)}. Give a file with each image's path, name or id in a column."
         )
 
     def _values(self, place: int) -> list[Any]:
@@ -238,7 +240,10 @@ class LabelFile:
 
         def is_field(place: int) -> bool:
             asked = {names[place], names[place].split("/")[0]} - {"label"}
-            signs = asked & set(options.fields or ()), isinstance(sheet.values[place][used[0]], list)
+            signs = (
+                asked & set(options.fields or ()),
+                isinstance(sheet.values[place][used[0]], list),
+            )
             # Metadata often has other things than labels under "category".
             return (any if options.labels is None and label_rank(names[place]) < 2 else all)(signs)
 

@@ -57,7 +57,9 @@ class _Labelling:
         self.labelled: LabelFile | None = None  # The one of `files` that gives the labels.
         if isinstance(options.labels, Node):
             if not nearby.is_unlabelled(data := sheets.content(options.labels)):
-                file = LabelFile.read(options.labels, data, self.images, options).tied(found.classes)
+                file = LabelFile.read(options.labels, data, self.images, options).tied(
+                    found.classes
+                )
                 self.files, self.labelled = [file], None if file.label_column is None else file
         elif {".csv", ".jsonl", ".parquet", ".json"} & set(found.other_types) or (
             nearby.standard_files(*nearby.up_to(found.folder.node, options))
@@ -104,12 +106,12 @@ class _Labelling:
         elif self.seeks_labels and self.by_folder is None and "label" in (options.fields or ()):
             label = "label"
         keys += [label] if label else []
-        if keys and (".json" in kinds or all(f".{key.lower()}" in kinds for key in keys)):
-            if (file := nearby.sidecars(self.images, keys, kinds, options)).sheet.lines:
-                if label:
-                    file.label_column = file.sheet.find(label)
-                    file.labels = file.sheet.values[file.label_column]
-                self._add(file)
+        are_there = keys and (".json" in kinds or all(f".{key.lower()}" in kinds for key in keys))
+        if are_there and (file := nearby.sidecars(self.images, keys, kinds, options)).sheet.lines:
+            if label:
+                file.label_column = file.sheet.find(label)
+                file.labels = file.sheet.values[file.label_column]
+            self._add(file)
 
     def _add(self, file: LabelFile) -> None:
         """Adds a file that the user did not name. Class folders keep their labels."""
@@ -119,13 +121,17 @@ class _Labelling:
         if self.by_folder is None or self.options.names_label_column:
             self.labelled = file
         elif not self._agrees(file.written()):
-            raise self._contradiction(file.node, {"label_column": file.sheet.key(file.label_column)})
+            raise self._contradiction(
+                file.node, {"label_column": file.sheet.key(file.label_column)}
+            )
 
     def _refuse_unused_labels(self) -> None:
         """Raises if a file near the images has labels for them that no class folders repeat."""
         call, is_flat = self.options.call, self.by_folder is None
         found = nearby.unused_labels(self.images, self.found.other_types, self.options, is_flat)
-        found = [x for x in found if all(x.file.absolute() != y.node.absolute() for y in self.files)]
+        found = [
+            x for x in found if all(x.file.absolute() != y.node.absolute() for y in self.files)
+        ]
         if found and is_flat:
             raise self.options.error(
                 f"{found[0].file} has labels for the images of {self.images.folder}, but labels= "
@@ -343,7 +349,9 @@ def _field(file: LabelFile, place: int, images: np.ndarray) -> Any:
     if not (sheet.is_typed or headings.is_text(sheet.headings[place]) or place == file.file_column):
         values = meaning.parsed(file.origin(place, rows), values)
     origin, groups = file.origin(place, firsts), list(zip(firsts, more, strict=True))
-    if all(sheet.cells[place][x] == sheet.cells[place][first] for first, rest in groups for x in rest):
+    if all(
+        sheet.cells[place][x] == sheet.cells[place][first] for first, rest in groups for x in rest
+    ):
         made = meaning.column(origin, values[: len(firsts)])
         return indexing.evened(made) if isinstance(made, Ragged) else made
     # A row with a name alone stands for an image that has no entries.

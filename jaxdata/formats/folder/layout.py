@@ -133,7 +133,9 @@ class _Reading:
             )
         # For each split, these are the folder that has its classes, and the names in that folder.
         self.levels = splits.levels_of(top, self.siblings or [], top is root)
-        self.by_split = {k: [*(x.filled if x.is_zipped else x.folders)] for k, x in self.levels.items()}
+        self.by_split = {
+            k: [*(x.filled if x.is_zipped else x.folders)] for k, x in self.levels.items()
+        }
         given = classes.given(options, set().union(*self.by_split.values()))
         folder = splits.level_of(top, {*given, *next(iter(self.by_split.values()), ())})
         inner = next((x for x in folder.walk() if x is not root and splits.splits_in(x)), None)
@@ -223,7 +225,9 @@ class _Reading:
             return False
         # img2dataset writes a table and a summary beside each of its numbered folders.
         files = set(folder.files)
-        if names and all(x.isdigit() and files & {f"{x}.parquet", f"{x}_stats.json"} for x in names):
+        if names and all(
+            x.isdigit() and files & {f"{x}.parquet", f"{x}_stats.json"} for x in names
+        ):
             return True
         is_alone = len(set().union(*(x.filled for x in self.levels.values()))) == 1
         is_sure = folder.is_zipped if is_stylegan else is_alone
@@ -320,7 +324,9 @@ class _Reading:
         call, names = self.call, list(folder.filled)
         is_chosen = any(map(split_role, folder.node.relative_to(call.root).parts))
         split = None if is_chosen else call.split
-        fixes = {f"To load {x!r} alone": call.at(folder.node / x, split) for x in names[:_MOST_SETS]}
+        fixes = {
+            f"To load {x!r} alone": call.at(folder.node / x, split) for x in names[:_MOST_SETS]
+        }
         whole = call.using(split=call.split if is_chosen else None, classes=names)
         why += ", so they may be several sets of images, and not classes"
         why += ". Unpack the zip to load one of them" * folder.is_zipped
@@ -358,11 +364,15 @@ class _Reading:
     def _refuse_splits_in_names(self, found: ImageSet) -> None:
         """Raises if files such as train_1.jpg and test_1.jpg would be joined."""
         sample = found.names[:: len(found.names) // _SAMPLED_NAMES + 1]
-        starts = {re.split(r"\d", x.rpartition("/")[2].rpartition(".")[0], maxsplit=1)[0] for x in sample}
+        starts = {
+            re.split(r"\d", x.rpartition("/")[2].rpartition(".")[0], maxsplit=1)[0] for x in sample
+        }
         roles = {x: split_role(x) for x in sorted(starts) if split_role(x) and not subject(x)}
         if len(set(roles.values())) > 1 and self.root.suffixes == images.SUFFIXES:
             fixes = {
-                f"For the {role} images": self._skipping([f"{x}*" for x in roles if roles[x] != role])
+                f"For the {role} images": self._skipping(
+                    [f"{x}*" for x in roles if roles[x] != role]
+                )
                 for role in sorted(set(roles.values()), key=lambda role: (role != "train", role))
             }
             whole = {"classes": found.classes} if found.classes else {"labels": False}

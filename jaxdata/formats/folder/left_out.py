@@ -92,6 +92,8 @@ def _is_broken_link(file: Node) -> bool:
 def _is_picture(file: Node) -> bool:
     with contextlib.suppress(OSError, ValueError, Image.DecompressionBombError):
         if file.is_file() and file.size <= _LARGEST_SNIFFED:
-            Image.open(io.BytesIO(file.read_bytes()), formats=["JPEG", "PNG", "WEBP", "GIF", "TIFF"])
+            Image.open(
+                io.BytesIO(file.read_bytes()), formats=["JPEG", "PNG", "WEBP", "GIF", "TIFF"]
+            )
             return True
     return False

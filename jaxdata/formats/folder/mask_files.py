@@ -198,8 +198,8 @@ def paired(root: Folder, folder: Folder, names: Sequence[str], options: Options)
         masks = [x for x in masks if _role(os.path.dirname(x[shared:])) in (role, None)]
     if not masks:
         raise DoubtError(
-            f"masks={pattern!r} matches no file for the images of {folder.path}. Give the masks' "
-            "folder, a pattern for their names such as '*_mask.png', or both, as in 'gt/*_ids.png'.",
+            f"masks={pattern!r} matches no file for the images of {folder.node}. Give their "
+            "folder, a pattern for their names such as '*_mask.png', or both: 'gt/*_ids.png'.",
             {},
         )
     paths = [f"{own}/{name}" for name in names]
@@ -231,8 +231,7 @@ def paired(root: Folder, folder: Folder, names: Sequence[str], options: Options)
     if (absent or spare) and not options.skip_unlisted:
         lack = "image(s) have no mask" if absent else "mask(s) are left over"
         raise DoubtError(
-            f"With masks={pattern!r}, {len(absent or spare):,} {lack}: "
-            f"{some(absent or spare, 3)}.",
+            f"With masks={pattern!r}, {len(absent or spare):,} {lack}: {some(absent or spare, 3)}.",
             ({} if absent else narrower) | {"To leave those out": call.using(skip_unlisted=True)},
         )
     return [top.file(found[path][0]) if path in found else None for path in paths]

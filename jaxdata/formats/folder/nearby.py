@@ -106,7 +106,9 @@ def image_fields(folder: Node, options: Options) -> list[str]:
     for file in standard_files(*up_to(folder, options))[:1]:
         with contextlib.suppress(DataError, OSError, ImportError):
             if b"_file_name" in (data := sheets.content(file)):
-                return [*further_images(LabelFile.read(file, data, ImageNames(folder, []), options))]
+                return [
+                    *further_images(LabelFile.read(file, data, ImageNames(folder, []), options))
+                ]
     return []
 
 

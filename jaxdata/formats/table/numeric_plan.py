@@ -126,7 +126,7 @@ class TablePlan:
             if len(named := [x for x in self.names if x.lower() in ("label", "labels")]) != 1:
                 raise DataError(
                     f"{self.file} has the keys {self.names[:8]}. Name the one that holds the label "
-                    "with label_column=. If this file labels images, load their folder with labels=."
+                    "with label_column=. If it labels images, load their folder with labels=."
                 )
             self.label_column = named[0]
         return []

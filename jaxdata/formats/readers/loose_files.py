@@ -1,3 +1,0 @@
-"""Temporary."""
-
-from jaxdata.formats.files import stamp_of  # noqa: F401
