@@ -94,7 +94,15 @@ class _Recording:
 
     def places(self, files: Any) -> list[tuple[int] | None]:
         """Where each value of an array of bytes lies in the file, unless it was compressed."""
-        addresses = np.array([x.as_buffer().address if x.is_valid else 0 for x in files], np.int64)
+        _, entries, *buffers = files.buffers()
+        firsts = np.array([x.address if x else 0 for x in buffers] or [0], np.int64)
+        rows = slice(files.offset, files.offset + len(files))
+        if str(files.type) == "binary_view":  # A length, four bytes, a buffer and an offset.
+            views = np.frombuffer(entries, "<i4", 4 * rows.stop).reshape(-1, 4)[rows]
+            addresses = (firsts.take(views[:, 2], mode="clip") + views[:, 3]) * (views[:, 0] > 12)
+        else:
+            dtype = "<i4" if str(files.type) == "binary" else "<i8"
+            addresses = firsts[0] + np.frombuffer(entries, dtype, rows.stop)[rows].astype(np.int64)
         offsets = np.zeros_like(addresses)
         for start, data in self.given:
             within = addresses - data.ctypes.data

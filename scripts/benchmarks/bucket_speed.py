@@ -1,7 +1,7 @@
 """Measures streaming from a real S3 server that a proxy puts 30 ms away.
 
 The server and the proxy get half of the cores, and every contender gets the others. Each figure is
-from a new process with an empty cache. It needs Linux, and six times --gigabytes of free disk.
+from a new process with an empty cache. It needs Linux, and ten times --gigabytes of free disk.
 
 Example:
   python scripts/benchmarks/bucket_speed.py --jpeg=imagenet/train --weed=weed --peer_python=python
@@ -36,6 +36,7 @@ FLAGS = flags.FLAGS
 flags.DEFINE_string("jpeg", None, "Class folders of JPEG files.", required=True)
 flags.DEFINE_string("weed", "weed", "The SeaweedFS program.")
 flags.DEFINE_string("peer_python", None, "A Python with litdata, webdataset and torchvision.")
+flags.DEFINE_string("datasets_python", sys.executable, "A Python with datasets and s3fs.")
 flags.DEFINE_string("work", None, "A folder that keeps the data for another run.")
 flags.DEFINE_float("gigabytes", 5.2, "The size of the data.", lower_bound=0.01)
 flags.DEFINE_float("latency", 0.03, "Seconds added to each request.", lower_bound=0)
@@ -43,15 +44,18 @@ flags.DEFINE_float("seconds", 30.0, "Length of a run that is not an epoch.", low
 flags.DEFINE_list("workers", ["1"], "The numbers of worker processes to try for the peers.")
 flags.DEFINE_integer("rounds", 3, "Measurements of each rate.", lower_bound=1)
 flags.DEFINE_integer("shards", 10240, "How many shards the check `shards` has.", lower_bound=2)
-flags.DEFINE_list("checks", ["host", "faults", "rates", "records", "shards"], "What to measure.")
+flags.DEFINE_list("checks", "host,faults,rates,parquet,records,shards", "What to measure.")
 
 CORES = sorted(os.sched_getaffinity(0))
 CONTENDERS = Path(__file__).with_name("contenders")
-SHARD_ROWS, BATCH = 1000, 128
+SHARD_ROWS, PARQUET_ROWS, BATCH = 1000, 4000, 128
 SHUFFLES = {"global": None, "lanes": {"block": 32, "window": 64, "lanes": 32}}
+# A block has to span some pages or row groups where no index tells the rows' own places.
+SHUFFLES["long lanes"] = {"block": 500, "window": 8, "lanes": 8}
 RECORDS = {"image_key": "image/encoded", "label_key": "image/class/label", "first_label": 1}
 # No client may look for a metadata server or for a newer version of itself.
 OFFLINE = {"AWS_EC2_METADATA_DISABLED": "true", "LITDATA_DISABLE_VERSION_CHECK": "1"}
+OFFLINE |= dict.fromkeys(["HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"], "1")
 
 
 class Bench:
@@ -93,6 +97,12 @@ class Bench:
         row_bytes = columns_of(once)["image"][0].records.length.mean()  # type: ignore[attr-defined]
         jd.save(once.subset(np.arange(int(FLAGS.gigabytes * 1e9 / row_bytes)) % len(once)), folder)
 
+    def _make_new_parquet(self, folder: Path) -> None:
+        shards.write_parquet(self.photos, self.rows, PARQUET_ROWS, folder, is_old=False)
+
+    def _make_old_parquet(self, folder: Path) -> None:
+        shards.write_parquet(self.photos, self.rows, PARQUET_ROWS, folder, is_old=True)
+
     def _make_chunks(self, folder: Path) -> None:
         command = [FLAGS.peer_python, CONTENDERS / "with_streamers.py", self.data("tars"), folder]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
@@ -107,14 +117,20 @@ class Bench:
             "seconds": FLAGS.seconds,
             **(limits or {}),
         }
-        python = FLAGS.peer_python if module == "with_streamers" else sys.executable
+        peers = {"with_streamers": FLAGS.peer_python, "with_datasets": FLAGS.datasets_python}
+        python = peers.get(module, sys.executable)
         arguments = map(json.dumps, ({"batch_size": BATCH} | options, limits))
         self.proxy.requests = self.proxy.faults = self.proxy.bytes = 0
         done = subprocess.run(
             [python, CONTENDERS / "cold.py", module, function, *arguments],
             capture_output=True,
             text=True,
-            env=os.environ | {"JAX_PLATFORMS": "cpu", "JAXDATA_CACHE": str(self.cache)},
+            env=os.environ
+            | {
+                "JAX_PLATFORMS": "cpu",
+                "JAXDATA_CACHE": str(self.cache),
+                "HF_HOME": str(self.cache),
+            },
         )
         if not done.stdout:
             raise RuntimeError(f"{function} failed:\n{done.stderr[-3000:]}")
@@ -147,7 +163,7 @@ class Bench:
 def check_host(bench: Bench) -> None:
     bench.limit //= 16  # Less than the host's rows.
     for name, shuffle, resumed in [
-        (n, s, r) for n in ("tars", "pack") for s in SHUFFLES for r in (0, 1)
+        (n, s, r) for n in ("tars", "pack") for s in ("global", "lanes") for r in (0, 1)
     ]:
         source = jd.load(bench.data(name))
         start, blocks = resumed * len(source) // 2048, SHUFFLES[shuffle]
@@ -204,6 +220,23 @@ def check_rates(bench: Bench) -> None:
     _race(runs)
 
 
+def check_parquet(bench: Bench) -> None:
+    """Parquet as `datasets` writes it now and as it once did, with no shared index."""
+    epoch = {"host": {}, "limits": {"seconds": 1e9}}
+    forms = [("disk", "long lanes", epoch), ("bucket", "long lanes", epoch)]
+    forms += [("disk", "global", {}), ("bucket", "global", {})]
+    runs: dict[str, Any] = {}
+    for name in ("new_parquet", "old_parquet"):
+        for where, shuffle, more in forms:
+            runs[f"{name} from the {where}, {shuffle}"] = (bench.ours, (name, where, shuffle), more)
+        files = [
+            f"s3://{seaweed.BUCKET}/{name}/{x.name}" for x in sorted(bench.data(name).iterdir())
+        ]
+        given = {"files": files, "server": seaweed.options(bench.proxy.port)}
+        runs[f"{name} with datasets"] = (bench.run, ("with_datasets", "streamed"), given)
+    _race(runs)
+
+
 def check_records(bench: Bench) -> None:
     pattern = {"pattern": f"{bench.data('records')}/*.tfrecord"}
     ours: Any = (bench.ours, ("records", "disk", "global"), {})
@@ -230,7 +263,9 @@ def _race(runs: dict[str, Any]) -> None:
         last = rounds[-1][name]
         print(
             f"{name}: {statistics.median(rates):.0f} images/s ({min(rates):.0f} to "
-            f"{max(rates):.0f}), {last['requests'] / last['batches'] / BATCH:.3f} requests an image"
+            f"{max(rates):.0f}), {last['requests'] / last['batches'] / BATCH:.3f} requests and "
+            f"{last['bytes'] / last['batches'] / BATCH:,.0f} bytes an image; first batch after "
+            f"{last['first_batch_seconds']:.1f} s"
         )
 
 

@@ -1,4 +1,4 @@
-"""Writes the same photographs as tars and as TFRecords, and uploads folders."""
+"""Writes the same photographs as tars, TFRecords and parquet, and uploads folders."""
 
 import io
 import itertools
@@ -44,6 +44,25 @@ def write_tfrecords(photos: Sequence[Photo], rows: int, each: int, folder: Path)
                 example.features.feature["image/encoded"].bytes_list.value.append(data)
                 example.features.feature["image/class/label"].int64_list.value.append(label + 1)
                 shard.write(example.SerializeToString())
+
+
+def write_parquet(
+    photos: Sequence[Photo], rows: int, each: int, folder: Path, is_old: bool
+) -> None:
+    """Writes parquet as `datasets` does, or as it once did: with pyarrow's defaults, by 100 rows."""
+    import datasets
+    import pyarrow.parquet
+
+    features = datasets.Features(image=datasets.Image(), label=datasets.Value("int64"))
+    for path, some in _shards(photos, rows, each, folder, "parquet"):
+        # A dictionary page would hold a repeated photograph only once, so each gets its own tail.
+        images = [{"bytes": data + b"%d" % row} for row, (data, _) in some]
+        labels = [label for _, (_, label) in some]
+        table = datasets.Dataset.from_dict({"image": images, "label": labels}, features)
+        if is_old:
+            pyarrow.parquet.write_table(table.with_format("arrow")[:], path, row_group_size=100)
+        else:
+            table.to_parquet(path)
 
 
 def upload(s3: Any, folder: Path) -> None:
