@@ -30,6 +30,11 @@ def jpeg_records(files: Sequence[bytes]) -> np.ndarray:
     return records
 
 
+def is_whole_webp(data: bytes) -> bool:
+    """Whether a file is a WebP of the length that its header gives."""
+    return data[8:12] == b"WEBP" and int.from_bytes(data[4:8], "little") == len(data) - 8
+
+
 def is_intact_png(data: bytes) -> bool:
     """Whether a file is a PNG whose chunks match their checksums, up to the one that ends it."""
     view, at = memoryview(data), len(PNG_START)

@@ -1,7 +1,7 @@
 """`Unseen`: a column of images that no load has read, so that their records come with their bytes.
 
 Remote parquet without a shared index gives such columns. Holding some rows examines them as a scan
-would, except that an ordinary JPEG or PNG is not decoded, and gives a plain `Encoded` column.
+would, except that an ordinary image file is not decoded, and gives a plain `Encoded` column.
 """
 
 import dataclasses
@@ -103,7 +103,9 @@ class Unseen(Encoded):
             return _LOST
 
     def _image(self, name: str, row: int, data: bytes) -> Examined:
-        is_intact = not self.is_thorough and glance.is_intact_png(data)
+        is_intact = not self.is_thorough and (
+            glance.is_intact_png(data) or glance.is_whole_webp(data)
+        )
         if is_intact or self.headers_only:
             found = images.examine_header(name, data, self.conversion)
             if is_intact and self.unchecked == "raise":
