@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 from jax.profiler import TraceAnnotation
 
+from jaxdata.errors import DataError
 from jaxdata.io.requests import Traffic
 from jaxdata.state import Identity
 
@@ -25,8 +26,7 @@ _ADVICE = {
     "cache_bytes; and keep the bucket in the hosts' region.",
     "read": "Keep the data on a local disk or in memory; for data larger than memory, use "
     "`jaxdata pack` and shuffle=BlockShuffle(); for small images, try Pipeline.resident().",
-    "decode": "Give the job more cores, or, if the data is not in tiles yet, run "
-    "`jaxdata pack --max_side=500 --quality=90`.",
+    "decode": "Give the job more cores, or run `jaxdata pack --max_side=500 --quality=90`.",
     "augment": "Give the job more cores, replace your own functions with built-in ops, or, on a "
     "GPU, move ops from host= to device=.",
     "transfer": "Send fewer bytes (smaller crops, source.select() of fewer fields), or try "
@@ -42,11 +42,13 @@ class Tally:
       damaged: For each step that has been made and has damaged rows, how many. A stream empties it.
       traffic: What the fetch stage has asked of servers.
       fetch_seconds: How long the later stages have waited for it, after the first batch.
+      on_decoding: Measures what a pack would give, and returns that as advice if it can.
     """
 
     damaged: dict[int, int] = dataclasses.field(default_factory=dict)
     traffic: Traffic = dataclasses.field(default_factory=Traffic)
     fetch_seconds: float = 0.0
+    on_decoding: Callable[[], str | None] = lambda: None
     _closers: list[Callable[[], None]] | None = dataclasses.field(default_factory=list)
 
     def on_close(self, call: Callable[[], None]) -> None:
@@ -158,7 +160,9 @@ class Stream:
           since the first batch), `stage_seconds` (by stage), `slowest_stage` and `advice`. It also
           has `damaged_rows`, the number of rows of this host's batches that were masked as damaged.
           For data in a bucket, `fetched_bytes`, `requests` and `retries` count what has been
-          fetched so far, rows of later batches included.
+          fetched so far, rows of later batches included. If the loop waits for decoding, `advice`
+          names the kind of file, and says how much faster a pack of a few of the images was. The
+          first such call takes up to a second or two to measure that.
         """
         batches = self._step - self._first_step
         elapsed = self._last_at - self._first_at
@@ -168,6 +172,10 @@ class Stream:
         # The other stages add up the time of all threads, so they cannot be compared with this one.
         stages["fetch"], traffic = self._tally.fetch_seconds, self._tally.traffic
         slowest = "fetch" if stages["fetch"] > elapsed / 2 > 0 else slowest
+        advice = _ADVICE[slowest] if slowest and share > 0.02 else "The input keeps up."
+        if advice is _ADVICE["decode"]:
+            with contextlib.suppress(DataError, OSError):  # The stream itself reports bad files.
+                advice = self._tally.on_decoding() or advice
         return {
             "batches": batches,
             "first_batch_seconds": self._first_at - self._opened,
@@ -175,7 +183,7 @@ class Stream:
             "wait_share": share,
             "stage_seconds": stages,
             "slowest_stage": slowest,
-            "advice": _ADVICE[slowest] if slowest and share > 0.02 else "The input keeps up.",
+            "advice": advice,
             "damaged_rows": self._damaged_rows,
             "fetched_bytes": traffic.bytes,
             "requests": traffic.requests,

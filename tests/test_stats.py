@@ -1,8 +1,10 @@
 import gzip
+import re
 import time
 
 import jax
 import numpy as np
+import pytest
 from image_support import encode, picture
 from support import needs_tensorflow, source
 
@@ -44,6 +46,26 @@ def test_the_slowest_stage_is_named(tmp_path):
         ) as stream:
             list(stream)
         assert stream.stats()["slowest_stage"] == stage
+
+
+@needs_tensorflow
+@pytest.mark.parametrize(
+    ("kind", "options", "op", "named", "flags"),
+    [
+        ("JPEG", {"progressive": True}, ops.resize(32), "progressive JPEG", "--max_side=500 --q"),
+        ("WEBP", {}, ops.random_crop(600), "WebP", "--quality=90`"),
+    ],
+)
+def test_slow_decoding_names_the_kind_and_measures_a_pack(
+    tmp_path, kind, options, op, named, flags
+):
+    (tmp_path / "a.jpg").write_bytes(encode(picture(700, 700), kind, **options))
+    with jd.Pipeline(jd.load(tmp_path), batch_size=4, epochs=64, host=[op]).as_numpy() as stream:
+        list(stream)
+    advice = stream.stats()["advice"]
+    assert f"is of {named}." in advice and f"`jaxdata pack {flags}" in advice
+    now, packed, ratio = map(float, re.findall(r"([\d.]+) (?:ms|times)", advice))
+    assert ratio == pytest.approx(now / packed, rel=0.1) and stream.stats()["advice"] == advice
 
 
 @needs_tensorflow

@@ -22,6 +22,7 @@ from jaxdata.ops.base import Context, Op
 from jaxdata.ops.chain import Placed
 from jaxdata.ops.sharing import shared
 from jaxdata.plan.schedule import Plan
+from jaxdata.run.advice import on_decoding
 from jaxdata.run.continuing import identity_of, origin_of
 from jaxdata.run.programs import compile_programs
 from jaxdata.run.ray_batches import Duty, RayBatches
@@ -189,7 +190,11 @@ class Runner:
         self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int
     ) -> tuple[Iterator[Timed], Tally]:
         if self._ray_workers is None:
-            return host_batches(self.host, plan, slots, dims, step)
+            made, tally = host_batches(self.host, plan, slots, dims, step)
+            tally.on_decoding = functools.cache(
+                functools.partial(on_decoding, self.host, plan, step)
+            )
+            return made, tally
         batches = RayBatches(self._duty(plan, slots), self._ray_workers, dims, step)
         return batches, batches.tally
 

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata.data.source import Source
+from jaxdata.host.graph.memory import AddressTables
 from jaxdata.host.runtime import kernels, shaped, tf, time_after, traced
 from jaxdata.host.steps import Decode
 from jaxdata.ops.base import Batch
@@ -40,6 +42,19 @@ def images(
             for result, x in zip(results, made, strict=True)
         }
     return fields, shaped(seconds, (3,))
+
+
+def seconds_for_each(step: Decode, source: Source, boxes: list[np.ndarray]) -> np.ndarray:
+    """How long a step takes for each `image` of a source, with that row's boxes, at best."""
+    tables = AddressTables([source], ["image"])
+    table = tf.raw_ops.ReadVariableOp(resource=tables.handles["image"], dtype=tf.int64)
+
+    @traced
+    def timed(table: Any, index: Any, boxes: Any) -> Any:
+        return images(step, table, {"_source": 0 * index, "_index": index}, boxes, True)[1]
+
+    rows = [(tf.constant([row]), tf.constant(own[None])) for row, own in enumerate(boxes)]
+    return np.min([[np.sum(timed(table, *row)) for row in rows] for _ in range(3)], axis=0)
 
 
 @traced
