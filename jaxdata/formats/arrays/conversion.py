@@ -76,7 +76,8 @@ def as_pixels(title: str, parts: Sequence[Any], bits: int | None, background: An
     low, peak = min((int(x.min()) for x in found), default=0), max(map(np.max, found), default=0)
     if low < 0 or peak >= 1 << 16:
         return list(parts)
-    if bits is None and peak > 255:
+    # Wider types are what NumPy makes of any list of integers, and say nothing about the depth.
+    if bits is None and (peak > 255 or any(x.itemsize == 2 for x in filter(is_deep, parts))):
         survey.require_used_bits(title, "image", int(peak))
     used = bits or (16 if peak > 255 else 8)
     images.checked_peak(title, np.array(peak), used)
@@ -189,6 +190,12 @@ def axes_of(name: object, layout: Layout) -> str:
             "such as 'NCHW', 'CHW' or 'HWCN', or a row's sizes, as {'C': 3, 'H': 24, 'W': 32}."
         )
     return axes
+
+
+def rows_in(name: object, shape: tuple[int, ...], layout: Layout | None) -> int:
+    """How many rows an array of this shape and layout has."""
+    axis = 0 if layout is None else axes_of(name, layout).index("N")
+    return shape[min(axis, len(shape) - 1)] if shape else 1
 
 
 def may_be_flat(values: int) -> bool:

@@ -1,137 +1,277 @@
-"""Chooses among the named arrays of one file, by the options of a load."""
+"""Arrays by name, as a container offers them, and the choice among them by a load's options.
+
+A container, such as npz or HDF5, only finds arrays. One that can be read in place implements
+`NamedArrays`, and any other hands its values to `Copied`. Which of them are the images and the
+labels, and of which split, is decided here for all.
+"""
 
 import abc
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata.data.columns import is_number
-from jaxdata.errors import DataError
+from jaxdata.data import stored
+from jaxdata.data.columns import Column, FieldSpec, chunks, is_number
+from jaxdata.data.dense import Dense
+from jaxdata.errors import DataError, UnsplitError
 from jaxdata.formats import meaning, protocol
-from jaxdata.formats.arrays import keys as naming
-from jaxdata.formats.arrays.conversion import arranged
-from jaxdata.formats.arrays.parts import Part, Request
+from jaxdata.formats.arrays.conversion import rows_in
+from jaxdata.formats.arrays.parts import Part, Request, shape_of
+from jaxdata.formats.discovery.split_names import choose_split, is_split, refuse_split
 from jaxdata.formats.protocol import USUAL
+from jaxdata.io.tree import Node
+from jaxdata.store import cache
+from jaxdata.store.writer import Writer
+
+KEY = "array"
+"""What messages call the one array of a file that does not name it."""
+NO_ARRAY = FieldSpec((), np.dtype(object))
+"""How a key is described whose value is no array."""
+
+
+class Naming(NamedTuple):
+    """A customary pair of names for images and labels, in which `{}` stands for the split.
+
+    With `needs_label`, the images' name is too general to go by unless the labels' is there too.
+    """
+
+    image: str
+    label: str
+    needs_label: bool = False
+
+    def split_of(self, key: str) -> str | None:
+        """The split whose images `key` names: "" if this naming has no splits, or else None."""
+        match = re.fullmatch(self.image.replace("{}", "(.+)"), key)
+        return "".join(match.groups()) if match else None
+
+    def splits(self, keys: Collection[str]) -> list[str]:
+        """The splits that a file with these keys has images of."""
+        found = [split for split in map(self.split_of, keys) if split is not None]
+        return [s for s in found if not self.needs_label or self.label.format(s) in keys]
+
+
+_PLAIN = Naming("image", "label")
+FEDML = Naming("{}_img", "{}_labels")
+# `np.savez(file, images, labels)` gives these names, and ADM writes its samples that way.
+_UNNAMED = Naming("arr_0", "arr_1")
+NAMINGS = (
+    _PLAIN,
+    Naming("x_{}", "y_{}"),  # Keras
+    FEDML,
+    Naming("{}_images", "{}_labels"),  # MedMNIST
+    _UNNAMED,
+    Naming("images", "labels", needs_label=True),
+    Naming("data", "labels", needs_label=True),  # Downsampled ImageNet
+    Naming("data", "extrapolated_targets", needs_label=True),  # Carmon et al.
+)
 
 
 class NamedArrays(abc.ABC):
-    """An open file of arrays by name. A format implements `describe` and `read`.
+    """An open file of arrays. A container implements `describe` and `read`.
 
     Attributes:
-      path: The file, for messages.
-      names: Its keys.
+      name: What messages call the file.
+      keys: The names of its arrays.
       noun: What messages call a key.
       namings: The customary names of images and labels, in the order in which they are tried.
       brings_numbers: Whether other numbers with one entry per row come along with the key "image".
     """
 
     noun = "key"
-    namings: Sequence[naming.Naming] = naming.NAMINGS
+    namings: Sequence[Naming] = NAMINGS
     brings_numbers = True
 
-    def __init__(self, path: object, names: Sequence[str]) -> None:
-        self.path, self.names = path, list(names)
+    def __init__(self, name: object, keys: Iterable[str]) -> None:
+        self.name, self.keys = str(name), list(keys)
 
     @abc.abstractmethod
-    def describe(self, key: str) -> tuple[tuple[int, ...], np.dtype]:
-        """The shape and dtype of an array, without reading it. Other values have the shape ()."""
+    def describe(self, key: str) -> FieldSpec:
+        """The shape and dtype of a whole array, without reading it."""
 
     @abc.abstractmethod
     def read(self, key: str) -> Any:
-        """An array, mapped if possible, or a column if its rows are text or vary in length."""
+        """An array, in place if possible, or a column if its rows are text or vary in length."""
 
-    def part(self, request: Request) -> Part:
-        """Reads the arrays that the options choose."""
-        masks = _checked_masks(self.path, request.masks, self.names)
-        split, keys, latents = self._main_keys(request)
-        for field, key in keys.items():
-            protocol.require_key(self.path, field, key, self.names, self.noun)
-        values = {field: self.read(key) for field, key in keys.items()}
-        further, others = self._further(request, split, keys, values, latents)
-        if latents in further and (latents == "image" or request.fields is None):
-            # The field `image` is always pixels, so floats in its place get another name.
-            further.remove(latents)
-            keys["features"] = latents
-        label_key, labels = keys.get("label"), values.pop("label", None)
-        # Masks under the key `label`, as segmentation data has them, are not classes of rows.
-        named = {"mask" if key == "label" else key: key for key in masks}
-        further = [key for key in further if key not in masks]
-        keys = protocol.with_further(self.path, keys | named, further)
-        unread = (field for field in keys if field not in values)
-        values |= {k: self.read(keys[k]) for k in unread if not (k == "label" and label_key)}
-        notes = {
-            "split": split,
-            "labels": label_key and f"the {self.noun} {label_key!r}",
-            "unread_fields": protocol.unread(others, keys, request.fields),
-        }
-        origin = meaning.Origin(self.path, label_key) if label_key else None
-        return Part(
-            str(self.path), values, request.layout, labels, origin, list(named), notes=notes
-        )
-
-    def has_splits(self) -> bool:
-        """Whether the keys name splits, as `x_train` does."""
-        return any(split for naming in self.namings for split in naming.splits(self.names))
+    @property
+    def splits(self) -> list[str]:
+        """The splits that the keys name, as `x_train` does."""
+        return [split for naming in self.namings for split in naming.splits(self.keys) if split]
 
     def holds_floats(self, key: str) -> bool:
         """Whether the file has an array of floats, which cannot be pixels, under this key."""
-        dtype = self.describe(key)[1] if key in self.names else np.dtype(int)
+        dtype = (self.describe(key) if key in self.keys else NO_ARRAY).dtype
         return is_number(dtype) and dtype.kind not in "iub"
 
-    def _main_keys(self, request: Request) -> tuple[str | None, dict[str, str], str | None]:
-        """The split, the keys of `image` and `label`, and any floats in the images' usual place."""
-        split, image_key, label_key = request.split, request.image_key, request.label_key
-        namings, masks = self.namings, request.masks or ()
-        if image_key is None and split is None:
-            # Without images to read, a key such as "x_mean" must not be taken for a split.
-            strict = (n._replace(needs_label=True) if "{}" in n.image else n for n in namings)
-            namings = list(strict)
-        if not image_key:
-            choice = naming.by_custom(self.path, self.names, split, namings)
-        else:
-            choice = naming.for_image_key(self.path, self.names, split, namings, image_key)
-        label = label_key
-        if label_key == USUAL:
-            optional = protocol.label_is_optional(image_key, request.fields or masks, self.names)
-            is_absent = choice.label not in self.names or choice.label in masks
-            label = None if optional and is_absent else choice.label
-        keys = {} if image_key is None else {"image": choice.image}
-        latents = choice.image if image_key is None and self.holds_floats(choice.image) else None
-        return choice.split, keys | ({"label": label} if label else {}), latents
+    def part(self, request: Request) -> Part:
+        """Reads the arrays that the options choose."""
+        masks = protocol.checked_fields(self.name, request.masks or [], self.keys, "masks")
+        split, image, label = (self._beside if request.image_key else self._usual)(request)
+        if request.label_key != USUAL:
+            label = request.label_key
+        elif protocol.label_is_optional(request.image_key, request.fields or masks, self.keys):
+            label = label if label in self.keys and label not in masks else None
+        has_image = request.image_key is not None
+        keys = {k: key for k, key in (("image", has_image and image), ("label", label)) if key}
+        for field, key in keys.items():
+            protocol.require_key(self.name, field, key, self.keys, self.noun)
+        values = {field: self.read(key) for field, key in keys.items()}
+        latents = image if not has_image and self.holds_floats(image) else None
+        if request.fields is None:
+            others = self._of_each_row(values, keys.values(), split, latents, request.layout)
+            brings = not has_image or (image == "image" and self.brings_numbers)
+            numbers = (key for key in others if brings and is_number(self.describe(key).dtype))
+            further = [key for key in numbers if key == latents or key not in ("image", "label")]
+        else:  # The options image_key and label_key settle their fields, whatever `fields` says.
+            named = protocol.checked_fields(self.name, request.fields, self.keys)
+            others, further = [], [key for key in named if key not in keys]
+        if latents in further and (latents == "image" or request.fields is None):
+            # The field `image` is always pixels, so floats in its place get another name.
+            further.remove(image)
+            keys["features"] = image
+        # Masks under the key `label`, as segmentation data has them, are not classes of rows.
+        mask_keys = {"mask" if key == "label" else key: key for key in masks}
+        further = [key for key in further if key not in masks]
+        keys = protocol.with_further(self.name, keys | mask_keys, further)
+        values |= {field: self.read(key) for field, key in keys.items() if field not in values}
+        unread = protocol.unread(others, keys, request.fields)
+        part = Part(self.name, values, request.layout, masks=list(mask_keys))
+        part.notes = {"split": split, "unread_fields": unread}
+        if label:
+            part.labels, part.origin = values.pop("label"), meaning.Origin(self.name, label)
+            part.notes["labels"] = f"the {self.noun} {label!r}"
+        return part
 
-    def _further(
-        self,
-        request: Request,
-        split: str | None,
-        keys: dict[str, str],
-        values: dict[str, Any],
-        latents: str | None,
-    ) -> tuple[list[str], list[str]]:
-        """The keys of the further fields, and all keys that have one entry for each row."""
-        if request.fields is not None:
-            named = protocol.checked_fields(self.path, request.fields, self.names)
-            # The options image_key and label_key settle those two fields, whatever `fields` says.
-            return [key for key in named if key not in keys], []
+    def _usual(self, request: Request) -> tuple[str | None, str, str | None]:
+        """The split and the keys of its images and labels, by the first naming that fits."""
+        split = request.split
+        for naming in self.namings:
+            if request.image_key is None and split is None and "{}" in naming.image:
+                # Without images to read, a key such as "x_mean" must not be taken for a split.
+                naming = naming._replace(needs_label=True)
+            splits = naming.splits(self.keys)
+            # With more than two unnamed arrays, nothing tells which are images and which labels.
+            if not splits or (naming is _UNNAMED and "arr_2" in self.keys):
+                continue
+            if splits == [""]:
+                refuse_split(self.name, split)
+            else:
+                split = choose_split(self.name, split, splits)
+            is_unlabelled = naming is _UNNAMED and naming.label not in self.keys
+            label = None if is_unlabelled else naming.label.format(split)
+            return split, naming.image.format(split), label
+        refuse_split(self.name, split)
+        return None, _PLAIN.image, _PLAIN.label
+
+    def _beside(self, request: Request) -> tuple[str | None, str, str | None]:
+        """Finds the split and the labels that go with images which the user has named."""
+        key, split = str(request.image_key), request.split
+        own = next(filter(None, (naming.split_of(key) for naming in self.namings)), None)
+        if split is not None and not (own and is_split(own, split)):
+            if not self.splits:
+                refuse_split(self.name, split)
+            raise UnsplitError(
+                f"{self.name}: image_key={key!r} is not the images of split={split!r}; the "
+                f"splits are {self.splits}. Give only one of the two."
+            )
+        for naming in self.namings:
+            stem = naming.split_of(key) or (key if naming is FEDML else naming.split_of(key))
+            if (stem is not None or naming is _PLAIN) and naming.label.format(stem) in self.keys:
+                return own, key, naming.label.format(stem)
+        return own, key, None if key == _UNNAMED.image else _PLAIN.label
+
+    def _of_each_row(
+        self, main: dict[str, Any], taken: Iterable[str], split: Any, latents: Any, layout: Any
+    ) -> list[str]:
+        """The keys that are not taken, and have one entry for each row of the main arrays."""
         # The arrays of other splits can have as many rows by chance.
-        splits = [(n, s) for n in self.namings for s in n.splits(self.names) if s and split]
-        taken = {*keys.values(), *(k.format(s) for n, s in splits for k in (n.image, n.label))}
-        free = (k for k in sorted(self.names) if k[:1] != "_" and (k not in taken or k == latents))
-        found = {key: self.describe(key) for key in free}
-        if request.layout is not None and "image" in values:
-            values = values | {"image": arranged(self.path, values["image"], request.layout)}
-        shapes = [v.shape if isinstance(v, np.ndarray) else (len(v),) for v in values.values()]
+        splits = [(n, s) for n in self.namings for s in n.splits(self.keys) if s and split]
+        taken = {*taken, *(key.format(s) for n, s in splits for key in (n.image, n.label))}
+        free = (k for k in sorted(self.keys) if k[:1] != "_" and (k not in taken or k == latents))
+        shapes = {key: self.describe(key).shape for key in free}
         # With neither images nor labels, the largest array sets the number of rows.
-        shapes = shapes or sorted((shape for shape, _ in found.values()), key=np.prod)[::-1]
-        others = [key for key, (shape, _) in found.items() if shape and shape[:1] == shapes[0][:1]]
-        if "image" in keys and not (keys["image"] == "image" and self.brings_numbers):
-            return [], others
-        numbers = (key for key in others if is_number(found[key][1]))
-        return [key for key in numbers if key == latents or key not in ("image", "label")], others
+        first = [*map(shape_of, main.values()), max(shapes.values(), key=np.prod, default=())][0]
+        rows = rows_in(self.name, first, layout if "image" in main else None)
+        return [key for key, shape in shapes.items() if shape[:1] == (rows,)]
 
 
-def _checked_masks(name: object, masks: Any, keys: Sequence[str]) -> list[str]:
-    masks = masks or []
-    if not isinstance(masks, list | tuple) or not all(key in keys for key in masks):
-        raise DataError(f"{name}: masks={masks!r} must be a list of its keys, which are {keys}.")
-    return list(masks)
+def bare_part(name: object, array: Any, request: Request) -> Part:
+    """Gives an array without a name its field: the image, or else the one that `fields` names."""
+    fields = [] if request.fields is None else protocol.checked_fields(name, request.fields, None)
+    is_named = request.label_key or request.image_key not in (USUAL, "image", None)
+    if is_named or len(fields) > (request.image_key is None):
+        raise DataError(
+            f"{name} holds one array without a name. Load it as the image, or under another name "
+            "with image_key=None and fields=['latent']. Name its labels with labels=, and add "
+            "other files with source.with_fields."
+        )
+    field = next(iter(fields), "features") if request.image_key is None else "image"
+    return Part(str(name), {field: array}, request.layout)
+
+
+class Copied(NamedArrays):
+    """Arrays that cannot be read in place. They are copied once into the cache, and mapped there.
+
+    Args:
+      kind: The kind of cache entry.
+      name: What messages call the data.
+      version: A cache key that changes whenever the data does.
+      find: Yields each key with some of its rows, as often as memory needs: an array, a column, or
+        a list of all its values. With a `DataError` in their place the key cannot be read, but it
+        does not keep the others from loading.
+      inputs: The files that `jaxdata cache` shows the entry to come from.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        name: object,
+        version: object,
+        find: Callable[[], Iterable[tuple[str, Any]]],
+        inputs: Sequence[Node] = (),
+    ) -> None:
+        def build(out: Writer) -> None:
+            slots, faults = dict[str, str](), dict[str, str]()
+            for key, values in find():
+                slot = slots.setdefault(key, f"array{len(slots)}")
+                if fault := _copy(out, slot, meaning.Origin(name, key), values):
+                    faults.setdefault(key, str(fault))
+            out.meta.update(slots=list(slots.items()), faults=faults)
+
+        self._store = cache.cached(kind, [version, 3], build, inputs=inputs)
+        self._slots = dict(self._store.meta["slots"])
+        super().__init__(name, self._slots)
+
+    def describe(self, key: str) -> FieldSpec:
+        try:
+            values = self.read(key)
+        except DataError:
+            return NO_ARRAY
+        return FieldSpec(shape_of(values), getattr(values, "dtype", NO_ARRAY.dtype))
+
+    def read(self, key: str) -> Any:
+        if fault := self._store.meta["faults"].get(key):
+            raise DataError(fault)
+        if self._slots.get(key) not in self._store.arrays:
+            raise DataError(
+                f"{self.name}: {key!r} is empty, or is not an array of rows. It needs numbers or "
+                "text, with one entry for each row."
+            )
+        column = stored.read_column(self._store, self.name, self._slots[key])
+        return column.values if isinstance(column, Dense) else column
+
+
+def _copy(out: Writer, slot: str, origin: meaning.Origin, values: Any) -> DataError | None:
+    """Appends rows to one array of a store. Returns the error that stands in their way, if any."""
+    if isinstance(values, list) and values:
+        try:
+            values = meaning.column(origin, values)
+        except DataError as error:
+            return error
+    if isinstance(values, Column):
+        stored.append_column(out, slot, values)
+    elif isinstance(values, np.ndarray) and is_number(values.dtype) and values.ndim:
+        for rows in chunks(len(values), values[:1].nbytes):
+            out.append(slot, np.ascontiguousarray(values[rows], values.dtype.newbyteorder("=")))
+    return values if isinstance(values, DataError) else None

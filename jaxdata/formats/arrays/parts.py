@@ -1,11 +1,12 @@
-"""Makes one source of the arrays that a format has found in each file.
+"""Makes one source of the arrays that were found in each file, whatever the files' format.
 
 Labels and bit depth are decided over all files at once, since one part may lack a class or be dark.
 """
 
 import dataclasses
+import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,17 +25,18 @@ from jaxdata.io.fetched import FetchedArray
 _IMAGENET_CLASSES = 1000
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
     """The options of a load, as docs/arrays.md describes them."""
 
-    split: str | None
-    numbering: meaning.Numbering
+    split: str | None = dataclasses.field(default=None, kw_only=False)
     image_key: str | None = USUAL
     label_key: str | None = USUAL
     fields: Sequence[str] | None = None
+    labels: Any = None
     masks: Any = None
     layout: conversion.Layout | None = None
+    numbering: meaning.Numbering = meaning.Numbering()  # noqa: RUF009
     bits: int | None = None
     background: Any = USUAL
     sample_per_file: bool | None = None
@@ -43,6 +45,44 @@ class Request:
         Checking.of(bits=self.bits, background=0 if self.background is USUAL else self.background)
         if self.sample_per_file is not None:
             true_or_false("sample_per_file", self.sample_per_file)
+
+    def but(self, **changes: Any) -> "Request":
+        """The same request with some other options."""
+        return dataclasses.replace(self, **changes)
+
+
+def taking_request(read: Callable[..., Source], *more: str) -> Callable[..., Source]:
+    """Turns `read(files, request, **more)` into a format's `load`, with each option by name."""
+    target = next(iter(inspect.signature(read).parameters.values()))
+    own = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in more]
+    shared = inspect.signature(Request).parameters
+
+    def load(files: Any, split: str | None = None, **options: Any) -> Source:
+        known = {name: options.pop(name) for name in shared if name in options}
+        return read(files, Request(split, **known), **options)
+
+    load.__signature__ = inspect.Signature([target, *shared.values(), *own])  # type: ignore[attr-defined]
+    return load
+
+
+class Pieces:
+    """An array whose rows lie in several arrays or columns, which are not copied into one."""
+
+    def __init__(self, pieces: Sequence[Any], shape: tuple[int, ...]) -> None:
+        self.pieces, self.shape = pieces, shape
+        self.starts = np.cumsum([0, *map(len, pieces)])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+
+def cut(values: Any, start: int, stop: int) -> Any:
+    """Some adjacent rows of an array, of a column, or of one of several `Pieces`."""
+    if isinstance(values, Pieces):
+        place = int(np.searchsorted(values.starts, start, "right")) - 1
+        first = int(values.starts[place])
+        return cut(values.pieces[place], start - first, stop - first)
+    return values.cut(range(start, stop)) if isinstance(values, Column) else values[start:stop]
 
 
 @dataclasses.dataclass
@@ -69,14 +109,47 @@ class Part:
     often_from_one: bool = False
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
+    def __len__(self) -> int:
+        values = next(iter(self.fields.values()), self.labels)
+        return conversion.rows_in(self.name, shape_of(values), self.layout)
+
+    def divided(self) -> list["Part"]:
+        """Cuts all arrays wherever one of them goes on in another piece."""
+        arrays = [x for x in (*self.fields.values(), self.labels) if x is not None]
+        if not (starts := {int(n) for x in arrays if isinstance(x, Pieces) for n in x.starts}):
+            return [self]
+        if set(map(len, arrays)) != {len(self)}:
+            raise DataError(
+                f"{self.name}: the arrays have the shapes {list(map(shape_of, arrays))}. Give each "
+                "one entry per row, along its first axis."
+            )
+        return [
+            dataclasses.replace(
+                self,
+                fields={field: cut(values, *rows) for field, values in self.fields.items()},
+                labels=None if self.labels is None else cut(self.labels, *rows),
+            )
+            for rows in itertools.pairwise(sorted(starts))
+        ]
+
+
+def shape_of(values: Any) -> tuple[int, ...]:
+    """The shape of an array. Text and rows of varying length have only the one axis."""
+    return values.shape if hasattr(values, "shape") else (len(values),)
+
 
 def joined(parts: Sequence[Part], request: Request) -> Source:
     """Lays the parts end to end, with their images, masks and labels in the usual form."""
-    images = [_arranged(part) for part in parts]
+    return concat(sources_of([piece for part in parts for piece in part.divided()], request))
+
+
+def sources_of(parts: Sequence[Part], request: Request) -> list[Source]:
+    """Makes a source of each part, such that a value means the same in all of them."""
+    images = list(map(_arranged, parts))
     if request.background is USUAL and parts[0].layout is None:
         conversion.refuse_hidden_alpha(parts[0].name, images[0])
     images = conversion.as_pixels(parts[0].name, images, request.bits, request.background)
-    labels, classes = _numbered(parts, request)
+    labels, classes = _numbered(parts, request.numbering)
     for field in parts[0].fields.keys() - {*LABELS, "image", *parts[0].masks}:
         _keep_exact(parts, field)
     sources = []
@@ -92,7 +165,7 @@ def joined(parts: Sequence[Part], request: Request) -> Source:
                 fields.setdefault(field, values)
         source = make_source(part.name, fields, classes, **part.notes)
         sources.append(with_roles(source, dict.fromkeys(part.masks, "mask")))
-    return concat(sources)
+    return sources
 
 
 def _arranged(part: Part) -> Any:
@@ -101,13 +174,8 @@ def _arranged(part: Part) -> Any:
     Without images, the layout is that of the latents, which are put in order in the part itself.
     """
     if (image := part.fields.get("image")) is None:
-        planes = [k for k, x in part.fields.items() if getattr(x, "ndim", 0) > 2]
-        latents = [field for field in planes if field not in part.masks]
-        if part.layout is not None and not latents:
-            raise DataError(f"{part.name}: layout= is for images and latents, and none are loaded.")
-        for field in latents if part.layout else ():
-            if part.fields[field].ndim == max(part.fields[k].ndim for k in latents):
-                part.fields[field] = conversion.arranged(part.name, part.fields[field], part.layout)
+        for field in _latents(part):
+            part.fields[field] = conversion.arranged(part.name, part.fields[field], part.layout)
         return None
     if isinstance(image, Column):
         raise DataError(
@@ -118,7 +186,7 @@ def _arranged(part: Part) -> Any:
     if len(shape := image.shape) < 3:
         make_column(part.name, "image", image)  # Refuses flat rows, before any label is judged.
     labels = getattr(part.labels, "shape", ())
-    if part.origin and labels[:3] == shape[:3] and part.notes.get("labels"):
+    if labels[:3] == shape[:3] and type(part.origin) is meaning.Origin:
         raise DataError(
             f"{part.name}: {part.origin.key!r} has a value for each pixel, which is not one class. "
             f"If these are masks, pass masks={[part.origin.key]}. To load them as they are, pass "
@@ -133,11 +201,20 @@ def _arranged(part: Part) -> Any:
     return image
 
 
+def _latents(part: Part) -> list[str]:
+    """The fields that `layout` describes in a part without images: those with the most axes."""
+    if part.layout is None or "image" in part.fields:
+        return []
+    axes = {k: getattr(x, "ndim", 0) for k, x in part.fields.items() if k not in part.masks}
+    if (most := max(axes.values(), default=0)) < 3:
+        raise DataError(f"{part.name}: layout= is for images and latents, and none are loaded.")
+    return [field for field in axes if axes[field] == most]
+
+
 def _keep_exact(parts: Sequence[Part], field: str) -> None:
     """Has `meaning` choose the type of 64-bit integers that int32 or float32 would not hold."""
-    found = [part.fields.get(field) for part in parts]
-    arrays = [x for x in found if isinstance(x, np.ndarray) and x.ndim == 1 and x.size]
-    if len(arrays) < len(parts) or any(x.dtype.kind not in "iuf" for x in arrays):
+    arrays: list[Any] = [part.fields.get(field) for part in parts]
+    if not all(isinstance(x, np.ndarray) and x.ndim == 1 and x.dtype.kind in "iuf" for x in arrays):
         return
 
     def is_wide(array: np.ndarray) -> bool:
@@ -147,7 +224,7 @@ def _keep_exact(parts: Sequence[Part], field: str) -> None:
         # Integers with gaps are stored as floats, with NaN in the gaps.
         return bool(max(-low, high) > 2**24 and np.isnan(array).any())
 
-    if any(is_wide(array) for array in arrays if array.itemsize > 4):
+    if any(is_wide(array) for array in arrays if array.itemsize > 4 and array.size):
         decided = meaning.Field(meaning.Origin(parts[0].name, field))
         for array in arrays:
             decided.see(array.tolist())
@@ -155,33 +232,29 @@ def _keep_exact(parts: Sequence[Part], field: str) -> None:
             part.fields[field] = decided.column(array.tolist())
 
 
-def _numbered(parts: Sequence[Part], request: Request) -> tuple[list[Any], Sequence[str] | None]:
+def _numbered(parts: Sequence[Part], numbering: meaning.Numbering) -> tuple[list[Any], Any]:
     """Each part's class numbers, and the class names if they are known."""
-    numbering, found = request.numbering, [part.labels for part in parts]
-    labelled = [part for part in parts if part.labels is not None]
-    if not labelled and (numbering.first_label or numbering.classes):
+    found, is_asked = [part.labels for part in parts], numbering.first_label or numbering.classes
+    if is_asked and all(labels is None for labels in found):
         option = "first_label" if numbering.first_label else "classes"
         raise DataError(f"{parts[0].name}: {option}= was given, but no labels are read from it.")
-    if len(labelled) < len(parts):
+    if any(labels is None for labels in found):
         return found, None  # If only some parts have labels, `concat` says which.
     often_from_one = any(part.often_from_one or _is_like_imagenet(part) for part in parts)
-    is_plain = not (numbering.first_label or numbering.classes or often_from_one)
-    if is_plain and all(map(_are_integers, found)):
-        return found, None
-    found = [_in_memory(values) for values in found]
-    if len({(x.shape[1:], x.dtype.kind) for x in found}) > 1:
-        whole: Any = list(itertools.chain.from_iterable(found))
-    else:
-        whole = np.concatenate(found)
-    ends = np.cumsum(list(map(len, found)))
+    if not (is_asked or often_from_one) and all(map(_are_integers, found)):
+        return found, None  # They stay mapped, and are not read.
+    found = [x.astype(np.float32) if x.dtype.kind == "V" else x for x in map(in_memory, found)]
+    is_alike = len({(x.shape[1:], x.dtype.kind) for x in found}) == 1
+    whole = np.concatenate(found) if is_alike else list(itertools.chain.from_iterable(found))
+    starts = np.cumsum([0, *map(len, found)])
 
     def place(row: int) -> str:
-        at = int(np.searchsorted(ends, row, "right"))
-        return f"row {row - ends[at] + len(found[at])}" + f" of {parts[at].name}" * bool(at)
+        at = int(np.searchsorted(starts, row, "right")) - 1
+        return f"row {row - starts[at]}" + f" of {parts[at].name}" * bool(at)
 
-    origin = dataclasses.replace(parts[0].origin or meaning.Origin("", ""), row=place)
+    origin = dataclasses.replace(parts[0].origin or meaning.Origin(parts[0].name, ""), row=place)
     numbers, names = numbering.labels(origin, whole, often_from_one)
-    return np.split(numbers, ends[:-1]), names
+    return np.split(numbers, starts[1:-1]), names
 
 
 def _is_like_imagenet(part: Part) -> bool:
@@ -197,10 +270,11 @@ def _are_integers(values: Any) -> bool:
     return is_array and values.dtype.kind in "iub" and values.shape[1:] in ((), (1,))
 
 
-def _in_memory(values: Any) -> np.ndarray:
+def in_memory(values: Any) -> np.ndarray:
+    """Any kind of array or column as a NumPy array with at least one axis."""
     if isinstance(values, FetchedArray):
         data = values.store.read(values.offset, values.nbytes)
         values = np.frombuffer(data, values.dtype).reshape(values.shape)
     elif isinstance(values, Column):
         values = values.take(np.arange(len(values)))
-    return np.atleast_1d(values.astype(np.float32) if values.dtype.kind == "V" else values)
+    return np.atleast_1d(values)
