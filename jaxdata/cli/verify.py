@@ -11,9 +11,11 @@ from absl import flags
 
 from jaxdata.cli import common
 from jaxdata.errors import DataError
-from jaxdata.formats import loading, npz
+from jaxdata.formats import loading
+from jaxdata.formats.arrays.numpy_files import is_npz, verify_npz
 from jaxdata.formats.discovery.paths import expand_split, items
 from jaxdata.io import mirror, remote, urls
+from jaxdata.io.tree import Node
 from jaxdata.store import cache, manifest
 from jaxdata.store.reader import is_store, open_store, part_folders
 
@@ -38,7 +40,7 @@ def run(values: flags.FlagValues) -> None:
         )
     with remote.configured(common.load_options(values).get("storage_options")):
         paths = [] if loading.is_name(spec) else expand_split(spec, values.split)
-    if not paths or not all(is_store(path) or npz.recognises(path) for path in paths):
+    if not paths or not all(is_store(path) or is_npz(Node.of(path)) for path in paths):
         options = {k: x for k, x in common.load_options(values).items() if k != "check"}
         source = loading.load(spec, values.split, **options)
         print(f"{urls.shown(spec)} has no checksums of its own. It loads: {source}")
@@ -50,7 +52,7 @@ def run(values: flags.FlagValues) -> None:
                 for part in part_folders(path):
                     open_store(part, verify=True)
             else:
-                npz.verify(path)
+                verify_npz(Node.of(path))
             print(f"OK: {path}")
         except DataError as error:
             faults.append(str(error))

@@ -13,7 +13,9 @@ def _format(name: str, rank: int, recognises: Callable[..., bool], read: Any, *m
     joins = isinstance(read, Container)
     load = taking_request(read.load if joins else read, *more)
     streams = name in ("npz", "safetensors", "npy", "arrays")
-    return Format(name, recognises, load, rank, joins_paths=joins, streams=streams, takes_nodes=True)
+    return Format(
+        name, recognises, load, rank, joins_paths=joins, streams=streams, takes_nodes=True
+    )
 
 
 FORMATS = (

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import io
 import itertools
 import json
 import re
@@ -17,7 +16,8 @@ import numpy as np
 from jaxdata.codecs.images import SUFFIXES, BadImageError
 from jaxdata.data.source import Source, noted
 from jaxdata.errors import DataError
-from jaxdata.formats import boxes, indexing, meaning, npy, shards, tars
+from jaxdata.formats import boxes, indexing, meaning, shards, tars
+from jaxdata.formats.arrays.numpy_files import parse_npy
 from jaxdata.formats.checking import Checking
 from jaxdata.formats.discovery import sniff
 from jaxdata.formats.indexing import Example, ImageFile
@@ -92,7 +92,7 @@ class _Sample:
             return self.image(field.lower())
         try:
             if kind == "npy":
-                return npy.parse("it", io.BytesIO(data))[()]
+                return parse_npy("it", data)[()]
             if kind in _INTEGERS:
                 return int(data) if data.strip() else None
             return data.decode("utf-8-sig") if kind in _TEXTS else data

@@ -9,7 +9,8 @@ import numpy as np
 from jaxdata.data.combining import concat
 from jaxdata.data.source import Source, as_sources, name_of
 from jaxdata.errors import DataError, number_between, whole_number
-from jaxdata.formats import gpnd as fold_files
+from jaxdata.formats.arrays import pickles
+from jaxdata.io.tree import Node
 from jaxdata.splits.rows import even_counts, labels_of, random_state, stratified
 
 
@@ -62,7 +63,7 @@ def load_folds(folder: str | os.PathLike[str]) -> list[Source]:
     Returns:
       One source for each file, in order, with uint8 `image` `[H, W, C]` and an integer `label`.
     """
-    return [fold_files.load_fold(path) for path in fold_files.find(folder)]
+    return pickles.load_folds(Node.of(folder))
 
 
 def novelty(

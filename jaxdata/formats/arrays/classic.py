@@ -61,7 +61,7 @@ def is_cifar(node: Node) -> bool:
     if not tars.is_tar(node):
         return _cifar_folder(node) is not None or _is_lone_batch(node)
     with contextlib.suppress(tars.CutOffError):  # The format that takes it reports that.
-        first = itertools.islice(tars.members(node, node.file), 16)
+        first = itertools.islice(tars.members(node), 16)
         return any(posixpath.basename(member.name) in _EDITION_OF for member in first)
     return False
 
@@ -96,7 +96,7 @@ def load_cifar(node: Node, request: Request) -> Source:
             node.tree.will_read(inputs)
             pickles.require_memory(node, sum(file.size for file in inputs))
             return _cifar_rows(node, {file.name: file.read_bytes() for file in inputs}, split)
-        found = ((posixpath.basename(x.name), x) for x in tars.members(node, node.file))
+        found = ((posixpath.basename(x.name), x) for x in tars.members(node))
         return _cifar_rows(node, {k: x.read() for k, x in found if k in _CIFAR_FILES}, split)
 
     version = [node.tree.identity(inputs), [file.name for file in inputs if folder], split]

@@ -42,7 +42,15 @@ from jaxdata.store import cache
 from jaxdata.store.writer import Writer
 from jaxdata.writing.saving import write_source
 
-OPTIONS = ("first_classes", "file_column", "label_column", "order", "encoding", "skip_unlisted", "skip_types")
+OPTIONS = (
+    "first_classes",
+    "file_column",
+    "label_column",
+    "order",
+    "encoding",
+    "skip_unlisted",
+    "skip_types",
+)
 """The options of image folders that samples take too."""
 _CONTAINERS = {".npy": loading.NPY, ".npz": loading.NPZ, ".safetensors": loading.SAFETENSORS}
 _SUFFIXES = tuple(_CONTAINERS)
@@ -282,7 +290,9 @@ class _Reading:
         own = request.fields and [field for field in request.fields if field not in plan.further]
         part = self._part(plan, loading.beside(files, request).but(fields=own))
         loading.add_labels([part], loading.of_samples(files), request)
-        source = joined([part], request.but(numbering=Numbering()) if part.labels is None else request)
+        source = joined(
+            [part], request.but(numbering=Numbering()) if part.labels is None else request
+        )
         if len(plan.rows) < len(source):
             source = source.subset(plan.rows[_PLACE])
         read, added = table_of(source), table_of(plan.rows)

@@ -95,7 +95,7 @@ class Datasets(NamedArrays):
     def __init__(self, file: Node) -> None:
         self._file, self._local, self._version = file, _flushed(file), list[object]()
         with _opened(file, self._local) as root:
-            self._specs = {key: NO_ARRAY for key in root}
+            self._specs = dict.fromkeys(root, NO_ARRAY)
             for key in (key for key in root if not _is_link(root, key)):
                 if isinstance(dataset := root.get(key), _h5py().Dataset):
                     self._specs[key] = FieldSpec(dataset.shape or (), stored_dtype(dataset.dtype))
@@ -118,7 +118,10 @@ class Datasets(NamedArrays):
         return super().part(request.but(image_key=USUAL) if is_usual else request)
 
     def read(self, key: str, is_part: bool = False) -> Any:
-        name, fix = f"{self.name}: {key}", "Name a dataset of numbers or text, with an entry per row."
+        name, fix = (
+            f"{self.name}: {key}",
+            "Name a dataset of numbers or text, with an entry per row.",
+        )
         with _opened(self.name, self._local) as root:
             dataset = _member(self.name, root, key, "Dataset", fix, virtual=not is_part)
             shape, dtype = dataset.shape, stored_dtype(dataset.dtype)

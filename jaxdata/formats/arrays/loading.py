@@ -83,7 +83,9 @@ class Container:
         rest = [x for x in files if not (x.name in names and x.resolve() in taken)] or files
         met = _label_files(rest) if self.holds_samples else {}
         data = [file for file in rest if file not in met]
-        return Company(data, list(met) if given is None else labels, masks, given, {*files} - {*data})
+        return Company(
+            data, list(met) if given is None else labels, masks, given, {*files} - {*data}
+        )
 
     def of_parts(self, given: Sequence[Node], company: "Company", request: Request) -> Source:
         """Joins files that each hold many rows. `given` is the company's data, or its folder."""

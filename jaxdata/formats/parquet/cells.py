@@ -1,7 +1,6 @@
 """Turns the columns of an Arrow record batch into the values of each row."""
 
 import functools
-import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from jaxdata import lazy
 from jaxdata.codecs.images import BadImageError
 from jaxdata.errors import DataError
-from jaxdata.formats import npy
+from jaxdata.formats.arrays.numpy_files import parse_npy
 from jaxdata.formats.indexing import IMAGE_START, Example, ImageFile, pixels_file
 
 
@@ -131,7 +130,7 @@ def _image(name: str, key: str, cell: Any, place: Any) -> ImageFile:
     as_they_are = f"To load them as they are, pass image_key=None, fields={[key]}"
     if isinstance(data, bytes):
         if data.startswith(b"\x93NUMPY"):
-            return pixels_file(f"{name}: column {key!r}", key, npy.parse(name, io.BytesIO(data)))
+            return pixels_file(f"{name}: column {key!r}", key, parse_npy(name, data))
         raise BadImageError(
             f"{holds} {len(data):,} bytes that are no image file, and may be raw pixels "
             f"without a shape. {as_they_are}. Otherwise the image is damaged"
