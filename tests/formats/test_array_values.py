@@ -165,7 +165,10 @@ def test_deep_pixels_are_neither_wrapped_nor_black(tmp_path, dtype, chunk_bytes,
     def deep(shift):
         return written(tmp_path, "a.npy", ((IMAGE.astype("i4") << shift) + shift).astype(dtype))
 
-    np.testing.assert_array_equal(jd.load(deep(0))["image"], IMAGE)
+    # Such a split may be the dark part of 16-bit data. A wider type says nothing about the depth.
+    low = [jd.load(deep(0))] if dtype == "<i4" else advised(deep(0), "Pass bits=8")
+    for source, expected in zip(low, (IMAGE, IMAGE * 0), strict=False):
+        np.testing.assert_array_equal(source["image"], expected)
     np.testing.assert_array_equal(jd.load(deep(8))["image"], IMAGE)
     twelve, dark = advised(deep(4), "Pass bits=12")
     np.testing.assert_array_equal(twelve["image"], IMAGE)

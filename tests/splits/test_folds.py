@@ -101,7 +101,7 @@ def test_a_rewritten_fold_is_read_again(tmp_path):
         ([], "holds no rows"),
         ([(0, GREY), 3], "row 1 is int, not a pair"),
         ([(GREY, 0)], r"row 0 is \(uint8 \[4, 4\], int\)"),
-        ([(0, GREY), (1, GREY[:2])], r"row 1 is uint8 \[2, 4\]"),
+        ([(0, GREY), (1, GREY[:2])], r"row 1 is \(int, uint8 \[2, 4\]\)"),
         ([(0, GREY / 2)], "Pixels must be uint8"),
         ([(2**32 + 5, GREY)], "holds 4294967301"),
     ],

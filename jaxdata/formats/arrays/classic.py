@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata.data.columns import chunks
-from jaxdata.data.source import Source
+from jaxdata.data.source import Source, may_reach, replaced, table_of
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning, tars
 from jaxdata.formats.arrays import loading, pickles
@@ -104,14 +104,16 @@ def load_cifar(node: Node, request: Request) -> Source:
     files = _named_files(node, request.labels)
     part = arrays.part(loading.beside(files, request).but(split=None))
     part.notes["split"], numbering = split, request.numbering
-    if "_names" in arrays.keys and part.origin and part.origin.key == "label":
+    names = in_memory(arrays.read("_names")).tolist() if "_names" in arrays.keys else []
+    if part.origin and part.origin.key == "label" and set(numbering.classes or ()) & set(names):
         # The user's `classes` are matched by name, so that another order renumbers the labels.
-        names = in_memory(arrays.read("_names")).tolist()
         own = meaning.labels(part.origin, part.labels, classes=names, first_label=0).numbers
-        part.labels = np.array(names)[own] if set(numbering.classes or ()) & set(names) else own
-        request = request.but(numbering=meaning.Numbering(numbering.classes or names, 0))
+        part.labels = np.array([*names, ""])[own]
     loading.add_labels([part], [(x, loading.single_array(x, "labels")) for x in files], request)
-    return joined([part], request)
+    source = joined([part], request)
+    labels = table_of(source).views.get("label") if request.label_key != "coarse_label" else None
+    fits = names and labels and not source.class_names and not may_reach(labels, len(names))
+    return replaced(source, class_names=tuple(names)) if fits else source
 
 
 def _cifar_rows(node: Node, files: dict[str, bytes], split: str) -> Iterator[tuple[str, Any]]:

@@ -28,6 +28,7 @@ from jaxdata.formats.arrays import loading, samples
 from jaxdata.formats.arrays.named import bare_part
 from jaxdata.formats.arrays.numpy_files import Header, data_start
 from jaxdata.formats.arrays.parts import Part, Request, joined
+from jaxdata.formats.discovery import zip_tree
 from jaxdata.formats.discovery.folders import Folder, split_role
 from jaxdata.formats.folder import labelling, layout, nearby
 from jaxdata.formats.folder.options import Options, some
@@ -43,13 +44,8 @@ from jaxdata.store.writer import Writer
 from jaxdata.writing.saving import write_source
 
 OPTIONS = (
-    "first_classes",
-    "file_column",
-    "label_column",
-    "order",
-    "encoding",
-    "skip_unlisted",
-    "skip_types",
+    *("first_classes", "file_column", "label_column", "order", "encoding"),
+    *("skip_unlisted", "skip_types"),
 )
 """The options of image folders that samples take too."""
 _CONTAINERS = {".npy": loading.NPY, ".npz": loading.NPZ, ".safetensors": loading.SAFETENSORS}
@@ -83,7 +79,7 @@ def _zip_holds(file: Node) -> dict[str, bool]:
     """Whether a zip holds "arrays", and whether those are the "keys" of an npz file."""
 
     def build(out: Writer) -> None:
-        root = zips.root(file)
+        root = zip_tree.root(file)
         keys = [name[:-4] for name in Folder.of(root, (".npy",)).paths()]
         are_keys = all(re.fullmatch(r"arr_\d|[^\d/]+", key) for key in keys)
         out.meta["keys"] = are_keys and any(map(samples.LABEL.search, keys))
@@ -103,8 +99,7 @@ def load(node: Node, request: Request, **given: Any) -> Source:
         return reading.of_samples(reading.plan) if reading.are_samples() else reading.of_parts()
     if _zip_holds(node)["keys"] and not request.sample_per_file:
         return loading.NPZ.load([node], request)
-    is_alone = request.labels is None or request.labels is False  # No other file has a say.
-    return reading.of_samples(reading.cached_plan() if is_alone else reading.plan)
+    return reading.of_samples(reading.cached_plan() if reading.is_alone else reading.plan)
 
 
 class _Plan(NamedTuple):
@@ -130,12 +125,14 @@ class _Reading:
 
     def __init__(self, node: Node, request: Request, given: dict[str, Any]) -> None:
         self.node, self.request, self.given, self.is_zip = node, request, given, node.is_file()
+        # In a zip that is loaded without `labels=`, no other file has a say.
+        self.is_alone = self.is_zip and (request.labels is None or request.labels is False)
         name = request.labels if isinstance(request.labels, str | os.PathLike) else ".npy"
         self.has_table = not os.fspath(name).lower().endswith(_SUFFIXES)
 
     @functools.cached_property
     def root(self) -> Node:
-        return zips.root(self.node) if self.is_zip else self.node
+        return zip_tree.root(self.node) if self.is_zip else self.node
 
     @functools.cached_property
     def folder(self) -> Folder:
@@ -244,7 +241,7 @@ class _Reading:
     def plan(self) -> _Plan:
         return self.listing[0]
 
-    def _chosen(self, options: Options) -> tuple[layout.Layout, Sequence[int]]:
+    def _chosen(self, options: Options) -> tuple[layout.ImageSet, Sequence[int]]:
         """The layout, and the places in it of the split's samples, in the order of the rows."""
         split, company = self.request.split, self.company
         root = Folder.of(self.root, _SUFFIXES, hidden=company.met) if company.met else self.folder
@@ -285,7 +282,7 @@ class _Reading:
     def of_samples(self, plan: _Plan) -> Source:
         """Makes one row of each file, and adds what the plan says of it."""
         request, files = self.request, []
-        if not self.is_zip or request.labels is not None:
+        if not self.is_alone:
             files = self.company.labels_of(self.node, self.listing[1]["data"])
         own = request.fields and [field for field in request.fields if field not in plan.further]
         part = self._part(plan, loading.beside(files, request).but(fields=own))
@@ -309,14 +306,15 @@ class _Reading:
         if self.is_zip and request.image_key is None and (rows := self._in_place(plan)):
             part = bare_part(self.node, rows if request.layout is None else rows.values, request)
         else:
-            is_optional = request.label_key == USUAL and "label" not in stacked("data").keys
-            part = stacked("data").part(request.but(label_key=None) if is_optional else request)
+            arrays = stacked("data")
+            is_optional = request.label_key == USUAL and "label" not in arrays.keys
+            part = arrays.part(request.but(label_key=None) if is_optional else request)
         if "mask" in plan.versions:
             loading.add_masks([part], [(self.node, (masks := stacked("mask")).read(masks.keys[0]))])
         return part
 
     def _in_place(self, plan: _Plan) -> Dense | None:
-        """The rows of like floats that lie evenly spaced and uncompressed in a zip, as EDM2's do."""
+        """Like floats that lie evenly spaced and uncompressed in a zip, as EDM2's do."""
         file, name = self.node, str(self.node)
         whole = Dense.of(name, file.array(0, (file.size,), np.uint8, math.inf))
         if whole.fetched and self.request.layout is not None:  # Only a copy can be reordered.

@@ -77,7 +77,9 @@ def _member(file: object, group: Any, key: str, kind: str, fix: str, virtual: bo
     name = f"{file}: {group.name.rstrip('/')}/{key.lstrip('/')}"
     member = None if _is_link(group, key) else group.get(key, ())
     is_virtual = getattr(member, "is_virtual", False) and not virtual
-    if member is None or is_virtual or getattr(member, "external", None):
+    # A group on the way, or a soft link, may have led into another file.
+    is_elsewhere = member is None or getattr(member, "id", group.id).fileno != group.id.fileno
+    if is_elsewhere or is_virtual or getattr(member, "external", None):
         raise DataError(f"{name} is a link to data in other files. Copy that data into its place.")
     if not isinstance(member, getattr(_h5py(), kind)):
         found = "missing" if isinstance(member, tuple) else f"a {type(member).__name__}"
@@ -118,10 +120,7 @@ class Datasets(NamedArrays):
         return super().part(request.but(image_key=USUAL) if is_usual else request)
 
     def read(self, key: str, is_part: bool = False) -> Any:
-        name, fix = (
-            f"{self.name}: {key}",
-            "Name a dataset of numbers or text, with an entry per row.",
-        )
+        name, fix = f"{self.name}: {key}", "Name a dataset of numbers or text, one for each row."
         with _opened(self.name, self._local) as root:
             dataset = _member(self.name, root, key, "Dataset", fix, virtual=not is_part)
             shape, dtype = dataset.shape, stored_dtype(dataset.dtype)

@@ -61,8 +61,9 @@ class Container:
         if are_samples and not self.holds_samples:
             raise DataError(f"{title}: sample_per_file=True is for npy, npz and safetensors.")
         if are_samples is None and self.holds_samples and len(data) > 1:
-            if (are_samples := company.labels_each_file()) is None:
-                are_samples = samples.settled(title, data, samples.guess(data, request, False))
+            by_labels = company.labels_each_file()
+            guessed = samples.guess(data, request, False) if by_labels is None else by_labels
+            are_samples = samples.settled(title, data, guessed)
         if not are_samples:
             return self.of_parts(data, company, request)
         split, data = _chosen_samples(title, data, request)

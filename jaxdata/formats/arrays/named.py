@@ -176,7 +176,8 @@ class NamedArrays(abc.ABC):
                 f"splits are {self.splits}. Give only one of the two."
             )
         for naming in self.namings:
-            stem = naming.split_of(key) or (key if naming is FEDML else naming.split_of(key))
+            if (stem := naming.split_of(key)) is None and naming is FEDML:
+                stem = key
             if (stem is not None or naming is _PLAIN) and naming.label.format(stem) in self.keys:
                 return own, key, naming.label.format(stem)
         return own, key, None if key == _UNNAMED.image else _PLAIN.label
@@ -235,7 +236,7 @@ class Copied(NamedArrays):
             slots, faults = dict[str, str](), dict[str, str]()
             for key, values in find():
                 slot = slots.setdefault(key, f"array{len(slots)}")
-                if fault := _copy(out, slot, meaning.Origin(name, key), values):
+                if fault := _copy(out, slot, meaning.Origin(name, key.lstrip("_")), values):
                     faults.setdefault(key, str(fault))
             out.meta.update(slots=list(slots.items()), faults=faults)
 

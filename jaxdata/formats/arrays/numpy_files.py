@@ -58,7 +58,7 @@ class Header(NamedTuple):
             shape, fortran, dtype = read(file)
         except DataError:
             raise
-        except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+        except (ValueError, TypeError, SyntaxError, tokenize.TokenError, *_ZIP_FAULTS) as error:
             raise damaged(name, "NumPy data", error) from None
         return cls(shape, stored_dtype(dtype), file.tell(), fortran)
 

@@ -28,6 +28,7 @@ _START = re.compile(rb"\x80[\x02-\x05][\x95}\](c]")
 _FOLD = re.compile(r"data_fold_(0|[1-9][0-9]*)\.pkl")
 # Older protocols hold an array as text, which is decoded and then encoded again.
 _COPIES_IN_MEMORY = 3
+_NUMBERS = (bool, int, float)
 
 
 def is_pickle(file: Node) -> bool:
@@ -84,9 +85,6 @@ def rows_of(name: str, value: Any) -> Any:
     return rows
 
 
-_NUMBERS = (bool, int, float)
-
-
 def _size(row: Any) -> int:
     if isinstance(row, np.ndarray):
         return row.nbytes
@@ -127,9 +125,9 @@ def _pairs(file: Node) -> Iterator[tuple[str, Any]]:
             raise DataError(f"{file}: row {row} is {_shown(_plain(pair))}, not a pair. {fix}")
         label, image = map(_plain, pair)
         images.append(image)
+        labels.append(label)
         if not isinstance(image, np.ndarray) or _shown(image) != _shown(images[0]):
             raise DataError(f"{file}: row {row} is ({_shown(label)}, {_shown(image)}). {fix}")
-        labels.append(label)
     # A pickle can refer to one image many times, so the fold may be far larger than the file.
     file.tree.require_room(file, len(images) * images[0].nbytes)
     for rows in chunks(len(images), images[0].nbytes):

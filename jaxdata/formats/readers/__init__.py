@@ -1,1 +1,0 @@
-"""Parsers and converters that several formats share."""

@@ -1,3 +1,0 @@
-"""Temporary."""
-
-from jaxdata.formats.indexing import *  # noqa: F403
