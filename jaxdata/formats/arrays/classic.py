@@ -84,6 +84,7 @@ def _cifar_folder(node: Node, depth: int = 2) -> Node | None:
 
 def load_cifar(node: Node, request: Request) -> Source:
     """Loads a split of CIFAR-10 or CIFAR-100: python or binary, packed or unpacked."""
+    loading.refuse_samples(node, request)
     if _is_lone_batch(node):
         raise DataError(
             f"{node} is one batch of CIFAR. Load its folder, {node.parent}, and choose with split=."
@@ -172,6 +173,7 @@ def _idx_splits(folder: Node) -> dict[str, dict[str, Node]]:
 
 def load_idx(file: Node, request: Request) -> Source:
     """Loads a file of images, or a split of a folder, with the labels that lie beside it."""
+    loading.refuse_samples(file, request)
     split = request.split
     if splits := _idx_splits(file):
         split = choose_split(file, split, splits)

@@ -58,9 +58,9 @@ class Container:
         """Loads the files of a glob or a list."""
         company = self.company(files, request)
         data, title, are_samples = company.data, sniff.title(company.data), request.sample_per_file
-        if are_samples and not self.holds_samples:
-            raise DataError(f"{title}: sample_per_file=True is for npy, npz and safetensors.")
-        if are_samples is None and self.holds_samples and len(data) > 1:
+        if not self.holds_samples:
+            refuse_samples(title, request)
+        elif are_samples is None and len(data) > 1:
             by_labels = company.labels_each_file()
             guessed = samples.guess(data, request, False) if by_labels is None else by_labels
             are_samples = samples.settled(title, data, guessed)
@@ -263,6 +263,12 @@ def _unnamed(title: object, option: str, files: Sequence[Node], data: Node) -> D
         f"{title}: {names[0]} may have the {option} of {data.name}. To use it, pass "
         f"{option}={names if names[1:] else names[0]!r}. For no {option}, pass {option}=False."
     )
+
+
+def refuse_samples(name: object, request: Request) -> None:
+    """Raises if a format whose files always hold many rows is asked for samples."""
+    if request.sample_per_file:
+        raise DataError(f"{name}: sample_per_file=True is for npy, npz and safetensors.")
 
 
 def beside(label_files: Sequence[Node], request: Request) -> Request:

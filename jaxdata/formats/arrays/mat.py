@@ -35,8 +35,9 @@ def is_mat(node: Node) -> bool:
     if not node.is_dir():
         return node.suffix.lower() == ".mat" or node.head().startswith(b"MATLAB ")
     # A folder that also has images, or folders of them, is read as one of images.
-    others = (x.is_dir() or x.suffix.lower() in images.SUFFIXES for x in sniff.visible(node))
-    return bool(svhn_files(node)) and not any(others)
+    return bool(svhn_files(node)) and not any(
+        x.is_dir() or x.suffix.lower() in images.SUFFIXES for x in sniff.visible(node)
+    )
 
 
 def svhn_files(folder: Node) -> list[Node]:
