@@ -221,7 +221,7 @@ def pickling_as(source: Source, call: LoadCall) -> Source:
 
 
 def with_roles(source: Source, roles: Mapping[str, str]) -> Source:
-    """Makes a source in which these fields are known to hold a "mask" or "boxes"."""
+    """Makes a source in which these fields are known to be a "mask", "boxes" or a "latent"."""
     views = dict(source._table.views)
     for field, role in roles.items():
         parts = tuple(dataclasses.replace(part, role=role) for part in views[field].parts)
@@ -230,7 +230,7 @@ def with_roles(source: Source, roles: Mapping[str, str]) -> Source:
 
 
 def roles_of(source: Source) -> dict[str, str]:
-    """The role of each field that is known to hold a "mask" or "boxes"."""
+    """The role of each field that is known to be a "mask", "boxes" or a "latent"."""
 
     def role(column: Column) -> str | None:
         encoded = column.decoded_from or column

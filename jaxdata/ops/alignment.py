@@ -38,7 +38,9 @@ _MAP = re.compile(r"(?<!attention_)(?<!attn_)(?<![a-z])(mask|depth|disparity|seg
 
 
 def with_followers(sources: Sequence[Source], ops: Sequence[Placed], context: Context) -> Context:
-    """Adds the known masks and boxes to `context`, if any op moves the image's pixels."""
+    """Adds the known latents to `context`, and masks and boxes if any op moves the image."""
+    latents = {k for source in sources for k, role in roles_of(source).items() if role == "latent"}
+    context = dataclasses.replace(context, channels_last=tuple(sorted(latents)))
     leaves = [op for op, _ in chain.leaves(ops)]
     views = [op for op in leaves if isinstance(op.kernel, Views) and op.field == "image"]
     images = {"image", *(name for op in views for name in op.kernel.counts)}
@@ -47,7 +49,7 @@ def with_followers(sources: Sequence[Source], ops: Sequence[Placed], context: Co
         return context
     sources = [source for source in sources if "image" in source.spec and len(source)]
     roles = {name: role for source in sources for name, role in roles_of(source).items()}
-    known = sorted(roles.keys() - {"image", *context.annotations})
+    known = sorted(roles.keys() - {"image", *latents, *context.annotations})
     masks = [(name, DEFAULT_FILL) for name in known if roles[name] == "mask"]
     context = dataclasses.replace(
         context,

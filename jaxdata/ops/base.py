@@ -38,6 +38,7 @@ class Context:
       boxes: The names of the fields of boxes that follow `image`, sorted.
       unnamed: Those of the masks and boxes that follow only because the load knows what they are.
       others_stay: Whether the user has said, with `aligned=[]`, that no further field follows.
+      channels_last: The fields that were loaded with a `layout`, whose axes are thus not in doubt.
     """
 
     batch_size: int
@@ -46,6 +47,7 @@ class Context:
     boxes: tuple[str, ...] = ()
     unnamed: tuple[str, ...] = ()
     others_stay: bool = False
+    channels_last: tuple[str, ...] = ()
 
     @property
     def annotations(self) -> tuple[str, ...]:
@@ -56,7 +58,10 @@ class Context:
         """The context of an op on this field. Masks and boxes follow no field but `image`."""
         if name == "image":
             return self
-        return dataclasses.replace(self, masks=(), boxes=(), unnamed=(), others_stay=True)
+        known = (*self.channels_last, *["image"] * (name in self.channels_last))
+        return dataclasses.replace(
+            self, masks=(), boxes=(), unnamed=(), others_stay=True, channels_last=known
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -219,7 +219,7 @@ def _mixing(
             kept = jnp.where(mixed & ~cut, beta(draws, "lambda", alpha), kept)
             image = _blend(image, other_image, jax.lax.optimization_barrier(kept))
         if cuts:
-            require_image(image)
+            require_image(image, context)
             box, outside = _box(draws, image.shape[-3:-1], cutmix_alpha, minmax, corrected)
             batch = pasted(batch, context, partners, cut, box, box_fields)
             image = jnp.where(per_row(cut, image) & in_box(image, *box), other_image, image)

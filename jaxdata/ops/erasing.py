@@ -101,7 +101,7 @@ def random_erasing(
 
     def apply(draws: Draws, batch: Batch, context: Context) -> Batch:
         image = field(batch, "image")
-        erased = each_view(erase, draws, image)
+        erased = each_view(erase, draws, image, context)
         if split:
             first_half = draws.slot < context.batch_size // 2
             spared = jnp.arange(image.shape[1])[None] == 0 if image.ndim == 5 else first_half

@@ -106,9 +106,11 @@ def left_behind(name: str, spec: FieldSpec, can_follow: bool = True) -> str:
     )
 
 
-def require_channels_last(image: jax.Array) -> None:
+def require_channels_last(image: jax.Array, context: Context) -> None:
     """Raises if the last three axes look like `[C, H, W]`, as PyTorch's images and latents are."""
-    first, second, last = image.shape[-3:] if image.ndim >= 4 else (0, 0, 0)
+    if image.ndim < 4 or "image" in context.channels_last:
+        return
+    first, second, last = image.shape[-3:]
     shorter, longer = sorted((second, last))
     is_plane = second == last or (2 * first <= shorter and longer <= 2 * shorter)
     if shorter > 4 and first != second and (first <= 4 or (first in (8, 16, 32) and is_plane)):
@@ -116,7 +118,7 @@ def require_channels_last(image: jax.Array) -> None:
             f"it needs the layout [H, W, C], and {[first, second, last]} looks like channels "
             "first. Move the channels to the end with np.moveaxis(x, -3, -1), in "
             "source.with_fields or in a function before this op, or load the file with "
-            'layout="CHW". If they are last already, do this step in a function of your own.'
+            'layout="CHW". If they are last already, load it with layout="HWC".'
         )
 
 

@@ -157,7 +157,7 @@ def _is_zero(mode: str) -> bool:
 def _reflected(batch: Batch, context: Context, pad: int) -> Batch:
     """Mirrors the image and its masks into a border. The mirrored objects get no boxes."""
     image = field(batch, "image")
-    require_channels_last(image)
+    require_channels_last(image, context)
     size = np.array(image.shape[-3:-1] * 2, np.float32)
     batch = followed(
         batch,

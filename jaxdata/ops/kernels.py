@@ -109,7 +109,7 @@ class Window(Kernel):
         return window.compose([(draws, self.spans)], height, width)
 
     def apply(self, draws: Draws, batch: Batch, context: Context) -> Batch:
-        image = _image(batch)
+        image = _image(batch, context)
         size = image.shape[-3:-1]
         drawn = self.table(draws, *size)
         batch = followed(
@@ -162,7 +162,7 @@ class Resize(Kernel):
             raise ValueError(f"fill has {len(self.fill)} values for {channels} channel(s).")
 
     def apply(self, draws: Draws, batch: Batch, context: Context) -> Batch:
-        image = _image(batch)
+        image = _image(batch, context)
         if self.size_field in batch:
             raise ValueError(
                 f"the batch already has a field {self.size_field!r}. Give another size_field."
@@ -199,10 +199,10 @@ class InNumPy(_UserFunction):
     """Runs `function(rng, example)` in Python, after the graph."""
 
 
-def _image(batch: Batch) -> jax.Array:
+def _image(batch: Batch, context: Context) -> jax.Array:
     if (image := field(batch, "image")).ndim < 4:
         raise ValueError(
             f"it needs [H, W, C], found {list(image.shape[1:])}. Give the field a channel axis."
         )
-    require_channels_last(image)
+    require_channels_last(image, context)
     return image

@@ -17,7 +17,6 @@ from jaxdata.ops.kernels import (
     InTensorFlow,
     Moving,
     Pixels,
-    on_image,
 )
 from jaxdata.ops.layer import apply_layers
 from jaxdata.plan.backend import Array
@@ -84,7 +83,11 @@ def aug_splits(count: int, ops: Sequence[Op | Function]) -> Kernel:
 
 def on_each_view(function: ImageFunction) -> InJax:
     """Makes a device kernel that replaces the image with the result of `each_view`."""
-    return on_image(lambda draws, image: each_view(function, draws, image))
+
+    def apply(draws: Draws, batch: Batch, context: Context) -> Batch:
+        return {**batch, "image": each_view(function, draws, field(batch, "image"), context)}
+
+    return InJax(apply)
 
 
 def on_pixels(
@@ -108,12 +111,12 @@ def on_pixels(
     return Pixels(function, instructions, fill, blends, warps=bool(known & WARPS))
 
 
-def each_view(function: ImageFunction, draws: Draws, image: jax.Array) -> jax.Array:
+def each_view(function: ImageFunction, draws: Draws, image: Array, context: Context) -> Array:
     """Applies a function of `[N, H, W, C]` to a batch, which may also be `[N, views, H, W, C]`.
 
     Each view gets random draws of its own.
     """
-    require_image(image)
+    require_image(image, context)
     if image.ndim == 4:
         return function(draws, image)
     keys = _view_keys(draws, image.shape[1]).reshape(-1, 2)
@@ -121,14 +124,14 @@ def each_view(function: ImageFunction, draws: Draws, image: jax.Array) -> jax.Ar
     return function(Draws(draws.xp, keys, draws.scope), flat).reshape(image.shape)
 
 
-def require_image(image: jax.Array) -> None:
+def require_image(image: jax.Array, context: Context) -> None:
     """Raises unless the batch's rank shows which axes are the height and the width."""
     if image.ndim not in (4, 5):
         raise ValueError(
             f"it needs images of [H, W, C] or [views, H, W, C], found {image.shape[1:]}. "
             "Reshape them first; a grey image is [H, W, 1]."
         )
-    require_channels_last(image)
+    require_channels_last(image, context)
 
 
 def _view_keys(draws: Draws, count: int) -> jax.Array:

@@ -120,3 +120,15 @@ def test_other_files_are_never_read(tmp_path, kind):
             group.create_virtual_dataset("label", layout)
     with pytest.raises(jd.DataError, match="/examples/a/label is a link"):
         load_clients(path)
+
+
+def test_labels_that_are_names_are_numbered_as_in_training(tmp_path):
+    def rows(*names):
+        return {"image": GOOD["image"][: len(names)], "label": np.array(names, "S")}
+
+    train = write(tmp_path / "a_train.h5", {"0": rows("vole"), "1": rows("heron", "otter")})
+    test = write(tmp_path / "a_test.h5", {"0": rows("vole", "otter")})
+    for path, expected in ((train, [2, 0, 1]), (test, [2, 1])):
+        union = load_clients(path).union
+        assert union["label"].tolist() == expected
+        assert union.class_names == ("heron", "otter", "vole")

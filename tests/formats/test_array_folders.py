@@ -362,3 +362,16 @@ def test_a_zip_of_parts_is_to_be_unpacked_and_an_npz_may_be_named_zip(tmp_path):
         jd.load(write_tree(parts, {f"{n}.npy": IMAGE[n] for n in range(4)} | {"labels.npy": LABEL}))
     named = write_tree(tmp_path / "b.zip", {"image.npy": IMAGE, "label.npy": LABEL})
     assert_same(jd.load(named)[:], DATA)
+
+
+def test_kmnist_has_its_labels_in_a_second_npz(tmp_path):
+    splits = {"train": DATA, "test": {name: values[::-1][:3] for name, values in DATA.items()}}
+    files = {f"kmnist-{k}-imgs.npz": {"arr_0": x["image"]} for k, x in splits.items()}
+    files |= {f"kmnist-{k}-labels.npz": {"arr_0": x["label"]} for k, x in splits.items()}
+    path = write_tree(tmp_path / "kmnist", files | {"kmnist_classmap.csv": "index,char\n0,o\n"})
+    for split, expected in splits.items():
+        assert_same(jd.load(path, split)[:], expected)
+        assert_same(jd.load(path / "*.npz", split)[:], expected)
+    images, labels = (path / f"kmnist-train-{name}.npz" for name in ("imgs", "labels"))
+    assert_same(jd.load(images, labels=labels)[:], DATA)
+    assert_same(jd.load(path, labels=False)[:], {"image": IMAGE})

@@ -155,3 +155,26 @@ def test_an_emnist_folder_lists_its_variants(tmp_path, caplog):
     undone, kept = advised(tmp_path / "emnist-digits-train-images-idx3-ubyte.gz", "transposed")
     assert_same(undone[:], {"image": stored.swapaxes(1, 2), "label": labels.astype(np.int32)})
     assert_same(kept[:], {"image": stored, "label": labels.astype(np.int32)})
+
+
+def test_cifar_numbers_its_classes_by_name_and_takes_other_labels(tmp_path):
+    folder = write_cifar(tmp_path / "cifar", hundred=True, binary=True)
+    turned = jd.load(folder, classes=NAMES[::-1], fields=[])
+    assert_same(turned[:], TRAIN | {"label": 9 - TRAIN["label"]})
+    assert turned.class_names == tuple(NAMES[::-1])
+    coarse = jd.load(folder, label_key="coarse_label")
+    assert_same(coarse[:], TRAIN | {"label": TRAIN["label"] // 5})
+    assert coarse.class_names is None
+    noisy = jd.load(folder, labels=np.eye(10, dtype=int)[::-1])
+    assert (noisy["label"].tolist(), noisy.class_names) == ([*range(9, -1, -1)], tuple(NAMES))
+
+
+def test_idx_takes_masks_and_bits(tmp_path):
+    data = arrays(5, (6, 7, 1))
+    grey, (images, labels, masks) = data["image"][..., 0], (tmp_path / x for x in "abc")
+    header = struct.pack(">4I", 0xB03, *grey.shape)
+    images.write_bytes(header + (grey.astype(np.int16) << 4).astype(">i2").tobytes())
+    write_idx(labels, data["label"])
+    write_idx(masks, grey % 3)
+    twelve, _ = advised(images, "Pass bits=12", labels=labels, masks=masks)
+    assert_same(twelve[:], data | {"mask": grey % 3})

@@ -253,3 +253,15 @@ def test_channels_first_is_refused_until_the_channels_are_moved(shape, tmp_path)
     for moved in (data.with_fields(latent=np.moveaxis(x, -3, -1)), loaded):
         batch = made(ordered(moved, device=[ops.on("latent", MIRROR)]))
         np.testing.assert_array_equal(batch["latent"], np.moveaxis(x[..., ::-1], -3, -1))
+
+
+def test_latents_that_only_look_like_channels_first_are_loaded_with_their_layout(tmp_path):
+    x = np.random.default_rng(0).normal(size=(4, 16, 32, 32)).astype(np.float16)
+    np.save(path := tmp_path / "latents.npy", x)
+    device = [ops.on("features", MIRROR, ops.pad(1, mode="reflect"), ops.cutout(2))]
+    with pytest.raises(ValueError, match='layout="HWC"'):
+        ordered(jd.load(path, image_key=None), device=device)
+    jd.save(loaded := jd.load(path, image_key=None, layout="HWC"), tmp_path / "saved")
+    ordered(loaded, device=device)
+    batch = made(ordered(jd.load(tmp_path / "saved"), device=[ops.on("features", MIRROR)]))
+    np.testing.assert_array_equal(batch["features"], x[:, :, ::-1])

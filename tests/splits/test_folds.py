@@ -130,3 +130,10 @@ def test_code_in_a_fold_file_is_not_run(tmp_path):
     with pytest.raises(jd.DataError, match="data_fold_0.pkl.*never run"):
         splits.load_folds(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_labels_that_are_names_have_one_number_in_all_folds(tmp_path):
+    write_folds(tmp_path, [[("vole", GREY)], [("otter", GREY), (None, GREY), ("vole", GREY)]])
+    folds = splits.load_folds(tmp_path)
+    assert [fold["label"].tolist() for fold in folds] == [[1], [0, -1, 1]]
+    assert folds[0].class_names == ("otter", "vole")

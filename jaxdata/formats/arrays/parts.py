@@ -164,7 +164,8 @@ def sources_of(parts: Sequence[Part], request: Request) -> list[Source]:
             else:
                 fields.setdefault(field, values)
         source = make_source(part.name, fields, classes, **part.notes)
-        sources.append(with_roles(source, dict.fromkeys(part.masks, "mask")))
+        roles = dict.fromkeys(_latents(part), "latent") | dict.fromkeys(part.masks, "mask")
+        sources.append(with_roles(source, roles))
     return sources
 
 
