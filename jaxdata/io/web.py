@@ -184,7 +184,9 @@ class WebClient(Client):
             async with self._answer(Call("HEAD", path, allowed=range(400, 600))) as answer:
                 if answer.ok and "Content-Length" in answer.headers:
                     return _describe(answer.headers)
-                if answer.status in (429, 503) and _retry_after(answer.headers):
+                # Files beside the URL's own are only guessed at, so a 404 settles those.
+                is_absent = answer.status == 404 and path != self.path
+                if is_absent or (answer.status in (429, 503) and _retry_after(answer.headers)):
                     raise self.refusal(Answer(answer.status, answer.headers, b""), path)
             # A signed URL allows GET alone. The body is left unread.
             async with self._answer(Call("GET", path)) as answer:

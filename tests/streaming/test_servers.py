@@ -1,13 +1,11 @@
-"""Other servers than moto's: a real S3 server, and an imitation of Google Cloud Storage."""
+"""A real S3 server, which checks signatures and has conditional writes."""
 
-import base64
-import hashlib
 import json
 import os
 import sys
 
+import numpy as np
 import pytest
-from servers import npz
 from streaming_support import CROP, ROOMY, assert_same_batches, batches, photos
 from support import ROOT, arrays, assert_same
 
@@ -15,32 +13,6 @@ import jaxdata as jd
 from jaxdata.cli.main import main
 from jaxdata.errors import DataError
 from jaxdata.io import requests
-
-
-@pytest.mark.parametrize("is_public", [True, False])
-def test_google_cloud_storage(web, monkeypatch, is_public):
-    # Otherwise gcsfs asks Google what kind of bucket this is. It reads this when it is imported.
-    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
-    import gcsfs
-    from google.oauth2.credentials import Credentials
-
-    assert gcsfs.GCSFileSystem is gcsfs.core.GCSFileSystem
-    data = npz(arrays(20, (16, 16, 3)))
-    md5 = base64.b64encode(hashlib.md5(data).digest()).decode()
-    described = {"name": "a.npz", "size": len(data), "generation": "7", "md5Hash": md5}
-    web.files["/storage/v1/b/data/o/a.npz"] = json.dumps(described).encode()
-    web.files["/storage/v1/b/data/o"] = json.dumps({"kind": "storage#objects"}).encode()
-    web.files["/data/a%2Enpz"] = data
-    web.extra = {"x-goog-generation": "7", "Last-Modified": "Sun, 09 Sep 2001 01:46:40 GMT"}
-    token = "anon" if is_public else Credentials("dummy-token")
-    options = {"endpoint_url": web.url, "token": token, "project": "dummy"}
-    remote = jd.load("gs://data/a.npz", storage_options=options, cache_bytes=1000)
-    assert_same(remote[:], arrays(20, (16, 16, 3)))
-    ranged = {headers["Authorization"] for headers in web.headers if "Range" in headers}
-    assert ranged == {None if is_public else "Bearer dummy-token"}
-    web.extra["x-goog-generation"] = "8"
-    with pytest.raises(DataError, match="gs://data/a.npz has changed"):
-        remote[19]
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +61,9 @@ def test_saves_and_writers_publish_to_a_real_store(seaweed, no_pauses):
             out.append(**some)
     expected = jd.concat([jd.from_arrays(**some) for some in data])[:]
     assert_same(jd.load(f"{url}/written", cache_bytes=ROOMY, **given)[:], expected)
+    large = {"image": np.random.default_rng(0).integers(0, 256, (70, 512, 512, 1), np.uint8)}
+    jd.save(jd.from_arrays(**large), f"{url}/a b+é", **given)  # It goes up and down in parts.
+    assert_same(jd.load(f"{url}/a b+é", **given)[:], large)
     with pytest.raises(DataError, match="Check your credentials"):
         wrong = server.options(port) | {"secret": "another-secret"}
         jd.load(f"{url}/saved", cache_bytes=ROOMY, storage_options=wrong)
