@@ -123,11 +123,13 @@ class Client:
         lists: Whether folders can be listed.
         attempts: How often a request may fail in a row.
         threads: How many files may be read or written at once.
+        timeout: The seconds of silence after which a request fails.
         largest_object: The most bytes that one object can have.
     """
 
     lists, attempts, threads, largest_object = True, 5, THREADS, 1 << 63
     path: str
+    timeout: float | None = None
 
     def __init__(self, url: str, options: Mapping[str, Any], *aliases: str) -> None:
         """`aliases` are the scheme's names in fsspec's configuration, which gives defaults."""
@@ -317,6 +319,10 @@ class Client:
         """The error for a request that got no whole answer."""
         advice = "Check the URL, the network and any proxy."
         return UnreachableError(f"{self.cannot(path, method)} ({cause}). {advice}")
+
+    def silent(self, path: str, seconds: float | None, method: str = "GET") -> UnreachableError:
+        """The error for a request that has timed out."""
+        return self.unreachable(path, f"the server was silent for {seconds} s", method)
 
     def cannot(self, path: str, method: str) -> str:
         """How the message of a failed request begins."""

@@ -9,6 +9,7 @@ import atexit
 import collections
 import concurrent.futures
 import dataclasses
+import math
 import os
 import random
 import threading
@@ -26,7 +27,7 @@ FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30.0
 # pauses take about as long.
 BUSY_SECONDS, _BUSY_ATTEMPTS = 900, 45
 # A range has stalled if less than `_SOME_BYTES` of it arrive within the longer of these two, and a
-# second more for each 2 MB. Each stall doubles that time.
+# second more for each 2 MB. Each stall doubles that time, up to the client's timeout.
 PATIENCE_SECONDS, _TIMES_THE_USUAL = 1.0, 5
 _SOME_BYTES, _SLOWEST_BYTES_A_SECOND, _TICK_SECONDS = 4096, 2e6, 0.05
 
@@ -60,6 +61,9 @@ class Gate:
         self._turns: collections.deque[asyncio.Future[None]] = collections.deque()
 
     async def __aenter__(self) -> None:
+        if self._running < self._limit and not (self._pause or self._turns):
+            self._running += 1
+            return
         self._turns.append(turn := asyncio.get_running_loop().create_future())
         self._admit()
         try:
@@ -162,6 +166,7 @@ class _Transfer:
     """A range that is under way. `since` is when `arrived` had last grown well, to `noted`."""
 
     size: int
+    timeout: float
     chunks: list[bytes] = dataclasses.field(default_factory=list)
     arrived: int = 0
     noted: int = 0
@@ -234,7 +239,8 @@ class Requests:
             self._start_more()
 
     async def _fetch(self, file: Any, start: int, stop: int) -> memoryview:
-        transfer, client = _Transfer(stop - start), file.client
+        client = file.client
+        transfer = _Transfer(stop - start, client.timeout or math.inf)
 
         async def attempt() -> None:
             if self._closed:
@@ -252,7 +258,8 @@ class Requests:
                     await client.fetch(file.path, file.listed, rest, stop, transfer.take)
             except TimeoutError:
                 transfer.stalls += 1
-                raise client.unreachable(file.path, "the answer stalled") from None
+                silence = min(round(self._clock - transfer.since, 1), transfer.timeout)
+                raise client.silent(file.path, silence) from None
             finally:
                 self._watched.pop(transfer, None)
             self._usual_seconds += (self._clock - began - self._usual_seconds) / 16
@@ -275,7 +282,7 @@ class Requests:
             patience = (usual + transfer.size / _SLOWEST_BYTES_A_SECOND) * 2**transfer.stalls
             if transfer.arrived >= transfer.noted + _SOME_BYTES:
                 transfer.noted, transfer.since = transfer.arrived, self._clock
-            elif self._clock - transfer.since > patience and transfer.arrived < transfer.size:
+            elif self._clock - transfer.since > min(patience, transfer.timeout):
                 self._watched.pop(transfer).reschedule(self._loop.time())
         self._is_ticking = bool(self._watched)
         if self._is_ticking:

@@ -155,8 +155,8 @@ class S3Client(BucketClient):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options, "versionId", "s3a", "s3")
         self._bucket, config = self.path.partition("/")[0], self.options.get("config_kwargs") or {}
-        usual = self.timeout if isinstance(self.timeout, tuple) else (self.timeout,) * 2
-        self.timeout = config.get("connect_timeout", usual[0]), config.get("read_timeout", usual[1])
+        self.connect_timeout = config.get("connect_timeout", self.connect_timeout)
+        self.timeout = config.get("read_timeout", self.timeout)
         self.proxies, retries = config.get("proxies"), config.get("retries") or {}
         most = retries.get("max_attempts", self.attempts - 1) + 1
         self.attempts = retries.get("total_max_attempts", most)
@@ -189,7 +189,9 @@ class S3Client(BucketClient):
                 raise self.account_failure(error) from None
             body = await asyncio.to_thread(_hashes, call.body) if call.body else {}
             headers |= {"x-amz-content-sha256": _NO_BODY, **body}
-            _sign(f"{call.method}\n{path}\n{query}", headers, address, keys)
+            amazons = tuple(pair for pair in headers.items() if pair[0].startswith("x-amz-"))
+            request, minute = f"{call.method}\n{path}\n{query}", time.time() // 60
+            headers |= _signature(request, amazons, address, keys[:3], minute)
         return f"{address.origin}{path}{query and '?'}{query}"
 
     async def adapt(self, answer: Answer, sent: Mapping[str, str]) -> bool:
@@ -282,27 +284,26 @@ def _hashes(body: bytes) -> dict[str, str]:
     return {"x-amz-content-sha256": hashlib.sha256(body).hexdigest(), "Content-MD5": md5}
 
 
-def _sign(request: str, headers: dict[str, str], address: _Address, keys: Any) -> None:
-    """Adds AWS's Signature Version 4. `request` is the method, path and query on three lines."""
-    now = headers["x-amz-date"] = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-    if keys.token:
-        headers["x-amz-security-token"] = keys.token
-    headers["host"] = address.origin.partition("://")[2]
-    names = ["host", *sorted(name for name in headers if name.startswith("x-amz-"))]
-    lines, signed = "".join(f"{name}:{headers[name]}\n" for name in names), ";".join(names)
-    canonical = f"{request}\n{lines}\n{signed}\n{headers['x-amz-content-sha256']}"
+@functools.lru_cache(maxsize=1 << 12)
+def _signature(
+    request: str, amazons: tuple[Any, ...], address: _Address, keys: tuple[str, ...], minute: float
+) -> dict[str, str]:
+    """The headers of AWS's Signature Version 4.
+
+    `request` has the method, the path and the query on three lines, and `amazons` are its x-amz-
+    headers. The range is not signed and the date is the start of the minute, so one signature
+    serves many ranges. S3 accepts it for 15 minutes.
+    """
+    (key, secret, token), now = keys, time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(60 * minute))
+    headers = {"host": address.origin.partition("://")[2], "x-amz-date": now, **dict(amazons)}
+    headers |= {"x-amz-security-token": token} if token else {}
+    names = ";".join(sorted(headers))
+    lines = "".join(f"{name}:{headers[name]}\n" for name in sorted(headers))
+    canonical = f"{request}\n{lines}\n{names}\n{headers['x-amz-content-sha256']}"
     scope = f"{now[:8]}/{address.region}/s3/aws4_request"
     text = f"AWS4-HMAC-SHA256\n{now}\n{scope}\n{hashlib.sha256(canonical.encode()).hexdigest()}"
-    signature = hmac.digest(_signing_key(keys.secret_key, scope), text.encode(), "sha256").hex()
-    headers["Authorization"] = (
-        f"AWS4-HMAC-SHA256 Credential={keys.access_key}/{scope}, SignedHeaders={signed}, "
-        f"Signature={signature}"
-    )
-
-
-@functools.lru_cache(maxsize=16)
-def _signing_key(secret: str, scope: str) -> bytes:
-    key = f"AWS4{secret}".encode()
-    for part in scope.split("/"):
-        key = hmac.digest(key, part.encode(), "sha256")
-    return key
+    signature = f"AWS4{secret}".encode()
+    for part in (*scope.split("/"), text):
+        signature = hmac.digest(signature, part.encode(), "sha256")
+    fields = f"Credential={key}/{scope}, SignedHeaders={names}, Signature={signature.hex()}"
+    return headers | {"Authorization": f"AWS4-HMAC-SHA256 {fields}"}

@@ -38,6 +38,7 @@ _VERSION_HEADERS = ("ETag", "Last-Modified", "Content-MD5", "Digest")
 _PUBLIC_HEADERS = ("range", "accept", "accept-encoding", "user-agent")
 _URL_CHARACTERS = "%/:?@!$&'()*+,;=[]#"
 _LONGEST_REFUSAL = 1 << 16
+_NO_TIMEOUT = aiohttp.ClientTimeout(None)
 _SLOWEST_UPLOAD = 10_000  # In bytes a second. aiohttp has no timeout for a stalled write.
 
 
@@ -54,6 +55,7 @@ class Call(NamedTuple):
 
     Attributes:
         allowed: The statuses from 300 on that are no failure.
+        is_range: Whether `Requests` makes it, and so watches it for stalls.
         url: Where the server has said to send it, in place of the path's own address.
     """
 
@@ -64,6 +66,7 @@ class Call(NamedTuple):
     body: bytes | None = None
     allowed: Collection[int] = ()
     url: str = ""
+    is_range: bool = False
 
 
 class WebClient(Client):
@@ -73,8 +76,7 @@ class WebClient(Client):
         known_options: The type of each key of `storage_options`, and that type in words.
         is_redirected: Whether the server redirects. Ranges then go straight to where it points.
         decompresses: Whether a `Content-Encoding` is undone, or is a part of the file.
-        timeout: The seconds of silence after which a request fails, or two for connecting and
-            reading.
+        connect_timeout: The seconds that making a connection may take.
         proxies: The proxy for each scheme, in place of those of the environment.
         verify: A file or folder of trusted certificates, True for the usual ones or False for any.
     """
@@ -92,7 +94,10 @@ class WebClient(Client):
             super().__init__(url, options, *aliases or [self._parts.scheme])
         except ValueError:
             raise DataError(f"{self.name} is no valid URL. Check its host.") from None
-        self.path, self.timeout = self._parts.path, options.get("timeout", SILENCE_SECONDS)
+        self.path, timeout = self._parts.path, self.options.get("timeout", SILENCE_SECONDS)
+        self.connect_timeout, self.timeout = (
+            timeout if isinstance(timeout, tuple) else [timeout] * 2
+        )
         self._headers: dict[str, str] = {}
         for name, value in (self.options.get("headers") or {}).items():
             pair = [x.decode("latin-1") if isinstance(x, bytes) else x for x in (name, value or "")]
@@ -201,8 +206,8 @@ class WebClient(Client):
             return
         headers = {"Range": f"bytes={start}-{stop - 1 if stop else ''}"} if start or stop else {}
         allowed = (404, 410, 416) if listed.version else ()
-        call = Call("GET", path, headers=headers, allowed=allowed)
-        async with self._answer(call, stop is not None and self.is_redirected) as answer:
+        call = Call("GET", path, headers=headers, allowed=allowed, is_range=stop is not None)
+        async with self._answer(call) as answer:
             position = self._checked_start(answer, path, listed, start, stop)
             while chunk := await answer.content.readany():
                 # A server that has no ranges sends the whole file again.
@@ -242,10 +247,11 @@ class WebClient(Client):
         return first
 
     @contextlib.asynccontextmanager
-    async def _answer(self, call: Call, keeps_redirect: bool = False) -> AsyncIterator[Any]:
+    async def _answer(self, call: Call) -> AsyncIterator[Any]:
         """Makes one attempt, and gives the successful answer with its body unread."""
         try:
-            answer = await self._send_to_target(call) if keeps_redirect else None
+            is_kept = call.is_range and self.is_redirected
+            answer = await self._send_to_target(call) if is_kept else None
             for may_adapt in (True, True, False):
                 sent: dict[str, str] = {}
                 answer = answer or await self._send(call, sent)
@@ -269,7 +275,8 @@ class WebClient(Client):
         """
 
         async def target() -> str:
-            async with self._answer(call._replace(headers={"Range": "bytes=0-0"})) as answer:
+            first_byte = call._replace(headers={"Range": "bytes=0-0"}, is_range=False)
+            async with self._answer(first_byte) as answer:
                 return str(answer.url)
 
         for _ in range(2):
@@ -307,7 +314,7 @@ class WebClient(Client):
                 data=io.BytesIO(call.body) if call.body else call.body,
                 allow_redirects=False,
                 auto_decompress=self.decompresses,
-                timeout=self._timeout(len(call.body)) if call.body else self._usual_timeout,
+                timeout=_NO_TIMEOUT if call.is_range else self._timeout(len(call.body or b"")),
                 **self._route(url.scheme, url.raw_authority),
             )
             is_moved = answer.status in _REDIRECTS and "x-amz-bucket-region" not in answer.headers
@@ -331,8 +338,10 @@ class WebClient(Client):
         if isinstance(error, aiohttp.InvalidURL | aiohttp.NonHttpUrlClientError):
             return DataError(f"{said}: its address is not valid. Check the URL and any proxy.")
         if isinstance(error, TimeoutError):
-            cause = f"the server was silent for {self._usual_timeout.sock_read} s"
-        elif isinstance(error, aiohttp.ClientHttpProxyError):
+            is_early = isinstance(error, aiohttp.ConnectionTimeoutError)
+            seconds = self.connect_timeout if is_early else self.timeout
+            return self.silent(call.path, seconds, call.method)
+        if isinstance(error, aiohttp.ClientHttpProxyError):
             cause = f"the proxy answered {error.status}"
         elif isinstance(error, aiohttp.ClientConnectorError):
             inner = error.os_error
@@ -344,13 +353,10 @@ class WebClient(Client):
         return self.unreachable(call.path, cause, call.method)
 
     def _timeout(self, sent_bytes: int) -> aiohttp.ClientTimeout:
-        connect, read = self.timeout if isinstance(self.timeout, tuple) else [self.timeout] * 2
-        total = read + sent_bytes / _SLOWEST_UPLOAD if read and sent_bytes else None
-        return aiohttp.ClientTimeout(total, sock_connect=connect, sock_read=read)
-
-    @functools.cached_property
-    def _usual_timeout(self) -> aiohttp.ClientTimeout:
-        return self._timeout(0)
+        total = self.timeout + sent_bytes / _SLOWEST_UPLOAD if self.timeout and sent_bytes else None
+        return aiohttp.ClientTimeout(
+            total, sock_connect=self.connect_timeout, sock_read=self.timeout
+        )
 
     @functools.cached_property
     def _targets(self) -> "dict[str, asyncio.Task[str]]":

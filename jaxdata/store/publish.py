@@ -60,6 +60,20 @@ def place_of(
     return client_for(text, options)
 
 
+def largest_file(path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> int:
+    """The most bytes that a file can have at `path`. A store has one file for each field."""
+    place = place_of(path, storage_options)
+    return Client.largest_object if isinstance(place, Path) else place.largest_object
+
+
+def too_large(name: object, size: float, most: int) -> DataError:
+    """The error for a field that does not fit in one object."""
+    return DataError(
+        f"{name} takes about {size:,.0f} bytes, but an object in the bucket can have {most:,}. "
+        "Write the data in several pieces, each to a URL of its own, and load them with a glob."
+    )
+
+
 def stored_meta(
     path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
 ) -> dict[str, Any]:
@@ -106,8 +120,10 @@ def send(folder: Path, names: list[str], bucket: Client, prefix: str = "") -> No
         bucket.put(f"{bucket.path}/{prefix}{name}", folder / name)
         return (folder / name).stat().st_size
 
-    total = sum((folder / name).stat().st_size for name in names)
-    with progress(f"Uploading to {bucket.name}", total, "B") as bar:
+    sizes = [(folder / name).stat().st_size for name in names]
+    if max(sizes, default=0) > bucket.largest_object:
+        raise too_large(f"A field of {bucket.name}", max(sizes), bucket.largest_object)
+    with progress(f"Uploading to {bucket.name}", sum(sizes), "B") as bar:
         for size in ordered_map(put, names, 1, threads=bucket.threads):
             bar.update(size)
 

@@ -23,7 +23,7 @@ from jaxdata.data.source import Source, roles_of, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.io.progress import progress
-from jaxdata.store.publish import destination
+from jaxdata.store.publish import destination, largest_file, too_large
 from jaxdata.store.writer import Writer, writing
 from jaxdata.writing import batches, masks
 
@@ -68,6 +68,7 @@ def save(
         raise _not_saveable(type(source).__name__)
     with destination(path, storage_options) as folder, writing(folder) as out:
         if isinstance(source, Source):
+            require_fit(source, largest_file(path, storage_options))
             write_source(out, source)
         else:
             _write_batches(out, source)
@@ -116,6 +117,23 @@ def _without_bookkeeping(name: str, batch: Mapping[str, Any]) -> Mapping[str, An
         return list(itertools.compress(values, mask)) if is_list else np.asarray(values)[mask]
 
     return {k: real_rows(k, values) for k, values in batch.items() if not k.startswith("_")}
+
+
+def require_fit(source: Source, most_bytes: int, encode: Encoder | None = None) -> None:
+    """Refuses a source if a sample of its rows shows that one field would pass `most_bytes`."""
+    rows = np.random.default_rng(0).integers(len(source) or 1, size=256)
+    for field, view in table_of(source).views.items() if len(source) else ():
+        size = view.collect(rows, _bytes_of).mean() * len(source)
+        made = encode if field == "image" else None
+        made = made or (Encoded.read if isinstance(view.parts[0], Encoded) else None)
+        if made and size > most_bytes / 8:  # That guess is rough, so some images are really made.
+
+            def lengths(column: Column, some: np.ndarray, made: Encoder = made) -> np.ndarray:
+                return np.array([len(made(column, row).stored) for row in some.tolist()], np.int64)
+
+            size = view.collect(rows, lengths).mean() * len(source)
+        if size > most_bytes:
+            raise too_large(f"{table_of(source).name}, field {field!r}", size, most_bytes)
 
 
 def write_source(
