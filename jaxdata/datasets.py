@@ -92,7 +92,8 @@ def load_extra(
     """
     dims, path = _dims(batch_sizes), os.fspath(path_npz)
     if path in _DOWNLOADS and not os.path.exists(path):
-        path = str(remote.stage_once(_DOWNLOADS[path]))
+        with remote.downloading(offline=True) as tree:  # The file never changes.
+            path = str(tree.named(tree.at(_DOWNLOADS[path])).local())
     return _dataset(load(path, fields=[]), dims, is_training, drop_remainder, 1, "reseed")
 
 

@@ -40,7 +40,8 @@ def _line(entry: entries.CacheEntry) -> str:
     names = [name if name.isprintable() else ascii(name) for name in entry.names]
     state = f"  [outdated: {entry.outdated}]" if entry.outdated else ""
     state = "  [being written]" if entry.busy else state
-    return f"{_size(entry.size):>7}  {entry.path.name}  {', '.join(names) or '-'}{state}"
+    place = entry.path.relative_to(cache.root())
+    return f"{_size(entry.size):>7}  {place}  {', '.join(names) or '-'}{state}"
 
 
 def _total(some: list[entries.CacheEntry]) -> str:

@@ -10,7 +10,6 @@ Examples:
   jaxdata pack --data=/mnt/shared/train --out=packs/train --quality=90 --ray=auto
 """
 
-import glob
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -24,9 +23,10 @@ from jaxdata.data.source import Source, table_of
 from jaxdata.errors import DataError, whole_number
 from jaxdata.formats import loading
 from jaxdata.formats.checking import Shrinking
-from jaxdata.formats.discovery.paths import expand, items
+from jaxdata.formats.discovery.paths import items, nodes
 from jaxdata.io import urls
 from jaxdata.io.clients import Client
+from jaxdata.io.remote import RemoteTree
 from jaxdata.store.publish import destination, largest_file, place_of, stored_meta
 from jaxdata.store.writer import require_replaceable
 from jaxdata.writing.packing import pack
@@ -107,18 +107,10 @@ def _is_input(data: str, out: str, storage_options: Mapping[str, Any] | None) ->
     """Whether the pack would replace the data that it is made from, however each is spelled."""
     if loading.is_name(data) or not stored_meta(out, storage_options):
         return False
-    target = place_of(out, storage_options)
-    places = (place_of(x, storage_options) for x in items(data) if not urls.is_web(x))
-    return any(_names(place, target) for place in places)
+    tree = RemoteTree(storage_options)
 
+    def spelled(text: str) -> str | Path:
+        return place if isinstance(place := place_of(text, storage_options), Path) else text
 
-def _names(place: Path | Client, target: Path | Client) -> bool:
-    """Whether `place`, which may be a glob, is or matches `target`."""
-    if isinstance(place, Path) and isinstance(target, Path):
-        return any(path.samefile(target) for path in expand(place))
-    if isinstance(place, Path) or isinstance(target, Path):
-        return False
-    paths = [match.path for match in place.look()] if glob.has_magic(place.path) else [place.path]
-    return type(place) is type(target) and target.path.rstrip("/") in (
-        path.rstrip("/") for path in paths
-    )
+    found = (node for x in items(data) if not urls.is_web(x) for node in nodes(spelled(x), tree))
+    return any(node.is_same(tree.at(spelled(out))) for node in found)

@@ -13,9 +13,8 @@ from jaxdata.cli import common
 from jaxdata.errors import DataError
 from jaxdata.formats import loading
 from jaxdata.formats.arrays.numpy_files import is_npz, verify_npz
-from jaxdata.formats.discovery.paths import expand_split, items
-from jaxdata.io import mirror, remote, urls
-from jaxdata.io.tree import Node
+from jaxdata.formats.discovery.paths import data_nodes, items
+from jaxdata.io import copies, remote, urls
 from jaxdata.store import cache, manifest
 from jaxdata.store.reader import is_store, open_store, part_folders
 
@@ -38,9 +37,9 @@ def run(values: flags.FlagValues) -> None:
             f"{urls.shown(spec)}: verify downloads the data whole, so it cannot keep to "
             "cache_bytes. Leave that out. A stream checks the images that it fetches."
         )
-    with remote.configured(common.load_options(values).get("storage_options")):
-        paths = [] if loading.is_name(spec) else expand_split(spec, values.split)
-    if not paths or not all(is_store(path) or is_npz(Node.of(path)) for path in paths):
+    tree = remote.RemoteTree(common.load_options(values).get("storage_options"))
+    paths = [] if loading.is_name(spec) else data_nodes(spec, tree)
+    if not paths or not all(is_store(path) or is_npz(path) for path in paths):
         options = {k: x for k, x in common.load_options(values).items() if k != "check"}
         source = loading.load(spec, values.split, **options)
         print(f"{urls.shown(spec)} has no checksums of its own. It loads: {source}")
@@ -52,7 +51,7 @@ def run(values: flags.FlagValues) -> None:
                 for part in part_folders(path):
                     open_store(part, verify=True)
             else:
-                verify_npz(Node.of(path))
+                verify_npz(path)
             print(f"OK: {path}")
         except DataError as error:
             faults.append(str(error))
@@ -68,8 +67,8 @@ def _verify_cache() -> None:
         except manifest.DamagedError:
             file.unlink(missing_ok=True)
             print(f"Damaged, and will be rebuilt when next used: {file.parent}")
-    for entry in sorted(cache.root().glob("download-*")):
-        if mirror.verify(entry):
+    for entry in sorted(cache.root().glob(f"{copies.KIND}-*")):
+        if copies.Copies(entry).verify():
             print(f"OK: {entry}")
         else:
             print(f"Damaged, and will be fetched when next used: {entry}")

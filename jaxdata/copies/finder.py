@@ -11,6 +11,7 @@ from jaxdata.copies.descriptors import ROWS
 from jaxdata.copies.neighbours import Index, padded
 from jaxdata.data.source import Source, name_of
 from jaxdata.errors import DataError
+from jaxdata.io import disk
 from jaxdata.io.progress import progress
 from jaxdata.parallel import ordered_map
 from jaxdata.store import cache
@@ -73,7 +74,7 @@ class Finder:
         count, side = len(source), self._side
         layouts = [(np.float16, (count, descriptors.SIZE)), (np.uint8, (count, side, side))]
         size = count * (2 * descriptors.SIZE + side * side)
-        cache.require_room(f"Comparing {name_of(source)}", size, "takes")
+        disk.require_disk(f"Comparing {name_of(source)}", size, "takes")
 
         def work(first: int) -> tuple[np.ndarray, ...]:
             images, hashes = thumbnails.read(source, range(first, min(first + ROWS, count)), side)

@@ -7,7 +7,6 @@ its rows were flushed, which tells the rows that a source had at any earlier tim
 import dataclasses
 import itertools
 from collections.abc import Collection, Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -19,26 +18,35 @@ from jaxdata.data.saved import from_store
 from jaxdata.data.source import Source, columns_of, replaced, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
-from jaxdata.io import data_files
+from jaxdata.io import disk
 from jaxdata.io.names import natural
+from jaxdata.io.tree import Node
 from jaxdata.store import commits, flushes, manifest, reader
 from jaxdata.store.manifest import MANIFEST, PART_ID, PARTS
 
 _NO_FLUSHES = np.empty((0, 2), np.int64)
 
 
-def join_parts(path: Path) -> Source:
+def join_parts(path: Node) -> Source:
     """Opens the rows that had been flushed at one moment, with one column for each store."""
     logged = len(flushes.read(path))
+    # A pickled load takes the commits that it saw, since later ones change none of their rows.
+    count, version = path.tree.pins.get(str(path), (None, None))
+    log = commits.read(path)[:count]
     committed = {
         path / PARTS / name: logged + number
-        for number, commit in enumerate(commits.read(path))
+        for number, commit in enumerate(log)
         for name in commit.stores
     }
     folders = _in_order(path, committed)
     # The parts of a field count as one file, so that opening thousands reads no more than one.
     limit = reader.CHECKED_ON_OPEN // len(folders)
-    stores = data_files.each(lambda folder: reader.open_store(folder, checked_up_to=limit), folders)
+    path.tree.will_read(x for folder in folders for x in folder.glob("jaxdata[-.]*"))
+    stores = path.tree.each(lambda folder: reader.open_store(folder, checked_up_to=limit), folders)
+    if log:
+        path.tree.pins[str(path)] = now = len(log), disk.digest([x.version for x in stores])
+        if version not in (None, now[1]):
+            raise DataError(f"{path} has other rows than were flushed to it before.")
     history = flushes.by_part(flushes.read(path))
     parts = []
     for store in stores:
@@ -58,7 +66,7 @@ def join_parts(path: Path) -> Source:
     return replaced(concat(_typed_alike(parts)), name=str(path)) if parts else join_parts(path)
 
 
-def _in_order(path: Path, committed: Collection[Path]) -> list[Path]:
+def _in_order(path: Node, committed: Collection[Node]) -> list[Node]:
     """The published stores by part. Within a part, those of a bucket's flushes come last."""
     if missing := [folder for folder in committed if not (folder / MANIFEST).is_file()]:
         raise manifest.damaged(missing[0] / MANIFEST, "the file is missing")

@@ -9,7 +9,7 @@ from jaxdata.data.source import Source, name_of
 from jaxdata.errors import DataError
 from jaxdata.formats.arrays import hdf5
 from jaxdata.formats.discovery.paths import nodes
-from jaxdata.io.tree import Tree
+from jaxdata.io import remote
 from jaxdata.splits.rows import random_state
 
 
@@ -75,10 +75,10 @@ def load_clients(path: str | os.PathLike[str]) -> Clients:
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"load_clients needs the path of one HDF5 file, found {path!r}.")
-    paths = nodes(path, Tree())
-    if len(paths) != 1:
-        raise DataError(
-            f"{path} names {len(paths)} files: {[file.name for file in paths[:4]]}. Each has "
-            "clients of its own, so load one at a time."
-        )
-    return Clients(*hdf5.load_clients(paths[0]))
+    with remote.downloading() as tree:
+        if len(paths := nodes(path, tree)) != 1:
+            raise DataError(
+                f"{path} names {len(paths)} files: {[file.name for file in paths[:4]]}. Each has "
+                "clients of its own, so load one at a time."
+            )
+        return Clients(*hdf5.load_clients(paths[0]))

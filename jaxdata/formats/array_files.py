@@ -12,10 +12,7 @@ from jaxdata.formats.protocol import Format
 def _format(name: str, rank: int, recognises: Callable[..., bool], read: Any, *more: str) -> Format:
     joins = isinstance(read, Container)
     load = taking_request(read.load if joins else read, *more)
-    streams = name in ("npz", "safetensors", "npy", "arrays")
-    return Format(
-        name, recognises, load, rank, joins_paths=joins, streams=streams, takes_nodes=True
-    )
+    return Format(name, recognises, load, rank, joins_paths=joins)
 
 
 FORMATS = (

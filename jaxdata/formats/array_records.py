@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxdata.codecs.images import BadImageError
 from jaxdata.errors import DataError
-from jaxdata.io.data_files import DataFile
+from jaxdata.io.byte_stores import DataFile
 from jaxdata.io.fetched import FetchedBytes
 from jaxdata.io.tree import Node
 

@@ -157,13 +157,4 @@ def _opened(shard: Node) -> Iterator[tuple[_Recording, Any, Iterator[Any]]]:
             yield file, reader.schema, reader
 
 
-FORMAT = Format(
-    "arrow",
-    recognises,
-    load,
-    rank=36,
-    joins_paths=True,
-    streams=True,
-    has_index=True,
-    takes_nodes=True,
-)
+FORMAT = Format("arrow", recognises, load, rank=36, joins_paths=True, has_index=True)

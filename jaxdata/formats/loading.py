@@ -5,13 +5,16 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxdata.data.checks import require_labels_below
+from jaxdata.data.columns import Column
 from jaxdata.data.combining import concat
+from jaxdata.data.dense import Dense
 from jaxdata.data.load_calls import Columns, LoadCall
 from jaxdata.data.source import Source, columns_of, noted, pickling_as, replaced, table_of
 from jaxdata.errors import (
@@ -22,19 +25,35 @@ from jaxdata.errors import (
     warn_once,
     whole_number,
 )
-from jaxdata.formats import fetching, registry, sample, shards, streaming, tfds
-from jaxdata.formats.discovery import sniff
-from jaxdata.formats.discovery.paths import PathSpec, expand_split, items
+from jaxdata.formats import indexing, registry, sample, shards, tfds
+from jaxdata.formats.discovery import paths
+from jaxdata.formats.discovery.paths import PathSpec, items
 from jaxdata.formats.discovery.split_names import is_split
-from jaxdata.formats.indexing import finding
-from jaxdata.formats.options import is_array, options_of, parameters_of, read_with
-from jaxdata.formats.protocol import training_twin
-from jaxdata.io import data_files, remote
-from jaxdata.io.tree import Tree
-from jaxdata.io.urls import is_url, shown
+from jaxdata.formats.options import (
+    is_array,
+    options_of,
+    parameters_of,
+    read_with,
+    refuse_unknown,
+)
+from jaxdata.formats.protocol import Format, training_twin
+from jaxdata.io import disk, urls
+from jaxdata.io.byte_stores import MappedFile
+from jaxdata.io.clients import ChangedError, UnreachableError
+from jaxdata.io.remote import RemoteTree
+from jaxdata.io.tree import Node, title_of
+from jaxdata.store import origins
+from jaxdata.store.manifest import MANIFEST
 
 # A range can name millions of URLs. The first ones are enough to tell one load from another.
 _MOST_URLS = 1 << 17
+_ATTEMPTS = 3
+_NAMED = {
+    "sample": Format("sample", lambda node: False, sample.load),
+    "tfds": Format("tfds", lambda node: False, tfds.load),
+}
+
+Options = dict[str, Any]
 
 
 def load(
@@ -82,18 +101,19 @@ def load(
     if cache_bytes is not None:
         is_float = isinstance(cache_bytes, float) and math.isfinite(cache_bytes)  # As 50e9.
         whole = int(cache_bytes) if is_float else cache_bytes
-        options["cache_bytes"] = whole_number("cache_bytes", whole, 1, 2**62)
-    with remote.configured(storage_options):
-        try:
-            source = _read(spec, split, options)
-        except shards.ChoiceError as error:
-            more = {"class_names": class_names, "storage_options": storage_options}
-            given = options | {name: x for name, x in more.items() if x is not None}
-            error.add_options({name: _code_of(name, value) for name, value in given.items()})
-            raise
-        _refuse_moved_names(
-            source, names or (), lambda: _read(spec, split, options | {"classes": names})
-        )
+        cache_bytes = whole_number("cache_bytes", whole, 1, 2**62)
+    options = {name: x for name, x in options.items() if name != "labels" or x is not None}
+    settings = {"storage_options": storage_options, "cache_bytes": cache_bytes}
+    try:
+        source = _loaded(spec, split, options, settings)
+    except shards.ChoiceError as error:
+        more = {"cache_bytes": cache_bytes, "class_names": class_names} | settings
+        given = options | {name: x for name, x in more.items() if x is not None}
+        error.add_options({name: _code_of(name, value) for name, value in given.items()})
+        raise
+    _refuse_moved_names(
+        source, names or (), lambda: _loaded(spec, split, options | {"classes": names}, settings)
+    )
     warn_of_omissions(source)
     if names is None:
         return source
@@ -104,7 +124,7 @@ def load(
 def _code_of(name: str, value: Any) -> str:
     """An option's value as code; or its name, as a variable, if it is large or may be secret."""
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    is_secret = name == "storage_options" or (is_url(value) and shown(value) != value)
+    is_secret = name == "storage_options" or (urls.is_url(value) and urls.shown(value) != value)
     return (
         name
         if is_secret or isinstance(value, np.ndarray) or len(repr(value)) > 500
@@ -152,100 +172,147 @@ def warn_of_omissions(source: Source) -> None:
         warn_once(f"Left out {len(skipped)} damaged image(s). The first: {skipped[0]}")
 
 
-def _read(spec: PathSpec, split: str | None, options: dict[str, Any]) -> Source:
-    """Reads the data, and marks the columns with this call, which is how they will pickle."""
-    options = {k: x for k, x in options.items() if k != "labels" or x is not None}
-    own = {name: value for name, value in options.items() if name != "cache_bytes"}
-    fetching.refuse_unknown_options(spec, own)
-    read = functools.partial(_read_jobs, spec, split, own, fetching.with_local_files(own))
-    if "cache_bytes" in options and not data_files.current() and (named := _urls(spec, own)):
-        return streaming.streamed(lambda: read(options), named, split, options["cache_bytes"])
-    return read(options)
-
-
-def _urls(spec: PathSpec, options: dict[str, Any]) -> list[str]:
-    places = [str(options.get("data_dir") or os.environ.get("TFDS_DATA_DIR"))]
-    if not is_name(spec):
-        places = list(itertools.islice(items(spec), _MOST_URLS))
-    return [f"{place}/{spec}" if is_name(spec) else place for place in places if is_url(place)]
-
-
-def _read_jobs(
+def _loaded(
     spec: PathSpec,
     split: str | None,
-    options: dict[str, Any],
-    local: dict[str, Any],
-    given: dict[str, Any],
+    options: Options,
+    settings: Mapping[str, Any],
+    pins: Mapping[str, Any] | None = None,
 ) -> Source:
-    """`options` are those of the formats, `local` the same with local files, and `given` all."""
-    jobs = _jobs(spec, split)
-    labels = options.get("labels")
-    takes_labels = len(jobs) == 1 and "labels" in parameters_of(jobs[0][0])
-    if is_array(labels) and not takes_labels:
-        own = {name: value for name, value in given.items() if name != "labels"}
-        if all("label_key" in options_of(read) for read, _, _ in jobs):
+    """Reads the data through a new tree, which has `settings` and, when unpickling, `pins`."""
+    places = [urls.address(x) for x in _places(spec, options) if urls.is_url(x)]
+    purpose = disk.digest(places, is_name(spec) and spec, split)
+
+    def attempt(offline: bool | None) -> Source:
+        tree = RemoteTree(**settings, purpose=purpose, pins=pins, offline=offline)
+        try:
+            source = _read(tree, *_resolved(tree, spec, split, options))
+            tree.finish(_in_cache(source))
+        except DataError as error:
+            raise tree.failure() or error from None
+        finally:
+            for entry, name in tree.entries_of_copies().items():
+                origins.record(entry, name)
+        return source
+
+    for number in range(_ATTEMPTS - 1):
+        with contextlib.suppress(ChangedError):  # A save can replace files that were just listed.
+            return attempt(False if number else None)
+    return attempt(False)
+
+
+def _places(spec: PathSpec, options: Options) -> list[str]:
+    """The paths, globs and URLs of a load's data."""
+    if is_name(spec):
+        return [str(options.get("data_dir") or os.environ.get("TFDS_DATA_DIR"))]
+    return list(itertools.islice(items(spec), _MOST_URLS))
+
+
+def _resolved(
+    tree: RemoteTree, spec: PathSpec, split: str | None, options: Options
+) -> tuple[PathSpec, str | None, Options]:
+    """The arguments that formats see, and that the load pickles as."""
+    if not is_name(spec) and urls.is_url(first := next(items(spec))):
+        refuse_unknown(urls.shown(first), options)
+    return spec, split, options
+
+
+def _read(tree: RemoteTree, spec: PathSpec, split: str | None, options: Options) -> Source:
+    """Reads the data, and marks the columns with this call, which is how they will pickle."""
+    calls = _calls(tree, spec, split, _is_indexing(options))
+    formats, labels = [found for found, _ in calls], options.get("labels")
+    name = spec if is_name(spec) else title_of([_as_list(target)[0] for _, target in calls])
+    if is_array(labels) and (len(calls) > 1 or "labels" not in parameters_of(formats[0].load)):
+        own = {name: value for name, value in options.items() if name != "labels"}
+        if all("label_key" in options_of(found.load) for found in formats):
             own.setdefault("label_key", None)
-        if any("label_column" in parameters_of(read) for read, _, _ in jobs):
+        if any("label_column" in parameters_of(found.load) for found in formats):
             raise DataError(
-                f"{sniff.title([target for _, target, _ in jobs])}: a table takes its labels from "
-                "one of its columns. Load it, and replace those with source.with_fields(label=...)."
+                f"{name}: a table takes its labels from one of its columns. Load it, and replace "
+                "those with source.with_fields(label=...)."
             )
-        source = _read(spec, split, own).with_fields(label=labels)
+        source = _read(tree, spec, split, own).with_fields(label=labels)
         unread = tuple(name for name in table_of(source).notes.unread_fields if name != "label")
         return noted(source, labels="the array given as labels=", unread_fields=unread)
-    if labels is not None and len(jobs) > 1:
-        paths = sniff.title([target for _, target, _ in jobs])
-        raise DataError(f"labels= cannot serve {paths}. Load each, and concat them.")
+    if labels is not None and len(calls) > 1:
+        raise DataError(f"labels= cannot serve {name}. Load each, and concat them.")
+    for found in formats if _is_indexing(options) else ():
+        if "index" not in options_of(found.load):
+            raise DataError(
+                f"{name} needs no index: it is in the format {found.name!r}, which has no index. "
+                "To fill this machine's cache, use `jaxdata prepare`. To stream data that cannot "
+                "be read by range, make a pack of it with `jaxdata pack`."
+            )
 
-    def read_one(job: tuple[Any, Any, bool]) -> Source:
-        read, target, _ = job
-        with fetching.origin(spec, None if is_name(spec) else target):
-            inside = fetching.within_copy(options, spec, target)
-            training = functools.partial(_training_classes, spec, split, given, read)
-            mine = local | inside
-            nodes = [f.load for f in registry.candidates(None) if f.takes_nodes]
-            if read in nodes and not is_name(spec):
-                tree = Tree()
-
-                def node(path: Any) -> Any:
-                    if isinstance(path, list):
-                        return list(map(node, path))
-                    made = tree.at(path)
-                    made.pattern = getattr(path, "pattern", None)
-                    return made
-
-                target, mine = node(target), options
-            if "tree" in parameters_of(read) and is_name(spec):
-                mine = mine | {"tree": Tree()}
-            return read_with(read, target, split, mine, training)
-
-    source = concat(data_files.each(read_one, jobs))
-    # These columns pickle on their own: another process may not know a user's format, and loading
-    # a writer's data again would give the rows that were added since.
-    if any(is_users for _, _, is_users in jobs) or _grows_in_place(spec, source):
+    def read_one(call: tuple[Format, Any]) -> Source:
+        found, target = call
+        training = functools.partial(_training_classes, tree, spec, split, options, found)
+        if registry.is_registered(found):
+            return read_with(found.load, target.local(), split, _with_paths(tree, options))
+        source = read_with(found.load, target, split, options, training, tree)
+        _record_origins(tree, source, [] if is_name(spec) else _as_list(target))
         return source
-    options = given | {k: _absolute(options[k]) for k in _path_options(options)}
-    arguments = (spec if is_name(spec) else _absolute(spec), split, options, remote.options())
-    version = fetching.version(spec, [options[name] for name in _path_options(options)])
+
+    source = concat(tree.each(read_one, calls))
+    # These columns pickle on their own: another process may not know a user's format, and loading
+    # a writer's folder again would give the rows that were added since.
+    grows = any(part.flushes is not None for part in next(iter(columns_of(source).values())))
+    is_remote = list(map(urls.is_url, _places(spec, options)))
+    if any(map(registry.is_registered, formats)) or (grows and not any(is_remote)):
+        return source
+    files = {name: _absolute(options[name]) for name in _path_options(options)}
+    settings = {"storage_options": tree.storage_options, "cache_bytes": tree.cache_bytes}
+    where = spec if is_name(spec) else _absolute(spec)
+    arguments = (where, split, options | files, settings, tree.pins)
+    version = _remote_version(tree, files) if all(is_remote) else None
     return pickling_as(source, LoadCall(table_of(source).name, _read_columns, arguments, version))
 
 
+def _calls(
+    tree: RemoteTree, spec: Any, split: str | None, is_indexing: bool
+) -> list[tuple[Format, Any]]:
+    """Each format to call, with the name, node or list of nodes to give it."""
+    if is_name(spec):
+        return [(_NAMED[spec.partition(":")[0]], spec.removeprefix("tfds:"))]
+    every = paths.data_nodes(spec, tree)
+    # A format may pass over what a glob has matched, but files that are named are all read.
+    tree.will_read([node for node in every if not node.pattern])
+    pairs = zip(registry.formats_of(every), every, strict=True)
+    calls: list[tuple[Format, Any]] = []
+    for found, some in itertools.groupby(pairs, lambda pair: pair[0]):
+        nodes = [node for _, node in some]
+        calls += [(found, nodes)] if found.joins_paths else [(found, node) for node in nodes]
+    return calls
+
+
+def _as_list(target: Any) -> list[Node]:
+    return target if isinstance(target, list) else [target]
+
+
+def _is_indexing(options: Options) -> bool:
+    """Whether `index` is the request of `jaxdata index`, and not the place of an index."""
+    return isinstance(options.get("index"), indexing.Sharing)
+
+
 def _training_classes(
-    spec: Any, split: str | None, given: dict[str, Any], read: Any
+    tree: RemoteTree, spec: Any, split: str | None, given: Options, found: Format
 ) -> Sequence[str]:
     """The class names of the training split that belongs to a held-out one, if there is any."""
-    if is_split(split or "", "train") or finding.is_sharing():
+    if is_split(split or "", "train") or _is_indexing(given):
         return ()
     options = {name: value for name, value in given.items() if name != "index"}
-    if "checking" in parameters_of(read) and not {"skip_damaged", "cache_bytes"} & set(options):
-        options |= {"image_key": None, "fields": [], "masks": None}  # No image need be checked.
+    # A load that streams must ask as the shared index was made. Others need check no image.
+    is_free = "skip_damaged" not in options and tree.cache_bytes is None
+    if is_free and "checking" in parameters_of(found.load):
+        options |= {"image_key": None, "fields": [], "masks": None}
         options.pop("boxes", None)
     twin = training_twin(next(items(spec)))
     for other, part in [(spec, "train")] * bool(split) + [(x, None) for x in twin]:
         try:
-            return _read(other, part, options).class_names or ()
-        except (NoSuchSplitError, UnsplitError, MissingFileError):
-            continue
+            return _read(tree, other, part, options).class_names or ()
+        except (NoSuchSplitError, UnsplitError, MissingFileError) as error:
+            if isinstance(error, ChangedError | UnreachableError):
+                raise
         except DataError as error:
             raise DataError(
                 "Labels that are names get the numbers that they have in the training split, "
@@ -254,42 +321,69 @@ def _training_classes(
     return ()
 
 
-def _grows_in_place(spec: PathSpec, source: Source) -> bool:
-    columns = next(iter(columns_of(source).values()))
-    return any(part.flushes is not None for part in columns) and not any(map(is_url, items(spec)))
-
-
-def _jobs(spec: Any, split: str | None) -> list[tuple[Any, Any, bool]]:
-    """Each function to call, with the name or paths to give it and whether it is a user's."""
-    if is_name(spec):
-        return [(sample.load if spec == "sample" else tfds.load, spec.removeprefix("tfds:"), False)]
-    every = expand_split(spec, split)
-    formats = dict(zip(every, streaming.formats_of(every), strict=True))
-    return [
-        (found.load, target, registry.is_registered(found))
-        for found, paths in itertools.groupby(every, formats.__getitem__)
-        for target in ([list(paths)] if found.joins_paths else paths)
-    ]
-
-
-def _path_options(options: dict[str, Any]) -> list[str]:
+def _path_options(options: Options) -> list[str]:
     """The options that name files. `classes` is a list of names unless it is one path."""
     single = ["classes"] if isinstance(options.get("classes"), str | os.PathLike) else []
-    return [name for name in ("labels", "data_dir", "index", *single) if name in options]
+    names = [name for name in ("labels", "data_dir", "index", *single) if name in options]
+    return [name for name in names if paths.is_spec(options[name])]
 
 
-def _read_columns(
-    spec: PathSpec, split: str | None, options: dict[str, Any], storage_options: Mapping[str, Any]
-) -> Columns:
-    with remote.configured(storage_options, pinned=True):  # Unpickling checks the version.
-        return columns_of(_read(spec, split, options))
+def _with_paths(tree: RemoteTree, options: Options) -> Options:
+    """`options` for a user's format, which gets local copies of label and class files."""
+    copies = {
+        name: tree.local_paths(paths.nodes(options[name], tree))
+        for name in {"labels", "classes"}.intersection(_path_options(options))
+        if any(map(urls.is_url, items(options[name])))
+    }
+    return options | {name: some[0] if len(some) == 1 else some for name, some in copies.items()}
+
+
+def _remote_version(tree: RemoteTree, files: Options) -> str:
+    """A version of remote data, and of any local files of options, that every machine agrees on."""
+    texts = [x for name in ("labels", "classes") if name in files for x in items(files[name])]
+    local = [node for x in texts if not urls.is_url(x) for node in _existing(x, tree)]
+    return disk.digest(tree.version(), tree.identity([node for node in local if node.is_file()]))
+
+
+def _existing(text: str, tree: RemoteTree) -> list[Node]:
+    """What a path or a glob names. The format may have found it elsewhere, as in a zip."""
+    with contextlib.suppress(MissingFileError):
+        return paths.nodes(text, tree)
+    return []
+
+
+def _read_columns(*arguments: Any) -> Columns:
+    return columns_of(_loaded(*arguments))
 
 
 def _absolute(value: Any) -> Any:
     """A path, glob or list of them that means the same in any working folder."""
-    if isinstance(value, str | os.PathLike):
-        text = os.path.expanduser(value)
-        return text if is_url(text) else os.path.join(os.getcwd(), text)
-    if isinstance(value, list | tuple) and all(isinstance(x, str | os.PathLike) for x in value):
+    if isinstance(value, list | tuple):
         return [_absolute(item) for item in value]
-    return value
+    text = os.path.expanduser(value)
+    return text if urls.is_url(text) else os.path.join(os.getcwd(), text)
+
+
+def _record_origins(tree: RemoteTree, source: Source, nodes: list[Node]) -> None:
+    """Gives an origin to the entries that were made of columns, such as their decoded images."""
+    entries = {path.parent for path in _in_cache(source) if (path.parent / MANIFEST).exists()}
+    earlier = [entry / MANIFEST for entry in sorted(entries & tree.entries)]
+    for entry in entries - tree.entries:
+        if entry.parent == disk.root() and nodes:
+            name = title_of([node.absolute() for node in nodes])
+            origins.record(entry, name, [*(node.local(()) for node in nodes), *earlier])
+
+
+def _in_cache(source: Source) -> dict[Path, int]:
+    """The size of each file in the cache that the source has mapped."""
+    root = f"{disk.root()}/"
+    return {x.path: x.size for x in _mapped_files(source) if str(x.path).startswith(root)}
+
+
+def _mapped_files(source: Source) -> Iterator[MappedFile]:
+    columns = [part for view in table_of(source).views.values() for part in view.parts]
+    while columns:
+        column = columns.pop()
+        columns += [x for x in vars(column).values() if isinstance(x, Column)]
+        if isinstance(column, Dense) and isinstance(column.store, MappedFile):
+            yield column.store

@@ -9,14 +9,28 @@ import numpy as np
 
 from jaxdata.data.source import Source, name_of, replaced, table_of
 from jaxdata.errors import DataError
+from jaxdata.formats import registry
 from jaxdata.formats.checking import OPTIONS, Checking, checked_depth
-from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.split_names import refuse_split
 from jaxdata.formats.meaning import NUMBERING_OPTIONS, Numbering
 from jaxdata.formats.protocol import Keys, checked_fields
+from jaxdata.io.tree import Tree, title_of
 
 # The fields that `fields=` never leaves out.
 _MAIN_FIELDS = ("image", "label", "features")
+_COMMON = (
+    "cache_bytes",
+    "check",
+    "class_names",
+    "fields",
+    "image_key",
+    "labels",
+    "storage_options",
+)
+_FORMAT_OF_SUFFIX = {
+    **{f".{name}": name for name in ("npz", "npy", "hdf5", "parquet", "arrow")},
+    **{".h5": "hdf5", ".csv": "table", ".tsv": "table"},
+}
 # The parameters through which a format takes several options as one value.
 _GROUPS = {
     "keys": (Keys, Keys._fields),
@@ -31,13 +45,15 @@ def read_with(
     split: str | None,
     options: dict[str, Any],
     training: Callable[[], Sequence[str]] = tuple,
+    tree: Tree | None = None,
 ) -> Source:
-    """Calls a format's `load` function on a name, a path or a list of paths.
+    """Calls a format's `load` function on a name, a node, a list of nodes or a user's path.
 
-    `training` loads the class names of the training split, if this is another split.
+    `training` loads the class names of the training split, if this is another split. A built-in
+    format that is given a name declares the parameter `tree`, to find its files in.
     """
     parameters = parameters_of(read)
-    title = sniff.title(target) if isinstance(target, list) else target
+    title = title_of(target) if isinstance(target, list) else target
     own, fields, drops_image = dict(options), None, False
     known = options_of(read)
     if "fields" not in known:
@@ -66,6 +82,8 @@ def read_with(
     if _declares(parameters, "numbering"):
         given = {name: own.pop(name) for name in NUMBERING_OPTIONS if name in own}
         own["numbering"] = Numbering(**given, training=training)
+    if tree and "tree" in parameters:
+        own["tree"] = tree
     source = _call(read, target, split, own, title)
     if not isinstance(source, Source):
         raise TypeError(
@@ -80,7 +98,19 @@ def options_of(read: Callable[..., Source]) -> list[str]:
     """The names of the options that a format's `load` function takes."""
     parameters = parameters_of(read)
     groups = {name: _GROUPS[name][1] for name in _GROUPS if _declares(parameters, name)}
-    return [option for name in parameters if name != "split" for option in groups.get(name, [name])]
+    names = [x for x in parameters if x != "split" and parameters[x].annotation is not Tree]
+    return [option for name in names for option in groups.get(name, [name])]
+
+
+def refuse_unknown(url: str, options: Mapping[str, Any]) -> None:
+    """Refuses, before a URL is fetched, an option that none of its possible formats has."""
+    formats = registry.candidates(_FORMAT_OF_SUFFIX.get(os.path.splitext(url)[1].lower()))
+    parameters = [p for found in formats for p in parameters_of(found.load).values()]
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return
+    known = sorted({*_COMMON, *(x for found in formats for x in options_of(found.load))})
+    if unknown := [option for option in options if option not in known]:
+        raise DataError(f"{url}: there is no option {unknown[0]!r}. Choose from {known}.")
 
 
 def _declares(parameters: Mapping[str, inspect.Parameter], group: str) -> bool:

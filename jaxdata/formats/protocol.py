@@ -21,13 +21,11 @@ class Format:
 
     Attributes:
       name: A short name for messages.
-      recognises: Tells from a path whether it is in this format, reading as little as it can.
-      load: `load(path, split, *, option=...)` returns a source. `jd.load` itself takes care of
+      recognises: Tells from a node whether it is in this format, reading as little as it can.
+      load: `load(node, split, *, option=...)` returns a source. `jd.load` itself takes care of
         `fields=`, `image_key=None` and an array for `labels=` if this has no such option.
       rank: Formats are tried by rising rank, so one that accepts almost anything has a high one.
-      joins_paths: Whether `load` takes the list of all adjacent paths in this format at once.
-      streams: Whether `recognises` and `load` read files only through `storage.data_files`, so
-        that the format can be read from a bucket by range.
+      joins_paths: Whether `load` takes the list of all adjacent nodes in this format at once.
       has_index: Whether the files are shards with one index, so that a load need not read each.
     """
 
@@ -36,9 +34,7 @@ class Format:
     load: Callable[..., Source]
     rank: int = 50
     joins_paths: bool = False
-    streams: bool = False
     has_index: bool = False
-    takes_nodes: bool = False
 
 
 class Keys(NamedTuple):

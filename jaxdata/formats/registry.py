@@ -1,13 +1,15 @@
 """Finds the format of a path, among the modules of this package and those that users register."""
 
+import contextlib
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from jaxdata import formats
 from jaxdata.data.source import Source
+from jaxdata.formats import shard_names
 from jaxdata.formats.discovery import unknown
 from jaxdata.formats.protocol import Format
 from jaxdata.io.tree import Node
@@ -62,24 +64,41 @@ def candidates(built_in: str | None) -> list[Format]:
     return [*_registered.values(), *(f for f in _built_in() if built_in in (None, f.name))]
 
 
-def format_of(path: Path) -> Format:
-    """Returns the first format that recognises a path, or raises an error that says what it is."""
-    if found := _first_to_recognise(path):
+def formats_of(nodes: Sequence[Node]) -> list[Format]:
+    """The format of each node. Of shards whose names differ only in a number, one is looked at."""
+    if not nodes:
+        return []
+    keys = [shard_names.template(str(node)) for node in nodes]
+    firsts = dict(reversed([*zip(keys, nodes, strict=True)]))
+    each = nodes[0].tree.each
+    like = dict(zip(firsts, each(format_of, list(firsts.values())), strict=True))
+
+    def of(pair: tuple[str, Node]) -> Format:
+        key, node = pair
+        is_like = node is firsts[key] or (like[key].has_index and firsts[key].is_file())
+        return like[key] if is_like else format_of(node)
+
+    return each(of, [*zip(keys, nodes, strict=True)])
+
+
+def format_of(node: Node) -> Format:
+    """Returns the first format that recognises a node, or raises an error that says what it is."""
+    if found := _first_to_recognise(node):
         return found
-    raise unknown.unknown(path, lambda file: _first_to_recognise(file) is not None)
+    raise unknown.unknown(node, lambda file: _first_to_recognise(file) is not None)
 
 
-def _first_to_recognise(path: Path) -> Format | None:
-    for candidate in reversed(_registered.values()):
-        if candidate.recognises(path):
-            return candidate
+def _first_to_recognise(node: Node) -> Format | None:
+    """A user's format needs a real path, so at first it sees only what is cheap to fetch."""
+    users = list(reversed(_registered.values()))
+    with contextlib.suppress(FileNotFoundError):
+        if found := next((x for x in users if x.recognises(node.preview())), None):
+            return found
     # The built-in formats also go by a file's extension, and would call these files damaged.
-    unknown.refuse_placeholder(path)
-    return next((candidate for candidate in _built_in() if _recognises(candidate, path)), None)
-
-
-def _recognises(found: Format, path: Path) -> bool:
-    return found.recognises(Node.of(path) if found.takes_nodes else path)
+    unknown.refuse_placeholder(node)
+    if found := next((x for x in _built_in() if x.recognises(node)), None):
+        return found
+    return next((x for x in users if x.recognises(node.local())), None)
 
 
 @functools.cache

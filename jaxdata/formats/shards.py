@@ -20,7 +20,7 @@ from jaxdata.formats import shard_names
 from jaxdata.formats.discovery import folders, sniff
 from jaxdata.formats.discovery.split_names import is_split, refuse_split
 from jaxdata.formats.shard_names import Name, form_of, like_sets, shared_folder, template, words_of
-from jaxdata.io.tree import Node
+from jaxdata.io.tree import Node, title_of
 
 RECORDS = re.compile(
     r"(\.(tfrecords?|tfrec|records?|array_?record)([-_.]\d+)?|-\d+-of-\d+)(\.(gz|zz|zlib|z))?$"
@@ -79,7 +79,7 @@ def matches(pattern: str, found: Sequence[Node]) -> Sequence[Node]:
 
 def names_in(folder: Node, endings: Endings) -> list[str]:
     """The paths within a folder of the shards in it and up to two levels below, in any order."""
-    entries = _entries(Node.of(folder))
+    entries = _entries(folder)
     if isinstance(endings, tuple):
         found = [x for x in entries if x.lower().endswith(endings)]
     else:
@@ -96,11 +96,7 @@ def find(folder: Node, endings: Endings) -> list[Node]:
 def first_in(folder: Node, endings: Endings) -> Node | None:
     """One of a folder's shards, unless it has none, or they lie among class folders of images."""
     first = min(names_in(folder, endings), default=None)
-    return (
-        folder / first
-        if first and not folders.has_images_below(pathlib.Path(folder.path))
-        else None
-    )
+    return folder / first if first and not folders.has_images_below(folder) else None
 
 
 def of_split(
@@ -166,7 +162,7 @@ class _Item:
     def __init__(
         self, spec: str | None, given: list[Node], folders: dict[Node, list[Node]]
     ) -> None:
-        self.spec, self.folders, self.title = spec, folders, spec or sniff.title(given)
+        self.spec, self.folders, self.title = spec, folders, spec or title_of(given)
         self.pattern, self.inner_split = given[0].pattern, False
         self.files = [x for path in given for x in folders.get(path, [path])] if folders else given
 
@@ -452,37 +448,3 @@ def _is_usual(word: str) -> bool:
 
 def _is_other_split(words: set[str], own: set[str]) -> bool:
     return bool(words and own) and not any(is_split(x, y) for x in words for y in own)
-
-
-# Temporary, until all formats take nodes.
-# ruff: noqa: ANN
-import pathlib  # noqa: E402
-
-
-class Matched(pathlib.PosixPath):
-    pattern: str | None = None
-
-
-def _node(path):  # type: ignore[no-untyped-def]
-    node = Node.of(path)
-    node.pattern = getattr(path, "pattern", None)
-    return node
-
-
-_of_split, _matches = of_split, matches
-
-
-def of_split(paths, split, inside, **more):  # type: ignore[no-untyped-def,no-redef]
-    if isinstance(paths[0], Node):
-        return _of_split(paths, split, inside, **more)
-    own = (lambda x: list(map(_node, inside(pathlib.Path(x.path))))) if callable(inside) else inside
-    shown, files = _of_split(list(map(_node, paths)), split, own, **more)
-    return shown, [pathlib.Path(x.path) for x in files]
-
-
-def matches(pattern, found):  # type: ignore[no-untyped-def,no-redef]
-    if not isinstance(found[0], Node):
-        found = list(map(Matched, found))
-        for path in found:
-            path.pattern = pattern
-    return _matches(pattern, found)

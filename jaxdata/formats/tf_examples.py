@@ -303,13 +303,4 @@ def _no_image(name: str, key: str, found: str) -> DataError:
     )
 
 
-FORMAT = Format(
-    "tfrecord",
-    recognises,
-    load,
-    rank=42,
-    joins_paths=True,
-    streams=True,
-    has_index=True,
-    takes_nodes=True,
-)
+FORMAT = Format("tfrecord", recognises, load, rank=42, joins_paths=True, has_index=True)

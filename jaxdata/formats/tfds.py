@@ -483,4 +483,4 @@ def _feature_at(features: Any, key: str) -> Any:
     return _feature_at(features[name], key[len(name) + 1 :])
 
 
-FORMAT = Format("tfds", recognises, load, rank=5, streams=True, takes_nodes=True)
+FORMAT = Format("tfds", recognises, load, rank=5)

@@ -313,13 +313,4 @@ def _visible(members: Iterator[tars.Member], *more: str) -> Iterator[tars.Member
             yield member
 
 
-FORMAT = Format(
-    "webdataset",
-    recognises,
-    load,
-    rank=40,
-    joins_paths=True,
-    streams=True,
-    has_index=True,
-    takes_nodes=True,
-)
+FORMAT = Format("webdataset", recognises, load, rank=40, joins_paths=True, has_index=True)

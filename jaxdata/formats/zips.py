@@ -87,4 +87,4 @@ def _image_file(member: Member) -> indexing.ImageFile:
     return indexing.ImageFile(title, data, None if start is None else (start,))
 
 
-FORMAT = Format("zip", recognises, load, rank=85, streams=True, takes_nodes=True)
+FORMAT = Format("zip", recognises, load, rank=85)

@@ -29,6 +29,56 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
+class DataFile(Protocol):
+    """One version of a file. It pickles as its location, and any thread may read it."""
+
+    @property
+    def name(self) -> str:
+        """The path or the URL, without secrets."""
+
+    @property
+    def size(self) -> int:
+        """The number of bytes."""
+
+    @property
+    def version(self) -> str:
+        """Text that changes when the file does. For most objects on S3 it is their MD5, in hex."""
+
+    def open(self) -> IO[bytes]:
+        """Opens the file for buffered reading and seeking."""
+
+    def read(self, start: int, stop: int) -> bytes:
+        """Reads exactly the bytes from `start` to `stop`."""
+
+
+class LocalFile(NamedTuple):
+    """The `DataFile` of a path."""
+
+    name: str
+    size: int
+    version: str
+
+    @classmethod
+    def at(cls, path: str) -> "LocalFile":
+        """Describes the file as it is now."""
+        stat = os.stat(path)
+        # The ctime moves on every write, even where a copying tool puts the old mtime back.
+        return cls(os.path.abspath(path), stat.st_size, f"{stat.st_mtime_ns} {stat.st_ctime_ns}")
+
+    def is_current(self) -> bool:
+        """Whether the file is still as it was described."""
+        return os.path.isfile(self.name) and self.at(self.name) == self
+
+    def open(self) -> IO[bytes]:
+        return open(self.name, "rb")
+
+    def read(self, start: int, stop: int) -> bytes:
+        with contextlib.suppress(FileNotFoundError), open(self.name, "rb", buffering=0) as file:
+            if len(data := os.pread(file.fileno(), stop - start, start)) == stop - start:
+                return data
+        raise DataError(f"{self.name} has changed since it was loaded. Load the data again.")
+
+
 class ByteStore(Protocol):
     """Bytes that never change.
 
@@ -92,7 +142,7 @@ class MappedFile:
     def __init__(
         self, path: Path, *, checksum: int | None = None, up_to: int | None = None
     ) -> None:
-        """Maps `path`. A known `checksum` of its content stands in for its times as the version.
+        """Maps `path`. A known `checksum` of its content is its version, in place of its times.
 
         Of a file that grows, only the first `up_to` bytes are mapped, and its times are ignored.
         """

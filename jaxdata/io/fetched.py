@@ -11,9 +11,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from jaxdata.errors import DataError
-from jaxdata.io import data_files
-from jaxdata.io.byte_stores import MappedFile, mapped_file_of
-from jaxdata.io.data_files import DataFile
+from jaxdata.io.byte_stores import DataFile, mapped_file_of
 
 ALIGNMENT = 1 << 16
 """Files that are laid end to end each start at a multiple of this, which suits every page size."""
@@ -89,7 +87,7 @@ class FetchedBytes:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FetchedArray:
-    """Stands for the C-ordered array that lies in `store` from `offset` on."""
+    """The C-ordered array that lies in `store` from `offset` on, and stays there."""
 
     store: FetchedBytes
     offset: int
@@ -123,25 +121,3 @@ def with_crc(array: Any, crc: int, header: bytes = b"") -> Any:
 
 NARROW_ROW_BYTES = 256
 """Narrower rows, such as labels and captions, are not worth a request each, and are copied."""
-
-
-def remote_array(
-    file: DataFile, offset: int, shape: Sequence[int], dtype: np.dtype, row_bytes: float | None
-) -> np.ndarray | FetchedArray:
-    """An array in a remote file: read by range if its rows are wide, and else a mapped copy.
-
-    A `row_bytes` of None asks for the copy. Narrow rows are also read by range if there is no room.
-    """
-    array, stand_ins = (
-        FetchedArray(FetchedBytes([file]), offset, tuple(shape), dtype),
-        data_files.current(),
-    )
-    assert stand_ins, "Only a load with cache_bytes has remote files."
-    if not array.nbytes:
-        return np.empty(shape, dtype)
-    if row_bytes is not None and row_bytes >= NARROW_ROW_BYTES:
-        return array
-    if not (path := stand_ins.copy(file, offset, offset + array.nbytes, needed=row_bytes is None)):
-        return array
-    mapped = MappedFile(path, checksum=int(path.stem, 16))
-    return mapped.bytes_from(0).view(dtype).reshape(shape)

@@ -9,14 +9,13 @@ import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.io.byte_stores import (
+    LocalFile,
     Mapped,
     changed_since_pickling,
     map_file,
-    mapped_file_of,
     reserve,
 )
-from jaxdata.io.data_files import DataFile, LocalFile
-from jaxdata.io.fetched import FetchedArray, FetchedBytes, starts_of
+from jaxdata.io.fetched import starts_of
 
 
 class JoinedFiles:
@@ -55,21 +54,6 @@ class JoinedFiles:
 
 
 _MAP_FIXED = 0x10  # The same on Linux and macOS. Python's mmap module does not name it.
-
-
-def joined(files: Sequence[DataFile]) -> JoinedFiles | FetchedBytes:
-    """The byte store of some files: mapped if all are local, and else read by range."""
-    local = [file for file in files if isinstance(file, LocalFile)]
-    return JoinedFiles(local) if len(local) == len(files) else FetchedBytes(files)
-
-
-def file_of(array: np.ndarray | FetchedArray) -> DataFile:
-    """The file of one of a store's arrays. The array starts at the file's first byte."""
-    if isinstance(array, FetchedArray):
-        return array.store.files[0]
-    mapped = mapped_file_of(array)
-    assert mapped, "A store's arrays are mapped."
-    return LocalFile.at(mapped.path)
 
 
 def _join_again(files: Sequence[LocalFile]) -> JoinedFiles:

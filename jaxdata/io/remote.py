@@ -1,180 +1,488 @@
-"""Gives local copies of what URLs name. docs/cache.md describes the behaviour."""
+"""The tree of a load, which reaches URLs too. docs/cache.md and buckets.md describe the behaviour.
 
+Only what a format reads is fetched. Without `cache_bytes`, a file is downloaded whole when it is
+first needed, into the one cache entry of its server. With it, files are read by range, and the load
+has an entry of its own for what it must keep: its index, and then as many rows as still fit.
+"""
+
+import concurrent.futures
 import contextlib
-import contextvars
+import errno
+import fcntl
+import functools
+import hashlib
 import json
+import math
 import os
+import posixpath
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Self, TypeVar
 
-from jaxdata.io import clients, urls
-from jaxdata.io.clients import Client, Match, RemoteFile, UnreachableError
-from jaxdata.io.download import Downloads
-from jaxdata.io.mirror import Mirror
-from jaxdata.parallel import batched
-from jaxdata.store import cache, origins
+import numpy as np
 
-LISTING = "listing.json"
+from jaxdata.errors import DataError, MissingFileError
+from jaxdata.io import clients, copies, disk, row_cache, urls
+from jaxdata.io.byte_stores import DataFile, LocalFile, MappedFile
+from jaxdata.io.clients import Client, RemoteFile
+from jaxdata.io.copies import Copies, Copy
+from jaxdata.io.fetched import NARROW_ROW_BYTES, FetchedArray, FetchedBytes, with_crc
+from jaxdata.io.objects import RemoteObject
+from jaxdata.io.progress import progress
+from jaxdata.io.sites import Site, address_of
+from jaxdata.io.tree import HEAD_BYTES, Child, Node, Tree, title_of
 
-Unneeded = Callable[[Collection[str]], Collection[str]]
-"""Picks, from the relative paths of a folder's files, those that need not be fetched."""
-
-# These name one version for good: of an object in S3 or GCS, or of a file at a Git commit.
-_PINNED = re.compile(r"[?&](versionId|generation)=(?!null|&|$)|(@|/resolve/|/raw/)[0-9a-f]{40}/")
-
-
-class _Call(NamedTuple):
-    """The settings of one load, and what it has staged so far."""
-
-    options: Mapping[str, Any]
-    is_pinned: bool
-    versions: list[str]
-    copies: dict[Path, str]
+VERSIONS = "versions.json"
+_THREADS = 32
+_PIECE_BYTES = 64 << 20
+_PREVIEWED_FILES, _PREVIEWED_BYTES = 16, 16 << 10
+_ORIGIN_BYTES = 512  # Room for the note of what an entry was made from.
+_MD5 = re.compile(r"[0-9a-f]{32}")
+_T = TypeVar("_T")
 
 
-_calls: contextvars.ContextVar[_Call] = contextvars.ContextVar("call")
+class RemoteTree(Tree):
+    """The files of one load, at paths and at URLs."""
+
+    def __init__(
+        self,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_bytes: int | None = None,
+        purpose: object = None,
+        pins: Mapping[str, Any] | None = None,
+        offline: bool | None = None,
+    ) -> None:
+        """Takes the options of `load`, and what `load` itself knows.
+
+        Args:
+            storage_options: The settings of every client.
+            cache_bytes: The most bytes to keep on the disk, or None to download whole files.
+            purpose: Loads that stream, and have the same purpose, share their cache entry.
+            pins: Those of the load that is being unpickled.
+            offline: Whether to trust the answers in the cache. By default, JAXDATA_OFFLINE says.
+        """
+        offline = os.environ.get("JAXDATA_OFFLINE") == "1" if offline is None else offline
+        super().__init__()
+        self.storage_options = dict(urls.checked_options(storage_options))
+        self.cache_bytes, self._purpose, self.pins = cache_bytes, purpose, dict(pins or {})
+        self._offline = {"offline": offline, "checked": pins is not None}
+        self._sites: dict[str, tuple[Site, Copies]] = {}
+        self._named: dict[RemoteNode, bool] = {}
+        self._used: dict[RemoteNode, RemoteFile] = {}
+        self._objects: dict[RemoteNode, RemoteObject] = {}
+        self._promised: dict[str, int] = {}
+        self._rows, self._threads = row_cache.RowCache(cache_bytes or 0), 1
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteTree, (self.storage_options, self.cache_bytes, self._purpose)
+
+    def at(self, location: str | os.PathLike[str]) -> Node:
+        if not (isinstance(location, str) and urls.is_url(location)):
+            return super().at(location)
+        client = clients.client_for(location, self.storage_options)
+        if self.cache_bytes:
+            client.require_ranges()
+        return self._node(client, client.path.rstrip("/") or "/")
+
+    def _node(self, client: Client, path: str, listed: RemoteFile | None = None) -> "RemoteNode":
+        key = client.key_of(path.partition("/")[0])
+        with self._lock:
+            if key not in self._sites:
+                own = disk.digest(key, self._purpose) if self.cache_bytes else key
+                kept = Copies(disk.root() / f"{copies.KIND}-{own}")
+                kept = self._streaming[1] if self.cache_bytes and self._sites else kept
+                site = Site(client.name, None if self.cache_bytes else kept.entry, **self._offline)
+                self._sites[key] = site, kept
+                self._threads = _THREADS if client.threads > 1 else 1
+        if listed:
+            self._sites[key][0].files[path] = listed
+        return RemoteNode(self, path, client, key)
+
+    @property
+    def _streaming(self) -> tuple[Site, Copies]:
+        """The first site, and the entry that a load with `cache_bytes` has for all of them."""
+        return next(iter(self._sites.values()))
+
+    def named(self, node: Node) -> Node:
+        """Lists all of a remote folder at once, and drops copies of files that it no longer has."""
+        if not isinstance(node, RemoteNode):
+            return super().named(node)
+        site, file = node.site, node.site.file(node.client, node.path)
+        # Some tools mark a folder with an empty object.
+        is_folder = not (file and file.size != 0) and bool(site.below(node.client, node.path))
+        if not (file or is_folder):
+            missing = MissingFileError(f"{node} cannot be read: nothing is there. Check the URL.")
+            raise site.refusals.get(node.path, missing)
+        if is_folder and node.client.lists and not self.cache_bytes:
+            wanted = {f"{node.copy_name}/{name}" for name in site.below(node.client, node.path)}
+            node.copies.keep_only(node.copy_name, wanted.__contains__)
+        self._named[node] = is_folder
+        return node
+
+    def each(self, call: Callable[[Any], _T], items: Sequence[Any]) -> list[_T]:
+        return clients.each(call, items, self._threads)
+
+    def will_read(self, files: Iterable[Node]) -> None:
+        if self._sites and not self.cache_bytes:
+            self.download([x for x in files if isinstance(x, RemoteNode) and x.is_file()])
+
+    def local_paths(self, nodes: Sequence[Node]) -> list[Path]:
+        self.download([x for x in nodes if isinstance(x, RemoteNode) and x.is_file()])
+        return super().local_paths(nodes)
+
+    def is_costly(self, files: Sequence[Node]) -> bool:
+        return bool(self.cache_bytes) and all(isinstance(node, RemoteNode) for node in files)
+
+    def require_room(self, name: object, size: int, verb: str = "unpacks to") -> None:
+        if self._sites:
+            self._require_limit(name, size)
+        super().require_room(name, size, verb)
+
+    def _require_limit(self, name: object, size: int, fix: str = "") -> None:
+        if self.cache_bytes and (total := sum(self._promised.values()) + size) > self.cache_bytes:
+            raise disk.OverLimitError(
+                f"{name} needs at least {total:,} bytes on the local disk, for its index and for "
+                "anything that is compressed or cannot be read by range, but "
+                f"cache_bytes={self.cache_bytes:,}. Raise cache_bytes{fix}."
+            )
+
+    def _promise(self, name: str, sizes: Mapping[str, int], fix: str = "") -> None:
+        """Counts copies against `cache_bytes`. The caller holds the lock."""
+        new = {copy: size for copy, size in sizes.items() if copy not in self._promised}
+        if new:
+            self._require_limit(name, sum(new.values()), fix)
+            self._promised |= new
+
+    def download(self, files: Sequence["RemoteNode"]) -> None:
+        """Copies whole files into the cache, several at a time and under one progress bar."""
+        if self.cache_bytes and files:
+            with self._lock:
+                sizes = {node.copy_name: node.size for node in files}
+                self._promise(title_of(files), sizes, ", or make a pack of it with `jaxdata pack`")
+        missing = [x for x in files if not x.copies.intact(x.copy_name, x.listed.version)]
+        if not missing:
+            return
+        begun = sum(x.copies.partial_bytes(x.copy_name, x.listed.version) for x in missing)
+        size = max(sum(x.listed.size or 0 for x in missing) - begun, 0)
+        fix = " Or stream it: jd.load(url, cache_bytes=N) keeps at most N bytes on the disk."
+        disk.require_disk(title_of(missing), size, "needs", fix * (not self.cache_bytes))
+        failed = threading.Event()
+        with progress(f"Fetching {title_of(missing)}", size or None, "B") as bar:
+
+            def on_bytes(count: int) -> None:
+                bar.update(count)
+                if failed.is_set():
+                    raise concurrent.futures.CancelledError
+
+            def bring(node: RemoteNode) -> None:
+                complete = functools.partial(node.download, on_bytes)
+                node.copies.bring(node.copy_name, node.listed.version, complete)
+
+            clients.each(bring, missing, missing[0].client.threads, failed)
+
+    def copy_range(self, node: "RemoteNode", start: int, stop: int, *, needed: bool) -> Copy | None:
+        """Copies a part of a file. Unless it is `needed`, it must fit in half of the limit."""
+        name, version, site = node.range_name(start, stop), node.listed.version, self._streaming[0]
+        with self._lock:
+            room = (self.cache_bytes or 0) // 2 - sum(self._promised.values())
+            if not (needed or name in self._promised or stop - start <= room):
+                return None
+            self._promise(site.name, {name: stop - start})
+
+        def complete(partial: Path) -> None:
+            disk.require_disk(node, stop - start, "needs")
+            with open(partial, "ab") as out:
+                for at in range(start + out.tell(), stop, _PIECE_BYTES):
+                    out.write(node.read(at, min(at + _PIECE_BYTES, stop)))
+
+        return node.copies.intact(name, version) or node.copies.bring(name, version, complete)
+
+    def object_of(self, node: "RemoteNode") -> RemoteObject:
+        """The reader of a file's ranges."""
+        made = RemoteObject(
+            node.client, address_of(node.client, node.path), node.listed, self._rows
+        )
+        return self._objects.setdefault(node, made)
+
+    def failure(self) -> DataError | None:
+        """A server's failure that a parser may have taken for damage, as in "not a zip file"."""
+        return next((x.failure for x in list(self._objects.values()) if x.failure), None)
+
+    def version(self) -> str:
+        """A version of the remote data that was read, which every machine agrees on.
+
+        Hidden files do not count, since a shared index is one. Nor do folders that have a pin.
+        """
+        roots = {node for node, is_folder in self._named.items() if is_folder}
+        found = {(x.path, x.version) for x in self._named if str(x) not in self.pins}
+        starts = tuple(f"{root.path}/" for root in roots if root.client.lists)
+        for node, listed in list(self._used.items()):
+            if not node.path.startswith(starts) and "/." not in node.path:
+                found.add((node.path, listed.version))
+        return disk.digest(sorted(found))
+
+    def entries_of_copies(self) -> dict[Path, str]:
+        """The cache entries that hold this load's copies, each with a URL to show for it."""
+        sites = reversed(self._sites.values())
+        return {kept.entry: site.name for site, kept in sites if kept.entry.is_dir()}
+
+    def finish(self, mapped: Mapping[Path, int]) -> None:
+        """Ends a load that has `mapped` these files of the cache. Rows get what room is left."""
+        for site, _ in self._sites.values():
+            site.keep_answers()
+        if not (self.cache_bytes and self._sites):
+            return
+        site, kept = self._streaming
+        elsewhere = sum(x for path, x in mapped.items() if not path.is_relative_to(kept.entry))
+        self._require_limit(site.name, elsewhere)
+        # With a read-only cache, rows are streamed and not kept.
+        with contextlib.suppress(OSError), _locked(kept.entry):
+            has_changed, room = self._has_changed(kept.entry), self.cache_bytes - elsewhere
+            if has_changed or disk.size_of(kept.path("")) > room:
+                kept.keep_only("", self._promised.__contains__)
+            copies.stopped_downloads(kept.entry, remove=True)
+            rows = [kept.entry / name for name in (row_cache.ROWS, row_cache.KEYS)]
+            used = disk.size_of(kept.entry) - sum(x.stat().st_size for x in rows if x.exists())
+            used -= sum(x.stat().st_size for x in kept.entry.glob("origin-*"))
+            self._rows.open(kept.entry, room - used - _ORIGIN_BYTES, afresh=has_changed)
+
+    def _has_changed(self, entry: Path) -> bool:
+        """Whether a file that the entry's last load used is gone or different. Notes this one's."""
+
+        def marks(files: Iterable[tuple[str, RemoteFile]]) -> set[str]:
+            return {disk.digest(path, file.version)[:12] for path, file in files}
+
+        now, earlier = marks((node.path, file) for node, file in self._used.items()), set()
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+            earlier = set(json.loads((entry / VERSIONS).read_bytes()))
+        disk.write_if_possible(entry / VERSIONS, json.dumps(sorted(now)))
+        known = (pair for site, _ in self._sites.values() for pair in site.files.items())
+        return not (earlier <= now or earlier <= marks(known))
 
 
-class _Plan(NamedTuple):
-    server: Client
-    matches: list[Match]
-    mirrors: list[Mirror]
+class RemoteNode(Node):
+    """A file or folder on a server. `path` is its path there, which `client` can reach."""
+
+    tree: RemoteTree
+
+    def __init__(self, tree: RemoteTree, path: str, client: Client, site_key: str) -> None:
+        super().__init__(tree, path)
+        self.client, self._site_key = client, site_key
+        self.site, self.copies = tree._sites[site_key]
+
+    def _at(self, path: str) -> Self:
+        path = self.path if path == "." else posixpath.normpath(path or "/")
+        return type(self)(self.tree, path, self.client, self._site_key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteTree._node, (self.tree, self.client, self.path, self.site.files.get(self.path))
+
+    def __str__(self) -> str:
+        return self.client.url_of(self.path)
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    def __eq__(self, other: object) -> bool:
+        return getattr(other, "site", None) is self.site and self.path == other.path  # type: ignore[attr-defined]
+
+    @property
+    def url(self) -> str:
+        before, own, after = self.client.url.rpartition(self.client.path.strip("/") or "\0")
+        return before + self.path.strip("/") + after if own else str(self)
+
+    @property
+    def listed(self) -> RemoteFile:
+        """What the server has said of this file. From now on it counts as used by the load."""
+        if not (found := self.site.file(self.client, self.path)):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
+        return self.tree._used.setdefault(self, found)
+
+    @property
+    def copy_name(self) -> str:
+        """Its name among the copies. A load that streams has those of all servers in one entry."""
+        steps = [step for step in self.path.split("/") if step not in ("", ".", "..")]
+        return "/".join([self._site_key[:8]] * bool(self.tree.cache_bytes) + (steps or ["data"]))
+
+    def range_name(self, start: int, stop: int) -> str:
+        return f"{posixpath.dirname(self.copy_name)}/{start}-{stop}-{self.name}"
+
+    def absolute(self) -> Self:
+        return self
+
+    resolve = absolute
+
+    def is_same(self, other: Node) -> bool:
+        return type(getattr(other, "client", None)) is type(self.client) and self.path == other.path
+
+    def exists(self) -> bool:
+        return self.is_file() or self.is_dir()
+
+    def is_file(self) -> bool:
+        return self.site.file(self.client, self.path) is not None
+
+    def is_dir(self) -> bool:
+        return self.path in self.site.folders or bool(self.site.children(self.client, self.path))
+
+    def is_symlink(self) -> bool:
+        return False
+
+    def scan(self) -> Iterable[Child]:
+        return (self / name for name in list(self.site.children(self.client, self.path) or ()))
+
+    def glob(self, pattern: str) -> list[Self]:
+        if pattern.startswith("**"):
+            self.site.below(self.client, self.path)
+        return super().glob(pattern)
+
+    def stamp(self) -> None:
+        return None
+
+    @functools.cached_property
+    def file(self) -> DataFile:
+        return (
+            self.tree.object_of(self) if self.tree.cache_bytes else LocalFile.at(str(self.local()))
+        )
+
+    @property
+    def size(self) -> int:
+        return self.file.size if self.listed.size is None else self.listed.size
+
+    @property
+    def version(self) -> str:
+        if self.is_file():
+            return self.listed.md5 or self.listed.tag or self.key(False)
+        below = self.site.below(self.client, self.path).items()
+        return disk.digest(sorted((x, file.version) for x, file in below if "/." not in f"/{x}"))
+
+    def key(self, is_small: bool) -> str:
+        return disk.digest(self._site_key, self.path, self.listed.version)
+
+    def md5(self) -> str | None:
+        return None if self.tree.cache_bytes else super().md5()
+
+    def head(self) -> bytes:
+        """A look at a file of another split must not download it."""
+        if not self.is_file():
+            return b""
+
+        def ask() -> str:
+            is_there = self.copies.intact(self.copy_name, version)
+            if is_there or not (self.client.lists and self.listed.size and self._has_ranges()):
+                return Node.head(self).hex()
+            return self.tree.object_of(self).read(0, min(self.size, HEAD_BYTES)).hex()
+
+        version = self.listed.version
+        return bytes.fromhex(self.site.answer(self.client, ("head", self.path, version), ask))
+
+    def _has_ranges(self) -> bool:
+        with contextlib.suppress(DataError):
+            self.client.require_ranges()
+            return True
+        return False
+
+    def parsed(self, parse: Callable[[Node], _T]) -> _T:
+        def attempt() -> _T:
+            try:
+                return parse(self._at(self.path))
+            except DataError as error:
+                if not isinstance(error, MissingFileError):
+                    self.copies.discard(self.copy_name)
+                raise
+
+        try:
+            return attempt()
+        except DataError as error:
+            if isinstance(error, MissingFileError):
+                raise
+        return attempt()
+
+    def array(
+        self, offset: int, shape: Sequence[int], dtype: Any, row_bytes: float | None = None
+    ) -> Any:
+        """Wide rows stay on the server. Narrow ones are copied, unless there is no room."""
+        if not self.tree.cache_bytes:
+            return super().array(offset, shape, dtype, row_bytes)
+        array = FetchedArray(FetchedBytes([self.file]), offset, tuple(shape), np.dtype(dtype))
+        if not array.nbytes:
+            return np.empty(shape, dtype)
+        if row_bytes is not None and row_bytes >= NARROW_ROW_BYTES:
+            return array
+        extent = offset, offset + array.nbytes
+        if not (copy := self.tree.copy_range(self, *extent, needed=row_bytes is None)):
+            return array
+        mapped = MappedFile(self.copies.path(self.range_name(*extent)), checksum=copy.crc32)
+        return mapped.bytes_from(0).view(dtype).reshape(shape)
+
+    def checked_array(self, shape: Sequence[int], dtype: Any, crc32: int, **how: Any) -> Any:
+        """A copy that fails the checksum is fetched once more, and never stays in the cache."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        name = self.range_name(0, size) if self.tree.cache_bytes else self.copy_name
+        for _ in range(2):
+            if self.tree.cache_bytes:
+                found = with_crc(self.array(0, shape, dtype, how["row_bytes"]), crc32)
+            else:  # The checksum of a whole copy was taken when it arrived.
+                check = how["check"] and self.size != size
+                found = super().checked_array(shape, dtype, crc32, **how | {"check": check})
+            copy = self.copies.intact(name, self.listed.version)
+            if found is not None and not (copy and copy.size == size and copy.crc32 != crc32):
+                return found
+            self.copies.discard(name)
+        return None
+
+    def local(self, names: Iterable[str] | None = None) -> Path:
+        if names is None and self.is_file():
+            self.tree.download([self])
+        else:
+            every = self.site.below(self.client, self.path) if names is None else names
+            self.tree.download([self / name for name in every])
+        return self.copies.path(self.copy_name)
+
+    def preview(self) -> Path:
+        if not self.tree.cache_bytes:
+            return self.local()
+        files = [self] if self.is_file() else [x for x in self.iterdir() if x.is_file()]
+        small = [x for x in files if x.size <= min(_PREVIEWED_BYTES, self.tree.cache_bytes >> 8)]
+        self.tree.download(small[:_PREVIEWED_FILES])
+        return self.local(())
+
+    def download(self, on_bytes: Callable[[int], Any], target: Path) -> None:
+        """Completes `target`. If the server has told its MD5 and that differs, it starts again."""
+        listed, found = self.listed, None
+        told = listed.md5 or (listed.tag if self.site.has_md5_tags else "")
+        for _ in range(3):
+            self.client.download(address_of(self.client, self.path), listed, target, on_bytes)
+            if not _MD5.fullmatch(told) or not 0 < (listed.size or 0) <= disk.CHECKED_ON_OPEN:
+                return
+            with open(target, "rb") as file:
+                earlier, found = found, hashlib.file_digest(file, "md5").hexdigest()
+            if found in (told, earlier):
+                # The same bytes twice show a tag that is no MD5, as with S3's own encryption.
+                self.site.has_md5_tags &= found == told
+                return
+            os.truncate(target, 0)
+        raise DataError(f"{self} arrives with other bytes each time. Check the network.")
 
 
 @contextlib.contextmanager
-def configured(storage_options: Mapping[str, Any] | None, pinned: bool = False) -> Iterator[None]:
-    """Applies `storage_options` to every URL within the block, such as that of a label file.
+def downloading(
+    storage_options: Mapping[str, Any] | None = None, offline: bool | None = None
+) -> Iterator[RemoteTree]:
+    """A tree for a caller other than `load`. It leaves what a later call needs offline."""
+    yield (tree := RemoteTree(storage_options, offline=offline))
+    tree.finish({})
 
-    With `pinned`, the caller checks the version that it gets, so a copy can serve without a server.
-    """
-    token = _calls.set(_Call(urls.checked_options(storage_options), pinned, [], {}))
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:
-        _calls.reset(token)
-
-
-def _call() -> _Call:
-    return _calls.get(_Call({}, False, [], {}))
-
-
-def options() -> dict[str, Any]:
-    """The `storage_options` of the enclosing `configured` block."""
-    return dict(_call().options)
-
-
-def versions() -> list[str]:
-    """The server's version of everything that the enclosing `configured` block has staged."""
-    return list(_call().versions)
-
-
-def note_versions(listings: Iterable[Mapping[str, RemoteFile]]) -> None:
-    """Adds the files of some folders to `versions`."""
-    _call().versions.extend(map(cache.digest, listings))
-
-
-def url_of(path: Path) -> str | None:
-    """For messages: the URL of a path that the enclosing `configured` block staged."""
-    copies = _call().copies
-    for place in (path, *path.parents) if copies else ():
-        if url := copies.get(place):
-            return "/".join([url.rstrip("/"), *path.relative_to(place).parts])
-    return None
-
-
-def stage(locations: Iterable[str], unneeded: Unneeded = lambda names: ()) -> list[Path]:
-    """Local copies of the files, folders or globs at some URLs. Only what is new is fetched."""
-    settings, is_pinned = options(), _call().is_pinned
-
-    def plan_of(url: str) -> _Plan:
-        return _plan(
-            clients.client_for(url, settings), unneeded, is_pinned or bool(_PINNED.search(url))
-        )
-
-    named: list[str] = []
-    plans: list[_Plan] = []
-    # A range can name millions of URLs, so they are taken in groups up to the first wrong one.
-    for some in batched(locations, 4 * clients.THREADS):
-        plans += clients.each(plan_of, some, clients.client_for(some[0], settings).threads)
-        named += some
-    with contextlib.suppress(clients.ChangedError):
-        return _carry_out(plans)
-    return _carry_out(list(map(plan_of, named)))
-
-
-def stage_once(url: str) -> Path:
-    """`stage` for one file that never changes, so that later runs do not ask the server."""
-    plan = _last_plan(clients.client_for(url, {}), lambda names: ())
-    (file,) = _carry_out([plan]) if plan else stage([url])
-    return file
-
-
-def _plan(server: Client, unneeded: Unneeded, is_pinned: bool) -> _Plan:
-    """What the server has now or, where that cannot matter, what it had when it was copied."""
-    if os.environ.get("JAXDATA_OFFLINE") == "1" and (plan := _last_plan(server, unneeded)):
-        return plan
-    # With a copy to fall back on, a job should not wait long for the server.
-    can_fall_back = is_pinned and _listing_file(server).exists()
-    try:
-        matches = server.look(can_fall_back)
-    except UnreachableError as error:
-        if not (plan := _last_plan(server, unneeded)):
-            raise
-        if is_pinned:
-            return plan
-        raise UnreachableError(
-            f"{error} The cache has a copy, which may be out of date. To load it as it is, set "
-            "the environment variable JAXDATA_OFFLINE=1."
-        ) from None
-    return _Plan(server, matches, [Mirror(server, m, unneeded(m.files)) for m in matches])
-
-
-def _last_plan(server: Client, unneeded: Unneeded) -> _Plan | None:
-    """The plan from the server's last listing, if the cache has every file that it needs."""
-    try:
-        matches = [
-            Match(path, key, {name: RemoteFile(*file) for name, file in files.items()})
-            for path, key, files in json.loads(_listing_file(server).read_bytes())
-        ]
-    except (OSError, ValueError, TypeError, AttributeError):
-        return None
-    mirrors = [Mirror(server, match, unneeded(match.files)) for match in matches]
-    return None if any(mirror.missing for mirror in mirrors) else _Plan(server, matches, mirrors)
-
-
-def _carry_out(plans: list[_Plan]) -> list[Path]:
-    mirrors = [mirror for plan in plans for mirror in plan.mirrors]
-    name = plans[0].server.name + (f" and {len(plans) - 1} more" if len(plans) > 1 else "")
-    if size := sum(mirror.missing_bytes() for mirror in mirrors):
-        fix = " Or stream it: jd.load(url, cache_bytes=N) keeps at most N bytes on the disk."
-        cache.require_disk(name, size, "needs", fix)
-    # A folder fetches several of its own files at a time, so folders take turns.
-    lone = all(len(mirror.missing) <= 1 for mirror in mirrors)
-    threads = min(plan.server.threads for plan in plans) if lone else 1
-    with contextlib.closing(Downloads(name, size)) as downloads:
-        clients.each(lambda mirror: mirror.update(downloads), mirrors, threads, downloads.failed)
-    for plan in plans:
-        _keep_listing(plan)
-        if len(plan.mirrors) == 1 and "*" not in plan.server.name:
-            _call().copies[plan.mirrors[0].path] = plan.server.name
-        else:
-            scheme = plan.server.name.partition("://")[0]
-            for mirror, match in zip(plan.mirrors, plan.matches, strict=True):
-                _call().copies[mirror.path] = f"{scheme}://{match.path.lstrip('/')}"
-        note_versions(match.files for match in plan.matches)
-    return [mirror.path for mirror in mirrors]
-
-
-def _keep_listing(plan: _Plan) -> None:
-    file = _listing_file(plan.server)
-    with contextlib.suppress(OSError):
-        file.parent.mkdir(exist_ok=True)
-    origins.write_if_possible(file, json.dumps([[m.path, m.key, m.files] for m in plan.matches]))
-    with origins.reading(plan.server.name, [mirror.path for mirror in plan.mirrors]):
-        origins.record(file.parent)
-
-
-def _listing_file(server: Client) -> Path:
-    return cache.root() / f"url-{server.key}" / LISTING
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child would keep it past the close.
+        os.close(descriptor)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from jaxdata.errors import DataError
 from jaxdata.io.byte_stores import Mapped
-from jaxdata.store.reader import checksum
+from jaxdata.io.disk import checksum
 
 _FILES_IN_TURN = 2
 # A writer touches its files all the time, so only small ones are worth checking again.

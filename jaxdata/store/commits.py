@@ -6,12 +6,11 @@ count once a numbered file of the log names them, and only one writer can create
 
 import dataclasses
 import json
-import os
 import re
 import secrets
-from pathlib import Path
 
 from jaxdata.errors import DataError
+from jaxdata.io.tree import Node
 from jaxdata.store import manifest
 from jaxdata.store.manifest import PARTS
 
@@ -80,14 +79,18 @@ def first_row_of(store: str) -> int:
     return int(store.split("~")[1])
 
 
-def read(root: Path) -> list[Commit]:
-    """The commits in a local copy of a data set, oldest first."""
-    commits = []
-    for number in range(count(os.listdir(root / LOG)) if (root / LOG).is_dir() else 0):
-        if not (file := root / file_name(number)).is_file():
-            raise manifest.DamagedError(
-                f"{file} is missing, but later flushes are there. If the data set is still being "
-                "copied, load it again later. Otherwise restore the file."
-            )
-        commits.append(Commit.parse(str(file), file.read_bytes()))
-    return commits
+def read(root: Node) -> list[Commit]:
+    """The commits of a data set, oldest first."""
+    names = [child.name for child in (root / LOG).scan()] if (root / LOG).is_dir() else []
+    files = [root / file_name(number) for number in range(count(names))]
+    if missing := next((file for file in files if not file.is_file()), None):
+        raise manifest.DamagedError(
+            f"{missing} is missing, but later flushes are there. If the data set is still being "
+            "copied, load it again later. Otherwise restore the file."
+        )
+
+    def parse(file: Node) -> Commit:
+        return Commit.parse(str(file), file.read_bytes())
+
+    root.tree.will_read(files)
+    return root.tree.each(lambda file: file.parsed(parse), files)

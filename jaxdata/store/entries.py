@@ -11,18 +11,21 @@ from pathlib import Path
 
 import filelock
 
-from jaxdata.io import kept, mirror, remote, row_cache
+from jaxdata.io import copies, disk, remote, row_cache, sites
 from jaxdata.store import cache, manifest, origins
 
 _NAME = re.compile(r"([a-z0-9]+)-([0-9a-f]{32})(-[0-9a-f]{16})?")
 # The files and folders in the entries that are not stores.
 _CONTENTS = {
-    "download": (mirror.DATA, mirror.PARTIAL, mirror.INDEX),
-    "upload": (mirror.DATA,),
-    "url": (remote.LISTING,),
-    "stream": (kept.COPIES, kept.OBJECTS, row_cache.ROWS, row_cache.KEYS),
+    copies.KIND: (
+        *(copies.DATA, copies.NOTES, copies.PARTIAL),
+        *(sites.ANSWERS, remote.VERSIONS, row_cache.ROWS, row_cache.KEYS),
+    ),
+    "upload": (copies.DATA,),
 }
-_STOPPED = "its writer was stopped"
+# The kinds of entry in which earlier releases kept remote data.
+_EARLIER = ("download", "url", "stream")
+_STOPPED, _OLDER = "its writer was stopped", "an older jaxdata wrote it"
 
 
 @dataclasses.dataclass
@@ -49,19 +52,17 @@ class CacheEntry:
 def scan() -> list[CacheEntry]:
     """The entries, largest first. A folder with anything that jaxdata did not write is not one."""
     paths = [path for path in sorted(cache.root().glob("*-*")) if _is_entry(path)]
-    finished = (path for path in paths if _kind(path) == "download" and origins.recorded(path))
-    downloads = {path.name: _written(path / mirror.INDEX) for path in finished}
-    # Sorted by time, so that the last version used of each remote file is the one that stays.
-    current = {name.split("-")[1]: name for name in sorted(downloads, key=downloads.__getitem__)}
-    superseded = {cache.root() / name for name in downloads.keys() - current.values()}
     entries = []
     for path in paths:
         with _held(path) as free:
-            reason = "the remote file has changed" if path in superseded else _fault(path)
-            written = _written(path)
+            reason, written = _fault(path), _written(path)
         names = sorted({origin.name for origin in origins.recorded(path)})
         outdated = reason if free else None
-        entries.append(CacheEntry(path, _size(path), names, outdated, not free, written))
+        size = disk.size_of(path)
+        if _kind(path) == copies.KIND and (left := copies.stopped_downloads(path)) is not None:
+            entries.append(CacheEntry(path / copies.PARTIAL, left, names, _STOPPED, False, 0))
+            size -= left
+        entries.append(CacheEntry(path, size, names, outdated, not free, written))
     _spread(entries)
     return sorted(entries, key=lambda entry: -entry.size)
 
@@ -74,7 +75,8 @@ def remove_outdated(entries: list[CacheEntry]) -> Iterator[CacheEntry]:
 
 
 def _remove(entry: CacheEntry) -> bool:
-    path = entry.path
+    if (path := entry.path).name == copies.PARTIAL:
+        return copies.stopped_downloads(path.parent, remove=True) is not None
     with _held(path) as free:
         if not (free and _is_entry(path) and _written(path) == entry.written):
             return False
@@ -100,7 +102,7 @@ def _is_entry(path: Path) -> bool:
         names = os.listdir(path)
     except OSError:
         return False
-    contents = _CONTENTS.get(_kind(path), ())
+    contents = names if _kind(path) in _EARLIER else _CONTENTS.get(_kind(path), ())
     # A killed writer can leave a scratch file, which is the usual name with a random suffix.
     names = [re.sub(r"(?<=\.json)\.[0-9a-f]{8}$", "", name) for name in names]
     return bool(names) and all(
@@ -111,19 +113,19 @@ def _is_entry(path: Path) -> bool:
 def _fault(path: Path) -> str | None:
     """Why the entry is outdated, judged by itself and its inputs."""
     kind, known = _kind(path), origins.recorded(path)
-    if kind == "upload" or (kind in _CONTENTS and not known):
+    if kind in _CONTENTS:
+        return _STOPPED if kind == "upload" else None
+    if kind in _EARLIER:
+        return _OLDER
+    try:
+        if json.loads((path / manifest.MANIFEST).read_bytes())["version"] < manifest.VERSION:
+            return _OLDER
+    except FileNotFoundError:
         return _STOPPED
-    if kind not in _CONTENTS:
-        try:
-            version = json.loads((path / manifest.MANIFEST).read_bytes())["version"]
-            if version < manifest.VERSION:
-                return "an older jaxdata wrote it"
-        except FileNotFoundError:
-            return _STOPPED
-        except (ValueError, KeyError, TypeError):
-            return "it is damaged"
-        except OSError:
-            return None
+    except (ValueError, KeyError, TypeError):
+        return "it is damaged"
+    except OSError:
+        return None
     changes = [origin.change() for origin in known]
     return changes[0] if changes and all(changes) else None
 
@@ -175,12 +177,3 @@ def _written(path: Path) -> int:
         return path.lstat().st_mtime_ns
     except OSError:
         return 0
-
-
-def _size(path: Path) -> int:
-    total = 0
-    for folder, _, names in os.walk(path):
-        for name in set(names) - {manifest.LOCK}:
-            with contextlib.suppress(OSError):
-                total += os.lstat(os.path.join(folder, name)).st_size
-    return total

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxdata.io.tree import Node
 from jaxdata.store.manifest import FLUSHES, PARTS
 
 # One flush: the ID of the part, and how many rows the part had before.
@@ -34,12 +35,10 @@ def recorded(root: Path, part: str, rows: int) -> Iterator[None]:
             fcntl.flock(log, fcntl.LOCK_UN)  # A forked child would keep the lock past the close.
 
 
-def read(root: Path) -> np.ndarray:
+def read(root: Node) -> np.ndarray:
     """Every `RECORD` so far, oldest first."""
-    try:
-        data = (root / PARTS / FLUSHES).read_bytes()
-    except FileNotFoundError:
-        data = b""
+    log = root / PARTS / FLUSHES
+    data = log.read_bytes() if log.is_file() else b""
     return np.frombuffer(data, RECORD, len(data) // RECORD.itemsize)
 
 

@@ -14,6 +14,8 @@ import ml_dtypes  # noqa: F401  (It teaches NumPy the name "bfloat16".)
 import numpy as np
 
 from jaxdata.errors import DataError
+from jaxdata.io.fetched import NARROW_ROW_BYTES
+from jaxdata.io.tree import Node
 
 VERSION = 2
 # A store with this key in `meta` has records of WebP images. It is written as version 3, so that an
@@ -29,6 +31,7 @@ FLUSHES = "jaxdata.flushes"
 PART_ID = "part_id"
 DATA_FILE = re.compile(r"jaxdata-[0-9a-f]{16}-\d+\.bin")
 MAX_BYTES = 64 << 20
+_STREAMED = "streamed"
 _DTYPE = re.compile(r"\|[biu]1|<[iuf][248]|bfloat16")
 
 
@@ -52,11 +55,16 @@ class Entry:
 
 @dataclasses.dataclass
 class Manifest:
-    """A store's arrays, and whatever JSON its writer keeps with them."""
+    """A store's arrays, and whatever JSON its writer keeps with them.
+
+    `streamed` has the arrays that may stay on a server, and how many bytes a row counts as. The
+    others make up the index, which a reader needs whole.
+    """
 
     arrays: dict[str, Entry]
     meta: dict[str, Any]
     version: int = VERSION
+    streamed: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 def is_ours(name: str) -> bool:
@@ -82,7 +90,8 @@ def write(path: Path, manifest: Manifest) -> None:
 
 def draft(folder: Path, manifest: Manifest) -> Path:
     """Writes the manifest to a scratch file, and returns that file for the caller to rename."""
-    body = {"arrays": {k: vars(e) for k, e in manifest.arrays.items()}, "meta": manifest.meta}
+    meta = manifest.meta | {_STREAMED: _streamed(manifest.arrays, manifest.meta)}
+    body = {"arrays": {k: vars(e) for k, e in manifest.arrays.items()}, "meta": meta}
     version = _NEWEST if HAS_WEBP in manifest.meta else VERSION
     document = {"format": "jaxdata", "version": version, "crc32": _checksum(body), **body}
     with open(folder / SCRATCH, "w", encoding="utf-8") as file:
@@ -92,19 +101,24 @@ def draft(folder: Path, manifest: Manifest) -> Path:
     return folder / SCRATCH
 
 
-def read(path: Path) -> Manifest:
+def read(file: Node | Path) -> Manifest:
     """Reads and checks a manifest. The versions differ only in what `meta` holds."""
-    if path.stat().st_size > MAX_BYTES:
+    if (path := Node.of(file)).size > MAX_BYTES:
         raise damaged(path, f"it is over the limit of {MAX_BYTES >> 20} MiB")
+    text = path.read_bytes()
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(text)
         newer = document["format"] == "jaxdata" and document["version"] > _NEWEST
         if not newer:
             body = {"arrays": document["arrays"], "meta": dict(document["meta"])}
             if document["crc32"] != _checksum(body) or document["version"] not in (1, 2, 3):
                 raise ValueError("its checksum does not match")
             arrays = {name: _entry(fields) for name, fields in body["arrays"].items()}
-            return Manifest(arrays, body["meta"], document["version"])
+            meta = body["meta"]
+            # Stores that were written before manifests told this have arrays of the same names.
+            streamed = meta.pop(_STREAMED, None) or _streamed(arrays, meta)
+            streamed = {name: int(row_bytes) for name, row_bytes in streamed.items()}
+            return Manifest(arrays, meta, document["version"], streamed)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise damaged(path, f"{type(error).__name__}: {error}") from None
     raise DataError(
@@ -113,9 +127,30 @@ def read(path: Path) -> Manifest:
     )
 
 
-def damaged(path: Path, cause: str) -> DamagedError:
+def damaged(path: object, cause: str) -> DamagedError:
     """Makes the error that reports a damaged file of a store."""
     return DamagedError(f"{path} is damaged ({cause}). Restore it, or save or pack the data again.")
+
+
+def _streamed(arrays: dict[str, Entry], meta: dict[str, Any]) -> dict[str, int]:
+    """The arrays that hold the content of rows. `data/stored.py` describes their names."""
+    kinds, found = meta.get("columns", {}), {}
+    for name, entry in arrays.items():
+        field = name.removeprefix("_items/").removeprefix("_pixels/")
+        field = "image" if name == "_bytes" else field  # In version 1, `image` was its index.
+        is_dense = len(entry.shape) > 1 and not (name == "image" and "_bytes" in arrays)
+        if name == "_items/_copies":  # These are the images that an index of shards holds itself.
+            found[name] = NARROW_ROW_BYTES
+        elif (
+            name not in kinds
+            and (name != field or is_dense)
+            and field[:1] != "_"
+            and field in arrays
+        ):
+            is_image = field == "image" or kinds.get(field, "list") not in ("list", "text", "bytes")
+            row_bytes = entry.nbytes // max(*arrays[field].shape[:1], 1, 1)
+            found[name] = max(row_bytes, NARROW_ROW_BYTES * is_image)
+    return found
 
 
 def _entry(fields: dict[str, Any]) -> Entry:

@@ -1,20 +1,16 @@
-"""Records beside each cache entry what it was made from, for `jaxdata cache`.
-
-`load` says what it is reading, and the cache calls `record` for every entry that it hands out
-meanwhile. So no format has to know about origins.
-"""
+"""Records beside each cache entry what it was made from, for `jaxdata cache`."""
 
 import contextlib
-import contextvars
 import dataclasses
 import json
 import os
 import re
-import secrets
 import stat
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
+
+from jaxdata.io import disk
 
 FILE = re.compile(r"origin-[0-9a-f]{8}\.json")
 
@@ -44,33 +40,14 @@ class Origin:
         return None
 
 
-_current: contextvars.ContextVar[Origin | None] = contextvars.ContextVar("origin", default=None)
-
-
-@contextlib.contextmanager
-def reading(name: str, inputs: Iterable[Path] = ()) -> Iterator[None]:
-    """Makes `name` and `inputs` the origin of the entries that are used within the block."""
-    token = _current.set(Origin(name, {}))
-    try:
-        note(inputs)
-        yield
-    finally:
-        _current.reset(token)
-
-
-def note(inputs: Iterable[Path]) -> None:
-    """Adds files or folders to the inputs of the entries that are used from now on."""
-    if origin := _current.get():
-        for path in map(os.path.abspath, inputs):
-            with contextlib.suppress(OSError):
-                origin.inputs[path] = _stamp(path)
-
-
-def record(entry: Path) -> None:
-    """Adds the current origin to those of `entry`, unless the cache is read-only."""
-    if origin := _current.get():
-        number = zlib.crc32(json.dumps([origin.name, *origin.inputs]).encode())
-        write_if_possible(entry / f"origin-{number:08x}.json", json.dumps(vars(origin)))
+def record(entry: Path, name: str, inputs: Iterable[Path] = ()) -> None:
+    """Adds an origin to those of `entry`, unless the cache is read-only."""
+    origin = Origin(name, {})
+    for path in map(os.path.abspath, inputs):
+        with contextlib.suppress(OSError):  # A remote file may have no copy.
+            origin.inputs[path] = _stamp(path)
+    number = zlib.crc32(json.dumps([name, *origin.inputs]).encode())
+    disk.write_if_possible(entry / f"origin-{number:08x}.json", json.dumps(vars(origin)))
 
 
 def recorded(entry: Path) -> list[Origin]:
@@ -80,15 +57,6 @@ def recorded(entry: Path) -> list[Origin]:
         with contextlib.suppress(OSError, ValueError, TypeError):
             found.append(Origin(**json.loads(file.read_bytes())))
     return found
-
-
-def write_if_possible(file: Path, text: str) -> None:
-    """Replaces a file of notes in one step if it differs. Loading goes on where that fails."""
-    with contextlib.suppress(OSError):
-        if not file.exists() or file.read_bytes() != text.encode():
-            scratch = file.with_name(f"{file.name}.{secrets.token_hex(4)}")
-            scratch.write_bytes(text.encode())
-            scratch.replace(file)
 
 
 def _stamp(path: str) -> list[int]:

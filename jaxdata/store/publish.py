@@ -12,7 +12,7 @@ import fsspec
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.io import urls
 from jaxdata.io.clients import Client, client_for
-from jaxdata.io.mirror import DATA
+from jaxdata.io.copies import DATA
 from jaxdata.io.progress import progress
 from jaxdata.parallel import ordered_map
 from jaxdata.store import cache, manifest, origins, writer
@@ -37,8 +37,7 @@ def destination(
     bucket.delete(probe)
     entry = cache.root() / f"upload-{bucket.key}"
     with cache.explained(), writer.locked(entry):
-        with origins.reading(bucket.name):
-            origins.record(entry)
+        origins.record(entry, bucket.name)
         yield entry / DATA
         _upload(entry / DATA, bucket)
         shutil.rmtree(entry)

@@ -1,28 +1,17 @@
 """Opens a store, which is a folder of named arrays, by mapping its files."""
 
 import dataclasses
-import functools
-import math
-import os
 import sys
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from zlib_ng import zlib_ng
-
 from jaxdata.errors import DataError, MissingFileError
-from jaxdata.io import data_files
-from jaxdata.io.byte_stores import MappedFile, mapped_file_of
-from jaxdata.io.fetched import FetchedArray, remote_array, with_crc
+from jaxdata.io.disk import CHECKED_ON_OPEN
 from jaxdata.io.names import natural
-from jaxdata.io.progress import progress
+from jaxdata.io.tree import Node
 from jaxdata.store import manifest
 from jaxdata.store.commits import part_of
-from jaxdata.store.manifest import JOURNAL, LOCK, MANIFEST, PART_ID, PARTS, Entry
-
-# Files up to this size are checksummed on every open, which takes under a tenth of a second.
-CHECKED_ON_OPEN = 256 << 20
+from jaxdata.store.manifest import JOURNAL, LOCK, MANIFEST, PART_ID, PARTS, Manifest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,23 +20,25 @@ class Store:
 
     `version` is different for any two writes. The arrays of up to `checked_up_to` bytes have been
     checked whole. In a bucket, the arrays that hold the rows' content are `FetchedArray`s.
+    `files` has the name of each array's file in `path`.
     """
 
-    path: Path
+    path: Node
     arrays: dict[str, Any]
     meta: dict[str, Any]
     version: str
     format_version: int
     checked_up_to: int
+    files: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-def is_store(path: Path) -> bool:
+def is_store(path: Node | Path) -> bool:
     """Whether `path` is a store, finished or not, or a data set in parts."""
     named = any((path / name).is_file() for name in (MANIFEST, JOURNAL, LOCK))
     return named or (path / PARTS).is_dir()
 
 
-def part_folders(path: Path) -> list[Path]:
+def part_folders(path: Node) -> list[Node]:
     """The stores that make up the data set in `path`: its own, and then those of its parts.
 
     A part without a manifest is left out, since its writer has not published any rows yet.
@@ -60,12 +51,13 @@ def part_folders(path: Path) -> list[Path]:
     raise DataError(f"{path} is empty: none of its parts has been written yet. Wait for a writer.")
 
 
-def _is_published(folder: Path) -> bool:
+def _is_published(folder: Node) -> bool:
     """Whether a part has a manifest. One that has rows, and lost its manifest, is an error."""
     if (folder / MANIFEST).is_file():
         return True
     # The files of a flush to a bucket are uploaded before its manifest.
-    names = [] if part_of(folder.name) is not None or not folder.is_dir() else os.listdir(folder)
+    is_whole = part_of(folder.name) is None and folder.is_dir()
+    names = [child.name for child in folder.scan()] if is_whole else []
     has_rows = any(map(manifest.DATA_FILE.fullmatch, names)) and JOURNAL not in names
     # A first flush renames its manifest into place before it removes the journal.
     if has_rows and not ((folder / JOURNAL).is_file() or (folder / MANIFEST).is_file()):
@@ -73,10 +65,11 @@ def _is_published(folder: Path) -> bool:
     return False
 
 
-def open_store(path: Any, *, verify: bool = False, checked_up_to: int | None = None) -> Store:
-    """Maps the store in `path`, and checks its small files. With `verify`, it checks them all."""
-    path = Path(str(path))
-    limit = CHECKED_ON_OPEN if checked_up_to is None else checked_up_to
+def open_store(
+    folder: Node | Path, *, verify: bool = False, checked_up_to: int | None = None
+) -> Store:
+    """Maps the store in `folder`, and checks its small files. With `verify`, it checks them all."""
+    path, limit = Node.of(folder), CHECKED_ON_OPEN if checked_up_to is None else checked_up_to
     limit = sys.maxsize if verify else limit
     if not (path / MANIFEST).is_file() and (path / JOURNAL).is_file():
         raise DataError(
@@ -86,70 +79,33 @@ def open_store(path: Any, *, verify: bool = False, checked_up_to: int | None = N
     if not (path / MANIFEST).exists() and is_store(path):
         raise manifest.damaged(path / MANIFEST, "the file is missing")
     while True:
-        seen = manifest.read(path / MANIFEST)
+        seen = (path / MANIFEST).parsed(manifest.read)
         try:
-            grows, entries = PART_ID in seen.meta, seen.arrays
-            if data_files.location_of(path) != str(path):
-                found = data_files.each(functools.partial(_remote, path, seen), list(entries))
-                arrays = dict(zip(entries, found, strict=True))
-            else:
-                arrays = {name: _map(path / e.file, e, limit, grows) for name, e in entries.items()}
-            version = " ".join(e.file + f":{e.nbytes}" * grows for e in entries.values())
-            return Store(path, arrays, seen.meta, version, seen.version, limit)
+            return _opened(path, seen, limit)
         except MissingFileError:  # A server has failed, and the error says how.
             raise
         except FileNotFoundError as error:
             # Either a writer has just replaced the store, or a file is really gone.
             if manifest.read(path / MANIFEST) == seen:
-                raise manifest.damaged(Path(error.filename), "the file is missing") from None
+                raise manifest.damaged(error.filename, "the file is missing") from None
 
 
-def _map(path: Path, entry: Entry, checked_up_to: int, grows: bool) -> np.ndarray:
-    # A file may be longer than its array: a writer adds rows before it updates the manifest.
-    file = MappedFile(path, checksum=entry.crc32, up_to=entry.nbytes if grows else None)
-    if file.size < entry.nbytes:
-        raise manifest.damaged(path, f"it has {file.size} bytes, not {entry.nbytes}")
-    if entry.nbytes <= checked_up_to and checksum(path, entry.nbytes) != entry.crc32:
-        raise manifest.damaged(path, "its checksum does not match")
-    file.crcs[0, entry.nbytes] = entry.crc32
-    return file.bytes_from(0)[: entry.nbytes].view(entry.dtype).reshape(entry.shape)
+def _opened(path: Node, seen: Manifest, limit: int) -> Store:
+    grows, entries = PART_ID in seen.meta, seen.arrays
+    files = {name: path / entry.file for name, entry in entries.items()}
 
+    def array(name: str) -> Any:
+        entry, file = entries[name], files[name]
+        # A file may be longer than its array: a writer adds rows before it updates the manifest.
+        if file.size < entry.nbytes:
+            raise manifest.damaged(file, f"it has {file.size} bytes, not {entry.nbytes}")
+        how = {"row_bytes": seen.streamed.get(name), "check": entry.nbytes <= limit, "grows": grows}
+        if (found := file.checked_array(entry.shape, entry.dtype, entry.crc32, **how)) is None:
+            raise manifest.damaged(file, "its checksum does not match")
+        return found
 
-def _remote(folder: Path, seen: manifest.Manifest, name: str) -> np.ndarray | FetchedArray:
-    entry = seen.arrays[name]
-    if (file := data_files.of(folder / entry.file)).size < entry.nbytes:
-        raise manifest.damaged(folder / entry.file, f"it has {file.size} bytes, not {entry.nbytes}")
-    array = remote_array(file, 0, entry.shape, np.dtype(entry.dtype), _row_bytes(name, seen))
-    copy = mapped_file_of(array) if isinstance(array, np.ndarray) else None
-    if copy and copy.version != (entry.nbytes, entry.crc32):
-        raise manifest.damaged(folder / entry.file, "its checksum does not match")
-    return with_crc(array, entry.crc32)
-
-
-def _row_bytes(name: str, seen: manifest.Manifest) -> float | None:
-    """How wide the rows of an array count as, or None if it is a part of the index.
-
-    Images always count as wide. `data/stored.py` describes the names.
-    """
-    if name == "_items/_copies":  # These are the images that an index of shards holds itself.
-        return math.inf
-    entry, kinds = seen.arrays[name], seen.meta.get("columns", {})
-    field = "image" if name == "_bytes" else name.removeprefix("_items/").removeprefix("_pixels/")
-    is_content = name not in kinds if name != field else name not in kinds and len(entry.shape) > 1
-    if not is_content or field[:1] == "_" or field not in seen.arrays:
-        return None
-    if name == "image" and "_bytes" in seen.arrays:  # This is the index of version 1.
-        return None
-    if field == "image" or kinds.get(field, "list") not in ("list", "text", "bytes"):
-        return math.inf
-    return entry.nbytes / max(seen.arrays[field].shape[0], 1)
-
-
-def checksum(path: Path, size: int | None = None) -> int:
-    """The CRC-32 of a file, or of its first `size` bytes."""
-    crc, left = 0, path.stat().st_size if size is None else size
-    with open(path, "rb") as file, progress(f"Checking {path.name}", left, "B") as bar:
-        while data := file.read(min(left, 1 << 20)):
-            crc, left = zlib_ng.crc32(data, crc), left - len(data)
-            bar.update(len(data))
-    return crc
+    path.tree.will_read(files.values())
+    arrays = dict(zip(entries, path.tree.each(array, list(entries)), strict=True))
+    version = " ".join(e.file + f":{e.nbytes}" * grows for e in entries.values())
+    names = {name: entry.file for name, entry in entries.items()}
+    return Store(path, arrays, seen.meta, version, seen.version, limit, names)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.io.clients import Client, each
-from jaxdata.io.mirror import DATA
+from jaxdata.io.copies import DATA
 from jaxdata.store import appending, cache, commits, manifest, origins, publish
 from jaxdata.store.commits import LOG, Commit
 from jaxdata.store.manifest import MANIFEST, PARTS, Manifest
@@ -38,8 +38,8 @@ class Uploader(appending.PartWriter):
         with cache.explained():
             self.hold(self._entry)
         try:
-            with cache.explained(), origins.reading(bucket.name):
-                origins.record(self._entry)
+            origins.record(self._entry, bucket.name)
+            with cache.explained():
                 self._start_store()
             self._reopen()
         except BaseException:

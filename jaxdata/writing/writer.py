@@ -21,6 +21,7 @@ from jaxdata.data.checks import require_labels_below
 from jaxdata.data.columns import RowSpec
 from jaxdata.data.source import make_source
 from jaxdata.errors import DataError, whole_number
+from jaxdata.io.tree import Node, Tree
 from jaxdata.store.appending import Appender, PartWriter
 from jaxdata.store.publish import place_of
 from jaxdata.store.reader import Store
@@ -229,7 +230,7 @@ def _spec_of(out: PartWriter, *, own: bool = False) -> RowSpec:
             key: np.zeros([min(n, 1) for n in entry.shape[:1]] + entry.shape[1:], entry.dtype)
             for key, entry in saved_as.arrays.items()
         }
-        store = Store(Path(name), arrays, saved_as.meta, "", saved_as.version, 0)
+        store = Store(Node(Tree(), name), arrays, saved_as.meta, "", saved_as.version, 0)
         found = batches.spec_of(stored.read_columns(store, name))
         spec = batches.joined_spec(name, found, spec, "other parts")
         if spec and batches.ANY_LIST not in spec.values():

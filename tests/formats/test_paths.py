@@ -2,7 +2,8 @@
 
 import pytest
 
-from jaxdata.formats.discovery.paths import expand
+from jaxdata.formats.discovery.paths import nodes
+from jaxdata.io.tree import Tree
 
 FILES = [
     *("run [v2]/part-0.npz", "run [v2]/part-1.npz", "run 2/part-0.npz", "run v/part-5.npz"),
@@ -32,7 +33,9 @@ def test_a_name_that_exists_is_not_a_pattern(tmp_path, spec, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     if expected:
-        assert expand(tmp_path / spec) == [tmp_path / name for name in expected]
+        assert list(map(str, nodes(tmp_path / spec, Tree()))) == [
+            str(tmp_path / name) for name in expected
+        ]
     else:
         with pytest.raises(FileNotFoundError, match="No file matches"):
-            expand(tmp_path / spec)
+            nodes(tmp_path / spec, Tree())

@@ -17,12 +17,12 @@ from jaxdata.formats import shards
 from jaxdata.formats.arrays import numpy_files, samples
 from jaxdata.formats.arrays.named import KEY, NamedArrays
 from jaxdata.formats.arrays.parts import Part, Request, in_memory, joined
-from jaxdata.formats.discovery import paths, sniff
+from jaxdata.formats.discovery import paths
 from jaxdata.formats.discovery.folders import split_role
 from jaxdata.formats.meaning import Origin
 from jaxdata.formats.options import is_array
 from jaxdata.formats.shard_names import form_of, words_of
-from jaxdata.io.tree import Node
+from jaxdata.io.tree import Node, title_of
 
 # The files of CIFAR-10-C and its kin all hold the same images, each with another corruption.
 _CORRUPTION = re.compile(
@@ -57,7 +57,7 @@ class Container:
     def load(self, files: Sequence[Node], request: Request) -> Source:
         """Loads the files of a glob or a list."""
         company = self.company(files, request)
-        data, title, are_samples = company.data, sniff.title(company.data), request.sample_per_file
+        data, title, are_samples = company.data, title_of(company.data), request.sample_per_file
         if not self.holds_samples:
             refuse_samples(title, request)
         elif are_samples is None and len(data) > 1:
@@ -90,7 +90,7 @@ class Container:
 
     def of_parts(self, given: Sequence[Node], company: "Company", request: Request) -> Source:
         """Joins files that each hold many rows. `given` is the company's data, or its folder."""
-        title, data = sniff.title(given), company.data
+        title, data = title_of(given), company.data
         named = {file for file in data if self.is_bare and "mask" in file.name.lower()}
         masks = _twins([file for file in data if file not in named], named)
         others = company.met | set(masks.values())
@@ -291,7 +291,7 @@ def of_samples(files: Sequence[Node]) -> list[tuple[object, Any]]:
     """The labels or masks of samples as one array, from one file for all or from one for each."""
     if len(files) < 2:
         return [(file, single_array(file, "labels")) for file in files]
-    stacked = samples.Stacked.of(sniff.title(files), files)
+    stacked = samples.Stacked.of(title_of(files), files)
     return [(stacked.name, stacked.read(stacked.keys[0]))]
 
 

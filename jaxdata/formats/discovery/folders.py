@@ -164,12 +164,12 @@ def is_folder(node: Node) -> bool:
 
 def has_images(folder: Node) -> bool:
     """Returns whether there is an image directly in the folder."""
-    return bool(Folder.of(Node.of(folder)).images)
+    return bool(Folder.of(folder).images)
 
 
 def has_images_below(folder: Node) -> bool:
     """Returns whether there is an image in a subfolder."""
-    return any(x.holds_images for x in Folder.of(Node.of(folder)).folders.values())
+    return any(x.holds_images for x in Folder.of(folder).folders.values())
 
 
 @functools.lru_cache(1 << 16)

@@ -1,56 +1,43 @@
-"""From the paths, globs, ranges and URLs that users write to local files."""
+"""From the paths, globs, ranges and URLs that users write to the nodes of a tree."""
 
-import functools
 import glob
-import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.formats import shard_names, shards
-from jaxdata.formats.discovery import sniff, unneeded
-from jaxdata.io import data_files, patterns, remote, urls
+from jaxdata.io import urls
 from jaxdata.io.tree import Node, Tree
+from jaxdata.parallel import batched
+from jaxdata.store import commits
+from jaxdata.store.manifest import FLUSHES, MANIFEST, PARTS
 
 PathSpec = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
+_FILE_NAME = re.compile(
+    r"\.(np[yz]|safetensors|h5|hdf5|mat|parquet|arrow|[ct]sv|txt|jsonl?|tar|t?gz|zip)$"
+    r"|record[^.]*$|-\d+-of-\d+$"
+)
+
+
+def is_spec(value: Any) -> bool:
+    """Whether a value is a path, a glob or a URL, or a list of them."""
+    some = value if isinstance(value, list | tuple) else [value]
+    return bool(some) and all(isinstance(item, str | os.PathLike) for item in some)
 
 
 def nodes(spec: PathSpec, tree: Tree) -> list[Node]:
     """The files and folders that a spec names. It is an error if any is missing."""
-    return [tree.at(path) for path in expand(spec)]
+    return [node for found in _found(spec, tree) for node in found]
 
 
-def expand(spec: PathSpec, unneeded: remote.Unneeded = lambda names: ()) -> list[Path]:
-    """The local files and folders that a spec names. URLs are fetched, all but `unneeded` files."""
-    return [sniff.existing(path) for _, paths in _expanded(spec, unneeded) for path in paths]
-
-
-def expand_split(spec: PathSpec, split: str | None) -> list[Path]:
-    """`expand` for a load, which marks what globs match, and fetches no other split of a folder."""
-    found = _expanded(spec, functools.partial(unneeded.of_other_splits, split))
-    return [x for text, paths in found for x in (shards.matches(text, paths) if text else paths)]
-
-
-def _expanded(spec: PathSpec, unneeded: remote.Unneeded) -> Iterator[tuple[str | None, list[Path]]]:
-    """Yields each glob with its matches, and None with the paths that are named as they are."""
-    stand_ins = data_files.current()
-    remotely = stand_ins.stage if stand_ins else functools.partial(remote.stage, unneeded=unneeded)
-    for (are_urls, pattern), texts in itertools.groupby(items(spec), _kind_of):
-        paths = (remotely if are_urls else _locally)(texts)
-        # Brackets may be a part of an object's name.
-        is_literal = are_urls and len(paths) == 1 and "*" not in (pattern or "")
-        yield None if is_literal else pattern, paths
-
-
-def _kind_of(text: str) -> tuple[bool, str | None]:
-    """Whether an item of a spec is a URL; and the item itself, if it is a glob."""
-    is_url = urls.is_url(text)
-    is_glob = glob.has_magic(text) and not (urls.is_web(text) if is_url else os.path.exists(text))
-    return is_url, (urls.shown(text) if is_url else text) if is_glob else None
+def data_nodes(spec: PathSpec, tree: Tree) -> list[Node]:
+    """`nodes` for the data of a load, without the company of the shards that a glob has matched."""
+    found = ((some[0].pattern, some) for some in _found(spec, tree))
+    return [x for text, some in found for x in (shards.matches(text, some) if text else some)]
 
 
 def items(spec: PathSpec) -> Iterator[str]:
@@ -79,18 +66,43 @@ def items(spec: PathSpec) -> Iterator[str]:
         yield from items(f"{text[: braces.start()]}{n:0{len(braces[1])}}{text[braces.end() :]}")
 
 
-def _locally(texts: Iterable[str]) -> list[Path]:
-    return [path for text in texts for path in _local(text)]
+def _found(spec: PathSpec, tree: Tree) -> Iterator[list[Node]]:
+    """Yields what each item names. A range may be endless, so they are taken some at a time."""
+    for texts in batched(items(spec), 256):
+        yield from tree.each(lambda pair: _matches(*pair), [(x, tree.at(x)) for x in texts])
 
 
-def _local(text: str) -> list[Path]:
-    if os.path.exists(text):
-        return [Path(text)]
-    urls.refuse_mangled(text)
-    if not glob.has_magic(text):
-        return [sniff.existing(Path(text))]
-    find = functools.partial(glob.glob, recursive=True)
-    matches = shard_names.in_order(find(patterns.literal_first(text, find)))
-    if not matches:
-        raise MissingFileError(f"No file matches {text}. Check the pattern and the working folder.")
-    return list(map(shards.Matched, matches))
+def _matches(text: str, node: Node) -> list[Node]:
+    if urls.is_web(text):
+        return [_on_the_web(node)]
+    if not os.path.exists(text):
+        urls.refuse_mangled(text)
+    is_glob = glob.has_magic(str(node))
+    # Brackets may be a part of a name. In a URL a star never is, which spares a request.
+    if not is_glob or (not (urls.is_url(text) and "*" in text) and node.exists()):
+        return [node.tree.named(node)]
+    top = next(folder for folder in node.parents if not glob.has_magic(str(folder)))
+    found = {str(x): x for x in top.glob(node.relative_to(top).as_posix())}
+    matches = [found[name] for name in shard_names.in_order(list(found))]
+    if not (matches := [x for x in matches if x.is_dir()] if text.endswith("/") else matches):
+        raise MissingFileError(
+            f"No file matches {urls.shown(text)}. Check the pattern and the working folder."
+        )
+    for match in matches:
+        match.pattern = urls.shown(text)
+    return node.tree.each(node.tree.named, matches)
+
+
+def _on_the_web(node: Node) -> Node:
+    """A web server lists no folders, so data in one is found by the names that its files have.
+
+    Once the tree has seen such a file, it knows that the node is a folder.
+    """
+    if not _FILE_NAME.search(node.name):
+        if (node / PARTS / FLUSHES).is_file() or (node / commits.file_name(0)).is_file():
+            raise DataError(
+                f"{node} is a data set in parts, which a web server cannot list. Load it from a "
+                f"bucket, or give the URL of each folder in {PARTS}."
+            )
+        any((node / name).is_file() for name in (MANIFEST, "dataset_info.json"))
+    return node.tree.named(node)

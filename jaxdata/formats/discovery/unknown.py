@@ -35,7 +35,7 @@ _JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]\s*[\"{\[\]}\d-]")
 
 def refuse_placeholder(path: Node) -> None:
     """Raises if a file is only a pointer to the data, or a web page that came in its place."""
-    head = Node.of(path).head()
+    head = path.head()
     for pattern, what in _PLACEHOLDERS.items():
         if re.match(pattern, head):
             raise DataError(
@@ -45,7 +45,6 @@ def refuse_placeholder(path: Node) -> None:
 
 def unknown(path: Node, is_readable: Callable[[Node], bool]) -> DataError:
     """Makes the error for a path that no format recognises. `is_readable` tells if one does."""
-    path = Node.of(path)
     what, advice = _folder(path, is_readable) if path.is_dir() else _file(path)
     return DataError(
         f"{path} is {what}, in no format that jaxdata reads (see docs/formats.md). "

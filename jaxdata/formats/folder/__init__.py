@@ -51,9 +51,9 @@ def _image_set(top: Folder, options: Options) -> layout.ImageSet:
     @functools.cache
     def entries(folder: Node) -> Entries:
         # A change while the folder is being listed must outdate the stamp, so that comes first.
-        stamps[str(folder.absolute())] = getattr(folder, "stamp", list)()
+        stamps[str(folder.absolute())] = folder.stamp()
         for name in set(nearby.STANDARD_FILES).intersection((listed := top.entries(folder))[1]):
-            stamps[str(folder.absolute() / name)] = getattr(folder / name, "stamp", list)()
+            stamps[str(folder.absolute() / name)] = (folder / name).stamp()
         return listed
 
     def is_fresh(store: Store) -> bool:
@@ -77,8 +77,8 @@ def _image_set(top: Folder, options: Options) -> layout.ImageSet:
     found = layout.of(dataclasses.replace(top, entries=entries), options)
     is_simple = not (found.masks or isinstance(options.classes, Node))
     if len(found.names) > files.WATCHED_FILES and is_simple and all(stamps.values()):
-        cache.cached("image-set", key, build, is_fresh)
+        cache.cached("image-set", key, build, is_fresh, [top.node])
     return found
 
 
-FORMAT = Format("folder", recognises, load, rank=90, takes_nodes=True)
+FORMAT = Format("folder", recognises, load, rank=90)

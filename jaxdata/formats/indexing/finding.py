@@ -15,15 +15,13 @@ from typing import Any
 from jaxdata.errors import DataError, MissingFileError, warn_once
 from jaxdata.formats import shard_names
 from jaxdata.formats.checking import Checking
-from jaxdata.formats.discovery import sniff
 from jaxdata.formats.indexing import earlier, scanning
 from jaxdata.formats.indexing.opening import Index
 from jaxdata.formats.indexing.scanning import Reader, Scanned
 from jaxdata.formats.indexing.writing import IndexWriter
 from jaxdata.io import urls
-from jaxdata.io.objects import RemoteObject
 from jaxdata.io.progress import progress
-from jaxdata.io.tree import Node
+from jaxdata.io.tree import Node, title_of
 from jaxdata.parallel import ordered_map
 from jaxdata.store import cache
 from jaxdata.store.manifest import MANIFEST, DamagedError
@@ -60,7 +58,7 @@ def index_of(
     shards: Sequence[Node], reader: Reader, checking: Checking, index: Any, title: str | None = None
 ) -> Index:
     """Opens the index of some shards, and scans them if none fits. `index` is the load's option."""
-    search = _Search(title or sniff.title(shards), shards, reader, checking)
+    search = _Search(title or title_of(shards), shards, reader, checking)
     if isinstance(index, Sharing):
         store = search.shared(index)
     elif isinstance(index, str | os.PathLike):
@@ -127,7 +125,8 @@ class _Search:
         """Scans the shards, and writes the index where all hosts find it."""
         if request.out and request.written:
             raise DataError("--out holds one index, and this data needs several. Leave it out.")
-        if not (location := request.out or str(self._beside(self.options) or "")):
+        beside = self._beside(self.options)
+        if not (location := request.out or (beside and beside.url)):
             raise DataError(f"{self.title} lie in different places. Choose the index's with --out.")
         options = self.tree.storage_options
         if (meta := stored_meta(location, options)) and meta.get("kind") != "index":
@@ -151,10 +150,8 @@ class _Search:
     def _cached(self) -> Store:
         files = [(str(shard.absolute()), shard.size, shard.version) for shard in self.shards]
         key = [VERSION, RULES, files, self.options, self.checking.key]
-        if self.reader.has_outline:
-            self.tree.will_read(self.shards)
-            if all(isinstance(shard.file, RemoteObject) for shard in self.shards):
-                return cache.cached("index", [*key, "outline"], self._outline, inputs=self.shards)
+        if self.reader.has_outline and self.tree.is_costly(self.shards):
+            return cache.cached("index", [*key, "outline"], self._outline, inputs=self.shards)
         return cache.cached("index", key, self._build, inputs=self.shards)
 
     def _outline(self, out: Writer) -> None:
@@ -210,9 +207,8 @@ class _Search:
         listed = [[name, x.size, x.version] for name, x in zip(self.names, shards, strict=True)]
         self.tree.will_read(shards)
         reader = self.reader.settled(shards)
-        if not request:
-            self.tree.warn_if_streamed(
-                shards,
+        if not request and self.tree.is_costly(shards):
+            warn_once(
                 f"{self.title} has no shared index for these options, so this host reads all its "
                 f"{sum(shard.size for shard in shards):,} bytes once to make one. Run "
                 "`jaxdata index` on the data first, and no host has to.",
@@ -275,7 +271,3 @@ def _scan(
 ) -> tuple[list[Scanned], str | None]:
     """The rows and the MD5 of one numbered shard. This is the task of a cluster's workers."""
     return list(scanning.rows_of(reader, checking, [shard])), shard[1].md5()
-
-
-def is_sharing() -> bool:  # Temporary.
-    return False

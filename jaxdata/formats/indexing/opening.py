@@ -19,7 +19,6 @@ from jaxdata.errors import DataError
 from jaxdata.formats import meaning
 from jaxdata.formats.indexing.scanning import Reader
 from jaxdata.formats.indexing.writing import COPIES, PIXELS, PLACES
-from jaxdata.io.joined import file_of, joined
 from jaxdata.io.tree import Node
 from jaxdata.store.reader import Store
 
@@ -69,18 +68,15 @@ class Index(NamedTuple):
         """The columns as they are stored, with the images still encoded."""
         title, store, arrays = self.title, self.store, self.store.arrays
         shards = [self.shards[number] for number in store.meta["in_place"]]
-        files = []
-        if shards:
-            shards[0].tree.will_read(shards)
-            files = [shard.file for shard in shards]
-            files += [file_of(arrays[COPIES])] if COPIES in arrays else []
-        shared = functools.cache(lambda: joined(files))
+        files = shards + ([store.path / store.files[COPIES]] if COPIES in arrays else [])
+        shared = functools.cache(lambda: shards[0].tree.joined(files))
 
         def blob_of(field: str, column: Encoded) -> Dense:
             if not shards:
                 return Dense.of(title, arrays[COPIES])
             if PLACES + field in arrays:
-                data = self.reader.byte_store(files, arrays[PLACES + field])
+                shards[0].tree.will_read(files)
+                data = self.reader.byte_store([x.file for x in files], arrays[PLACES + field])
                 size = int(column.records.offset[-1] + column.records.length[-1])
             else:
                 data, size = shared(), int(shared().starts[-1])

@@ -46,13 +46,4 @@ def load(
     return reading.source_of(Parquet.of(keys), of_split, split, keys, numbering, checking, index)
 
 
-FORMAT = Format(
-    "parquet",
-    recognises,
-    load,
-    rank=35,
-    joins_paths=True,
-    streams=True,
-    has_index=True,
-    takes_nodes=True,
-)
+FORMAT = Format("parquet", recognises, load, rank=35, joins_paths=True, has_index=True)

@@ -83,4 +83,4 @@ def load(
     return replaced(source.with_fields(label=labels), class_names=found.names)
 
 
-FORMAT = Format("table", recognises, load, rank=95, takes_nodes=True)
+FORMAT = Format("table", recognises, load, rank=95)

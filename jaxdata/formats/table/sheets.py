@@ -19,7 +19,6 @@ import numpy as np
 from jaxdata import lazy
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
-from jaxdata.formats.discovery import sniff
 from jaxdata.formats.table import delimited, headings
 from jaxdata.formats.table.delimited import ColumnKey, Expected, TextRow
 from jaxdata.formats.table.headings import has_image_suffix
@@ -114,7 +113,7 @@ def cell(value: Any) -> str:
 def content(file: Node) -> bytes:
     """Returns the bytes of a label file, unless it is too large to hold in memory."""
     if not file.is_file():
-        raise DataError(f"{sniff.existing(file)} is a folder. Give the label file itself.")
+        raise DataError(f"{file.tree.named(file)} is a folder. Give the label file itself.")
     _check_size(file, file.size)
     return file.read_bytes()
 
