@@ -12,15 +12,15 @@ from jaxdata.codecs.records import JPEG, MAX_PIXELS, Record
 PNG_START = b"\x89PNG\r\n\x1a\n"
 
 
-def jpeg_records(files: Sequence[bytes]) -> np.ndarray:
+def jpeg_records(files: Sequence[bytes | memoryview]) -> np.ndarray:
     """int64 `[N, 8]`: the `Record` of each ordinary JPEG, and the height 0 for any other file.
 
     A JPEG that is cut off, or that has stray markers or blank bytes in its data, is not ordinary.
     """
     sizes, found = np.array(list(map(len, files)), np.int64), np.zeros((len(files), 3), np.int32)
-    pointers = (ctypes.c_char_p * len(files))(*files)
+    pointers = np.array([np.frombuffer(x, np.uint8).ctypes.data for x in files], np.uintp)
     native.library().glance_at_jpegs(
-        ctypes.c_int64(len(files)), pointers, sizes.ctypes, found.ctypes
+        ctypes.c_int64(len(files)), pointers.ctypes, sizes.ctypes, found.ctypes
     )
     stored, orientation = found[:, :2], found[:, 2]
     stored[(stored.prod(1, np.int64) > MAX_PIXELS) | (stored.max(1) > images.MAX_SIDE)] = 0
@@ -35,10 +35,10 @@ def is_whole_webp(data: bytes) -> bool:
     return data[8:12] == b"WEBP" and int.from_bytes(data[4:8], "little") == len(data) - 8
 
 
-def is_intact_png(data: bytes) -> bool:
+def is_intact_png(data: bytes | memoryview) -> bool:
     """Whether a file is a PNG whose chunks match their checksums, up to the one that ends it."""
     view, at = memoryview(data), len(PNG_START)
-    while data.startswith(PNG_START) and at + 12 <= len(data):
+    while view[:8] == PNG_START and at + 12 <= len(data):
         end = at + 8 + int.from_bytes(view[at : at + 4], "big")
         if zlib_ng.crc32(view[at + 4 : end]).to_bytes(4, "big") != view[end : end + 4]:
             return False

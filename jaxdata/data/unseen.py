@@ -68,7 +68,9 @@ class Unseen(Encoded):
         if self.unchecked == "raise":  # To mask a row, its verdict must not depend on the crop.
             verdicts[rows[is_ordinary & (verdicts[rows] == 0)]] = PLAUSIBLE
         others = np.flatnonzero(~is_ordinary).tolist()
-        examined = ordered_map(lambda n: self._examined(int(rows[n]), files[n], beside), others, 4)
+        examined = ordered_map(
+            lambda n: self._examined(int(rows[n]), bytes(files[n]), beside), others, 4
+        )
         for n, found in zip(others, examined, strict=False):
             index[n], files[n] = found.record, found.data
         for row in rows[index[:, 5] != 1][:1] if self.coordinates else ():

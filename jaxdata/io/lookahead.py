@@ -22,6 +22,7 @@ _GAP_BYTES = 16  # A TFRecord's framing, even between tiny rows.
 _SECOND_TRIES = 2  # Bytes that are wrong three times are wrong on the server.
 # The shares of the free memory for the large extents that one step requests, and for unpacked ones.
 _STEP_SHARE, _KEPT_SHARE = 1 / 16, 1 / 4
+_WASTEFUL = 4
 _Extent = tuple[int, int]
 
 
@@ -119,10 +120,11 @@ class Lookahead:
             again, fresh = {}, {}
             for extent, data in zip(origins, self._bytes_of(origins), strict=True):
                 try:
-                    is_sound, unpacked = True, self._unpacked(extent, data, rows[users[extent][0]])
-                    for n in users[extent]:
-                        contents[n] = self._store.content(*rows[n], unpacked)
-                        is_sound &= self._is_sound(contents[n], sums[n])
+                    own = users[extent]
+                    found = self._contents(extent, data, [rows[n] for n in own], step)
+                    for n, content in zip(own, found, strict=True):
+                        contents[n] = content
+                    is_sound = all(self._is_sound(contents[n], sums[n]) for n in own)
                 except DataError:
                     if attempt == _SECOND_TRIES:
                         raise
@@ -145,16 +147,26 @@ class Lookahead:
         self._has_begun = True
         return contents
 
-    def _unpacked(self, extent: _Extent, data: memoryview | None, row: tuple[int, int]) -> Any:
-        """Unpacks an extent. One that rows share is kept for its later uses, if there is room."""
-        if extent in self._kept:
-            return self._kept[extent]
-        if data is None:
-            raise DataError("A cached row is damaged.")  # The second try goes to the server.
-        unpacked = self._store.unpacked(row[0], data)
-        if self._store.shares_extents and self._room > 0:
+    def _contents(
+        self, extent: _Extent, data: memoryview | None, rows: list[tuple[int, int]], step: int
+    ) -> list[Any]:
+        """Some rows of an extent. One that rows share is kept for later uses, if there is room."""
+        if (unpacked := self._kept.get(extent)) is None:
+            if data is None:
+                raise DataError("A cached row is damaged.")  # The second try goes to the server.
+            unpacked = self._store.unpacked(rows[0][0], data)
+        found = [self._store.content(*row, unpacked) for row in rows]
+        if not self._store.shares_extents:
+            return found
+        is_due = self._last_uses.get(extent, 0) > step
+        if extent not in self._kept and self._room > 0 and (is_due or not self._has_begun):
             self._kept[extent], self._room = unpacked, self._room - extent[1]
-        return unpacked
+            if extent[1] > LONGEST_REQUEST:  # Its answer holds nothing else, and can be freed.
+                self._origins[(self._held[:, :2] == extent).all(axis=1)] = None
+        # A view of a row would hold on to all of its extent until the batch is made.
+        is_held_anyway = is_due and extent in self._kept
+        is_most = _WASTEFUL * sum(map(len, found)) > extent[1]
+        return found if is_held_anyway or is_most else list(map(bytes, found))
 
     def _forget(self, extent: _Extent) -> None:
         if self._kept.pop(extent, None) is not None:

@@ -12,6 +12,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import cramjam
 import numpy as np
 from zlib_ng import zlib_ng
 
@@ -20,7 +21,10 @@ from jaxdata.codecs import glance
 from jaxdata.errors import DataError
 from jaxdata.io.fetched import FetchedBytes
 
-FAULTS = (ValueError, LookupError, TypeError, OSError, OverflowError, RecursionError, struct.error)
+FAULTS = (
+    *(ValueError, LookupError, TypeError, OSError, OverflowError, RecursionError, MemoryError),
+    *(struct.error, cramjam.DecompressionError),
+)
 """What damaged bytes can raise here, beside pyarrow's own errors."""
 
 _CODECS = {0: None, 1: "snappy", 2: "gzip", 4: "brotli", 6: "zstd", 7: "lz4_raw"}
@@ -184,8 +188,7 @@ class PackedBytes(FetchedBytes):
 
     def content(self, offset: int, length: int, unpacked: memoryview) -> bytes | memoryview:
         skip = self._places[self._offsets.searchsorted(offset), 3]
-        row = unpacked[skip : skip + length]
-        return bytes(row) if len(unpacked) > 4 * length else row  # A view would hold on to it all.
+        return unpacked[skip : skip + length]
 
 
 class PagedBytes(FetchedBytes):
@@ -216,12 +219,12 @@ class PagedBytes(FetchedBytes):
             value.page.packed = memoryview(b"")  # Only a scan needs those.
         return first, values
 
-    def content(self, offset: int, length: int, unpacked: Any) -> bytes:
+    def content(self, offset: int, length: int, unpacked: Any) -> bytes | memoryview:
         first, values = unpacked
-        return bytes(value.data) if (value := values[offset - first]) else b""
+        return value.data if (value := values[offset - first]) else b""
 
-    def looks_sound(self, content: bytes) -> bool:
-        return not content.startswith(glance.PNG_START) or glance.is_intact_png(content)
+    def looks_sound(self, content: Any) -> bool:
+        return content[:8] != glance.PNG_START or glance.is_intact_png(content)
 
 
 @contextlib.contextmanager
@@ -236,8 +239,13 @@ def _reported(store: FetchedBytes, start: int) -> Iterator[None]:
 def _unpacked(data: memoryview, codec: int, size: int) -> memoryview:
     if not (codec and size):
         return data
-    out = lazy.optional("pyarrow", "tables").decompress(data, size, _CODECS[codec])
-    return memoryview(out).cast("B")
+    if codec != _SNAPPY:
+        out = lazy.optional("pyarrow", "tables").decompress(data, size, _CODECS[codec])
+        return memoryview(out).cast("B")
+    # This takes under half of pyarrow's time, whose own allocator keeps asking for fresh pages.
+    if cramjam.snappy.decompress_raw_into(data, out := np.empty(size, np.uint8).data) != size:
+        raise ValueError("a page is shorter than it says")
+    return out
 
 
 def _snappy_cuts(data: memoryview, size: int) -> list[int]:
