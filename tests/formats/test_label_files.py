@@ -296,6 +296,8 @@ def test_names_that_the_training_folders_lack_are_refused(tmp_path):
 
 
 def test_labels_as_an_array(given):
+    source = jd.load(given("")["spec"], labels=[2, 1, 3], first_label=1)
+    assert source["label"].tolist() == [1, 0, 2]
     source = jd.load(given("")["spec"], labels=np.array([1, 0, 1]), classes=["x", "y"])
     assert (source.class_names, source["label"].tolist()) == (("x", "y"), [1, 0, 1])
     source = jd.load(given("")["spec"], labels=np.array(["y", "x", "y"]))

@@ -1,6 +1,7 @@
 """What is particular to zips of images."""
 
 import json
+import os
 import zipfile
 
 import numpy as np
@@ -49,3 +50,22 @@ def test_a_zip_that_unpacks_to_far_more_than_its_size_is_refused_unread(tmp_path
             archive.getinfo(f"{n}/0.png").file_size = 1 << 28
     with pytest.raises(jd.DataError, match="2,147,483,648 bytes.*100 times the archive's size"):
         jd.load(tmp_path / "a.zip")
+
+
+@pytest.mark.parametrize("labels", [[1, 2, 10], "../l.txt", "l.txt"])
+def test_labels_by_order_are_checked_as_in_a_folder(tmp_path, labels):
+    text = "1\n2\n10"
+    archive = zipped(put(tmp_path / "d", {f"{n}.png": n for n in (1, 2, 10)} | {"l.txt": text}))
+    put(tmp_path, {"l.txt": text})
+    given = labels if isinstance(labels, list) else os.path.normpath(archive / labels)
+    with pytest.raises(jd.DataError, match="order='numeric'"):
+        jd.load(archive, labels=given)
+    assert_true_labels(jd.load(archive, labels=given, order="numeric"), [1, 10, 2])
+
+
+def test_rows_for_another_folder_of_the_zip_give_no_labels(tmp_path):
+    files = {"val/0.png": 1, "test/0.png": 2, "l.csv": "val/0.png,1"}
+    archive = zipped(put(tmp_path / "d", files))
+    assert_true_labels(jd.load(archive, "val", labels=archive / "l.csv"), [1])
+    with pytest.raises(jd.DataError, match="describes another folder"):
+        jd.load(archive, "test", labels=archive / "l.csv")

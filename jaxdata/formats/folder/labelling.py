@@ -193,7 +193,8 @@ class _Labelling:
     def applied(self, rows: Source) -> Source:
         """Returns the rows that stay, with their labels and the fields that were asked for."""
         options, labelled, root = self.options, self.labelled, self.options.call.root
-        has_label, columns = labelled is not None or self.by_folder is not None, {}
+        has_label = labelled is not None or self.by_folder is not None
+        columns: dict[str, tuple[LabelFile, int]] = {}
         for field in [*(options.fields or ()), *(self.further.keys() & {options.masks})]:
             if not (field == "label" and has_label):
                 columns |= self._columns(field) or self._refuse_field(field)

@@ -18,7 +18,7 @@ from jaxdata.codecs import images
 from jaxdata.errors import DataError, NoSuchSplitError
 from jaxdata.formats.discovery.folders import Folder, is_plain, split_role, subject, without_role
 from jaxdata.formats.discovery.split_names import choose_split, refuse_split
-from jaxdata.formats.folder import classes, left_out, mask_files, nearby, splits
+from jaxdata.formats.folder import classes, company, nearby, splits
 from jaxdata.formats.folder.matching import ImageNames
 from jaxdata.formats.folder.options import Call, DoubtError, Options, some
 from jaxdata.formats.folder.splits import FURTHER_SPLIT, STORAGE
@@ -81,7 +81,7 @@ def _completed(root: Folder, call: Call | None, given: Options) -> Call | None:
         except DataError:
             break
         else:
-            if found.masks and not mask_files.hold_class_ids(found.masks[0]):
+            if found.masks and not company.hold_class_ids(found.masks[0]):
                 break
             is_bare = options.labels is None and found.labels is None
             return call.using(**_label_file(found, options)) if is_bare else call
@@ -110,7 +110,7 @@ class _Reading:
         self.notes += [f"the files {some(hidden)}"] if hidden else []
         found = self._without(hidden + ([str(options.masks)] if options.masks else []))
         if self.options.masks:
-            masks = mask_files.paired(self.root, found.folder, found.names, options)
+            masks = company.paired_masks(self.root, found.folder, found.names, options)
             kept = [place for place, mask in enumerate(masks) if mask]
             if lacking := len(masks) - len(kept):
                 found.notes.append(f"{lacking:,} image(s) that have no mask")
@@ -121,14 +121,14 @@ class _Reading:
     def _without(self, hidden: list[str]) -> ImageSet:
         """Returns the set of the tree as it is without the files that match some patterns."""
         options, call = self.options, self.call
-        root = self.root.without(mask_files.matcher(self.root, x) for x in hidden)
+        root = self.root.without(company.matcher(self.root, x) for x in hidden)
         self.top, self.siblings = top, _ = self._split(root)
-        other_types = left_out.other_types(top, options)
+        other_types = company.other_types(top, options)
         if not top.holds_images:
             raise DataError(
                 f"{top.node} is empty: it has no image ({' '.join(top.suffixes)})"
                 + (f" besides {some(hidden)}." if hidden else ".")
-                + f" Its files are of other types: {left_out.counted(other_types)}."
+                + f" Its files are of other types: {company.counted(other_types)}."
                 * bool(other_types)
             )
         # For each split, these are the folder that has its classes, and the names in that folder.
@@ -148,7 +148,7 @@ class _Reading:
             return self._without([x for x in hidden if x != options.masks])
         is_listed = isinstance(options.labels, Node)
         if options.masks is not False and not fields:
-            kinds = mask_files.kinds_in(folder, set(given))
+            kinds = company.masks_in(folder, set(given))
             certain = [x for x, is_certain in kinds.items() if is_certain and x not in hidden]
             if certain and options.masks:  # The kinds that `masks=` does not name are company.
                 return self._without(hidden + certain)
@@ -167,7 +167,7 @@ class _Reading:
         if not (is_split or given or metadata) and options.labels is None:
             self._refuse_splits_in_names(found)
         if other_types:
-            self.notes.append(f"files of other types: {left_out.counted(other_types)}")
+            self.notes.append(f"files of other types: {company.counted(other_types)}")
         return found
 
     def _split(self, root: Folder) -> tuple[Folder, list[Folder] | None]:
@@ -200,7 +200,7 @@ class _Reading:
             alike = [x for x in names if split_role(x) == role and is_plain(split or "train")]
             if len(alike) != 1:
                 if not alike and role in map(split_role, folder.folders):
-                    left_out.other_types(folder, options)  # The split may be all HEIC.
+                    company.other_types(folder, options)  # The split may be all HEIC.
                 raise DoubtError(str(error), fixes, DataError if alike else type(error)) from None
             name = alike[0]
         # With `labels=`, such folders may as well be parts of one set that is meant as a whole.
@@ -274,7 +274,7 @@ class _Reading:
             yield _about(like, folder, "are named like splits, but stand among others", fixes)
         stored = list(filter(STORAGE.fullmatch, own))
         if own[2:] and [name.lower() for name in stored] in (["masks"], ["labels"]):
-            stored = [x for x in stored if not mask_files.are_photographs(folder.filled[x])]
+            stored = [x for x in stored if not company.are_photographs(folder.filled[x])]
         if stored:
             alone = {f"To load {stored[0]!r} alone": call.at(folder.node / stored[0])}
             why = "are named for parts or kinds of data, and may not be classes"

@@ -14,6 +14,7 @@ from jaxdata.data.source import Source
 from jaxdata.errors import DataError, one_of, true_or_false, whole_number
 from jaxdata.formats.checking import Checking
 from jaxdata.formats.discovery.folders import Folder
+from jaxdata.formats.discovery.zip_tree import Member
 from jaxdata.formats.options import is_array
 from jaxdata.formats.protocol import checked_fields
 from jaxdata.formats.table.delimited import ColumnKey, checked_column
@@ -148,9 +149,8 @@ def _drawn(folder: Folder, depth: int = 0) -> list[str]:
 
 def _located(root: Node, location: str) -> Node:
     """Returns the file that an option names, which may lie in the zip that is being loaded."""
-    node, top = root.tree.at(location), f"{root.absolute()}/"
-    inner = str(node.absolute()).removeprefix(top)
-    return root / inner if Folder.of(root).is_zipped and inner != str(node.absolute()) else node
+    path, top = str((node := root.tree.at(location)).absolute()), f"{root.absolute()}/"
+    return root / path[len(top) :] if isinstance(root, Member) and path.startswith(top) else node
 
 
 def _path(name: str, value: Any) -> str:

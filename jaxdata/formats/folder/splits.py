@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery.folders import Folder, is_plain, split_role, subject, without_role
-from jaxdata.formats.folder import mask_files
+from jaxdata.formats.folder.company import is_named_for_masks
 
 # Names that say how files are stored, or what kind they are, and not what they show.
 STORAGE = re.compile(
@@ -65,8 +65,8 @@ def splits_in(folder: Folder, asked: str | None = None, is_labelled: bool = Fals
     if not (named := list(filter(split_role, inner))) and asked not in inner:
         return []
     # train_masks/ is no split beside train/, but seg_train/ is one if it stands alone.
-    taken = {None, *(split_role(name) for name in named if not mask_files.is_named_so(name))}
-    masks = {x for x in inner if mask_files.is_named_so(x) and split_role(x) in taken}
+    taken = {None, *(split_role(name) for name in named if not is_named_for_masks(name))}
+    masks = {x for x in inner if is_named_for_masks(x) and split_role(x) in taken}
     names = [name for name in inner if name not in masks or FURTHER_SPLIT.fullmatch(name)]
     named = [name for name in names if split_role(name)]
     classes = {name: set(innermost(inner[name]).filled) for name in names}
