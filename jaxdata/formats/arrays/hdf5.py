@@ -226,10 +226,11 @@ def load_clients(file: Node) -> tuple[Source, dict[str, int]]:
     def training() -> Any:
         return (twin != file and twin.is_file() and load_clients(twin)[0].class_names) or ()
 
-    layout, labels = "NHWC" if "image" in fields else None, fields.pop("label", None)
+    order, layout = list(fields), "NHWC" if "image" in fields else None
+    labels = fields.pop("label", None)
     part = Part(str(file), fields, layout, labels, meaning.Origin(file, "label"))
     numbering = meaning.Numbering(first_label=0, training=training)
-    return joined([part], Request(numbering=numbering)), dict(sizes)
+    return joined([part], Request(numbering=numbering)).select(*order), dict(sizes)
 
 
 def _client_rows(file: Node, local: Node) -> Iterator[tuple[str, Any]]:
