@@ -245,7 +245,7 @@ def _client_rows(file: Node, local: Node) -> Iterator[tuple[str, Any]]:
                 name = f"{file}, client {client!r}"
                 group = _member(file, examples, client, "Group", _CLIENTS_LAYOUT)
                 datasets = {k: _member(file, group, k, "Dataset", _CLIENTS_LAYOUT) for k in group}
-                shapes = {field: dataset.shape or () for field, dataset in datasets.items()}
+                shapes: dict[str, Any] = {field: x.shape for field, x in datasets.items()}
                 if not all(shapes.values()) or len({shape[0] for shape in shapes.values()}) > 1:
                     raise DataError(f"{name} has the shapes {shapes}. Give each an entry per row.")
                 sizes.append(max((shape[0] for shape in shapes.values()), default=0))

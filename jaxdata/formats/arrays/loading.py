@@ -326,8 +326,13 @@ def add_masks(parts: list[Part], found: list[tuple[Any, Any]]) -> None:
 def _for_each(parts: list[Part], option: str, found: list[tuple[Any, Any]]) -> list[Any]:
     """Each part's named array: one of its own, or its cut of one for all rows."""
     if len(found) == 1 < len(parts):
-        (name, values), ends = found[0], np.cumsum(list(map(len, parts)))
-        return [(name, rows) for rows in np.split(in_memory(values), ends[:-1])]
+        name, values, ends = found[0][0], in_memory(found[0][1]), np.cumsum(list(map(len, parts)))
+        if len(values) != ends[-1]:
+            raise DataError(
+                f"{parts[0].name}: the fields differ in length: {name} has {len(values)} {option}, "
+                f"and the parts have {ends[-1]} rows. Give one for each row."
+            )
+        return [(name, rows) for rows in np.split(values, ends[:-1])]
     if found and len(found) != len(parts):
         raise DataError(
             f"{parts[0].name}: {option}= names {len(found)} files for {len(parts)} of images. "
