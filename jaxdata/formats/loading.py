@@ -25,7 +25,7 @@ from jaxdata.errors import (
     warn_once,
     whole_number,
 )
-from jaxdata.formats import indexing, registry, sample, shards, tfds
+from jaxdata.formats import hub, indexing, registry, sample, shards, tfds
 from jaxdata.formats.discovery import paths
 from jaxdata.formats.discovery.paths import PathSpec, items
 from jaxdata.formats.discovery.split_names import is_split
@@ -68,7 +68,8 @@ def load(
     """Opens a data set in any of the formats of docs/formats.md.
 
     Args:
-      spec: `"sample"`, `"tfds:NAME"`, or a path, glob, list of paths or URL.
+      spec: `"sample"`, `"tfds:NAME"`, or a path, glob, list of paths or URL. That includes
+        `hf://datasets/OWNER/NAME`, with the option `config`; see docs/hub.md.
       split: The split to read. Data with several splits gives "train" by default.
       class_names: One name for each label, in place of those that the data has.
       storage_options: For URLs: credentials and other settings of the file system, such as
@@ -181,12 +182,14 @@ def _loaded(
 ) -> Source:
     """Reads the data through a new tree, which has `settings` and, when unpickling, `pins`."""
     places = [urls.address(x) for x in _places(spec, options) if urls.is_url(x)]
-    purpose = disk.digest(places, is_name(spec) and spec, split)
+    purpose = disk.digest(places, is_name(spec) and spec, split, repr(options.get("config")))
+    if not is_name(spec) and urls.is_url(first := next(items(spec))):
+        refuse_unknown(urls.shown(first), _for_formats(spec, options))
 
     def attempt(offline: bool | None) -> Source:
         tree = RemoteTree(**settings, purpose=purpose, pins=pins, offline=offline)
         try:
-            source = _read(tree, *_resolved(tree, spec, split, options))
+            source = _read(tree, spec, split, options)
             tree.finish(_in_cache(source))
         except DataError as error:
             raise tree.failure() or error from None
@@ -208,18 +211,10 @@ def _places(spec: PathSpec, options: Options) -> list[str]:
     return list(itertools.islice(items(spec), _MOST_URLS))
 
 
-def _resolved(
-    tree: RemoteTree, spec: PathSpec, split: str | None, options: Options
-) -> tuple[PathSpec, str | None, Options]:
-    """The arguments that formats see, and that the load pickles as."""
-    if not is_name(spec) and urls.is_url(first := next(items(spec))):
-        refuse_unknown(urls.shown(first), options)
-    return spec, split, options
-
-
 def _read(tree: RemoteTree, spec: PathSpec, split: str | None, options: Options) -> Source:
     """Reads the data, and marks the columns with this call, which is how they will pickle."""
-    calls = _calls(tree, spec, split, _is_indexing(options))
+    chosen = hub.chosen(tree, spec, options.get("config"), split)
+    calls, inner_split = _calls(tree, spec, chosen), chosen.split if chosen else split
     formats, labels = [found for found, _ in calls], options.get("labels")
     name = spec if is_name(spec) else title_of([_as_list(target)[0] for _, target in calls])
     if is_array(labels) and (len(calls) > 1 or "labels" not in parameters_of(formats[0].load)):
@@ -245,15 +240,16 @@ def _read(tree: RemoteTree, spec: PathSpec, split: str | None, options: Options)
             )
 
     def read_one(call: tuple[Format, Any]) -> Source:
-        found, target = call
+        (found, target), given = call, _for_formats(spec, options)
         training = functools.partial(_training_classes, tree, spec, split, options, found)
         if registry.is_registered(found):
-            return read_with(found.load, target.local(), split, _with_paths(tree, options))
-        source = read_with(found.load, target, split, options, training, tree)
+            return read_with(found.load, target.local(), inner_split, _with_paths(tree, given))
+        source = read_with(found.load, target, inner_split, given, training, tree)
         _record_origins(tree, source, [] if is_name(spec) else _as_list(target))
         return source
 
     source = concat(tree.each(read_one, calls))
+    source = replaced(source, name=chosen.name) if chosen else source
     # These columns pickle on their own: another process may not know a user's format, and loading
     # a writer's folder again would give the rows that were added since.
     grows = any(part.flushes is not None for part in next(iter(columns_of(source).values())))
@@ -268,13 +264,16 @@ def _read(tree: RemoteTree, spec: PathSpec, split: str | None, options: Options)
     return pickling_as(source, LoadCall(table_of(source).name, _read_columns, arguments, version))
 
 
-def _calls(
-    tree: RemoteTree, spec: Any, split: str | None, is_indexing: bool
-) -> list[tuple[Format, Any]]:
+def _for_formats(spec: PathSpec, options: Options) -> Options:
+    """The options without `config`, where that chooses among the files of the Hub."""
+    return {k: x for k, x in options.items() if k != "config" or not hub.is_repository(spec)}
+
+
+def _calls(tree: RemoteTree, spec: Any, chosen: hub.Choice | None) -> list[tuple[Format, Any]]:
     """Each format to call, with the name, node or list of nodes to give it."""
     if is_name(spec):
         return [(_NAMED[spec.partition(":")[0]], spec.removeprefix("tfds:"))]
-    every = paths.data_nodes(spec, tree)
+    every = chosen.nodes if chosen else paths.data_nodes(spec, tree)
     # A format may pass over what a glob has matched, but files that are named are all read.
     tree.will_read([node for node in every if not node.pattern])
     pairs = zip(registry.formats_of(every), every, strict=True)

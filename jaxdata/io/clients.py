@@ -34,6 +34,7 @@ SCHEMES = {
     **dict.fromkeys(("http", "https"), "jaxdata.io.web.WebClient"),
     **dict.fromkeys(("s3", "s3a"), "jaxdata.io.s3.S3Client"),
     **dict.fromkeys(("gs", "gcs"), "jaxdata.io.gcs.GcsClient"),
+    "hf://datasets": "jaxdata.io.hub.HubClient",
 }
 _OTHER_SCHEMES = "jaxdata.io.file_systems.FileSystemClient"
 THREADS = 8
@@ -104,8 +105,9 @@ class Match:
 
 def client_for(url: str, storage_options: Mapping[str, Any] | None = None) -> "Client":
     """The client of a URL. Options that it cannot honour are refused, and nothing is requested."""
-    scheme = url.partition("://")[0].lower()
-    kind = pkgutil.resolve_name(SCHEMES.get(scheme, _OTHER_SCHEMES))
+    scheme, _, path = url.partition("://")
+    known = SCHEMES.get(scheme.lower()) or SCHEMES.get(f"{scheme}://{path.partition('/')[0]}")
+    kind = pkgutil.resolve_name(known or _OTHER_SCHEMES)
     return kind(url, urls.checked_options(storage_options))
 
 
@@ -151,6 +153,9 @@ class Client:
             for name, value in vars(self).items()
             if not isinstance(getattr(type(self), name, None), functools.cached_property)
         }
+
+    def pin(self, node: Any) -> None:
+        """Settles which version the load of a `RemoteNode` reads, if the URL follows a branch."""
 
     def connect(self) -> None:
         """Finds the credentials. That may block, so it is never done on the requests' thread."""

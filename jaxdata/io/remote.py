@@ -85,7 +85,8 @@ class RemoteTree(Tree):
         client = clients.client_for(location, self.storage_options)
         if self.cache_bytes:
             client.require_ranges()
-        return self._node(client, client.path.rstrip("/") or "/")
+        client.pin(node := self._node(client, client.path.rstrip("/") or "/"))
+        return node
 
     def _node(self, client: Client, path: str, listed: RemoteFile | None = None) -> "RemoteNode":
         key = client.key_of(path.partition("/")[0])

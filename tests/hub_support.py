@@ -1,0 +1,112 @@
+"""An imitation of the Hugging Face Hub on 127.0.0.1, after its documentation and its own client.
+
+Like the Hub, it answers the API and `/resolve/` itself, and redirects to a second server for the
+bytes, under URLs that expire.
+"""
+
+import hashlib
+import http.server
+import json
+import re
+import threading
+from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+import pytest
+
+TOKEN, OTHER_TOKEN = "hf_dummy_owner", "hf_dummy_stranger"
+_REQUEST = re.compile(r"(/api)?/datasets/([^/]+/[^/]+)(?:/(revision|resolve|tree)/([^/]+)/?(.*))?")
+
+
+class Hub(http.server.ThreadingHTTPServer):
+    """`asked` has the kind of each request, and `busy` the kinds that are to get a 429 next."""
+
+    request_queue_size = 1024
+
+    def __init__(self, cdn):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url, self.cdn = f"http://127.0.0.1:{self.server_port}", cdn
+        self.commits, self.access, self.asked, self.busy, self.epoch = {}, {}, [], [], 0
+        cdn.rule = lambda x: 200 if x.path.endswith(f"?epoch={self.epoch}") else 403
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def push(self, name, files, configs=None, revision="main", access="public"):
+        """Makes a commit with just these files, and returns the data set's URL and the commit."""
+        sha = hashlib.sha1(f"{len(self.commits)}".encode()).hexdigest()
+        files = {".gitattributes": b"*.parquet filter=lfs", "README.md": b"# Data", **files}
+        self.commits[name, revision] = self.commits[name, sha] = sha, files, configs
+        self.access[name] = access
+        self.cdn.files |= {f"/{oid(body)}": body for body in files.values()}
+        return f"hf://datasets/{name}", sha
+
+
+def oid(body):
+    return hashlib.sha1(body).hexdigest()
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        hub, parts = self.server, urlsplit(self.path)
+        _, name, kind, revision, path = _REQUEST.fullmatch(parts.path).groups()
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        hub.asked.append(kind)
+        if kind in hub.busy:
+            hub.busy.remove(kind)
+            return self.answer(429, {"RateLimit": '"api";r=0;t=0', "Retry-After": "0.01"})
+        if token not in ("", TOKEN, OTHER_TOKEN):
+            return self.answer(
+                401, {"X-Error-Message": "Invalid credentials in Authorization header"}
+            )
+        access = hub.access.get(name)
+        if not access or (access == "private" and token != TOKEN):
+            return self.answer(*((404, {"X-Error-Code": "RepoNotFound"}) if token else (401, {})))
+        if not (commit := hub.commits.get((name, unquote(revision)))):
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        sha, files, configs = commit
+        if kind == "revision":
+            listed = [{"rfilename": k, "size": len(x), "blobId": oid(x)} for k, x in files.items()]
+            card = {"license": "mit"} | ({"configs": configs} if configs else {})
+            return self.answer(
+                200, {}, {"id": name, "sha": sha, "cardData": card, "siblings": listed}
+            )
+        if kind == "tree":
+            page = int(parse_qs(parts.query).get("cursor", [0])[0])
+            listed = [{"type": "directory", "path": "data", "oid": sha}]
+            listed += [
+                {"type": "file", "path": k, "size": len(x), "oid": oid(x)} for k, x in files.items()
+            ]
+            more = {"Link": f'<{hub.url}{parts.path}?cursor={page + 2}>; rel="next"'}
+            return self.answer(200, more if listed[page + 2 :] else {}, listed[page : page + 2])
+        if access == "gated" and token != TOKEN:
+            return self.answer(403 if token else 401, {"X-Error-Code": "GatedRepo"})
+        target = f"{hub.cdn.url}/{quote(oid(files[unquote(path)]))}?epoch={hub.epoch}"
+        return self.answer(302, {"Location": target, "X-Repo-Commit": sha})
+
+    def answer(self, status, headers, document=None):
+        body = json.dumps({"error": "Refused"} if document is None else document).encode()
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+
+@pytest.fixture
+def hub(web, monkeypatch, tmp_path):
+    """The Hub that `hf://` leads to, for a user without a token."""
+    constants = pytest.importorskip("huggingface_hub.constants")
+    server = Hub(web)
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in {
+        "ENDPOINT": server.url,
+        "HF_TOKEN_PATH": str(tmp_path / "token"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    yield server
+    server.shutdown()
+    server.server_close()

@@ -1,0 +1,201 @@
+"""`hf://` against an imitation of the Hub. The reference is the same images as local files."""
+
+import io
+import json
+import pickle
+import re
+
+import numpy as np
+import pytest
+from hub_support import OTHER_TOKEN, TOKEN
+from image_support import encode, picture
+from streaming_support import CROP, ROOMY, assert_same_batches, batches, disk_use
+
+import jaxdata as jd
+from jaxdata.errors import DataError
+
+pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+
+NAMES = ["cat", "dog", "eel"]
+FILES = [encode(picture(130 + row % 7, 140, row), quality=90) for row in range(24)]
+SPLITS = [{"split": x, "path": f"data/{x}-*"} for x in ("train", "validation")]
+CONFIGS = [{"config_name": "default", "data_files": SPLITS}]
+BOTH = pytest.mark.parametrize("limit", [None, ROOMY])
+
+
+def shard(rows):
+    features = {"image": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": NAMES}}
+    table = pa.table(
+        {
+            "image": [{"bytes": FILES[row], "path": f"{row}.jpg"} for row in rows],
+            "label": [row % 3 for row in rows],
+        },
+        metadata={"huggingface": json.dumps({"info": {"features": features}})},
+    )
+    pq.write_table(table, file := io.BytesIO(), row_group_size=4)
+    return file.getvalue()
+
+
+def usual():
+    return {
+        "data/train-00000-of-00002-f1e2d3c4b5a69788.parquet": shard(range(8)),
+        "data/train-00001-of-00002-0a1b2c3d4e5f6071.parquet": shard(range(8, 16)),
+        "data/validation-00000-of-00001.parquet": shard(range(16, 24)),
+    }
+
+
+def assert_has(source, rows, folder):
+    for row in rows:
+        (folder / f"{row}.jpg").write_bytes(FILES[row])
+    local = jd.from_files([folder / f"{x}.jpg" for x in rows], label=np.array(rows) % 3)
+    assert len(source) == len(local)
+    for found, expected in zip(source["image"], local["image"], strict=True):
+        np.testing.assert_array_equal(found, expected)
+    assert source["label"].tolist() == local["label"].tolist()
+    return local
+
+
+@BOTH
+@pytest.mark.parametrize("configs", [CONFIGS, None])
+def test_splits_and_class_names_with_and_without_a_card(hub, tmp_path, limit, configs):
+    url, commit = hub.push("me/pets", usual(), configs)
+    train = jd.load(url, cache_bytes=limit)
+    assert_has(train, range(16), tmp_path)
+    assert train.class_names == tuple(NAMES) and f"{url}@{commit}" in repr(train)
+    assert_has(jd.load(url, "val", cache_bytes=limit), range(16, 24), tmp_path)
+    assert_has(jd.load(f"{url}/data/val*", cache_bytes=limit), range(16, 24), tmp_path)
+    with pytest.raises(DataError, match="no split 'test'"):
+        jd.load(url, "test", cache_bytes=limit)
+
+
+def test_a_stream_asks_the_hub_once_for_each_file_until_its_redirect_expires(hub, web, tmp_path):
+    url, _ = hub.push("me/pets", usual(), CONFIGS, access="private")
+    hub.busy += ["revision", "revision", "resolve"]
+    remote = jd.load(url, cache_bytes=20_000, storage_options={"token": TOKEN})
+    expected, _ = batches(assert_has(remote, range(16), tmp_path), host=CROP, epochs=2)
+    for renewed in (0, 2):
+        assert_same_batches(batches(remote, host=CROP, epochs=2)[0], expected)
+        assert hub.asked.count("revision") == 3 and hub.asked.count("resolve") == 3 + renewed
+        hub.epoch += 1
+    assert not any("Authorization" in headers for headers in web.headers)
+
+
+def test_a_load_reads_no_image(hub, web):
+    url, _ = hub.push("me/pets", {"data/train-0.parquet": (data := shard([*range(24)] * 20))}, None)
+    assert len(jd.load(url, cache_bytes=ROOMY)) == 480
+    assert sum(web.sent) < len(data) / 4
+
+
+@BOTH
+def test_a_source_keeps_its_commit_and_other_files_commits_cost_nothing(hub, web, tmp_path, limit):
+    url, first = hub.push("me/pets", usual(), CONFIGS)
+    assert_has(jd.load(url, cache_bytes=limit), range(16), tmp_path)
+    hub.push("me/pets", usual() | {"README.md": b"# Better words"}, CONFIGS)
+    web.sent.clear()
+    assert_has(old := jd.load(url, cache_bytes=limit), range(16), tmp_path)
+    assert sum(web.sent) < 2000
+    state = jd.Pipeline(old, batch_size=4, host=CROP).state_at(3)
+
+    hub.push("me/pets", {"data/train-0.parquet": shard(range(8, 24))}, CONFIGS)
+    assert_has(pickle.loads(pickle.dumps(old)), range(16), tmp_path)
+    assert_has(new := jd.load(url, cache_bytes=limit), range(8, 24), tmp_path)
+    with pytest.raises(ValueError, match="different pipeline"):
+        jd.Pipeline(new, batch_size=4, host=CROP).state_at(state)
+    again = jd.load(f"{url}@{first}", cache_bytes=limit)
+    assert jd.Pipeline(again, batch_size=4, host=CROP).state_at(state) == state
+
+
+def test_configs_choose_their_files(hub, tmp_path):
+    files = {"a/x.parquet": shard([0, 1, 2]), "a/y.parquet": shard([3, 4]), "z.parquet": shard([6])}
+    configs = [
+        {"config_name": "listed", "data_files": ["z.parquet", "./a/*"]},
+        {"config_name": "inside", "data_dir": "a", "data_files": "y.*"},
+        {"config_name": "odd", "data_files": [{"split": "part.one", "path": ["**/x.parquet"]}]},
+    ]
+    url, _ = hub.push("me/many", files, configs)
+    for config, rows in {"listed": [6, 0, 1, 2, 3, 4], "inside": [3, 4], "odd": [0, 1, 2]}.items():
+        assert_has(jd.load(url, config=config, cache_bytes=ROOMY), rows, tmp_path)
+    for config in (None, "other"):
+        with pytest.raises(DataError, match=re.escape("['listed', 'inside', 'odd'] with config=")):
+            jd.load(url, config=config)
+    hub.push("me/many", files, [configs[0], configs[1] | {"default": True}])
+    assert_has(jd.load(url), [3, 4], tmp_path)
+
+
+@BOTH
+def test_loose_images_load_as_their_folder(hub, tmp_path, limit):
+    files = {f"{'ab'[x > 5]}/{NAMES[x % 3]}/{x}.jpg": FILES[x] for x in range(9)}
+    splits = [{"split": "train", "path": "a/**"}, {"split": "test", "path": "**/0.jpg"}]
+    url, _ = hub.push("me/loose", files, [{"config_name": "default", "data_files": splits}])
+    assert_has(jd.load(url, cache_bytes=limit), [0, 3, 1, 4, 2, 5], tmp_path)
+    with pytest.raises(DataError, match="some of the images.*3.jpg"):
+        jd.load(url, "test", cache_bytes=limit)
+
+
+def test_a_script_is_never_run_and_the_advice_loads(hub, tmp_path):
+    url, _ = hub.push("me/old", {"old.py": b"raise SystemExit", "data.zip": b"PK"})
+    converted = {"plain/train/0000.parquet": shard(range(6)), "plain/test/0000.parquet": shard([7])}
+    hub.push("me/old", converted, revision="refs/convert/parquet")
+    with pytest.raises(DataError, match="script, which is never run") as caught:
+        jd.load(url)
+    advice = re.search("'(hf://.*)'", str(caught.value))[1]
+    assert_has(jd.load(advice, cache_bytes=ROOMY), range(6), tmp_path)
+    assert_has(jd.load(advice, "test", config="plain"), [7], tmp_path)
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("access", "token", "said"),
+    [
+        ("gated", None, "is gated.*Accept its terms at http.*me/pets and then run `hf auth login`"),
+        ("gated", OTHER_TOKEN, "is gated.*with the account of your token"),
+        ("private", None, "is private or does not exist.*HF_TOKEN"),
+        ("private", OTHER_TOKEN, "does not exist for the account of your token"),
+        ("public", "hf_dummy_revoked", "refuses your token"),
+    ],
+)
+def test_a_refusal_says_why(hub, tmp_path, cache_dir, monkeypatch, limit, access, token, said):
+    url, _ = hub.push("me/pets", usual(), CONFIGS, access=access)
+    with pytest.raises(DataError, match=said) as caught:
+        jd.load(url, cache_bytes=limit, storage_options={"token": token})
+    assert "hf_dummy" not in str(caught.value)
+    (tmp_path / "token").write_text(TOKEN)
+    source = jd.load(url, cache_bytes=limit)
+    assert len(source) == 16
+    kept = [x.read_bytes() for x in cache_dir.rglob("*") if x.is_file()] + [pickle.dumps(source)]
+    assert not any(b"hf_dummy" in data for data in kept)
+
+
+@pytest.mark.parametrize(
+    ("ending", "files", "configs", "said"),
+    [
+        ("@v2", {}, None, "has no revision 'v2'"),
+        ("s", {}, None, "private or does not exist"),
+        ("/nothing.parquet", {}, None, "nothing is there"),
+        ("", {"data/train-00000-of-00002.parquet": b"x"}, CONFIGS, "lacks.*00001-of-00002"),
+        ("", {}, CONFIGS, "no file that matches 'data/train-"),
+        ("", {}, [{"config_name": "a", "data_files": [{"path": "*"}]}], "not as the Hub defines"),
+        ("", {}, "text", "not as the Hub defines"),
+    ],
+)
+def test_what_is_missing_is_named(hub, cache_dir, ending, files, configs, said):
+    url, _ = hub.push("me/pets", files, configs)
+    with pytest.raises(DataError, match=said):
+        jd.load(url + ending, cache_bytes=ROOMY)
+    assert "resolve" not in hub.asked and disk_use(cache_dir) < 1000
+
+
+def test_a_large_repository_is_listed_in_pages(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxdata.io.hub._MOST_DESCRIBED_FILES", 2)
+    assert_has(jd.load(hub.push("me/pets", usual(), CONFIGS)[0]), range(16), tmp_path)
+    assert hub.asked.count("tree") == 3
+
+
+def test_a_download_serves_offline_and_nothing_is_written(hub, tmp_path, monkeypatch):
+    url, _ = hub.push("me/pets", usual(), CONFIGS)
+    with pytest.raises(DataError, match="cannot be written.*hf upload"):
+        jd.save(jd.load(url), f"{url}/saved")
+    hub.asked.clear()
+    monkeypatch.setenv("JAXDATA_OFFLINE", "1")
+    assert_has(jd.load(url), range(16), tmp_path)
+    assert not hub.asked
