@@ -218,3 +218,13 @@ def test_remote_safetensors_and_their_masks_are_read_by_range(web):
     url, limit = web.url + "/a.safetensors", image[0].nbytes
     source = jd.load(url, masks=["mask"], first_label=1, cache_bytes=limit)
     assert_same(source[:], {"image": image, "label": LABEL, "mask": mask})
+
+
+def test_the_latents_in_a_remote_zip_stay_on_the_server(web, tmp_path):
+    latents = np.random.default_rng(0).normal(size=(4, 4, 32, 32)).astype(np.float32)
+    path = write_tree(tmp_path / "a.zip", {f"{n}.npy": latents[n] for n in range(4)})
+    web.files["/a.zip"] = path.read_bytes()
+    source = jd.load(f"{web.url}/a.zip", image_key=None, cache_bytes=latents[0].nbytes)
+    assert_same(source[:], {"features": latents})
+    moved = jd.load(f"{web.url}/a.zip", image_key=None, layout="CHW", cache_bytes=1 << 20)
+    assert_same(moved[:], {"features": latents.transpose(0, 2, 3, 1)})

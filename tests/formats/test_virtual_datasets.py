@@ -7,9 +7,12 @@ import pickle
 import h5py
 import numpy as np
 import pytest
+from servers import no_pauses, web
 from support import arrays, assert_same
 
 import jaxdata as jd
+
+__all__ = ["no_pauses", "web"]
 
 DATA = arrays(7, (6, 5, 3))
 IMAGE = DATA["image"]
@@ -100,3 +103,9 @@ def test_nothing_outside_the_files_folder_is_read(tmp_path):
         file["group"] = h5py.ExternalLink(tmp_path / "private/parts/0.h5", "/")
     with pytest.raises(jd.DataError, match="link.h5: /group/image is"):
         jd.load(path, image_key="group/image", label_key=None)
+
+
+def test_the_parts_of_a_remote_file_are_fetched_with_it(tmp_path, web):
+    write(tmp_path)
+    web.files |= {f"/{x.relative_to(tmp_path)}": x.read_bytes() for x in tmp_path.rglob("*.h5")}
+    assert_same(jd.load(f"{web.url}/all.h5")[:], DATA)
