@@ -111,7 +111,7 @@ def test_urls_are_staged_once_and_again_when_they_change(tmp_path, cache_dir):
             np.savez(file, **arrays(30, seed=seed))
         for url in ("memory://bucket/part-0.npz", "memory://bucket/part-*.npz"):
             assert_same(jd.load(url)[:], arrays(30, seed=seed))
-        assert len(list(cache_dir.rglob("*.npz"))) == seed + 1
+        assert len(list(cache_dir.rglob("*.npz"))) == 1
     jd.save(jd.from_arrays(**DATA), tmp_path / "saved")
     assert_same(jd.load((tmp_path / "saved").as_uri())[:], DATA)
     with pytest.raises(FileNotFoundError, match="memory://bucket/other.npz"):

@@ -75,7 +75,7 @@ def _is_lone_batch(file: Node) -> bool:
 
 def _cifar_folder(node: Node, depth: int = 2) -> Node | None:
     """Finds the folder with the batches, which is `node` or the only CIFAR folder within it."""
-    children = node.scan() if node.is_dir() else []
+    children = list(node.scan()) if node.is_dir() else []
     if any(child.name in _EDITION_OF and child.is_file() for child in children):
         return node
     inner = [x.name for x in children if depth and x.name[:5].lower() == "cifar" and x.is_dir()]
