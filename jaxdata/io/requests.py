@@ -258,7 +258,7 @@ class Requests:
                     await client.fetch(file.path, file.listed, rest, stop, transfer.take)
             except TimeoutError:
                 transfer.stalls += 1
-                silence = min(round(self._clock - transfer.since, 1), transfer.timeout)
+                silence = min(round(self._clock - transfer.since, 2), transfer.timeout)
                 raise client.silent(file.path, silence) from None
             finally:
                 self._watched.pop(transfer, None)

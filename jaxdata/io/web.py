@@ -282,6 +282,8 @@ class WebClient(Client):
         for _ in range(2):
             if not (finding := self._targets.get(call.path)):
                 finding = self._targets[call.path] = asyncio.create_task(target())
+                # Its error is no news if all who waited for it have been cancelled.
+                finding.add_done_callback(lambda task: task.cancelled() or task.exception())
             is_good = False
             try:
                 answer = await self._send(call, {}, await asyncio.shield(finding))
@@ -304,24 +306,30 @@ class WebClient(Client):
         headers |= {"Accept-Encoding": "identity", **self._headers, **call.headers}
         home = URL(call.url or await self.prepare(call, headers), encoded=True)
         url = URL(target, encoded=True) if target else home
+        cookies: dict[str | None, dict[str, Any]] = {}  # Sharing links set them as they redirect.
         for _ in range(_MOST_REDIRECTS):
-            if url is not home and not _is_same_server(home, url):
-                headers = {k: v for k, v in headers.items() if k.lower() in _PUBLIC_HEADERS}
-            answer = await requests.session(_new_session).request(
-                call.method,
-                url,
-                headers=headers,
-                data=io.BytesIO(call.body) if call.body else call.body,
-                allow_redirects=False,
-                auto_decompress=self.decompresses,
-                timeout=_NO_TIMEOUT if call.is_range else self._timeout(len(call.body or b"")),
-                **self._route(url.scheme, url.raw_authority),
-            )
+            try:
+                if url is not home and not _is_same_server(home, url):
+                    headers = {k: v for k, v in headers.items() if k.lower() in _PUBLIC_HEADERS}
+                answer = await requests.session(_new_session).request(
+                    call.method,
+                    url,
+                    headers=headers,
+                    cookies=cookies.get(url.host),
+                    data=io.BytesIO(call.body) if call.body else call.body,
+                    allow_redirects=False,
+                    auto_decompress=self.decompresses,
+                    timeout=_NO_TIMEOUT if call.is_range else self._timeout(len(call.body or b"")),
+                    **self._route(url.scheme, url.raw_authority),
+                )
+            except ValueError as error:
+                raise error if type(error) is not ValueError else aiohttp.InvalidURL("") from None
             is_moved = answer.status in _REDIRECTS and "x-amz-bucket-region" not in answer.headers
             if not (is_moved and "Location" in answer.headers and call.method in ("GET", "HEAD")):
                 break
             answer.release()
             self.is_redirected = True
+            cookies.setdefault(url.host, {}).update({k: v.value for k, v in answer.cookies.items()})
             location = urljoin(str(url), answer.headers["Location"])
             url = URL(quote(location, _URL_CHARACTERS, errors="surrogateescape"), encoded=True)
         return answer

@@ -366,6 +366,25 @@ def test_batches_are_unchanged_through_throttling_and_an_expiring_redirect(
     assert not any("hush" in str(x.headers) for x in cdn.seen)
 
 
+@both_modes
+def test_a_redirect_within_a_server_keeps_the_headers_and_its_cookie(start, mode):
+    server = start(vendors.Imitation)
+
+    def share(request):
+        if request.path == "/a.npz":
+            return 302, {"Location": "set/a.npz", "Set-Cookie": "guest=1"}, b""
+        is_known = (request.headers["Cookie"], request.headers["X-Key"]) == ("guest=1", "k")
+        return not is_known and (403, {}, b"")
+
+    server.rule = share
+    loads(f"{server.url}/a.npz", {"headers": {"X-Key": "k"}}, mode)
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1:port/a.npz?sig=hush", "http://[::1/a?sig=hush"])
+def test_a_malformed_url_is_named(start, url):
+    refusal(url, {}, {}, "valid")
+
+
 def ranges_of(server, count):
     """Reads the first bytes of a server's file, with a request for each."""
     client = client_for(f"{server.url}/set/a.npz")
