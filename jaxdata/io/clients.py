@@ -8,7 +8,6 @@ same with and without `cache_bytes`.
 
 import base64
 import contextlib
-import dataclasses
 import functools
 import os
 import pkgutil
@@ -20,12 +19,10 @@ from threading import Event, get_ident
 from typing import Any, NamedTuple, TypeVar
 
 import fsspec.config
-import fsspec.utils
 
 from jaxdata.errors import DataError, MissingFileError
-from jaxdata.io import patterns, requests, urls
+from jaxdata.io import requests, urls
 from jaxdata.io.disk import digest as digest
-from jaxdata.io.names import natural
 from jaxdata.io.requests import UnreachableError as UnreachableError
 from jaxdata.parallel import ordered_map
 
@@ -44,7 +41,6 @@ _TIME_KEYS = ("mtime", "created", "updated", "LastModified", "last_modified", "m
 # The settings that choose a server. Buckets of one name on two servers are different data.
 _SERVER_OPTIONS = ("endpoint_url", "account_name", "host")
 _SERVER_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "STORAGE_EMULATOR_HOST")
-_WILDCARD = re.compile(r"[*?[]")
 
 _T = TypeVar("_T")
 
@@ -86,21 +82,6 @@ class RemoteFile(NamedTuple):
 
 Entries = dict[str, RemoteFile | None]
 """Files and folders by their paths. A folder has None."""
-
-
-@dataclasses.dataclass
-class Match:
-    """One file or folder that a URL names.
-
-    Attributes:
-        path: Its path on the server, which holds no secret.
-        key: A digest of where it is, the same for every URL that names it.
-        files: The files of a folder by their relative paths. A lone file has the path "".
-    """
-
-    path: str
-    key: str
-    files: dict[str, RemoteFile]
 
 
 def client_for(url: str, storage_options: Mapping[str, Any] | None = None) -> "Client":
@@ -203,38 +184,6 @@ class Client:
         """Removes a file, if it is there."""
         raise NotImplementedError
 
-    def look(self, hurry: bool = False) -> list[Match]:
-        """Asks the server for the file, the folder or the matches of the glob that the URL names.
-
-        With `hurry` it soon gives up, as suits a caller who has a copy to fall back on.
-        """
-        with self.hurried(hurry):
-            if self.lists and _WILDCARD.search(self.path):
-                found = self.glob(patterns.literal_first(self.path, self.glob))
-            else:
-                found = {self.path: self.find(self.path) if self.lists else self.stat(self.path)}
-            matches = [self._match(path, found[path]) for path in sorted(found, key=natural)]
-        if not any(match.files for match in matches):
-            raise MissingFileError(f"{self.name} cannot be read: nothing is there. Check the URL.")
-        return matches
-
-    def find(self, path: str) -> RemoteFile | None:
-        """`stat`, or None for what may be a folder. Buckets often deny that, so as not to tell."""
-        try:
-            return self.stat(path)
-        except UnreachableError:
-            raise
-        except MissingFileError:
-            return None
-
-    def glob(self, pattern: str) -> Entries:
-        """The files and folders that match."""
-        prefix = _WILDCARD.split(pattern)[0]
-        found = self.entries(prefix, deep=bool(re.search(r"/|\*\*", pattern[len(prefix) :])))
-        found = dict.fromkeys(_folders_of(found)) | found
-        is_match = re.compile(fsspec.utils.glob_translate(pattern)).match
-        return {path: x for path, x in found.items() if is_match(path) and not _is_marker(path)}
-
     def children(self, path: str) -> Entries:
         """The files and folders directly in a folder, by their names."""
         prefix = f"{path.rstrip('/')}/" if path else ""
@@ -246,7 +195,8 @@ class Client:
         prefix = f"{path.rstrip('/')}/" if path else ""
         found = self.entries(prefix, deep=True).items()
         files = {name.removeprefix(prefix): x for name, x in found if x and not _is_marker(name)}
-        folders = _folders_of(files)
+        parents = {name[: name.rfind("/") + 1] for name in files}
+        folders = {name[: slash.start()] for name in parents for slash in re.finditer("/", name)}
         for name, file in files.items():
             if {"", ".", ".."} & set(name.split("/")) or (name in folders and file.size):
                 raise DataError(
@@ -335,23 +285,10 @@ class Client:
             return f"{self.url_of(path)} cannot be read"
         return f"{self.name} cannot be written"
 
-    def _match(self, path: str, file: RemoteFile | None) -> Match:
-        files = {"": file} if file else self.files_below(path)
-        if file and file.size == 0 and self.lists:  # Some tools mark a folder with an empty object.
-            with contextlib.suppress(DeniedError):
-                files = self.files_below(path) or files
-        return Match(path, self.key_of(path), files)
-
 
 def _is_marker(path: str) -> bool:
     """Whether an object only marks a folder."""
     return path.endswith(("/", "_$folder$"))
-
-
-def _folders_of(paths: Mapping[str, object]) -> set[str]:
-    """Every folder that has one of the paths somewhere below it."""
-    parents = {path[: path.rfind("/") + 1] for path in paths}
-    return {path[: slash.start()] for path in parents for slash in re.finditer("/", path)}
 
 
 def each(

@@ -65,10 +65,12 @@ class FileSystemClient(Client):
                 return self._system.find(prefix, None if deep else 1, not deep, detail=True)
             return {}
 
-        return _entries(self._ask(prefix, "GET", listed), prefix)
-
-    def glob(self, pattern: str) -> Entries:
-        return _entries(self._ask("", "GET", lambda: self._system.glob(pattern, detail=True)), "")
+        found: Entries = {}
+        for path, info in self._ask(prefix, "GET", listed).items():
+            if path.startswith(prefix) and path != prefix:
+                is_folder = info["type"] == "directory" or path.endswith("/")
+                found[path.rstrip("/")] = None if is_folder else RemoteFile.of(info)
+        return found
 
     async def fetch(
         self, path: str, listed: RemoteFile, start: int, stop: int | None, take: Callable[..., Any]
@@ -149,13 +151,3 @@ class FileSystemClient(Client):
             if isinstance(error, TypeError | ValueError | ImportError):
                 raise DataError(f"{said} Check the URL and storage_options.") from None
             raise self.unreachable(path, cause, method) from None
-
-
-def _entries(details: Mapping[str, Mapping[str, Any]], prefix: str) -> Entries:
-    return {
-        path.rstrip("/"): None
-        if info["type"] == "directory" or path[-1:] == "/"
-        else RemoteFile.of(info)
-        for path, info in details.items()
-        if path.startswith(prefix) and path != prefix
-    }

@@ -55,7 +55,10 @@ def address(url: str) -> str:
     url = re.sub(r"(?<=://)([^/?:@]*):[^/?]*@", r"\1@", url)
     if not is_web(url):
         return url.rstrip("/")
-    parts = urlsplit(url)
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        raise DataError(f"{shown(url)} is no valid URL. Check its host.") from None
     query = parse_qsl(parts.query, keep_blank_values=True)
     azure = "sig" in dict(query)
     # After a file's name a token grants access. After a script's, it may choose the file.

@@ -89,11 +89,8 @@ class WebClient(Client):
     def __init__(self, url: str, options: Mapping[str, Any], *aliases: str) -> None:
         self.name = urls.shown(url)
         self.check_options(options, self.known_options)
-        try:
-            self._parts = urlsplit(url)
-            super().__init__(url, options, *aliases or [self._parts.scheme])
-        except ValueError:
-            raise DataError(f"{self.name} is no valid URL. Check its host.") from None
+        super().__init__(url, options, *aliases or [url.partition("://")[0].lower()])
+        self._parts = urlsplit(url)
         self.path, timeout = self._parts.path, self.options.get("timeout", SILENCE_SECONDS)
         self.connect_timeout, self.timeout = (
             timeout if isinstance(timeout, tuple) else [timeout] * 2

@@ -91,7 +91,9 @@ def stored_files(bucket: Client, *, in_parts: bool = False) -> set[str]:
     With `in_parts`, the files of a data set in parts are accepted, whatever lies beside them.
     """
     try:
-        file, names = bucket.find(bucket.path), set(bucket.files_below(bucket.path))
+        names, file = set(bucket.files_below(bucket.path)), None
+        with contextlib.suppress(MissingFileError):
+            file = bucket.stat(bucket.path)
     except MissingFileError as error:
         raise type(error)(f"{bucket.name} cannot be written, because {error}") from None
     if file and file.size != 0:

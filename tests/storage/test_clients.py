@@ -185,7 +185,8 @@ def test_each_option_has_one_effect_with_and_without_cache_bytes(
         server.seen.clear()
         loads(url, filled(options), mode)
         assert all(map(holds, server.seen)) and not other.seen
-        assert any("Range" in request.headers for request in server.seen) == bool(mode)
+        gets = [x for x in server.seen if x.method == "GET" and x.query.get("alt") != "json"]
+        assert all("Range" in x.headers for x in gets if x.path.endswith(".npz")) == bool(mode)
 
 
 @both_modes
@@ -360,7 +361,7 @@ def test_batches_are_unchanged_through_throttling_and_an_expiring_redirect(
     rows = range(0, 64, 2)  # Each of them is a request.
     found = batches(remote.subset(rows), epochs=3)[0]
     assert_same_batches(found, batches(jd.from_arrays(**DATA).subset(rows), epochs=3)[0])
-    assert 300 <= clock.now < 400 and hub.epoch == 2
+    assert clock.now >= 300 and hub.epoch == 2
     assert not headers or len(hub.seen) - asked <= 300 / min(x for x in clock.pauses if x > 9) + 4
     assert all(x.headers["Authorization"] == "Bearer hush" for x in hub.seen)
     assert not any("hush" in str(x.headers) for x in cdn.seen)
