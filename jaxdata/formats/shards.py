@@ -80,10 +80,11 @@ def matches(pattern: str, found: Sequence[Node]) -> Sequence[Node]:
 def names_in(folder: Node, endings: Endings) -> list[str]:
     """The paths within a folder of the shards in it and up to two levels below, in any order."""
     entries = _entries(folder)
+    files = (x for x in entries if x[-1] != "/")
     if isinstance(endings, tuple):
-        found = [x for x in entries if x.lower().endswith(endings)]
+        found = [x for x in files if x.lower().endswith(endings)]
     else:
-        found = [x for x in entries if endings.search(x.rpartition("/")[2].lower())]
+        found = [x for x in files if endings.search(x.rpartition("/")[2].lower())]
     known = _sidecars(entries) if any(x.endswith(_TABLES) for x in found) else ()
     return [x for x in found if x not in known]
 
@@ -136,11 +137,10 @@ def of_split(
     # A failed copy leaves a file without bytes.
     if len(taken) > 1 and (empty := [file for file in taken if not file.size]):
         rest = like_sets(Name.of(file) for file in taken if file.size)
+        others = f" If they are meant to have no rows, name the others:\n{_call(rest)}"
         raise ChoiceError(
             f"{len(empty):,} of the {len(taken):,} shards are empty, such as {empty[0]}, which "
-            "has no bytes. Write or copy them again."
-            + f" If they are meant to have no rows, name the others:\n{_call(rest)}"
-            * bool(rest)
+            f"has no bytes. Write or copy them again.{others if rest else ''}"
         )
     return shown, taken
 
@@ -209,9 +209,7 @@ class _Item:
             self._require_whole(sets)
             self._refuse_strays(sets, company)
         kept = {id(name) for some in sets for name in some}
-        return shown, [
-            x for x, name in zip(self.files, self.names, strict=True) if id(name) in kept
-        ]
+        return shown, list(itertools.compress(self.files, (id(x) in kept for x in self.names)))
 
     @property
     def _own_name(self) -> str:
@@ -371,14 +369,18 @@ def _call(sets: Sets) -> str:
 
 
 def _entries(folder: Node) -> list[str]:
-    """The paths within a folder, down to two levels below it. Those of folders end in a slash."""
-    found: list[str] = []
-    places = [""]
-    for _ in range(3):
-        scans = [_scan(folder, place) for place in places]
-        found += [path for files, inner in scans for path in (*files, *inner)]
-        places = [place for _, inner in scans if len(inner) <= _MAX_FOLDERS for place in inner]
-    return found
+    """The paths within a folder, down to two levels below it. Those of folders end in a slash.
+
+    Every format asks for them, so they are kept with the node, which belongs to one load.
+    """
+    if "shard_entries" not in vars(folder):
+        found, places = list[str](), [""]
+        for _ in range(3):
+            scans = [_scan(folder, place) for place in places]
+            places = [place for _, inner in scans if len(inner) <= _MAX_FOLDERS for place in inner]
+            found += [path for files, inner in scans for path in (*files, *inner)]
+        vars(folder)["shard_entries"] = found
+    return vars(folder)["shard_entries"]
 
 
 def _scan(folder: Node, place: str) -> tuple[list[str], list[str]]:

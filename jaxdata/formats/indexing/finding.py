@@ -231,7 +231,8 @@ class _Search:
 
     def _rows(self, reader: Reader, request: Sharing | None, md5s: list[Any]) -> Iterator[Scanned]:
         """Yields the rows of all shards. For a shared index, it adds their MD5s to `md5s`."""
-        numbered = list(enumerate(self.shards))
+        # Other machines scan or use a shared index, so its messages name shards by whole paths.
+        numbered = list(enumerate(x.absolute() if request else x for x in self.shards))
         if request and request.map_shards:
             task = functools.partial(_scan, reader, self.checking)
             for rows, md5 in request.map_shards(task, numbered):
