@@ -103,7 +103,8 @@ class WebClient(Client):
                     f"{self.name}: 'headers' in storage_options must hold strings of one line, "
                     "such as {'Authorization': 'Bearer ...'}."
                 )
-            self._headers.update([pair] if value is not None else [])
+            if value is not None:
+                self._headers[pair[0]] = pair[1]
 
     def check_options(self, options: Mapping[str, Any], known: Mapping[str, Any]) -> None:
         """Refuses unknown keys and wrong types. Values may be secrets, so none is shown."""

@@ -9,6 +9,7 @@ from typing import Any
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.formats import shard_names, shards
 from jaxdata.io import urls
+from jaxdata.io.clients import DeniedError
 from jaxdata.io.tree import Node, Tree
 from jaxdata.parallel import batched
 from jaxdata.store import commits
@@ -80,7 +81,7 @@ def _matches(text: str, node: Node) -> list[Node]:
     is_glob = glob.has_magic(str(node))
     # Brackets may be a part of a name. In a URL a star never is, which spares a request.
     if not is_glob or (not (urls.is_url(text) and "*" in text) and node.exists()):
-        return [node.tree.named(node)]
+        return [_named(node)]
     top = next(folder for folder in node.parents if not glob.has_magic(str(folder)))
     found = {str(x): x for x in top.glob(node.relative_to(top).as_posix())}
     matches = [found[name] for name in shard_names.in_order(list(found))]
@@ -91,6 +92,17 @@ def _matches(text: str, node: Node) -> list[Node]:
     for match in matches:
         match.pattern = urls.shown(text)
     return node.tree.each(node.tree.named, matches)
+
+
+def _named(node: Any) -> Node:
+    """A bucket's policy may allow reading and no listing. A store is then found as on the web."""
+    try:
+        return node.tree.named(node)
+    except DeniedError:
+        if not (node / MANIFEST).is_file():
+            raise
+    node.client.lists = False
+    return _on_the_web(node)
 
 
 def _on_the_web(node: Node) -> Node:
