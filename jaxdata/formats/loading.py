@@ -39,7 +39,7 @@ from jaxdata.formats.options import (
 from jaxdata.formats.protocol import Format, training_twin
 from jaxdata.io import disk, urls
 from jaxdata.io.byte_stores import MappedFile
-from jaxdata.io.clients import ChangedError, UnreachableError
+from jaxdata.io.clients import ChangedError
 from jaxdata.io.remote import RemoteTree
 from jaxdata.io.tree import Node, title_of
 from jaxdata.store import origins
@@ -183,16 +183,18 @@ def _loaded(
     """Reads the data through a new tree, which has `settings` and, when unpickling, `pins`."""
     places = [urls.address(x) for x in _places(spec, options) if urls.is_url(x)]
     purpose = disk.digest(places, is_name(spec) and spec, split, repr(options.get("config")))
-    if not is_name(spec) and urls.is_url(first := next(items(spec))):
+    if not (is_name(spec) or _is_indexing(options)) and urls.is_url(first := next(items(spec))):
         refuse_unknown(urls.shown(first), _for_formats(spec, options))
 
     def attempt(offline: bool | None) -> Source:
         tree = RemoteTree(**settings, purpose=purpose, pins=pins, offline=offline)
         try:
             source = _read(tree, spec, split, options)
+            tree.raise_failure()
             tree.finish(_in_cache(source))
-        except DataError as error:
-            raise tree.failure() or error from None
+        except DataError:
+            tree.raise_failure()
+            raise
         finally:
             for entry, name in tree.entries_of_copies().items():
                 origins.record(entry, name)
@@ -309,9 +311,8 @@ def _training_classes(
     for other, part in [(spec, "train")] * bool(split) + [(x, None) for x in twin]:
         try:
             return _read(tree, other, part, options).class_names or ()
-        except (NoSuchSplitError, UnsplitError, MissingFileError) as error:
-            if isinstance(error, ChangedError | UnreachableError):
-                raise
+        except (NoSuchSplitError, UnsplitError, MissingFileError):
+            continue
         except DataError as error:
             raise DataError(
                 "Labels that are names get the numbers that they have in the training split, "

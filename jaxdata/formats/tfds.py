@@ -4,9 +4,11 @@ TFDS finds the data set, resolves slices, and decodes every feature but the imag
 encoded. It reads only the description, of which it gets a local copy, and never the shards.
 """
 
+import contextlib
 import dataclasses
 import functools
 import importlib
+import json
 import math
 import os
 import re
@@ -97,8 +99,23 @@ def _tfds(part: str = "") -> Any:
 
 def _described(folder: Node) -> Path:
     """A real folder with the files below `folder` that describe data, and perhaps no shards."""
-    found = (file for file in folder.glob("**/*") if file.name.endswith(_DESCRIBING))
+    found = {file for file in folder.glob("**/*") if file.name.endswith(_DESCRIBING)}
+    if (features := folder / "features.json").is_file():  # A web server lists no other files.
+        with contextlib.suppress(json.JSONDecodeError, UnicodeError):
+            names = _class_files(json.loads(features.read_bytes()))
+            found.update(file for name in names if (file := folder / name).is_file())
     return folder.local(file.relative_to(folder).as_posix() for file in found)
+
+
+def _class_files(described: Any, keys: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yields the name of the file with the class names of each `ClassLabel` in features.json."""
+    for key, value in described.items() if isinstance(described, dict) else ():
+        if key == "classLabel":
+            yield f"{'-'.join(keys)}.labels.txt"
+        elif key == "features" and isinstance(value, dict):
+            yield from (x for name in value for x in _class_files(value[name], (*keys, name)))
+        else:
+            yield from _class_files(value, keys)
 
 
 def _builder(folder: Node) -> Any:

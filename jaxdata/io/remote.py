@@ -20,6 +20,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -89,7 +90,10 @@ class RemoteTree(Tree):
         return node
 
     def _node(self, client: Client, path: str, listed: RemoteFile | None = None) -> "RemoteNode":
-        key = client.key_of(path.partition("/")[0])
+        if client.lists:
+            key = client.key_of(path.partition("/")[0])
+        else:  # Whether a query signs a URL or chooses its file can depend on the path.
+            key = disk.digest(urlsplit(urls.address(client.url))._replace(path="").geturl())
         with self._lock:
             if key not in self._sites:
                 own = disk.digest(key, self._purpose) if self.cache_bytes else key
@@ -180,7 +184,8 @@ class RemoteTree(Tree):
 
             def bring(node: RemoteNode) -> None:
                 complete = functools.partial(node.download, on_bytes)
-                node.copies.bring(node.copy_name, node.listed.version, complete)
+                with node.site.noting_failure():
+                    node.copies.bring(node.copy_name, node.listed.version, complete)
 
             clients.each(bring, missing, missing[0].client.threads, failed)
 
@@ -208,9 +213,11 @@ class RemoteTree(Tree):
         )
         return self._objects.setdefault(node, made)
 
-    def failure(self) -> DataError | None:
-        """A server's failure that a parser may have taken for damage, as in "not a zip file"."""
-        return next((x.failure for x in list(self._objects.values()) if x.failure), None)
+    def raise_failure(self) -> None:
+        """Raises a server's failure that a format may have taken for damage, or for absence."""
+        readers = [*(site for site, _ in self._sites.values()), *self._objects.values()]
+        if failure := next((x.failure for x in readers if x.failure), None):
+            raise failure from None
 
     def version(self) -> str:
         """A version of the remote data that was read, which every machine agrees on.
@@ -364,6 +371,10 @@ class RemoteNode(Node):
 
     def md5(self) -> str | None:
         return None if self.tree.cache_bytes else super().md5()
+
+    def read(self, start: int, stop: int) -> bytes:
+        with self.site.noting_failure():
+            return super().read(start, stop)
 
     def head(self) -> bytes:
         """A look at a file of another split must not download it."""

@@ -34,6 +34,7 @@ class Site:
         refusals: Why the server would not tell of a path.
         listings: All files below some folders, by their relative paths.
         has_md5_tags: Whether an ETag that looks like an MD5 is one, as far as is known.
+        failure: The last failure of a request, which whoever caught it may have misread.
     """
 
     def __init__(self, name: str, entry: Path | None, *, offline: bool, checked: bool) -> None:
@@ -49,6 +50,7 @@ class Site:
         self.refusals: dict[str, MissingFileError] = {}
         self.listings: dict[str, dict[str, RemoteFile]] = {}
         self.has_md5_tags = True
+        self.failure: MissingFileError | None = None
         self._complete: set[str] = set()
         self._answers: dict[tuple[str, ...], Any] = {}
         self._locks: dict[tuple[str, ...], threading.Lock] = {}
@@ -89,10 +91,19 @@ class Site:
 
     def answer(self, client: Client, question: tuple[str, ...], ask: Callable[[], Any]) -> Any:
         """The result of `ask`, which is JSON-safe. It is called once for each question."""
-        with self._locks.setdefault(question, threading.Lock()):
+        with self._locks.setdefault(question, threading.Lock()), self.noting_failure():
             if question not in self._answers:
                 self._answers[question] = self._asked(client, question, ask)
             return self._answers[question]
+
+    @contextlib.contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        """Remembers the failure of a request within the block."""
+        try:
+            yield
+        except MissingFileError as error:
+            self.failure = error
+            raise
 
     def keep_answers(self) -> None:
         """Writes the answers to the cache, once a load has all the copies that they speak of."""

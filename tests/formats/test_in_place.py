@@ -16,7 +16,7 @@ from shard_support import JPEGS, bytes_in, noise, tar_bytes, write_samples, writ
 from support import assert_rows, assert_same, needs_tensorflow
 
 import jaxdata as jd
-from jaxdata.io.data_files import LocalFile
+from jaxdata.io.byte_stores import LocalFile
 
 LARGE = [noise(140, 140 + n, n) for n in range(4)]
 GIF = encode(picture(20, 30), "GIF")

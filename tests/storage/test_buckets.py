@@ -19,7 +19,6 @@ from support import arrays, assert_same
 
 import jaxdata as jd
 from jaxdata.cli.main import main
-from jaxdata.formats.discovery.unneeded import of_other_splits
 from jaxdata.writing import saving
 
 OLD, NEW = arrays(50), arrays(50, seed=1)
@@ -111,30 +110,17 @@ def test_only_the_shards_of_the_split_are_fetched(s3, load):
     assert load("shards")["label"].tolist() == [0, 1]
 
 
-@pytest.mark.parametrize(
-    ("split", "needed", "others"),
-    [
-        (None, ["car/0.jpg", "train/0.jpg", "test/0.jpg"], []),
-        (None, ["test-0.tar"], []),
-        ("val", ["val/0.jpg", "train/metadata.csv", "train/metadata.parquet"], ["train/0.jpg"]),
-        ("test_ood", ["test_ood-0.tar", "test-0.tar"], ["train-0.tar"]),
-        ("extra", ["extra/train/0.jpg", "extra/train-0.tar"], ["train/a/0.jpg"]),
-        ("train", ["train/test/0.jpg", "training/a/0.jpg"], ["Test/train/0.JPG"]),
-    ],
-)
-def test_files_are_left_out_only_where_their_names_leave_no_doubt(split, needed, others):
-    assert of_other_splits(split, needed + others) == set(others)
-
-
-def test_objects_are_fetched_several_at_a_time(moto, pets, load):
+def test_objects_are_fetched_several_at_a_time(s3, moto, pets, load):
     together = threading.Barrier(3, timeout=30)
 
     def meet(method, key):
-        if method == "GET" and key:
+        if method == "GET" and "/cat/1" in key:  # The load looks at a few others first.
             together.wait()
 
+    for name in ("10", "11", "12", "2"):
+        s3.put(f"pets/train/cat/{name}.png", png(0))
     moto.hook = meet
-    assert len(load("pets")) == 3 and not together.broken
+    assert len(load("pets")) == 7 and not together.broken
 
 
 def test_a_misspelt_option_is_refused_before_the_download(s3, pets, load):
@@ -176,7 +162,7 @@ def test_copies_serve_offline_while_the_bucket_is_down(s3, moto, pets, load, mon
     monkeypatch.setenv("JAXDATA_OFFLINE", "1")
     assert rows(load("pets", split="val")) == [(3, "cat"), (4, "dog")]
     assert_same(load("part-*.npz")[:], OLD)
-    with pytest.raises(jd.DataError, match="pets cannot be read.*Service Unavailable"):
+    with pytest.raises(jd.DataError, match="pets/train/.* cannot be read.*Service Unavailable"):
         load("pets", split="train")
 
 

@@ -55,7 +55,7 @@ def test_only_the_entries_of_an_outdated_input_are_removed(tmp_path, cache_dir, 
         os.remove(tmp_path / "part-1.npz")
     else:
         np.savez_compressed(tmp_path / "part-1.npz", **NEW)
-    assert f"part-0.npz and 1 more  [outdated: its input {reason}]" in run()
+    assert f"part-1.npz  [outdated: its input {reason}]" in run()
     assert set(os.listdir(cache_dir)) == everything
     run("--prune")
     assert set(os.listdir(cache_dir)) == kept
@@ -70,18 +70,15 @@ def test_an_entry_stays_while_any_input_that_used_it_does(tmp_path, run):
     assert f"{tmp_path}/a.npz, {tmp_path}/b.npz" in run()
 
 
-def test_what_was_made_from_an_entry_goes_with_it(tmp_path, cache_dir, run):
-    for name in ("a/0", "b/0", "b/1"):
-        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+def test_what_was_made_from_an_input_goes_with_it(tmp_path, cache_dir, run):
+    for name in ("a/0", "b/0"):
+        (tmp_path / "data" / name).parent.mkdir(parents=True)
         Image.new("RGB", (4, 4)).save(tmp_path / f"data/{name}.png")
-        if name == "a/0":  # A listing that has had two sizes keeps its pixels in a second entry.
-            Image.new("RGB", (5, 4)).save(tmp_path / "data/a/wide.png")
-        jd.load(tmp_path / "data")
-        (tmp_path / "data/a/wide.png").unlink(missing_ok=True)
-    assert len(list(cache_dir.glob("decoded-*"))) == 2
-    assert "Removed 1 entry" in run("--prune")
-    before = set(os.listdir(cache_dir))
-    assert len(jd.load(tmp_path / "data")) == 3 and set(os.listdir(cache_dir)) == before
+    np.save(tmp_path / "data/.wide.npy", np.zeros((1 << 16, 64), np.float64))
+    jd.load(tmp_path / "data")
+    jd.load(tmp_path / "data/.wide.npy", image_key=None, labels=False)
+    assert len(os.listdir(cache_dir)) == 2 and "  -" not in run()
+    assert "Removed 0 entries" in run("--prune")
     shutil.rmtree(tmp_path / "data")
     run("--prune")
     assert os.listdir(cache_dir) == []
@@ -94,13 +91,14 @@ def test_the_old_version_of_a_download_goes_and_the_new_one_serves_offline(
         np.savez_compressed(tmp_path / "a.npz", **data)
         web.files["/a.npz"] = (tmp_path / "a.npz").read_bytes()
         jd.load(f"{web.url}/a.npz")
-    web.files["/b.npz"], web.faults = npz(OLD), [cut(70_000), 404]
+    web.files["/b.npz"], web.faults = npz(OLD), [cut(70_000), 403]
     with pytest.raises(jd.DataError):
         jd.load(f"{web.url}/b.npz")
     web.stop()
     said = run("--prune")
-    assert f"{web.url}/a.npz  [outdated: the remote file has changed]" in said
-    assert "Removed 4 entries" in said  # With its two unpacked members, and the start of b.npz.
+    assert f"{web.url}/a.npz  [outdated: its input has changed]" in said
+    assert "Removed 3 entries" in said  # The old version's two members, and the start of b.npz.
+    assert [file.stat().st_size for file in cache_dir.rglob("*.npz")] == [len(web.files["/a.npz"])]
     before = set(os.listdir(cache_dir))
     monkeypatch.setenv("JAXDATA_OFFLINE", "1")
     assert_same(jd.load(f"{web.url}/a.npz")[:], NEW)

@@ -55,10 +55,10 @@ def test_loads_that_start_together_download_the_index_once(indexed, web):
 
 def test_what_a_killed_download_left_is_removed(indexed, cache_dir):
     jd.load(indexed, cache_bytes=ROOMY)
-    for copy in list(cache_dir.glob("stream-*/copies/*/*.bin")):
-        copy.rename(copy.with_name("partial"))
-    assert len(jd.load(indexed, cache_bytes=ROOMY)) == 4
-    assert not list(cache_dir.rglob("*partial"))
+    for copy in list(cache_dir.glob("remote-*/data/**/*.bin")):
+        copy.rename(next(cache_dir.glob("remote-*/partial")) / copy.name)
+    assert list(cache_dir.glob("*/partial/*")) and len(jd.load(indexed, cache_bytes=ROOMY)) == 4
+    assert not list(cache_dir.glob("*/partial/*"))
 
 
 @pytest.mark.parametrize("in_bucket", [False, True])
@@ -105,10 +105,10 @@ def test_an_outage_is_never_called_damage(web):
 
 def test_commands_refuse_before_a_download_that_was_not_asked_for(web, shard, cache_dir):
     web.files["/a.csv"], web.files["/a.tar"] = b"x,label\n1,0\n2,1\n", shard.read_bytes()
-    with pytest.raises(SystemExit, match=r"a\.csv is in the format 'table', which has no index"):
+    with pytest.raises(SystemExit, match=r"a\.csv needs no index.*'table', which has no index"):
         main(["index", web.url + "/a.csv"])
     with pytest.raises(SystemExit, match="--out is empty"):
         main(["index", web.url + "/a.tar", "--out="])
     with pytest.raises(SystemExit, match="cannot keep to cache_bytes"):
         main(["verify", f"--data={web.url}/a.tar", '--options={"cache_bytes": 1000}'])
-    assert not list(cache_dir.glob("download-*"))
+    assert not list(cache_dir.glob("remote-*/data"))

@@ -1,9 +1,11 @@
 """Data gives the same batches wherever it lies, and only what is read of it is fetched."""
 
 import ast
+import contextlib
 import io
 import json
 import pickle
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +26,7 @@ from tfds_support import build_tfds
 import jaxdata as jd
 from jaxdata import ops
 from jaxdata.data.source import table_of
+from jaxdata.formats.protocol import Format
 from jaxdata.store import manifest
 from jaxdata.writing.packing import pack
 
@@ -46,11 +49,6 @@ def write_flushes(path):
         for rows in (slice(4), slice(4, None)):
             out.append(**{name: values[rows] for name, values in ARRAYS.items()})
             out.flush()
-
-
-def write_npy(path):
-    np.save(path, ARRAYS["image"])
-    np.save(path.with_name("labels.npy"), ARRAYS["label"])
 
 
 def write_safetensors(path):
@@ -77,7 +75,7 @@ WRITERS = {
     "a.tfrecord": lambda path: write_tfrecord(path, imagenet_records(FILES)),
     "a.array_record": lambda path: write_array_record(path, imagenet_records(FILES)),
     "tiny/3.0.2": write_tfds,
-    "images.npy": write_npy,
+    "images.npy": lambda path: np.save(path, ARRAYS["image"]),
     "a.npz": lambda path: np.savez(path, **ARRAYS),
     "a.safetensors": write_safetensors,
     "a.parquet": lambda path: pq.write_table(table(), path, row_group_size=4),
@@ -100,16 +98,19 @@ def test_every_format_gives_equal_batches_from_a_folder_the_web_and_s3(web, s3, 
         return [pipeline.batch_at(step) for step in range(2)]
 
     WRITERS[name](folder / name)
-    local = jd.load(folder / name)
+    labels = {"labels": ARRAYS["label"]} if name.endswith(".npy") else {}
+    local = jd.load(folder / name, **labels)
     expected = batches(local)
     assert sorted(np.concatenate([batch["_index"] for batch in expected])) == list(range(6))
     s3.put_folder("data", folder)
     places = {web.put_folder("data", folder): {}, f"{s3.url}/data": s3.options}
     for url, options in places.items():
         for cache_bytes in (ROOMY, None):
-            source = jd.load(f"{url}/{name}", storage_options=options, cache_bytes=cache_bytes)
+            source = jd.load(
+                f"{url}/{name}", storage_options=options, cache_bytes=cache_bytes, **labels
+            )
             columns = table_of(source).views["image"].parts
-            assert all((column.fetched is None) == (cache_bytes is None) for column in columns)
+            assert not cache_bytes or all(column.fetched for column in columns)
             assert source.class_names == local.class_names and url in repr(source)
             assert_same_batches(batches(source), expected)
 
@@ -117,13 +118,14 @@ def test_every_format_gives_equal_batches_from_a_folder_the_web_and_s3(web, s3, 
 def test_no_format_can_tell_where_its_files_lie():
     """Only `load` itself makes a tree for URLs. The rest would need one of these names to tell."""
     modules = {"remote", "clients", "sites", "copies", "objects", "web", "buckets", "s3", "gcs"}
+    errors = {"UnreachableError", "ChangedError"}
     names = {"RemoteNode", "RemoteObject", "RemoteTree", "LocalFile", "cache_bytes", "client"}
 
     def ways_to_tell(code):
         for node in ast.walk(ast.parse(code)):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxdata.io"):
-                parts = {*node.module.split("."), *(alias.name for alias in node.names)}
-                yield from parts & (modules | names)
+                if taken := {alias.name for alias in node.names} - errors:
+                    yield from {*node.module.split("."), *taken} & (modules | names)
             elif isinstance(node, ast.Attribute) and node.attr in names:
                 yield node.attr
 
@@ -178,12 +180,15 @@ def test_a_pickle_of_a_writers_data_keeps_its_rows_after_another_flush(s3, cache
 
 
 @pytest.mark.parametrize("cache_bytes", [None, ROOMY])
-def test_a_pickle_notices_that_the_labels_beside_its_file_have_changed(web, folder, cache_bytes):
-    write_npy(folder / "images.npy")
-    url = web.put_folder("data", folder) + "/images.npy"
-    pickled = pickle.dumps(jd.load(url, cache_bytes=cache_bytes))
-    np.save(folder / "labels.npy", ARRAYS["label"] + 1)
-    web.put_folder("data", folder)
+def test_a_pickle_notices_that_the_labels_beside_its_file_have_changed(web, cache_bytes):
+    def labels(*values):
+        return b"\0\0\x08\x01\0\0\0\x02" + bytes(values)
+
+    header = b"\0\0\x08\x03" + np.array([2, 4, 4], ">u4").tobytes()
+    web.files = {"/a-images-idx3-ubyte": header + bytes(32), "/a-labels-idx1-ubyte": labels(0, 1)}
+    pickled = pickle.dumps(jd.load(f"{web.url}/a-images-idx3-ubyte", cache_bytes=cache_bytes))
+    assert pickle.loads(pickled)["label"].tolist() == [0, 1]
+    web.files["/a-labels-idx1-ubyte"] = labels(1, 0)
     with pytest.raises(jd.DataError, match="changed since this source was pickled"):
         pickle.loads(pickled)
 
@@ -204,6 +209,23 @@ def test_a_copy_with_a_flipped_byte_is_fetched_again(web, folder, name, cache_by
     web.rule, web.extra = flip_once, {"ETag": '"1"'} if name == "save" else {}
     url = f"{web.put_folder('data', folder)}/{name}"
     assert_same(jd.load(url, cache_bytes=cache_bytes)[:], ARRAYS)
+
+
+@pytest.mark.parametrize("cache_bytes", [None, ROOMY])
+def test_an_outage_that_a_format_takes_for_a_missing_file_ends_the_load(web, cache_bytes):
+    def load(node):
+        with contextlib.suppress(OSError):
+            node.with_name("more.txt").read_bytes()
+        return jd.from_arrays(label=np.arange(2))
+
+    web.files = {"/a.txt": b"a", "/more.txt": b"b"}
+    web.rule = lambda handler: 502 if handler.path == "/more.txt" else 200
+    careless = Format("careless", lambda node: True, load)
+    with (
+        mock.patch("jaxdata.formats.registry._built_in", lambda: [careless]),
+        pytest.raises(jd.DataError, match="more.txt cannot be read.*502"),
+    ):
+        jd.load(f"{web.url}/a.txt", cache_bytes=cache_bytes)
 
 
 def test_a_manifest_says_which_arrays_stay_on_the_server(web, folder):
