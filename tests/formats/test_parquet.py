@@ -4,13 +4,14 @@ import io
 import os
 import pickle
 import struct
+import types
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
-from servers import no_pauses, web
+from servers import moto, no_pauses, s3, web
 from streaming_support import CROP, ROOMY, assert_same_batches, batches, disk_use
 from support import assert_rows
 
@@ -20,7 +21,7 @@ from jaxdata.codecs import glance, images
 from jaxdata.data import fingerprints
 from jaxdata.formats.parquet import pages
 
-__all__ = ["no_pauses", "web"]
+__all__ = ["moto", "no_pauses", "s3", "web"]
 NAMES = ["heron", "otter", "vole"]
 LANES = jd.BlockShuffle(block=8, window=4, lanes=2)
 
@@ -123,10 +124,14 @@ def test_files_of_the_real_library_give_the_batches_of_a_folder(web, written, ca
     assert_rows(streamed[:10]["image"], folder[:10]["image"])
 
 
-def test_a_folder_of_the_real_library_has_its_splits(written):
-    test = jd.load(written / "saved", "test")
-    assert (test["label"].tolist(), test.class_names) == ([2, 1], tuple(NAMES))
-    assert_rows(test["image"], decoded([PHOTOS[47], PHOTOS[20]]))
+@pytest.mark.programs
+def test_a_folder_of_the_real_library_has_its_splits(written, s3):
+    s3.put_folder("saved", written / "saved")
+    streamed = {"storage_options": s3.options, "cache_bytes": ROOMY}
+    for spec, options in [(written / "saved", {}), (f"{s3.url}/saved", streamed)]:
+        test = jd.load(spec, "test", **options)
+        assert (test["label"].tolist(), test.class_names) == ([2, 1], tuple(NAMES))
+        assert_rows(test["image"], decoded([PHOTOS[47], PHOTOS[20]]))
 
 
 @pytest.mark.parametrize("is_large", [False, True])
@@ -218,12 +223,30 @@ def test_lanes_fetch_and_unpack_each_row_group_once(web, tmp_path, monkeypatch):
     monkeypatch.setattr(pages, "_unpacked", lambda *x: sizes.append(x[2]) or unpack(*x))
     for source, fetched in zip(sources, (1, 0), strict=True):
         pipeline = jd.Pipeline(source, batch_size=4, shuffle=LANES, host=CROP, epochs=1)
-        with pipeline.as_numpy(start=pipeline.state_at(0)) as stream:
-            sizes.clear()
+        pipeline.state_at(0)  # The fingerprint of so few rows reads them all.
+        sizes.clear()
+        with pipeline.as_numpy() as stream:
             assert len(list(stream)) == 12
             share = stream.stats()["fetched_bytes"] / sum(map(len, JPEGS))
         assert share == pytest.approx(fetched, abs=0.03)
-        assert sum(size > 1000 for size in sizes) <= 6
+        assert sum(size > 1000 for size in sizes) == 6, (fetched, sizes)
+
+
+def test_a_global_shuffle_of_row_groups_warns_and_needs_little_memory(
+    web, tmp_path, monkeypatch, caplog
+):
+    url = served(web, tmp_path / "a.parquet", table(JPEGS * 2), use_dictionary=False)
+    local, source = jd.load(tmp_path / "a.parquet"), jd.load(url, cache_bytes=100_000)
+    monkeypatch.setattr("jaxdata.io.lookahead.LONGEST_REQUEST", 100_000)
+    monkeypatch.setattr("jaxdata.host.fetching._LARGE_EXTENT", 140_000)
+    monkeypatch.setattr("jaxdata.host.fetching._LEAST_BYTES", 100_000)
+    # This leaves room to request one row group for a step, and to keep four.
+    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=2_600_000))
+    expected, _ = batches(local, 4, host=CROP)
+    caplog.clear()
+    found, stats = batches(source, 4, host=CROP)
+    assert_same_batches(found, expected)
+    assert "BlockShuffle" in caplog.text and stats["requests"] <= 12
 
 
 def test_a_shared_index_fetches_little_more_than_a_row_of_a_snappy_page(web, tmp_path):
