@@ -94,7 +94,9 @@ def _describes_pixels(source: Source, name: str) -> bool:
         return False
     if shape[:2] == (None, None) or _MAP.search(word) or ("point" in word and shape[-1] == 2):
         return True
-    sizes = np.unique(views["image"].collect(_spread(source), image_sizes), axis=0).tolist()
+    # The size of an unseen image can cost the fetch of a whole row group.
+    rows = _spread(source)[:: 16 if isinstance(views["image"].parts[0], Unseen) else 1]
+    sizes = np.unique(views["image"].collect(rows, image_sizes), axis=0).tolist()
     if all(is_to_scale(shape, size) for size in sizes):
         return True
     return shape[1:] == (4,) and _could_be_boxes(views[name], _spread(source))

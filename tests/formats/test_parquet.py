@@ -225,11 +225,11 @@ def test_lanes_fetch_and_unpack_each_row_group_once(web, tmp_path, monkeypatch):
         pipeline = jd.Pipeline(source, batch_size=4, shuffle=LANES, host=CROP, epochs=1)
         pipeline.state_at(0)  # The fingerprint of so few rows reads them all.
         sizes.clear()
+        web.sent.clear()
         with pipeline.as_numpy() as stream:
             assert len(list(stream)) == 12
-            share = stream.stats()["fetched_bytes"] / sum(map(len, JPEGS))
-        assert share == pytest.approx(fetched, abs=0.03)
-        assert sum(size > 1000 for size in sizes) == 6, (fetched, sizes)
+        assert sum(web.sent) / sum(map(len, JPEGS)) == pytest.approx(fetched, abs=0.03)
+        assert sum(size > 1000 for size in sizes) == 6
 
 
 def test_a_global_shuffle_of_row_groups_warns_and_needs_little_memory(
