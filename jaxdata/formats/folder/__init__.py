@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata.codecs import images
 from jaxdata.data.source import Source
 from jaxdata.errors import DataError
 from jaxdata.formats import files
+from jaxdata.formats.discovery import sniff
 from jaxdata.formats.discovery.folders import Entries, Folder
 from jaxdata.formats.folder import labelling, layout, nearby
 from jaxdata.formats.folder.options import Options, taking_options
@@ -28,7 +30,8 @@ _KEPT = ("split", "classes", "other_types", "notes", "unnamed")
 
 
 def recognises(root: Node) -> bool:
-    return root.is_dir() and bool((top := Folder.of(root)).entries(root)[0] or top.images)
+    shown = (x for x in root.scan() if not sniff.is_hidden(x.name)) if root.is_dir() else ()
+    return any(x.is_dir() or x.name.lower().endswith(images.SUFFIXES) for x in shown)
 
 
 @taking_options

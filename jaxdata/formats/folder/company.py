@@ -175,9 +175,7 @@ def masks_in(top: Folder, classes: Collection[str]) -> dict[str, bool]:
     found, is_narrow = dict[str, bool](), len(top.filled) <= _FEW_FOLDERS
     for number, folder in enumerate(top.walk()):
         for name, masks in folder.filled.items():
-            is_suspect = is_named_for_masks(name) or (
-                folder is top and len(top.filled) <= _FEW_FOLDERS
-            )
+            is_suspect = is_named_for_masks(name) or (folder is top and is_narrow)
             if is_suspect and not (folder is top and name in classes) and _are_masks(masks, folder):
                 found[f"{name}/*"] = True
         for pattern, is_certain in _among(folder, found, number < _FEW_FOLDERS):

@@ -314,8 +314,7 @@ class _Reading:
                 "listed. Pass the training source's class_names as classes="
             )
             yield _about(names, folder, why, {"If no class is lacking": call.using(classes=names)})
-        is_numbered = self.options.order is None and splits.are_numbered(names)
-        if is_numbered and sorted(names, key=natural) != sorted(names):
+        if self.options.order is None and splits.sort_in_two_ways(names):
             fixes = {"To sort them by number": by_number}
             fixes["To sort them as text, as torchvision does"] = call.using(order="text")
             yield _about(names, folder, "sort in one way as text, and in another as numbers", fixes)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from jaxdata.errors import DataError
 from jaxdata.formats.discovery.folders import Folder, is_plain, split_role, subject, without_role
 from jaxdata.formats.folder.company import is_named_for_masks
+from jaxdata.io.names import natural
 
 # Names that say how files are stored, or what kind they are, and not what they show.
 STORAGE = re.compile(
@@ -22,6 +23,7 @@ FURTHER_SPLIT = re.compile(
     r"|private)[-_ ]?\d*",
     re.IGNORECASE,
 )
+_ZEROS = str.maketrans("123456789", "0" * 9)
 _DATE = re.compile(r"(19|20)\d\d([-_.]?\d\d){0,2}")
 # What file managers add to the name of a copy.
 _COPY = re.compile(r"( - copy| copy)?( ?\(\d+\))?$| copy \d+$", re.IGNORECASE)
@@ -178,7 +180,9 @@ def are_chunks(names: Sequence[str]) -> bool:
     return is_padded or (is_series and len(names) > 1)
 
 
-def are_numbered(names: Sequence[str]) -> bool:
-    """Whether all names have a number after the same start, as in `7`, `class7` or `7_cat`."""
+def sort_in_two_ways(names: Sequence[str]) -> bool:
+    """Whether numbered names such as `7`, `class7` or `7_cat` sort otherwise than as text."""
+    if len({name.translate(_ZEROS) for name in names}) == 1:  # The numbers are padded.
+        return False
     starts = {match and match[1] for match in (re.match(r"(\D*)\d", name) for name in names)}
-    return len(starts) == 1 and None not in starts
+    return len(starts) == 1 and None not in starts and sorted(names, key=natural) != sorted(names)
