@@ -34,7 +34,7 @@ def test_a_mounted_bucket_shows_added_files_and_a_new_mount_reads_none(
 
     monkeypatch.setattr(loose_files, "WATCHED_FILES", watched)
     monkeypatch.setattr(loose_files, "stamp_of", stamp_of)
-    monkeypatch.setattr(Node, "stamp", lambda node: None, raising=False)
+    monkeypatch.setattr(Node, "stamp", lambda node: None)
     monkeypatch.setattr(images, "examine", lambda *given: read.append(1) or examine(*given))
     add(range(6))
     assert greys(jd.load(tmp_path)) == list(range(6))

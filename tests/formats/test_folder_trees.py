@@ -274,6 +274,20 @@ def test_the_url_of_one_split_has_the_classes_of_them_all(tmp_path, caplog):
         fsspec.filesystem("memory").rm("/one-split", recursive=True)
 
 
+def test_only_the_chosen_split_and_its_label_file_are_downloaded(tmp_path, cache_dir):
+    fsspec = pytest.importorskip("fsspec")
+    needed = {"train/a.png": 3, "train.csv": "a,3"}
+    files = needed | {"train/a.xml": "box", "test/b.png": 4, "test.csv": "b,4"}
+    fsspec.filesystem("memory").put(str(put(tmp_path / "d", files)), "/some/d", recursive=True)
+    try:
+        source = jd.load("memory://some/d", "train", labels="memory://some/d/train.csv")
+    finally:
+        fsspec.filesystem("memory").rm("/some", recursive=True)
+    assert_true_labels(source, [3])
+    held = {file.read_bytes() for file in cache_dir.rglob("*") if file.is_file()}
+    assert [name for name in files if (tmp_path / "d" / name).read_bytes() in held] == [*needed]
+
+
 def test_a_held_out_split_whose_neighbours_cannot_be_listed(tmp_path, caplog, monkeypatch):
     def scandir(path, scan=os.scandir):
         if str(path) == str(tmp_path):

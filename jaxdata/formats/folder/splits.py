@@ -108,12 +108,14 @@ def splits_beside(top: Folder) -> list[Folder] | None:
     if top.is_zipped or not split_role(node.name):
         return []
     try:
-        others = top.at(node.parent).folders.values()
+        others = top.at(node.parent).folders
     except (OSError, DataError):
+        return None
+    if node.name not in others:  # A server that forbids the listing may give an empty one.
         return None
     return [
         other
-        for other in others
+        for other in others.values()
         if split_role(other.name) and other.name != node.name
         if without_role(other.name) == without_role(node.name) or not subject(other.name)
         if other.holds_images

@@ -71,7 +71,8 @@ def load(
         saved.describe(out, None)
         Parser(TablePlan(file, *options), dtype).write(out)
 
-    store = cache.cached("table", [file.tree.identity([file]), options, dtype], build)
+    key = [file.tree.identity([file]), options, dtype]
+    store = cache.cached("table", key, build, inputs=[file])
     source, cells = saved.from_store(store, str(file)), store.meta["cells"]
     if label_column is False:
         return source
