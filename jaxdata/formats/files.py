@@ -216,7 +216,7 @@ class _Files(Reader):
         """The source, each row's place among the names, and the index's folder in the cache."""
         build = functools.partial(self._build, title)
         store = cache.cached("index", self.key, build, self._is_fresh)
-        return Index(title, store, (), self).source(), _places(store), store.path
+        return Index(title, store, (), self).source(), _places(store), store.path.local()
 
     def examples(self, shard: Node) -> range:
         return range(self._count)

@@ -213,7 +213,9 @@ def _checked_row(
                 f"{shard}: masks= names {field!r}, which must be an image file, such as a PNG, "
                 "beside the row's image. Name other fields with fields=."
             )
-        size = image.record if type(image) is Checked else Record(0, 0, *image.shape[:2], RAW)
+        size = (
+            image.record if type(image) is Checked else Record(0, 0, len(image), len(image[0]), RAW)
+        )
         examine = masks.examiner(size, getattr(example["image"], "name", None) or "in that row")
         row[field] = _checked(number, mask, examine(mask.name, mask.data), True)
     for field in reader.boxes:
