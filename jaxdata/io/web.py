@@ -129,7 +129,7 @@ class WebClient(Client):
         return urls.shown(self.address(path))
 
     def key_of(self, path: str) -> str:
-        return digest(urls.address(self._parts._replace(path=path).geturl()))
+        return digest(urlsplit(urls.address(self.url))._replace(path=path).geturl())
 
     def address(self, path: str) -> str:
         """The URL that is asked for a path. It has the query of the client's URL, and no login."""

@@ -362,7 +362,7 @@ def test_batches_are_unchanged_through_throttling_and_an_expiring_redirect(
     found = batches(remote.subset(rows), epochs=3)[0]
     assert_same_batches(found, batches(jd.from_arrays(**DATA).subset(rows), epochs=3)[0])
     assert clock.now >= 300 and hub.epoch == 2
-    assert not headers or len(hub.seen) - asked <= 300 / min(x for x in clock.pauses if x > 9) + 4
+    assert len(hub.seen) - asked < 28 or not headers  # One for each pause, and none for a row.
     assert all(x.headers["Authorization"] == "Bearer hush" for x in hub.seen)
     assert not any("hush" in str(x.headers) for x in cdn.seen)
 
