@@ -102,9 +102,11 @@ AVX2 static void avx2_dct(uint8_t *const to[2], int64_t stride, __m256i *rows,
 }
 #endif
 
-typedef float Floats __attribute__((vector_size(16)));
-typedef int32_t Ints __attribute__((vector_size(16)));
-typedef int16_t Shorts __attribute__((vector_size(8), aligned(2), may_alias));
+// Four values of each block of a pair.
+typedef float Floats __attribute__((vector_size(32)));
+typedef int32_t Ints __attribute__((vector_size(32), may_alias));
+typedef int16_t Shorts __attribute__((vector_size(16), may_alias));
+typedef int64_t Halves __attribute__((vector_size(16)));
 
 // `MEANS[n - 1 + x][u]` is the mean of the cosine of frequency `u` over the part `x` of a block's
 // side that is cut into `n` parts.
@@ -125,36 +127,45 @@ static const float MEANS[15][4] = {
     {.353553f, -.415735f, .191342f, .097545f},
     {.353553f, -.490393f, .461940f, -.415735f}};
 
-// Rounds down, clamps to 0..255, and writes the first `count` values.
-INLINE void store_samples(uint8_t *to, Floats values, int count) {
-  Ints whole = __builtin_convertvector(values, Ints);
+// Rounds down, clamps to 0..255, and writes the first `count` values of each block.
+INLINE void store_samples(uint8_t *first, uint8_t *second, const Floats *values, int count) {
+  union {
+    Ints all;
+    Halves of[2];
+  } whole = {__builtin_convertvector(*values, Ints)};
 #ifdef __x86_64__
-  __m128i shorts = _mm_packs_epi32((__m128i)whole, (__m128i)whole);
-  int32_t bytes = _mm_cvtsi128_si32(_mm_packus_epi16(shorts, shorts));
-  memcpy(to, &bytes, count);
+  __m128i shorts = _mm_packs_epi32((__m128i)whole.of[0], (__m128i)whole.of[1]);
+  uint64_t bytes = _mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts)), upper = bytes >> 32;
+  memcpy(first, &bytes, count), memcpy(second, &upper, count);
 #else
-  for (int x = 0; x < count; x++) to[x] = clamp(whole[x], 0, 255);
+  for (int x = 0; x < count; x++)
+    first[x] = clamp(whole.all[x], 0, 255), second[x] = clamp(whole.all[4 + x], 0, 255);
 #endif
 }
 
-// Gives the means over the parts of one block, from its lowest frequencies.
-INLINE void reduced_dct(uint8_t *to, int64_t stride, const int16_t *v, const int16_t *quantizers,
-                        int high, int wide) {
+// Gives the means over the parts of two blocks, from their lowest frequencies.
+INLINE void reduced_dct(uint8_t *first, uint8_t *second, int64_t stride, const Shorts *v,
+                        const Shorts *quantizers, int high, int wide) {
   int rows = high < 4 ? high : 4, columns = wide < 4 ? wide : 4;
-  for (int x = 0; x < wide; x += 4) {
-    const float (*m)[4] = MEANS + wide - 1 + x;
-    Floats lines[4] = {0};
-    for (int i = 0; i < rows; i++)
-      for (int u = 0; u < columns; u++) {
-        Shorts row = *(const Shorts *)(v + 16 * i) * *(const Shorts *)(quantizers + 16 * i);
-        Floats part = __builtin_convertvector(__builtin_convertvector(row, Ints), Floats)[u] *
-                      (Floats){m[0][u], m[1][u], m[2][u], m[3][u]};
-        lines[i] = u ? lines[i] + part : part;
-      }
-    for (int y = 0; y < high; y++) {
-      Floats sum = {128.5f, 128.5f, 128.5f, 128.5f};
-      for (int i = 0; i < rows; i++) sum += MEANS[high - 1 + y][i] * lines[i];
-      store_samples(to + y * stride + x, sum, columns);
+  Floats in[4];
+  for (int i = 0; i < rows; i++) {
+    Halves a = (Halves)(v[2 * i] * quantizers[2 * i]);
+    Halves b = (Halves)(v[2 * i + 1] * quantizers[2 * i + 1]);
+    Shorts s = (Shorts)(Halves){a[0], b[0]};
+    in[i] = __builtin_convertvector((Ints){s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7]}, Floats);
+  }
+  for (int y = 0; y < high; y++) {
+    Floats line = MEANS[high - 1 + y][0] * in[0];
+    for (int i = 1; i < rows; i++) line += MEANS[high - 1 + y][i] * in[i];
+    for (int x = 0; x < wide; x += 4) {
+      const float(*m)[4] = MEANS + wide - 1 + x;
+      Floats sum = (Floats){0} + 128.5f;
+#pragma GCC unroll 4
+      for (int u = 0; u < columns; u++)
+        sum += (Floats){line[u], line[u], line[u], line[u],
+                        line[4 + u], line[4 + u], line[4 + u], line[4 + u]} *
+               (Floats){m[0][u], m[1][u], m[2][u], m[3][u], m[0][u], m[1][u], m[2][u], m[3][u]};
+      store_samples(first + y * stride + x, second + y * stride + x, &sum, columns);
     }
   }
 }
@@ -163,11 +174,13 @@ VECTORIZED(reduced_pair,
            (uint8_t *const to[2], int64_t stride, int16_t *v, const int16_t *q, int high, int wide),
            (to, stride, v, q, high, wide)) {
   // With constant sizes, the compiler unrolls the loops.
-#define SIZE(h, w)                                                \
-  for (int n = 0; n < 2 && high == h && wide == w; n++) \
-  reduced_dct(to[n], stride, v + 8 * n, q + 8 * n, h, w)
-  SIZE(1, 1); SIZE(1, 2); SIZE(2, 2); SIZE(2, 4); SIZE(4, 4); SIZE(4, 8);
-  for (int i = 0; i < 8; i++) memset(v + 16 * i, 0, 32);
+#define SIZE(h, w)                                                           \
+  case 8 * h + w:                                                            \
+    reduced_dct(to[0], to[1], stride, (Shorts *)v, (const Shorts *)q, h, w); \
+    break;
+  switch (8 * high + wide) { SIZE(1, 1) SIZE(1, 2) SIZE(2, 2) SIZE(2, 4) SIZE(4, 4) SIZE(4, 8) }
+  // As a call of memset, this would take as long as the transform.
+  for (int i = 0; i < 16; i++) ((volatile Shorts *)v)[i] = (Shorts){0};
 }
 
 void inverse_dct(uint8_t *const to[2], int64_t stride, BlockPair *pair, const BlockPair *quantizers,

@@ -10,23 +10,41 @@
 #include "table.h"
 #include "tensorflow.h"
 
-// Steps over the rest of a block, from its coefficient `k` on, mostly two symbols at a time.
-INLINE void skip_rest(Reader *reader, const Huffman *table, uint64_t k, bool *failed) {
+// Fills the `1 << bits` leaps of an AC table.
+static void fill_leaps(Leap *leaps, const Huffman *table, int bits) {
+  for (int prefix = 0; prefix < 1 << bits; prefix++) {
+    int total = 0, advance = 0;
+    for (int n = FAST_BITS; n < bits + 2 && total < bits && advance < 40; n++) {
+      Symbol next = table->fast[(prefix << total >> (bits - FAST_BITS)) % (1 << FAST_BITS)];
+      if (!next.length || total + next.length > bits || total + next.total > LONGEST_LEAP) break;
+      total += next.total, advance += next.advance < END_OF_BLOCK ? next.advance : END_OF_BLOCK;
+    }
+    leaps[prefix] = (Leap){total, total ? advance : 63};
+  }
+}
+
+// Steps over the rest of a block, from its coefficient `k` on, with two leaps for each refill.
+INLINE void skip_rest(Reader *reader, const Huffman *table, const Leap *leaps, int leap_bits,
+                      uint64_t k, bool *failed) {
   while (k < 63) {
-    uint64_t index = reader->bits >> (64 - FAST_BITS);
-    const Leap *leap = table->leaps + index;
-    // A block that is full has no EOB, so the second symbol may be the next block's.
-    if (__builtin_expect(!leap->total || k + table->fast[index].advance >= 63, 0))
+    Leap leap = leaps[reader->bits >> (64 - leap_bits)];
+    // A block that is full has no EOB, so a leap to its end might take in the next block.
+    if (__builtin_expect(k + leap.advance % END_OF_BLOCK >= 63, 0)) {
       next_value(reader, table, &k, failed);
-    else
-      use(reader, refilled(reader), leap->total), k += leap->advance;
+      continue;
+    }
+    use(reader, refilled(reader), leap.total);
+    if ((k += leap.advance) >= 63) break;
+    leap = leaps[reader->bits >> (64 - leap_bits)];
+    if (__builtin_expect(k + leap.advance % END_OF_BLOCK >= 63, 0)) continue;
+    reader->bits <<= leap.total, reader->count -= leap.total, k += leap.advance;
   }
 }
 
 // Decodes a block into one half of a BlockPair, as far as its coefficient `last`. Its first value
 // is relative to `dc`, which is that of the last block of the same component.
-INLINE void read_block(int16_t *values, uint64_t last, Reader *reader, const Header *header, int c,
-                       int16_t *dc, bool *failed) {
+INLINE void read_block(int16_t *values, uint64_t last, Reader *reader, const Planes *p,
+                       const Header *header, int c, int16_t *dc, bool *failed) {
   const Huffman *table = header->ac[c];
   uint64_t k = 0;
   dc[c] += next_value(reader, header->dc[c], &k, failed);
@@ -36,7 +54,7 @@ INLINE void read_block(int16_t *values, uint64_t last, Reader *reader, const Hea
     values[zigzag_places[k]] = value;
   }
   if (values) *failed |= values[DISCARDED] != 0;
-  if (last < 63) skip_rest(reader, table, k, failed);
+  if (last < 63) skip_rest(reader, table, p->leaps[c], p->leap_bits, k, failed);
 }
 
 // The compressed data between two markers, without stuffing. MCU_BYTES more can be read.
@@ -55,19 +73,19 @@ VECTORIZED(read_segment, (Planes * p, const Header *header, const Segment *segme
   int16_t dc[3] = {0};
   bool failed = false;
   for (int left = segment->count; left && !failed; left--) {
-    int64_t y = row - p->rows.first, x = column - p->columns.first;
-    if (y < 0 || x < 0 || column >= p->columns.end) {
+    int64_t x = column - p->columns.first;
+    if (row < p->rows.first || x < 0 || column >= p->columns.end) {
       for (int block = 0; block < blocks; block++)
-        read_block(NULL, 0, &reader, header, block < lumas ? 0 : block - lumas + 1, dc, &failed);
+        read_block(NULL, 0, &reader, p, header, block < lumas ? 0 : block - lumas + 1, dc, &failed);
     } else {
       for (int block = 0; block < blocks; block++) {
         int c = block < lumas ? 0 : block - lumas + 1;
         if (p->side == 8)
-          read_block(block_in(p, lumas, block, x), 63, &reader, header, c, dc, &failed);
+          read_block(block_in(p, lumas, block, x), 63, &reader, p, header, c, dc, &failed);
         else
-          read_block(block_in(p, lumas, block, x), p->last[c], &reader, header, c, dc, &failed);
+          read_block(block_in(p, lumas, block, x), p->last[c], &reader, p, header, c, dc, &failed);
       }
-      transform_mcu(p, header, y, x);
+      transform_mcu(p, header, row, x);
     }
     used = bytes_used(&reader, segment->data);
     failed |= used > segment->size;
@@ -100,10 +118,16 @@ static bool read_segments(Planes *p, const Header *header, const uint8_t *end, u
   return true;
 }
 
-static const char *read_baseline(Planes *p, Header *header, const uint8_t *end) {
-  bool skips = header->scan.interval != 1 || p->side < 8;  // Tiles are left out whole.
-  for (int number = 0; number < 4 && skips; number++)
-    if (header->found.has_codes[1][number]) fill_leaps(&header->tables[1][number]);
+static const char *read_baseline(Planes *p, const Header *header, const uint8_t *end) {
+  // Tiles are left out whole. Longer leaps are worth their larger tables only in a large file.
+  bool skips = header->scan.interval != 1 || p->side < 8;
+  Leap leaps[3][1 << LEAP_BITS];
+  p->leap_bits = end - header->scan.data > 400000 ? LEAP_BITS : FAST_BITS;
+  for (int c = 0; c < header->components && skips; c++) {
+    bool is_shared = c && header->ac[c] == header->ac[c - 1];
+    if (!is_shared) fill_leaps(leaps[c], header->ac[c], p->leap_bits);
+    p->leaps[c] = is_shared ? p->leaps[c - 1] : leaps[c];
+  }
   uint8_t *copy = malloc(end - header->scan.data + MCU_BYTES);
   const char *failure = !copy ? OUT_OF_MEMORY : read_segments(p, header, end, copy) ? NULL : DAMAGED;
   free(copy);
@@ -115,25 +139,27 @@ static int64_t last_sample(int64_t pixels, int factor, Range mcus) {
   return clamp((pixels - 1) / factor, 0, 8 * mcus.end - 1) - 8 * mcus.first;
 }
 
-static void convert_planes(uint8_t *to, const Planes *p, const Header *header, Box box) {
+void convert_planes(const Planes *p, const Header *header, Range rows) {
+  Box box = p->box;
   int high = p->side * header->down, wide = p->side * header->across;  // The pixels of an MCU.
   int down = high / p->high, across = wide / p->wide;
-  int64_t top = box.top - high * p->rows.first, left = box.left - wide * p->columns.first;
-  int64_t last_row = last_sample(header->height, down, p->rows);
+  int64_t top = box.top - high * rows.first, left = box.left - wide * p->columns.first;
+  int64_t last_row = last_sample(header->height, down, rows);
   int64_t last = last_sample(header->width, across, p->columns);
   for (int c = 0; c < 2 && across == 2; c++)
     for (int64_t y = 0; y <= last_row; y++) {
       uint8_t *line = p->chroma[c] + y * p->chroma_stride;
       line[-1] = line[0], line[last + 1] = line[last];
     }
-  for (int64_t y = top; y < top + box.height; y++, to += 3 * box.width) {
+  int64_t end = clamp(top + box.height, 0, high * (rows.end - rows.first));
+  for (int64_t y = top < 0 ? 0 : top; y < end; y++) {
     Lines lines = {.luma = p->luma + y * p->stride + left, .shared = down * across};
     int64_t near = y >> (down - 1), far = clamp(near + (down - 1) * (y % 2 ? 1 : -1), 0, last_row);
     for (int c = 0; c < 2; c++) {
       lines.near[c] = p->chroma[c] + near * p->chroma_stride + (left >> (across - 1));
       lines.far[c] = p->chroma[c] + far * p->chroma_stride + (left >> (across - 1));
     }
-    convert_line(to, lines, box.width);
+    convert_line(p->rgb + 3 * (y - top) * box.width, lines, box.width);
   }
 }
 
@@ -146,8 +172,9 @@ static Range mcus_under(int64_t first, int64_t count, int64_t size, int factor, 
 
 const char *decode_jpeg(uint8_t *to, const uint8_t *jpeg, size_t size, Box box, int shift) {
   enum { BEFORE = 8, AFTER = 32 };  // The room beside a line.
-  // The last coefficient, in zigzag order, that a block of each side is made from.
-  static const int LAST[] = {[1] = 0, [2] = 4, [4] = 24, [8] = 63};
+  // The last coefficient, in zigzag order, that a block of each side is made from. The finest
+  // ones that would still fit hardly pass the filter of a resize by two or more.
+  static const int LAST[] = {[1] = 0, [2] = 4, [4] = 12, [8] = 63};
   Header header;
   if (!read_header(&header, jpeg, jpeg + size)) return DAMAGED;
   if (box.top < 0 || box.left < 0 || box.left % 2 || box.height < 1 || box.width < 1 || shift & ~3)
@@ -156,11 +183,13 @@ const char *decode_jpeg(uint8_t *to, const uint8_t *jpeg, size_t size, Box box, 
   if (box.height > height - box.top || box.width > width - box.left) return DAMAGED;
   int side = 8 >> shift, high = shift ? side * header.down : 8;
   int wide = shift ? side * header.across : 8;
-  Planes p = {mcus_under(box.top, box.height, height, header.down, shift),
+  Planes p = {to,
+              box,
+              mcus_under(box.top, box.height, height, header.down, shift),
               mcus_under(box.left, box.width, width, header.across, shift),
               (header.width - 1) / (8 * header.across) + 1,
               side, high, wide, {LAST[side], LAST[wide], LAST[wide]}};
-  int64_t rows = p.rows.end - p.rows.first, columns = p.columns.end - p.columns.first;
+  int64_t rows = shift ? 1 : p.rows.end - p.rows.first, columns = p.columns.end - p.columns.first;
   int64_t chroma_line = BEFORE + wide * columns + AFTER;
   bool is_grey = header.components == 1;  // Then one line of neutral chroma serves for all.
   p.stride = side * header.across * columns + AFTER, p.chroma_stride = is_grey ? 0 : chroma_line;
@@ -174,7 +203,7 @@ const char *decode_jpeg(uint8_t *to, const uint8_t *jpeg, size_t size, Box box, 
     failure = header.is_progressive ? read_progressive(&p, &header, jpeg + size)
                                     : read_baseline(&p, &header, jpeg + size);
   }
-  if (!failure) convert_planes(to, &p, &header, box);
+  if (!failure && !shift) convert_planes(&p, &header, p.rows);
   free(p.luma), free(blue), free(red);
   return failure;
 }

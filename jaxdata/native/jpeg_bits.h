@@ -27,7 +27,7 @@ INLINE int64_t bytes_used(const Reader *reader, const uint8_t *data) {
   return (8 * (reader->at - data) - (int64_t)reader->count + 7) / 8;
 }
 
-// Returns the next 56 bits or more, of which `use` must then take some. At least 25 bits are left
+// Returns the next 56 bits or more, of which `use` must then take some. At least 12 bits are left
 // from the last refill, so a lookup in `reader->bits` need not wait for this one.
 INLINE uint64_t refilled(Reader *reader) {
   uint64_t word;

@@ -43,16 +43,6 @@ static const uint8_t *read_codes(Huffman *table, bool is_ac, const uint8_t *at,
   return at;
 }
 
-void fill_leaps(Huffman *table) {
-  for (int64_t bits = 0; bits < 1 << FAST_BITS; bits++) {
-    Symbol first = table->fast[bits],
-           second = table->fast[bits << first.total & ((1 << FAST_BITS) - 1)];
-    if (first.advance >= END_OF_BLOCK || first.total + second.length > FAST_BITS)
-      second = (Symbol){0};
-    table->leaps[bits] = (Leap){first.total + second.total, first.advance + second.advance};
-  }
-}
-
 static bool read_frame(Header *header, const uint8_t *at, int size) {
   if (header->found.components || size < 9 || at[0] != 8 || size != 6 + 3 * at[5]) return false;
   header->height = read16(at + 1), header->width = read16(at + 3), header->components = at[5];

@@ -20,14 +20,15 @@ typedef struct {
   uint8_t advance;  // How far it moves in the zigzag order, which is past the end for EOB.
 } Symbol;
 
-// The sums of `total` and of `advance` over the one or two symbols that some bits start with.
+// The sums of `total` and of `advance` over the symbols of one block that some bits start with. An
+// EOB adds just END_OF_BLOCK. If no code lies within those bits, `advance` is 63.
 typedef struct {
   uint8_t total, advance;
 } Leap;
+enum { LEAP_BITS = 11, LONGEST_LEAP = 22 };
 
 typedef struct {
   Symbol fast[1 << FAST_BITS], all[256];
-  Leap leaps[1 << FAST_BITS];
   // A 16-bit prefix below `limits[n]` starts with a code of at most `n` bits. Its index in `all` is
   // the code plus `offsets[n]`.
   int32_t limits[17], offsets[17];
@@ -62,9 +63,6 @@ typedef struct {
 // DISCARDED.
 extern uint8_t zigzag_places[160];
 enum { DISCARDED = 128 };
-
-// Fills the `leaps` of an AC table, which are needed to step over blocks.
-void fill_leaps(Huffman *);
 
 // Returns whether the header is whole, and is of a kind that `decode_jpeg` takes.
 bool read_header(Header *, const uint8_t *jpeg, const uint8_t *end);

@@ -208,9 +208,9 @@ static bool read_row(Progress *s, const Blocks *all, const Planes *p, int64_t ro
   return true;
 }
 
-// Turns the finished blocks under the crop into the samples of the planes' row `y`.
-VECTORIZED(transform_row, (Planes * p, const Header *header, const Blocks *all, int64_t y),
-           (p, header, all, y)) {
+// Turns the finished blocks under the crop into the samples of a row of MCUs.
+VECTORIZED(transform_row, (Planes * p, const Header *header, const Blocks *all, int64_t row),
+           (p, header, all, row)) {
   int lumas = header->down * header->across;
   for (int64_t x = 0; x < p->columns.end - p->columns.first; x++) {
     for (int block = 0; block < lumas + header->components - 1; block++) {
@@ -220,7 +220,7 @@ VECTORIZED(transform_row, (Planes * p, const Header *header, const Blocks *all, 
       for (uint64_t k = (all[c].nonzero[at] | 1) & band_of(0, p->last[c]); k; k &= k - 1)
         to[zigzag_places[__builtin_ctzll(k)]] = from[__builtin_ctzll(k)];
     }
-    transform_mcu(p, header, y, x);
+    transform_mcu(p, header, row, x);
   }
 }
 
@@ -288,7 +288,7 @@ const char *read_progressive(Planes *p, Header *header, const uint8_t *end) {
       memset(all[c].nonzero, 0, all[c].down * all[c].stride * sizeof *all->nonzero);
     for (int n = 0; n < MOST_SCANS && scans[n] && !failure; n++)
       if (scans[n]->copy && !read_row(scans[n], all, p, row)) failure = DAMAGED;
-    if (row >= p->rows.first && !failure) transform_row(p, header, all, row - p->rows.first);
+    if (row >= p->rows.first && !failure) transform_row(p, header, all, row);
   }
   for (int c = 0; c < 3; c++) free(all[c].nonzero), free(all[c].values);
   for (int n = 0; n < MOST_SCANS && scans[n]; n++) free(scans[n]->copy), free(scans[n]);
