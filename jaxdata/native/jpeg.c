@@ -10,13 +10,15 @@
 #include "table.h"
 #include "tensorflow.h"
 
-// Fills the `1 << bits` leaps of an AC table.
-static void fill_leaps(Leap *leaps, const Huffman *table, int bits) {
+// Fills the `1 << bits` leaps of an AC table, with up to three symbols each.
+INLINE void fill_leaps(Leap *leaps, const Huffman *table, int bits) {
   for (int prefix = 0; prefix < 1 << bits; prefix++) {
     int total = 0, advance = 0;
-    for (int n = FAST_BITS; n < bits + 2 && total < bits && advance < 40; n++) {
-      Symbol next = table->fast[(prefix << total >> (bits - FAST_BITS)) % (1 << FAST_BITS)];
-      if (!next.length || total + next.length > bits || total + next.total > LONGEST_LEAP) break;
+    for (int n = 0; n < (bits > FAST_BITS ? 3 : 2); n++) {
+      int index = ((uint64_t)prefix << total >> (bits - FAST_BITS)) % (1 << FAST_BITS);
+      Symbol next = table->fast[index];
+      if (!next.total || advance >= END_OF_BLOCK || total + table->lengths[index] > bits) break;
+      if (total + next.total > LONGEST_LEAP) break;
       total += next.total, advance += next.advance < END_OF_BLOCK ? next.advance : END_OF_BLOCK;
     }
     leaps[prefix] = (Leap){total, total ? advance : 63};
@@ -125,7 +127,8 @@ static const char *read_baseline(Planes *p, const Header *header, const uint8_t 
   p->leap_bits = end - header->scan.data > 400000 ? LEAP_BITS : FAST_BITS;
   for (int c = 0; c < header->components && skips; c++) {
     bool is_shared = c && header->ac[c] == header->ac[c - 1];
-    if (!is_shared) fill_leaps(leaps[c], header->ac[c], p->leap_bits);
+    if (!is_shared && p->leap_bits == FAST_BITS) fill_leaps(leaps[c], header->ac[c], FAST_BITS);
+    if (!is_shared && p->leap_bits == LEAP_BITS) fill_leaps(leaps[c], header->ac[c], LEAP_BITS);
     p->leaps[c] = is_shared ? p->leaps[c - 1] : leaps[c];
   }
   uint8_t *copy = malloc(end - header->scan.data + MCU_BYTES);

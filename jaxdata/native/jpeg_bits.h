@@ -51,17 +51,16 @@ INLINE const Symbol *next_symbol(Reader *reader, const Huffman *table, uint64_t 
   const Symbol *symbol = table->fast + (reader->bits >> (64 - FAST_BITS));
   *bits = refilled(reader);
   if (__builtin_expect(symbol->total, 1)) return symbol;
-  for (int length = FAST_BITS + 1, prefix = *bits >> 48; length <= 16; length++)
+  for (int length = FAST_BITS, prefix = *bits >> 48; length <= 16; length++)
     if (prefix < table->limits[length])
-      return table->all + ((prefix >> (16 - length)) + table->offsets[length]);
+      return table->all[(prefix >> (16 - length)) + table->offsets[length]] +
+             (*bits << length >> 63);
   return *failed = true, &none;
 }
 
-// The value after a code. If its first bit is 0 it is negative, and its bits are the complement of
-// its magnitude.
-INLINE int value_of(const Symbol *symbol, uint64_t bits) {
-  int64_t rest = bits << symbol->length, negative = ~rest >> 63;
-  return (leading(rest ^ negative, symbol->size) ^ negative) - negative;
+// The value after a code, which is 0 if it has no bits.
+INLINE int16_t value_of(const Symbol *symbol, uint64_t bits) {
+  return (bits >> (-symbol->total & 63)) + symbol->bias;
 }
 
 // Decodes one coefficient, and moves `k` to its place in the zigzag order.

@@ -34,9 +34,15 @@ static const uint8_t *read_codes(Huffman *table, bool is_ac, const uint8_t *at,
     for (; count--; code++, at++) {
       int size = *at & 15, run = *at >> 4;
       int advance = !is_ac ? 0 : size || run == 15 ? run + 1 : END_OF_BLOCK + run;
-      Symbol symbol = table->all[index++] = (Symbol){length + size, length, size, advance};
-      for (int i = 0; length <= FAST_BITS && i < 1 << (FAST_BITS - length); i++)
-        table->fast[(code << (FAST_BITS - length)) + i] = symbol;
+      // A value whose first bit is 0 is negative, and its bits are the complement of its magnitude.
+      Symbol *signs = table->all[index++];
+      signs[0] = (Symbol){length + size, advance, 1 - (code + 1L) * (1 << size)};
+      signs[1] = (Symbol){length + size, advance, -(code << size)};
+      if (length + (size > 0) > FAST_BITS) continue;
+      int entries = 1 << (FAST_BITS - length), first = code * entries;
+      for (int i = 0; i < entries / 2; i++) table->fast[first + i] = signs[0];
+      for (int i = entries / 2; i < entries; i++) table->fast[first + i] = signs[1];
+      memset(table->lengths + first, length, entries);
     }
     table->limits[length] = code << (16 - length);
   }

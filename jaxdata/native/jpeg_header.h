@@ -7,17 +7,16 @@
 
 // These are the second bytes of the markers RST0 and EOI.
 enum { RESTART = 0xD0, END = 0xD9 };
-// Codes of up to FAST_BITS bits take one lookup.
+// A code takes one lookup if it lies within FAST_BITS bits, with the first bit of its value.
 enum { FAST_BITS = 10 };
 // The `advance` of EOB. In a progressive scan, the bits that count a run of EOBs are added to it.
 enum { END_OF_BLOCK = 64 };
 
-// What a Huffman code stands for. A `length` of 0 means that there is no such code.
+// What a Huffman code and the bit after it stand for. Without such a code, `total` is 0.
 typedef struct {
   uint8_t total;    // The bits of the code and of the value that follows it.
-  uint8_t length;   // The bits of the code.
-  uint8_t size;     // The bits of the value.
   uint8_t advance;  // How far it moves in the zigzag order, which is past the end for EOB.
+  int16_t bias;     // Added to the number that those bits spell, this gives the value, in 16 bits.
 } Symbol;
 
 // The sums of `total` and of `advance` over the symbols of one block that some bits start with. An
@@ -28,7 +27,8 @@ typedef struct {
 enum { LEAP_BITS = 11, LONGEST_LEAP = 22 };
 
 typedef struct {
-  Symbol fast[1 << FAST_BITS], all[256];
+  Symbol fast[1 << FAST_BITS], all[256][2];
+  uint8_t lengths[1 << FAST_BITS];  // The bits of the code alone, for each symbol in `fast`.
   // A 16-bit prefix below `limits[n]` starts with a code of at most `n` bits. Its index in `all` is
   // the code plus `offsets[n]`.
   int32_t limits[17], offsets[17];

@@ -59,8 +59,8 @@ INLINE uint64_t with_next(uint64_t bits, Reader *reader, uint64_t count) {
 // Reads the length of a run of EOBs, which includes the current block.
 INLINE int64_t run_of(Reader *reader, const Symbol *symbol, uint64_t bits) {
   uint64_t size = symbol->advance - END_OF_BLOCK;
-  use(reader, bits, symbol->length + size);
-  return (1 << size) + leading(bits << symbol->length, size);
+  use(reader, bits, symbol->total + size);
+  return (1 << size) + leading(bits << symbol->total, size);
 }
 
 // Reads the top bits of a block's band. Returns which of its coefficients are not zero.
@@ -75,8 +75,8 @@ INLINE uint64_t begin_block(int16_t *values, Reader *reader, const Huffman *tabl
       break;
     }
     use(reader, bits, symbol->total);
-    found |= (uint64_t)(symbol->size != 0) << k;
     values[k] = value_of(symbol, bits) * (1 << scan.low);
+    found |= (uint64_t)(values[k] != 0) << k;
   }
   return found;
 }
@@ -109,9 +109,10 @@ INLINE uint64_t refine_block(int16_t *values, uint64_t old, Reader *reader, cons
       use(reader, bits, total + count),
           *corrections = *corrections << count | leading(bits << total, count);
     *passed = old_before[zero], k = scan.first + zero + *passed;
-    *failed |= symbol->size > 1;
-    found |= (uint64_t)symbol->size << k;
-    values[k] = ((int)(bits >> (64 - total) & 1) * 2 - 1) * (1 << scan.low);
+    int value = value_of(symbol, bits);
+    *failed |= value < -1 || value > 1;
+    found |= (uint64_t)(value & 1) << k;
+    values[k] = value * (1 << scan.low);
   }
   return found;
 }
