@@ -184,7 +184,8 @@ static const char *make(const Job *job, const Tensor *images, double *seconds, b
     *is_left = failure && job->record.kind == JPEG;
   }
   lap(seconds + 1, &since);
-  if (!failure) failure = finish(job, images, pixels ? pixels : contents.data, box.height, box.width);
+  if (!failure)
+    failure = finish(job, images, pixels ? pixels : contents.data, box.height, box.width);
   free(pixels), free(contents.owned);
   lap(seconds + 2, &since);
   return *is_left ? NULL : failure;

@@ -132,9 +132,10 @@ static const char *read_baseline(Planes *p, const Header *header, const uint8_t 
     p->leaps[c] = is_shared ? p->leaps[c - 1] : leaps[c];
   }
   uint8_t *copy = malloc(end - header->scan.data + MCU_BYTES);
-  const char *failure = !copy ? OUT_OF_MEMORY : read_segments(p, header, end, copy) ? NULL : DAMAGED;
+  if (!copy) return OUT_OF_MEMORY;
+  bool sound = read_segments(p, header, end, copy);
   free(copy);
-  return failure;
+  return sound ? NULL : DAMAGED;
 }
 
 // The last chroma sample along one axis that is both within the image and in the planes.

@@ -153,8 +153,7 @@ VECTORIZED(read_bands,
   s->reader = reader, s->ended = ended, *sound = !failed;
 }
 
-// Reads `count` adjacent MCUs of a DC scan from column `x` on. In a scan of one component, an MCU
-// is a single block of its line `y`.
+// Reads adjacent MCUs of a DC scan. In a scan of one component, an MCU is a block of its line `y`.
 VECTORIZED(read_means, (Progress * s, const Blocks *all, int64_t y, Range mcus, bool *sound),
            (s, all, y, mcus, sound)) {
   Scan scan = s->scan;
@@ -234,7 +233,8 @@ static const char *find_scans(Progress **scans, Header *header, const uint8_t *e
     int first = scan.component == ALL ? 0 : scan.component, count = scan.component == ALL ? 3 : 1;
     bool is_stuffed;
     const uint8_t *marker = next_marker(scan.data, end, &is_stuffed);
-    while (marker && (marker[1] & ~7) == RESTART) marker = next_marker(marker + 2, end, &is_stuffed);
+    while (marker && (marker[1] & ~7) == RESTART)
+      marker = next_marker(marker + 2, end, &is_stuffed);
     if (!marker || n == MOST_SCANS) return DAMAGED;
     if (!(scans[n] = malloc(sizeof(Progress) + count * sizeof(Huffman)))) return OUT_OF_MEMORY;
     *scans[n] = (Progress){scan, marker + 2};

@@ -24,8 +24,8 @@ static double cubic(double x) {
   return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
 }
 
-// The weight at `x`, among inputs that are `step` apart. An input that is the mean of several stored
-// pixels is blurred already, so it gets `sharpening`.
+// The weight at `x`, among inputs that are `step` apart. An input that is the mean of several
+// stored pixels is blurred already, so it gets `sharpening`.
 static double weight_at(double x, double step, double sharpening) {
   return cubic(x) - sharpening * (cubic(x - step) - 2 * cubic(x) + cubic(x + step));
 }

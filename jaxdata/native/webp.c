@@ -7,7 +7,7 @@
 int (*jaxdata_WebPDecode)(const uint8_t *, size_t, void *);
 int (*jaxdata_WebPInitDecoderConfigInternal)(void *, int);
 
-// The layout of libwebp's WebPDecoderConfig. The library refuses another major version than its own.
+// The layout of libwebp's WebPDecoderConfig. The library refuses any other major version.
 enum { LAYOUT_VERSION = 0x0209, NO_MEMORY = 1 };
 typedef struct {
   int features[10];
@@ -32,7 +32,8 @@ const char *decode_webp(uint8_t *to, const uint8_t *webp, size_t size, Box box) 
   config.output.is_external = config.crops = 1;
   config.output.pixels = to, config.output.stride = 3 * box.width;
   config.output.size = (size_t)config.output.stride * box.height;
-  config.left = box.left, config.top = box.top, config.width = box.width, config.height = box.height;
+  config.left = box.left, config.top = box.top;
+  config.width = box.width, config.height = box.height;
   int status = jaxdata_WebPDecode(webp, size, &config);
   return !status ? NULL : status == NO_MEMORY ? OUT_OF_MEMORY : DAMAGED;
 }

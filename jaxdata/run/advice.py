@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jaxdata.codecs import records
-from jaxdata.codecs.records import EncodedImage
+from jaxdata.codecs.records import JPEG, PNG, TILED_JPEG, WEBP, EncodedImage
 from jaxdata.data.dense import Dense
 from jaxdata.data.encoded import Encoded
-from jaxdata.data.source import make_source, table_of
+from jaxdata.data.source import columns_of, make_source, table_of
 from jaxdata.host.program import HostProgram, graph_module
 from jaxdata.host.steps import Decode
 from jaxdata.plan.backend import NUMPY
@@ -20,7 +19,7 @@ from jaxdata.plan.schedule import Plan
 from jaxdata.writing.packing import in_tiles
 
 _SAMPLED, _QUALITY = 8, 90
-_KINDS = {records.TILED_JPEG: "JPEG in tiles", records.PNG: "PNG", records.WEBP: "WebP"}
+_KINDS = {JPEG: "JPEG", TILED_JPEG: "JPEG in tiles", PNG: "PNG", WEBP: "WebP"}
 
 
 def on_decoding(host: HostProgram, plan: Plan, step: int) -> str | None:
@@ -34,6 +33,19 @@ def on_decoding(host: HostProgram, plan: Plan, step: int) -> str | None:
     probes = np.array([_boxes(decode, n, 0, side, side) for n in range(len(host.sources))])
     max_side = None if (probes[..., 1] == probes[..., 2]).all(-1).any() else side
 
+    command = f"jaxdata pack {f'--max_side={max_side} ' * bool(max_side)}--quality={_QUALITY}"
+    if host.fetched:  # A single row may take a large download, so only the index is read.
+        columns = [x for source in host.sources for x in columns_of(source)[decode.field]]
+        kinds = [x.records.kind[:4096] for x in columns if isinstance(x, Encoded)]
+        usual = collections.Counter(np.concatenate([[], *kinds])).most_common(1)
+        if not usual:
+            return None
+        return (
+            f"Most of the images are {_KINDS[usual[0][0]]}. Give "
+            f"the job more cores, or run `{command}`. `jaxdata bench` on a local copy of one shard "
+            "measures what that would give."
+        )
+
     def both_forms(column: Any, own: np.ndarray) -> np.ndarray:
         forms = np.empty(1, object)
         if isinstance(column, Encoded):
@@ -43,7 +55,7 @@ def on_decoding(host: HostProgram, plan: Plan, step: int) -> str | None:
     images, boxes = [], []
     for key, (place, row) in enumerate(zip(rows["_source"], rows["_index"], strict=True)):
         view = table_of(host.sources[place]).views[decode.field]
-        for image in row >= 0 and view.collect_content(np.array([row]), both_forms)[0] or ():
+        for image in row >= 0 and view.collect(np.array([row]), both_forms)[0] or ():
             images.append(image)
             boxes.append(_boxes(decode, place, key, *image.record[2:4], image.record.orientation))
     if not images:
@@ -54,7 +66,6 @@ def on_decoding(host: HostProgram, plan: Plan, step: int) -> str | None:
         spent[_kind_of(image)] += taken
     now, packed = 1000 * seconds[::2].mean(), 1000 * seconds[1::2].mean()
     pixels = np.mean([image.record.height * image.record.width for image in images[::2]])
-    command = f"jaxdata pack {f'--max_side={max_side} ' * bool(max_side)}--quality={_QUALITY}"
     return (
         f"Most of the decoding is of {max(spent, key=spent.__getitem__)}. In a sample of "
         f"{len(images) // 2} images of {pixels / 1e6:.2g} megapixels on average, decoding and "
@@ -87,7 +98,7 @@ def _source_of(images: list[EncodedImage]) -> Any:
 
 
 def _kind_of(image: EncodedImage) -> str:
-    if image.record.kind != records.JPEG:
+    if image.record.kind != JPEG:
         return _KINDS[image.record.kind]
     is_progressive = "progressive" in Image.open(io.BytesIO(image.stored)).info
     return "progressive JPEG" if is_progressive else "baseline JPEG"
