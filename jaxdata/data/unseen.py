@@ -44,7 +44,7 @@ class Unseen(Encoded):
       is_thorough: Whether every image is examined in full, as a scan does.
     """
 
-    BY_ROW = ("index", "numbers", "images")
+    BY_ROW = (*Encoded.BY_ROW, "numbers", "images")  # type: ignore[assignment]
 
     _: dataclasses.KW_ONLY
     numbers: Dense

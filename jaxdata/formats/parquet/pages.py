@@ -47,7 +47,7 @@ class Chunk(NamedTuple):
       codec: Parquet's number for its compression.
       depth: The level of a row that is not null.
       is_readable: Whether this module knows its encodings and its compression.
-      index: Where its offset index lies, if each page can be read without a dictionary.
+      listed_at: Where its offset index lies, if each page can be read without a dictionary.
     """
 
     start: int
@@ -56,13 +56,13 @@ class Chunk(NamedTuple):
     codec: int
     depth: int
     is_readable: bool
-    index: tuple[int, int] | None
+    listed_at: tuple[int, int] | None
 
     def pages(self, read: Read) -> list[tuple[int, int, int]]:
         """The first row, start and size of each range that can be read on its own."""
-        if self.index is None:
+        if self.listed_at is None:
             return [(0, self.start, self.stop - self.start)]
-        return [(page[3], page[1], page[2]) for page in _struct(read(*self.index), 0)[0][1]]
+        return [(page[3], page[1], page[2]) for page in _struct(read(*self.listed_at), 0)[0][1]]
 
 
 def row_groups(footer: memoryview, depths: Sequence[int]) -> list[list[Chunk]]:
@@ -255,7 +255,7 @@ def _snappy_cuts(data: memoryview, size: int) -> list[int]:
     page. The format does not promise that, so this walks the literals and the copies to make sure.
     Image files have few of either. Where there are many, the walk is given up.
     """
-    at, done, cuts = _varint(data, 0)[1], 0, []
+    at, done, cuts = _varint(data, 0)[1], 0, list[int]()
     for _ in range(size // 64 + 64):
         if at == len(data):
             return [*cuts, at]
@@ -286,8 +286,8 @@ def _runs(data: memoryview, width: int, count: int) -> list[int]:
         some, at = data[at : at + size], at + size
         if header & 1:
             bits = np.unpackbits(np.frombuffer(some, np.uint8), bitorder="little")
-            bits = bits[: len(bits) - len(bits) % width].reshape(-1, width)
-            found += (bits @ (1 << np.arange(width))).tolist()
+            numbers = bits[: len(bits) - len(bits) % width].reshape(-1, width)
+            found += (numbers @ (1 << np.arange(width))).tolist()
         else:
             found += [int.from_bytes(some, "little")] * min(header >> 1, count)
     return found[:count]

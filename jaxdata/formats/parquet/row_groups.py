@@ -262,7 +262,7 @@ def _size(ranges: Sequence[tuple[int, int]]) -> int:
 
 def _table_of(file: _File, chunks: Sequence[pages.Chunk]) -> np.ndarray:
     """The table of a `PagedBytes` for one column. All offset indexes take one request."""
-    indexes = [chunk.index for chunk in chunks if chunk.index] or [(file.shard.size,) * 2]
+    indexes = [chunk.listed_at for chunk in chunks if chunk.listed_at] or [(file.shard.size,) * 2]
     first = min(indexes)[0]
     data, rows, done = file.between(first, max(indexes)[1]), [], 0
     for chunk in chunks:
@@ -309,7 +309,7 @@ def _kind(outline: _Outline, field: str, is_mask: bool, checking: Checking) -> s
             with images.opened(field, data) as image:
                 size = image.size[:: -1 if images.orientation_of(image, False) > 4 else 1]
             if is_mask:
-                found = masks.examiner(Record(0, 0, *size[::-1], JPEG), "")(field, data)
+                found = masks.examiner(Record(0, 0, size[1], size[0], JPEG), "")(field, data)
                 is_wide |= found.record.kind == PNG_16
         except DataError:  # The row is reported when it is used.
             continue

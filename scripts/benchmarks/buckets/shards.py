@@ -49,7 +49,7 @@ def write_tfrecords(photos: Sequence[Photo], rows: int, each: int, folder: Path)
 def write_parquet(
     photos: Sequence[Photo], rows: int, each: int, folder: Path, is_old: bool
 ) -> None:
-    """Writes parquet as `datasets` does, or as it once did: with pyarrow's defaults, by 100 rows."""
+    """Writes parquet as `datasets` does, or as it once did: by 100 rows, in pyarrow's way."""
     import datasets
     import pyarrow.parquet
 
