@@ -16,7 +16,7 @@ import numpy as np
 from jaxdata.codecs.images import SUFFIXES, BadImageError
 from jaxdata.data.source import Source, noted
 from jaxdata.errors import DataError
-from jaxdata.formats import boxes, indexing, meaning, shards, tars
+from jaxdata.formats import boxes, further_fields, indexing, shards, tars
 from jaxdata.formats.arrays.numpy_files import parse_npy
 from jaxdata.formats.checking import Checking
 from jaxdata.formats.discovery import sniff
@@ -68,7 +68,7 @@ class _Sample:
         """The values in the sample's `.json`, with nested keys as `a/b`."""
         try:
             tree = json.loads(self.members.get("json") or b"{}")
-            return meaning.flattened(tree) if isinstance(tree, dict) else {}
+            return further_fields.flattened(tree) if isinstance(tree, dict) else {}
         except (ValueError, RecursionError) as error:
             raise BadImageError(f"{self} has a damaged .json ({error})") from None
 

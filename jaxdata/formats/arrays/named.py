@@ -16,7 +16,7 @@ from jaxdata.data import stored
 from jaxdata.data.columns import Column, FieldSpec, chunks, is_number
 from jaxdata.data.dense import Dense
 from jaxdata.errors import DataError, UnsplitError
-from jaxdata.formats import meaning, protocol
+from jaxdata.formats import further_fields, meaning, protocol
 from jaxdata.formats.arrays.conversion import rows_in
 from jaxdata.formats.arrays.parts import Part, Request, shape_of
 from jaxdata.formats.discovery.split_names import choose_split, is_split, refuse_split
@@ -267,7 +267,7 @@ def _copy(out: Writer, slot: str, origin: meaning.Origin, values: Any) -> DataEr
     """Appends rows to one array of a store. Returns the error that stands in their way, if any."""
     if isinstance(values, list) and values:
         try:
-            values = meaning.column(origin, values)
+            values = further_fields.column(origin, values)
         except DataError as error:
             return error
     if isinstance(values, Column):

@@ -16,7 +16,7 @@ from jaxdata.data.combining import concat
 from jaxdata.data.fields import LABELS, make_column, plain_column
 from jaxdata.data.source import Source, make_source, with_roles
 from jaxdata.errors import DataError, true_or_false
-from jaxdata.formats import meaning
+from jaxdata.formats import further_fields, meaning
 from jaxdata.formats.arrays import conversion
 from jaxdata.formats.checking import Checking
 from jaxdata.formats.protocol import USUAL
@@ -226,7 +226,7 @@ def _keep_exact(parts: Sequence[Part], field: str) -> None:
         return bool(max(-low, high) > 2**24 and np.isnan(array).any())
 
     if any(is_wide(array) for array in arrays if array.itemsize > 4 and array.size):
-        decided = meaning.Field(meaning.Origin(parts[0].name, field))
+        decided = further_fields.Field(meaning.Origin(parts[0].name, field))
         for array in arrays:
             decided.see(array.tolist())
         for part, array in zip(parts, arrays, strict=True):

@@ -12,7 +12,7 @@ from jaxdata.data.columns import FieldSpec, is_number
 from jaxdata.data.fields import plain_column
 from jaxdata.data.ragged import Ragged
 from jaxdata.errors import DataError
-from jaxdata.formats import meaning
+from jaxdata.formats import further_fields, meaning
 from jaxdata.formats.arrays import conversion, numpy_files
 from jaxdata.formats.arrays.named import KEY, Copied, NamedArrays, bare_part
 from jaxdata.formats.arrays.parts import Part, Request
@@ -223,7 +223,7 @@ def _stack(title: object, files: Sequence[Node]) -> Iterator[tuple[str, Any]]:
     for key in (key for key in sound if key in scalars):
         try:
             origin = meaning.Origin(title, key, lambda row: str(files[row]))
-            yield key, meaning.column(origin, scalars[key])
+            yield key, further_fields.column(origin, scalars[key])
         except DataError as error:
             yield key, error
 

@@ -16,7 +16,7 @@ from jaxdata.data.checks import require_labels_below
 from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, noted, replaced, table_of
 from jaxdata.errors import DataError, warn_once
-from jaxdata.formats import boxes, files, indexing, meaning
+from jaxdata.formats import boxes, files, further_fields, indexing, meaning
 from jaxdata.formats.discovery.zip_tree import Member
 from jaxdata.formats.folder import classes, label_files, nearby
 from jaxdata.formats.folder.label_files import UNLISTED, LabelFile
@@ -348,18 +348,18 @@ def _field(file: LabelFile, place: int, images: np.ndarray) -> Any:
     rows = [*firsts, *itertools.chain(*more)]
     values = list(map(sheet.values[place].__getitem__, rows))
     if not (sheet.is_typed or headings.is_text(sheet.headings[place]) or place == file.file_column):
-        values = meaning.parsed(file.origin(place, rows), values)
+        values = further_fields.parsed(file.origin(place, rows), values)
     origin, groups = file.origin(place, firsts), list(zip(firsts, more, strict=True))
     if all(
         sheet.cells[place][x] == sheet.cells[place][first] for first, rest in groups for x in rest
     ):
-        made = meaning.column(origin, values[: len(firsts)])
+        made = further_fields.column(origin, values[: len(firsts)])
         return indexing.evened(made) if isinstance(made, Ragged) else made
     # A row with a name alone stands for an image that has no entries.
     filled = np.sum([list(map(bool, cells)) for cells in sheet.cells], axis=0).tolist()
     value = {row: x for row, x in zip(rows, values, strict=True) if filled[row] > 1}
     lists = [[value[row] for row in (first, *rest) if row in value] for first, rest in groups]
-    return meaning.column(origin, lists)
+    return further_fields.column(origin, lists)
 
 
 def _with_boxes(source: Source, options: Options) -> Source:

@@ -13,7 +13,7 @@ from jaxdata.data import stored
 from jaxdata.data.columns import Column, chunks
 from jaxdata.data.dense import Dense
 from jaxdata.errors import DataError
-from jaxdata.formats import meaning
+from jaxdata.formats import further_fields, meaning
 from jaxdata.formats.indexing.scanning import ClassName
 from jaxdata.store.writer import Writer
 
@@ -24,7 +24,7 @@ class FieldWriter:
     """Writes a further field. Its values wait in a temporary file until their type is known."""
 
     def __init__(self, out: Writer, origin: meaning.Origin, waiting: IO[bytes]) -> None:
-        self._out, self._field, self._waiting = out, meaning.Field(origin), waiting
+        self._out, self._field, self._waiting = out, further_fields.Field(origin), waiting
         self._pieces = 0
         self._last: Column | None = None
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxdata.errors import DataError
-from jaxdata.formats import meaning
+from jaxdata.formats import further_fields, meaning
 from jaxdata.formats.meaning import GROUPED, NUMBER
 from jaxdata.formats.table import delimited
 from jaxdata.formats.table.delimited import ColumnKey, TextRow, column_key, find_column
@@ -73,7 +73,9 @@ class TablePlan:
     def json_cells(self, text: str, line: int) -> dict[str, Any]:
         """Returns one line's values by column. A list `x` gives the columns `x[0]`, `x[1]`, ..."""
         found: dict[str, Any] = {}
-        for key, value in meaning.flattened(delimited.json_record(self.file, text, line)).items():
+        for key, value in further_fields.flattened(
+            delimited.json_record(self.file, text, line)
+        ).items():
             if isinstance(value, list) and key.lower() in ("label", "labels"):  # A one-hot row.
                 found[key] = meaning.label_cell(LabelColumn.of(self.file, [line]), 0, value)
             elif isinstance(value, list):

@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxdata import lazy
 from jaxdata.errors import DataError
-from jaxdata.formats import meaning
+from jaxdata.formats import further_fields, meaning
 from jaxdata.formats.table import delimited, headings
 from jaxdata.formats.table.delimited import ColumnKey, Expected, TextRow
 from jaxdata.formats.table.headings import has_image_suffix
@@ -66,7 +66,7 @@ class Sheet:
     ) -> Self:
         """Makes a sheet of objects. Nested keys get headings such as `a/b`."""
         try:
-            flat = [(line, meaning.flattened(record)) for line, record in records]
+            flat = [(line, further_fields.flattened(record)) for line, record in records]
         except RecursionError:
             raise DataError(f"{name} nests its values too deeply. Flatten them.") from None
         keys, gap = dict.fromkeys(key for _, row in flat for key in row), None if is_typed else ""
