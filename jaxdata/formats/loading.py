@@ -42,8 +42,7 @@ from jaxdata.io.byte_stores import MappedFile
 from jaxdata.io.clients import ChangedError
 from jaxdata.io.remote import RemoteTree
 from jaxdata.io.tree import Node, title_of
-from jaxdata.store import origins
-from jaxdata.store.manifest import MANIFEST
+from jaxdata.store import cache, origins
 
 # A range can name millions of URLs. The first ones are enough to tell one load from another.
 _MOST_URLS = 1 << 17
@@ -197,7 +196,7 @@ def _loaded(
             raise
         finally:
             for entry, name in tree.entries_of_copies().items():
-                origins.record(entry, name)
+                origins.record([entry], name)
         return source
 
     for number in range(_ATTEMPTS - 1):
@@ -365,13 +364,10 @@ def _absolute(value: Any) -> Any:
 
 
 def _record_origins(tree: RemoteTree, source: Source, nodes: list[Node]) -> None:
-    """Gives an origin to the entries that were made of columns, such as their decoded images."""
-    entries = {path.parent for path in _in_cache(source) if (path.parent / MANIFEST).exists()}
-    earlier = [entry / MANIFEST for entry in sorted(entries & tree.entries)]
-    for entry in entries - tree.entries:
-        if entry.parent == disk.root() and nodes:
-            name = title_of([node.absolute() for node in nodes])
-            origins.record(entry, name, [*(node.local(()) for node in nodes), *earlier])
+    """Gives an origin to the source's entries that have none, such as those of converted arrays."""
+    folders = {path.parent for path in _in_cache(source)} - tree.entries
+    if entries := [folder for folder in folders if nodes and folder.parent == disk.root()]:
+        cache.record_origin(entries, nodes)
 
 
 def _in_cache(source: Source) -> dict[Path, int]:

@@ -91,13 +91,14 @@ class Copies:
 
     def keep_only(self, folder: str, is_wanted: Callable[[str], bool]) -> None:
         """Removes the other copies in and below a folder, where the cache can be written."""
-        start = len(str(self.path(""))) + 1
+        start, has_removed = len(str(self.path(""))) + 1, False
         for inner, _, names in os.walk(self.path(folder), topdown=False):
-            unwanted = [x for name in names if not is_wanted(x := f"{inner}/{name}"[start:])]
-            for name in unwanted:
-                self.discard(name)
-            with contextlib.suppress(OSError):
-                if len(unwanted) == len(names):
+            for name in (f"{inner}/{name}"[start:] for name in names):
+                if not is_wanted(name):
+                    self.discard(name)
+                    has_removed = True
+            if has_removed:  # Otherwise an empty folder may be one that another load is filling.
+                with contextlib.suppress(OSError):
                     os.rmdir(inner)
 
     def verify(self) -> bool:

@@ -73,7 +73,7 @@ class RemoteTree(Tree):
         self._named: dict[RemoteNode, bool] = {}
         self._used: dict[RemoteNode, RemoteFile] = {}
         self._objects: dict[RemoteNode, RemoteObject] = {}
-        self._promised: dict[str, int] = {}
+        self._promised, self._promised_bytes = set[str](), 0
         self._rows, self._threads = row_cache.RowCache(cache_bytes or 0), 1
         self._lock = threading.Lock()
 
@@ -147,7 +147,7 @@ class RemoteTree(Tree):
         super().require_room(name, size, verb)
 
     def _require_limit(self, name: object, size: int, fix: str = "") -> None:
-        if self.cache_bytes and (total := sum(self._promised.values()) + size) > self.cache_bytes:
+        if self.cache_bytes and (total := self._promised_bytes + size) > self.cache_bytes:
             raise disk.OverLimitError(
                 f"{name} needs at least {total:,} bytes on the local disk, for its index and for "
                 "anything that is compressed or cannot be read by range, but "
@@ -156,10 +156,10 @@ class RemoteTree(Tree):
 
     def _promise(self, name: str, sizes: Mapping[str, int], fix: str = "") -> None:
         """Counts copies against `cache_bytes`. The caller holds the lock."""
-        new = {copy: size for copy, size in sizes.items() if copy not in self._promised}
-        if new:
-            self._require_limit(name, sum(new.values()), fix)
-            self._promised |= new
+        if size := sum(size for copy, size in sizes.items() if copy not in self._promised):
+            self._require_limit(name, size, fix)
+        self._promised.update(sizes)
+        self._promised_bytes += size
 
     def download(self, files: Sequence["RemoteNode"]) -> None:
         """Copies whole files into the cache, several at a time and under one progress bar."""
@@ -193,7 +193,7 @@ class RemoteTree(Tree):
         """Copies a part of a file. Unless it is `needed`, it must fit in half of the limit."""
         name, version, site = node.range_name(start, stop), node.listed.version, self._streaming[0]
         with self._lock:
-            room = (self.cache_bytes or 0) // 2 - sum(self._promised.values())
+            room = (self.cache_bytes or 0) // 2 - self._promised_bytes
             if not (needed or name in self._promised or stop - start <= room):
                 return None
             self._promise(site.name, {name: stop - start})

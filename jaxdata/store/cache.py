@@ -10,7 +10,7 @@ from jaxdata.io.tree import Node, title_of
 from jaxdata.store import manifest, origins, writer
 from jaxdata.store.reader import Store, open_store
 
-__all__ = ["cached", "digest", "entry_path", "explained", "root"]
+__all__ = ["cached", "digest", "entry_path", "explained", "record_origin", "root"]
 
 _log = logging.getLogger("jaxdata")
 
@@ -34,11 +34,15 @@ def cached(
     path = entry_path(kind, key)
     store = _usable(path, fresh) or _built(path, build, fresh)
     if inputs:
-        origins.record(
-            path, title_of([x.absolute() for x in inputs]), [x.local(()) for x in inputs]
-        )
-        inputs[0].tree.entries.add(path)
+        record_origin([path], inputs)
     return store
+
+
+def record_origin(entries: Sequence[Path], inputs: Sequence[Node]) -> None:
+    """Notes in some entries which files or folders they are made from."""
+    name = title_of([inputs[0].absolute(), *inputs[1:]])
+    origins.record(entries, name, [node.local(()) for node in inputs])
+    inputs[0].tree.entries.update(entries)
 
 
 def _built(

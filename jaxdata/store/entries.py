@@ -63,7 +63,6 @@ def scan() -> list[CacheEntry]:
             entries.append(CacheEntry(path / copies.PARTIAL, left, names, _STOPPED, False, 0))
             size -= left
         entries.append(CacheEntry(path, size, names, outdated, not free, written))
-    _spread(entries)
     return sorted(entries, key=lambda entry: -entry.size)
 
 
@@ -128,33 +127,6 @@ def _fault(path: Path) -> str | None:
         return None
     changes = [origin.change() for origin in known]
     return changes[0] if changes and all(changes) else None
-
-
-def _spread(entries: list[CacheEntry]) -> None:
-    """Marks the entries that were made from outdated ones, directly or through others."""
-    root = f"{cache.root()}{os.sep}"
-    parents = {
-        entry.path: [
-            {path.removeprefix(root).partition(os.sep)[0] for path in origin.inputs}
-            for origin in origins.recorded(entry.path)
-            if not origin.change()
-        ]
-        for entry in entries
-        if not (entry.outdated or entry.busy)
-    }
-    while True:
-        outdated = {entry.path.name for entry in entries if entry.outdated}
-        found = [
-            entry
-            for entry in entries
-            if not entry.outdated
-            and parents.get(entry.path)
-            and all(names & outdated for names in parents[entry.path])
-        ]
-        if not found:
-            return
-        for entry in found:
-            entry.outdated = "its input has changed"
 
 
 @contextlib.contextmanager

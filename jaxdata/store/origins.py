@@ -40,14 +40,16 @@ class Origin:
         return None
 
 
-def record(entry: Path, name: str, inputs: Iterable[Path] = ()) -> None:
-    """Adds an origin to those of `entry`, unless the cache is read-only."""
+def record(entries: Iterable[Path], name: str, inputs: Iterable[Path] = ()) -> None:
+    """Adds an origin to those of some entries, unless the cache is read-only."""
     origin = Origin(name, {})
     for path in map(os.path.abspath, inputs):
         with contextlib.suppress(OSError):  # A remote file may have no copy.
             origin.inputs[path] = _stamp(path)
     number = zlib.crc32(json.dumps([name, *origin.inputs]).encode())
-    disk.write_if_possible(entry / f"origin-{number:08x}.json", json.dumps(vars(origin)))
+    text = json.dumps(vars(origin))
+    for entry in entries:
+        disk.write_if_possible(entry / f"origin-{number:08x}.json", text)
 
 
 def recorded(entry: Path) -> list[Origin]:

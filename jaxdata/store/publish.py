@@ -37,7 +37,7 @@ def destination(
     bucket.delete(probe)
     entry = cache.root() / f"upload-{bucket.key}"
     with cache.explained(), writer.locked(entry):
-        origins.record(entry, bucket.name)
+        origins.record([entry], bucket.name)
         yield entry / DATA
         _upload(entry / DATA, bucket)
         shutil.rmtree(entry)

@@ -38,7 +38,7 @@ class Uploader(appending.PartWriter):
         with cache.explained():
             self.hold(self._entry)
         try:
-            origins.record(self._entry, bucket.name)
+            origins.record([self._entry], bucket.name)
             with cache.explained():
                 self._start_store()
             self._reopen()
