@@ -91,7 +91,7 @@ def test_a_built_in_format_is_one_module(tmp_path, monkeypatch, request):
         "import jaxdata as jd\n"
         "from jaxdata.formats.protocol import Format\n"
         "def load(path, split):\n"
-        "    return jd.from_arrays(word=path.read_text().split())\n"
+        "    return jd.from_arrays(word=path.read_bytes().decode().split())\n"
         "FORMAT = Format('words', lambda path: path.suffix == '.words', load)\n"
     )
     (tmp_path / "a.words").write_text("one two")

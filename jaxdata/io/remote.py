@@ -215,7 +215,7 @@ class RemoteTree(Tree):
 
     def raise_failure(self) -> None:
         """Raises a server's failure that a format may have taken for damage, or for absence."""
-        readers = [*(site for site, _ in self._sites.values()), *self._objects.values()]
+        readers: list[Any] = [*(site for site, _ in self._sites.values()), *self._objects.values()]
         if failure := next((x.failure for x in readers if x.failure), None):
             raise failure from None
 

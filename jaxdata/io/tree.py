@@ -294,13 +294,15 @@ class Node:
         """A file's part of a cache key. A small one is known by its bytes, so copies share it."""
         if not is_small:
             return [str(self.resolve()), self.size, self.version]
-        with self.open() as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return self._hashed("sha256")
 
     def md5(self) -> str | None:
         """The file's MD5 in hex, or None where that would mean reading it from a server."""
+        return self._hashed("md5")
+
+    def _hashed(self, algorithm: str) -> str:
         with self.open() as file:
-            return hashlib.file_digest(file, "md5").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, algorithm).hexdigest()  # type: ignore[call-overload]
 
     def open(self) -> IO[bytes]:
         """Opens the file for buffered reading and seeking."""

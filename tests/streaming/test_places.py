@@ -25,6 +25,7 @@ from tfds_support import build_tfds
 
 import jaxdata as jd
 from jaxdata import ops
+from jaxdata.cli.main import main
 from jaxdata.data.source import table_of
 from jaxdata.formats.protocol import Format
 from jaxdata.store import manifest
@@ -116,7 +117,7 @@ def test_every_format_gives_equal_batches_from_a_folder_the_web_and_s3(web, s3, 
 
 
 def test_no_format_can_tell_where_its_files_lie():
-    """Only `load` itself makes a tree for URLs. The rest would need one of these names to tell."""
+    """A format would need one of these names to tell. Only what turns a spec into nodes may."""
     modules = {"remote", "clients", "sites", "copies", "objects", "web", "buckets", "s3", "gcs"}
     errors = {"UnreachableError", "ChangedError"}
     names = {"RemoteNode", "RemoteObject", "RemoteTree", "LocalFile", "cache_bytes", "client"}
@@ -129,7 +130,8 @@ def test_no_format_can_tell_where_its_files_lie():
             elif isinstance(node, ast.Attribute) and node.attr in names:
                 yield node.attr
 
-    files = set(ROOT.glob("jaxdata/formats/**/*.py")) - {ROOT / "jaxdata/formats/loading.py"}
+    before = ("loading.py", "hub.py", "discovery/paths.py")
+    files = {*ROOT.glob("jaxdata/formats/**/*.py")} - {ROOT / "jaxdata/formats" / x for x in before}
     found = {file.name: ways for file in files if (ways := list(ways_to_tell(file.read_text())))}
     assert len(files) > 20 and found == {}
     planted = "from jaxdata.io import remote\nx.tree.cache_bytes\nisinstance(x, y.LocalFile)"
@@ -147,6 +149,34 @@ def test_tables_beside_shards_are_not_fetched(s3, folder, cache_dir, cache_bytes
     s3.put_folder("data", folder)
     assert len(jd.load(f"{s3.url}/data", storage_options=s3.options, cache_bytes=cache_bytes)) == 6
     assert s3.fetched() == ["data/0.tar"] and disk_use(cache_dir) < 1 << 20
+
+
+def test_loose_images_are_downloaded_only_if_they_fit_in_the_limit(s3, cache_dir):
+    for number, file in enumerate(FILES):
+        s3.put(f"pets/{'cat' if number < 3 else 'dog'}/{number}.jpg", file)
+    url, size = f"{s3.url}/pets", sum(map(len, FILES))
+    with pytest.raises(jd.DataError, match="cache_bytes=.*`jaxdata pack`"):
+        jd.load(url, storage_options=s3.options, cache_bytes=size // 2)
+    assert disk_use(cache_dir) < size // 2
+    source = jd.load(url, storage_options=s3.options, cache_bytes=size + 20_000)
+    assert source["label"].tolist() == [0, 0, 0, 1, 1, 1] and len(source[:]["image"]) == 6
+    assert size < disk_use(cache_dir) <= size + 20_000
+
+
+def test_shards_and_their_shared_index_serve_offline(s3, moto, folder, monkeypatch):
+    for number in range(2):
+        write_samples(folder / f"{number}.tar", FILES[3 * number : 3 * number + 3], 3 * number)
+    main(["index", str(folder)])
+    s3.put_folder("data", folder)
+    specs = (f"{s3.url}/data", f"{s3.url}/data/*.tar", f"{s3.url}/data/{{0..1}}.tar")
+    for spec in specs:
+        jd.load(spec, storage_options=s3.options)
+    monkeypatch.setenv("JAXDATA_OFFLINE", "1")
+    moto.hook = lambda method, key: asked.append(key)
+    asked = []
+    for spec in specs:
+        assert jd.load(spec, storage_options=s3.options)["label"].tolist() == list(range(6))
+    assert asked == []
 
 
 def test_parquet_that_nearly_fills_the_limit_stays_within_it(web, folder, cache_dir):
