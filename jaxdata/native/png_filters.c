@@ -18,12 +18,11 @@ typedef uint8_t Lanes __attribute__((vector_size(STRIP)));
 #define PICK(a, b, ...) __builtin_shuffle(a, b, (Lanes){__VA_ARGS__})
 #endif
 
-INLINE Lanes choose(Lanes mask, Lanes a, Lanes b) { return (a & mask) | (b & ~mask); }
-
 #ifdef __x86_64__  // GCC does not find these instructions by itself.
 INLINE Lanes least(Lanes a, Lanes b) { return (Lanes)_mm_min_epu8((__m128i)a, (__m128i)b); }
 INLINE Lanes most(Lanes a, Lanes b) { return (Lanes)_mm_max_epu8((__m128i)a, (__m128i)b); }
 #else
+INLINE Lanes choose(Lanes mask, Lanes a, Lanes b) { return (a & mask) | (b & ~mask); }
 INLINE Lanes least(Lanes a, Lanes b) { return choose((Lanes)(a < b), a, b); }
 INLINE Lanes most(Lanes a, Lanes b) { return choose((Lanes)(a < b), b, a); }
 #endif

@@ -94,13 +94,13 @@ class AddressTables:
         return {field: variable.handle for field, variable in self._variables.items()}
 
     def of_batch(self, held: Mapping[Column, Column], owned: Any) -> list[Any]:
-        """The table of each `fetched` field with one batch's stand-ins, which `owned` holds."""
+        """The table of each `fetched` field with one batch's held columns, which `owned` holds."""
         tables = []
         for words, places in map(self._words.__getitem__, self.fetched):
             words = words.copy()
-            for column, stand_in in held.items():
+            for column, with_rows in held.items():
                 for at in places.get(column, ()):
-                    words[at : at + len(Part._fields)] = _part(words[at], stand_in)
+                    words[at : at + len(Part._fields)] = _part(words[at], with_rows)
             tables.append(_table(words, owned))
         return tables
 
