@@ -99,6 +99,7 @@ def write_seeds(target, folder):
 
 def fuzz(target, folder, seconds):
     """Runs one target in this process, which has ASan. libFuzzer ends the process."""
+    del os.environ["LD_PRELOAD"]  # The program that puts names in a report would hang with it.
     link = runpy.run_path(str(NATIVE.parent / "codecs/native.py"))["link"]
     library = link(ctypes.CDLL(str(folder / "decoders.so")))
     ctypes.c_int.in_dll(library, "fuzzed_kind").value = KINDS[target]
