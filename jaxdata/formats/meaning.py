@@ -1,8 +1,8 @@
 """Says what the labels that a format has found mean, so that all formats agree.
 
 A format only finds values: numbers, text, bytes, lists, or None where a row has none. The rules
-here decide over a whole column, since a few rows cannot tell numbers from names. `further_fields.py`
-does the same for other fields.
+here decide over a whole column, since a few rows cannot tell numbers from names. The module
+`further_fields.py` does the same for other fields.
 """
 
 import collections
