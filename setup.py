@@ -130,7 +130,7 @@ setup(
         "all": sorted({package for packages in EXTRAS.values() for package in packages}),
         "dev": [
             *("mypy", "packaging", "pytest", "pytest-xdist", "ruff", "setuptools>=77", "uv"),
-            "datasets>=4",  # It writes the parquet and Arrow files of the tests.
+            "datasets>=5.2",  # It writes the parquet and Arrow files of the tests.
             *("flask", "flask-cors", "moto[s3]>=5.1"),  # An S3 server.
         ],
     },
