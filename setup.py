@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import platform
 import re
+import runpy
 import shlex
 import shutil
 import site
@@ -20,6 +21,7 @@ COMPILER = shlex.split(os.environ.get("CC", "").strip() or sysconfig.get_config_
 HAS_COMPILER = shutil.which(COMPILER[0]) is not None
 # CHANGELOG.md starts with the same version.
 VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "jaxdata/__init__.py").read_text("utf-8"))[0]
+BOUNDS = runpy.run_path(str(ROOT / "jaxdata/lazy.py"))["TENSORFLOW_BOUNDS"]
 NATIVE = ROOT / "jaxdata/native"
 # These files serve loading and packing, which must work without TensorFlow.
 CODECS = {"glance", "shrink", "small_pngs"}
@@ -67,9 +69,9 @@ def tensorflow_requirements() -> list[str]:
     if package == "none":
         return ["numpy>=2.0"]
     return [
-        f"{package}>=2.20",
+        package + BOUNDS["tensorflow"],
         "importlib_resources>=6",  # TFDS imports it without declaring it.
-        "numpy>=2.0,<2.6",  # TensorFlow 2.22 cannot be imported beside 2.6, and does not say so.
+        "numpy" + BOUNDS["numpy"],
         "tensorflow-datasets>=4.9.10",  # 4.9.9 fails with protobuf 7.
     ]
 
@@ -117,7 +119,7 @@ setup(
         "ml_dtypes>=0.5.1",
         "pillow>=11.3",  # Earlier wheels cannot decode AVIF.
         "platformdirs>=4",
-        "protobuf>=6.31.1",  # The generated code in what TFDS imports needs it.
+        "protobuf" + BOUNDS["protobuf"],
         "psutil>=5.9.4",
         "puremagic>=1.30",
         "scipy>=1.14",

@@ -103,7 +103,7 @@ def load_dummy_data(batch_sizes: Sequence[int], is_training: bool = True, **unus
     Args:
       batch_sizes: The leading dimensions of this host's batches, such as `[devices, per device]`.
       is_training: True repeats one batch without end, and False gives it once.
-      **unused: Ignored, so that this function can stand in for the other loaders.
+      **unused: Ignored, so that this function can replace any of the other loaders.
 
     Returns:
       A `tf.data.Dataset` of dicts. `image` is float32 `[*batch_sizes, 32, 32, 3]` in [0, 1], and

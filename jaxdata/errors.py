@@ -41,6 +41,16 @@ def whole_number(name: str, value: Any, low: int = 0, high: int = 2**31 - 1) -> 
     return number
 
 
+def whole_or_none(name: str, value: Any, low: int = 0, high: int = 2**31 - 1) -> int | None:
+    """Checks an optional argument as `whole_number` does, and lets None pass."""
+    return None if value is None else whole_number(name, value, low, high)
+
+
+def checked_seed(seed: Any, name: str = "seed") -> int:
+    """Returns a seed as a Python int, so that NumPy's integer types give the same draws."""
+    return whole_number(name, seed, -(2**63), 2**64 - 1)
+
+
 def number_between(name: str, value: Any, low: float = 0.0, high: float = 1.0) -> float:
     """Returns `value` as a float, or says what `name` must be instead."""
     if isinstance(value, bool | str) or not hasattr(value, "__float__"):

@@ -7,13 +7,18 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 _TENSORFLOWS = ("tensorflow", "tensorflow-cpu")
-# These are what setup.py asks for.
-_WORKING = ">=2.20' 'numpy<2.6' 'protobuf>=6.31.1"
+TENSORFLOW_BOUNDS = {
+    "tensorflow": ">=2.20",
+    "numpy": ">=2.0,<2.6",  # TensorFlow 2.22 cannot be imported beside 2.6, and does not say so.
+    "protobuf": ">=6.31.1",  # The generated code in what TFDS imports needs it.
+}
+"""The versions that TensorFlow works with. `setup.py` reads them from here."""
 
 
 @functools.cache
@@ -71,7 +76,9 @@ def _why_no_tensorflow(error: Exception) -> str:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     own = [name for name in _TENSORFLOWS if name in found]
-    fix = f"pip install '{(own or _TENSORFLOWS)[-1]}{_WORKING}'"
+    package = {"tensorflow": (own or _TENSORFLOWS)[-1]}
+    wanted = [package.get(name, name) + bounds for name, bounds in TENSORFLOW_BOUNDS.items()]
+    fix = shlex.join(["pip", "install", *wanted])
     if len(own) > 1:  # They share their files, so removing one would break the other.
         fix = f"pip uninstall {' '.join(own)} && {fix}"
     versions = ", ".join(f"{name} {version}" for name, version in found.items())

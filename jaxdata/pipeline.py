@@ -1,4 +1,4 @@
-"""`Pipeline`: batches as a pure function of `(seed, step)`."""
+"""Defines `Pipeline`, which describes batches as a pure function of `(seed, step)`."""
 
 import copy
 import dataclasses
@@ -13,19 +13,17 @@ from jaxdata.data.combining import Mix
 from jaxdata.data.source import Source
 from jaxdata.device.placement import row_sharding, split_over
 from jaxdata.device.resident import Resident
-from jaxdata.errors import one_of, whole_number
-from jaxdata.ops.arguments import following
-from jaxdata.ops.base import Batch, Context
+from jaxdata.errors import checked_seed, one_of, whole_number, whole_or_none
+from jaxdata.ops.alignment import named_context
+from jaxdata.ops.base import Batch
 from jaxdata.ops.custom import as_ops
 from jaxdata.plan.schedule import PER_HOST, Plan, host_share
 from jaxdata.plan.shuffle import BlockShuffle
-from jaxdata.run.programs import pickled_as_call
-from jaxdata.run.runner import Runner
+from jaxdata.run.runner import Runner, pickled_as_call
 from jaxdata.state import Start
 from jaxdata.stream import Stream
 
 MAX_BATCH_SIZE = 2**24
-_SEEDS = (-(2**63), 2**64 - 1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,20 +106,21 @@ class Pipeline:
         )
         planning: dict[str, Any] = {
             "batch_size": whole_number("batch_size", self.batch_size, 1, MAX_BATCH_SIZE),
-            "seed": whole_number("seed", self.seed, *_SEEDS),
-            "epochs": None if self.epochs is None else whole_number("epochs", self.epochs, 1),
+            "seed": checked_seed(self.seed),
+            "epochs": whole_or_none("epochs", self.epochs, 1),
             "shuffle": self.shuffle,
         }
         host, device = as_ops("host", self.host), as_ops("device", self.device)
-        named = following(self.masks, self.boxes, self.aligned)
-        context = Context(planning["batch_size"], repeats, **named)
+        context = named_context(
+            planning["batch_size"], repeats, self.masks, self.boxes, self.aligned
+        )
         runner = Runner(
             data.sources,
             host,
             device,
             context,
-            _count("threads", self.threads),
-            _count("ray_workers", self.ray_workers),
+            whole_or_none("threads", self.threads, 1, 4096),
+            whole_or_none("ray_workers", self.ray_workers, 1, 4096),
             self._continues,
             self._advice,
             weights=data.weights,
@@ -130,7 +129,7 @@ class Pipeline:
             per_host=modes,
             **planning,
         )
-        # The class is frozen, and so are its lists.
+        # The class is frozen, so the checked copies of its arguments are stored through `vars`.
         vars(self).update(planning, host=host, device=device, _runner=runner)
         vars(self).update(masks=dict(context.masks), boxes=context.boxes)
         vars(self).update(aligned=() if context.others_stay else None)
@@ -205,9 +204,8 @@ class Pipeline:
         ...     next(stream)["image"].shape
         (4, 16, 28, 28, 1)
         """
-        return self._runner.stream(
-            *self._host_part(batch_dims, start, process_index, process_count)
-        )
+        share = self._host_share(batch_dims, start, process_index, process_count)
+        return self._runner.stream(*share)
 
     def as_dataset(
         self,
@@ -232,9 +230,8 @@ class Pipeline:
         Returns:
           A dataset of dicts of tensors `[*batch_dims, ...]`.
         """
-        return self._runner.dataset(
-            *self._host_part(batch_dims, start, process_index, process_count)
-        )
+        share = self._host_share(batch_dims, start, process_index, process_count)
+        return self._runner.dataset(*share)
 
     def on_device(self, batch: Batch) -> Batch:
         """Applies the device ops. It is a pure function, for use under `jit`, `pmap` or `vmap`.
@@ -264,12 +261,11 @@ class Pipeline:
           A stream of prefetched dicts of arrays `[local devices, rows per device, ...]`, with the
           device ops done. With `stack`, they are `[local devices, stack, rows per device, ...]`.
         """
-        (rows,) = row_sharding(split_over(jax.devices()), self.batch_size).shard_shape(
-            (self.batch_size,)
-        )
+        sharding = row_sharding(split_over(jax.devices()), self.batch_size)
+        (rows,) = sharding.shard_shape((self.batch_size,))
         first = jax.process_index() * jax.local_device_count()
         starts = {device: place * rows for place, device in enumerate(jax.local_devices(), first)}
-        return self._runner.deliver(starts, rows, start, None, _stack(stack))
+        return self._runner.deliver(starts, rows, start, None, stack)
 
     def for_jit(
         self, sharding: Any = None, *, start: Start = 0, stack: int | None = None
@@ -296,7 +292,7 @@ class Pipeline:
         held = sharding.addressable_devices_indices_map((self.batch_size,))
         starts = {d: held[d][0].start or 0 for d in sharding.mesh.devices.flat if d in held}
         (rows,) = sharding.shard_shape((self.batch_size,))
-        return self._runner.deliver(starts, rows, start, sharding, _stack(stack))
+        return self._runner.deliver(starts, rows, start, sharding, stack)
 
     def batch_at(self, step: int) -> Batch:
         """Makes the batch of any step at once, without a stream.
@@ -347,10 +343,10 @@ class Pipeline:
         if seeds is not None:
             if np.ndim(seeds) != 1 or not len(seeds):
                 raise ValueError(f"seeds must be a list of one or more seeds, found {seeds!r}.")
-            seeds = [whole_number("Each of seeds", seed, *_SEEDS) for seed in seeds]
+            seeds = [checked_seed(seed, "Each of seeds") for seed in seeds]
         return self._runner.resident(row_sharding(sharding, self.batch_size), for_pmap, seeds)
 
-    def _host_part(
+    def _host_share(
         self, batch_dims: Sequence[int] | None, start: Start, index: int | None, count: int | None
     ) -> tuple[Plan, np.ndarray, tuple[int, ...], int]:
         """Works out the plan, the slots, the leading dimensions and the first step of one host."""
@@ -371,15 +367,8 @@ def runner_of(pipeline: Pipeline) -> Runner:
     return pipeline._runner
 
 
-def _count(name: str, value: int | None) -> int | None:
-    return None if value is None else whole_number(name, value, 1, 4096)
-
-
-def _stack(stack: int | None) -> int | None:
-    return None if stack is None else whole_number("stack", stack, 1, 2**16)
-
-
 def _each(name: str, value: Any, data: Mix) -> list[Any]:
+    """Turns an argument that is one value, or one for each source, into the latter."""
     values = list(value) if np.ndim(value) else [value] * len(data.sources)
     if len(values) != len(data.sources):
         raise ValueError(

@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxdata.errors import DataError, whole_number
-from jaxdata.plan.cursors import Cursor
-from jaxdata.plan.schedule import PER_HOST, STEP_LIMIT, Plan
+from jaxdata.plan.schedule import PER_HOST, STEP_LIMIT, Cursor, Plan
 from jaxdata.plan.shuffle import BlockShuffle
 
 VERSION = 3
@@ -29,8 +28,8 @@ class Identity:
       plan: Which rows the stream delivers.
       row_weights: For a weighted source, a hash of its weights.
       ops: The description of all ops.
-      content: Gives the hash of a source's rows, from its place and its current epoch. Given a
-        state's hash too, it returns that one if it is of the same rows, stored another way.
+      content: `(source number, epoch, saved hash or None) -> hash of the source's rows`. It returns
+        the saved hash if that is of the same rows, which may have been stored another way.
       upgraded: Turns a state of any version into today's, given this identity.
     """
 
@@ -41,7 +40,11 @@ class Identity:
     upgraded: Callable[[Mapping[str, Any], "Identity"], Mapping[str, Any]]
 
     def order(self, with_weights: bool | None = None) -> int:
-        """A hash of the weights that decide the order, or that the quotas do not stand for."""
+        """Hashes the weights that decide the order of the rows, or returns 0 if there are none.
+
+        A mix's weights count only if its quotas do not already tell them, unless `with_weights`
+        says otherwise.
+        """
         plan = self.plan
         if with_weights is None:
             with_weights = bool(plan.form.carried or plan.moves_shares)
@@ -89,7 +92,7 @@ class Identity:
         return settings_of(self.state_at(first)) | {"ops": self.ops, "first cursors": cursors}
 
     def first_step(self, start: Any) -> int:
-        """The step that `start` stands for. It is a number, or a state of this very pipeline."""
+        """Returns the step to begin at, given a number or a state of this very pipeline."""
         first = self.plan.first_step
         if not isinstance(start, Mapping):
             step = whole_number("start", start, 0, STEP_LIMIT - 1) or first
@@ -192,5 +195,5 @@ def settings_of(state: Mapping[str, Any]) -> dict[str, str]:
 
 
 def hashed(text: str) -> int:
-    """31 bits, which survive a trip through JAX's int32."""
+    """Hashes text to 31 bits, so that the number survives being stored as JAX's int32."""
     return zlib.crc32(text.encode(errors="surrogatepass")) >> 1

@@ -36,7 +36,7 @@ _ADVICE = {
 
 @dataclasses.dataclass
 class Tally:
-    """What the stages of a stream tell it beside their batches.
+    """The counters and callbacks that a stream shares with the stages that make its batches.
 
     Attributes:
       damaged: For each step that has been made and has damaged rows, how many. A stream empties it.
@@ -59,7 +59,7 @@ class Tally:
             call()
 
     def close(self) -> None:
-        """Makes the calls of `on_close`."""
+        """Runs the functions that were given to `on_close`."""
         closers, self._closers = self._closers, None
         for call in closers or ():
             call()

@@ -15,7 +15,7 @@ from training import model
 
 import jaxdata as jd
 from jaxdata.cli import common
-from jaxdata.federated.recipe import federated_cifar100
+from jaxdata.recipes.small import federated_cifar100
 
 FLAGS = flags.FLAGS
 common.define_data_flags(FLAGS, "sample")

@@ -3,8 +3,7 @@
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
-from jaxdata.ops import transforms
-from jaxdata.ops._math import instructions
+from jaxdata.ops import instructions, transforms
 
 NAMES = (*transforms.WARPS, *(name for name in transforms.CODES if not name.startswith("Tf")))
 LOOKUPS = [name for name in NAMES if transforms.CODES.get(name) in instructions.LOOKUPS]
@@ -51,7 +50,7 @@ def pillow(image, name, magnitude, sign, cubic):
 
 
 def table_of(xp, op, names, interpolation, size):
-    choice = transforms.Choice(op, MAGNITUDES, SIGNS, SHARES, CUBIC, SHARES, SHARES)
+    choice = transforms.Picks(op, MAGNITUDES, SIGNS, SHARES, CUBIC, SHARES, SHARES)
     style = transforms.Style(interpolation, FILL)
     table = transforms.instructions(xp, names, choice, style, size)
     return table, transforms.codes_of(names, style)

@@ -18,7 +18,7 @@ FILL = 255
 _STRIP_GAP, _MOST_TILES = 3, 16
 
 
-class Parts(NamedTuple):
+class Shown(NamedTuple):
     """The names of the fields to draw."""
 
     images: tuple[str, ...]
@@ -49,15 +49,15 @@ def thumbnail(pixels: np.ndarray, side: int) -> Image.Image:
     return image.resize((width, height), how).convert("RGB")
 
 
-def strip(batch: Batch, row: int, parts: Parts, side: int, width: int) -> Image.Image:
+def strip(batch: Batch, row: int, fields: Shown, side: int, width: int) -> Image.Image:
     """Lays the row's pictures side by side at one scale, within `side` each and `width` in all."""
-    images = [x for name in parts.images for x in _copies(batch[name][row])][:_MOST_TILES]
-    masks = [batch[name][row] for name in parts.masks]
+    images = [x for name in fields.images for x in _copies(batch[name][row])][:_MOST_TILES]
+    masks = [batch[name][row] for name in fields.masks]
     shapes = np.array([x.shape[:2] for x in (*images, *masks)])
     scale = min(side / shapes.max(), (width - _STRIP_GAP * (len(shapes) - 1)) / shapes[:, 1].sum())
     tiles = [thumbnail(x, max(1, round(scale * max(x.shape[:2]) - 0.49))) for x in images]
     tiles[1:1] = [_overlaid(tiles[0], mask) for mask in masks]
-    for name in parts.boxes:
+    for name in fields.boxes:
         _outline(tiles[0], batch[name][row], batch[f"{name}_valid"][row])
     lefts = np.cumsum([0, *(tile.width + _STRIP_GAP for tile in tiles)]).tolist()
     page = Image.new("RGB", (lefts[-1] - _STRIP_GAP, max(tile.height for tile in tiles)), "white")
@@ -115,7 +115,7 @@ def class_name(names: Sequence[str] | None, label: int) -> str:
 def draw(
     title: str,
     batch: dict[str, np.ndarray],
-    parts: Parts,
+    fields: Shown,
     sources: Sequence[str],
     names: Sequence[str] | None,
     labels: np.ndarray | None,
@@ -126,14 +126,14 @@ def draw(
     Args:
       title: The heading.
       batch: The batch of `step`.
-      parts: Which of its fields to draw. Without images, there is no grid.
+      fields: Which of its fields to draw. Without images, there is no grid.
       sources: The name of each source in the mix.
       names: The class names, if there are any.
       labels: `[steps, batch]`, from `step` on, or None for no chart.
       step: The step of the batch.
     """
-    side = _CELL if parts[1:] == ((), (), None) and parts.images == ("image",) else _LARGE_CELL
-    made = [strip(batch, 0, parts, side, _WIDTH - 2 * _GAP)] if parts.images else []
+    side = _CELL if fields[1:] == ((), (), None) and fields.images == ("image",) else _LARGE_CELL
+    made = [strip(batch, 0, fields, side, _WIDTH - 2 * _GAP)] if fields.images else []
     cell, height = (max(made[0].width, side), made[0].height) if made else (side, 0)
     across = max(1, (_WIDTH - _GAP) // (cell + _GAP))
     shown = (
@@ -141,7 +141,7 @@ def draw(
         if made
         else 0
     )
-    made += [strip(batch, row, parts, side, _WIDTH - 2 * _GAP) for row in range(1, shown)]
+    made += [strip(batch, row, fields, side, _WIDTH - 2 * _GAP) for row in range(1, shown)]
     page = Image.new("RGB", (_WIDTH, 3000), "white")
     pen = ImageDraw.Draw(page)
     pen.font = ImageFont.load_default(12)
@@ -154,8 +154,8 @@ def draw(
         text = f"{printable(name[-110:])}: {rows} rows of the batch"
         _legend_entry(pen, _GAP, y, _SOURCE_COLOURS[place], text)
         y += _LINE
-    y = _key(pen, y, {name: x[:shown] for name, x in batch.items()}, parts)
-    pitch = height + 2 * _LINE + (_CAPTION_LINES * _CAPTION_LINE if parts.caption else 0)
+    y = _key(pen, y, {name: x[:shown] for name, x in batch.items()}, fields)
+    pitch = height + 2 * _LINE + (_CAPTION_LINES * _CAPTION_LINE if fields.caption else 0)
     for row, drawn in enumerate(made):
         x, top = _GAP + row % across * (cell + _GAP), y + _GAP + row // across * pitch
         colour = _SOURCE_COLOURS[batch["_source"][row]]
@@ -165,7 +165,7 @@ def draw(
         pen.text(
             (x, top + height + 4), _fitted(pen, name, f" #{batch['_index'][row]}", cell), colour
         )
-        caption = batch[parts.caption][row] if parts.caption else ""
+        caption = batch[fields.caption][row] if fields.caption else ""
         for number, line in enumerate(_wrapped(pen, caption, cell)):
             pen.text((x, top + height + 2 + _LINE + number * _CAPTION_LINE), line, "black")
     y += _GAP + -(-shown // across) * pitch
@@ -245,15 +245,15 @@ def _wrapped(pen: Any, text: str, width: int) -> list[str]:
     return [*lines, _fitted(pen, rest, "..." if pen.textlength(rest) > width else "", width)]
 
 
-def _key(pen: Any, y: int, batch: dict[str, np.ndarray], parts: Parts) -> int:
+def _key(pen: Any, y: int, batch: dict[str, np.ndarray], fields: Shown) -> int:
     """Says which fields are drawn, and the masks' colours. Returns the height below."""
-    views = [f"{name} ({batch[name].shape[1]})" for name in parts.images if name != "image"]
-    drawn = {"Views": views, "Boxes": parts.boxes, "Masks": parts.masks}
-    drawn["Caption"] = [parts.caption] if parts.caption and parts.images else []
+    views = [f"{name} ({batch[name].shape[1]})" for name in fields.images if name != "image"]
+    drawn = {"Views": views, "Boxes": fields.boxes, "Masks": fields.masks}
+    drawn["Caption"] = [fields.caption] if fields.caption and fields.images else []
     if text := " ".join(f"{kind}: {', '.join(names)}." for kind, names in drawn.items() if names):
         pen.text((_GAP, y), _fitted(pen, printable(text), width=_WIDTH - 2 * _GAP), "black")
         y += _LINE
-    ids = sorted({int(number) for name in parts.masks for number in np.unique(batch[name])})
+    ids = sorted({int(number) for name in fields.masks for number in np.unique(batch[name])})
     for place, number in enumerate(ids[:_LEGEND_CLASSES]):
         x, text = _GAP + place * 54, f"{number}, the fill" if number == FILL else str(number)
         is_cut = place == _LEGEND_CLASSES - 1 < len(ids) - 1

@@ -12,14 +12,20 @@ Examples:
 import dataclasses
 from pathlib import Path
 
+import jax
 import numpy as np
 from absl import flags
 
-from jaxdata.cli import example, picture, shown
-from jaxdata.data.columns import Column, chunks
+from jaxdata import ops, recipes
+from jaxdata.cli import example, picture
+from jaxdata.cli.picture import Shown
+from jaxdata.data.columns import TEXT, Column, chunks
 from jaxdata.data.combining import Mix
 from jaxdata.data.encoded import Encoded
-from jaxdata.data.source import Source, name_of, table_of
+from jaxdata.data.masks import mask_fields
+from jaxdata.data.ragged import Ragged
+from jaxdata.data.source import Source, name_of, roles_of, table_of
+from jaxdata.ops.base import Batch
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.schedule import STEP_LIMIT
 
@@ -33,7 +39,16 @@ _CHARTED_STEPS = 48
 
 def define_flags(values: flags.FlagValues) -> None:
     example.define_flags(values, "64")
-    shown.define_flags(values)
+    for name, default in (
+        ("masks", "those with an integer for each pixel"),
+        ("boxes", "those of floats [K, 4] with 'box' in their name"),
+    ):
+        meaning = f"The fields to draw as {name}. Default: {default}."
+        flags.DEFINE_list(name, None, meaning, flag_values=values)
+    caption = "The text field to write below each image. Default: one with a name such as 'txt'."
+    flags.DEFINE_string("caption", None, caption, flag_values=values)
+    views = f"Draw views: a number of crops of each image, or those of {', '.join(_RECIPES)}."
+    flags.DEFINE_string("views", None, views, flag_values=values)
     flags.DEFINE_integer("step", 0, "The step to draw.", flag_values=values)
     flags.DEFINE_string("out", "batch.png", "The PNG file to write.", flag_values=values)
 
@@ -46,17 +61,17 @@ def run(values: flags.FlagValues) -> None:
         )
     data = example.load_data(values)
     data = dataclasses.replace(data, sources=tuple(map(_with_hard_labels, data.sources)))
-    pipeline, batch, parts = shown.build(values, data)
+    pipeline, batch, fields = _build(values, data)
     for source in data.sources:
         lines = [repr(source), *_decisions(source), *_balance(source), *_moments(source)]
         print(*map(picture.printable, lines), sep="\n  ")
-    for row, text in enumerate(batch[parts.caption][:_LISTED_CAPTIONS] if parts.caption else ()):
-        print(picture.printable(f"{parts.caption} of #{batch['_index'][row]}: {text[:200]}"))
+    for row, text in enumerate(batch[fields.caption][:_LISTED_CAPTIONS] if fields.caption else ()):
+        print(picture.printable(f"{fields.caption} of #{batch['_index'][row]}: {text[:200]}"))
     names = next((source.class_names for source in data.sources if source.class_names), None)
     title = f"Step {values.step} of seed {values.seed}, batch size {pipeline.batch_size}"
     titles = [name_of(source) for source in data.sources]
     labels = _labels(pipeline, data, values.step) if "label" in batch else None
-    picture.save(picture.draw(title, batch, parts, titles, names, labels, values.step), out)
+    picture.save(picture.draw(title, batch, fields, titles, names, labels, values.step), out)
     print(f"Wrote {out}")
 
 
@@ -141,3 +156,89 @@ def _labels(pipeline: Pipeline, data: Mix, first: int) -> np.ndarray:
     alone = dataclasses.replace(pipeline, data=data, host=(), device=(), masks=(), boxes=())
     steps = range(first, min(first + _CHARTED_STEPS, STEP_LIMIT))
     return np.array([alone.batch_at(step)["label"] for step in steps])
+
+
+_RECIPES = ("dino", "simclr", "fixmatch")
+_CAPTIONS = ("caption", "txt", "text", "prompt")
+
+
+def _build(values: flags.FlagValues, data: Mix) -> tuple[Pipeline, Batch, Shown]:
+    """Returns the pipeline, its batch of --step with pixels as uint8, and the fields to draw."""
+    first = data.sources[0]
+    texts = [name for name, spec in first.spec.items() if spec == TEXT]
+    if values.caption and values.caption not in texts:
+        raise ValueError(f"--caption={values.caption} must be one of the text fields {texts}.")
+    usual = next((name for name in _CAPTIONS if name in texts), next(iter(texts), None))
+    caption = (usual if values.caption is None else values.caption) or None
+    if values.views is not None:
+        if values.masks or values.boxes:
+            raise ValueError("Masks and boxes do not follow views. Leave out --views to draw them.")
+        kept = [name for name in ("image", "label", caption) if name in first.spec]
+        data = dataclasses.replace(data, sources=tuple(s.select(*kept) for s in data.sources))
+        pipeline, batch = _views(values, data)
+        views = tuple(name for name, x in batch.items() if x.ndim == 5)
+        return pipeline, batch, Shown(views, caption=caption)
+    if "image" not in first.spec:
+        pipeline = example.make_pipeline(values, data, 64)
+        views = tuple(k for k, x in first.spec.items() if len(x.shape) == 4 and x.dtype == np.uint8)
+        return pipeline, pipeline.batch_at(values.step), Shown(views, caption=caption)
+    masks = mask_fields(first) if values.masks is None else values.masks
+    boxes = _box_fields(data) if values.boxes is None else values.boxes
+    padding = [ops.pad_to(name, most) for name in boxes if (most := _longest(data, name))]
+    try:
+        pipeline = example.make_pipeline(values, data, 64, first=padding, masks=masks, boxes=boxes)
+    except ValueError as error:
+        if values.masks or values.boxes:
+            raise
+        # Fields that only looked like masks or boxes do not keep the rest from being shown.
+        rest = tuple(s.select(*(k for k in s.spec if k not in roles_of(s))) for s in data.sources)
+        pipeline = example.make_pipeline(values, dataclasses.replace(data, sources=rest), 64)
+        masks, boxes = [], []
+        print(picture.printable(f"Masks and boxes are not drawn. {error}"))
+    fields = Shown(("image",), tuple(masks), tuple(boxes), caption)
+    return pipeline, pipeline.batch_at(values.step), fields
+
+
+def _box_fields(data: Mix) -> list[str]:
+    return [
+        name
+        for name, (shape, dtype) in data.sources[0].spec.items()
+        if roles_of(data.sources[0]).get(name) == "boxes"
+        or ("box" in name.lower() and shape[1:] == (4,) and dtype.kind == "f")
+    ]
+
+
+def _longest(data: Mix, name: str) -> int:
+    """The length to pad a ragged field to, or 0 for any other field."""
+    views = [table_of(source).views[name] for source in data.sources if name in source.spec]
+    columns = [part for view in views for part in view.parts if isinstance(part, Ragged)]
+    return max((int(column.lengths.max(initial=1)) for column in columns), default=0)
+
+
+def _views(values: flags.FlagValues, data: Mix) -> tuple[Pipeline, Batch]:
+    if values.views not in _RECIPES and not values.views.isdecimal():
+        raise ValueError(
+            f"--views must be a number, or one of {', '.join(_RECIPES)}; found {values.views!r}."
+        )
+    if "image" not in data.sources[0].spec:
+        raise ValueError(f"--views needs images, and {data.sources[0]!r} has none.")
+    plain = example.make_pipeline(values, data, 64)
+    options = {"batch_size": plain.batch_size, "seed": values.seed}
+    if values.views == "fixmatch":
+        if any(map(example.varies, data.sources)):
+            raise ValueError("--views=fixmatch needs images of one size. Choose other views.")
+        pixels = dataclasses.replace(data, sources=tuple(s.select("image") for s in data.sources))
+        recipe = recipes.fixmatch(pixels, pixels, ratio=1, shift=values.pad, **options).unlabelled
+        made = dataclasses.replace(recipe, repeat=plain.repeat)
+        scaled = jax.device_get(made.on_device(made.batch_at(values.step)))
+        views = {k: np.rint((scaled[k] + 1) * 127.5).astype(np.uint8) for k in ("weak", "strong")}
+        return plain, plain.batch_at(values.step) | views
+    if values.views == "dino":
+        local_size = max(1, values.size * 3 // 7)
+        host = recipes.dino(data, size=values.size, local_size=local_size, **options).host
+    elif values.views == "simclr":
+        host = recipes.simclr(data, size=values.size, **options).host
+    else:
+        host = [ops.views(views=(int(values.views), plain.host))]
+    pipeline = dataclasses.replace(plain, host=host)
+    return pipeline, pipeline.batch_at(values.step)

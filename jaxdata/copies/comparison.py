@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.copies.thumbnails import MAX_SHIFT
+from jaxdata.copies.descriptors import MAX_SHIFT
 
 _MIDDLE = np.s_[..., MAX_SHIFT:-MAX_SHIFT, MAX_SHIFT:-MAX_SHIFT]
 # How many pixels smaller an image is after smoothing and two slopes.

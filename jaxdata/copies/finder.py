@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdata.copies import comparison, descriptors, thumbnails
+from jaxdata.copies import comparison, descriptors
 from jaxdata.copies.descriptors import ROWS
-from jaxdata.copies.neighbours import Index, padded
+from jaxdata.copies.neighbours import InvertedFile, padded
 from jaxdata.data.source import Source, name_of
 from jaxdata.errors import DataError
 from jaxdata.io import disk
@@ -62,10 +62,12 @@ class Finder:
         for source in sources:
             if "image" not in source.spec or not len(source):
                 raise DataError(f"{source} has no images to compare. Give data with some.")
-        self._side, self._probes = thumbnails.side_for(sources), probes
+        self._side, self._probes = descriptors.side_for(sources), probes
         random, share = np.random.default_rng(0), _SAMPLE_ROWS // len(sources)
         chosen = ((s, random.choice(len(s), min(len(s), share), replace=False)) for s in sources)
-        sample = np.concatenate([thumbnails.read(*pair, self._side)[0] for pair in chosen])
+        sample = np.concatenate(
+            [descriptors.read_thumbnails(*pair, self._side)[0] for pair in chosen]
+        )
         rows = np.resize(random.permutation(len(sample)), -(-len(sample) // ROWS) * ROWS)
         self._projection = descriptors.fit(sample[rows])
 
@@ -77,7 +79,9 @@ class Finder:
         disk.require_disk(f"Comparing {name_of(source)}", size, "takes")
 
         def work(first: int) -> tuple[np.ndarray, ...]:
-            images, hashes = thumbnails.read(source, range(first, min(first + ROWS, count)), side)
+            images, hashes = descriptors.read_thumbnails(
+                source, range(first, min(first + ROWS, count)), side
+            )
             made = descriptors.describe(self._projection, padded(images, ROWS))
             return hashes, *(np.asarray(x)[: len(images)] for x in made)
 
@@ -118,13 +122,16 @@ class Finder:
         return Matches(*(x[data.original] for x in (row, distance, is_exact)))
 
     def _closest(self, data: Described, others: Described) -> tuple[np.ndarray, np.ndarray]:
-        """Searches for the distinct images only, so that a million blank ones count as one."""
-        index = Index(others.descriptors, np.sort(others.firsts), self._probes)
+        """Finds each row's closest row of `others`, and its distance.
+
+        Only distinct images take part, so that a million blank ones count as one.
+        """
+        index = InvertedFile(others.descriptors, np.sort(others.firsts), self._probes)
         todo, count = np.sort(data.firsts), len(data.original)
         row, distance = np.full(count, -1, np.int32), np.full(count, np.inf, np.float32)
 
-        def compare(job: tuple[np.ndarray, np.ndarray]) -> None:
-            rows, found = job
+        def compare(pair: tuple[np.ndarray, np.ndarray]) -> None:
+            rows, found = pair
             found = np.where(found < 0, found[:, :1], found)
             pairs = padded(data.grey[rows], ROWS), padded(others.grey[found], ROWS)
             place, far = (np.asarray(x)[: len(rows)] for x in comparison.closest(*pairs))
@@ -136,9 +143,9 @@ class Finder:
                 rows = todo[first : first + _QUERIES_AT_ONCE]
                 below = rows if others is data else np.full_like(rows, len(others.original))
                 found = index.search(data.descriptors[rows], below)
-                jobs = (
+                asked = (
                     (rows[n : n + ROWS], found[n : n + ROWS]) for n in range(0, len(rows), ROWS)
                 )
-                for _ in ordered_map(compare, jobs, 1):
+                for _ in ordered_map(compare, asked, 1):
                     bar.update(min(ROWS, len(todo) - bar.n))
         return row, distance

@@ -20,8 +20,8 @@ _NO_ROW = 2**31 - 1
 _NOTHING = np.int64(0x7F800000) << 32  # An infinite distance, in the high half of a result.
 
 
-class Index:
-    """The given `rows` of `descriptors`, `[N, D]`, which may be mapped and are not copied."""
+class InvertedFile:
+    """Searches the given `rows` of `descriptors` `[N, D]`, which may be mapped, in place."""
 
     def __init__(self, descriptors: np.ndarray, rows: np.ndarray, probes: int) -> None:
         self._descriptors = descriptors
@@ -64,7 +64,10 @@ def padded(array: np.ndarray, rows: int) -> np.ndarray:
 def _search_tile(
     queries: jax.Array, below: jax.Array, tile: jax.Array, numbers: jax.Array
 ) -> jax.Array:
-    """Each query's nearest rows, as int32 with the distance's bits above the place in the tile."""
+    """Finds each query's nearest rows in a tile.
+
+    Each result is an int32 whose high bits are the distance, and whose low bits are the place.
+    """
     distances = jnp.where(numbers[:, None] < below, _distances(tile, queries), jnp.inf)
     # Positive floats sort as their bits do, and a minimum is far cheaper than `argmin` or `top_k`.
     keys = distances.view(jnp.int32) & -_TILE | jnp.arange(_TILE, dtype=jnp.int32)[:, None]
@@ -111,7 +114,7 @@ def _k_means(descriptors: np.ndarray, rows: np.ndarray, count: int) -> np.ndarra
 
 
 def _groups(cells: np.ndarray, count: int) -> list[np.ndarray]:
-    """The places in `cells` of each number below `count`, in ascending order."""
+    """Lists for each of `count` cells the places at which `cells` names it, in ascending order."""
     ends = np.cumsum(np.bincount(cells, minlength=count))
     return np.split(np.argsort(cells, kind="stable"), ends[:-1])
 

@@ -1,7 +1,11 @@
-"""Decides which rows of a batch each device holds, and sends them there, alone or in stacks."""
+"""Decides which rows of a batch each device holds, and sends them there, alone or in stacks.
+
+That works only if all the processes of a job make the same batches, which is checked here too.
+"""
 
 import functools
 import itertools
+import json
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -9,12 +13,35 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.profiler import TraceAnnotation
 from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
 from jaxdata.ops.base import Batch
+from jaxdata.plan.hashing import words
 from jaxdata.stream import STAGES, Timed
+
+
+def from_all_hosts(values: np.ndarray) -> np.ndarray:
+    """Stacks every process's `values` along a new first axis. Every process must call it."""
+    with jax.transfer_guard("allow"):
+        return np.asarray(multihost_utils.process_allgather(values))
+
+
+def require_agreement(settings: dict[str, str]) -> None:
+    """Raises on every process if any has other settings. Every process must call it."""
+    if jax.process_count() == 1:
+        return
+    mine = np.array([words(json.dumps(value)) for value in settings.values()])
+    differs = (from_all_hosts(mine) != mine).any(axis=-1)
+    if differs.any():
+        here = [f"{k} (here {settings[k]})" for k in itertools.compress(settings, differs.any(0))]
+        raise ValueError(
+            f"Process {jax.process_index()} disagrees with process(es) "
+            f"{np.flatnonzero(differs.any(1)).tolist()} on {', '.join(here)}. Give every host the "
+            "same data, arguments and start; per_host= sets how they divide the work."
+        )
 
 
 def stacked(
@@ -53,11 +80,8 @@ def over_all_devices() -> NamedSharding:
 
 def row_sharding(sharding: Any, batch_size: int) -> NamedSharding:
     """Checks a user's sharding of batches. By default, rows are split over all devices."""
-    if (
-        isinstance(sharding, Sharding)
-        and not isinstance(sharding, NamedSharding)
-        and sharding.num_devices == 1
-    ):
+    is_unnamed = isinstance(sharding, Sharding) and not isinstance(sharding, NamedSharding)
+    if is_unnamed and sharding.num_devices == 1:
         (sharding,) = sharding.device_set
     if sharding is None or isinstance(sharding, jax.Device):
         sharding = over_all_devices() if sharding is None else split_over([sharding])
@@ -99,7 +123,7 @@ class Placement:
         for_pmap: bool,
         stacked: bool,
     ) -> None:
-        """`starts` maps each local device to the first of its `rows` adjacent slots of the batch.
+        """Gives each local device `rows` adjacent slots of the batch, from `starts[device]` on.
 
         Devices with the same start hold replicas, and the host makes those rows only once. The host
         gives `[blocks, rows, ...]`, or `[blocks, steps, rows, ...]` if `stacked`.
@@ -119,8 +143,8 @@ class Placement:
             self._ops = jax.jit(jax.shard_map(run, mesh=self._local.mesh, **rows_only))  # type: ignore[call-overload]
 
     def deliver(
-        self, batches: Iterator[tuple[Batch, np.ndarray]], whole: tuple[NamedSharding, int] | None
-    ) -> Iterator[tuple[Batch, np.ndarray]]:
+        self, batches: Iterator[Timed], whole: tuple[NamedSharding, int] | None
+    ) -> Iterator[Timed]:
         """Yields each batch on the devices, with the seconds that it spent in each stage.
 
         For `pmap`, the arrays are `[local devices, rows, ...]`. Otherwise `whole` gives a sharding

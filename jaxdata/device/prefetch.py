@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.profiler import TraceAnnotation
 from jax.sharding import PartitionSpec as P
 from jax.sharding import Sharding
 
 from jaxdata.background import Background
-from jaxdata.device.placement import over_all_devices, split_over
+from jaxdata.device.placement import from_all_hosts, over_all_devices, split_over
 from jaxdata.stream import STAGES, Stream, Timed, continued_through
 
 
@@ -94,7 +93,10 @@ def _held_rows(sharding: Sharding, rows: int, host: int) -> tuple[int, ...]:
 
 
 def _with_rows_of(sharding: Sharding, stream: HostStream) -> tuple[Stream, int]:
-    """A stream of the slots that this host's devices hold, and the global first dimension."""
+    """Opens the stream again if this host's devices hold other slots than it delivers.
+
+    Returns the stream to read, and the first dimension of the global arrays.
+    """
     share = stream.share
     inner = math.prod(share.dims[1:])
     held = np.array(_held_rows(sharding, share.batch_size // inner, jax.process_index()))
@@ -121,8 +123,7 @@ def _with_equal_replicas(sharding: Sharding, batches: Iterator[Any]) -> Iterator
     rows = _held_rows(sharding, sharding.num_devices, jax.process_index())
     summary = (rows, [zlib.crc32(array.tobytes()) for array in arrays])
     mine = np.array([zlib.crc32(repr(part).encode()) for part in summary], np.uint32)
-    with jax.transfer_guard("allow"):
-        everyone = np.asarray(multihost_utils.process_allgather(mine))
+    everyone = from_all_hosts(mine)
     if len(np.unique(everyone, axis=0)) > len(np.unique(everyone[:, 0])):
         raise ValueError(
             "Under this sharding several hosts hold the same rows, but their batches differ. "
@@ -143,7 +144,10 @@ def _timed(batches: Iterator[Any]) -> Generator[Timed, None, None]:
 def _transfer(
     batches: Generator[Timed, None, None], sharding: Sharding, rows: int | None
 ) -> Iterator[Timed]:
-    """`rows` is the first dimension of the global arrays, or None to infer it from this host's."""
+    """Puts each batch on the devices, and adds the time that this took to its timings.
+
+    `rows` is the first dimension of the global arrays, or None to infer it from this host's.
+    """
 
     def put(path: Any, leaf: Any) -> jax.Array:
         array = np.asarray(leaf)

@@ -14,12 +14,11 @@ from jaxdata.data.columns import RowSpec, is_fixed
 from jaxdata.errors import warn_once
 from jaxdata.ops import chain
 from jaxdata.ops.base import Batch, Context
-from jaxdata.ops.chain import Placed
-from jaxdata.ops.shapes import abstract_batch
+from jaxdata.ops.chain import Placed, abstract_batch
 
 
 class DeviceProgram:
-    """Checks, when it is built, that the ops fit rows of `spec`, which the host delivers."""
+    """Runs the device ops in JAX. Building it checks that they fit the host's rows, `spec`."""
 
     def __init__(self, ops: Sequence[Placed], spec: RowSpec, context: Context) -> None:
         self.ops, self.spec, self._context = ops, spec, context
@@ -45,12 +44,8 @@ class DeviceProgram:
 
     def __call__(self, batch: Batch) -> Batch:
         """Applies the ops to a batch with any leading dimensions."""
-        if varying := [
-            k for k, x in batch.items() if isinstance(x, np.ndarray) and x.dtype == object
-        ]:
-            require_fixed(
-                {k: x for k, x in self.spec.items() if is_fixed(x) or k in varying}, "on_device"
-            )
+        objects = [k for k, x in batch.items() if isinstance(x, np.ndarray) and x.dtype == object]
+        require_fixed({k: x for k, x in self.spec.items() if k in objects}, "on_device")
         return self._compiled(batch)
 
     def _apply(self, batch: Batch) -> Batch:

@@ -23,7 +23,8 @@ from jaxdata.ops.base import JAX, Batch, Context, per_row
 from jaxdata.ops.chain import Placed, run_ops
 from jaxdata.ops.following import with_valid_boxes
 from jaxdata.plan.alias import padded
-from jaxdata.plan.form import SEEDED, Form, Tables, of_slots
+from jaxdata.plan.backend import Tables
+from jaxdata.plan.form import SEEDED, Form, of_slots
 from jaxdata.plan.schedule import STEP_LIMIT
 
 Contents = tuple[tuple[str, tuple[int, ...], np.dtype], ...]

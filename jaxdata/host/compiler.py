@@ -29,11 +29,10 @@ from jaxdata.host.steps import (
 from jaxdata.host.work import all_changes
 from jaxdata.ops import chain
 from jaxdata.ops.base import Context, field
-from jaxdata.ops.chain import OneSource, Placed
+from jaxdata.ops.chain import OneSource, Placed, abstract_batch, instruction_words, spec_after
 from jaxdata.ops.kernels import InNumPy, InTensorFlow, Pixels, Window
+from jaxdata.ops.nesting import Views, require_copies
 from jaxdata.ops.padding import PadTo
-from jaxdata.ops.shapes import abstract_batch, instruction_words, spec_after
-from jaxdata.ops.viewing import Views, require_copies
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

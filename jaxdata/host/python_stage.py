@@ -24,7 +24,7 @@ from jaxdata.host.compiler import HostSteps
 from jaxdata.ops import chain
 from jaxdata.ops.base import Batch, field
 from jaxdata.ops.chain import Placed
-from jaxdata.ops.viewing import copy_draws, require_copies, the_image
+from jaxdata.ops.nesting import copy_draws, require_copies, the_image
 from jaxdata.plan.backend import NUMPY
 from jaxdata.plan.draws import Draws
 from jaxdata.plan.schedule import BOOKKEEPING

@@ -17,8 +17,8 @@ from jaxdata.ops import chain, resizing
 from jaxdata.ops.base import Context, field
 from jaxdata.ops.chain import OneSource, Placed
 from jaxdata.ops.geometry import Crop
+from jaxdata.ops.nesting import Views
 from jaxdata.ops.padding import PadTo, pad_to
-from jaxdata.ops.viewing import Views
 
 _RESIZES = (
     "ops.random_resized_crop, ops.resize_center_crop, ops.scale_jitter, ops.resize_pad, "

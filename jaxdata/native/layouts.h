@@ -44,7 +44,7 @@
   _Static_assert(sizeof(Name) == count * sizeof(type), #Name " is not " #count " plain words");
 MIRRORED(DEFINE_STRUCT)
 
-// The codes of the pixel ops' instructions, from 0 on. `ops/_math/instructions.py` describes them.
+// The codes of the pixel ops' instructions, from 0 on. `ops/instructions.py` describes them.
 #define INSTRUCTION_CODES                                                                         \
   SKIP, BILINEAR, BICUBIC, NEAREST, LEVELS, AUTO_CONTRAST, EQUALIZE, BRIGHTNESS, COLOR, CONTRAST, \
       SHARPNESS, BOX_BLUR, BOX, HUE, GAUSSIAN, ADD_CHAIN, BLEND_CHAIN

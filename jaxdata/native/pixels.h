@@ -1,4 +1,4 @@
-// The transforms of one image's pixels. `ops/_math/instructions.py` says what each does, and the
+// The transforms of one image's pixels. `ops/instructions.py` says what each does, and the
 // JAX code beside it has the same arithmetic. All work in place.
 #pragma once
 

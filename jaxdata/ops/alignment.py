@@ -9,7 +9,8 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,21 +21,56 @@ from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, image_sizes, name_of, roles_of, table_of
 from jaxdata.data.unseen import Unseen
 from jaxdata.data.views import View
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, whole_number
 from jaxdata.ops import chain
-from jaxdata.ops.arguments import DEFAULT_FILL, DefaultFill
-from jaxdata.ops.base import Context
+from jaxdata.ops.base import Context, field_names
 from jaxdata.ops.chain import Placed
 from jaxdata.ops.following import is_to_scale, left_behind, refuse, require_boxes, require_mask
 from jaxdata.ops.moving_boxes import valid_field
+from jaxdata.ops.nesting import Views
 from jaxdata.ops.padding import PadTo
-from jaxdata.ops.viewing import Views
 
 _SAMPLED_ROWS = 64
-# The names that give a field away: as one coordinate, as several, or as a map of any size.
+# A field with such a name probably holds one coordinate, several, or a map of the image.
 _COORDINATE = re.compile(r"(^|[^a-z])[xy]_?(min|max)s?$|box(es)?[_/.]?[xy]\d?$")
 _COORDINATES = re.compile(r"keypoints|kpts|landmarks|polygons?$")
 _MAP = re.compile(r"(?<!attention_)(?<!attn_)(?<![a-z])(mask|depth|disparity|seg(ment|map|$|_))")
+
+
+class DefaultFill(int):
+    """A mask's fill that the user did not choose, and that is therefore checked against the data.
+
+    The mark is on the value so that it survives pickling and `dataclasses.replace` of a pipeline.
+    """
+
+
+DEFAULT_FILL = DefaultFill(255)
+
+
+def named_context(
+    batch_size: int, repeats: tuple[int, ...], masks: Any, boxes: Any, aligned: Any
+) -> Context:
+    """Checks the `masks`, `boxes` and `aligned` of a pipeline, and makes a context of them."""
+    names = field_names("masks", list(masks) if isinstance(masks, Mapping) else masks)
+    fills = masks if isinstance(masks, Mapping) else dict.fromkeys(names, DEFAULT_FILL)
+    box_names = field_names("boxes", boxes)
+    both = [*names, *box_names]
+    if repeated := [name for name in both if both.count(name) > 1]:
+        raise ValueError(f"masks= and boxes= name {repeated[0]!r} twice. Name each field once.")
+    if aligned is not None and field_names("aligned", aligned):
+        raise ValueError(
+            f"aligned={list(aligned)} is not supported: only masks and boxes can follow the image. "
+            "Name those in masks= or boxes=. For other fields, give aligned=[], and move them "
+            "together with the image in a function of your own."
+        )
+
+    def fill(name: str) -> int:
+        if isinstance(fills[name], DefaultFill):
+            return DEFAULT_FILL
+        return whole_number(f"The fill of the mask {name!r}", fills[name], -(2**31))
+
+    filled = tuple((name, fill(name)) for name in names)
+    return Context(batch_size, repeats, filled, box_names, others_stay=aligned is not None)
 
 
 def with_followers(sources: Sequence[Source], ops: Sequence[Placed], context: Context) -> Context:
@@ -66,7 +102,7 @@ def with_followers(sources: Sequence[Source], ops: Sequence[Placed], context: Co
 
 
 def with_safe_fills(sources: Sequence[Source], ops: Sequence[Placed], context: Context) -> Context:
-    """Settles the fills that the user left open. Raises if padding would get a real class."""
+    """Makes the masks' default fills final, unless padding would then look like a real class."""
     on_image = (op for op, _ in chain.leaves(ops) if op.field == "image")
     unsettled = [name for name, fill in context.masks if isinstance(fill, DefaultFill)]
     if unsettled and (padding := next((op for op in on_image if op.kernel.pads), None)):
@@ -103,7 +139,11 @@ def _describes_pixels(source: Source, name: str) -> bool:
 
 
 def _could_be_boxes(view: View, rows: np.ndarray) -> bool:
-    """Lists of `[4]` could be if few values are negative, and `[K, 4]` if it holds two corners."""
+    """Guesses whether rows of groups of four numbers are boxes.
+
+    Lists that vary in length count as boxes if few of their values are negative. Arrays `[K, 4]`
+    count if each group is a pair of corners in order.
+    """
     values = np.concatenate(list(view.take(rows)))
     if view.spec.shape[0] is None:
         return bool((values < 0).sum() <= values.size / 10)
@@ -213,7 +253,7 @@ def _check_boxes(source: Source, name: str) -> None:
 
 
 def _faults(boxes: np.ndarray) -> np.ndarray:
-    """bool `[3, ...]`: which of the boxes `[..., 4]` have each of `_BOX_FAULTS`."""
+    """Tests boxes `[..., 4]` for each of `_BOX_FAULTS`, and returns bool `[3, ...]`."""
     top, left, bottom, right = np.moveaxis(boxes, -1, 0)
     least = np.minimum(np.minimum(top, left), np.minimum(bottom, right))
     most = np.maximum(np.maximum(top, left), np.maximum(bottom, right))

@@ -1,16 +1,19 @@
-"""What an op is: the name and arguments of a call, with the kernel that does its work."""
+"""Defines what an op is: the name and arguments of a call, with the kernel that does its work.
 
-import abc
+The checks that several families of ops make of their arguments and images are here too.
+"""
+
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, ParamSpec
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdata.errors import number_between, whole_number
 from jaxdata.plan.backend import Backend
 from jaxdata.plan.draws import Draws
 
@@ -65,8 +68,8 @@ class Context:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Kernel(abc.ABC):
-    """What an op does. `ops/kernels.py` has the kinds.
+class Kernel:
+    """The work that an op does. `ops/kernels.py` has the kinds that most ops are made of.
 
     Attributes:
       lists: Which of a pipeline's lists, "host" and "device", the op may be in.
@@ -94,9 +97,9 @@ class Kernel(abc.ABC):
         """Whether its result may have pixels from outside the image, where masks get their fill."""
         return self.warps
 
-    @abc.abstractmethod
     def apply(self, draws: Draws, batch: Batch, context: Context) -> Batch:
-        """The JAX implementation, on a batch with one leading dimension."""
+        """Does the work in JAX, on a batch with one leading dimension."""
+        raise ValueError("it runs only on the host, and not in JAX. Use a JAX op here.")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -146,7 +149,7 @@ class Op:
 
     @property
     def exact_arguments(self) -> Hashable:
-        """A key that tells any two values apart, for an op without references."""
+        """The arguments as a key that, unlike the description, has every digit of a number."""
         return _exact(self.arguments)
 
     @functools.cached_property
@@ -256,3 +259,29 @@ def _show(value: Any, version: int) -> str:
     if callable(value):
         return getattr(value, "__name__", type(value).__name__)
     return repr(value) if isinstance(value, str | int | None) else type(value).__name__
+
+
+def least_and_most(name: str, pair: Any, low: float, high: float) -> tuple[float, float]:
+    """Returns `pair` as (minimum, maximum). Raises unless both are from `low` to `high`."""
+    ends = [number_between(name, end, low, high) for end in np.ravel(pair).tolist()]
+    if len(ends) != 2 or ends[0] > ends[1]:
+        raise ValueError(f"{name} must be (least, most), found {pair!r}.")
+    return ends[0], ends[1]
+
+
+def pixel_values(fill: int | Sequence[int]) -> tuple[int, ...]:
+    """Checks a `fill` argument, which is one pixel value or one for each channel."""
+    return tuple(whole_number("fill", value, 0, 255) for value in np.atleast_1d(fill).tolist())
+
+
+def field_names(argument: str, names: Any) -> tuple[str, ...]:
+    """Checks a list of fields that go with the image, and sorts it."""
+    is_list = isinstance(names, Sequence) and not isinstance(names, str)
+    if not is_list or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{argument} must be a list of field names, found {names!r}.")
+    for name in names:
+        if name == "image" or name.startswith("_"):
+            raise ValueError(
+                f"{argument}= names the fields that follow the image, so it cannot have {name!r}."
+            )
+    return tuple(sorted(names))

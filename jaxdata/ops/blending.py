@@ -1,23 +1,136 @@
-"""Mixup and CutMix, which combine the images, labels, masks and boxes of two rows on the device."""
+"""Mixup and CutMix, which combine the images, labels, masks and boxes of two rows on the device.
+
+A row's partner depends on the step and on its group of adjacent rows, and never on the number
+of devices.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
-from jaxdata.errors import number_between, true_or_false, whole_number
+from jaxdata.errors import number_between, one_of, true_or_false, whole_number, whole_or_none
 from jaxdata.ops import moving_boxes
-from jaxdata.ops._math.pairing import Pairing, Partners
 from jaxdata.ops._math.pixels import Edges, in_box
 from jaxdata.ops._math.sampling import beta, concentration
-from jaxdata.ops.arguments import field_names, least_and_most
-from jaxdata.ops.base import JAX, Batch, Context, Kernel, factory, field, per_row, require_float
+from jaxdata.ops.base import (
+    JAX,
+    Batch,
+    Context,
+    Kernel,
+    factory,
+    field,
+    field_names,
+    least_and_most,
+    per_row,
+    require_float,
+)
+from jaxdata.ops.converting import Smoothing, Targets
+from jaxdata.ops.custom import in_groups
 from jaxdata.ops.following import followed, refuse
-from jaxdata.ops.kernels import Moving
-from jaxdata.ops.labels import Smoothing, Targets
-from jaxdata.ops.multi_view import require_image
+from jaxdata.ops.kernels import Moving, require_image
 from jaxdata.plan.draws import Draws
+
+
+class Partners(NamedTuple):
+    """The pairs of one step.
+
+    Attributes:
+      positions: int32 `[groups, size]`, the position of each row's partner within their group. A
+        row without a partner has its own position.
+    """
+
+    positions: jax.Array
+
+    @property
+    def found(self) -> jax.Array:
+        """Whether each row has a partner, as bool `[N]`."""
+        return (self.positions != jnp.arange(self.positions.shape[1])).ravel()
+
+    def of(self, tree: Any) -> Any:
+        """Returns a pytree of `[N, ...]` arrays with each row replaced by its partner's."""
+        chex.assert_tree_shape_prefix(tree, (self.positions.size,))
+
+        def gather(x: jax.Array) -> jax.Array:
+            return jax.vmap(lambda rows, at: rows[at])(x, self.positions)
+
+        def gather_unfused(x: jax.Array) -> jax.Array:
+            # XLA's CPU backend ignores optimization barriers. It would fuse the earlier ops into
+            # the gather, and compute them again one value at a time. It never fuses across a
+            # conditional, so this one serves as the barrier.
+            return jax.lax.cond(self.found.any(), gather, lambda same: same, x)
+
+        def swap(x: jax.Array) -> jax.Array:
+            swapped = jax.lax.platform_dependent(x, cpu=gather_unfused, default=gather)
+            return swapped.reshape(-1, *x.shape[2:])
+
+        return jax.tree.map(swap, in_groups(tree, self.positions.shape[1]))
+
+
+class Pairing:
+    """Pairs rows at random within each group of adjacent rows, anew at every step."""
+
+    def __init__(self, mode: str, group: int | None) -> None:
+        if mode == "half":
+            raise ValueError(
+                "mode='half' would halve the batch. Use mode='elem', which pairs rows in the same "
+                "way; with group=2 and twice the batch size, [::2] of a batch is timm's result."
+            )
+        self._mode = one_of("mode", mode, ("batch", "pair", "elem"))
+        self._group = whole_or_none("group", group, 2)
+        if self._group and self._group % 2:
+            raise ValueError(f"group must be even, found {group}. Use {self._group + 1}.")
+
+    def group_size(self, context: Context) -> int:
+        """The number of adjacent rows among which partners are drawn."""
+        least = 2 * max(context.repeats)
+        size = self._group or 1 << (least - 1).bit_length()
+        if size < least:
+            raise ValueError(
+                f"group={size} would pair copies of one example under repeat={least // 2}. "
+                f"Use a group of at least {least}."
+            )
+        return size
+
+    def partners(self, draws: Draws, batch: Batch, context: Context) -> Partners:
+        """Makes as many pairs of different examples as each group allows, leaving out padding."""
+        size = self.group_size(context)
+        rows = in_groups([field(batch, name) for name in ("_mask", "_index", "_source")], size)
+        sort_keys = draws.shared_by(draws.slot // size).bits("partners", (size,))[::size]
+        positions = jax.vmap(_match)(sort_keys, *rows)
+        # The barrier makes XLA compute this once for each row, and not again for each pixel.
+        return Partners(jax.lax.optimization_barrier(positions))
+
+    def draws(self, draws: Draws, partners: Partners) -> Draws:
+        """Returns draws that the batch, each pair or no rows share, depending on the mode."""
+        if self._mode == "batch":
+            return draws.shared_by(draws.slot * 0)
+        if self._mode == "pair":
+            return draws.shared_by(jnp.minimum(draws.slot, partners.of(draws.slot)))
+        return draws
+
+
+def _match(sort_keys: jax.Array, mask: jax.Array, index: jax.Array, source: jax.Array) -> jax.Array:
+    """Returns the position of each row's partner in one group. All arguments are `[size]`.
+
+    The rows are sorted by the random `sort_keys`, with the copies of an example next to each other
+    and padding last. The first half of the real rows is then paired with the second half, in order.
+    Two copies face each other only if their example fills more than half of the real rows. All
+    other rows are then already paired, so those copies stay without a partner.
+    """
+    chex.assert_rank(sort_keys, 1)
+    chex.assert_equal_shape([sort_keys, mask, index, source])
+    same = (index[:, None] == index) & (source[:, None] == source)
+    first_copy = same.argmax(axis=1)
+    order = jnp.lexsort((sort_keys, first_copy, sort_keys[first_copy], ~mask))
+    rank, count = jnp.argsort(order), mask.sum()
+    half = (count + 1) // 2
+    opposite = jnp.where(rank < half, rank + half, rank - half)
+    other = order[jnp.minimum(opposite, len(order) - 1)]
+    paired = mask & (opposite < count) & (first_copy[other] != first_copy)
+    return jnp.where(paired, other, jnp.arange(len(order)))
 
 
 def pasted(
@@ -49,8 +162,8 @@ def pasted(
     def join_boxes(boxes: jax.Array) -> jax.Array:
         own = moving_boxes.outside(JAX, boxes, corners)
         brought = moving_boxes.inside(JAX, partners.of(boxes), corners)
-        unmixed = jnp.concatenate([boxes, jnp.zeros_like(boxes)], axis=1)
-        return jnp.where(per_row(cut, boxes), jnp.concatenate([own, brought], axis=1), unmixed)
+        uncut = jnp.concatenate([boxes, jnp.zeros_like(boxes)], axis=1)
+        return jnp.where(per_row(cut, boxes), jnp.concatenate([own, brought], axis=1), uncut)
 
     counts = [batch[name].shape[1:2] for name in context.boxes if name in batch]
     joined = {}
@@ -64,15 +177,15 @@ def pasted(
     return followed(batch, context, paste_masks, join_boxes) | joined
 
 
-Shares = tuple[float, float]
+SideRange = tuple[float, float]
 
 
 class _Methods(NamedTuple):
-    """How rows are blended and cut, and the chance of a cut if both are in use."""
+    """The parameters of blending and of cutting, and the chance of a cut if both are in use."""
 
     alpha: float
     cutmix_alpha: float
-    minmax: Shares | None
+    minmax: SideRange | None
     switch: float
 
 
@@ -93,7 +206,7 @@ def mixup(
     """Blends each image with that of another row, and blends their labels to match.
 
     Partners are drawn anew at each step. A partner is never padding or a copy of the same example,
-    and a row that is left without one stays unmixed.
+    and a row that is left without one stays as it is.
 
     Args:
       num_classes: The number of classes.
@@ -101,10 +214,10 @@ def mixup(
         leaves only CutMix.
       cutmix_alpha: If above 0, CutMix is used too, with this as its `alpha`.
       cutmix_minmax: If given, CutMix is used too, with this as its `minmax`.
-      probability: The chance of mixing at all.
+      probability: The chance that a row is combined with its partner at all.
       switch_probability: The chance of CutMix in place of blending, when both are in use.
-      mode: Which rows share the decision to mix, lambda and the box: the global "batch", the two
-        rows of a "pair", or none ("elem").
+      mode: Which rows share those decisions, lambda and the box: the global "batch", the two rows
+        of a "pair", or none ("elem").
       correct_lambda: Whether CutMix weighs the labels by the area of its box after the border has
         clipped it, and not by the lambda that was drawn.
       smoothing: The share of each label that is spread evenly over all classes. It is one number,
@@ -126,11 +239,11 @@ def mixup(
         concentration(name, value) if number_between(name, value, 0, 1e4) else 0
         for name, value in (("alpha", alpha), ("cutmix_alpha", cutmix_alpha))
     )
-    minmax = _shares("cutmix_minmax", cutmix_minmax)
+    minmax = _side_range("cutmix_minmax", cutmix_minmax)
     if not (alpha or cutmix_alpha or minmax):
         raise ValueError("alpha and cutmix_alpha are both 0. Raise one, or use ops.one_hot.")
     switch = number_between("switch_probability", switch_probability)
-    return _mixing(
+    return _blending(
         Pairing(mode, group),
         whole_number("num_classes", num_classes, 1),
         smoothing,
@@ -153,7 +266,7 @@ def cutmix(
     group: int | None = None,
     box_fields: Sequence[str] = (),
 ) -> Kernel:
-    """Fills a box of each image from another row's image, and mixes their labels by area.
+    """Fills a box of each image from another row's image, and blends their labels by area.
 
     Partners are drawn as in `mixup`. The pipeline's masks are pasted like the image. Its boxes `[K,
     4]` become `[2 * K, 4]`: the row's own and then its partner's, each cut to what stays in sight.
@@ -164,9 +277,9 @@ def cutmix(
         Beta(alpha, alpha).
       minmax: `(minimum, maximum)` of each side of the box, as a fraction of the image's side. If
         given, it replaces `alpha`, and the box lies wholly inside the image.
-      probability: The chance of mixing at all.
-      mode: Which rows share the decision to mix, lambda and the box: the global "batch", the two
-        rows of a "pair", or none ("elem").
+      probability: The chance that a row is combined with its partner at all.
+      mode: Which rows share that decision, lambda and the box: the global "batch", the two rows of
+        a "pair", or none ("elem").
       correct_lambda: Whether CutMix weighs the labels by the area of its box after the border has
         clipped it, and not by the lambda that was drawn.
       smoothing: The share of each label that is spread evenly over all classes. It is one number,
@@ -181,12 +294,12 @@ def cutmix(
       An op for `device` that takes uint8 or float `[H, W, C]`, and keeps that shape and dtype. It
       turns `label`, a class number or a distribution, into float32 `[num_classes]`.
     """
-    methods = _Methods(0, concentration("alpha", alpha), _shares("minmax", minmax), 1)
+    methods = _Methods(0, concentration("alpha", alpha), _side_range("minmax", minmax), 1)
     pairing, listed = Pairing(mode, group), field_names("box_fields", box_fields)
-    return _mixing(pairing, num_classes, smoothing, probability, correct_lambda, methods, listed)
+    return _blending(pairing, num_classes, smoothing, probability, correct_lambda, methods, listed)
 
 
-def _mixing(
+def _blending(
     pairing: Pairing,
     num_classes: int | None,
     smoothing: Smoothing,
@@ -195,7 +308,7 @@ def _mixing(
     methods: _Methods,
     box_fields: Sequence[str] = (),
 ) -> Kernel:
-    """The kernel of both ops."""
+    """Makes the kernel of both ops, since CutMix alone is Mixup without blending."""
     alpha, cutmix_alpha, minmax, switch = methods
     cuts = bool(cutmix_alpha or minmax)
     probability = number_between("probability", probability)
@@ -205,18 +318,18 @@ def _mixing(
     def apply(draws: Draws, batch: Batch, context: Context) -> Batch:
         image, label = field(batch, "image"), targets(batch, context) if targets else None
         if not targets and "label" in batch:
-            raise ValueError("the batch has labels, which must be mixed too. Give num_classes.")
+            raise ValueError("the batch has labels, which must be blended too. Give num_classes.")
         if image.dtype != jnp.uint8:
             require_float(image)
         partners = pairing.partners(draws, batch, context)
         other_image, other_label = partners.of((image, label))
         draws = pairing.draws(draws, partners)
-        mixed = partners.found & draws.chance("apply", probability)
-        cut = mixed & draws.chance("cut", switch if alpha and cuts else float(cuts))
+        applied = partners.found & draws.chance("apply", probability)
+        cut = applied & draws.chance("cut", switch if alpha and cuts else float(cuts))
         kept = jnp.ones(len(image), jnp.float32)
         if alpha:
             refuse(context, "it blends two images in each pixel", "Use ops.cutmix.")
-            kept = jnp.where(mixed & ~cut, beta(draws, "lambda", alpha), kept)
+            kept = jnp.where(applied & ~cut, beta(draws, "lambda", alpha), kept)
             image = _blend(image, other_image, jax.lax.optimization_barrier(kept))
         if cuts:
             require_image(image, context)
@@ -230,21 +343,21 @@ def _mixing(
     return Moving(apply, num_classes=num_classes, rows_together=pairing.group_size)
 
 
-def _shares(name: str, pair: Sequence[float] | None) -> Shares | None:
+def _side_range(name: str, pair: Sequence[float] | None) -> SideRange | None:
     return None if pair is None else least_and_most(name, pair, 0, 1)
 
 
 def _blend(own: jax.Array, other: jax.Array, kept: jax.Array) -> jax.Array:
     """Returns `kept * own + (1 - kept) * other` in the dtype of `own`, for `[N]` weights."""
     kept = per_row(kept, own)
-    mixed = kept * own.astype(jnp.float32) + (1 - kept) * other.astype(jnp.float32)
-    mixed = jnp.rint(mixed) if own.dtype == jnp.uint8 else mixed
+    blended = kept * own.astype(jnp.float32) + (1 - kept) * other.astype(jnp.float32)
+    blended = jnp.rint(blended) if own.dtype == jnp.uint8 else blended
     # Padding may have become NaN in an earlier op, and 0 * NaN would spread it.
-    return jnp.where(kept < 1, mixed.astype(own.dtype), own)
+    return jnp.where(kept < 1, blended.astype(own.dtype), own)
 
 
 def _box(
-    draws: Draws, size: tuple[int, ...], alpha: float, minmax: Shares | None, corrected: bool
+    draws: Draws, size: tuple[int, ...], alpha: float, minmax: SideRange | None, corrected: bool
 ) -> tuple[list[Edges], jax.Array]:
     """Draws the edges of CutMix's box, and returns them with the weight of the row's own label."""
     kept = beta(draws, "cut lambda", alpha or 1.0)

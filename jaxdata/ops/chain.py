@@ -1,4 +1,4 @@
-"""Lays a list of ops out for running, and runs it in JAX."""
+"""Lays a list of ops out for running, runs it in JAX, and works out the shapes that it gives."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxdata.data.columns import FieldSpec, RowSpec
 from jaxdata.data.source import Source, name_of
 from jaxdata.ops._math import window
 from jaxdata.ops._math.window import WindowTable
@@ -17,9 +19,8 @@ from jaxdata.ops.base import JAX, Batch, Context, Kernel, Op, field, per_row
 from jaxdata.ops.following import require_none_left_behind
 from jaxdata.ops.geometry import Crop
 from jaxdata.ops.kernels import Resize, Window
+from jaxdata.ops.nesting import Group, Views, on_each_copy
 from jaxdata.ops.padding import PadTo
-from jaxdata.ops.scoping import Group
-from jaxdata.ops.viewing import Views, on_each_copy
 from jaxdata.plan.draws import Draws
 
 
@@ -63,7 +64,7 @@ class Placed:
         return result | {name: batch[name] for name in batch.keys() & {own}}
 
     def apply(self, root: Draws, batch: Batch, context: Context) -> Batch:
-        """The JAX implementation, given the draws of the whole list."""
+        """Runs the op in JAX, given the draws of the whole list."""
 
         def applied(root: Draws, batch: Batch) -> Batch:
             return self.kernel.apply(self.draws(root), batch, context.for_field(self.field))
@@ -100,7 +101,7 @@ class FusedWindows(Window):
 
 @dataclasses.dataclass(frozen=True)
 class OneSource(Kernel):
-    """Ops whose results count only in the rows of one source."""
+    """Runs ops on the whole batch, and keeps their results only in the rows of one source."""
 
     source: int
     ops: tuple[Placed, ...]
@@ -131,7 +132,10 @@ def place(
 
 
 def leading_resize(op: Placed) -> tuple[Placed, ...]:
-    """The resize or crop that an op starts with, as a resize, and then the rest of it; or ()."""
+    """Splits an op that starts with a resize or a crop into that, as a resize, and the rest.
+
+    The result is empty for any other op.
+    """
     if isinstance(op.kernel, FusedWindows) and isinstance(op.kernel.parts[0].kernel, Crop):
         crop, *rest = op.kernel.parts
         return dataclasses.replace(crop, kernel=crop.kernel.resize), *_fused(rest)
@@ -267,3 +271,37 @@ def _fused(ops: Sequence[Placed]) -> tuple[Placed, ...]:
             op = Placed(name, kernel, op.field, (), copies=op.copies)
         fused.append(op)
     return tuple(fused)
+
+
+_BOOKKEEPING = {
+    "_index": FieldSpec((), np.dtype(np.int32)),
+    "_source": FieldSpec((), np.dtype(np.int32)),
+    "_mask": FieldSpec((), np.dtype(bool)),
+    "_key": FieldSpec((2,), np.dtype(np.uint32)),
+}
+
+
+def abstract_batch(spec: RowSpec, rows: int) -> Batch:
+    """The shapes and dtypes of a batch of such rows, with its bookkeeping fields."""
+    fields = spec | _BOOKKEEPING
+    return {k: jax.ShapeDtypeStruct((rows, *shape), dtype) for k, (shape, dtype) in fields.items()}
+
+
+def instruction_words(op: Placed, image: FieldSpec) -> int:
+    """How many numbers the instructions of a pixel op have for each image."""
+    key, size = abstract_batch({}, 1)["_key"], image.shape[:2]
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return jax.eval_shape(lambda x: op.kernel.instructions(Draws(JAX, x), *size), key).size
+
+
+def spec_after(ops: Sequence[Placed], spec: RowSpec, context: Context) -> RowSpec:
+    """Works out what the ops make of a row of `spec`, without running them.
+
+    If an op does not fit the row, the error names that op.
+    """
+    batch = jax.eval_shape(lambda b: run_ops(ops, b, context), abstract_batch(spec, 1))
+    return {
+        name: FieldSpec(batch[name].shape[1:], batch[name].dtype)
+        for name in [*spec, *batch]
+        if name in batch and name not in _BOOKKEEPING
+    }

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxdata.errors import whole_number
+from jaxdata.errors import whole_or_none
 from jaxdata.ops.base import Batch, Context, Kernel, Op, factory
 from jaxdata.ops.kernels import (
     InJax,
@@ -67,7 +67,7 @@ def per_batch(function: Function, *, group: int | None = None) -> Kernel:
     >>> pairs.on_device(pairs.batch_at(0))["score"].tolist()
     [-1.0, 1.0, -5.0, 5.0]
     """
-    group = None if group is None else whole_number("group", group, 1)
+    group = whole_or_none("group", group, 1)
 
     def apply(draws: Draws, batch: Batch, _: Context) -> Batch:
         size = group or len(draws.key)

@@ -43,7 +43,7 @@ def followed(
             batch[name] = moved.reshape(moved.shape + masks.shape[3:])
     for name in context.boxes:
         if name in batch:
-            batch |= _with_validity(name, move_boxes(batch[name]))
+            batch |= moving_boxes.with_validity(name, move_boxes(batch[name]))
     return batch
 
 
@@ -53,7 +53,7 @@ def with_valid_boxes(batch: Batch, context: Context) -> Batch:
     for name in context.boxes:
         if name in batch:
             require_boxes(name, _spec(batch[name]))
-            batch |= _with_validity(name, moving_boxes.clipped(JAX, batch[name]))
+            batch |= moving_boxes.with_validity(name, moving_boxes.clipped(JAX, batch[name]))
     return batch
 
 
@@ -79,7 +79,7 @@ def require_none_left_behind(batch: Batch, context: Context) -> None:
 
 
 def is_to_scale(shape: Sequence[Any], size: Sequence[int]) -> bool:
-    """Whether two adjacent axes of a row are the image's `size`, times or over a whole number."""
+    """Whether two adjacent axes of `shape` are a whole multiple or fraction of an image's size."""
     height, width = size
     for rows, columns in itertools.pairwise(shape):
         if rows is None or columns is None:
@@ -94,7 +94,7 @@ def is_to_scale(shape: Sequence[Any], size: Sequence[int]) -> bool:
 
 
 def left_behind(name: str, spec: FieldSpec, can_follow: bool = True) -> str:
-    """Says that an op would move the image without this field, and what settles that."""
+    """Words the error for an op that would move the image without this field."""
     fix = "Leave it out with source.select"
     if can_follow and spec.shape[1:] == (4,):
         fix = f"If it holds boxes, give boxes=[{name!r}]"
@@ -149,10 +149,6 @@ def require_boxes(name: str, spec: FieldSpec) -> None:
             f"the boxes {name!r} are {spec}. Give each row float32 [K, 4], also for one box, as "
             "(ymin, xmin, ymax, xmax) from 0 to 1. Divide pixels by the image's height and width."
         )
-
-
-def _with_validity(name: str, boxes: jax.Array) -> Batch:
-    return {name: boxes, moving_boxes.valid_field(name): moving_boxes.is_valid(boxes)}
 
 
 def _spec(values: jax.Array) -> FieldSpec:

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata.errors import number_between, one_of, whole_number
-from jaxdata.ops._math.boxes import table
-from jaxdata.ops._math.resample import BILINEAR
+from jaxdata.ops._math.resample import BILINEAR, box_table
 from jaxdata.ops.base import JAX, Batch, Context, Kernel, factory, field
 from jaxdata.ops.following import followed, require_channels_last
 from jaxdata.ops.kernels import Moving, Resize, ResizeAxis, Span, Window
@@ -189,7 +188,7 @@ def _crop(size: Sequence[int], start: Callable[[Draws, str, Array], Array]) -> C
         for edge, n, side in zip(("top", "left"), size, sides, strict=True):
             length = draws.xp.minimum(side, n)  # A row of padding counts as one pixel.
             axes.append(ResizeAxis(start(draws, edge, side - length), length, n, 0))
-        return table(draws.xp, axes, draws.xp.astype(sides[0] * 0 + BILINEAR, np.int32))
+        return box_table(draws.xp, axes, draws.xp.astype(sides[0] * 0 + BILINEAR, np.int32))
 
     return Crop(spans, Resize((size[0], size[1]), box))
 

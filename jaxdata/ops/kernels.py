@@ -1,7 +1,7 @@
 """The kinds of kernel. An op's factory returns one, and the host compiles each kind to a step."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,30 +10,17 @@ import numpy as np
 
 from jaxdata.ops import moving_boxes, moving_masks
 from jaxdata.ops._math import resample, window
-from jaxdata.ops._math.instructions import WIDTH as INSTRUCTION_WIDTH
-from jaxdata.ops._math.instructions import Code
 from jaxdata.ops._math.resample import ResizeAxis
 from jaxdata.ops._math.window import Span, WindowAxis, WindowTable
 from jaxdata.ops.base import JAX, Batch, Context, Kernel, field
 from jaxdata.ops.following import followed, refuse, require_channels_last
+from jaxdata.ops.instructions import WARPS, Code, apply_layers
 from jaxdata.plan.backend import NUMPY, Array, Backend
 from jaxdata.plan.draws import Draws
 
-__all__ = [
-    "INSTRUCTION_WIDTH",
-    "Code",
-    "InJax",
-    "InNumPy",
-    "InTensorFlow",
-    "Moving",
-    "Pixels",
-    "Resize",
-    "ResizeAxis",
-    "Span",
-    "Window",
-    "WindowAxis",
-    "on_image",
-]
+ImageFunction = Callable[[Draws, jax.Array], jax.Array]
+AXES = (WindowAxis, ResizeAxis)
+"""The named tuples in a window's or a resize's table, which the C kernels read as structs."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +39,7 @@ class Moving(InJax):
     moves = True
 
 
-def on_image(function: Callable[[Draws, jax.Array], jax.Array]) -> InJax:
+def on_image(function: ImageFunction) -> InJax:
     """Makes a device kernel that replaces the image with `function(draws, image)`."""
     return InJax(lambda draws, batch, _: {**batch, "image": function(draws, field(batch, "image"))})
 
@@ -62,7 +49,7 @@ class Pixels(InJax):
     """Changes an image's pixel values, and keeps its shape. The device runs `function`.
 
     The host carries out `instructions(draws, height, width)`, a table that
-    `_math/instructions.py` describes. Warps and boxes paint with `fill`. If the kernel `warps`,
+    `ops/instructions.py` describes. Warps and boxes paint with `fill`. If the kernel `warps`,
     masks and boxes follow those instructions, unless it `blends` images that were warped apart.
     """
 
@@ -149,7 +136,7 @@ class Resize(Kernel):
         return bool(((offset < 0) | (offset + self.size > scaled)).any())
 
     def new_fields(self, xp: Backend, heights: Array, widths: Array) -> Batch:
-        """What it adds, given the sizes that `table` gets: nothing, or one int32 `[N, 2]`."""
+        """Returns the int32 `[N, 2]` sizes of the inputs as the `size_field`, if there is one."""
         if self.size_field is None:
             return {}
         return {self.size_field: xp.astype(xp.stack([heights, widths], axis=-1), np.int32)}
@@ -187,9 +174,6 @@ class _UserFunction(Kernel):
     function: Callable[[Any, Batch], Batch]
     custom: bool = dataclasses.field(default=True, kw_only=True)
 
-    def apply(self, draws: Draws, batch: Batch, context: Context) -> Batch:
-        raise ValueError("it runs only on the host, and not in JAX. Use a JAX op here.")
-
 
 class InTensorFlow(_UserFunction):
     """Runs `function(seed, example)` in the tf.data graph."""
@@ -197,6 +181,59 @@ class InTensorFlow(_UserFunction):
 
 class InNumPy(_UserFunction):
     """Runs `function(rng, example)` in Python, after the graph."""
+
+
+def on_each_view(function: ImageFunction) -> InJax:
+    """Makes a device kernel that replaces the image with the result of `each_view`."""
+
+    def apply(draws: Draws, batch: Batch, context: Context) -> Batch:
+        return {**batch, "image": each_view(function, draws, field(batch, "image"), context)}
+
+    return InJax(apply)
+
+
+def on_pixels(
+    instructions: Callable[[Draws, int, int], Array],
+    codes: Iterable[Code],
+    fill: tuple[Any, ...] = (0,),
+    in_jax: ImageFunction | None = None,
+) -> Pixels:
+    """Makes a kernel for either list, as `Pixels` describes. `codes` are those that it can draw.
+
+    The device carries out the instructions too, unless `in_jax` does the same work for it. An op
+    has such a function if it also takes floats, or if the device has a faster way.
+    """
+    known = frozenset(codes)
+
+    def carry_out(draws: Draws, image: jax.Array) -> jax.Array:
+        return apply_layers(image, instructions(draws, *image.shape[1:3]), known, fill)
+
+    function = on_each_view(in_jax or carry_out).function
+    blends = bool(known & {Code.ADD_CHAIN, Code.BLEND_CHAIN})
+    return Pixels(function, instructions, fill, blends, warps=bool(known & WARPS))
+
+
+def each_view(function: ImageFunction, draws: Draws, image: Array, context: Context) -> Array:
+    """Applies a function of `[N, H, W, C]` to a batch, which may also be `[N, views, H, W, C]`.
+
+    Each view gets random draws of its own.
+    """
+    require_image(image, context)
+    if image.ndim == 4:
+        return function(draws, image)
+    keys = draws.copy_keys("views", image.shape[1]).reshape(-1, 2)
+    flat = image.reshape(-1, *image.shape[2:])
+    return function(Draws(draws.xp, keys, draws.scope), flat).reshape(image.shape)
+
+
+def require_image(image: jax.Array, context: Context) -> None:
+    """Raises unless the batch's rank shows which axes are the height and the width."""
+    if image.ndim not in (4, 5):
+        raise ValueError(
+            f"it needs images of [H, W, C] or [views, H, W, C], found {image.shape[1:]}. "
+            "Reshape them first; a grey image is [H, W, 1]."
+        )
+    require_channels_last(image, context)
 
 
 def _image(batch: Batch, context: Context) -> jax.Array:

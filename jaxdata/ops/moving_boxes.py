@@ -16,10 +16,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata.ops._math.instructions import is_warp
+from jaxdata.ops.instructions import is_warp
 from jaxdata.plan.backend import Array, Backend
 
-Size = Sequence[Array]
+Sides = Sequence[Array]
 """A height and a width in pixels. Each is one number, or integers `[N]`."""
 
 # A box that only touches the edge of a crop may keep a sliver from rounding, which is no area.
@@ -37,13 +37,18 @@ def is_valid(boxes: Array) -> Array:
     return (height > _LEAST_SIDE) & (width > _LEAST_SIDE)
 
 
+def with_validity(name: str, boxes: Array) -> dict[str, Array]:
+    """Returns a field of boxes together with its `<name>_valid`."""
+    return {name: boxes, valid_field(name): is_valid(boxes)}
+
+
 def clipped(xp: Backend, boxes: Array) -> Array:
     """Clips boxes to the image, and turns those that have no area there into zeros."""
     inside = xp.minimum(xp.maximum(boxes, 0.0), 1.0)
     return xp.where(is_valid(inside)[..., None], inside, 0.0)
 
 
-def through_window(xp: Backend, boxes: Array, table: Array, size: Size, out: Size) -> Array:
+def through_window(xp: Backend, boxes: Array, table: Array, size: Sides, out: Sides) -> Array:
     """Moves boxes through the int32 `[N, 8]` table of a `Window`, from `size` to `out`."""
     edges = []
     for axis in range(2):
@@ -56,7 +61,7 @@ def through_window(xp: Backend, boxes: Array, table: Array, size: Size, out: Siz
     return _joined(xp, *edges)
 
 
-def through_resize(xp: Backend, boxes: Array, table: Array, size: Size, out: Size) -> Array:
+def through_resize(xp: Backend, boxes: Array, table: Array, size: Sides, out: Sides) -> Array:
     """Moves boxes through the int32 `[N, 9]` table of a `Resize`, from `size` to `out`."""
     edges = []
     for axis in range(2):
@@ -69,7 +74,7 @@ def through_resize(xp: Backend, boxes: Array, table: Array, size: Size, out: Siz
     return _joined(xp, *edges)
 
 
-def through_warps(xp: Backend, boxes: Array, instructions: Array, size: Size) -> Array:
+def through_warps(xp: Backend, boxes: Array, instructions: Array, size: Sides) -> Array:
     """Moves boxes through the warps in the float32 `[N, steps, 7]` table of a `Pixels`.
 
     After each warp, a box is the upright rectangle around its four corners, clipped to the image.

@@ -24,9 +24,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata.ops._math import window
-from jaxdata.ops._math.instructions import is_warp
 from jaxdata.ops._math.warp import STRIP
 from jaxdata.ops._math.window import WindowTable
+from jaxdata.ops.instructions import is_warp
 from jaxdata.plan.backend import Array, Backend
 
 DTYPES = tuple(map(np.dtype, (np.uint8, np.uint16, np.int32)))

@@ -1,4 +1,4 @@
-"""`pad_to`: from rows that vary in length to rows of one length."""
+"""Defines `pad_to`, which turns rows that vary in length into rows of one length."""
 
 import dataclasses
 
@@ -7,8 +7,7 @@ import numpy as np
 from jaxdata.data.columns import FieldSpec, RowSpec
 from jaxdata.data.ragged import as_bytes
 from jaxdata.errors import whole_number
-from jaxdata.ops.base import Batch, Context, Kernel, factory
-from jaxdata.plan.draws import Draws
+from jaxdata.ops.base import Batch, Kernel, factory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,14 +24,14 @@ class PadTo(Kernel):
         return f"{self.field}_length"
 
     def result_spec(self, spec: FieldSpec) -> RowSpec:
-        """The two fields that it makes of a field of this kind."""
-        is_wordy = spec.dtype.kind in "US"
-        if is_wordy == bool(spec.shape) or None in spec.shape[1:]:
+        """Describes the padded field and its lengths, given the field as it is stored."""
+        is_string = spec.dtype.kind in "US"
+        if is_string == bool(spec.shape) or None in spec.shape[1:]:
             raise ValueError(
                 f"it pads lists of numbers, text and bytes, but {self.field!r} is {spec}. "
                 "Resize images, and turn a list of texts into numbers with ops.numpy."
             )
-        dtype = np.dtype(np.uint8) if is_wordy else spec.dtype
+        dtype = np.dtype(np.uint8) if is_string else spec.dtype
         if dtype.kind in "iub":
             low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
             if not (low <= self.fill <= high and self.fill == int(self.fill)):
@@ -43,7 +42,7 @@ class PadTo(Kernel):
         }
 
     def pad(self, rows: np.ndarray, spec: FieldSpec) -> Batch:
-        """The NumPy implementation, on the `[N]` rows of a field of this kind."""
+        """Pads the `[N]` rows of a field in NumPy, as the graph's C kernel does."""
         shape, dtype = self.result_spec(spec)[self.field]
         padded = np.full((len(rows), *shape), self.fill, dtype)
         lengths = np.empty(len(rows), np.int32)
@@ -51,9 +50,6 @@ class PadTo(Kernel):
             items = row if spec.shape else np.frombuffer(as_bytes(row), np.uint8)
             padded[place, : len(items)], lengths[place] = items[: self.length], len(items)
         return {self.field: padded, self.length_field: lengths}
-
-    def apply(self, draws: Draws, batch: Batch, context: Context) -> Batch:
-        raise ValueError("it runs only on the host, and not in JAX. Put it in host= on its own.")
 
 
 @factory

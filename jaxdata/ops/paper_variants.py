@@ -6,14 +6,13 @@ The crops follow TensorFlow's image ops. Those of big_vision also ignore EXIF ro
 import numpy as np
 
 from jaxdata.errors import number_between, whole_number
-from jaxdata.ops._math import boxes
-from jaxdata.ops._math.instructions import Code, only_where
+from jaxdata.ops._math import resample
 from jaxdata.ops._math.resample import AREA, AS_STORED, BICUBIC, NO_ANTIALIAS, ResizeAxis
 from jaxdata.ops.base import Kernel, factory
 from jaxdata.ops.geometry import MAX_SIDE
-from jaxdata.ops.kernels import Resize
-from jaxdata.ops.multi_view import on_pixels
-from jaxdata.ops.transforms import SKIP, Choice, Style, codes_of, instructions
+from jaxdata.ops.instructions import Code, only_where
+from jaxdata.ops.kernels import Resize, on_pixels
+from jaxdata.ops.transforms import SKIP, Picks, Style, codes_of, instructions
 from jaxdata.plan.backend import Array
 from jaxdata.plan.draws import Draws
 
@@ -55,7 +54,7 @@ def fixmatch_augment() -> Kernel:
         sign = 1 - 2 * xp.astype(draws.chance("sign", 0.5, layers), np.float32)
         # The two translations move by ten pixels for each level, and FixMatch's by one.
         magnitude, unused = xp.where(op < 2, level / 10, level), level * 0
-        choice = Choice(op, magnitude, sign, unused, unused, unused, unused)
+        choice = Picks(op, magnitude, sign, unused, unused, unused, unused)
         return instructions(xp, _FIXMATCH, choice, style, (height, width))
 
     return on_pixels(table, codes_of(_FIXMATCH, style), style.fill)
@@ -86,12 +85,12 @@ def simclr_crop(size: int) -> Kernel:
 
 def _distorted_box(size: int, least_area: float, filter_bits: int) -> Kernel:
     size = whole_number("size", size, 1, MAX_SIDE)
-    least_shares = boxes.fixed(np.sqrt(least_area * 4096 / _ASPECTS))
+    least_shares = resample.fixed(np.sqrt(least_area * 4096 / _ASPECTS))
 
     def box(draws: Draws, height: Array, width: Array) -> Array:
         xp, place = draws.xp, draws.below("aspect", len(_ASPECTS), (_ATTEMPTS,))
         aspect = xp.take(xp.asarray(_ASPECTS), place)
-        quarters = boxes.square_root(xp, 16 * height * width)[:, None]
+        quarters = resample.square_root(xp, 16 * height * width)[:, None]
         least = xp.right_shift(quarters * xp.take(xp.asarray(least_shares), place), 16) + 1
         most = xp.minimum(height[:, None], (width[:, None] * 4096 + 2047) // aspect)
         choices = xp.maximum(most, least) - least + 1
@@ -103,7 +102,7 @@ def _distorted_box(size: int, least_area: float, filter_bits: int) -> Kernel:
             h, w = xp.where(fits, heights[:, attempt], h), xp.where(fits, widths[:, attempt], w)
         top, left = draws.below("top", height - h), draws.below("left", width - w)
         axes = ResizeAxis(top, h, size, 0), ResizeAxis(left, w, size, 0)
-        return boxes.table(xp, axes, top * 0 + filter_bits)
+        return resample.box_table(xp, axes, top * 0 + filter_bits)
 
     return Resize((size, size), box, as_stored=bool(filter_bits & AS_STORED))
 
@@ -117,8 +116,8 @@ def resize_small_and_crop(smaller: int, size: int) -> Kernel:
     def box(draws: Draws, height: Array, width: Array) -> Array:
         xp, axes = draws.xp, []
         for length in (height, width):
-            scaled = boxes.divide(length * smaller, xp.minimum(height, width))
+            scaled = resample.divide(length * smaller, xp.minimum(height, width))
             axes.append(ResizeAxis(0, length, scaled, (scaled - size) // 2))
-        return boxes.table(xp, axes, xp.astype(height * 0, np.int32) + (AREA | AS_STORED))
+        return resample.box_table(xp, axes, xp.astype(height * 0, np.int32) + (AREA | AS_STORED))
 
     return Resize((size, size), box, as_stored=True)

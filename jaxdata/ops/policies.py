@@ -1,6 +1,7 @@
-"""RandAugment, AutoAugment and AugMix, which are configured by timm's config strings.
+"""RandAugment, AutoAugment and AugMix, and the augmentation splits that AugMix is trained with.
 
-A string such as "rand-m9-mstd0.5-inc1" is parsed here too. An unknown part of it is an error.
+The policies are configured by timm's config strings, such as "rand-m9-mstd0.5-inc1", which are
+parsed here. An unknown part of such a string is an error.
 """
 
 import math
@@ -13,20 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata.errors import number_between, one_of, whole_number
-from jaxdata.ops import transforms
+from jaxdata.ops import chain, transforms
 from jaxdata.ops._math import pixels, sampling
-from jaxdata.ops._math.instructions import WIDTH, Code, select
 from jaxdata.ops._math.sampling import concentration
-from jaxdata.ops.arguments import pixel_values
-from jaxdata.ops.base import Kernel, factory, per_row
-from jaxdata.ops.layer import apply_layers
-from jaxdata.ops.multi_view import on_pixels
+from jaxdata.ops.base import Batch, Context, Kernel, Op, factory, field, per_row, pixel_values
+from jaxdata.ops.custom import Function, as_ops
+from jaxdata.ops.following import refuse
+from jaxdata.ops.instructions import WIDTH, Code, apply_layers, select
+from jaxdata.ops.kernels import InJax, InTensorFlow, Moving, on_pixels
 from jaxdata.ops.transforms import (
     NAMED_SETS,
     POLICIES,
     SKIP,
     WARP_CODES,
-    Choice,
+    Picks,
     Style,
     codes_of,
     instructions,
@@ -239,8 +240,8 @@ def augmix(config: str = "augmix", *, interpolation: str = "bilinear", fill: Fil
         made = made.reshape(len(image), count, *image.shape[1:])
         if ending == Code.ADD_CHAIN:
             return _blend_sum(image, made, drawn[:, :, -1, 1], drawn[:, 0, -1, 3])
-        for chain in range(count):
-            image = pixels.blend(image, made[:, chain], drawn[:, chain, -1, 1])
+        for number in range(count):
+            image = pixels.blend(image, made[:, number], drawn[:, number, -1, 1])
         return image
 
     return on_pixels(table, codes | {ending}, style.fill, side_by_side)
@@ -254,7 +255,7 @@ def _style(interpolation: str, fill: Fill) -> Style:
 
 def _choose(
     draws: Draws, style: Style, op: Array, magnitude: Any, noise: float, most: int = 10
-) -> Choice:
+) -> Picks:
     """Draws the magnitude, direction and filter for each op in `op`, int32 `[N, ..., layers]`.
 
     `noise` is the standard deviation of the magnitude. Infinity means uniform from 0 to
@@ -265,7 +266,7 @@ def _choose(
         magnitude = magnitude * draws.uniform("magnitude", shape=shape)
     elif noise:
         magnitude = magnitude + noise * sampling.normal(draws, "magnitude", shape)
-    return Choice(
+    return Picks(
         op=op,
         magnitude=xp.minimum(xp.maximum(xp.astype(op * 0, np.float32) + magnitude, 0), most),
         sign=1 - 2 * xp.astype(draws.chance("sign", 0.5, shape), np.float32),
@@ -283,15 +284,70 @@ def _blend_sum(
     # The sum is over differences from the image. Rounding can make the weights add up to just
     # under 1, and a sum of the chains themselves would then darken the image.
     changes = per_row(weights, chains) * (chains.astype(jnp.float32) - image[:, None])
-    mixed = jnp.clip(image + changes.sum(axis=1), 0, 255).astype(jnp.uint8)
-    return pixels.blend(image, mixed, share)
+    total = jnp.clip(image + changes.sum(axis=1), 0, 255).astype(jnp.uint8)
+    return pixels.blend(image, total, share)
 
 
 def _fractions_so_far(draws: Draws, weights: Array, share: Array) -> Array:
     """Returns each chain's fraction of the weight so far, for blending them in one by one."""
     so_far, fractions = 1 - share, []
-    for chain in range(weights.shape[1]):
-        weight = share * weights[:, chain]
+    for number in range(weights.shape[1]):
+        weight = share * weights[:, number]
         so_far = so_far + weight
         fractions.append(weight / draws.xp.maximum(so_far, 1e-30))
     return draws.xp.stack(fractions, axis=1)
+
+
+@factory
+def aug_splits(count: int, ops: Sequence[Op | Function]) -> Kernel:
+    """Makes several views of each image: the image unchanged, and then augmented copies.
+
+    Args:
+      count: The number of views, including the unchanged one. It is from 2 to 64.
+      ops: The device ops that make each augmented view, with random draws of its own. They must
+        keep the image's shape and dtype, and may not change the label.
+
+    Returns:
+      An op for `device` that turns uint8 or float `[H, W, C]` into `[count, H, W, C]`. The other
+      fields keep their shapes.
+
+    >>> import jaxdata as jd
+    >>> views = aug_splits(3, [jd.ops.cutout(8)])
+    >>> train = jd.Pipeline(jd.load("sample"), batch_size=2, device=[views])
+    >>> train.on_device(train.batch_at(0))["image"].shape
+    (2, 3, 28, 28, 1)
+    """
+    count = whole_number("count", count, 2, 64)
+    inner = chain.place(as_ops("ops", ops), sources=())
+    for op, _ in chain.leaves(inner):
+        if "device" not in op.kernel.lists:
+            where = "TensorFlow" if isinstance(op.kernel, InTensorFlow) else "Python"
+            raise ValueError(f"{op.name} runs in {where}, and views are made in JAX. Use a JAX op.")
+        if op.kernel.num_classes:
+            raise ValueError(
+                f"{op.name} changes the label, which views share. Put it after aug_splits."
+            )
+
+    moves = [op for op, _ in chain.leaves(inner) if op.kernel.moves and op.field == "image"]
+
+    def apply(draws: Draws, batch: Batch, context: Context) -> Batch:
+        clean = field(batch, "image")
+        if clean.ndim != 4:
+            raise ValueError(f"it needs [H, W, C], found {clean.shape[1:]}. Split only once.")
+        if moves:
+            refuse(
+                context, f"{moves[0].name} moves each view apart", "Put that op before aug_splits."
+            )
+
+        def view(key: jax.Array) -> jax.Array:
+            made = chain.run_flat(inner, Draws(draws.xp, key, draws.scope), batch, context)
+            chain.require_same_fields(batch, made, "the clean view", "aug_splits")
+            return made["image"]
+
+        others = jax.vmap(view, 1, 1)(draws.copy_keys("views", count - 1))
+        return {**batch, "image": jnp.concatenate([clean[:, None], others], axis=1)}
+
+    warps = any(op.kernel.warps for op, _ in chain.leaves(inner))
+    return (Moving if moves else InJax)(
+        apply, warps=warps, rows_together=lambda context: chain.rows_together(inner, context)
+    )

@@ -6,10 +6,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxdata.errors import number_between, one_of, true_or_false, whole_number
-from jaxdata.ops._math.boxes import divide, fixed, square_root, table
-from jaxdata.ops._math.resample import AREA, BICUBIC, BILINEAR, EXACT, NO_ANTIALIAS
-from jaxdata.ops.arguments import least_and_most, pixel_values
-from jaxdata.ops.base import Kernel, factory
+from jaxdata.ops._math.resample import (
+    AREA,
+    BICUBIC,
+    BILINEAR,
+    EXACT,
+    NO_ANTIALIAS,
+    box_table,
+    divide,
+    fixed,
+    square_root,
+)
+from jaxdata.ops.base import Kernel, factory, least_and_most, pixel_values
 from jaxdata.ops.geometry import MAX_SIDE, Size, height_and_width
 from jaxdata.ops.kernels import Resize, ResizeAxis
 from jaxdata.plan.backend import Array, Backend
@@ -195,7 +203,7 @@ def with_filter(
     cubic = draws.chance("bicubic", {"random": 0.5, "bicubic": 1}.get(interpolation, 0))
     others = AREA if interpolation == "area" else BILINEAR if antialias else NO_ANTIALIAS
     others += EXACT * (antialias == "exact")
-    return table(draws.xp, axes, BICUBIC * draws.xp.astype(cubic, np.int32) + others)
+    return box_table(draws.xp, axes, BICUBIC * draws.xp.astype(cubic, np.int32) + others)
 
 
 def _centred(xp: Backend, margin: Array) -> Array:

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdata.ops._math.instructions import Code, Instruction, select
+from jaxdata.ops.instructions import Code, Instruction, select
 from jaxdata.plan.backend import Array, Backend
 
 SKIP = -1
 
 
-class Choice(NamedTuple):
+class Picks(NamedTuple):
     """The random choices of a policy, as arrays with an entry for each transform of each image.
 
     Attributes:
@@ -93,7 +93,7 @@ def codes_of(names: Sequence[str], style: Style) -> frozenset[Code]:
 
 
 def instructions(
-    xp: Backend, names: Sequence[str], choice: Choice, style: Style, size: tuple[int, int]
+    xp: Backend, names: Sequence[str], choice: Picks, style: Style, size: tuple[int, int]
 ) -> Array:
     """Returns the float32 table `[*choice.op.shape, WIDTH]`, for images of this `size`."""
     codes = WARP_CODES[style.interpolation]
@@ -103,7 +103,7 @@ def instructions(
 
 
 def _matrices(
-    xp: Backend, choice: Choice, style: Style, height: int, width: int
+    xp: Backend, choice: Picks, style: Style, height: int, width: int
 ) -> dict[str, Instruction]:
     """The affine matrix of each warp."""
     strength = choice.sign * choice.magnitude / 10
@@ -126,7 +126,7 @@ def _matrices(
     }
 
 
-def _values(xp: Backend, choice: Choice, height: int, width: int) -> dict[str, Instruction]:
+def _values(xp: Backend, choice: Picks, height: int, width: int) -> dict[str, Instruction]:
     """The values of each transform that is not a warp."""
 
     def scaled(most: int) -> Array:

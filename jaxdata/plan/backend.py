@@ -1,6 +1,7 @@
 """A common interface to NumPy, JAX and the host's graph, so that the plan is written only once."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 
 Array = Any
 """An array of the library that a `Backend` wraps."""
+Tables = dict[str, Array]
+"""The numbers of a plan by name, which compiled code takes as arguments."""
 
 
 def _unrolled(count: int, body: Callable[..., tuple], state: tuple) -> tuple:
@@ -56,24 +59,11 @@ class Backend:
     @classmethod
     def like_numpy(cls, module: Any) -> "Backend":
         """Wraps `numpy` or `jax.numpy`."""
-        return cls(
-            asarray=module.asarray,
-            astype=lambda x, dtype: x.astype(dtype),
-            concatenate=module.concatenate,
-            cos=module.cos,
-            exp=module.exp,
-            log=module.log,
-            max=module.max,
-            maximum=module.maximum,
-            minimum=module.minimum,
-            reshape=module.reshape,
-            right_shift=module.right_shift,
-            sin=module.sin,
-            stack=module.stack,
-            sum=module.sum,
-            take=lambda table, at, axis=0: module.take(table, at, axis=axis, mode="clip"),
-            where=module.where,
-        )
+        required = (f.name for f in dataclasses.fields(cls) if f.default is dataclasses.MISSING)
+        functions = {name: getattr(module, name) for name in required}
+        functions["astype"] = lambda x, dtype: x.astype(dtype)
+        functions["take"] = functools.partial(module.take, axis=0, mode="clip")
+        return cls(**functions)
 
 
 NUMPY = Backend.like_numpy(np)

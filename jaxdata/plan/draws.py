@@ -62,6 +62,15 @@ class Draws:
         key = self.xp.stack([self.key[:, 0], group ^ scramble(self.xp, self.key[:, 0])], axis=-1)
         return Draws(self.xp, key, self.scope)
 
+    def copy_keys(self, name: str, count: int) -> Array:
+        """Returns a key for each of `count` copies of each row, as uint32 `[N, count, 2]`.
+
+        They have the form of `row_keys`. The first word depends on the step and the copy's number,
+        and the second still encodes the row's slot in the batch.
+        """
+        first = self.shared_by(self.slot * 0).bits(name, (count,))
+        return self.xp.stack([first, self.slot[:, None] ^ scramble(self.xp, first)], axis=-1)
+
     def bits(self, name: str, shape: tuple[int, ...] = ()) -> Array:
         """Draws uniform uint32 numbers."""
         xp, salt = self.xp, words(self.scope, name)

@@ -1,4 +1,8 @@
-"""The arithmetic of a plan, apart from its numbers, so that many plans share compiled code."""
+"""Computes a plan's rows from its tables of numbers.
+
+A plan has two halves. Its `Form` decides which operations run, and its tables hold the seed, the
+sizes and the shares. Compiled code takes the tables as arguments, so plans of one form share it.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxdata.plan import alias
-from jaxdata.plan.backend import Array, Backend
+from jaxdata.plan.backend import Array, Backend, Tables
 from jaxdata.plan.draws import salted_keys
 from jaxdata.plan.hashing import scramble
 from jaxdata.plan.rounding import CarriedForm, Fixed, Located, advance
@@ -19,9 +23,6 @@ from jaxdata.plan.shuffle import (
     window_rows,
 )
 
-Tables = dict[str, Array]
-"""A plan's numbers, by name."""
-
 PER_SLOT = ("slot", "part", "last_mask", "source", "epoch", "position", "place")
 """The tables that have one entry for each slot."""
 SEEDED = ("key_salt", "salts")
@@ -30,7 +31,7 @@ SEEDED = ("key_salt", "salts")
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """What a compiler must know of a plan. The seed, sizes and shares are in its tables instead.
+    """The settings of a plan that change its compiled code, and that code as methods.
 
     Attributes:
       batch_size: The number of slots on all hosts together.
@@ -120,7 +121,10 @@ def of_slots(xp: Backend, tables: Tables, slots: Array) -> Tables:
 
 
 def run_tables(epoch_rows: list[np.ndarray | None]) -> Tables:
-    """For each source's runs of rows: where each once started, and how far it has moved."""
+    """Returns the tables that renumber the rows of sources which have grown within an epoch.
+
+    For each run of adjacent rows, they hold its earlier first row and how far it has moved since.
+    """
     each = [np.zeros((1, 2), np.int64) if runs is None else runs for runs in epoch_rows]
     shape = len(each), 1 << (max(map(len, each)) - 1).bit_length()
     starts, moved = np.full(shape, 2**32 - 1, np.uint32), np.zeros(shape, np.uint32)

@@ -11,19 +11,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata.plan import hashing, layout, tree
-from jaxdata.plan.backend import Array, Backend
+from jaxdata.plan import dealing, hashing, layout
+from jaxdata.plan.backend import Array, Backend, Tables
 
 ROUNDINGS = ("batch", "carry")
 _MOST_MOVED = 0.02  # By default, fixed quotas may move a share by this fraction of itself.
-Tables = dict[str, Array]
 Located = tuple[Array, Array, Array]
 """Each slot's source, epoch and position, which broadcast to `[steps, slots]`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Shares:
-    """What is to be shared out.
+    """The slots of a batch, and the terms on which the sources share them.
 
     Attributes:
       weights: The share of each source. They add up to 1.
@@ -108,13 +107,20 @@ class Carried:
     """
 
     def __init__(self, shares: Shares) -> None:
-        self._shares, self._tree = shares, tree.Tree(shares.weights)
+        self._shares, self._dealer = shares, dealing.Dealer(shares.weights)
         self._turn, self._phase, self._skews = max(shares.repeats), 0, [0] * len(shares.repeats)
         self.quotas = tuple(weight * shares.slots * shares.parts for weight in shares.weights)
-        self.form = CarriedForm(shares.repeats, shares.slots, self._tree.depth)
+        self.form = CarriedForm(shares.repeats, shares.slots, self._dealer.depth)
 
     def align(self, step: int, turn_slots: Sequence[int], copies: Sequence[int]) -> bool:
-        """Makes `step` start within a turn and groups. Returns if the turn is that source's."""
+        """Shifts the sequence so that `step` starts where an earlier stream stopped.
+
+        That may be partway through a turn, of which each source has filled `turn_slots`, and after
+        some `copies` of each source's current example.
+
+        Returns:
+          Whether the unfinished turn belongs to the same source here as in that stream.
+        """
         self._phase = (sum(turn_slots) - step * self._shares.slots) % self._turn
         self._skews = [0] * len(copies)
         filled = zip(copies, self.slots_before(step), self._shares.repeats, strict=True)
@@ -124,19 +130,19 @@ class Carried:
     def turn_slots(self, step: int) -> list[int]:
         """Returns how many slots of an unfinished turn each source has filled before `step`."""
         turns, slots = divmod(step * self._shares.slots + self._phase, self._turn)
-        counts = zip(self._tree.counts(turns), self._tree.counts(turns + 1), strict=True)
+        counts = zip(self._dealer.counts(turns), self._dealer.counts(turns + 1), strict=True)
         return [slots * (after - before) for before, after in counts]
 
     def slots_before(self, step: int) -> list[int]:
         """Returns how many slots of a part each source has filled before `step`."""
-        turns = self._tree.counts((step * self._shares.slots + self._phase) // self._turn)
+        turns = self._dealer.counts((step * self._shares.slots + self._phase) // self._turn)
         parts = zip(turns, self.turn_slots(step), self._skews, strict=True)
         return [whole * self._turn + slots + skew for whole, slots, skew in parts]
 
     def tables(self, sizes: Sequence[int], offsets: Sequence[int]) -> Tables:
         """Returns the arrays for `locate`, where each source's examples count from its offset."""
         shares = self._shares
-        return self._tree.tables() | {
+        return self._dealer.tables() | {
             "place": np.tile(np.arange(shares.slots, dtype=np.uint32), shares.parts) + self._phase,
             "ways": np.array(shares.ways, np.uint32),
             "skews": np.array(self._skews, np.uint32),
@@ -149,7 +155,7 @@ class Carried:
 
 @dataclasses.dataclass(frozen=True)
 class CarriedForm:
-    """What a compiler must know of a `Carried`."""
+    """The settings of a `Carried` that change its compiled code, and that code."""
 
     repeats: tuple[int, ...]
     slots: int
@@ -162,7 +168,7 @@ class CarriedForm:
         if length > 1:
             inverse = [step * 0 + word for word in hashing.table([hashing.reciprocal(int(length))])]
             turn, within = hashing.divide(xp, turn, length, (inverse[0], inverse[1]))
-        source, example = tree.deal(xp, tables, self.depth, turn)
+        source, example = dealing.deal(xp, tables, self.depth, turn)
         if min(self.repeats) < length:
             within += xp.take(tables["skews"], source)
             filled = hashing.add(xp, hashing.times(xp, example, step * 0 + length), within)
@@ -180,7 +186,7 @@ class CarriedForm:
 
 
 def choose(shares: Shares, rounding: str | None) -> Fixed | Carried:
-    """Applies the rule that `mix` was given. None is "batch" wherever that keeps the shares."""
+    """Picks the rounding that `mix` asks for. By default, quotas are fixed if they fit well."""
     if rounding == "carry":
         return Carried(shares)
     try:

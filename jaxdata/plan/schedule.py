@@ -1,19 +1,83 @@
-"""The plan, which says for each step which row of which source fills each slot of the batch."""
+"""The plan, which says for each step which row of which source fills each slot of the batch.
+
+A plan can also tell how far it has got in each source, so that another can go on from there.
+"""
 
 import bisect
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxdata.errors import warn_once
 from jaxdata.plan import alias
-from jaxdata.plan.backend import NUMPY
-from jaxdata.plan.cursors import Cursor, Origin
+from jaxdata.plan.backend import NUMPY, Tables
 from jaxdata.plan.draws import key_salt
-from jaxdata.plan.form import Form, Tables, of_slots, run_tables
+from jaxdata.plan.form import Form, of_slots, run_tables
 from jaxdata.plan.hashing import words
 from jaxdata.plan.rounding import Carried, Shares, choose, parts_and_ways
 from jaxdata.plan.shuffle import BlockShuffle, lanes_of
+
+
+class Cursor(NamedTuple):
+    """The example of one source that a stream would deliver next.
+
+    Attributes:
+      epoch: The number of its epoch.
+      position: Its place in that epoch.
+      epoch_rows: The number of rows in that epoch. The source may have gained more since.
+      copies: Under `rounding="carry"`, how many of its copies have been delivered.
+      turn_slots: Likewise, how many slots of the source's turn, if a batch ended within that.
+      head: If not 0, the epoch had begun with this many rows when the source grew. It delivers
+        those first, in the order that they had, and then the rest of its `epoch_rows`.
+    """
+
+    epoch: int
+    position: int
+    epoch_rows: int
+    copies: int = 0
+    turn_slots: int = 0
+    head: int = 0
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether any row of the epoch has been delivered."""
+        return bool(self.position or self.copies)
+
+    def after_growth(self, ways: int, had: int, has: int, epochs: int | None) -> "Cursor":
+        """Returns the cursor to go on from, once the source has grown from `had` rows to `has`.
+
+        `ways` hosts or lanes deliver the copies of that many examples side by side. If some of
+        those examples are of the next epoch, shuffling it anew would deliver them again. So the
+        cursor moves past them, and that epoch keeps its order and gets the new rows at its end.
+        """
+        beyond = self.position + ways - self.epoch_rows
+        if not self.copies or beyond <= 0 or self.epoch + 1 == epochs:
+            return self
+        if epochs is not None:
+            beyond = min(beyond, (epochs - self.epoch - 1) * had)
+        whole, last = divmod(beyond - 1, had)
+        return Cursor(self.epoch + 1 + whole, last + 1, has, head=had)
+
+
+class Handover(NamedTuple):
+    """Where a plan takes over from an earlier one.
+
+    Attributes:
+      step: The first step of the new plan.
+      cursors: The cursor of each source there.
+      groups: For each source under the earlier plan, its repeat, and how many hosts or lanes took
+        different examples of it side by side.
+      epoch_rows: For each source, today's numbers of the rows in its cursor's epoch, as int64
+        `[R, 2]` runs `(start, stop)`, with those of its head first; or None if those are all its
+        rows in order.
+    """
+
+    step: int
+    cursors: tuple[Cursor, ...]
+    groups: tuple[tuple[int, int], ...]
+    epoch_rows: tuple[np.ndarray | None, ...]
+
 
 STEP_LIMIT = 2**31
 PER_HOST = ("shard", "reseed", "replicate")
@@ -24,8 +88,8 @@ class Plan:
     """Computes the rows of any step directly, with no state.
 
     A slot is a position in the global batch. Think of a source as an endless sequence of examples,
-    one shuffled epoch after another. The `rule` says which of them fills each slot. A plan with an
-    `origin` starts at a later step, and shifts each sequence so that it goes on at its cursor.
+    one shuffled epoch after another. The `rule` says which of them fills each slot. A plan with a
+    `handover` starts at a later step, and shifts each sequence so that it goes on at its cursor.
 
     `plan.form.rows(xp, plan.tables(slots), steps)` gives the rows in any array library.
     """
@@ -44,7 +108,7 @@ class Plan:
         hosts: int,
         rounding: str | None = None,
         row_weights: Sequence[np.ndarray | None] = (),
-        origin: Origin | None = None,
+        handover: Handover | None = None,
     ) -> None:
         self.batch_size, self.seed, self.shuffle, self.epochs = batch_size, seed, shuffle, epochs
         self.sizes, self.repeats, self.per_host = tuple(sizes), tuple(repeats), tuple(per_host)
@@ -61,10 +125,10 @@ class Plan:
         slots = host_share(batch_size, hosts) * hosts // parts
         self.shares = Shares(tuple(weights), self.repeats, slots, parts, ways, lanes > 1)
         self.rule = choose(self.shares, rounding)
-        self.quotas, self.first_step = self.rule.quotas, origin.step if origin else 0
+        self.quotas, self.first_step = self.rule.quotas, handover.step if handover else 0
         self.moves_shares = not isinstance(self.rule, Carried) and self.rule.moves_shares
         self.pads = epochs is not None or self.first_step > 0
-        self._begin(origin)
+        self._begin(handover)
 
         is_weighted = [weights is not None for weights in row_weights]
         self.form = Form(
@@ -83,8 +147,8 @@ class Plan:
             **self.rule.tables(sizes, self._offsets),
             **(alias.tables(row_weights) if self.form.weighted else {}),
         }
-        if origin and self.form.grown:
-            self._tables |= run_tables(list(origin.epoch_rows)) | {
+        if handover and self.form.grown:
+            self._tables |= run_tables(list(handover.epoch_rows)) | {
                 "added": np.array(self._added, np.uint32),
                 "head": np.array(self._heads, np.uint32),
                 "first_epoch": np.array([n % 2**32 for n in self._first_epochs], np.uint32),
@@ -146,27 +210,29 @@ class Plan:
         added = self._added[place]
         return Cursor(epoch, position - added, size - added, copies, head=self._heads[place])
 
-    def _begin(self, origin: Origin | None) -> None:
+    def _begin(self, handover: Handover | None) -> None:
         """Finds the offsets that put each source at its cursor in the first step."""
         zeros = [0] * len(self.sizes)
         groups = tuple(zip(self.repeats, self.shares.ways, strict=True))
         self._offsets, self._added, self._first_epochs = list(zeros), list(zeros), list(zeros)
-        self._heads = [cursor.head for cursor in origin.cursors] if origin else zeros
-        if origin is None:
+        self._heads = [cursor.head for cursor in handover.cursors] if handover else zeros
+        if handover is None:
             return
         goes_on = False  # Whether the groups that the last batch cut short get their other copies.
         if isinstance(self.rule, Carried):
-            _, _, _, copies, turn_slots, _ = zip(*origin.cursors, strict=True)
-            goes_on = origin.groups == groups and self.rule.align(origin.step, turn_slots, copies)
+            _, _, _, copies, turn_slots, _ = zip(*handover.cursors, strict=True)
+            goes_on = handover.groups == groups and self.rule.align(
+                handover.step, turn_slots, copies
+            )
             if not goes_on:
-                self.rule.align(origin.step, zeros, zeros)
-        for place, slots in enumerate(self.rule.slots_before(origin.step)):
-            cursor, size, (repeat, ways) = origin.cursors[place], self.sizes[place], groups[place]
+                self.rule.align(handover.step, zeros, zeros)
+        for place, slots in enumerate(self.rule.slots_before(handover.step)):
+            cursor, size, (repeat, ways) = handover.cursors[place], self.sizes[place], groups[place]
             self._first_epochs[place] = cursor.epoch
             self._added[place] = size - cursor.epoch_rows if cursor.has_begun else 0
             count = cursor.epoch * size + self._added[place] + cursor.position
             if cursor.copies and not goes_on:
-                count += origin.groups[place][1]
+                count += handover.groups[place][1]
             self._offsets[place] = count - slots // repeat * ways
 
     def _end(self) -> None:

@@ -1,9 +1,8 @@
 """Functions that build the standard pipelines of common data sets and papers."""
 
-from jaxdata.federated.recipe import federated_cifar100
 from jaxdata.recipes.large import big_vision, clip, imagenet, timm_imagenet
 from jaxdata.recipes.multi_view import dino, fixmatch, simclr
-from jaxdata.recipes.small import cifar10, cifar100, deepmind, mnist
+from jaxdata.recipes.small import cifar10, cifar100, deepmind, federated_cifar100, mnist
 
 __all__ = [
     "big_vision",

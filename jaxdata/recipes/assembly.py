@@ -1,18 +1,33 @@
 """The steps that recipes share: loading the right split, and building a pipeline on it."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
 
 from jaxdata.data.combining import Mix
 from jaxdata.data.source import Source
 from jaxdata.errors import one_of
 from jaxdata.formats.discovery.paths import PathSpec
 from jaxdata.formats.loading import load_for
-from jaxdata.ops.arguments import Following, only_following
 from jaxdata.ops.base import Op
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.shuffle import BlockShuffle
 
 Data = Source | Mix | PathSpec
+
+
+class Following(TypedDict, total=False):
+    """The arguments that say which fields follow the image. A recipe passes them on."""
+
+    masks: Sequence[str] | Mapping[str, int]
+    boxes: Sequence[str]
+    aligned: Sequence[str] | None
+
+
+def only_following(arguments: Following) -> Following:
+    """Returns a recipe's further keyword arguments, unless `Following` lacks one of them."""
+    for name in sorted(arguments.keys() - Following.__optional_keys__):
+        raise TypeError(f"The recipe got an unexpected keyword argument {name!r}.")
+    return arguments
 
 
 def placed(augmentation: list[Op], augment_on: str) -> tuple[list[Op], list[Op]]:

@@ -12,13 +12,12 @@ from jaxdata.data.combining import Mix
 from jaxdata.data.source import Source
 from jaxdata.errors import DataError, whole_number
 from jaxdata.formats.loading import load_for
-from jaxdata.ops.arguments import Following
 from jaxdata.ops.base import Batch, Op
 from jaxdata.ops.geometry import Size
 from jaxdata.ops.paper_variants import inception_crop, resize_small_and_crop
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.shuffle import BlockShuffle
-from jaxdata.recipes.assembly import Data, pipeline, placed
+from jaxdata.recipes.assembly import Data, Following, pipeline, placed
 from jaxdata.stats import HALF, IMAGENET
 
 

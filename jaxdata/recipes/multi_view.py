@@ -7,16 +7,15 @@ import jax.numpy as jnp
 
 from jaxdata import ops
 from jaxdata.errors import number_between, true_or_false, whole_number
-from jaxdata.ops.arguments import Following
 from jaxdata.ops.base import Op
 from jaxdata.ops.paper_variants import fixmatch_augment, pillow_blur, simclr_crop
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.shuffle import BlockShuffle
-from jaxdata.recipes.assembly import Data, pipeline, placed
+from jaxdata.recipes.assembly import Data, Following, pipeline, placed
 from jaxdata.stats import HALF, IMAGENET
 
 
-class _View(NamedTuple):
+class _Crops(NamedTuple):
     """How many copies a view has, the host's ops for them, and the colour ops that follow."""
 
     copies: int
@@ -70,10 +69,10 @@ def dino(
       evaluation it has `image` instead, as `[batch_size, size, size, 3]`.
     """
 
-    def view(copies: int, side: int, scale: Sequence[float], *last: Op) -> _View:
+    def view(copies: int, side: int, scale: Sequence[float], *last: Op) -> _Crops:
         crop = ops.random_resized_crop(side, scale=scale, interpolation="bicubic")
         jitter = ops.color_jitter(0.4, 0.4, 0.2, 0.1, probability=0.8)
-        return _View(copies, [crop, ops.flip()], [jitter, ops.grayscale(probability=0.2), *last])
+        return _Crops(copies, [crop, ops.flip()], [jitter, ops.grayscale(probability=0.2), *last])
 
     device = [ops.to_float(dtype), ops.normalize(*IMAGENET)]
     host = [ops.resize_center_crop(size, interpolation="bicubic")]
@@ -142,7 +141,7 @@ def simclr(
         colour = [jitter, ops.grayscale(probability=0.2)]
         if true_or_false("blur", blur):
             colour.append(ops.blur(kernel_size=size // 10 | 1, probability=0.5))
-        views = {"views": _View(2, [simclr_crop(size), ops.flip()], colour)}
+        views = {"views": _Crops(2, [simclr_crop(size), ops.flip()], colour)}
         host, device = _as_ops(views, augment_on, device)
     return pipeline(
         data, train, following, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
@@ -215,7 +214,7 @@ def fixmatch(
 
 
 def _as_ops(
-    views: dict[str, _View], augment_on: str, scaling: list[Op]
+    views: dict[str, _Crops], augment_on: str, scaling: list[Op]
 ) -> tuple[list[Op], list[Op]]:
     """Returns the `host` and `device` lists that make these views, and then scale each."""
     on_host, device = {}, []

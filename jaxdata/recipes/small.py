@@ -1,6 +1,8 @@
-"""Recipes for small images."""
+"""Recipes for small images: CIFAR and MNIST, adversarial training, and federated CIFAR-100."""
 
 import functools
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Unpack
 
 import jax.numpy as jnp
@@ -10,12 +12,12 @@ from jaxdata import ops, stats
 from jaxdata.data.combining import mix
 from jaxdata.data.source import Source, replaced
 from jaxdata.errors import number_between, whole_number
+from jaxdata.federated import Cohorts, load_clients
 from jaxdata.formats.discovery.paths import PathSpec
 from jaxdata.formats.loading import load_for
-from jaxdata.ops.arguments import Following
 from jaxdata.pipeline import Pipeline
-from jaxdata.recipes.assembly import Data, pipeline
-from jaxdata.splits.rows import random_state, stratified
+from jaxdata.recipes.assembly import Data, Following, only_following, pipeline
+from jaxdata.splits import random_state, stratified
 
 _MOVED = (
     "The first {0} rows do not hold the classes in proportion, so the seed draws the hold-out. "
@@ -245,4 +247,51 @@ def _small(
     device = [ops.to_float(dtype), ops.normalize(*moments)]
     return pipeline(
         data, train, following, batch_size=batch_size, seed=seed, host=host, device=device
+    )
+
+
+def federated_cifar100(
+    clients: str | os.PathLike[str] | Mapping[Any, Source] | Sequence[Source],
+    *,
+    train: bool = True,
+    crop: int | None = 24,
+    clients_per_round: int = 10,
+    batch_size: int = 20,
+    steps: int | None = None,
+    epochs: int | None = 1,
+    seed: int = 0,
+    **following: Unpack[Following],
+) -> Cohorts:
+    """Builds federated CIFAR-100 cohorts, whose images are cropped, flipped and standardized.
+
+    Args:
+      clients: The HDF5 file of one split, or a mapping or list of sources.
+      train: True draws clients at random, and crops and flips at random. False takes each client
+        once, in order, and crops the centre.
+      crop: The side of the crop in pixels. None turns off both the crop and the flip.
+      clients_per_round: The number of different clients in each cohort.
+      batch_size: The number of rows in one local batch of a client.
+      steps: The number of local batches for each client, by default enough for the largest.
+      epochs: The largest number of passes over a client's rows in a round. None fills all steps.
+      seed: Decides the clients, their rows and every random draw.
+      **following: `masks`, `boxes` and `aligned`, as in `Pipeline`.
+
+    Returns:
+      `Cohorts`. After `on_device`, `image` is float32 `[clients_per_round, steps, batch_size, crop,
+      crop, C]`, and each image has mean 0 and standard deviation 1.
+    """
+    host = []
+    if crop is not None:
+        host = [ops.random_crop(crop), ops.flip()] if train else [ops.center_crop(crop)]
+    return Cohorts(
+        load_clients(clients) if isinstance(clients, str | os.PathLike) else clients,
+        clients_per_round=clients_per_round,
+        batch_size=batch_size,
+        steps=steps,
+        epochs=epochs,
+        seed=seed,
+        shuffle=train,
+        host=host,
+        device=[ops.to_float(), ops.standardize()],
+        **only_following(following),
     )

@@ -12,21 +12,27 @@ from jaxdata.data.source import Source, name_of, table_of
 from jaxdata.errors import DataError
 from jaxdata.ops import chain
 from jaxdata.ops.base import Context, Op
-from jaxdata.plan.cursors import Cursor, Origin
 from jaxdata.plan.rounding import parts_and_ways
-from jaxdata.plan.schedule import Plan
+from jaxdata.plan.schedule import Cursor, Handover, Plan
 from jaxdata.plan.shuffle import BlockShuffle
 from jaxdata.run import migration
 
-# A source of more rows is fingerprinted when a state is first needed, so that it starts as quickly.
-# Any other is at once, so that a stream has a state even after its files or its server have failed.
+# A source of up to this many rows is fingerprinted at once, so that a stream has a state even after
+# its files or its server have failed. A larger one waits until a state is needed, to start quickly.
 _EAGER_ROWS = 1 << 24
 
 
 def identity_of(
-    plan: Plan, sources: Sequence[Source], ops: Sequence[Op], named: Context, origin: Origin | None
+    plan: Plan,
+    sources: Sequence[Source],
+    ops: Sequence[Op],
+    named: Context,
+    handover: Handover | None,
 ) -> states.Identity:
-    """All that decides the batches of a plan. `named` has the masks and boxes that were named."""
+    """Gathers all that decides the batches of a plan, to write and check its states.
+
+    `named` has only the masks and boxes that the user named, since the rest depend on the data.
+    """
     tables = [table_of(source) for source in sources]
     masks, boxes = dict(named.masks), list(named.boxes)
     following = f" with masks={masks} and boxes={boxes}" if masks or boxes else ""
@@ -35,7 +41,11 @@ def identity_of(
     names = (", ".join(map(repr, ops)) or "none") + (f" for the sources {limits}" if limits else "")
 
     def epoch_of(place: int, epoch: int) -> Runs | None:
-        return origin.epoch_rows[place] if origin and origin.cursors[place].epoch == epoch else None
+        return (
+            handover.epoch_rows[place]
+            if handover and handover.cursors[place].epoch == epoch
+            else None
+        )
 
     def content(place: int, epoch: int, saved: int | None) -> int:
         table, runs = tables[place], epoch_of(place, epoch)
@@ -54,9 +64,9 @@ def identity_of(
     return states.Identity(plan, weights, names + following, content, upgraded)
 
 
-def origin_of(
+def handover_of(
     state: Any, sources: Sequence[Source], seed: int, shuffle: bool | BlockShuffle
-) -> Origin:
+) -> Handover:
     """Returns where the stream of `state` stopped, in terms of today's sources."""
     with states.reading(state, "continued needs"):
         state = migration.upgraded(state, sources)
@@ -83,18 +93,18 @@ def origin_of(
             f"The state has {len(saved)} source(s), and this pipeline has {len(sources)}. To bring "
             "a source in later, give it the weight 0 from the start; to drop one, give it 0."
         )
-    places = [  # Only the first source ends with the epochs.
-        _place_in(place, source, saved[place], ways[place], None if place else epochs or None)
+    found = [  # Only the first source ends with the epochs.
+        _cursor_in(place, source, saved[place], ways[place], None if place else epochs or None)
         for place, source in enumerate(sources)
     ]
     groups = tuple(zip((entry["repeat"] for entry in saved), ways, strict=True))
-    return Origin(step, tuple(c for c, _ in places), groups, tuple(runs for _, runs in places))
+    return Handover(step, tuple(c for c, _ in found), groups, tuple(runs for _, runs in found))
 
 
-def _place_in(
+def _cursor_in(
     place: int, source: Source, saved: Mapping[str, int], ways: int, epochs: int | None
 ) -> tuple[Cursor, Runs | None]:
-    """Checks that the source still has the saved rows. Gives its cursor and that epoch's rows."""
+    """Checks that a source still has its saved rows, and returns its cursor and epoch's rows."""
     count, cursor = saved["rows"], states.cursor_of(saved)
     if len(source) < count:
         _refuse(place, source, f"had {count} rows, and has {len(source)}")

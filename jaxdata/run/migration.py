@@ -29,7 +29,7 @@ from jaxdata.ops.base import Op
 from jaxdata.plan.schedule import PER_HOST, Plan
 
 _State = Mapping[str, Any]
-_Views = Mapping[str, View]
+_ViewsByField = Mapping[str, View]
 _Samples = dict[str, tuple[FieldSpec, bytes]]
 _MOST_PIECES = 5  # The ways to group the pieces of a concat grow faster than exponentially.
 
@@ -60,7 +60,10 @@ def with_settings_of(
 
 
 def upgraded(state: _State, sources: Sequence[Source]) -> _State:
-    """The state in today's version. A source that has lost its rows keeps a hash that fits none."""
+    """Converts a state to today's version.
+
+    If a source no longer has its saved rows, its old hash stays, so that the state is refused.
+    """
     if state["version"] == states.VERSION:
         return state
     state = state if "sources" in state else _in_integers(state)
@@ -71,7 +74,7 @@ def upgraded(state: _State, sources: Sequence[Source]) -> _State:
 
 
 def _in_integers(state: _State) -> dict[str, Any]:
-    """A state of version 1 in today's structure. Its settings are enough to make its plan again."""
+    """Gives a state of version 1 today's structure. Its cursors come from remaking its plan."""
     settings = state["fingerprint"]
     data = [entry.split(" rows ") for entry in settings["data"].split(", ")]
     quotas, repeats, epochs, shuffle = (
@@ -126,7 +129,7 @@ def _content(version: int, entry: Mapping[str, Any], source: Source) -> int:
     return saved
 
 
-def version_1(views: _Views, runs: Runs) -> Iterator[str]:
+def version_1(views: _ViewsByField, runs: Runs) -> Iterator[str]:
     """Yields the fingerprints that version 1 may have given the rows of `runs`."""
     count = _count(runs)
 
@@ -151,7 +154,7 @@ def version_1(views: _Views, runs: Runs) -> Iterator[str]:
             yield digest(samples, main.resolve(_expanded(runs)))
 
 
-def version_2(views: _Views, runs: Runs) -> Iterator[str]:
+def version_2(views: _ViewsByField, runs: Runs) -> Iterator[str]:
     """Yields the fingerprints that version 2 may have given the rows of `runs`."""
     count = _count(runs)
 
@@ -173,7 +176,7 @@ def version_2(views: _Views, runs: Runs) -> Iterator[str]:
 
 
 def _samples(
-    views: _Views,
+    views: _ViewsByField,
     runs: Runs,
     sample: Callable[[View], np.ndarray],
     read: Callable[[View, np.ndarray], np.ndarray],
@@ -205,7 +208,10 @@ def _samples(
 
 
 def _summary_of_copies(read: Callable[..., Any], column: Encoded, rows: np.ndarray) -> np.ndarray:
-    """The summaries of when each WebP, and each PNG but 8-bit RGB or grey, was copied as a PNG."""
+    """Computes the summaries that these images had in earlier releases.
+
+    Those stored a PNG copy of every WebP, and of every PNG that was not 8-bit RGB or grey.
+    """
     found = read(View((column,)), rows).copy()
     for place in np.flatnonzero(column.records.kind[rows] >= records.PNG):
         record, data, _ = column.read(int(rows[place]))
@@ -218,7 +224,7 @@ def _summary_of_copies(read: Callable[..., Any], column: Encoded, rows: np.ndarr
     return found
 
 
-def _numberings(views: _Views) -> Iterator[_Views]:
+def _numberings(views: _ViewsByField) -> Iterator[_ViewsByField]:
     """Yields the views with each of the row numbers that they may have had. No row is read of them.
 
     `kmeans_labels` gave `label` the row numbers of the source's first field.
@@ -232,9 +238,10 @@ def _numberings(views: _Views) -> Iterator[_Views]:
                     yield {**numbered, "label": View(label.parts, rows)}
 
 
-def _as_selections(views: _Views) -> Iterator[_Views]:
-    """Each result of `select` had columns of its own, so `concat` numbered its rows after the rest.
+def _as_selections(views: _ViewsByField) -> Iterator[_ViewsByField]:
+    """Yields the views as earlier releases numbered their rows after `select` and `concat`.
 
+    Each result of `select` had columns of its own, so `concat` numbered its rows after the rest.
     Which pieces of a concat came from one selection is not known, so every grouping is tried.
     """
     joined = {name: view for name, view in views.items() if len(view.made_of) > 1}
@@ -275,9 +282,10 @@ def _apart(view: View, groups: np.ndarray, by_load: bool) -> View:
 
 
 def _choice(view: View, runs: Runs) -> tuple[bool, Callable[[], np.ndarray | None]]:
-    """Whether any rows are a writer's, and a function for their numbers if they are a choice.
+    """Works out which row numbers earlier releases hashed for a view.
 
-    The first rows in order were no choice, and a writer's rows were numbered within their parts.
+    Returns whether `jd.writer` wrote any of the rows, and a function that gives their numbers. It
+    gives None for the first rows in order. A writer's rows were numbered within their parts.
     """
     is_written = np.array([part.flushes is not None for part in view.parts])
     before = np.array([_rows_before(column) for column in view.parts])

@@ -38,8 +38,8 @@ _PATIENCE_SECONDS = 60.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Duty:
-    """What every worker is sent. It has the finished plan, so no worker needs the host count."""
+class Assignment:
+    """All that a worker needs to make a host's batches. The plan already reflects the hosts."""
 
     sources: Sequence[Source]
     ops: Sequence[Op]
@@ -65,20 +65,19 @@ class Worker:
         self._host: HostProgram | None = None
         self._next_step: int | None = None
 
-    def part(self, duty: list[Any], first: int, stop: int, step: int) -> WorkerRows:
-        """Makes the rows `first:stop` of the host's batch. `duty` holds a reference to the duty.
+    def part(self, sent: list[Any], first: int, stop: int, step: int) -> WorkerRows:
+        """Makes the rows `first:stop` of the host's batch of one step.
 
-        The duty is loaded here, since Ray would report an error in `__init__` as a worker's death.
+        `sent` holds a reference to the assignment. That is loaded on the first call, since Ray
+        would report an error in `__init__` as a worker's death.
         """
         if self._host is None:
-            self._duty: Duty = cluster.fetch(duty[0])
-            sources, ops, context = self._duty.sources, self._duty.ops, self._duty.context
-            self._host = HostProgram(
-                sources, chain.place(ops, sources), context, self._duty.threads
-            )
+            given = self._assignment = cluster.fetch(sent[0])
+            placed = chain.place(given.ops, given.sources)
+            self._host = HostProgram(given.sources, placed, given.context, given.threads)
         expected, self._next_step = self._next_step, None
         if step != expected:
-            plan, slots = self._duty.plan, self._duty.slots[first:stop]
+            plan, slots = self._assignment.plan, self._assignment.slots[first:stop]
             self._batches, self._tally = host_batches(self._host, plan, slots, slots.shape, step)
             self._told = np.zeros(len(_counts(self._tally)))
         batch, seconds = next(self._batches)
@@ -88,20 +87,20 @@ class Worker:
 
 
 def _counts(tally: Tally) -> np.ndarray:
-    """The seconds spent waiting for fetches, and then the fields of `Traffic`."""
+    """Lists a tally's running totals: the wait for fetches, and then the fields of `Traffic`."""
     return np.array([tally.fetch_seconds, *dataclasses.astuple(tally.traffic)])
 
 
 class RayBatches:
-    """An iterator of a duty's batches `[*dims]` from `step` on, which fills `tally` as it goes.
+    """An iterator of batches `[*dims]` from `step` on, which Ray actors make. It fills `tally`.
 
     Closing or dropping it ends its workers.
     """
 
-    def __init__(self, duty: Duty, workers: int, dims: tuple[int, ...], step: int) -> None:
-        ray, stopped = cluster.connect(), threading.Event()
-        crew = _Crew(ray, min(workers, len(duty.slots)), duty.threads or 1, stopped)
-        parts = crew.parts(cluster.send(duty), len(duty.slots), range(step, duty.plan.steps))
+    def __init__(self, given: Assignment, workers: int, dims: tuple[int, ...], step: int) -> None:
+        ray, stopped, rows = cluster.connect(), threading.Event(), len(given.slots)
+        pool = _Workers(ray, min(workers, rows), given.threads or 1, stopped)
+        parts = pool.parts(cluster.send(given), rows, range(step, given.plan.steps))
         self.tally = Tally()
         self.tally.on_close(stopped.set)  # A later stage may be waiting for a batch.
         self._ahead = Background(_joined(parts, dims, step, self.tally))
@@ -136,7 +135,7 @@ def _joined(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Crew:
+class _Workers:
     """The `size` workers of one stream, each of which reserves `cpus` of the cluster's CPUs."""
 
     ray: Any
@@ -144,7 +143,7 @@ class _Crew:
     cpus: int
     stopped: threading.Event
 
-    def parts(self, duty: Any, rows: int, steps: range) -> Generator[list[WorkerRows], None, None]:
+    def parts(self, sent: Any, rows: int, steps: range) -> Generator[list[WorkerRows], None, None]:
         """Starts the workers, yields their parts of each step in order, and ends them."""
         actor = self.ray.remote(
             num_cpus=self.cpus,
@@ -159,7 +158,7 @@ class _Crew:
 
         def ask(step: int) -> list[Any]:
             self._require_connection()
-            return [w.part.remote([duty], *edges[n : n + 2], step) for n, w in enumerate(workers)]
+            return [w.part.remote([sent], *edges[n : n + 2], step) for n, w in enumerate(workers)]
 
         pending: collections.deque[list[Any]] = collections.deque()
         try:
@@ -202,7 +201,7 @@ class _Crew:
         )
 
     def _require_connection(self) -> None:
-        """Without a connection, any call of Ray's would start a new cluster."""
+        """Raises if Ray has been shut down, since any further call would start a new cluster."""
         if not self.ray.is_initialized():
             raise ConnectionError("Ray was shut down under an open stream. Close streams first.")
 

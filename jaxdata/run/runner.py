@@ -1,6 +1,7 @@
-"""`Runner`: everything that is built from a `Pipeline`, which itself is only a description."""
+"""Compiles a pipeline's description into host and device programs, and makes its streams."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,25 +10,91 @@ import jax
 import numpy as np
 
 from jaxdata.background import Background
-from jaxdata.data.checks import require_fixed
+from jaxdata.data.checks import require_fixed, require_labels_below
 from jaxdata.data.row_arguments import require_some_weight
 from jaxdata.data.source import Source, name_of, table_of
-from jaxdata.device.hosts import require_agreement
-from jaxdata.device.placement import Placement, split_over, stacked
+from jaxdata.device.placement import Placement, require_agreement, split_over, stacked
 from jaxdata.device.prefetch import HostStream, Share
+from jaxdata.device.program import DeviceProgram
 from jaxdata.device.resident import Resident, ResidentProgram, on_every_device, pack, upload
+from jaxdata.errors import whole_or_none
 from jaxdata.host.batches import batches_as_dataset, host_batches
+from jaxdata.host.program import HostProgram
 from jaxdata.io.watch import require_unchanged
+from jaxdata.ops import chain
+from jaxdata.ops.alignment import check_annotations, with_followers, with_safe_fills
 from jaxdata.ops.base import Context, Op
 from jaxdata.ops.chain import Placed
+from jaxdata.ops.kernels import InTensorFlow
 from jaxdata.ops.sharing import shared
 from jaxdata.plan.schedule import Plan
 from jaxdata.run.advice import on_decoding
-from jaxdata.run.continuing import identity_of, origin_of
-from jaxdata.run.programs import compile_programs
-from jaxdata.run.ray_batches import Duty, RayBatches
+from jaxdata.run.continuing import handover_of, identity_of
+from jaxdata.run.ray_batches import Assignment, RayBatches
 from jaxdata.state import Identity, Start
 from jaxdata.stream import Stream, Tally, Timed
+
+
+def compile_programs(
+    sources: Sequence[Source],
+    host: Sequence[Op],
+    device: Sequence[Op],
+    context: Context,
+    threads: int | None = None,
+) -> tuple[HostProgram, DeviceProgram, Context]:
+    """Checks that every op is in the right list and fits the rows, and compiles both lists.
+
+    The context that it returns also has the masks and boxes that follow without being named.
+    """
+    on_host = chain.place(host, sources)
+    on_device = chain.place(device, sources, len(host), on_host)
+    _check_lists(on_host, on_device)
+    context = with_followers(sources, ops := (*on_host, *on_device), context)
+    check_annotations(sources, ops, context)
+    context = with_safe_fills(sources, ops, context)
+    host_program = HostProgram(sources, on_host, context, threads)
+    spec = host_program.python.spec
+    device_program = shared(
+        (on_device, spec, context), lambda: DeviceProgram(on_device, spec, context)
+    )
+    _check_labels(sources, ops)
+    return host_program, device_program, context
+
+
+def pickled_as_call(description: Any) -> tuple[Any, ...]:
+    """Pickles a frozen dataclass as the call that made it, without what was compiled from it."""
+    fields = (field.name for field in dataclasses.fields(description) if field.init)
+    return _built, (type(description), {name: getattr(description, name) for name in fields})
+
+
+def _built(kind: type, arguments: dict[str, Any]) -> Any:
+    return kind(**arguments)
+
+
+def _check_lists(host: Sequence[Placed], device: Sequence[Placed]) -> None:
+    for op, _ in chain.leaves(host):
+        if "host" not in op.kernel.lists:
+            raise ValueError(
+                f"{op.name} runs in JAX, so it cannot be in host=. Move it to device=, or write it "
+                "in TensorFlow or NumPy and wrap it in ops.tensorflow() or ops.numpy()."
+            )
+    for op, _ in chain.leaves(device):
+        if "device" not in op.kernel.lists:
+            where = "in TensorFlow" if isinstance(op.kernel, InTensorFlow) else "on the host"
+            raise ValueError(
+                f"{op.name} runs {where}, so it cannot be in device=. Move it to host=."
+            )
+
+
+def _check_labels(sources: Sequence[Source], ops: Sequence[Placed]) -> None:
+    """Refuses a label past an op's `num_classes`, which would become a target of all zeros."""
+    for op, only in chain.leaves(ops):
+        if op.kernel.custom:  # A user's function may change the labels that later ops see.
+            return
+        if classes := op.kernel.num_classes:
+            field = op.field if op.kernel.field == "label" else "label"
+            for source in sources if only is None else [sources[only]]:
+                require_labels_below(source, classes, f"{op.name} has", field)
 
 
 class Runner:
@@ -45,25 +112,26 @@ class Runner:
         advice: str,
         **planning: Any,
     ) -> None:
-        """`planning` has the arguments of `Plan` that do not come from the sources or the hosts.
+        """Compiles the ops and makes the plan for one host, so that any mistake shows at once.
 
-        With a `state`, the plans go on where its stream stopped. `advice` is added to the
-        error for a state that does not fit.
+        With a `state`, the plans go on where its stream stopped. `advice` is added to the error for
+        a state that does not fit. `planning` has the arguments of `Plan` that depend neither on the
+        sources nor on the hosts.
         """
         self._sources, self._ops, self._named = sources, (*host, *device), context
         self.host, self.device, self._context = compile_programs(
             sources, host, device, context, threads
         )
         self._ray_workers, self._state, self._advice = ray_workers, state, advice
-        self._duty = functools.partial(Duty, sources, host, self._context, threads)
+        self._assignment = functools.partial(Assignment, sources, host, self._context, threads)
         self._kept: dict[Any, Any] = {}
         order = planning["seed"], planning["shuffle"]
         with self._advised(state):
-            self._origin = None if state is None else origin_of(state, sources, *order)
+            self._handover = None if state is None else handover_of(state, sources, *order)
         self._planning: dict[str, Any] = planning | {
             "sizes": [len(source) for source in sources],
             "row_weights": [_row_weights(source, planning["shuffle"]) for source in sources],
-            "origin": self._origin,
+            "handover": self._handover,
         }
         self.plan(1)
 
@@ -77,9 +145,10 @@ class Runner:
         return self._as_saved(self._kept[hosts], hosts, start)
 
     def _as_saved(self, plan: Plan, hosts: int, state: Any) -> Plan:
-        """Keeps the fixed quotas of a state of this very pipeline, where the default would carry.
+        """Returns the plan with fixed quotas in place of `plan`, if `state` was saved under that.
 
-        The default once fixed the quotas wherever they fitted, and such a run keeps its batches.
+        Earlier releases fixed the quotas in some mixes whose remainders are now carried by default.
+        A run that resumes from such a state must keep its batches.
         """
         if isinstance(state, Mapping) and plan.form.carried and not self._planning["rounding"]:
             with contextlib.suppress(ValueError):
@@ -91,6 +160,7 @@ class Runner:
 
     @contextlib.contextmanager
     def _advised(self, state: Any) -> Iterator[None]:
+        """Adds a recipe's advice to the error that a state causes within the block."""
         try:
             yield
         except ValueError as error:
@@ -99,8 +169,8 @@ class Runner:
             raise
 
     def identity(self, plan: Plan) -> Identity:
-        """All that decides the batches of a plan."""
-        return identity_of(plan, self._sources, self._ops, self._named, self._origin)
+        """Gathers all that decides the batches of a plan, to write and check its states."""
+        return identity_of(plan, self._sources, self._ops, self._named, self._handover)
 
     def begin(self, plan: Plan, start: Start, together: bool, **further: Any) -> int:
         """Finds the first step of a stream. If all hosts open it `together`, they must agree."""
@@ -137,7 +207,11 @@ class Runner:
     def deliver(
         self, starts: dict[Any, int], rows: int, start: Start, sharding: Any, stack: int | None
     ) -> Stream:
-        """A stream on the devices of `starts`: global with a `sharding`, or else for `pmap`."""
+        """Makes a stream on the devices, each of which gets `rows` slots from its start on.
+
+        With a `sharding` the batches are global arrays. Without one, they are laid out for `pmap`.
+        """
+        stack = whole_or_none("stack", stack, 1, 2**16)
         plan, device = self.plan(start=start), self.device
         require_fixed(device.spec, "A stream to the devices")
         together = sharding is None or not sharding.is_fully_addressable
@@ -195,10 +269,11 @@ class Runner:
                 functools.partial(on_decoding, self.host, plan, step)
             )
             return made, tally
-        batches = RayBatches(self._duty(plan, slots), self._ray_workers, dims, step)
+        batches = RayBatches(self._assignment(plan, slots), self._ray_workers, dims, step)
         return batches, batches.tally
 
     def _shared(self, ops: Sequence[Placed], shapes: Any, make: Callable[[], Any]) -> Any:
+        """Keeps a compiled program here too, since the shared cache may refuse or drop it."""
         if shapes not in self._kept:
             self._kept[shapes] = shared((ops, shapes), make)
         return self._kept[shapes]

@@ -26,7 +26,7 @@ from torchvision import transforms
 
 import jaxdata as jd
 from jaxdata import ops
-from jaxdata.ops import layer
+from jaxdata.ops import instructions
 from jaxdata.ops import transforms as named
 from jaxdata.ops.base import JAX
 
@@ -104,7 +104,7 @@ def check_policy_ops(photos: np.ndarray) -> Iterator[Result]:
     def run(choice: named.Choice) -> jax.Array:
         table = named.instructions(JAX, names, choice, style, (photos.shape[1], photos.shape[2]))
         codes = named.codes_of(names, style)
-        return layer.apply_layers(jax.numpy.asarray(photos), table[:, None], codes, FILL)
+        return instructions.apply_layers(jax.numpy.asarray(photos), table[:, None], codes, FILL)
 
     for place, name in enumerate(names):
         expected = []
@@ -121,7 +121,7 @@ def check_policy_ops(photos: np.ndarray) -> Iterator[Result]:
         half = rows * 0 + 0.5
         found = run(named.Choice(rows * 0 + place, magnitude, sign, half, cubic, half, half))
         most, outliers = (
-            int(named.CODES.get(name) not in layer.LOOKUPS),
+            int(named.CODES.get(name) not in instructions.LOOKUPS),
             1e-4 * (name in named.WARPS),
         )
         yield pixel_gap(name, found, np.stack(expected), most, outliers)
@@ -177,7 +177,7 @@ def check_random_colours(images: np.ndarray) -> Iterator[Result]:
 
 
 def check_boxes(rows: int) -> Iterator[Result]:
-    """Erasing and mixing, by statistics of what they make of black and white images."""
+    """Erasing and Mixup, by statistics of what they make of black and white images."""
 
     def summary(results: np.ndarray) -> np.ndarray:
         parts = (results, results[:, :6], results[:, :, -8:], results**2)

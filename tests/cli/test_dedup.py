@@ -139,7 +139,7 @@ def test_the_index_agrees_with_comparing_everything(monkeypatch, probes, least):
     random = np.random.default_rng(0)
     points = (random.integers(-40, 40, (2500, 4)) @ random.integers(-2, 3, (4, 64))).astype("f2")
     rows, below = np.arange(3, 2500, dtype=np.int32), np.arange(2500, dtype=np.int32)
-    found = neighbours.Index(points, rows, probes).search(points, below)
+    found = neighbours.InvertedFile(points, rows, probes).search(points, below)
     assert (found[:4] == -1).all() and found[4].tolist() == [3, -1, -1, -1]
     exact = points.astype(float)
     far = (exact**2).sum(1)[:, None] + (exact**2).sum(1) - 2 * exact @ exact.T

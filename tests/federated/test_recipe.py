@@ -8,7 +8,7 @@ import pytest
 import support
 
 import jaxdata as jd
-from jaxdata.federated.recipe import federated_cifar100
+from jaxdata.recipes.small import federated_cifar100
 
 DATA = support.arrays(200, (32, 32, 3), classes=100)
 

@@ -145,8 +145,8 @@ def test_a_clean_run_prints_nothing_and_loads_keras_only_when_it_is_used(monkeyp
 @pytest.mark.parametrize(
     "installed, fix",
     [
-        (["tensorflow"], "Run: pip install 'tensorflow>=2.20' 'numpy<2.6'"),
-        (["tensorflow-cpu"], "Run: pip install 'tensorflow-cpu>=2.20' 'numpy<2.6'"),
+        (["tensorflow"], "Run: pip install 'tensorflow>=2.20' 'numpy>=2.0,<2.6'"),
+        (["tensorflow-cpu"], "Run: pip install 'tensorflow-cpu>=2.20' 'numpy>=2.0,<2.6'"),
         (["tensorflow", "tensorflow-cpu"], "Run: pip uninstall tensorflow tensorflow-cpu && pip"),
     ],
 )

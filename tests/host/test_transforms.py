@@ -12,7 +12,7 @@ from support import assert_same, needs_tensorflow
 import jaxdata as jd
 from jaxdata import ops
 from jaxdata.ops import transforms
-from jaxdata.ops._math.instructions import WIDTH, Code
+from jaxdata.ops.instructions import WIDTH, Code
 from jaxdata.plan.backend import NUMPY
 
 pytestmark = [needs_tensorflow, pytest.mark.usefixtures("optimized")]

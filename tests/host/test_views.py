@@ -11,7 +11,7 @@ from support import assert_same, needs_tensorflow, source
 
 import jaxdata as jd
 from jaxdata import ops
-from jaxdata.ops.viewing import copy_draws
+from jaxdata.ops.nesting import copy_draws
 from jaxdata.plan.backend import NUMPY
 from jaxdata.plan.draws import Draws
 from jaxdata.writing.packing import pack

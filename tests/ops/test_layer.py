@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from pillow_support import FILL, LOOKUPS, NAMES, errors, table_of
 
-from jaxdata.ops import layer, transforms
+from jaxdata.ops import instructions, transforms
 from jaxdata.ops._math import lookup, pixels
 from jaxdata.ops.base import JAX
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("optimized")
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def apply(images, op, names=NAMES, interpolation="random"):
     table, codes = table_of(JAX, op, names, interpolation, images.shape[1:3])
-    return layer.apply_layers(images, table[:, None], codes, FILL[: images.shape[-1]])
+    return instructions.apply_layers(images, table[:, None], codes, FILL[: images.shape[-1]])
 
 
 @pytest.mark.parametrize("channels", [3, 1])
@@ -65,7 +65,7 @@ def test_the_mean_of_a_large_image_does_not_overflow():
 def test_kernels_that_no_op_uses_are_left_out():
     def program(*names):
         table, codes = table_of(JAX, np.zeros(12, int), names, "random", (8, 8))
-        on_accelerators = functools.partial(layer._all_at_once, codes, FILL)
+        on_accelerators = functools.partial(instructions._all_at_once, codes, FILL)
         return str(jax.make_jaxpr(on_accelerators)(images, table))
 
     images = np.zeros((12, 8, 8, 3), np.uint8)

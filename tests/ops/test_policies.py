@@ -204,7 +204,7 @@ def test_the_cifar_policy_has_torchvisions_strengths():
 
     def values(sub_policy, step):
         name, _, magnitude = policy[sub_policy][step]
-        choice = transforms.Choice(np.zeros(1, int), *np.float32([[magnitude], [1], *[[0]] * 4]))
+        choice = transforms.Picks(np.zeros(1, int), *np.float32([[magnitude], [1], *[[0]] * 4]))
         style = transforms.Style("nearest", (0,))
         return transforms.instructions(NUMPY, [name], choice, style, (32, 32))[0, 1:]
 

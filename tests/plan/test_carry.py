@@ -10,7 +10,7 @@ from support import assert_same, needs_tensorflow, source
 
 import jaxdata as jd
 from jaxdata import ops
-from jaxdata.plan import hashing, tree
+from jaxdata.plan import dealing, hashing
 from jaxdata.plan.backend import NUMPY
 from jaxdata.plan.schedule import Plan
 
@@ -77,11 +77,11 @@ def test_even_very_unequal_weights_stay_within_two_and_a_half():
 
 def test_no_drift_up_to_the_last_step_of_the_largest_batch():
     weights, turns = [0.001, 0.299, 0.7, 0.0, 1e-300], 2**55
-    dealer = tree.Tree(weights)
+    dealer = dealing.Dealer(weights)
     for count, weight in zip(dealer.counts(turns), weights, strict=True):
         assert abs(count - turns * Fraction(weight) / sum(map(Fraction, weights))) < 2
     late = range(turns, turns + 2000)
-    owners, before = tree.deal(NUMPY, dealer.tables(), dealer.depth, tuple(hashing.table(late)))
+    owners, before = dealing.deal(NUMPY, dealer.tables(), dealer.depth, tuple(hashing.table(late)))
     for turn, owner, high, low in zip(late, owners, *before, strict=True):
         count = int(high) << 32 | int(low)
         assert [dealer.counts(turn + n)[owner] for n in (0, 1)] == [count, count + 1]

@@ -8,7 +8,7 @@ from jaxdata.host.runtime import TENSORFLOW, kernels, tf
 from jaxdata.host.steps import CopyWindow, Decode, DecodeMask, Follow, Transform
 from jaxdata.ops import moving_boxes, moving_masks
 from jaxdata.ops.base import Batch
-from jaxdata.ops.kernels import INSTRUCTION_WIDTH
+from jaxdata.ops.instructions import WIDTH
 
 
 def read_masks(step: DecodeMask, table: Any, rows: Batch, sizes: Any, boxes: Any) -> Any:
@@ -31,7 +31,9 @@ def read_masks(step: DecodeMask, table: Any, rows: Batch, sizes: Any, boxes: Any
 def with_valid_boxes(batch: Batch, names: tuple[str, ...]) -> Batch:
     """Clips fields of boxes, and gives each its `<name>_valid`."""
     for name in names:
-        batch = batch | _with_validity(name, moving_boxes.clipped(TENSORFLOW, batch[name]))
+        batch = batch | moving_boxes.with_validity(
+            name, moving_boxes.clipped(TENSORFLOW, batch[name])
+        )
     return batch
 
 
@@ -45,7 +47,7 @@ def follow(step: Follow, batch: Batch, table: Any, sizes: Any) -> Batch:
         kernel, out = leader.op.kernel, leader.spec.shape[:2]
         size = [np.full(count, n) for n in (out if isinstance(leader, Transform) else leader.size)]
     if isinstance(leader, Transform):
-        table = tf.reshape(table, (count, -1, INSTRUCTION_WIDTH))
+        table = tf.reshape(table, (count, -1, WIDTH))
     for name, fill in step.masks:
         masks = batch[name]
         fill = tf.constant(fill, masks.dtype)
@@ -62,9 +64,5 @@ def follow(step: Follow, batch: Batch, table: Any, sizes: Any) -> Batch:
             boxes = moving_boxes.through_window(TENSORFLOW, batch[name], table, size, out)
         else:
             boxes = moving_boxes.through_resize(TENSORFLOW, batch[name], table, size, out)
-        batch |= _with_validity(name, boxes)
+        batch |= moving_boxes.with_validity(name, boxes)
     return batch | (kernel.new_fields(TENSORFLOW, *size) if step.size_field else {})
-
-
-def _with_validity(name: str, boxes: Any) -> Batch:
-    return {name: boxes, moving_boxes.valid_field(name): moving_boxes.is_valid(boxes)}

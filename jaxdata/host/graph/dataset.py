@@ -17,7 +17,8 @@ from jaxdata.host.graph.tape import Tape
 from jaxdata.host.runtime import tf, traced
 from jaxdata.host.work import Work
 from jaxdata.ops.base import Batch
-from jaxdata.plan.form import Form, Tables, of_slots
+from jaxdata.plan.backend import Tables
+from jaxdata.plan.form import Form, of_slots
 from jaxdata.plan.schedule import Plan
 
 # Many batches are planned in one call, since a call for each would cost more than reading it.

@@ -9,8 +9,8 @@ from jaxdata.host.graph.tape import Tape
 from jaxdata.host.runtime import TENSORFLOW, traced
 from jaxdata.host.steps import CopyWindow, Decode, Gather, Resample, Resized, Transform
 from jaxdata.host.work import Work, all_changes
+from jaxdata.ops.nesting import copy_draws
 from jaxdata.ops.sharing import shared
-from jaxdata.ops.viewing import copy_draws
 from jaxdata.plan.draws import Draws
 
 Drawing = Decode | CopyWindow | Resample | Transform

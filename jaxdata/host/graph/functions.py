@@ -9,7 +9,7 @@ from jaxdata.host.runtime import TENSORFLOW, tf
 from jaxdata.host.steps import MapExamples, one_copy, with_copies
 from jaxdata.ops.base import Batch
 from jaxdata.ops.chain import Placed
-from jaxdata.ops.viewing import copy_draws, the_image
+from jaxdata.ops.nesting import copy_draws, the_image
 from jaxdata.plan.draws import Draws
 
 _SHOWN = ("_index", "_source")

@@ -15,7 +15,8 @@ from jaxdata.data.ragged import Extent
 from jaxdata.data.source import Source, table_of
 from jaxdata.host.runtime import kernels, tf
 from jaxdata.io.byte_stores import address_of
-from jaxdata.ops.kernels import Code, ResizeAxis, WindowAxis
+from jaxdata.ops.instructions import Code
+from jaxdata.ops.kernels import AXES
 
 _ALIGNMENT = 64
 _COPIED_BYTES = 128 << 10
@@ -47,7 +48,7 @@ class Part(NamedTuple):
     buffer_count: int
 
 
-MIRRORED = (SourceEntry, Part, records.Record, Extent, WindowAxis, ResizeAxis)
+MIRRORED = (SourceEntry, Part, records.Record, Extent, *AXES)
 """The named tuples that have a struct of the same name and the same fields in C."""
 
 

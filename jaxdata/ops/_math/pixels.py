@@ -85,8 +85,8 @@ def blend(base: jax.Array, image: jax.Array, factor: jax.Array) -> jax.Array:
     assert_images(image, factor)
     chex.assert_is_broadcastable(base.shape, image.shape)
     start = base.astype(jnp.float32)
-    mixed = start + per_row(factor, image) * (image.astype(jnp.float32) - start)
-    return jnp.clip(mixed, 0, 255).astype(jnp.uint8)
+    blended = start + per_row(factor, image) * (image.astype(jnp.float32) - start)
+    return jnp.clip(blended, 0, 255).astype(jnp.uint8)
 
 
 def smooth(image: jax.Array) -> jax.Array:
@@ -155,7 +155,7 @@ def shift_hue(image: jax.Array, steps: jax.Array) -> jax.Array:
         largest == 0, green - blue, jnp.where(largest == 1, blue - red, red - green)
     )
     hue, saturation = jax.lax.platform_dependent(
-        value, chroma, largest, difference, tpu=_computed, default=_looked_up
+        value, chroma, largest, difference, tpu=_hue_by_arithmetic, default=_hue_from_tables
     )
     hue, saturation = (hue + steps[:, None, None]) & 255, saturation.astype(jnp.int32)
 
@@ -166,18 +166,18 @@ def shift_hue(image: jax.Array, steps: jax.Array) -> jax.Array:
     return ((value[..., None] * (255**2 - dip) + 255**2 // 2) // 255**2).astype(jnp.uint8)
 
 
-def _looked_up(
+def _hue_from_tables(
     value: jax.Array, chroma: jax.Array, largest: jax.Array, difference: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the hue and the saturation as uint8."""
-    hues, saturations = map(jnp.asarray, _tables())
+    hues, saturations = map(jnp.asarray, _hue_tables())
     return hues[largest, chroma, difference + 255], saturations[value, chroma]
 
 
-def _computed(
+def _hue_by_arithmetic(
     value: jax.Array, chroma: jax.Array, largest: jax.Array, difference: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the same as `_looked_up` without a gather, which is slow on a TPU."""
+    """Returns the same as `_hue_from_tables` without a gather, which is slow on a TPU."""
     # The hue is in 255ths of the circle, and each channel's third of the circle is 85 of them.
     hue, is_whole = _divide(85 * (2 * largest * chroma + difference), 2 * jnp.maximum(chroma, 1))
     hue = jnp.where(hue < 0, hue + 255, hue)
@@ -205,7 +205,7 @@ def _falls_short(hue: jax.Array) -> jax.Array:
     """
     exact = np.arange(256) % 255
     largest = (exact + 42) // 85
-    pillows = _tables()[0][largest % 3, 85, 2 * (exact - 85 * largest) + 255]
+    pillows = _hue_tables()[0][largest % 3, 85, 2 * (exact - 85 * largest) + 255]
     words = np.packbits(pillows < exact, bitorder="little").view("<i4")
     word = jnp.full_like(hue, words[0])
     for place in range(1, len(words)):
@@ -214,7 +214,7 @@ def _falls_short(hue: jax.Array) -> jax.Array:
 
 
 @functools.cache
-def _tables() -> tuple[np.ndarray, np.ndarray]:
+def _hue_tables() -> tuple[np.ndarray, np.ndarray]:
     """Returns the tables `hue[largest, chroma, difference + 255]` and `saturation[value, chroma]`.
 
     `largest` is the index of the largest channel, and `difference` is that between the other two.

@@ -1,15 +1,17 @@
-"""The JAX implementation of resizing. It gives the same bits as `native/resize.c`.
+"""Resizes images in JAX, with the same bits as `native/resize.c`, and computes the boxes to resize.
 
-It is Pillow's method (columns first, then rows, rounding after each), with the filter weights
-worked out in integers, since floats would round differently on each machine.
+It is Pillow's method: columns first, then rows, rounding after each. The boxes and the filter
+weights are worked out in integers, since NumPy, TensorFlow and JAX may round floats differently.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxdata.plan.backend import Array
+from jaxdata.plan.backend import Array, Backend
 
 # The bits of a filter. AS_STORED makes the host's decoder ignore an image's EXIF rotation, and
 # EXACT makes it decode a large JPEG at its full size.
@@ -99,3 +101,29 @@ def _weights(
     weights = jnp.where((source >= 0) & (source < length), weights, 0)
     total = jnp.maximum(weights.sum(axis=1, keepdims=True), 1)
     return (weights * _WHOLE + total // 2) // total
+
+
+def box_table(xp: Backend, axes: Sequence[ResizeAxis], kind: Array) -> Array:
+    """Stacks both axes and the int32 `[N]` filters into one int32 row for each image."""
+    return xp.stack(
+        [kind * 0 + xp.astype(xp.asarray(x), np.int32) for x in (*axes[0], *axes[1], kind)], axis=-1
+    )
+
+
+def fixed(values: np.ndarray) -> np.ndarray:
+    """Converts floats to uint32 fixed point, with 14 fractional bits."""
+    return np.rint(values * 2**14).astype(np.uint32)
+
+
+def divide(a: Array, b: Array) -> Array:
+    """Returns `round(a / b)` in integers. Halves go to the even number, as in Python."""
+    return a // b + (2 * (a % b) + (a // b & 1)) // (b + 1)
+
+
+def square_root(xp: Backend, value: Array) -> Array:
+    """Returns the integer square root of a uint32, found one bit at a time."""
+    root = value * 0
+    for bit in reversed(range(16)):
+        trial = root + (1 << bit)
+        root = xp.where(trial * trial <= value, trial, root)
+    return root

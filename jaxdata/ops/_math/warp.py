@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from jaxdata.ops._math.pixels import assert_images
 
-Read = Callable[[jax.Array], jax.Array]
+PixelsAt = Callable[[jax.Array], jax.Array]
 """Takes the places `y * W + x` of pixels of one image, and returns those as uint8 `[..., C]`."""
-Sample = Callable[[Read, jax.Array, jax.Array, jax.Array], jax.Array]
+Sampler = Callable[[PixelsAt, jax.Array, jax.Array, jax.Array], jax.Array]
 """`(read, x, y, is_cubic)` gives the uint8 `[..., C]` of one image at the points `(x, y)`."""
 STRIP = 16  # A TPU makes this many rows of pixels at a time.
 
@@ -37,7 +37,7 @@ def warp(
     height, width = image.shape[1:3]
     taps = (0, 1) if cubic is None else (-1, 0, 1, 2)
 
-    def sample(read: Read, x: jax.Array, y: jax.Array, is_cubic: jax.Array) -> jax.Array:
+    def sample(read: PixelsAt, x: jax.Array, y: jax.Array, is_cubic: jax.Array) -> jax.Array:
         (left, dx), (top, dy) = _split(x - 0.5), _split(y - 0.5)
         columns = [jnp.clip(left + tap, 0, width - 1) for tap in taps]
         rows = []
@@ -54,14 +54,14 @@ def warp_nearest(image: jax.Array, matrix: jax.Array, fill: Sequence[int]) -> ja
     """Applies an affine transform as `warp` does, but takes the nearest pixel for each result."""
     assert_images(image)
 
-    def sample(read: Read, x: jax.Array, y: jax.Array, _: jax.Array) -> jax.Array:
+    def sample(read: PixelsAt, x: jax.Array, y: jax.Array, _: jax.Array) -> jax.Array:
         return read(y.astype(jnp.int32) * image.shape[2] + x.astype(jnp.int32))
 
     return _transform(sample, fill, image, matrix, None)
 
 
 def _transform(
-    sample: Sample,
+    sample: Sampler,
     fill: Sequence[int],
     image: jax.Array,
     matrix: jax.Array,
@@ -70,7 +70,7 @@ def _transform(
     """Samples each image at the points that its matrix gives, and fills what lies outside."""
     height, width, channels = image.shape[1:]
 
-    def lines(read: Read, rows: jax.Array, m: jax.Array, is_cubic: jax.Array) -> jax.Array:
+    def lines(read: PixelsAt, rows: jax.Array, m: jax.Array, is_cubic: jax.Array) -> jax.Array:
         across = jnp.arange(width, dtype=jnp.float32) + 0.5
         down = rows.astype(jnp.float32)[:, None] + 0.5
         x, y = m[0] * across + m[1] * down + m[2], m[3] * across + m[4] * down + m[5]

@@ -1,4 +1,4 @@
-"""`views`: several augmented copies of each image, in fields of their own."""
+"""Ops that hold other ops, and apply them to another field, to one source, or to several copies."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -7,13 +7,81 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxdata.data.source import Source
 from jaxdata.errors import whole_number
-from jaxdata.ops.base import Batch, Context, Kernel, Op, factory, field
+from jaxdata.ops.base import Batch, Kernel, Op, factory, field
 from jaxdata.ops.custom import Function, as_ops
-from jaxdata.plan.backend import Array
 from jaxdata.plan.draws import Draws
-from jaxdata.plan.hashing import scramble
 from jaxdata.plan.schedule import BOOKKEEPING
+
+
+@dataclasses.dataclass(frozen=True)
+class Group(Kernel):
+    """Several ops, with the field or the source to apply them to. `chain.place` takes it apart."""
+
+    ops: tuple[Op, ...]
+    other_field: str | None = None
+    source: int | Source | None = None
+
+
+@factory
+def on(field: str, *ops: Op | Function) -> Kernel:
+    """Applies ops to another field than `image`.
+
+    The field takes the place of `image`, also in the example that a function of yours gets. For
+    `one_hot`, it takes the place of `label`. The ops have draws of their own, so a crop here does
+    not follow a crop of the image.
+
+    Args:
+      field: The name of the field.
+      *ops: One or more ops that can run in the list that this op is in.
+
+    Returns:
+      An op for `host` or `device`.
+
+    >>> import numpy as np, jaxdata as jd
+    >>> data = jd.from_arrays(latent=np.zeros((4, 8, 8, 4), np.float32))
+    >>> train = jd.Pipeline(data, batch_size=2, device=[on("latent", jd.ops.random_crop(6))])
+    >>> train.on_device(train.batch_at(0))["latent"].shape
+    (2, 6, 6, 4)
+    """
+    if not isinstance(field, str) or field.startswith("_"):
+        raise TypeError(f"field must be the name of one of the data's fields, found {field!r}.")
+    return Group(_checked(ops), other_field=field)
+
+
+@factory
+def only(source: int | Source, *ops: Op | Function) -> Kernel:
+    """Applies ops to the rows of one source of a mix, and leaves the other rows as they are.
+
+    Together the ops must keep the shape and dtype of every field, since the rows share a batch.
+    The exception is a resize that comes first on the host, which may give a source the size of
+    the others. Mixup and CutMix change only this source's rows, but take their partners from all.
+
+    Args:
+      source: The source's place in the mix, from 0, or the source itself.
+      *ops: One or more ops that can run in the list that this op is in.
+
+    Returns:
+      An op for `host` or `device`.
+
+    >>> import jaxdata as jd
+    >>> data = jd.mix([jd.load("sample", "train"), jd.load("sample", "test")], [1, 1])
+    >>> train = jd.Pipeline(data, batch_size=8, host=[only(0, jd.ops.pad_crop(4), jd.ops.flip())])
+    >>> train.batch_at(0)["image"].shape
+    (8, 28, 28, 1)
+    """
+    chosen = source if isinstance(source, Source) else whole_number("source", source)
+    return Group(_checked(ops), source=chosen)
+
+
+def _checked(ops: tuple[Any, ...]) -> tuple[Op, ...]:
+    if not ops:
+        raise ValueError("it has no ops. Give one or more after the first argument.")
+    if isinstance(ops[0], list | tuple):
+        raise TypeError("give the ops as separate arguments, not as a list: write *ops.")
+    return as_ops("it", ops)
+
 
 MOST_COPIES = 256
 
@@ -37,16 +105,13 @@ class Views(Kernel):
             )
 
     def spread(self, batch: Batch, name: str) -> Batch:
-        """The JAX implementation, on the field `name`."""
+        """Replaces the field `name` by the copies, in JAX."""
         image, others = field(batch, name), {k: x for k, x in batch.items() if k != name}
         self.require_free(others)
         return others | {
             view: jnp.broadcast_to(image[:, None], (len(image), count, *image.shape[1:]))
             for view, count in self.counts.items()
         }
-
-    def apply(self, draws: Draws, batch: Batch, context: Context) -> Batch:
-        return self.spread(batch, self.field)
 
 
 @factory
@@ -89,21 +154,11 @@ def views(**named: tuple[int, Sequence[Op | Function]]) -> Kernel:
     return Views(counts, ops)
 
 
-def copy_keys(root: Draws, count: int) -> Array:
-    """Returns a key for each copy of each row, as uint32 `[N, count, 2]`.
-
-    They have the form of `plan.draws.row_keys`. The first word depends on the step and the copy's
-    number, and the second still encodes the row's slot in the batch.
-    """
-    first = root.shared_by(root.slot * 0).bits("copies", (count,))
-    return root.xp.stack([first, root.slot[:, None] ^ scramble(root.xp, first)], axis=-1)
-
-
 def copy_draws(root: Draws, count: int) -> Draws:
-    """The draws of all copies as `N * count` rows. A count of 0 stands for no view, and `root`."""
+    """Returns the draws of all copies as `N * count` rows, or `root` if the count is 0."""
     if not count:
         return root
-    return Draws(root.xp, root.xp.reshape(copy_keys(root, count), (-1, 2)), root.scope)
+    return Draws(root.xp, root.xp.reshape(root.copy_keys("copies", count), (-1, 2)), root.scope)
 
 
 def on_each_copy(
@@ -117,7 +172,7 @@ def on_each_copy(
         given = shown | {"image": image, "_key": key}
         return the_image(function(Draws(root.xp, key, root.scope), given))
 
-    return {**batch, name: jax.vmap(one, 1, 1)(copy_keys(root, count), batch[name])}
+    return {**batch, name: jax.vmap(one, 1, 1)(root.copy_keys("copies", count), batch[name])}
 
 
 def require_copies(name: str, shape: tuple[Any, ...], count: int) -> None:

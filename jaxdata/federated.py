@@ -1,30 +1,110 @@
-"""`Cohorts`, which gives the data of each federated round as a function of `(seed, round)`.
+"""Federated learning: loads clients, and draws the cohort of clients that trains in each round.
 
-Changing the order of the random draws would change what a seed gives.
+A cohort is a function of `(seed, round)`. Changing the order of the random draws here would change
+what a seed gives.
 """
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+import os
+import types
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdata.data.combining import concat
-from jaxdata.data.source import Source, table_of
+from jaxdata.data.source import Source, name_of, table_of
 from jaxdata.device.program import DeviceProgram
-from jaxdata.errors import true_or_false, whole_number
+from jaxdata.errors import DataError, checked_seed, true_or_false, whole_number, whole_or_none
+from jaxdata.formats.arrays import hdf5
+from jaxdata.formats.discovery.paths import nodes
 from jaxdata.host.program import HostProgram
-from jaxdata.ops.arguments import following
+from jaxdata.io import remote
+from jaxdata.ops.alignment import named_context
 from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.custom import as_ops
 from jaxdata.pipeline import MAX_BATCH_SIZE
 from jaxdata.plan.backend import NUMPY
 from jaxdata.plan.draws import row_keys
-from jaxdata.run.programs import compile_programs, pickled_as_call
-from jaxdata.splits.rows import checked_seed, random_state
+from jaxdata.run.runner import compile_programs, pickled_as_call
+from jaxdata.splits import random_state
+
+__all__ = ["Clients", "Cohorts", "load_clients"]
+
+
+class Clients(Mapping[str, Source]):
+    """A read-only mapping from each client's id to its source. `load_clients` makes one."""
+
+    def __init__(self, union: Source, sizes: Mapping[str, int]) -> None:
+        self._union, self._sizes = union, dict(sizes)
+        self._ends = dict(zip(sizes, itertools.accumulate(sizes.values()), strict=True))
+
+    @property
+    def union(self) -> Source:
+        """One source with the rows of all clients, in the order of their ids."""
+        return self._union
+
+    @property
+    def sizes(self) -> Mapping[str, int]:
+        """A read-only mapping from each client's id to its number of rows."""
+        return types.MappingProxyType(self._sizes)
+
+    def shuffled_ids(self, *, seed: int) -> list[str]:
+        """Puts the clients' ids in one fixed random order.
+
+        Args:
+          seed: The integer that decides the result, which is the same in every release.
+
+        Returns:
+          A list that has every id once.
+        """
+        ids = list(self)
+        return [ids[place] for place in random_state("clients", seed).permutation(len(ids))]
+
+    def __getitem__(self, client: str) -> Source:
+        if client not in self._sizes:
+            raise KeyError(
+                f"{name_of(self._union)} has no client {client!r}. Its ids are strings such as "
+                f"{list(itertools.islice(self, 3))}."
+            )
+        end = self._ends[client]
+        return self._union.subset(slice(end - self._sizes[client], end))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sizes)
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __repr__(self) -> str:
+        return f"Clients({len(self)} of {self._union})"
+
+
+def load_clients(path: str | os.PathLike[str]) -> Clients:
+    """Loads the clients of an HDF5 file in TensorFlow Federated's layout, such as fed_cifar100.
+
+    The file is converted once, into the cache. Training and test clients are in separate files, and
+    the same id in both names two different clients.
+
+    Args:
+      path: One file with the arrays `/examples/<client id>/<field>`.
+
+    Returns:
+      A mapping from client id to source. The ids are sorted as strings, as TFF sorts them.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"load_clients needs the path of one HDF5 file, found {path!r}.")
+    with remote.downloading() as tree:
+        if len(paths := nodes(path, tree)) != 1:
+            raise DataError(
+                f"{path} names {len(paths)} files: {[file.name for file in paths[:4]]}. Each has "
+                "clients of its own, so load one at a time."
+            )
+        return Clients(*hdf5.load_clients(paths[0]))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -140,20 +220,30 @@ class Cohorts:
     masks: Sequence[str] | Mapping[str, int] = ()
     boxes: Sequence[str] = ()
     aligned: Sequence[str] | None = None
+    _ids: tuple[Any, ...] = dataclasses.field(init=False, repr=False)
+    _plan: RoundPlan = dataclasses.field(init=False, repr=False)
+    _programs: tuple[HostProgram, DeviceProgram, Context] = dataclasses.field(
+        init=False, repr=False
+    )
 
     def __post_init__(self) -> None:
         true_or_false("shuffle", self.shuffle)
         checked = {
             "clients_per_round": whole_number("clients_per_round", self.clients_per_round, 1),
             "batch_size": whole_number("batch_size", self.batch_size, 1, MAX_BATCH_SIZE),
-            "steps": None if self.steps is None else whole_number("steps", self.steps, 1),
-            "epochs": None if self.epochs is None else whole_number("epochs", self.epochs, 1),
+            "steps": whole_or_none("steps", self.steps, 1),
+            "epochs": whole_or_none("epochs", self.epochs, 1),
             "seed": checked_seed(self.seed),
             "host": as_ops("host", self.host),
             "device": as_ops("device", self.device),
         }
         vars(self).update(checked)  # The dataclass is frozen, so plain assignment would raise.
-        _ = self._programs, self._plan  # Building these now reports any mistake at once.
+        sources = _by_id(self.clients)
+        union = concat(list(sources.values()))
+        context = named_context(self.batch_size, (1,), self.masks, self.boxes, self.aligned)
+        programs = compile_programs([union], self.host, self.device, context)
+        plan = self._planned(np.array(list(map(len, sources.values())), np.int32))
+        vars(self).update(_ids=tuple(sources), _plan=plan, _programs=programs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickled_as_call(self)
@@ -197,7 +287,7 @@ class Cohorts:
     def on_device(self, cohort: Batch) -> Batch:
         """Applies the device ops. It is a pure function, so it works in `jit`, `vmap` and `pmap`.
 
-        The ops see one local batch at a time, so those that combine rows never mix two clients.
+        The ops see one local batch at a time, so those that combine rows never pair two clients.
 
         Args:
           cohort: A result of `at`, `[clients, steps, batch, ...]`. It may also be one client of
@@ -220,40 +310,11 @@ class Cohorts:
         return jax.jit(apply)
 
     @functools.cached_property
-    def _sources(self) -> dict[Any, Source]:
-        found = self.clients
-        if isinstance(found, Mapping | list | tuple):
-            sources = dict(found.items() if isinstance(found, Mapping) else enumerate(found))
-            if sources and all(isinstance(source, Source) for source in sources.values()):
-                return sources
-        raise TypeError(
-            f"clients must be a list or a mapping of one or more sources, found {found!r:.200}. "
-            "Make one with jd.federated.load_clients or a function of jd.splits."
-        )
-
-    @functools.cached_property
-    def _ids(self) -> tuple[Any, ...]:
-        return tuple(self._sources)
-
-    @functools.cached_property
-    def _programs(self) -> tuple[HostProgram, DeviceProgram, Context]:
-        if any(table_of(client).weights is not None for client in self._sources.values()):
-            raise ValueError(
-                "A client is weighted, but cohorts take each client's rows in whole epochs. Keep "
-                "the weights in a field with source.with_fields, and use them in the loss."
-            )
-        union = concat(list(self._sources.values()))
-        context = Context(self.batch_size, (1,), **following(self.masks, self.boxes, self.aligned))
-        return compile_programs([union], self.host, self.device, context)
-
-    @functools.cached_property
     def _starts(self) -> np.ndarray:
         """The index of each client's first row in the concatenation of all clients."""
         return np.cumsum(self._plan.sizes, dtype=np.int32) - self._plan.sizes
 
-    @functools.cached_property
-    def _plan(self) -> RoundPlan:
-        sizes = np.array([len(source) for source in self._sources.values()], np.int32)
+    def _planned(self, sizes: np.ndarray) -> RoundPlan:
         if self.shuffle and self.clients_per_round > len(sizes):
             raise ValueError(
                 f"clients_per_round={self.clients_per_round}, but there are {len(sizes)} clients "
@@ -269,3 +330,20 @@ class Cohorts:
                 f"{MAX_BATCH_SIZE} rows. Lower one of the three."
             )
         return RoundPlan(sizes, shape, self.seed, self.shuffle, self.epochs)
+
+
+def _by_id(clients: Any) -> dict[Any, Source]:
+    """Checks the `clients` of `Cohorts`, and returns each one's source under its id."""
+    listed = enumerate(clients) if isinstance(clients, list | tuple) else ()
+    sources = dict(clients.items() if isinstance(clients, Mapping) else listed)
+    if not sources or not all(isinstance(source, Source) for source in sources.values()):
+        raise TypeError(
+            f"clients must be a list or a mapping of one or more sources, found {clients!r:.200}. "
+            "Make one with jd.federated.load_clients or a function of jd.splits."
+        )
+    if any(table_of(client).weights is not None for client in sources.values()):
+        raise ValueError(
+            "A client is weighted, but cohorts take each client's rows in whole epochs. Keep "
+            "the weights in a field with source.with_fields, and use them in the loss."
+        )
+    return sources

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdata.plan import hashing
-from jaxdata.plan.backend import Array, Backend
+from jaxdata.plan.backend import Array, Backend, Tables
 from jaxdata.plan.hashing import Wide
 
 # The search is cubic in the number of subtrees, so those past this many are first joined greedily.
@@ -30,15 +30,18 @@ Shape = int | tuple
 
 
 class _Subtree(NamedTuple):
-    """`room` is how much `sum(1 / W)` may be over the nodes above, to keep all leaves in bounds."""
+    """A subtree that the search has yet to place.
+
+    `room` is the largest `sum(1 / W)` over the nodes above it that keeps all its leaves in bounds.
+    """
 
     room: float
     weight: float
     shape: Shape
 
 
-class Tree:
-    """The splits of a mix. Nodes are numbered with the sources first and the root last."""
+class Dealer:
+    """The tree that deals out the turns of one mix. The sources are its first nodes."""
 
     def __init__(self, weights: Sequence[float]) -> None:
         # A leaf is a node that hands every turn on to itself.
@@ -79,7 +82,7 @@ class Tree:
         }
 
 
-def deal(xp: Backend, tables: dict[str, Array], depth: int, turn: Wide) -> tuple[Array, Wide]:
+def deal(xp: Backend, tables: Tables, depth: int, turn: Wide) -> tuple[Array, Wide]:
     """Returns the int32 source whose turn each `turn` is, and how many turns it has had before."""
 
     def descend(node: Array, high: Array, low: Array) -> tuple[Array, Array, Array]:
@@ -98,7 +101,7 @@ def deal(xp: Backend, tables: dict[str, Array], depth: int, turn: Wide) -> tuple
 
 
 def _best_shape(weights: Sequence[float]) -> Shape:
-    """Returns nested pairs of the sources that have any weight, for the first bound that is met."""
+    """Finds the tree of the sources with any weight, relaxing the error bound until one fits."""
     # Weights that would not get one turn in 2**64 are raised to that, so that no room overflows.
     leaves = [(max(weight, 2.0**-64), place) for place, weight in enumerate(weights) if weight]
     bound, shape = 1.0, None
