@@ -23,7 +23,7 @@ class LoadCall:
     """A call that returns the columns of each field. Unpickling it gives the call's result.
 
     Pickle remembers objects, so the call is made only once for all the columns that refer to it.
-    A `version` stands in for those of the columns. Downloaded data needs one, because each
+    A `version` is used in place of those of the columns. Downloaded data needs one, because each
     machine's copy has times of its own.
     """
 

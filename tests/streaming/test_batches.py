@@ -139,7 +139,7 @@ def test_other_formats_are_downloaded_only_if_they_fit(s3, tmp_path):
     local = photos(tmp_path / "set/cat", 4)
     photos(tmp_path / "set/dog", 2)
     s3.put_folder("set", tmp_path / "set")
-    with pytest.raises(DataError, match="'folder'.*do not fit in cache_bytes=1,000.*jaxdata pack"):
+    with pytest.raises(DataError, match="cannot be read by range.*cache_bytes=1,000.*jaxdata pack"):
         jd.load(f"{s3.url}/set", storage_options=s3.options, cache_bytes=1000)
     assert s3.fetched() == []
     remote = jd.load(f"{s3.url}/set", storage_options=s3.options, cache_bytes=ROOMY)
