@@ -55,8 +55,10 @@ INLINE void read_block(int16_t *values, uint64_t last, Reader *reader, const Pla
     int value = next_value(reader, table, &k, failed);
     values[zigzag_places[k]] = value;
   }
-  if (values) *failed |= values[DISCARDED] != 0;
-  if (last < 63) skip_rest(reader, table, p->leaps[c], p->leap_bits, k, failed);
+  if (last < 63)
+    skip_rest(reader, table, p->leaps[c], p->leap_bits, k, failed);
+  else
+    *failed |= values[DISCARDED] != 0;
 }
 
 // The compressed data between two markers, without stuffing. MCU_BYTES more can be read.

@@ -55,9 +55,11 @@ def on_decoding(host: HostProgram, plan: Plan, step: int) -> str | None:
     images, boxes = [], []
     for key, (place, row) in enumerate(zip(rows["_source"], rows["_index"], strict=True)):
         view = table_of(host.sources[place]).views[decode.field]
-        for image in row >= 0 and view.collect(np.array([row]), both_forms)[0] or ():
+        forms = view.collect(np.array([row]), both_forms)[0] if row >= 0 else None
+        for image in forms or ():
             images.append(image)
-            boxes.append(_boxes(decode, place, key, *image.record[2:4], image.record.orientation))
+            _, _, height, width, _, orientation, *_ = image.record
+            boxes.append(_boxes(decode, place, key, height, width, orientation))
     if not images:
         return None
     seconds = graph_module("decoding").seconds_for_each(decode, _source_of(images), boxes)

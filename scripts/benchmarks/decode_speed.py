@@ -61,7 +61,7 @@ def photographs(folder: str, least: float = 0, most: float = 17e6) -> list[Path]
 
 
 def make_files(job: str, folder: Path) -> None:
-    """Writes the files of a job into one class folder. Only `baseline` and `large` are originals."""
+    """Writes a job's files into one class folder. Those of `baseline` and `large` are copies."""
     is_small = job in ("baseline", "progressive", "webp")
     originals = photographs(FLAGS.jpeg) if is_small else photographs(FLAGS.large, 5e6)
     folder.mkdir(parents=True)
