@@ -21,7 +21,7 @@ from jaxdata.data.source import Source, name_of, table_of
 from jaxdata.device.program import DeviceProgram
 from jaxdata.errors import DataError, checked_seed, true_or_false, whole_number, whole_or_none
 from jaxdata.formats.arrays import hdf5
-from jaxdata.formats.discovery.paths import nodes
+from jaxdata.formats.paths import nodes
 from jaxdata.host.program import HostProgram
 from jaxdata.io import remote
 from jaxdata.ops.alignment import named_context

@@ -20,9 +20,9 @@ from absl import flags
 from jaxdata import cluster
 from jaxdata.cli import common
 from jaxdata.errors import DataError
-from jaxdata.formats.discovery.paths import items
 from jaxdata.formats.indexing import Sharing
 from jaxdata.formats.loading import load
+from jaxdata.formats.paths import items
 from jaxdata.io import urls
 
 ARGUMENT = "data"

@@ -23,7 +23,7 @@ from jaxdata.data.source import Source, table_of
 from jaxdata.errors import DataError, whole_number
 from jaxdata.formats import loading
 from jaxdata.formats.checking import Shrinking
-from jaxdata.formats.discovery.paths import items, nodes
+from jaxdata.formats.paths import items, nodes
 from jaxdata.io import urls
 from jaxdata.io.clients import Client
 from jaxdata.io.remote import RemoteTree

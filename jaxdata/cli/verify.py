@@ -13,7 +13,7 @@ from jaxdata.cli import common
 from jaxdata.errors import DataError
 from jaxdata.formats import loading
 from jaxdata.formats.arrays.numpy_files import is_npz, verify_npz
-from jaxdata.formats.discovery.paths import data_nodes, items
+from jaxdata.formats.paths import data_nodes, items
 from jaxdata.io import copies, remote, urls
 from jaxdata.store import cache, manifest
 from jaxdata.store.reader import is_store, open_store, part_folders

@@ -14,10 +14,10 @@ from jaxdata.data.source import Source
 from jaxdata.errors import DataError
 from jaxdata.formats import shards
 from jaxdata.formats.checking import Checking
-from jaxdata.formats.discovery.split_names import choose_split
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.parquet import cells, reading
 from jaxdata.formats.protocol import Format, Keys
+from jaxdata.formats.split_names import choose_split
 from jaxdata.io.tree import Node
 
 _SUFFIXES = (".arrow", ".arrows", ".feather")

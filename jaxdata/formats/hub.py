@@ -14,7 +14,7 @@ import fsspec.utils
 from jaxdata.codecs import images
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.formats import shard_names
-from jaxdata.formats.discovery.split_names import choose_split
+from jaxdata.formats.split_names import choose_split
 from jaxdata.io.tree import Node, Tree
 
 _REPOSITORY = re.compile(r"hf://datasets/[^/]+/[^/@]+(@(refs/(convert|pr)/\w+|[^/]+))?/?")

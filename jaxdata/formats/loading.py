@@ -25,10 +25,7 @@ from jaxdata.errors import (
     warn_once,
     whole_number,
 )
-from jaxdata.formats import hub, indexing, registry, sample, shards, tfds
-from jaxdata.formats.discovery import paths
-from jaxdata.formats.discovery.paths import PathSpec, items
-from jaxdata.formats.discovery.split_names import is_split
+from jaxdata.formats import hub, indexing, paths, registry, sample, shards, tfds
 from jaxdata.formats.options import (
     is_array,
     options_of,
@@ -36,7 +33,9 @@ from jaxdata.formats.options import (
     read_with,
     refuse_unknown,
 )
+from jaxdata.formats.paths import PathSpec, items
 from jaxdata.formats.protocol import Format, training_twin
+from jaxdata.formats.split_names import is_split
 from jaxdata.io import disk, urls
 from jaxdata.io.byte_stores import MappedFile
 from jaxdata.io.clients import ChangedError

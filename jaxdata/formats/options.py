@@ -11,9 +11,9 @@ from jaxdata.data.source import Source, name_of, replaced, table_of
 from jaxdata.errors import DataError
 from jaxdata.formats import registry
 from jaxdata.formats.checking import OPTIONS, Checking, checked_depth
-from jaxdata.formats.discovery.split_names import refuse_split
 from jaxdata.formats.meaning import NUMBERING_OPTIONS, Numbering
 from jaxdata.formats.protocol import Keys, checked_fields
+from jaxdata.formats.split_names import refuse_split
 from jaxdata.io.tree import Tree, title_of
 
 # The fields that `fields=` never leaves out.

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from jaxdata import formats
 from jaxdata.data.source import Source
-from jaxdata.formats import shard_names
-from jaxdata.formats.discovery import unknown
+from jaxdata.formats import shard_names, unknown
 from jaxdata.formats.protocol import Format
 from jaxdata.io.tree import Node
 

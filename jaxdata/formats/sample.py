@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxdata.data.source import Source, make_source
-from jaxdata.formats.discovery.split_names import choose_split
+from jaxdata.formats.split_names import choose_split
 
 _FILE = Path(__file__).parent.parent / "sample" / "fashion_mnist.npz"
 _CLASSES = (

@@ -17,9 +17,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from jaxdata.codecs import images
 from jaxdata.errors import DataError, NoSuchSplitError
 from jaxdata.formats import shard_names
-from jaxdata.formats.discovery import folders, sniff
-from jaxdata.formats.discovery.split_names import is_split, refuse_split
+from jaxdata.formats.folder_tree import has_images_below, is_hidden
 from jaxdata.formats.shard_names import Name, form_of, like_sets, shared_folder, template, words_of
+from jaxdata.formats.split_names import is_split, refuse_split
 from jaxdata.io.tree import Node, title_of
 
 RECORDS = re.compile(
@@ -97,7 +97,7 @@ def find(folder: Node, endings: Endings) -> list[Node]:
 def first_in(folder: Node, endings: Endings) -> Node | None:
     """One of a folder's shards, unless it has none, or they lie among class folders of images."""
     first = min(names_in(folder, endings), default=None)
-    return folder / first if first and not folders.has_images_below(folder) else None
+    return folder / first if first and not has_images_below(folder) else None
 
 
 def of_split(
@@ -388,7 +388,7 @@ def _scan(folder: Node, place: str) -> tuple[list[str], list[str]]:
     files, inner, pictures = [], [], 0
     with contextlib.suppress(*[PermissionError] * bool(place)):
         for child in (folder / place).scan():
-            if sniff.is_hidden(name := child.name):
+            if is_hidden(name := child.name):
                 continue
             if child.is_dir():
                 inner.append(f"{place}{name}/")

@@ -2,8 +2,8 @@
 
 from jaxdata.data.growth import join_parts
 from jaxdata.data.source import Source, noted
-from jaxdata.formats.discovery.split_names import refuse_split
 from jaxdata.formats.protocol import Format
+from jaxdata.formats.split_names import refuse_split
 from jaxdata.io.tree import Node
 from jaxdata.store.reader import is_store
 

@@ -9,12 +9,10 @@ from typing import IO, Any, NamedTuple
 
 from jaxdata.errors import DataError
 from jaxdata.io.tree import Node
+from jaxdata.io.zip_tree import MAX_MEMBER_BYTES, MAX_RATIO
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-MAX_MEMBER_BYTES = 1 << 30
 MAX_HEADER_BYTES = 1 << 20
-# Beyond its first MAX_MEMBER_BYTES, an archive may unpack to this many times its size.
-MAX_RATIO = 100
 
 
 class Member(NamedTuple):

@@ -31,10 +31,10 @@ from jaxdata.data.views import View
 from jaxdata.errors import DataError, NoSuchSplitError
 from jaxdata.formats import array_records, boxes, indexing, protocol, record_files
 from jaxdata.formats.checking import Checking
-from jaxdata.formats.discovery.split_names import is_split
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.protocol import Format, Keys
 from jaxdata.formats.record_files import Stored
+from jaxdata.formats.split_names import is_split
 from jaxdata.io import urls
 from jaxdata.io.tree import Node, Tree
 from jaxdata.parallel import batched

@@ -19,7 +19,7 @@ from jaxdata.errors import DataError
 from jaxdata.formats import boxes, further_fields, indexing, shards, tars
 from jaxdata.formats.arrays.numpy_files import parse_npy
 from jaxdata.formats.checking import Checking
-from jaxdata.formats.discovery import sniff
+from jaxdata.formats.folder_tree import is_hidden
 from jaxdata.formats.indexing import Example, ImageFile
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.protocol import USUAL, Format, Keys, label_is_optional, with_further
@@ -107,8 +107,8 @@ def _samples(shard: Node, wanted: Callable[[str], bool]) -> Iterator[_Sample]:
         for member in tars.members(shard):
             folder, slash, base = member.name.rpartition("/")
             stem, dot, extension = base.partition(".")
-            is_hidden = sniff.is_hidden(base) or re.match(r"__[^/]*__(/|$)", member.name)
-            if stem and dot and not is_hidden:
+            is_skipped = is_hidden(base) or re.match(r"__[^/]*__(/|$)", member.name)
+            if stem and dot and not is_skipped:
                 yield folder + slash + stem, extension.lower(), member
 
     for key, group in itertools.groupby(keyed(), lambda member: member[0]):
@@ -308,8 +308,8 @@ def _in_class_tars(shard: Node, labelled: bool) -> Iterator[Example]:
 def _visible(members: Iterator[tars.Member], *more: str) -> Iterator[tars.Member]:
     """Yields the members that are images or have one of `more` suffixes, and are not hidden."""
     for member in members:
-        is_hidden = any(map(sniff.is_hidden, PurePosixPath(member.name).parts))
-        if member.name.lower().endswith(SUFFIXES + more) and not is_hidden:
+        is_skipped = any(map(is_hidden, PurePosixPath(member.name).parts))
+        if member.name.lower().endswith(SUFFIXES + more) and not is_skipped:
             yield member
 
 

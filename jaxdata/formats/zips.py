@@ -11,12 +11,12 @@ from jaxdata.codecs.images import MAX_FILE_BYTES
 from jaxdata.data.source import Source, with_roles
 from jaxdata.errors import DataError
 from jaxdata.formats import indexing
-from jaxdata.formats.discovery.folders import Folder
-from jaxdata.formats.discovery.zip_tree import Member, root
 from jaxdata.formats.folder import labelling, layout
 from jaxdata.formats.folder.options import Options, taking_options
+from jaxdata.formats.folder_tree import Folder
 from jaxdata.formats.protocol import Format
 from jaxdata.io.tree import Node
+from jaxdata.io.zip_tree import Member, root
 from jaxdata.store import cache
 
 

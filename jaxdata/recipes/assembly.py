@@ -6,8 +6,8 @@ from typing import Any, TypedDict
 from jaxdata.data.combining import Mix
 from jaxdata.data.source import Source
 from jaxdata.errors import one_of
-from jaxdata.formats.discovery.paths import PathSpec
 from jaxdata.formats.loading import load_for
+from jaxdata.formats.paths import PathSpec
 from jaxdata.ops.base import Op
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.shuffle import BlockShuffle

@@ -13,8 +13,8 @@ from jaxdata.data.combining import mix
 from jaxdata.data.source import Source, replaced
 from jaxdata.errors import number_between, whole_number
 from jaxdata.federated import Cohorts, load_clients
-from jaxdata.formats.discovery.paths import PathSpec
 from jaxdata.formats.loading import load_for
+from jaxdata.formats.paths import PathSpec
 from jaxdata.pipeline import Pipeline
 from jaxdata.recipes.assembly import Data, Following, only_following, pipeline
 from jaxdata.splits import random_state, stratified

@@ -18,7 +18,7 @@ from absl import app, flags
 
 import jaxdata as jd
 from jaxdata.cli import common
-from jaxdata.formats.discovery.folders import Folder
+from jaxdata.formats.folder_tree import Folder
 from jaxdata.io.tree import Node
 
 FLAGS = flags.FLAGS

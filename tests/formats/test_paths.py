@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxdata.formats.discovery.paths import nodes
+from jaxdata.formats.paths import nodes
 from jaxdata.io.tree import Tree
 
 FILES = [

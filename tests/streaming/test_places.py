@@ -130,7 +130,7 @@ def test_no_format_can_tell_where_its_files_lie():
             elif isinstance(node, ast.Attribute) and node.attr in names:
                 yield node.attr
 
-    before = ("loading.py", "hub.py", "discovery/paths.py")
+    before = ("loading.py", "hub.py", "paths.py")
     files = {*ROOT.glob("jaxdata/formats/**/*.py")} - {ROOT / "jaxdata/formats" / x for x in before}
     found = {file.name: ways for file in files if (ways := list(ways_to_tell(file.read_text())))}
     assert len(files) > 20 and found == {}

@@ -16,14 +16,13 @@ import numpy as np
 from jaxdata.data.columns import chunks
 from jaxdata.data.source import Source, may_reach, replaced, table_of
 from jaxdata.errors import DataError
-from jaxdata.formats import meaning, tars
+from jaxdata.formats import meaning, paths, tars
 from jaxdata.formats.arrays import loading, pickles
 from jaxdata.formats.arrays.named import KEY, Copied, bare_part
 from jaxdata.formats.arrays.numpy_files import damaged
 from jaxdata.formats.arrays.parts import Request, in_memory, joined
-from jaxdata.formats.discovery import paths
-from jaxdata.formats.discovery.split_names import choose_split, refuse_split
 from jaxdata.formats.options import is_array
+from jaxdata.formats.split_names import choose_split, refuse_split
 from jaxdata.io.tree import Node
 
 _PIXELS = 3 * 32 * 32

@@ -28,14 +28,15 @@ from jaxdata.formats.arrays import loading, samples
 from jaxdata.formats.arrays.named import bare_part
 from jaxdata.formats.arrays.numpy_files import Header, data_start
 from jaxdata.formats.arrays.parts import Part, Request, joined
-from jaxdata.formats.discovery import zip_tree
-from jaxdata.formats.discovery.folders import Folder, split_role
 from jaxdata.formats.folder import labelling, layout, nearby
 from jaxdata.formats.folder.options import Options, some
+from jaxdata.formats.folder_tree import Folder
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.options import is_array
 from jaxdata.formats.protocol import USUAL, checked_fields
+from jaxdata.formats.split_names import split_role
 from jaxdata.formats.table import sheets
+from jaxdata.io import zip_tree
 from jaxdata.io.names import natural
 from jaxdata.io.progress import progress
 from jaxdata.io.tree import Node

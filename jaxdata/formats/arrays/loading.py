@@ -13,15 +13,14 @@ import numpy as np
 
 from jaxdata.data.source import Source
 from jaxdata.errors import DataError
-from jaxdata.formats import shards
+from jaxdata.formats import paths, shards
 from jaxdata.formats.arrays import numpy_files, samples
 from jaxdata.formats.arrays.named import KEY, NamedArrays
 from jaxdata.formats.arrays.parts import Part, Request, in_memory, joined
-from jaxdata.formats.discovery import paths
-from jaxdata.formats.discovery.folders import split_role
 from jaxdata.formats.meaning import Origin
 from jaxdata.formats.options import is_array
 from jaxdata.formats.shard_names import form_of, words_of
+from jaxdata.formats.split_names import split_role
 from jaxdata.io.tree import Node, title_of
 
 # The files of CIFAR-10-C and its kin all hold the same images, each with another corruption.

@@ -16,7 +16,7 @@ from jaxdata.formats.arrays import hdf5
 from jaxdata.formats.arrays.named import NAMINGS, Copied, NamedArrays, Naming
 from jaxdata.formats.arrays.numpy_files import damaged
 from jaxdata.formats.arrays.parts import Part, Request
-from jaxdata.formats.discovery import sniff
+from jaxdata.formats.folder_tree import visible
 from jaxdata.formats.protocol import USUAL
 from jaxdata.io.tree import Node
 from jaxdata.store import cache
@@ -36,7 +36,7 @@ def is_mat(node: Node) -> bool:
         return node.suffix.lower() == ".mat" or node.head().startswith(b"MATLAB ")
     # A folder that also has images, or folders of them, is read as one of images.
     return bool(svhn_files(node)) and not any(
-        x.is_dir() or x.suffix.lower() in images.SUFFIXES for x in sniff.visible(node)
+        x.is_dir() or x.suffix.lower() in images.SUFFIXES for x in visible(node)
     )
 
 

@@ -19,8 +19,8 @@ from jaxdata.errors import DataError, UnsplitError
 from jaxdata.formats import further_fields, meaning, protocol
 from jaxdata.formats.arrays.conversion import rows_in
 from jaxdata.formats.arrays.parts import Part, Request, shape_of
-from jaxdata.formats.discovery.split_names import choose_split, is_split, refuse_split
 from jaxdata.formats.protocol import USUAL
+from jaxdata.formats.split_names import choose_split, is_split, refuse_split
 from jaxdata.io.tree import Node
 from jaxdata.store import cache
 from jaxdata.store.writer import Writer

@@ -16,9 +16,8 @@ from jaxdata.formats import further_fields, meaning
 from jaxdata.formats.arrays import conversion, numpy_files
 from jaxdata.formats.arrays.named import KEY, Copied, NamedArrays, bare_part
 from jaxdata.formats.arrays.parts import Part, Request
-from jaxdata.formats.discovery.folders import split_role
-from jaxdata.formats.discovery.split_names import choose_split, refuse_split
 from jaxdata.formats.shard_names import form_of
+from jaxdata.formats.split_names import choose_split, refuse_split, split_role
 from jaxdata.io.progress import progress
 from jaxdata.io.tree import Node
 from jaxdata.store import cache

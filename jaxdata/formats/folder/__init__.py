@@ -16,10 +16,9 @@ from jaxdata.codecs import images
 from jaxdata.data.source import Source
 from jaxdata.errors import DataError
 from jaxdata.formats import files
-from jaxdata.formats.discovery import sniff
-from jaxdata.formats.discovery.folders import Entries, Folder
 from jaxdata.formats.folder import labelling, layout, nearby
 from jaxdata.formats.folder.options import Options, taking_options
+from jaxdata.formats.folder_tree import Entries, Folder, is_hidden
 from jaxdata.formats.protocol import Format
 from jaxdata.io.tree import Node
 from jaxdata.store import cache
@@ -30,7 +29,7 @@ _KEPT = ("split", "classes", "other_types", "notes", "unnamed")
 
 
 def recognises(root: Node) -> bool:
-    shown = (x for x in root.scan() if not sniff.is_hidden(x.name)) if root.is_dir() else ()
+    shown = (x for x in root.scan() if not is_hidden(x.name)) if root.is_dir() else ()
     return any(x.is_dir() or x.name.lower().endswith(images.SUFFIXES) for x in shown)
 
 

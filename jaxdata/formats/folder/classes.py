@@ -10,10 +10,11 @@ import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
-from jaxdata.formats.discovery.folders import entries_near, split_role, without_role
 from jaxdata.formats.folder.label_files import UNLISTED, LabelFile
 from jaxdata.formats.folder.matching import ImageNames
 from jaxdata.formats.folder.options import Options
+from jaxdata.formats.folder_tree import entries_near
+from jaxdata.formats.split_names import split_role, without_role
 from jaxdata.formats.table import delimited, headings, sheets
 from jaxdata.io.tree import Node
 

@@ -19,8 +19,9 @@ from PIL import Image
 
 from jaxdata.codecs import images
 from jaxdata.errors import DataError
-from jaxdata.formats.discovery.folders import WORD_START, Folder, is_folder, split_role
 from jaxdata.formats.folder.options import DoubtError, Options, some
+from jaxdata.formats.folder_tree import Folder, is_folder
+from jaxdata.formats.split_names import WORD_START, split_role
 from jaxdata.io.tree import Node
 
 # Kinds of picture that jaxdata cannot decode. They are rows that would be lost, wherever they lie.

@@ -17,7 +17,6 @@ from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, noted, replaced, table_of
 from jaxdata.errors import DataError, warn_once
 from jaxdata.formats import boxes, files, further_fields, indexing, meaning
-from jaxdata.formats.discovery.zip_tree import Member
 from jaxdata.formats.folder import classes, label_files, nearby
 from jaxdata.formats.folder.label_files import UNLISTED, LabelFile
 from jaxdata.formats.folder.layout import ImageSet
@@ -25,6 +24,7 @@ from jaxdata.formats.folder.matching import ImageNames
 from jaxdata.formats.folder.options import Options
 from jaxdata.formats.table import headings, sheets
 from jaxdata.io.tree import Node
+from jaxdata.io.zip_tree import Member
 
 _MASK = re.compile(r"(.+_)?(mask|segmentation|annotation)")
 # The usual extensions of a file that describes the image of the same name.

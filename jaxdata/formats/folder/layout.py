@@ -16,12 +16,19 @@ import numpy as np
 
 from jaxdata.codecs import images
 from jaxdata.errors import DataError, NoSuchSplitError
-from jaxdata.formats.discovery.folders import Folder, is_plain, split_role, subject, without_role
-from jaxdata.formats.discovery.split_names import choose_split, refuse_split
 from jaxdata.formats.folder import classes, company, nearby, splits
 from jaxdata.formats.folder.matching import ImageNames
 from jaxdata.formats.folder.options import Call, DoubtError, Options, some
 from jaxdata.formats.folder.splits import FURTHER_SPLIT, STORAGE
+from jaxdata.formats.folder_tree import Folder
+from jaxdata.formats.split_names import (
+    choose_split,
+    is_plain,
+    refuse_split,
+    split_role,
+    subject,
+    without_role,
+)
 from jaxdata.io.names import natural
 from jaxdata.io.tree import Node
 

@@ -6,7 +6,8 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from jaxdata.formats.discovery.folders import is_folder, split_role
+from jaxdata.formats.folder_tree import is_folder
+from jaxdata.formats.split_names import split_role
 from jaxdata.formats.table.headings import has_image_suffix
 from jaxdata.io.tree import Node
 

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata.errors import DataError
-from jaxdata.formats.discovery.folders import entries_near, split_role
 from jaxdata.formats.folder import classes
 from jaxdata.formats.folder.label_files import UNLISTED, LabelFile, listed
 from jaxdata.formats.folder.matching import ImageNames, stem
 from jaxdata.formats.folder.options import Options
+from jaxdata.formats.folder_tree import entries_near
+from jaxdata.formats.split_names import split_role
 from jaxdata.formats.table import delimited, headings, sheets
 from jaxdata.formats.table.sheets import Sheet
 from jaxdata.io.tree import Node

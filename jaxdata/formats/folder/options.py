@@ -13,12 +13,12 @@ from typing import Any, Self
 from jaxdata.data.source import Source
 from jaxdata.errors import DataError, one_of, true_or_false, whole_number
 from jaxdata.formats.checking import Checking
-from jaxdata.formats.discovery.folders import Folder
-from jaxdata.formats.discovery.zip_tree import Member
+from jaxdata.formats.folder_tree import Folder
 from jaxdata.formats.options import is_array
 from jaxdata.formats.protocol import checked_fields
 from jaxdata.formats.table.delimited import ColumnKey, checked_column
 from jaxdata.io.tree import Node
+from jaxdata.io.zip_tree import Member
 
 _SHOWN_FOLDERS = (6, 3, 0)  # On each level of a tree.
 

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from jaxdata.errors import DataError
-from jaxdata.formats.discovery.folders import Folder, is_plain, split_role, subject, without_role
 from jaxdata.formats.folder.company import is_named_for_masks
+from jaxdata.formats.folder_tree import Folder
+from jaxdata.formats.split_names import is_plain, split_role, subject, without_role
 from jaxdata.io.names import natural
 
 # Names that say how files are stored, or what kind they are, and not what they show.

@@ -14,10 +14,10 @@ from jaxdata.data.source import Source, noted
 from jaxdata.errors import DataError
 from jaxdata.formats import boxes, indexing, protocol
 from jaxdata.formats.checking import Checking
-from jaxdata.formats.discovery.split_names import is_split
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.parquet import cells, pages
 from jaxdata.formats.protocol import USUAL, Keys
+from jaxdata.formats.split_names import is_split
 from jaxdata.io.clients import UnreachableError
 from jaxdata.io.tree import Node
 

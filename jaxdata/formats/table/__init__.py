@@ -13,8 +13,8 @@ from jaxdata.data import saved
 from jaxdata.data.source import Source, replaced
 from jaxdata.errors import DataError, one_of, whole_number
 from jaxdata.formats import meaning
-from jaxdata.formats.discovery.split_names import refuse_split
 from jaxdata.formats.protocol import Format
+from jaxdata.formats.split_names import refuse_split
 from jaxdata.formats.table.delimited import ColumnKey, checked_column, counts_from_one
 from jaxdata.formats.table.numeric_plan import TWO_NUMBERS, LabelColumn, TablePlan
 from jaxdata.formats.table.parsing import DTYPES, Parser

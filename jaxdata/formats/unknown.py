@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from jaxdata.codecs import images
 from jaxdata.errors import DataError
-from jaxdata.formats.discovery import folders, sniff
+from jaxdata.formats.folder_tree import visible
+from jaxdata.formats.split_names import split_role
 from jaxdata.io.tree import Node
 
 _WAY_IN = (
@@ -54,12 +55,12 @@ def unknown(path: Node, is_readable: Callable[[Node], bool]) -> DataError:
 
 def _folder(folder: Node, is_readable: Callable[[Node], bool]) -> tuple[str, str]:
     """Describes a folder by its largest file, and counts its files by their extension."""
-    if not (files := [file for file in sniff.visible(folder) if file.is_file()]):
+    if not (files := [file for file in visible(folder) if file.is_file()]):
         return "an empty folder", "Check the path. "
     largest = max(files, key=lambda file: file.size)
     counts = collections.Counter(file.suffix or "no extension" for file in files).most_common(4)
     what = f"a folder of files ({', '.join(f'{count} with {end}' for end, count in counts)})"
-    if is_readable(largest) and len({folders.split_role(file.name) for file in files} - {None}) > 1:
+    if is_readable(largest) and len({split_role(file.name) for file in files} - {None}) > 1:
         return what, f"Its files are named as splits, so load one of them, such as '{largest}'. "
     if is_readable(largest):
         pattern = folder / f"*{largest.suffix}"

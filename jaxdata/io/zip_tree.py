@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from jaxdata.errors import DataError
-from jaxdata.formats.tars import MAX_MEMBER_BYTES, MAX_RATIO
 from jaxdata.io.tree import Node
 
 MAX_DEPTH = 32
+# Beyond its first MAX_MEMBER_BYTES, a zip or a tar may unpack to MAX_RATIO times its size.
+MAX_MEMBER_BYTES, MAX_RATIO = 1 << 30, 100
 # RuntimeError is for an encrypted member, or a method of compression that Python lacks.
 _FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError)
 

@@ -1,35 +1,20 @@
-"""A tree of image files as the names in its folders show it, and the words that name splits."""
+"""A tree of image files as the names in its folders show it, without the hidden ones."""
 
 import contextlib
 import dataclasses
 import functools
-import re
-import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from jaxdata.codecs import images
 from jaxdata.errors import DataError
-from jaxdata.formats.discovery import sniff
-from jaxdata.formats.discovery.zip_tree import MAX_DEPTH, Member
 from jaxdata.io.tree import Node
+from jaxdata.io.zip_tree import MAX_DEPTH, Member
 
-# The usual names of splits in English and in other languages, by the role that each plays.
-_ROLES = {
-    "train": "train|training|trn|entrenamiento|treino|treinamento|entra[iî]nement|apprentissage"
-    "|addestramento|trening|e[gğ]itim|latih|обучение|训练|訓練|学習|학습|훈련",
-    "validation": "val|valid|validation|validate|dev|eval|evaluation|hold_?out|heldout"
-    "|validaci[oó]n|valida[cç][aã]o|validazione|validierung|validatie|validasi|walidacja"
-    "|do[gğ]rulama|валидация|验证|驗證|検証|검증",
-    "test": "test|testing|tst|pruebas?|teste|essai|prova|uji|тест|测试|測試|テスト|테스트",
+_SYSTEM = {
+    *("__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "lost+found"),
+    *("$recycle.bin", "system volume information"),
 }
-_SPLIT = "|".join(f"(?P<{role}>{names})" for role, names in _ROLES.items())
-_PLAIN = re.compile(_SPLIT, re.IGNORECASE)
-# Words that come with a split's name and say no more than "data".
-_FILLER = "sets?|s?daten|dat(?:a|os)|dados|images?|imgs?|s?bilder|val|数据|集|用|データ"
-WORD_START = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
-# A split's name as a word of a longer name, such as seg_train, Test Data, valA, myTrain or testset.
-_WORD = re.compile(rf"{WORD_START}(?i:(?:{_SPLIT})(?={_FILLER}|im|ann|mask|label|(?-i:[^a-z])|$))")
 
 Entries = tuple[list[str], list[str]]
 """The sorted names of a folder's subfolders and of its files, without the hidden ones."""
@@ -100,8 +85,8 @@ class Folder:
     def files(self) -> list[str]:
         """The names of all the files directly in the folder."""
         names = self._names[1]
-        for is_hidden in self.hidden:
-            names = [name for name in names if not is_hidden(f"{self.path}/{name}")]
+        for hides in self.hidden:
+            names = [name for name in names if not hides(f"{self.path}/{name}")]
         return names
 
     @functools.cached_property
@@ -143,7 +128,7 @@ def _entries(node: Node) -> Entries:
         raise DataError(f"{node} is over {4 * MAX_DEPTH} folders deep. Flatten the folders.")
     folders, files = list[str](), list[str]()
     for child in node.scan():
-        if not sniff.is_hidden(name := child.name):
+        if not is_hidden(name := child.name):
             (folders if child.is_dir() else files).append(name)
     return sorted(folders), sorted(files)
 
@@ -162,33 +147,16 @@ def is_folder(node: Node) -> bool:
     return False
 
 
-def has_images(folder: Node) -> bool:
-    """Returns whether there is an image directly in the folder."""
-    return bool(Folder.of(folder).images)
-
-
 def has_images_below(folder: Node) -> bool:
     """Returns whether there is an image in a subfolder."""
     return any(x.holds_images for x in Folder.of(folder).folders.values())
 
 
-@functools.lru_cache(1 << 16)
-def split_role(name: str) -> str | None:
-    """Returns "train", "validation" or "test" if a word of `name` is such a split's name."""
-    word = _WORD.search(unicodedata.normalize("NFC", name))
-    return word.lastgroup if word else None
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder is one that no load should look at."""
+    return name.startswith((".", "~$")) or name.lower() in _SYSTEM
 
 
-def is_plain(name: str) -> bool:
-    """Returns whether `name` is one of the usual names of a split, with nothing added."""
-    return bool(_PLAIN.fullmatch(unicodedata.normalize("NFC", name)))
-
-
-def without_role(name: str) -> str:
-    """Returns what is the same in the names of two splits of one data set, such as `*2017`."""
-    return _WORD.sub("*", unicodedata.normalize("NFC", name), count=1).lower()
-
-
-def subject(name: str) -> str:
-    """Returns what a name says besides its split: nothing for test1 or train_images."""
-    return re.sub(rf"v(?=\d)|[\W\d_]|{_FILLER}", "", without_role(name))
+def visible(folder: Node) -> list[Node]:
+    """The sorted entries of a folder that are not hidden; nothing for a file."""
+    return [x for x in folder.iterdir() if not is_hidden(x.name)] if folder.is_dir() else []

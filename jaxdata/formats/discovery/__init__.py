@@ -1,1 +1,0 @@
-"""Finding the files, splits and classes that a path stands for."""
