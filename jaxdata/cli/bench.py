@@ -75,7 +75,7 @@ def run(values: flags.FlagValues) -> None:
             lambda: map(jax.block_until_ready, pipeline.for_jit()), size, seconds
         )
         report["loop"] = {"step_ms": step_ms, **_loop(pipeline.for_jit(), step_ms, seconds)}
-        if (host := runner_of(pipeline).host).screen or host.fetched:
+        if runner_of(pipeline).host.prepares:
             notes.append(
                 "The serial CPU time is not measured for rows that are fetched or unchecked."
             )

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxdata.background import Background
 from jaxdata.data.columns import FieldSpec
-from jaxdata.host.damage import Screened, damaged_rows
+from jaxdata.host.preparing import Screened, damaged_rows
 from jaxdata.host.program import HostProgram, graph_module
 from jaxdata.io.watch import Watch
 from jaxdata.ops.base import Batch
@@ -22,16 +22,16 @@ from jaxdata.stream import STAGES, Tally, Timed
 def host_batches(
     host: HostProgram, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int
 ) -> tuple[Iterator[Timed], Tally]:
-    """Starts at `step`. Gives the batches of some slots as `[*dims]`, and their tally."""
+    """Returns the batches of some slots as `[*dims]` from `step` on, and their tally."""
     tally, watch = Tally(), Watch(host.files)
-    if host.screen or host.fetched:
+    if host.prepares:
         graph_module("running")  # It refuses a forked process.
         return Background(_watched(_fed(host, plan, slots, dims, step, tally), watch)), tally
     return _from_graph(host, plan, slots, dims, step, watch), tally
 
 
 def _watched(batches: Any, watch: Watch) -> Generator[Timed, None, None]:
-    """Lets no batch pass that may have been read from a changed file."""
+    """Yields the batches, but raises instead if one may have been read from a changed file."""
     with contextlib.closing(watch), contextlib.closing(batches):
         # Taking a batch has the graph read a later one, which a shortened file would not survive.
         watch.check_reported()
@@ -66,7 +66,7 @@ def _fed(
 
     def prepared() -> Iterator[tuple[HostProgram, Screened, float]]:
         with contextlib.suppress(concurrent.futures.CancelledError):  # The stream has been closed.
-            for rows, held in host.fetched.ahead(plan, slots, first, tally):
+            for rows, held in host.fetch_stage.ahead(plan, slots, first, tally):
                 began, program = time.perf_counter(), host.holding(held)
                 if (screened := program.screen.check(rows)).readable:
                     feed.put(screened.readable, held, program.sources)
@@ -93,7 +93,7 @@ def _from_graph(
     def explain(done: int, message: str) -> None:
         host.explain(plan.rows_at(step + done, slots), message)
 
-    needs_python = host.steps.fetched or host.steps.functions
+    needs_python = host.steps.varying or host.steps.functions
     dataset = host.dataset(plan, slots, (math.prod(dims),) if needs_python else dims, step)
     batches = graph_module("running").stream(dataset, explain)
     if not needs_python:

@@ -1,15 +1,23 @@
-"""Compiles the host ops of a pipeline to steps, and checks on the way that every op fits."""
+"""Compiles the host ops of a pipeline to steps, and checks on the way that every op fits.
+
+It first decides how each field is read. Each remaining op then becomes a step that changes the
+batch, followed by the steps that move the masks and boxes with the image.
+"""
 
 import dataclasses
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from jaxdata.data.columns import FieldSpec, RowSpec, is_fixed
-from jaxdata.data.source import Source
-from jaxdata.host import followers, reads
+from jaxdata.data.checks import require_same_spec
+from jaxdata.data.columns import ENCODED_IMAGE, FieldSpec, RowSpec, is_fixed
+from jaxdata.data.ragged import Ragged
+from jaxdata.data.source import Source, image_sizes, name_of, table_of
+from jaxdata.data.unseen import Unseen
+from jaxdata.errors import DataError, warn_once
 from jaxdata.host.steps import (
     Change,
     ClipBoxes,
@@ -19,20 +27,25 @@ from jaxdata.host.steps import (
     Follow,
     ForSource,
     Gather,
+    ImageChange,
     MapExamples,
+    Pad,
     Read,
     Resample,
+    Resized,
     Spread,
     Transform,
+    all_changes,
     one_copy,
 )
-from jaxdata.host.work import all_changes
-from jaxdata.ops import chain
+from jaxdata.ops import chain, resizing
 from jaxdata.ops.base import Context, field
 from jaxdata.ops.chain import OneSource, Placed, abstract_batch, instruction_words, spec_after
+from jaxdata.ops.geometry import Crop
 from jaxdata.ops.kernels import InNumPy, InTensorFlow, Pixels, Window
+from jaxdata.ops.moving_boxes import valid_field
 from jaxdata.ops.nesting import Views, require_copies
-from jaxdata.ops.padding import PadTo
+from jaxdata.ops.padding import PadTo, pad_to
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,7 +56,7 @@ class HostSteps:
       reads: The steps that read fields in the graph.
       changes: The steps that then change the batch in the graph.
       spec: A row as the graph delivers it.
-      fetched: The fields that the graph cannot hold, such as text. Python reads them afterwards.
+      varying: The fields that the graph cannot hold, such as text. Python reads them afterwards.
       functions: The ops that Python runs after that.
       ops: The ops that are left once fields are decoded and padded, for JAX to run instead.
       read_spec: A row as those ops get it.
@@ -52,14 +65,14 @@ class HostSteps:
     reads: tuple[Read, ...]
     changes: tuple[Change, ...]
     spec: RowSpec
-    fetched: RowSpec
+    varying: RowSpec
     functions: tuple[Placed, ...]
     ops: tuple[Placed, ...]
     read_spec: RowSpec
 
     @property
     def needs_tensorflow_for(self) -> str | None:
-        """What in these steps only the graph can do, if anything."""
+        """Names the work in these steps that only the graph can do, or is None."""
         for op, _ in chain.leaves(self.ops):
             if isinstance(op.kernel, InTensorFlow):
                 return op.name
@@ -87,24 +100,24 @@ class HostSteps:
 def compile_host(sources: Sequence[Source], ops: Sequence[Placed], context: Context) -> HostSteps:
     """Compiles the host ops for these sources. Raises if the rows or an op do not fit."""
     ops, functions = _split_off_functions(ops)
-    by_field, ops, whole = reads.plan_reads(sources, ops, context, has_functions=bool(functions))
+    by_field, ops, whole = _plan_reads(sources, ops, context, has_functions=bool(functions))
     read_spec = {name: spec for name, spec in whole.items() if is_fixed(spec)}
-    fetched = {name: spec for name, spec in whole.items() if not is_fixed(spec)}
-    kept, spec = followers.after_reading(by_field.values(), read_spec, context)
-    changes, spec = _changes(ops, spec, fetched, context)
-    fetched = {name: row for name, row in fetched.items() if name not in spec}
+    varying = {name: spec for name, spec in whole.items() if not is_fixed(spec)}
+    kept, spec = _following_reads(by_field.values(), read_spec, context)
+    changes, spec = _changes(ops, spec, varying, context)
+    varying = {name: row for name, row in varying.items() if name not in spec}
     for step in changes:
         if isinstance(step, CopyWindow) and (joined := _joined(step, by_field, kept)):
             by_field[joined.field] = joined
         else:
             kept.append(step)
     return HostSteps(
-        tuple(by_field.values()), _sharing(kept), spec, fetched, functions, tuple(ops), read_spec
+        tuple(by_field.values()), _sharing(kept), spec, varying, functions, tuple(ops), read_spec
     )
 
 
 def _split_off_functions(ops: Sequence[Placed]) -> tuple[list[Placed], tuple[Placed, ...]]:
-    """Parts the ops of the graph from the Python functions, which must all come after them."""
+    """Separates the ops of the graph from the Python functions, which must all come last."""
     functions: list[Placed] = []
     for op, _ in chain.leaves(ops):
         if isinstance(op.kernel, InNumPy):
@@ -132,7 +145,7 @@ def _keeping(ops: Sequence[Placed], *, in_python: bool) -> tuple[Placed, ...]:
 
 
 def _changes(
-    ops: Sequence[Placed], spec: RowSpec, fetched: RowSpec, context: Context, custom: bool = False
+    ops: Sequence[Placed], spec: RowSpec, varying: RowSpec, context: Context, custom: bool = False
 ) -> tuple[list[Change], RowSpec]:
     """The step of each op, and the row that they make of a row of `spec`.
 
@@ -145,32 +158,32 @@ def _changes(
             with op.blamed():
                 require_copies(op.field, field(spec, op.field).shape, op.copies)
         if isinstance(op.kernel, OneSource):
-            inner, after = _changes(op.kernel.ops, spec, fetched, context, custom)
+            inner, after = _changes(op.kernel.ops, spec, varying, context, custom)
             with op.blamed():
                 before, made = (abstract_batch(row, 1) for row in (spec, after))
                 chain.require_same_fields(before, made, "the other sources' rows", "only")
             steps.append(ForSource(op.kernel.source, tuple(inner)))
         elif isinstance(op.kernel, InTensorFlow):
             with op.blamed():
-                spec = importlib.import_module("jaxdata.host.graph.functions").result_spec(op, spec)
+                spec = importlib.import_module("jaxdata.host.graph.executor").result_spec(op, spec)
             steps.append(MapExamples(op, spec))
         elif isinstance(op.kernel, PadTo):
             raise ValueError(f"{op.name} must apply to all rows. Take it out of ops.only.")
         elif isinstance(op.kernel, Views):
-            if op.field in fetched:
+            if op.field in varying:
                 raise ValueError(
                     f"{op.name} needs images, or rows of one size, and {op.field!r} is "
-                    f"{fetched[op.field]}. Start each view of RGB images with a resize."
+                    f"{varying[op.field]}. Start each view of RGB images with a resize."
                 )
             with op.blamed():
-                op.kernel.require_free(fetched)
+                op.kernel.require_free(varying)
             spec = spec_after([op], spec, context)
             steps.append(Spread(op.field, dict(op.kernel.counts)))
         else:
-            image = _pixels(op, spec | fetched)
+            image = _pixels(op, spec | varying)
             spec = spec_after([op], spec, context)
             result = one_copy(spec[op.field], op.copies)
-            step: CopyWindow | Resample | Transform
+            step: ImageChange
             if not isinstance(op.kernel, Pixels):
                 kind = CopyWindow if isinstance(op.kernel, Window) else Resample
                 step = kind(op, image.shape[:2], result)  # type: ignore[union-attr]
@@ -178,7 +191,7 @@ def _changes(
                 step = Transform(op, words, result)
             else:
                 continue
-            steps += [step, *followers.after(step, spec, context, clip=custom)]
+            steps += [step, *_following(step, spec, context, clip=custom)]
     return steps, spec
 
 
@@ -198,7 +211,7 @@ def _pixels(op: Placed, spec: RowSpec) -> FieldSpec | None:
 
 
 def _sharing(steps: Sequence[Change]) -> tuple[Change, ...]:
-    """Saves copying the image for each view that starts with a window or a resize."""
+    """Lets the copies of a view share one image, if the view starts with a window or a resize."""
     shared = list(steps)
     for place, step in enumerate(steps):
         if isinstance(step, Spread):
@@ -209,11 +222,9 @@ def _sharing(steps: Sequence[Change]) -> tuple[Change, ...]:
 
 
 def _is_cut_first(view: str, steps: Sequence[Change]) -> bool:
+    """Whether the first step that can see a view is a window or a resize of it."""
     for step in steps:
-        if (
-            not isinstance(step, CopyWindow | Resample | Transform | MapExamples)
-            or not step.op.copies
-        ):
+        if not (isinstance(step, ImageChange | MapExamples) and step.op.copies):
             return False
         if step.op.field == view:
             return isinstance(step, CopyWindow | Resample)
@@ -221,15 +232,248 @@ def _is_cut_first(view: str, steps: Sequence[Change]) -> bool:
 
 
 def _joined(step: CopyWindow, by_field: dict[str, Read], earlier: Sequence[Change]) -> Read | None:
-    """The read step that cuts this window too, unless an earlier step has touched its field."""
+    """Folds a window into the read of its field, unless an earlier step has touched that field."""
     read = by_field.get(step.op.field)
-    untouched = all(
-        isinstance(other, ClipBoxes | Follow)
-        or (
-            isinstance(other, CopyWindow | Resample | Transform) and other.op.field != step.op.field
-        )
-        for other in earlier
-    )
+    others = (other for other in earlier if not isinstance(other, ClipBoxes | Follow))
+    untouched = all(isinstance(x, ImageChange) and x.op.field != step.op.field for x in others)
     if untouched and isinstance(read, Gather) and read.window is None:
         return dataclasses.replace(read, window=step)
     return None
+
+
+_RESIZES = (
+    "ops.random_resized_crop, ops.resize_center_crop, ops.scale_jitter, ops.resize_pad, "
+    "ops.resize, ops.random_crop or ops.center_crop"
+)
+
+
+def _plan_reads(
+    sources: Sequence[Source], ops: Sequence[Placed], context: Context, *, has_functions: bool
+) -> tuple[dict[str, Read], list[Placed], RowSpec]:
+    """Decides how each field is read, which is what gives the rows of all sources one shape.
+
+    Returns:
+      The step of each field that the graph can hold; the ops that those steps have not taken over;
+      and a row after reading, which also has the fields without a step.
+    """
+    for source in sources:
+        if not len(source):
+            raise DataError(f"{name_of(source)} is empty: it has 0 rows. Give it at least one.")
+    specs = [source.spec for source in sources]
+    steps: dict[str, Read] = {}
+    for op in ops:
+        if isinstance(op.kernel, PadTo):
+            steps[op.field] = _pad(op, sources, specs)
+    for name in context.boxes:
+        if name not in steps and not is_fixed(specs[0][name]):
+            length = max(1, *(_longest_row(source, name) for source in sources))
+            steps[name] = _pad(chain.place([pad_to(name, length)], ())[0], sources, specs)
+    rest = [op for op in ops if not isinstance(op.kernel, PadTo)]
+    for name in list(specs[0]):
+        if found := _decode(name, specs, rest, context):
+            steps[name], rest = found
+            _require_room_for_crops(found[0], sources)
+            made = {result.field: result.row for result in found[0].results}
+            gone = {name} - made.keys()
+            specs = [{k: x for k, x in (spec | made).items() if k not in gone} for spec in specs]
+    for name, fill in context.masks:
+        if mask := _decode_mask(name, fill, specs, steps.get("image")):
+            steps[name] = mask
+            specs = [spec | {name: mask.spec} for spec in specs]
+    for source, spec in zip(sources, specs, strict=True):
+        if spec.get("image") == ENCODED_IMAGE and not has_functions:
+            raise ValueError(
+                f"{name_of(source)} holds encoded images of any size, so the first host op must "
+                f"fix one: {_RESIZES}."
+            )
+        require_same_spec(name_of(sources[0]), specs[0], name_of(source), spec)
+    plain = [n for n in sources[0].spec if n not in steps and is_fixed(specs[0][n])]
+    return steps | {name: Gather(name, specs[0][name]) for name in plain}, rest, specs[0]
+
+
+def _longest_row(source: Source, name: str) -> int:
+    """The most items in any stored row of a field of lists, text or bytes."""
+    return max(
+        int(part.lengths.max(initial=0) if isinstance(part, Ragged) else part.spec.shape[0])
+        for part in table_of(source).views[name].parts
+    )
+
+
+def _pad(op: Placed, sources: Sequence[Source], specs: list[RowSpec]) -> Pad:
+    """The step of a `pad_to`. It also changes `specs` to what the step makes."""
+    kernel: PadTo = op.kernel
+    for source, spec in zip(sources, specs, strict=True):
+        with op.blamed():
+            made = kernel.result_spec(field(spec, op.field))
+            if kernel.length_field in spec:
+                raise ValueError(
+                    f"the data already has a field {kernel.length_field!r}. Pad each field once, "
+                    "and leave a field of that name out with source.select."
+                )
+        spec.update(made)
+        if (longest := _longest_row(source, op.field)) > kernel.length:
+            warn_once(
+                f"{op.name} cuts longer rows: {name_of(source)} has up to {longest} items in "
+                f"{op.field!r}. Raise the length to keep them whole."
+            )
+    return Pad(op.field, op, specs[0][op.field])
+
+
+def _decode(
+    name: str, specs: Sequence[RowSpec], ops: Sequence[Placed], context: Context
+) -> tuple[Decode, list[Placed]] | None:
+    """The step for RGB images that differ in size, if their first op resizes or crops them."""
+    images = [spec.get(name) for spec in specs]
+    is_rgb = all(x and x.dtype == np.uint8 and x.shape[2:] == (3,) for x in images)
+    if not is_rgb or (len(set(images)) == 1 and images[0] != ENCODED_IMAGE):
+        return None
+    first = next((op for op, _ in chain.leaves(ops) if op.field == name or op.kernel.custom), None)
+    if not (first and first.field == name and isinstance(first.kernel, Views)):
+        result, rest = _resized(name, 0, images, ops, context)
+        return (Decode(name, (result,)), rest) if result else None
+    with first.blamed():
+        first.kernel.require_free(specs[0].keys() - {name})
+    place, results = ops.index(first), []
+    rest = list(ops[place + 1 :])
+    for view, count in first.kernel.counts.items():
+        result, rest = _resized(view, count, images, rest, context)
+        if not result:
+            raise ValueError(
+                f"{name!r} holds images of any size, so the first op of the view {view!r} must fix "
+                f"one: {_RESIZES}."
+            )
+        results.append(result)
+    return Decode(name, tuple(results)), [*ops[:place], *rest]
+
+
+def _require_room_for_crops(step: Decode, sources: Sequence[Source]) -> None:
+    """Raises if an image is smaller than a crop that comes first on it."""
+    for op, source in (x for made in step.results for x in zip(made.resizes, sources, strict=True)):
+        if not (op.op and isinstance(op.op.kernel, Crop)):
+            continue
+        view, (height, width) = table_of(source).views[step.field], op.kernel.size
+        if any(isinstance(part, Unseen) for part in view.parts):
+            raise DataError(
+                f"{op.name} needs the size of every image, and {name_of(source)} is streamed "
+                "without an index. Make one with `jaxdata index`, or start with a resize."
+            )
+        sizes = view.collect(range(len(view)), image_sizes)
+        if len(small := np.flatnonzero((sizes < (height, width)).any(axis=1))):
+            column, row = view.locate(small[0])
+            file = column.name_of(row) if column.spec == ENCODED_IMAGE else column.name
+            raise DataError(
+                f"{op.name} cannot cut {height}x{width} from {file} (row {small[0]} of the "
+                f"source), which is {'x'.join(map(str, sizes[small[0]]))}. {len(small):,} of "
+                f"{len(view):,} images are too small. Leave them out, crop at most "
+                f"{'x'.join(map(str, sizes.min(axis=0)))}, or start with a resize."
+            )
+
+
+def _decode_mask(
+    name: str, fill: int, specs: Sequence[RowSpec], images: Read | None
+) -> DecodeMask | None:
+    """Makes the step that decodes a field of masks, or returns None if gathering it will do."""
+    image, masks = specs[0]["image"], [spec[name] for spec in specs]
+    leader = images if isinstance(images, Decode) else None
+    if not is_fixed(image) or (not leader and all(map(is_fixed, masks))):
+        return None
+    made = [FieldSpec((*image.shape[:2], *mask.shape[2:]), mask.dtype) for mask in masks]
+    for place in (place for place, spec in enumerate(made) if spec != made[0]):
+        raise DataError(
+            f"The mask {name!r} is {masks[0]} in source 0, but {masks[place]} in source {place}. "
+            "Give the masks of all sources one dtype, and one number of axes."
+        )
+    return DecodeMask(name, leader, fill, made[0])
+
+
+def _resized(
+    name: str, copies: int, images: Sequence[Any], ops: Sequence[Placed], context: Context
+) -> tuple[Resized | None, list[Placed]]:
+    """Moves each source's first resize of a field into decoding, and returns the other ops too."""
+    resizes, rest = _first_resizes(name, len(images), ops)
+    if not resizes:
+        return None, rest
+    size = next(iter(resizes.values())).kernel.size
+    result = FieldSpec((*size, 3), np.dtype(np.uint8))
+    for place, image in enumerate(images):
+        # The result of a resize does not depend on the size of its input.
+        if op := resizes.get(place):
+            with op.blamed():
+                op.kernel.check(3, context.for_field(name))
+            image = FieldSpec((*op.kernel.size, 3), result.dtype)
+        if image != result:
+            raise ValueError(
+                f"In source {place}, {name!r} is {image} after its first op, but in another source "
+                f"it is resized to {result}. Resize the rows of every source to one size."
+            )
+    (as_it_is,) = chain.place([resizing.resize(size)], ())
+    chosen = tuple(resizes.get(place, as_it_is) for place in range(len(images)))
+    if len({op.kernel.size_field for op in chosen}) > 1:
+        raise ValueError(
+            f"The first resizes of {name!r} differ in their size_field, but the rows of all "
+            "sources need the same fields. Give them one size_field, or None."
+        )
+    return Resized(name, chosen, result, copies), rest
+
+
+def _first_resizes(
+    name: str, count: int, ops: Sequence[Placed]
+) -> tuple[dict[int, Placed], list[Placed]]:
+    """Takes each source's first op on a field out of `ops`, if that is a resize or a crop."""
+    found: dict[int, Placed] = {}
+    touched: set[int] = set()
+
+    def remaining(ops: Sequence[Placed], rows: set[int]) -> list[Placed]:
+        kept = []
+        for op in ops:
+            if isinstance(op.kernel, OneSource):
+                inner = remaining(op.kernel.ops, rows & {op.kernel.source})
+                limited = OneSource(op.kernel.source, tuple(inner))
+                kept += [dataclasses.replace(op, kernel=limited)] if inner else []
+                continue
+            if op.field == name and not rows & touched and (parts := chain.leading_resize(op)):
+                found.update(dict.fromkeys(rows, parts[0]))
+                kept += parts[1:]
+            else:
+                kept.append(op)
+            sees_all = op.kernel.custom and not op.copies
+            touched.update(rows if op.field == name or sees_all else ())
+        return kept
+
+    return found, remaining(ops, set(range(count)))
+
+
+def _following_reads(
+    read_steps: Iterable[Read], spec: RowSpec, context: Context
+) -> tuple[list[Change], RowSpec]:
+    """Makes the steps that clip the boxes and move them through decoding, and the row after."""
+    steps: list[Change] = [ClipBoxes(context.boxes)] if context.boxes else []
+    spec = spec | {
+        valid_field(name): FieldSpec(spec[name].shape[:1], np.dtype(bool)) for name in context.boxes
+    }
+    for step in (step for step in read_steps if isinstance(step, Decode)):
+        boxes = context.for_field(step.field).boxes
+        if size_field := step.results[0].resizes[0].kernel.size_field:
+            if size_field in spec:
+                raise ValueError(
+                    f"{step.results[0].resizes[0].name}: the batch already has a field "
+                    f"{size_field!r}. Give another size_field."
+                )
+            spec[size_field] = FieldSpec((2,), np.dtype(np.int32))
+        steps += [Follow(step, (), boxes, size_field)] if boxes or size_field else []
+    return steps, spec
+
+
+def _following(leader: ImageChange, spec: RowSpec, context: Context, clip: bool) -> list[Change]:
+    """Makes the steps that move a row's masks and boxes as `leader` moves its pixels.
+
+    With `clip`, the boxes are clipped first, since a user's function may have changed them.
+    """
+    kernel, own = leader.op.kernel, context.for_field(leader.op.field)
+    masks = tuple(mask for mask in own.masks if mask[0] in spec)
+    boxes = tuple(name for name in own.boxes if name in spec)
+    size_field = kernel.size_field if isinstance(leader, Resample) else None
+    if not (kernel.moves and (masks or boxes or size_field)):
+        return []
+    clipping: list[Change] = [ClipBoxes(boxes)] if clip and boxes else []
+    return [*clipping, Follow(leader, masks, boxes, size_field)]

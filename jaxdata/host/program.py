@@ -1,4 +1,4 @@
-"""`HostProgram`: a pipeline's sources and host ops, compiled and ready to make NumPy batches."""
+"""Defines `HostProgram`: a pipeline's sources and host ops, compiled and ready to run."""
 
 import copy
 import dataclasses
@@ -19,11 +19,9 @@ from jaxdata.data.source import Source, columns_of, name_of, replaced, table_of
 from jaxdata.data.views import mapped_files
 from jaxdata.errors import DataError
 from jaxdata.host.compiler import compile_host
-from jaxdata.host.damage import Screen
-from jaxdata.host.fetching import FetchStage, Held
+from jaxdata.host.preparing import FetchStage, Held, Screen
 from jaxdata.host.python_stage import PythonStage
-from jaxdata.host.steps import Decode, Pad
-from jaxdata.host.work import Work
+from jaxdata.host.steps import Decode, Pad, Work
 from jaxdata.io.byte_stores import Mapped
 from jaxdata.io.watch import Poll
 from jaxdata.ops import chain
@@ -58,7 +56,7 @@ def _first_process() -> int:
 
 
 class HostProgram:
-    """Checks, when it is built, that the rows can share a batch and that every op fits them."""
+    """Makes NumPy batches. Building it checks that the rows can share a batch and fit the ops."""
 
     def __init__(
         self,
@@ -67,7 +65,8 @@ class HostProgram:
         context: Context,
         threads: int | None = None,
     ) -> None:
-        # A resize takes images that differ in size as they are. A function must get all one way.
+        # A first resize takes decoded and encoded images alike, but a Python function needs the
+        # images of all sources in one form.
         has_functions = any(isinstance(op.kernel, InNumPy) for op, _ in chain.leaves(ops))
         sources = encoded_where_unlike(sources, but=() if has_functions else ["image"])
         self.sources, self._context, self.threads = sources, context, threads or usable_cores()
@@ -79,7 +78,9 @@ class HostProgram:
 
         self._ops_in_jax = shared(("host", left, context), lambda: jax.jit(in_jax))
         self.python = PythonStage(sources, self.steps, self.threads)
-        self.screen, self.fetched = Screen(sources, self.threads), FetchStage(sources)
+        self.screen, self.fetch_stage = Screen(sources, self.threads), FetchStage(sources)
+        # Whether Python has to fetch or check the rows of each batch before the graph reads them.
+        self.prepares = bool(self.screen or self.fetch_stage)
 
     def dataset(
         self,
@@ -94,15 +95,14 @@ class HostProgram:
 
         `Work` explains `idle`.
         """
-        module = graph_module("dataset")
         work = dataclasses.replace(self._work, idle=True) if idle else self._work
-        dataset = module.dataset(work, self._addresses, plan, slots, dims, step)
-        return dataset if timed else module.without_timings(dataset)
+        make = graph_module("running").planned_dataset
+        return make(work, self._addresses, plan, slots, dims, step, timed)
 
     def read(self, rows: Batch) -> Batch:
         """Makes one batch without a stream, from the bookkeeping fields of its `[N]` rows."""
         self._poll.check()  # A shortened file must not be read at all.
-        held = fetch_now(self.fetched.wanted(rows)) if self.fetched else {}
+        held = fetch_now(self.fetch_stage.wanted(rows)) if self.fetch_stage else {}
         program, batch = self.holding(held), {}
         screened = program.screen.check(rows)
         is_large = len(rows["_index"]) * self.steps.copied_values > _MOST_COPIED_VALUES
@@ -110,21 +110,19 @@ class HostProgram:
         needs_graph = self.steps.rounds_unlike_jax or self.steps.needs_tensorflow_for or is_large
         if screened.readable and needs_graph:
             addresses = self._addresses.holding(held, program.sources)
-            read_batch = graph_module("running").read_batch
-            batch = program.python(
-                read_batch(self._work, addresses, screened.readable, program.explain)
-            )
+            read = graph_module("running").read_batch
+            batch = program.python(read(self._work, addresses, screened.readable, program.explain))
         elif screened.readable:
             batch = program._read_in_numpy(screened.readable)
         self._poll.check()
         return screened.blanked(batch, self.python.spec)
 
     def feed(self, example: Batch, explain: Callable[[str], NoReturn]) -> Any:
-        """Starts a `graph.feeding.Feed` for batches of rows like `example`."""
-        return graph_module("feeding").Feed(self._work, self._addresses, example, explain)
+        """Starts a `graph.running.Feed` for batches of rows like `example`."""
+        return graph_module("running").Feed(self._work, self._addresses, example, explain)
 
     def holding(self, held: Held) -> "HostProgram":
-        """A copy that reads the held copies of fetched columns. It shares all that is compiled."""
+        """Returns a program that reads the held columns in place of the fetched ones."""
         if not held:
             return self
         program, sources = copy.copy(self), [_with_held(s, held) for s in self.sources]
@@ -141,15 +139,12 @@ class HostProgram:
                 if here.all():
                     batch[name] = values
                 elif here.any() or name not in batch:
-                    batch.setdefault(name, blank_rows(self.steps.read_spec[name], len(here)))[
-                        here
-                    ] = values
+                    blank = blank_rows(self.steps.read_spec[name], len(here))
+                    batch.setdefault(name, blank)[here] = values
         if self.steps.ops or self._context.boxes:
             changed = {op.field for op, _ in chain.leaves(self.steps.ops)}
-            changed |= set(self._context.annotations)
-            given = {name: batch[name] for name in changed & batch.keys()} | {
-                k: rows[k] for k in ("_key", "_source")
-            }
+            changed |= {*self._context.annotations, "_key", "_source"}
+            given = {name: x for name, x in (batch | rows).items() if name in changed}
             with jax.transfer_guard("allow"):
                 made = self._ops_in_jax(given)
                 batch = {k: np.array(made[k]) if k in made else batch[k] for k in self.steps.spec}

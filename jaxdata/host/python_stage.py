@@ -1,5 +1,6 @@
 """What Python does to a batch after the graph: it reads text, and runs `ops.numpy` functions."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,12 +32,15 @@ from jaxdata.plan.schedule import BOOKKEEPING
 
 
 class PythonStage:
-    """Learns, when it is built, what the functions return. `spec` is a row of its batches."""
+    """Completes the batches of the graph. `spec` describes a row of its results.
+
+    Building it calls the user's functions on a few rows, to learn which fields they return.
+    """
 
     def __init__(self, sources: Sequence[Source], steps: HostSteps, threads: int) -> None:
         self._sources, self._steps, self._threads = sources, steps, threads
         self._functions = list(chain.leaves(steps.functions))
-        self.spec = steps.spec | steps.fetched
+        self.spec = steps.spec | steps.varying
         if self._functions:
             self.spec = self._trial(0)
             for place in {source for _, source in self._functions if source}:
@@ -49,22 +53,22 @@ class PythonStage:
     @property
     def is_slow(self) -> bool:
         """Whether it runs functions or decodes images, which is worth doing on threads."""
-        return bool(self._functions) or any(
-            s.shape[1:2] == (None,) for s in self._steps.fetched.values()
-        )
+        has_images = any(x.shape[1:2] == (None,) for x in self._steps.varying.values())
+        return bool(self._functions) or has_images
 
     def __call__(self, batch: Batch) -> Batch:
         """Completes a batch from the graph, which has one leading dimension."""
         size, real = len(batch["_mask"]), np.flatnonzero(batch["_mask"])
         if not self.is_slow:
-            return batch | self._fetched(batch, real)
+            return batch | self._read_varying(batch, real)
         seeds = [_seeds(op, batch["_key"]) for op, _ in self._functions]
         result = {name: blank_rows(spec, size) for name, spec in self.spec.items()}
 
         def one(slot: int) -> None:
             source, index = int(batch["_source"][slot]), int(batch["_index"][slot])
             example = {name: batch[name][slot] for name in self._steps.spec}
-            example |= self._fields_of(source, index, self._steps.fetched)
+            views, row = table_of(self._sources[source]).views, range(index, index + 1)
+            example |= {name: views[name].take(row)[0] for name in self._steps.varying}
             example = self._applied(example, source, index, [seed[slot] for seed in seeds])
             where = f"row {index} of {name_of(self._sources[source])}"
             for name, value in self._checked(example, where).items():
@@ -79,21 +83,15 @@ class PythonStage:
     def _names(self) -> str:
         return ", ".join(op.name for op, _ in self._functions)
 
-    def _fetched(self, batch: Batch, real: np.ndarray) -> Batch:
-        fields = {
-            k: blank_rows(spec, len(batch["_mask"])) for k, spec in self._steps.fetched.items()
-        }
-        for place in np.unique(batch["_source"][real]) if fields else ():
-            slots = real[batch["_source"][real] == place]
+    def _read_varying(self, batch: Batch, real: np.ndarray) -> Batch:
+        """Reads the fields that the graph cannot hold, in the slots `real`."""
+        size, sources = len(batch["_mask"]), batch["_source"][real]
+        fields = {name: blank_rows(spec, size) for name, spec in self._steps.varying.items()}
+        for place in np.unique(sources) if fields else ():
+            slots, views = real[sources == place], table_of(self._sources[place]).views
             for name, values in fields.items():
-                values[slots] = (
-                    table_of(self._sources[place]).views[name].take(batch["_index"][slots])
-                )
+                values[slots] = views[name].take(batch["_index"][slots])
         return fields
-
-    def _fields_of(self, source: int, index: int, names: Any) -> Batch:
-        views = table_of(self._sources[source]).views
-        return {name: views[name].take(range(index, index + 1))[0] for name in names}
 
     def _applied(self, example: Batch, source: int, index: int, seeds: Sequence[Any]) -> Batch:
         """Runs the functions on one example."""
@@ -116,7 +114,7 @@ class PythonStage:
         """
         views, rows = table_of(self._sources[source]).views, {0}
         some = np.linspace(0, len(self._sources[source]) - 1, 1024, dtype=int)
-        for name in self._steps.fetched:
+        for name in self._steps.varying:
             sizes = views[name].collect(some, _row_sizes)
             rows |= {int(some[sizes.argmin()]), int(some[sizes.argmax()])}
         first, *others = (self._trial_row(source, row) for row in sorted(rows))
@@ -128,27 +126,24 @@ class PythonStage:
     def _trial_row(self, source: int, row: int) -> RowSpec:
         stored = self._sources[source].spec
         first = {k: _trial_value(x, row) for k, x in table_of(self._sources[source]).views.items()}
-        example = {name: first[name] for name in self._steps.fetched}
+        example = {name: first[name] for name in self._steps.varying}
         for name, (shape, dtype) in self._steps.spec.items():
-            # Running the graph would take seconds, so the row's own values stand in for its result.
+            # Running the graph would take seconds, so the trial gets the row's own values instead.
             usable = name in stored and stored[name].dtype == dtype and np.size(first[name])
-            example[name] = (np.resize(first[name], shape) if usable else np.zeros(shape, dtype))[
-                ()
-            ]
+            value = np.resize(first[name], shape) if usable else np.zeros(shape, dtype)
+            example[name] = value[()]
         given = dict(example)
         spec = {}
         seeds = [[0] * max(op.copies, 1) for op, _ in self._functions]
         for name, value in self._applied(example, source, row, seeds).items():
             if isinstance(value, str | bytes):
                 spec[name] = TEXT if isinstance(value, str) else BYTES
-            elif name in self._steps.fetched and value is given[name]:
-                spec[name] = self._steps.fetched[name]
+            elif name in self._steps.varying and value is given[name]:
+                spec[name] = self._steps.varying[name]
             else:
                 array = self._as_numbers(name, value, f"row {row}")
-                narrow = np.float32 if array.dtype.kind == "f" else np.int32
-                spec[name] = FieldSpec(
-                    array.shape, array.dtype if array.itemsize <= 4 else np.dtype(narrow)
-                )
+                narrow = np.dtype(np.float32 if array.dtype.kind == "f" else np.int32)
+                spec[name] = FieldSpec(array.shape, array.dtype if array.itemsize <= 4 else narrow)
         return spec
 
     def _checked(self, example: Batch, where: str) -> Batch:
@@ -181,11 +176,9 @@ class PythonStage:
             )
 
     def _as_numbers(self, name: str, value: Any, where: str) -> np.ndarray:
-        try:
+        with contextlib.suppress(ValueError):  # The rows of a nested list may differ in length.
             if is_number((array := np.asarray(value)).dtype):
                 return array
-        except ValueError:
-            pass  # The rows of a nested list differ in length.
         raise ValueError(
             f"{self._names} returned {name!r} as {value!r:.60} for {where}. "
             "Return text, bytes, or numbers of one shape."

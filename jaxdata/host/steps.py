@@ -5,9 +5,13 @@ in order. Each step has the `spec` of what it makes. For an op on a view, that i
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 from jaxdata.data.columns import FieldSpec, RowSpec
 from jaxdata.ops.chain import Placed
+from jaxdata.ops.sharing import shared
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +39,10 @@ class Transform:
     op: Placed
     words: int
     spec: FieldSpec
+
+
+ImageChange = CopyWindow | Resample | Transform
+"""The steps that run a built-in op on images that are already in the batch."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -135,7 +143,7 @@ class Follow:
     It also adds the `size_field` of a resize that has one.
     """
 
-    leader: Decode | CopyWindow | Resample | Transform
+    leader: Decode | ImageChange
     masks: tuple[tuple[str, int], ...]
     boxes: tuple[str, ...]
     size_field: str | None
@@ -147,9 +155,51 @@ def with_copies(spec: FieldSpec, copies: int) -> FieldSpec:
 
 
 def one_copy(spec: FieldSpec, copies: int) -> FieldSpec:
-    """The inverse of `with_copies`."""
+    """Describes one copy in the row of a view. It undoes `with_copies`."""
     return FieldSpec(spec.shape[1:], spec.dtype) if copies else spec
 
 
 Read = Gather | Decode | DecodeMask | Pad
-Change = CopyWindow | Resample | Transform | MapExamples | Spread | ClipBoxes | Follow | ForSource
+Change = ImageChange | MapExamples | Spread | ClipBoxes | Follow | ForSource
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Work:
+    """All that decides a tf.data graph. It holds no source, so equal pipelines share one graph.
+
+    Attributes:
+      reads: The steps that read fields.
+      changes: The steps that then change them.
+      spec: A row as the graph delivers it.
+      foreign: The fields that have images which TensorFlow may have to decode.
+      threads: How many threads share the work.
+      idle: Whether to leave out the work that is spread over the threads, and deliver batches of
+        arbitrary bytes. What remains is what a benchmark counts as serial.
+    """
+
+    reads: tuple[Read, ...]
+    changes: tuple[Change, ...]
+    spec: RowSpec
+    foreign: frozenset[str]
+    threads: int
+    idle: bool = False
+
+    def compiled(self, make: Callable[..., Any], *arguments: Hashable) -> Any:
+        """Returns `make(self, *arguments)`, which is called only once for equal work."""
+        if (key := (make, arguments)) not in self._own:
+            work = dataclasses.replace(self)  # The result must not keep `_own` alive.
+            self._own[key] = shared((work, key), lambda: make(work, *arguments))
+        return self._own[key]
+
+    @functools.cached_property
+    def _own(self) -> dict[Hashable, Any]:
+        return {}
+
+
+def all_changes(steps: Sequence[Change]) -> Iterator[Change]:
+    """Yields the steps in order, with those within a `ForSource` in its place."""
+    for step in steps:
+        if isinstance(step, ForSource):
+            yield from all_changes(step.steps)
+        else:
+            yield step

@@ -34,7 +34,7 @@ def on_decoding(host: HostProgram, plan: Plan, step: int) -> str | None:
     max_side = None if (probes[..., 1] == probes[..., 2]).all(-1).any() else side
 
     command = f"jaxdata pack {f'--max_side={max_side} ' * bool(max_side)}--quality={_QUALITY}"
-    if host.fetched:  # A single row may take a large download, so only the index is read.
+    if host.fetch_stage:  # A single row may take a large download, so only the index is read.
         columns = [x for source in host.sources for x in columns_of(source)[decode.field]]
         kinds = [x.records.kind[:4096] for x in columns if isinstance(x, Encoded)]
         usual = collections.Counter(np.concatenate([[], *kinds])).most_common(1)
@@ -62,7 +62,7 @@ def on_decoding(host: HostProgram, plan: Plan, step: int) -> str | None:
             boxes.append(_boxes(decode, place, key, height, width, orientation))
     if not images:
         return None
-    seconds = graph_module("decoding").seconds_for_each(decode, _source_of(images), boxes)
+    seconds = graph_module("executor").seconds_for_each(decode, _source_of(images), boxes)
     spent: dict[str, float] = collections.defaultdict(float)
     for image, taken in zip(images[::2], seconds[::2], strict=True):
         spent[_kind_of(image)] += taken

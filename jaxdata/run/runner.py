@@ -192,7 +192,7 @@ class Runner:
                 "Python after it. Use as_numpy(), or write the function for ops.tensorflow."
             )
         require_fixed(self.host.python.spec, "as_dataset()")
-        if self.host.screen or self.host.fetched:
+        if self.host.prepares:
             return batches_as_dataset(self.host, plan, slots, dims, step)
         require_unchanged(self.host.files)  # A later check would put Python in the user's graph.
         return self.host.dataset(plan, slots, dims, step, timed=False)

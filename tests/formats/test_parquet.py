@@ -238,8 +238,8 @@ def test_a_global_shuffle_of_row_groups_warns_and_needs_little_memory(
     url = served(web, tmp_path / "a.parquet", table(JPEGS * 2), use_dictionary=False)
     local, source = jd.load(tmp_path / "a.parquet"), jd.load(url, cache_bytes=100_000)
     monkeypatch.setattr("jaxdata.io.lookahead.LONGEST_REQUEST", 100_000)
-    monkeypatch.setattr("jaxdata.host.fetching._LARGE_EXTENT", 140_000)
-    monkeypatch.setattr("jaxdata.host.fetching._LEAST_BYTES", 100_000)
+    monkeypatch.setattr("jaxdata.host.preparing._LARGE_EXTENT", 140_000)
+    monkeypatch.setattr("jaxdata.host.preparing._LEAST_BYTES", 100_000)
     # This leaves room to request one row group for a step, and to keep four.
     monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(available=2_600_000))
     expected, _ = batches(local, 4, host=CROP)

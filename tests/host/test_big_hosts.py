@@ -45,7 +45,7 @@ def brighter(seed, example):
 
 @needs_tensorflow
 def test_batches_are_the_same_in_any_number_of_pieces():
-    from jaxdata.host.graph.pieces import piece_count
+    from jaxdata.host.graph.running import piece_count
 
     lists = [np.arange(n % 4) for n in range(30)]
     data = source(30, (160, 160, 3)).with_fields(score=np.arange(30.0), tokens=lists)
@@ -77,10 +77,10 @@ def test_a_stream_runs_on_its_own_threads_and_ends_them():
 
 @needs_tensorflow
 def test_pipelines_that_differ_in_seed_weights_or_rows_trace_once_and_keep_no_data(monkeypatch):
-    from jaxdata.host.graph import dataset
+    from jaxdata.host.graph import running
 
-    traces, batches = [], dataset.batches
-    monkeypatch.setattr(dataset, "batches", lambda *x: traces.append(1) or batches(*x))
+    traces, batches = [], running.batches
+    monkeypatch.setattr(running, "batches", lambda *x: traces.append(1) or batches(*x))
     for number in range(3):
         image = np.full((20 + number, 7, 9, 3), 1 + number, np.uint8)
         parts = [

@@ -7,13 +7,22 @@ import numpy as np
 
 from jaxdata.host.graph.tape import Tape
 from jaxdata.host.runtime import TENSORFLOW, traced
-from jaxdata.host.steps import CopyWindow, Decode, Gather, Resample, Resized, Transform
-from jaxdata.host.work import Work, all_changes
+from jaxdata.host.steps import (
+    CopyWindow,
+    Decode,
+    Gather,
+    ImageChange,
+    Resample,
+    Resized,
+    Transform,
+    Work,
+    all_changes,
+)
 from jaxdata.ops.nesting import copy_draws
 from jaxdata.ops.sharing import shared
 from jaxdata.plan.draws import Draws
 
-Drawing = Decode | CopyWindow | Resample | Transform
+Drawing = Decode | ImageChange
 _BOX_WORDS = 9
 
 

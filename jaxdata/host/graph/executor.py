@@ -1,13 +1,21 @@
-"""Turns each compiled step into TensorFlow ops."""
+"""Turns each compiled step into TensorFlow ops, most of which call the C kernels.
+
+The steps read and decode fields, change images, move masks and boxes with them, and run users'
+TensorFlow functions.
+"""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxdata.host.graph import annotations, decoding, drawing, functions
-from jaxdata.host.runtime import kernels, shaped, tf, time_after
+from jaxdata.data.columns import FieldSpec, RowSpec, is_number
+from jaxdata.data.source import Source
+from jaxdata.host.graph import drawing
+from jaxdata.host.graph.memory import AddressTables
+from jaxdata.host.runtime import TENSORFLOW, kernels, shaped, tf, time_after, traced
 from jaxdata.host.steps import (
     Change,
     ClipBoxes,
@@ -17,14 +25,22 @@ from jaxdata.host.steps import (
     Follow,
     ForSource,
     Gather,
+    ImageChange,
     MapExamples,
     Pad,
     Resample,
     Spread,
     Transform,
+    Work,
+    one_copy,
+    with_copies,
 )
-from jaxdata.host.work import Work
+from jaxdata.ops import moving_boxes, moving_masks
 from jaxdata.ops.base import Batch
+from jaxdata.ops.chain import Placed
+from jaxdata.ops.instructions import WIDTH
+from jaxdata.ops.nesting import copy_draws, the_image
+from jaxdata.plan.draws import Draws
 
 Drawn = Mapping[Any, Any]
 """For each step that draws, the `[N, K]` table of the rows' windows, boxes or instructions."""
@@ -33,7 +49,7 @@ _NO_WINDOW = np.empty(0, np.int32)
 
 
 class Executor:
-    """Builds the parts of the graph, given each field's address table or a handle to it."""
+    """Adds the ops of some `Work` to a graph, given each field's address table or its handle."""
 
     def __init__(self, work: Work, handles: Mapping[str, Any]) -> None:
         self.work, self._handles = work, handles
@@ -75,14 +91,14 @@ class Executor:
             with tf.control_dependencies([decoded]):
                 is_foreign = step.field in self.work.foreign
                 table = self._table(step.field)
-                made, spent = decoding.images(step, table, rows, drawn[step], is_foreign)
+                made, spent = _decode_images(step, table, rows, drawn[step], is_foreign)
             batch |= made
             seconds.append(spent)
             decoded = time_after(made)
         for mask in (step for step in self.work.reads if isinstance(step, DecodeMask)):
             with tf.control_dependencies([before := decoded]):
                 leading = self._upright_sizes(mask.leader, rows), drawn.get(mask.leader)
-                masks = annotations.read_masks(mask, self._table(mask.field), rows, *leading)
+                masks = _read_masks(mask, self._table(mask.field), rows, *leading)
             batch[mask.field], decoded = masks, time_after(masks)
             seconds.append(tf.stack([0.0, decoded - before, 0.0]))
         with tf.control_dependencies([decoded]):
@@ -138,18 +154,18 @@ class Executor:
                     for view, count in step.counts.items()
                 }
             elif isinstance(step, ClipBoxes):
-                batch = annotations.with_valid_boxes(batch, step.boxes)
+                batch = _with_valid_boxes(batch, step.boxes)
             elif isinstance(step, Follow):
                 sizes = self._upright_sizes(step.leader, rows)
-                batch = annotations.follow(step, batch, drawn[step.leader], sizes)
+                batch = _follow(step, batch, drawn[step.leader], sizes)
             elif isinstance(step, MapExamples):
-                batch = functions.map_examples(step, batch, rows)
+                batch = _map_examples(step, batch, rows)
             else:
                 batch = {**batch, step.op.field: _changed(step, batch[step.op.field], drawn[step])}
         return batch
 
 
-def _changed(step: CopyWindow | Resample | Transform, images: Any, table: Any) -> Any:
+def _changed(step: ImageChange, images: Any, table: Any) -> Any:
     rows, copies = images.shape[0], step.op.copies
     shape = (rows * max(copies, 1), *step.spec.shape)
     if copies:
@@ -162,3 +178,188 @@ def _changed(step: CopyWindow | Resample | Transform, images: Any, table: Any) -
         fill = np.broadcast_to(step.op.kernel.fill, shape[-1]).astype(np.uint8)
         images = kernels.jaxdata_transform(images, table, fill)
     return tf.reshape(images, (rows, copies, *shape[1:])) if copies else shaped(images, shape)
+
+
+def _decode_images(
+    step: Decode, table: Any, rows: Batch, boxes: Any, is_foreign: bool
+) -> tuple[Batch, Any]:
+    """Returns the step's fields, and the seconds spent on reading, decoding and resizing.
+
+    `is_foreign` says whether some images may need one of TensorFlow's decoders.
+    """
+    results, count = step.results, rows["_index"].shape[0]
+    shapes = np.array([(max(r.copies, 1), *r.spec.shape[:2]) for r in results], np.int32)
+    fills = [[np.broadcast_to(op.kernel.fill, 3) for op in r.resizes] for r in results]
+    inputs = (table, rows["_source"], rows["_index"], boxes, shapes, np.array(fills, np.int32))
+    seconds, left, made = kernels.jaxdata_decode(*inputs, results=len(results))
+    inputs = (*inputs[:2], left, *inputs[3:])
+    # A piece that decodes has only a few rows, so this loop is unrolled.
+    for slot in range(count if is_foreign else 0):
+        times = [time_after(seconds)]
+        with tf.control_dependencies(times):
+            data, decoder, box = kernels.jaxdata_open(*inputs, slot)
+        times.append(time_after(data))
+        with tf.control_dependencies(times):
+            pixels = _decoded(shaped(data, ()), shaped(decoder, ()), shaped(box, (4,)))
+        times.append(time_after(pixels))
+        with tf.control_dependencies(times):
+            times.append(time_after(kernels.jaxdata_patch(*inputs, slot, pixels, made)))
+        seconds += tf.subtract(times[1:], times[:-1])
+    with tf.control_dependencies([seconds]):
+        fields = {
+            result.field: tf.reshape(x, (count, *result.row.shape))
+            for result, x in zip(results, made, strict=True)
+        }
+    return fields, shaped(seconds, (3,))
+
+
+def seconds_for_each(step: Decode, source: Source, boxes: list[np.ndarray]) -> np.ndarray:
+    """Times a step on each `image` of a source with that row's boxes, as the best of three."""
+    tables = AddressTables([source], ["image"])
+    table = tf.raw_ops.ReadVariableOp(resource=tables.handles["image"], dtype=tf.int64)
+
+    @traced
+    def timed(table: Any, index: Any, boxes: Any) -> Any:
+        return _decode_images(step, table, {"_source": 0 * index, "_index": index}, boxes, True)[1]
+
+    rows = [(tf.constant([row]), tf.constant(own[None])) for row, own in enumerate(boxes)]
+    return np.min([[np.sum(timed(table, *row)) for row in rows] for _ in range(3)], axis=0)
+
+
+@traced
+def _decoded(data: Any, decoder: Any, box: Any) -> Any:
+    """Runs the decoder of TensorFlow's that `open_kernel` has picked, if any."""
+    decoders = [
+        lambda: tf.zeros((0, 0, 3), tf.uint8),
+        # The default method gives pixel values that differ from Pillow's by up to 4.
+        lambda: tf.io.decode_and_crop_jpeg(data, box, 3, dct_method="INTEGER_ACCURATE"),
+    ]
+    return tf.switch_case(decoder, decoders)
+
+
+def _read_masks(step: DecodeMask, table: Any, rows: Batch, sizes: Any, boxes: Any) -> Any:
+    """Reads masks, and resizes them by the `boxes` that images of these `sizes` have drawn.
+
+    Without a leader there are neither, and the masks keep their size.
+    """
+    count, size = rows["_index"].shape[0], step.spec.shape[:2]
+    if step.leader is None:
+        sizes = np.tile(np.array(size, np.uint32), (count, 1))
+        whole = np.array([0, size[0], size[0], 0, 0, size[1], size[1], 0, 0], np.int32)
+        boxes = np.tile(whole, (count, 1))
+    fill = np.array(step.fill, step.spec.dtype)
+    masks = kernels.jaxdata_read_masks(
+        table, rows["_source"], rows["_index"], sizes, boxes, size, fill
+    )
+    return tf.reshape(masks, (count, *step.spec.shape))
+
+
+def _with_valid_boxes(batch: Batch, names: tuple[str, ...]) -> Batch:
+    """Clips fields of boxes, and gives each its `<name>_valid`."""
+    for name in names:
+        batch = batch | moving_boxes.with_validity(
+            name, moving_boxes.clipped(TENSORFLOW, batch[name])
+        )
+    return batch
+
+
+def _follow(step: Follow, batch: Batch, table: Any, sizes: Any) -> Batch:
+    """Moves masks and boxes by the leader's `table`. `sizes` are a `Decode`'s, as `[N, 2]`."""
+    leader, batch, count = step.leader, dict(batch), table.shape[0]
+    if isinstance(leader, Decode):
+        kernel, out = leader.results[0].resizes[0].kernel, leader.results[0].spec.shape[:2]
+        size = tf.unstack(sizes, axis=1)
+    else:
+        kernel, out = leader.op.kernel, leader.spec.shape[:2]
+        size = [np.full(count, n) for n in (out if isinstance(leader, Transform) else leader.size)]
+    if isinstance(leader, Transform):
+        table = tf.reshape(table, (count, -1, WIDTH))
+    for name, fill in step.masks:
+        masks = batch[name]
+        fill = tf.constant(fill, masks.dtype)
+        if isinstance(leader, Transform):
+            matrices = moving_masks.fixed_warps(TENSORFLOW, table)
+            moved = kernels.jaxdata_warp_masks(masks, matrices, out, fill)
+        else:
+            moved = kernels.jaxdata_move_masks(masks, table, out, fill)
+        batch[name] = tf.reshape(moved, (count, *out, *masks.shape[3:]))
+    for name in step.boxes:
+        if isinstance(leader, Transform):
+            boxes = moving_boxes.through_warps(TENSORFLOW, batch[name], table, size)
+        elif isinstance(leader, CopyWindow):
+            boxes = moving_boxes.through_window(TENSORFLOW, batch[name], table, size, out)
+        else:
+            boxes = moving_boxes.through_resize(TENSORFLOW, batch[name], table, size, out)
+        batch |= moving_boxes.with_validity(name, boxes)
+    return batch | (kernel.new_fields(TENSORFLOW, *size) if step.size_field else {})
+
+
+_SHOWN = ("_index", "_source")
+
+
+def result_spec(op: Placed, spec: RowSpec) -> RowSpec:
+    """Traces the op's function, and returns the row that it makes of a row of `spec`."""
+    given = {"image": one_copy(spec[op.field], op.copies)} if op.copies else spec
+    example = _signature(given) | dict.fromkeys(_SHOWN, tf.TensorSpec((), tf.int32))
+    concrete = _function(op).get_concrete_function(tf.TensorSpec([2], tf.int32), example)
+    graph = concrete.graph.as_graph_def()
+    kinds = {node.op for node in graph.node}
+    kinds |= {node.op for function in graph.library.function for node in function.node_def}
+    if any("PyFunc" in kind for kind in kinds):
+        raise ValueError(
+            "it calls back into Python, which stalls the graph. Use TensorFlow ops only, or run "
+            "the function with ops.numpy."
+        )
+    if stateful := sorted(filter(_draws_from_hidden_state, kinds)):
+        raise ValueError(
+            f"it uses TensorFlow's stateful random ops ({', '.join(stateful)}), so one seed would "
+            "give different batches in each run. Pass the function's seed to the stateless forms, "
+            "such as tf.image.stateless_random_flip_left_right or tf.random.stateless_uniform."
+        )
+    result = {}
+    for name, tensor in concrete.structured_outputs.items():
+        dtype = np.dtype(tensor.dtype.as_numpy_dtype)
+        if not tensor.shape.is_fully_defined() or not is_number(dtype) or dtype.itemsize > 4:
+            raise ValueError(
+                f"it returned {name!r} as {tensor.dtype.name} {tensor.shape}. Every field needs a "
+                "fixed shape (see tf.ensure_shape) and numbers of at most 32 bits."
+            )
+        result[name] = FieldSpec(tuple(tensor.shape), dtype)
+    return spec | {op.field: with_copies(the_image(result), op.copies)} if op.copies else result
+
+
+def _map_examples(step: MapExamples, batch: Batch, rows: Batch) -> Batch:
+    """Runs the function on each example of a batch, or on each copy in a view."""
+    op, function = step.op, _function(step.op)
+    root = copy_draws(Draws(TENSORFLOW, rows["_key"]), op.copies)
+    seeds = tf.bitcast(op.draws(root).bits("key", (2,)), tf.int32)
+
+    def mapped(examples: Batch, spec: RowSpec) -> Batch:
+        return tf.map_fn(
+            lambda pair: function(*pair), (seeds, examples), fn_output_signature=_signature(spec)
+        )
+
+    if not op.copies:
+        return mapped(batch | {name: rows[name] for name in _SHOWN}, step.spec)
+    copies, result = batch[op.field], one_copy(step.spec[op.field], op.copies)
+    examples = {name: tf.repeat(rows[name], op.copies) for name in _SHOWN}
+    examples["image"] = tf.reshape(copies, (-1, *copies.shape[2:]))
+    made = mapped(examples, {"image": result})["image"]
+    return batch | {op.field: tf.reshape(made, (*copies.shape[:2], *result.shape))}
+
+
+def _function(op: Placed) -> Any:
+    # AutoGraph is for the user's function alone. It would only be in the way in the wrapper.
+    inner = tf.function(op.kernel.function)
+    if op.copies:
+        return inner
+    return tf.function(lambda seed, x: op.on_field(lambda e: inner(seed, e), x), autograph=False)
+
+
+def _draws_from_hidden_state(kind: str) -> bool:
+    words = r"Random|TruncatedNormal|Multinomial|SampleDistorted|Rng|StatefulUniform"
+    return not kind.startswith("Stateless") and bool(re.search(words, kind))
+
+
+def _signature(spec: RowSpec) -> dict[str, Any]:
+    return {name: tf.TensorSpec(shape, dtype) for name, (shape, dtype) in spec.items()}

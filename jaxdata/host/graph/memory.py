@@ -62,11 +62,8 @@ class _Owner(np.ndarray):
 def require_same_layouts(mirrored: tuple[Any, ...] = MIRRORED) -> None:
     """Raises unless the kernels were built with the structs that Python is about to write."""
     with tf.init_scope():
-        built = (
-            kernels.jaxdata_layouts().numpy().decode()
-            if hasattr(kernels, "jaxdata_layouts")
-            else ""
-        )
+        layouts = getattr(kernels, "jaxdata_layouts", None)
+        built = layouts().numpy().decode() if layouts else ""
     expected = [f"{kind.__name__}: {', '.join(kind._fields)}" for kind in mirrored]
     kinds = (records.RAW, records.JPEG, records.TILED_JPEG, records.PNG, records.WEBP)
     expected.append(f"kinds: {', '.join(map(str, kinds))}")
@@ -81,14 +78,14 @@ def require_same_layouts(mirrored: tuple[Any, ...] = MIRRORED) -> None:
 class AddressTables:
     """The address table of each field that a graph reads. `handles` are its arguments.
 
-    The fields in `fetched` have columns without an address, so each batch needs tables of its own.
+    The fields in `per_batch` have fetched columns, so each batch needs tables of its own for them.
     """
 
     def __init__(self, sources: Sequence[Source], fields: Iterable[str]) -> None:
         require_same_layouts()
         self._words = {field: _words(sources, field) for field in fields}
         self._variables = {k: _variable(_table(x, sources)) for k, (x, _) in self._words.items()}
-        self.fetched = tuple(field for field, (_, places) in self._words.items() if places)
+        self.per_batch = tuple(field for field, (_, places) in self._words.items() if places)
 
     @property
     def handles(self) -> dict[str, Any]:
@@ -97,7 +94,7 @@ class AddressTables:
     def of_batch(self, held: Mapping[Column, Column], owned: Any) -> list[Any]:
         """The table of each `fetched` field with one batch's held columns, which `owned` holds."""
         tables = []
-        for words, places in map(self._words.__getitem__, self.fetched):
+        for words, places in map(self._words.__getitem__, self.per_batch):
             words = words.copy()
             for column, with_rows in held.items():
                 for at in places.get(column, ()):
@@ -108,7 +105,7 @@ class AddressTables:
     def holding(self, held: Mapping[Column, Column], owned: Any) -> "AddressTables":
         """A copy that has the tables of `of_batch`."""
         tables, own = copy.copy(self), map(_variable, self.of_batch(held, owned))
-        tables._variables = self._variables | dict(zip(self.fetched, own, strict=True))
+        tables._variables = self._variables | dict(zip(self.per_batch, own, strict=True))
         return tables
 
 
@@ -146,7 +143,7 @@ def _table(words: np.ndarray, sources: Sequence[Source]) -> Any:
 
 
 def _variable(table: Any) -> Any:
-    """TensorFlow copies constants and captured tensors, but not variables."""
+    """Wraps a table in a variable, since TensorFlow copies constants and captured tensors."""
     with tf.init_scope(), tf.device("CPU"):
         return tf.Variable(table, trainable=False, shape=[None])
 
@@ -181,6 +178,8 @@ def to_numpy(tensor: Any) -> np.ndarray:
 
 
 class _Writable:
+    """Presents the memory of a read-only array to NumPy as writable, and keeps it alive."""
+
     def __init__(self, array: np.ndarray) -> None:
         self.array = array
         self.__array_interface__ = {**array.__array_interface__, "data": (address_of(array), False)}

@@ -1,18 +1,222 @@
-"""Runs the graph, and hands its batches to Python as NumPy arrays."""
+"""Builds and runs the tf.data graph, from planned rows to NumPy batches.
 
+The rows come from the plan, from a queue that Python feeds, or from a single call. The work on each
+batch is spread over the threads, in pieces that fit a core's cache. The graph holds no source and
+no number of the plan. Those are its arguments, so pipelines that differ only in seed, weights or
+rows trace it once.
+"""
+
+import collections
+import math
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from jaxdata.data.columns import RowSpec
-from jaxdata.host.graph.dataset import with_threads
+from jaxdata.data.columns import FieldSpec, RowSpec
+from jaxdata.host.graph import drawing
 from jaxdata.host.graph.executor import Executor
 from jaxdata.host.graph.memory import AddressTables, to_numpy
-from jaxdata.host.graph.pieces import Planned, batches
-from jaxdata.host.runtime import tf, traced
-from jaxdata.host.work import Work
+from jaxdata.host.graph.tape import Tape
+from jaxdata.host.runtime import kernels, shaped, tf, traced
+from jaxdata.host.steps import Decode, DecodeMask, MapExamples, Resample, Work, all_changes
 from jaxdata.ops.base import Batch
+from jaxdata.plan.backend import Tables
+from jaxdata.plan.form import Form, of_slots
+from jaxdata.plan.schedule import BOOKKEEPING, Plan
+
+_PIECE_BYTES = 640 << 10
+_WHOLE_BATCH_BYTES = 256 << 20
+# However small a row is, decoding it or mapping a function over it counts as this many bytes.
+_DECODING_BYTES, _FUNCTION_BYTES = 150 << 10, 10 << 10
+_MOST_BATCHES = 16  # tf.data fills no more at a time.
+as_is = tf.autograph.experimental.do_not_convert
+
+
+class Planned(NamedTuple):
+    """One batch before it is read.
+
+    Attributes:
+      rows: The bookkeeping fields.
+      drawn: The tables of `Executor.draw`.
+      ahead: Under a block shuffle, the rows to start reading from disk; otherwise empty.
+      tables: The batch's own address tables, by field, if its rows were fetched.
+    """
+
+    rows: Batch
+    drawn: tuple[Any, ...]
+    ahead: tuple[Any, ...] = ()
+    tables: Any = ()
+
+
+def batches(executor: Executor, planned: Any, dims: tuple[int, ...]) -> Any:
+    """Turns a dataset of `Planned` into one of `(batch, seconds)`.
+
+    `seconds` is the time that it took to read, to decode and to augment the batch.
+    """
+    size, threads = math.prod(dims), executor.work.threads
+    count = piece_count(executor.work, size)
+
+    def finish(batch: Batch, rows: Batch, seconds: Any) -> tuple[Batch, Any]:
+        batch = batch | {name: rows[name] for name in BOOKKEEPING}
+        return {k: tf.reshape(x, dims + tuple(x.shape[1:])) for k, x in batch.items()}, seconds
+
+    @as_is
+    def whole(plan: Planned) -> tuple[Batch, Any]:
+        if executor.work.idle:
+            return finish(_blanks(executor.work, size), plan.rows, tf.zeros(3, tf.float64))
+        batch, seconds = executor.with_tables(plan.tables).run(*plan[:3])
+        return finish(batch, plan.rows, seconds)
+
+    if count == 1:
+        return planned.map(whole, num_parallel_calls=threads + 1, deterministic=True)
+    return _in_pieces(executor, planned, size, count, finish)
+
+
+def piece_count(work: Work, size: int) -> int:
+    """Into how many pieces a batch of `size` rows is cut."""
+    changes = list(all_changes(work.changes))
+    cost = max(sum(_bytes(spec) for spec in work.spec.values()), 1)
+    for step in (*work.reads, *changes):
+        if isinstance(step, Resample):
+            cost = max(cost, math.prod(step.size) * step.spec.shape[-1])
+        least = {Decode: _DECODING_BYTES, MapExamples: _FUNCTION_BYTES}.get(type(step), 0)
+        cost = max(cost, least)
+    # A piece is copied once more than a whole batch, which matters if copying is all the work.
+    only_copies = not changes and not any(
+        isinstance(step, Decode | DecodeMask) for step in work.reads
+    )
+    most = _WHOLE_BATCH_BYTES // (work.threads + 1) if only_copies else _PIECE_BYTES
+    if size * cost <= max(most, _PIECE_BYTES):
+        return 1
+    rows = min(_PIECE_BYTES // cost, size * _MOST_BATCHES // (2 * work.threads))
+    return math.ceil(size / max(rows, 1))
+
+
+def _in_pieces(executor: Executor, planned: Any, size: int, count: int, finish: Any) -> Any:
+    """Makes each batch in `count` pieces, which are written straight into the batch's memory.
+
+    tf.data's own `batch` would copy them again. So each piece goes to its thread with a batch
+    handle, which is a scalar that refers to the whole batch, and the handles are batched.
+    """
+    work, length = executor.work, math.ceil(size / count)
+    blanks = {name: tf.TensorSpec((size, *row), dtype) for name, (row, dtype) in work.spec.items()}
+    contents = (planned.element_spec, blanks)
+    firsts = np.arange(count, dtype=np.int32) * length
+
+    def batch_of(handle: Any) -> tuple[Planned, Batch]:
+        types, sizes = zip(*((s.dtype, s.shape) for s in tf.nest.flatten(contents)), strict=True)
+        values = tf.raw_ops.OptionalGetValue(
+            optional=handle, output_types=types, output_shapes=sizes
+        )
+        return tf.nest.pack_sequence_as(contents, values)
+
+    @as_is
+    def hand_out(plan: Planned) -> tuple[Any, ...]:
+        components = tf.nest.flatten((plan, _blanks(work, size)))
+        return tf.fill([count], tf.raw_ops.OptionalFromValue(components=components)), firsts
+
+    @as_is
+    def fill(handle: Any, first: Any) -> tuple[Any, ...]:
+        if work.idle:
+            return handle, first, tf.zeros(3, tf.float64)
+        plan, batch = batch_of(handle)
+        # The last piece is made as long as the others by repeating the batch's last row.
+        slots = tf.minimum(first + np.arange(length, dtype=np.int32), size - 1)
+        own = tf.nest.map_structure(lambda x: tf.gather(x, slots), plan[:3])
+        piece, seconds = executor.with_tables(plan.tables).run(*own)
+        with tf.control_dependencies(
+            [kernels.jaxdata_place(batch[k], first, piece[k]) for k in batch]
+        ):
+            return handle, tf.identity(first), seconds
+
+    @as_is
+    def collect(handles: Any, filled: Any, seconds: Any) -> tuple[Batch, Any]:
+        # Unless it is fused with `map`, `batch` goes on from the piece after one that failed.
+        is_whole = tf.reduce_all(tf.equal(filled, firsts))
+        tf.raw_ops.Assert(condition=is_whole, data=["An earlier row could not be read."])
+        plan, batch = batch_of(handles[0])
+        return finish(batch, plan.rows, tf.reduce_sum(seconds, axis=0))
+
+    # A second batch is under way, so that no thread waits for the last pieces of the first.
+    calls = count + 2 * work.threads
+    done = planned.map(hand_out).unbatch().map(fill, num_parallel_calls=calls, deterministic=True)
+    return done.batch(count, drop_remainder=True).map(collect)
+
+
+def _blanks(work: Work, size: int) -> Batch:
+    """Allocates a batch, without clearing it."""
+    return {
+        name: shaped(kernels.jaxdata_blank((size, *row), dtype=dtype), (size, *row))
+        for name, (row, dtype) in work.spec.items()
+    }
+
+
+def _bytes(spec: FieldSpec) -> int:
+    return math.prod(spec.shape) * spec.dtype.itemsize
+
+
+# Many batches are planned in one call, since a call for each would cost more than reading it.
+_PLANNED_ROWS = 8192
+_PLANNED_STEPS = 128
+_PLANNED_WORDS = 2 << 20
+
+
+def planned_dataset(
+    work: Work,
+    addresses: AddressTables,
+    plan: Plan,
+    slots: np.ndarray,
+    dims: tuple[int, ...],
+    start: int,
+    timed: bool,
+) -> Any:
+    """Makes the dataset of some slots' batches from step `start` on, with seconds if `timed`."""
+    with tf.device("CPU"):
+        numbers = tf.nest.map_structure(
+            tf.constant, (plan.tables(slots), np.int64(start), np.int64(plan.steps))
+        )
+        make = work.compiled(_planned_maker, plan.form, dims)
+        made = with_threads(make(addresses.handles, *numbers), work.threads)
+    return made if timed else made.map(as_is(lambda batch, seconds: batch))
+
+
+def with_threads(dataset: Any, threads: int) -> Any:
+    """Makes a dataset run on its own threads, and lets no op start further ones."""
+    options = tf.data.Options()
+    options.threading.private_threadpool_size = threads
+    options.threading.max_intra_op_parallelism = 1
+    options.experimental_optimization.map_and_batch_fusion = True
+    return dataset.with_options(options)
+
+
+def _planned_maker(work: Work, form: Form, dims: tuple[int, ...]) -> Any:
+    rows = min(_PLANNED_ROWS, _PLANNED_WORDS // max(drawing.words_for_each_row(work), 1))
+    stride = min(max(rows // math.prod(dims), 1), _PLANNED_STEPS)
+
+    def make(handles: dict[str, Any], tables: Tables, start: Any, end: Any) -> Any:
+        executor = Executor(work, handles)
+
+        @as_is
+        def plan_steps(first: Any) -> Planned:
+            rows, ahead = _planned(form, stride, tables, first)
+            return Planned(rows, executor.draw(rows), ahead)
+
+        # One call runs ahead. `prefetch` would log warnings whenever a plan waits 10 s for use.
+        planned = tf.data.Dataset.range(start, end, stride).map(plan_steps, num_parallel_calls=1)
+        return batches(executor, planned.unbatch().take(tf.maximum(end - start, 0)), dims)
+
+    return traced(make)
+
+
+def _planned(form: Form, stride: int, tables: Tables, first: Any) -> tuple[Batch, tuple[Any, ...]]:
+    """Plans `stride` steps from `first` on: their rows, and any rows to read ahead."""
+    tape, slots = Tape(), tables["slot"].shape[0]
+    xp, row = tape.xp, tape.row.astype(np.uint32)
+    own = of_slots(xp, {name: tape.table(x) for name, x in tables.items()}, row % slots)
+    steps = tape.table(tf.cast(first, tf.uint32)) + row // slots
+    ahead = (form.rows_ahead(xp, own, steps),) if form.reads_ahead(slots) else ()
+    return tape.replay((form.rows(xp, own, steps), ahead), (stride, slots))
 
 
 def stream(
@@ -69,11 +273,11 @@ def read_batch(
 
 
 def from_python(
-    batches: Callable[[], Iterator[Batch]], dims: tuple[int, ...], spec: RowSpec
+    generate: Callable[[], Iterator[Batch]], dims: tuple[int, ...], spec: RowSpec
 ) -> Any:
     """A dataset of the batches `[*dims, ...]` that a Python function yields."""
     specs = {name: tf.TensorSpec((*dims, *row), dtype) for name, (row, dtype) in spec.items()}
-    return tf.data.Dataset.from_generator(batches, output_signature=specs)
+    return tf.data.Dataset.from_generator(generate, output_signature=specs)
 
 
 def _reader(work: Work) -> Any:
@@ -84,3 +288,83 @@ def _reader(work: Work) -> Any:
         return with_threads(made, work.threads).get_single_element()[0]
 
     return traced(read)
+
+
+_Bookkeeping = tuple[tuple[str, tuple[int, ...], np.dtype], ...]
+"""The name, shape and dtype of each bookkeeping field of a batch."""
+
+_KEPT_TABLES = 3
+
+
+class Feed:
+    """Runs the graph on batches that Python has had to prepare, by fetching or checking their rows.
+
+    One thread puts each batch's planned rows in a queue, which the graph reads in place of the
+    plan, and another takes the batches. So the graph runs freely, never gets ahead of the
+    preparation, and calls no Python.
+    """
+
+    def __init__(
+        self,
+        work: Work,
+        addresses: AddressTables,
+        example: Batch,
+        explain: Callable[[str], NoReturn],
+    ) -> None:
+        """Starts a graph for rows like `example`. If a batch fails, `explain` gets the message."""
+        self._addresses = addresses
+        form = tuple((name, x.shape, x.dtype) for name, x in example.items())
+        with tf.device("CPU"):
+            self._queue = tf.queue.FIFOQueue(-1, _types(form, addresses.per_batch))
+            make = work.compiled(_fed_maker, form, addresses.per_batch)
+            dataset = with_threads(make(addresses.handles, self._queue.queue_ref), work.threads)
+        self._batches = stream(dataset, lambda _, message: explain(message))
+        self._tables: collections.deque[Any] = collections.deque()
+        self._taken = 0
+
+    def put(self, rows: Batch, held: Any, owned: Any) -> None:
+        """Queues a batch with its held columns. `owned` is kept alive while the graph reads it."""
+        tables = self._addresses.of_batch(held, owned)
+        # The last reference to a table must be Python's. Freeing one takes the interpreter lock,
+        # which a thread of the graph could wait for while Python waits for that thread.
+        self._tables.append(tables)
+        with tf.device("CPU"):
+            components = [*map(tf.constant, rows.values()), *tables]
+            tf.raw_ops.QueueEnqueueV2(handle=self._queue.queue_ref, components=components)
+
+    def take(self) -> tuple[Batch, np.ndarray]:
+        """The oldest batch that was put, with the seconds that its stages took."""
+        made = next(self._batches)
+        self._taken += 1
+        if self._taken > _KEPT_TABLES:
+            self._tables.popleft()
+        return made
+
+    def close(self) -> None:
+        """Ends the graph's threads."""
+        with tf.device("CPU"):
+            self._queue.close(cancel_pending_enqueues=True)
+        self._batches.close()
+
+
+def _types(form: _Bookkeeping, per_batch: tuple[str, ...]) -> list[Any]:
+    return [tf.as_dtype(dtype) for _, _, dtype in form] + [tf.int64] * len(per_batch)
+
+
+def _fed_maker(work: Work, form: _Bookkeeping, per_batch: tuple[str, ...]) -> Any:
+    def make(handles: dict[str, Any], queue: Any) -> Any:
+        @as_is
+        def dequeue(_: Any) -> Planned:
+            values = tf.raw_ops.QueueDequeueV2(
+                handle=queue, component_types=_types(form, per_batch)
+            )
+            rows = {
+                name: shaped(x, shape) for (name, shape, _), x in zip(form, values, strict=False)
+            }
+            tables = dict(zip(per_batch, values[len(form) :], strict=True))
+            return Planned(rows, Executor(work, handles | tables).draw(rows), (), tables)
+
+        planned = tf.data.Dataset.range(2**62).map(dequeue)
+        return batches(Executor(work, handles), planned, form[0][1][:1])
+
+    return traced(make)

@@ -1,14 +1,15 @@
-"""The fetch stage: it reads the plan ahead, and has each step's remote rows ready in time."""
+"""What Python does to a batch before the graph: it fetches remote rows, and checks their images."""
 
 import functools
 import time
-from collections.abc import Generator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 
-from jaxdata.data.columns import Column
+from jaxdata.data.columns import Column, RowSpec, blank_rows
+from jaxdata.data.encoded import Encoded
 from jaxdata.data.holding import Fetcher, Wanted
 from jaxdata.data.source import Source, table_of
 from jaxdata.data.views import View
@@ -30,21 +31,16 @@ _WASTEFUL, _LARGE_EXTENT = 3, 256 << 10
 
 
 class FetchStage:
-    """The views of some sources that have fetched columns. It is false if there are none."""
+    """Reads the plan ahead, to have each step's remote rows in time. It is false without any."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
-        self._views: list[tuple[int, View]] = [
-            (place, view)
-            for place, source in enumerate(sources)
-            for view in table_of(source).views.values()
-            if view.is_fetched
-        ]
+        self._views = _views_with(sources, lambda column: column.fetched)
 
     def __bool__(self) -> bool:
         return bool(self._views)
 
     def wanted(self, rows: Batch, steps: np.ndarray | int = 0) -> list[Wanted]:
-        """What some planned rows need. The steps are broadcast against the rows."""
+        """Lists what must be fetched for some planned rows, against which `steps` broadcasts."""
         steps, is_real = np.broadcast_to(steps, rows["_index"].shape), rows["_index"] >= 0
         wanted = []
         for place, view in self._views:
@@ -121,3 +117,70 @@ def _cost(wanted: Wanted, shuffle: bool | BlockShuffle) -> float:
             "larger blocks reads less: docs/parquet.md says which to choose."
         )
     return float(cost * len(lengths))
+
+
+class Screened(NamedTuple):
+    """The planned rows of a batch, after their images have been checked.
+
+    Attributes:
+      rows: The bookkeeping fields, in which damaged rows are masked.
+      readable: The same with a sound row in place of each masked one, or None if no row is sound.
+    """
+
+    rows: Batch
+    readable: Batch | None
+
+    def blanked(self, batch: Batch, spec: RowSpec) -> Batch:
+        """Blanks the masked rows of what has been read, whose rows are of `spec`."""
+        if self.readable is self.rows:
+            return batch
+        mask = self.rows["_mask"]
+        for name, field in spec.items():
+            batch.setdefault(name, blank_rows(field, len(mask)))[~mask] = blank_rows(field, 1)
+        return batch | self.rows
+
+
+class Screen:
+    """Checks the images that a load has left unchecked. It is false if there are none.
+
+    A decoder stops at the bottom of its crop, so what it notices would depend on the seed. Here
+    each image is decoded in full once, and the graph never gets to see a damaged one.
+    """
+
+    def __init__(self, sources: Sequence[Source], threads: int) -> None:
+        self._threads = threads
+        self._views = _views_with(sources, lambda x: isinstance(x, Encoded) and x.unchecked)
+
+    def __bool__(self) -> bool:
+        return bool(self._views)
+
+    def check(self, rows: Batch) -> Screened:
+        """Checks the images of `[N]` planned rows.
+
+        A damaged row raises, unless its load skips those. Its `_mask` is then False. It keeps its
+        `_index`, which tells it from padding.
+        """
+        mask = rows["_mask"].copy()
+        for place, view in self._views:
+            here = mask & (rows["_source"] == place)
+            mask[here] = view.collect(rows["_index"][here], self._are_sound)
+        if (mask == rows["_mask"]).all():
+            return Screened(rows, rows)
+        rows = rows | {"_mask": mask}
+        # A sound row is read in place of the others, padding included, and is blanked afterwards.
+        sound = {k: np.where(mask, rows[k], rows[k][mask.argmax()]) for k in ("_source", "_index")}
+        return Screened(rows, rows | sound if mask.any() else None)
+
+    def _are_sound(self, column: Encoded, rows: np.ndarray) -> np.ndarray:
+        return column.are_sound(rows, self._threads)
+
+
+def damaged_rows(batch: Batch) -> int:
+    """How many rows of a batch are masked although they are not padding."""
+    return int((~batch["_mask"] & (batch["_index"] >= 0)).sum())
+
+
+def _views_with(sources: Sequence[Source], test: Callable[[Column], Any]) -> list[tuple[int, View]]:
+    """Lists the views in which some column passes `test`, each with its source's place."""
+    views = [(n, view) for n, x in enumerate(sources) for view in table_of(x).views.values()]
+    return [(place, view) for place, view in views if any(map(test, view.parts))]
