@@ -43,14 +43,16 @@ def make_column(name: str, field: str, values: Any, rows: int | None = None) -> 
     """
     if field.startswith("_"):
         found = "starts with an underscore, which batches keep for their own fields"
-        _Field(name, field).refuse(found, "Rename it")
+        _Converter(name, field).refuse(found, "Rename it")
     if isinstance(values, Column):
         return values
     if isinstance(values, FetchedArray):
-        return _Field(name, field).fetched(values)
+        return _Converter(name, field).fetched(values)
     if rows is None or not is_scalar(values):
-        return _Field(name, field).column(values)
-    one = _Field(name, field).column([values] if _is_wordy(values) else np.asarray(values)[None])
+        return _Converter(name, field).column(values)
+    one = _Converter(name, field).column(
+        [values] if _is_wordy(values) else np.asarray(values)[None]
+    )
     if isinstance(one, Dense):
         return dataclasses.replace(one, shape=(rows,), stride=0)
     return dataclasses.replace(
@@ -62,7 +64,7 @@ def plain_column(name: str, field: str, values: Any) -> Column:
     """Makes a column as `make_column` does, but without the rules for `image` and `label`."""
     if field.startswith("_"):
         return make_column(name, field, values)  # That refuses the name.
-    return _Field(name, field, is_further=True).column(values)
+    return _Converter(name, field, is_further=True).column(values)
 
 
 def role_of(field: str, values: Any) -> str:
@@ -78,7 +80,7 @@ def is_scalar(values: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Field:
+class _Converter:
     """A field that is being converted. `name` is what messages call its source."""
 
     name: str

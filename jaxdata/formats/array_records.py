@@ -39,7 +39,7 @@ class _UnreadableError(Exception):
     """A sound file that the options of its writer put out of reach."""
 
 
-class Span(NamedTuple):
+class ChunkRange(NamedTuple):
     """Where some bytes lie: `skip` bytes into what the range at `start` unpacks to.
 
     `size` counts the block headers in the range. A `codec` of 0 means no compression.
@@ -50,16 +50,16 @@ class Span(NamedTuple):
     skip: int
     codec: int
 
-    def part(self, offset: int, length: int) -> "Span":
+    def part(self, offset: int, length: int) -> "ChunkRange":
         """The place of `length` of these bytes, from `offset` on."""
         if self.codec:
             return self._replace(skip=self.skip + offset)
         start = _after(self.start, offset)
-        return Span(start, _after(start, length) - start, 0, 0)
+        return ChunkRange(start, _after(start, length) - start, 0, 0)
 
 
 class ChunkedBytes(FetchedBytes):
-    """Rows in ArrayRecord files. `places` is int64 `[N, 5]`: each row's offset, and its `Span`.
+    """Rows in ArrayRecord files. `places` is int64 `[N, 5]`: an offset and a `ChunkRange` each.
 
     A row with the size 0 is a plain range, as the copies in an index are.
     """
@@ -84,7 +84,7 @@ class ChunkedBytes(FetchedBytes):
             raise DataError(f"{name} is damaged ({error}). Restore it.") from None
 
 
-def records(file: Node) -> Iterator[tuple[bytes, Span | None] | BadImageError]:
+def records(file: Node) -> Iterator[tuple[bytes, ChunkRange | None] | BadImageError]:
     """Yields each record with its place, if it can be read in place. Damage ends the file."""
     try:
         with file.open() as opened:
@@ -105,10 +105,10 @@ def has_large_groups(file: Node) -> bool:
     if file.size <= _BLOCK:
         return False  # It is cut off, which the scan reports.
     head = file.read(_FIRST_CHUNK, _FIRST_CHUNK + _CHUNK_HEADER + 1)
-    return _Chunk.at(_FIRST_CHUNK, head).is_large_group and head[-1] != 0
+    return _RecordChunk.at(_FIRST_CHUNK, head).is_large_group and head[-1] != 0
 
 
-class _Chunk(NamedTuple):
+class _RecordChunk(NamedTuple):
     start: int
     size: int
     kind: bytes
@@ -116,7 +116,7 @@ class _Chunk(NamedTuple):
     unpacked_size: int
 
     @classmethod
-    def at(cls, start: int, header: bytes | memoryview) -> "_Chunk":
+    def at(cls, start: int, header: bytes | memoryview) -> "_RecordChunk":
         size, kind, count, unpacked = struct.unpack_from("<8xQ8xc7sQ", header)
         return cls(start, size, kind, int.from_bytes(count, "little"), unpacked)
 
@@ -135,11 +135,11 @@ class _Chunk(NamedTuple):
     def is_large_group(self) -> bool:
         return self.record_count > 1 and self.unpacked_size > MAX_GROUP_BYTES
 
-    def records(self, file: IO[bytes]) -> Iterator[tuple[bytes, Span | None]]:
+    def records(self, file: IO[bytes]) -> Iterator[tuple[bytes, ChunkRange | None]]:
         data = _read(file, self.data_start, self.size)
         codec, (size, first) = data[0], _varint(data, 1)
         sizes, values = _unpacked(data[first : first + size], codec), data[first + size :]
-        whole = Span(self.data_start, 0, 0, 0).part(first + size, len(values))
+        whole = ChunkRange(self.data_start, 0, 0, 0).part(first + size, len(values))
         whole, values = whole._replace(codec=codec), _unpacked(values, codec)
         lengths, at = [], 0
         while at < len(sizes):
@@ -152,10 +152,10 @@ class _Chunk(NamedTuple):
             yield bytes(values[start : start + length]), place
 
 
-def _chunks(file: Node, opened: IO[bytes]) -> Iterator[_Chunk]:
+def _chunks(file: Node, opened: IO[bytes]) -> Iterator[_RecordChunk]:
     start, end = _FIRST_CHUNK, _end_of_records(file)
     while start < end:
-        chunk = _Chunk.at(start, _read(opened, start, _CHUNK_HEADER))
+        chunk = _RecordChunk.at(start, _read(opened, start, _CHUNK_HEADER))
         if chunk.kind == b"t":
             raise _UnreadableError("was written with 'transpose', which scatters each record")
         if chunk.end > end or chunk.kind not in b"rpm":
@@ -169,7 +169,7 @@ def _end_of_records(file: Node) -> int:
     """Reads the postscript, a message of two numbers: where the footer starts, and a magic one."""
     if file.size > _BLOCK and not file.size % _BLOCK:
         block = io.BytesIO(file.read(file.size - _BLOCK, file.size - _BLOCK + 1024))
-        chunk = _Chunk.at(0, _read(block, 0, _CHUNK_HEADER))
+        chunk = _RecordChunk.at(0, _read(block, 0, _CHUNK_HEADER))
         for message, _ in chunk.records(block) if chunk.size < 900 else ():
             end, at = _varint(message, 1)
             if _varint(message, at + 1)[0] == _MAGIC and end < file.size:

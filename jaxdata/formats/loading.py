@@ -51,7 +51,7 @@ _NAMED = {
     "tfds": Format("tfds", lambda node: False, tfds.load),
 }
 
-Options = dict[str, Any]
+Keywords = dict[str, Any]
 
 
 def load(
@@ -174,7 +174,7 @@ def warn_of_omissions(source: Source) -> None:
 def _loaded(
     spec: PathSpec,
     split: str | None,
-    options: Options,
+    options: Keywords,
     settings: Mapping[str, Any],
     pins: Mapping[str, Any] | None = None,
 ) -> Source:
@@ -204,14 +204,14 @@ def _loaded(
     return attempt(False)
 
 
-def _places(spec: PathSpec, options: Options) -> list[str]:
+def _places(spec: PathSpec, options: Keywords) -> list[str]:
     """The paths, globs and URLs of a load's data."""
     if is_name(spec):
         return [str(options.get("data_dir") or os.environ.get("TFDS_DATA_DIR"))]
     return list(itertools.islice(items(spec), _MOST_URLS))
 
 
-def _read(tree: RemoteTree, spec: PathSpec, split: str | None, options: Options) -> Source:
+def _read(tree: RemoteTree, spec: PathSpec, split: str | None, options: Keywords) -> Source:
     """Reads the data, and marks the columns with this call, which is how they will pickle."""
     chosen = hub.chosen(tree, spec, options.get("config"), split)
     calls, inner_split = _calls(tree, spec, chosen), chosen.split if chosen else split
@@ -264,7 +264,7 @@ def _read(tree: RemoteTree, spec: PathSpec, split: str | None, options: Options)
     return pickling_as(source, LoadCall(table_of(source).name, _read_columns, arguments, version))
 
 
-def _for_formats(spec: PathSpec, options: Options) -> Options:
+def _for_formats(spec: PathSpec, options: Keywords) -> Keywords:
     """The options without `config`, where that chooses among the files of the Hub."""
     return {k: x for k, x in options.items() if k != "config" or not hub.is_repository(spec)}
 
@@ -288,13 +288,13 @@ def _as_list(target: Any) -> list[Node]:
     return target if isinstance(target, list) else [target]
 
 
-def _is_indexing(options: Options) -> bool:
+def _is_indexing(options: Keywords) -> bool:
     """Whether `index` is the request of `jaxdata index`, and not the place of an index."""
     return isinstance(options.get("index"), indexing.Sharing)
 
 
 def _training_classes(
-    tree: RemoteTree, spec: Any, split: str | None, given: Options, found: Format
+    tree: RemoteTree, spec: Any, split: str | None, given: Keywords, found: Format
 ) -> Sequence[str]:
     """The class names of the training split that belongs to a held-out one, if there is any."""
     if is_split(split or "", "train") or _is_indexing(given):
@@ -319,14 +319,14 @@ def _training_classes(
     return ()
 
 
-def _path_options(options: Options) -> list[str]:
+def _path_options(options: Keywords) -> list[str]:
     """The options that name files. `classes` is a list of names unless it is one path."""
     single = ["classes"] if isinstance(options.get("classes"), str | os.PathLike) else []
     names = [name for name in ("labels", "data_dir", "index", *single) if name in options]
     return [name for name in names if paths.is_spec(options[name])]
 
 
-def _with_paths(tree: RemoteTree, options: Options) -> Options:
+def _with_paths(tree: RemoteTree, options: Keywords) -> Keywords:
     """`options` for a user's format, which gets local copies of label and class files."""
     copies = {
         name: tree.local_paths(paths.nodes(options[name], tree))
@@ -336,7 +336,7 @@ def _with_paths(tree: RemoteTree, options: Options) -> Options:
     return options | {name: some[0] if len(some) == 1 else some for name, some in copies.items()}
 
 
-def _remote_version(tree: RemoteTree, files: Options) -> str:
+def _remote_version(tree: RemoteTree, files: Keywords) -> str:
     """A version of remote data, and of any local files of options, that every machine agrees on."""
     texts = [x for name in ("labels", "classes") if name in files for x in items(files[name])]
     local = [node for x in texts if not urls.is_url(x) for node in _existing(x, tree)]

@@ -59,7 +59,7 @@ class Stored(NamedTuple):
 
     name: str
     data: bytes
-    place: int | array_records.Span | None
+    place: int | array_records.ChunkRange | None
 
     def image(self, name: str, data: bytes) -> ImageFile:
         """An image whose bytes are among the record's."""

@@ -15,7 +15,7 @@ SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_HEADER_BYTES = 1 << 20
 
 
-class Member(NamedTuple):
+class TarMember(NamedTuple):
     """A file in an archive, which can be read until the next one is reached.
 
     `offset` is where its bytes lie in the outermost file, or None if they are compressed.
@@ -56,18 +56,18 @@ def is_compressed(head: bytes) -> bool:
     return head.startswith((b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ", b"\x5d\0\0\x80"))
 
 
-def members(file: Node) -> Iterator[Member]:
+def members(file: Node) -> Iterator[TarMember]:
     """Yields each regular file of an archive."""
     with file.open() as opened:
         yield from _members(file, opened, file.size, 0)
 
 
-def members_within(name: object, tar: Member) -> Iterator[Member]:
+def members_within(name: object, tar: TarMember) -> Iterator[TarMember]:
     """Yields each regular file of an archive that is itself a member."""
     return _members(name, tar.file, tar.size, tar.offset)
 
 
-def _members(name: object, file: IO[bytes], size: int, start: int | None) -> Iterator[Member]:
+def _members(name: object, file: IO[bytes], size: int, start: int | None) -> Iterator[TarMember]:
     budget = MAX_MEMBER_BYTES + MAX_RATIO * size
     with _guard(name, lambda: tarfile.open(fileobj=file, tarinfo=_StrictInfo)) as tar:
         start = start if tar.fileobj is file else None
@@ -82,7 +82,7 @@ def _members(name: object, file: IO[bytes], size: int, start: int | None) -> Ite
                 )
             if info.isreg():
                 offset = None if start is None or info.issparse() else start + info.offset_data
-                yield Member(name, info.name, info.size, offset, tar, info)
+                yield TarMember(name, info.name, info.size, offset, tar, info)
         # Reading on to the end of the file makes gzip verify its checksum.
         _guard(name, lambda: tar.fileobj.read(MAX_HEADER_BYTES))
 

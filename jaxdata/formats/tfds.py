@@ -71,7 +71,7 @@ def load(
     title = f"{name} ({split})"
     if not splits[split].num_examples:
         raise DataError(f"{title} is empty: it has 0 rows. Choose a larger slice.")
-    reader = _Features(title, builder.info, keys)
+    reader = _FeatureReader(title, builder.info, keys)
     # The index lists damaged images and goes on, since a slice may not include them.
     lenient, slices, indexes = checking._replace(skip_damaged=True), _slices(splits, split), {}
     for whole in dict.fromkeys(whole for whole, _ in slices):
@@ -238,7 +238,7 @@ def _joined(
     return noted(concat(pieces), skipped=tuple(skipped))
 
 
-class _Features(indexing.Reader):
+class _FeatureReader(indexing.Reader):
     """Chooses among the features of a data set, with nested ones as `a/b`, and reads those.
 
     Attributes:

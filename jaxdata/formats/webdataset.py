@@ -103,7 +103,7 @@ class _Sample:
 def _samples(shard: Node, wanted: Callable[[str], bool]) -> Iterator[_Sample]:
     """Yields the samples of a shard, and reads the members whose extension is `wanted`."""
 
-    def keyed() -> Iterator[tuple[str, str, tars.Member]]:
+    def keyed() -> Iterator[tuple[str, str, tars.TarMember]]:
         for member in tars.members(shard):
             folder, slash, base = member.name.rpartition("/")
             stem, dot, extension = base.partition(".")
@@ -305,7 +305,7 @@ def _in_class_tars(shard: Node, labelled: bool) -> Iterator[Example]:
             yield BadImageError(f"{error.args[0]}, so the rest of that class is lost")
 
 
-def _visible(members: Iterator[tars.Member], *more: str) -> Iterator[tars.Member]:
+def _visible(members: Iterator[tars.TarMember], *more: str) -> Iterator[tars.TarMember]:
     """Yields the members that are images or have one of `more` suffixes, and are not hidden."""
     for member in members:
         is_skipped = any(map(is_hidden, PurePosixPath(member.name).parts))

@@ -14,7 +14,7 @@ from jaxdata.io import urls
 from jaxdata.io.clients import Client, DeniedError, RemoteFile
 from jaxdata.io.objects import LONGEST_REQUEST, RemoteObject
 from jaxdata.io.requests import Request, Requests
-from jaxdata.io.web import Call, WebClient
+from jaxdata.io.web import WebCall, WebClient
 
 TEXT, FLAG, ANYTHING = (str, "a string"), (bool | int, "True or False"), (object, "")
 # These tune the caches and pools of fsspec's clients. There are none here, so nothing is lost.
@@ -98,7 +98,7 @@ class BucketClient(WebClient):
             body = content.read_bytes() if isinstance(content, Path) else content
             self.ask(self.upload(path, body))
 
-    def upload(self, path: str, body: bytes) -> Call:
+    def upload(self, path: str, body: bytes) -> WebCall:
         """The request that writes a small object."""
         raise NotImplementedError
 

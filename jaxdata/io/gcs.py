@@ -12,7 +12,7 @@ from jaxdata.errors import DataError, MissingFileError
 from jaxdata.io import buckets, urls
 from jaxdata.io.buckets import ANYTHING, CACHE_OPTIONS, FLAG, TEXT, BucketClient
 from jaxdata.io.clients import Entries, RemoteFile
-from jaxdata.io.web import SECONDS, Answer, Call
+from jaxdata.io.web import SECONDS, Answer, WebCall
 
 # The options have the names that gcsfs gives them.
 _OPTIONS = {
@@ -26,7 +26,7 @@ _OPTIONS = {
 }
 
 
-class _Account:
+class _GoogleAccount:
     """The credentials that the option `token` stands for, which are None for anonymous access."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
@@ -90,13 +90,13 @@ class GcsClient(BucketClient):
         if (self.options.get("session_kwargs") or {}).get("trust_env") is False:
             self.proxies = {}
 
-    def open_account(self) -> _Account:
-        account = _Account(self.options)
+    def open_account(self) -> _GoogleAccount:
+        account = _GoogleAccount(self.options)
         if self.options.get("requester_pays") is True and not account.project:
             raise ValueError("'requester_pays' needs the 'project' that pays")
         return account
 
-    async def prepare(self, call: Call, headers: dict[str, str]) -> str:
+    async def prepare(self, call: WebCall, headers: dict[str, str]) -> str:
         bucket, _, key = call.path.partition("/")
         path, query = f"/storage/v1/b/{bucket}/o", dict(call.query)
         if "uploadType" in query:
@@ -138,14 +138,14 @@ class GcsClient(BucketClient):
     def stat(self, path: str) -> RemoteFile:
         if "/" not in path:
             raise MissingFileError(f"{self.url_of(path)} is a bucket, and no file. Check the URL.")
-        return _describe(self._json(Call("GET", path, {"alt": "json"})))
+        return _describe(self._json(WebCall("GET", path, {"alt": "json"})))
 
     def entries(self, prefix: str, *, deep: bool) -> Entries:
         bucket, _, key = prefix.partition("/")
         query = {"prefix": key} | ({} if deep else {"delimiter": "/"})
         found: Entries = {}
         while True:
-            page = self._json(Call("GET", prefix, query))
+            page = self._json(WebCall("GET", prefix, query))
             for folder in page.get("prefixes", ()):
                 found.setdefault(f"{bucket}/{folder[:-1]}")
             found |= {f"{bucket}/{item['name']}": _describe(item) for item in page.get("items", ())}
@@ -153,19 +153,19 @@ class GcsClient(BucketClient):
                 return found
             query["pageToken"] = page["nextPageToken"]
 
-    def upload(self, path: str, body: bytes) -> Call:
-        return Call("POST", path, {"uploadType": "media"}, body=body)
+    def upload(self, path: str, body: bytes) -> WebCall:
+        return WebCall("POST", path, {"uploadType": "media"}, body=body)
 
     def create(self, path: str, content: bytes) -> bool:
         query = {"uploadType": "media", "ifGenerationMatch": "0"}
-        return self.ask(Call("POST", path, query, body=content, allowed=[412])).status != 412
+        return self.ask(WebCall("POST", path, query, body=content, allowed=[412])).status != 412
 
     def delete(self, path: str) -> None:
-        self.ask(Call("DELETE", path, allowed=[404]))
+        self.ask(WebCall("DELETE", path, allowed=[404]))
 
     def put_parts(self, path: str, size: int, read: Callable[[int, int], bytes]) -> None:
         """Makes a resumable upload. The server skips bytes that it has, and says how far it is."""
-        start = Call("POST", path, {"uploadType": "resumable"}, body=b"")
+        start = WebCall("POST", path, {"uploadType": "resumable"}, body=b"")
         url, stored = self.ask(start).headers["Location"], 0
 
         def stored_after(answer: Answer) -> int:
@@ -177,9 +177,9 @@ class GcsClient(BucketClient):
         while stored < size:
             body = read(buckets.PART_BYTES, stored)
             headers = {"Content-Range": f"bytes {stored}-{stored + len(body) - 1}/{size}"}
-            stored = self.ask(Call("PUT", path, {}, headers, body, [308], url), stored_after)
+            stored = self.ask(WebCall("PUT", path, {}, headers, body, [308], url), stored_after)
 
-    def _json(self, call: Call) -> Any:
+    def _json(self, call: WebCall) -> Any:
         try:
             return self.ask(call, lambda answer: json.loads(answer.body))
         except json.JSONDecodeError:

@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote
 from jaxdata import lazy
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.io.clients import DeniedError, Entries, RemoteFile, digest
-from jaxdata.io.web import SECONDS, Answer, Call, WebClient
+from jaxdata.io.web import SECONDS, Answer, WebCall, WebClient
 
 _ROOT = re.compile(r"datasets/([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?(?=/|$)")
 # The description of a larger repository may leave files out, so that one is listed page by page.
@@ -81,7 +81,7 @@ class HubClient(WebClient):
                 found[path if end < 0 else path[:end]] = file if end < 0 else None
         return found
 
-    async def prepare(self, call: Call, headers: dict[str, str]) -> str:
+    async def prepare(self, call: WebCall, headers: dict[str, str]) -> str:
         headers.update(self._login)
         name = quote(call.path.removeprefix(self.root))
         return f"{self._endpoint}/datasets/{self.repository}/resolve/{self.commit}{name}"

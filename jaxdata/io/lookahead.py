@@ -23,7 +23,7 @@ _SECOND_TRIES = 2  # Bytes that are wrong three times are wrong on the server.
 # The shares of the free memory for the large extents that one step requests, and for unpacked ones.
 _STEP_SHARE, _KEPT_SHARE = 1 / 16, 1 / 4
 _WASTEFUL = 4
-_Extent = tuple[int, int]
+_ByteRange = tuple[int, int]
 
 
 class Lookahead:
@@ -42,8 +42,8 @@ class Lookahead:
         self._store, self._requests = store, requests
         self._expected, self._held = np.empty((2, 0, 3), np.int64)
         self._origins = np.empty(0, object)
-        self._kept: dict[_Extent, Any] = {}
-        self._last_uses: dict[_Extent, int] = {}
+        self._kept: dict[_ByteRange, Any] = {}
+        self._last_uses: dict[_ByteRange, int] = {}
         self._memory = psutil.virtual_memory().available if store.shares_extents else 0
         self._room, self._has_begun = self._memory * _KEPT_SHARE, False
 
@@ -148,7 +148,7 @@ class Lookahead:
         return contents
 
     def _contents(
-        self, extent: _Extent, data: memoryview | None, rows: list[tuple[int, int]], step: int
+        self, extent: _ByteRange, data: memoryview | None, rows: list[tuple[int, int]], step: int
     ) -> list[Any]:
         """Some rows of an extent. One that rows share is kept for later uses, if there is room."""
         if (unpacked := self._kept.get(extent)) is None:
@@ -168,7 +168,7 @@ class Lookahead:
         is_most = _WASTEFUL * sum(map(len, found)) > extent[1]
         return found if is_held_anyway or is_most else list(map(bytes, found))
 
-    def _forget(self, extent: _Extent) -> None:
+    def _forget(self, extent: _ByteRange) -> None:
         if self._kept.pop(extent, None) is not None:
             self._room += extent[1]
 

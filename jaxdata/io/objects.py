@@ -44,7 +44,7 @@ class RemoteObject:
         return RemoteObject, (self.client, self.path, self.listed)
 
     def open(self) -> IO[bytes]:
-        return io.BufferedReader(_Reader(self))
+        return io.BufferedReader(_ReadAheadFile(self))
 
     def read(self, start: int, stop: int) -> bytes:
         with Requests() as requests:
@@ -57,7 +57,7 @@ class RemoteObject:
         return [Request(self, at, min(at + LONGEST_REQUEST, stop)) for at in starts]
 
 
-class _Reader(io.RawIOBase):
+class _ReadAheadFile(io.RawIOBase):
     """Reads little after a seek, and ever further ahead while reading goes on in order."""
 
     def __init__(self, file: RemoteObject) -> None:

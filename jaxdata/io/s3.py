@@ -24,7 +24,7 @@ from jaxdata.errors import DataError, MissingFileError
 from jaxdata.io import buckets, requests
 from jaxdata.io.buckets import ANYTHING, CACHE_OPTIONS, FLAG, TEXT, BucketClient
 from jaxdata.io.clients import Entries, RemoteFile, each
-from jaxdata.io.web import SECONDS, Answer, Call
+from jaxdata.io.web import SECONDS, Answer, WebCall
 
 MOST_PARTS = 10_000
 _UPLOAD_BYTES_AT_ONCE, _UPLOAD_THREADS = 1 << 30, 4
@@ -75,7 +75,7 @@ class _Addressed(Exception):
     """Stops a request of botocore's once its address is known."""
 
 
-class _Account:
+class _AwsAccount:
     """The credentials and the addresses that some options and the environment stand for."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
@@ -163,8 +163,8 @@ class S3Client(BucketClient):
         extra = (self.options.get("s3_additional_kwargs") or {}).items()
         self._upload_headers = {_UPLOAD_HEADERS[name]: value for name, value in extra if value}
 
-    def open_account(self) -> _Account:
-        return _Account(self.options)
+    def open_account(self) -> _AwsAccount:
+        return _AwsAccount(self.options)
 
     def connect(self) -> None:
         self.verify = self.account.verify
@@ -174,7 +174,7 @@ class S3Client(BucketClient):
             except Exception as error:
                 raise self.account_failure(error) from None
 
-    async def prepare(self, call: Call, headers: dict[str, str]) -> str:
+    async def prepare(self, call: WebCall, headers: dict[str, str]) -> str:
         address, key = self.account.addresses[self._bucket], call.path.partition("/")[2]
         pairs = {**self.pinned, **call.query} if call.path == self.path else call.query
         query = "&".join(f"{name}={quote(pairs[name], '')}" for name in sorted(pairs))
@@ -208,7 +208,7 @@ class S3Client(BucketClient):
     def stat(self, path: str) -> RemoteFile:
         if "/" not in path:
             raise MissingFileError(f"{self.url_of(path)} is a bucket, and no file. Check the URL.")
-        headers = self.ask(Call("HEAD", path)).headers
+        headers = self.ask(WebCall("HEAD", path)).headers
         return RemoteFile.of({"size": int(headers["Content-Length"]), "ETag": headers.get("ETag")})
 
     def entries(self, prefix: str, *, deep: bool) -> Entries:
@@ -216,7 +216,7 @@ class S3Client(BucketClient):
         query |= {} if deep else {"delimiter": "/"}
         found: Entries = {}
         while True:
-            page = self._parsed(Call("GET", prefix, query), "ListBucketResult")
+            page = self._parsed(WebCall("GET", prefix, query), "ListBucketResult")
             decoded = unquote_plus if page.findtext("EncodingType") == "url" else str
             for folder in page.iterfind("CommonPrefixes/Prefix"):
                 found.setdefault(f"{self._bucket}/{decoded(folder.text or '')[:-1]}")
@@ -229,37 +229,37 @@ class S3Client(BucketClient):
                 raise DataError(f"{self.name} is on a server without ListObjectsV2. Upgrade that.")
             query["continuation-token"] = token
 
-    def upload(self, path: str, body: bytes) -> Call:
-        return Call("PUT", path, headers=self._upload_headers, body=body)
+    def upload(self, path: str, body: bytes) -> WebCall:
+        return WebCall("PUT", path, headers=self._upload_headers, body=body)
 
     def create(self, path: str, content: bytes) -> bool:
         headers = self._upload_headers | {"If-None-Match": "*"}
-        return self.ask(Call("PUT", path, {}, headers, content, allowed=[412])).status != 412
+        return self.ask(WebCall("PUT", path, {}, headers, content, allowed=[412])).status != 412
 
     def delete(self, path: str) -> None:
-        self.ask(Call("DELETE", path, allowed=[404]))
+        self.ask(WebCall("DELETE", path, allowed=[404]))
 
     def put_parts(self, path: str, size: int, read: Callable[[int, int], bytes]) -> None:
-        start = Call("POST", path, {"uploads": ""}, self._upload_headers, b"")
+        start = WebCall("POST", path, {"uploads": ""}, self._upload_headers, b"")
         started = self._parsed(start, "InitiateMultipartUploadResult")
         upload, length = {"uploadId": started.findtext("UploadId", "")}, part_bytes(size)
 
         def put(number: int) -> str:
             query, body = upload | {"partNumber": str(number)}, read(length, (number - 1) * length)
-            tag = self.ask(Call("PUT", path, query, body=body)).headers["ETag"]
+            tag = self.ask(WebCall("PUT", path, query, body=body)).headers["ETag"]
             return f"<Part><PartNumber>{number}</PartNumber><ETag>{tag}</ETag></Part>"
 
         try:
             threads = min(_UPLOAD_THREADS, _UPLOAD_BYTES_AT_ONCE // length)
             parts = "".join(each(put, range(1, -(-size // length) + 1), threads))
             body = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
-            self._parsed(Call("POST", path, upload, body=body), "CompleteMultipartUploadResult")
+            self._parsed(WebCall("POST", path, upload, body=body), "CompleteMultipartUploadResult")
         except BaseException:
             with contextlib.suppress(DataError), self.hurried():  # Its parts would be billed.
-                self.ask(Call("DELETE", path, upload))
+                self.ask(WebCall("DELETE", path, upload))
             raise
 
-    def _parsed(self, call: Call, root: str) -> ElementTree.Element:
+    def _parsed(self, call: WebCall, root: str) -> ElementTree.Element:
         """Asks for XML whose root has this name. S3 may report a failure under the status 200."""
 
         def parsed(answer: Answer) -> ElementTree.Element:

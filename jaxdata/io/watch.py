@@ -32,14 +32,14 @@ _libc = ctypes.PyDLL(None)
 def require_unchanged(files: Iterable[Mapped]) -> None:
     """Raises if any of the files has been shortened or overwritten since it was mapped."""
     for file in files:
-        _File(file).check()
+        _WatchedFile(file).check()
 
 
 class Poll:
     """Looks at a few files in turn. It holds nothing open, and any thread may use it."""
 
     def __init__(self, files: Iterable[Mapped], in_turn: int) -> None:
-        self.files = [_File(file) for file in files]
+        self.files = [_WatchedFile(file) for file in files]
         self._turns, self._count = itertools.cycle(self.files), min(in_turn, len(self.files))
 
     def check(self) -> None:
@@ -54,8 +54,8 @@ class Watch:
     def __init__(self, files: Iterable[Mapped]) -> None:
         self._poll = Poll(files, _FILES_IN_TURN)
         self._files = self._poll.files
-        self._watched: dict[int, list[_File]] = collections.defaultdict(list)
-        self._unwatched: list[_File] = []
+        self._watched: dict[int, list[_WatchedFile]] = collections.defaultdict(list)
+        self._unwatched: list[_WatchedFile] = []
         self._buffer = ctypes.create_string_buffer(256 * _EVENT.size)
         start = getattr(_libc, "inotify_init1", lambda _: -1)
         self._events = start(os.O_NONBLOCK | os.O_CLOEXEC) if self._files else -1
@@ -85,7 +85,7 @@ class Watch:
         self.check_reported()
 
 
-class _File:
+class _WatchedFile:
     """A mapped file, with the size and time at which it was last found to be sound."""
 
     def __init__(self, mapped: Mapped) -> None:

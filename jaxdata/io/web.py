@@ -50,7 +50,7 @@ class Answer(NamedTuple):
     body: bytes
 
 
-class Call(NamedTuple):
+class WebCall(NamedTuple):
     """One request about the file at `path`.
 
     Attributes:
@@ -136,7 +136,7 @@ class WebClient(Client):
         host = self._parts.netloc.rpartition("@")[2]
         return self._parts._replace(netloc=host, path=path, fragment="").geturl()
 
-    async def prepare(self, call: Call, headers: dict[str, str]) -> str:
+    async def prepare(self, call: WebCall, headers: dict[str, str]) -> str:
         """Adds the credentials to the headers of a request, and returns its URL."""
         headers.update(self._login)
         return quote(self.address(call.path), _URL_CHARACTERS)
@@ -173,7 +173,7 @@ class WebClient(Client):
             "A token goes in storage_options={'headers': {...}}."
         )
 
-    def ask(self, call: Call, parse: Callable[[Answer], Any] = lambda answer: answer) -> Any:
+    def ask(self, call: WebCall, parse: Callable[[Answer], Any] = lambda answer: answer) -> Any:
         """Makes a request, and waits for its small answer. `parse` may fail the attempt."""
 
         async def attempt() -> Any:
@@ -184,7 +184,7 @@ class WebClient(Client):
 
     def stat(self, path: str) -> RemoteFile:
         async def attempt() -> RemoteFile:
-            async with self._answer(Call("HEAD", path, allowed=range(400, 600))) as answer:
+            async with self._answer(WebCall("HEAD", path, allowed=range(400, 600))) as answer:
                 if answer.ok and "Content-Length" in answer.headers:
                     return _describe(answer.headers)
                 # Files beside the URL's own are only guessed at, so a 404 settles those.
@@ -192,7 +192,7 @@ class WebClient(Client):
                 if is_absent or (answer.status in (429, 503) and _retry_after(answer.headers)):
                     raise self.refusal(Answer(answer.status, answer.headers, b""), path)
             # A signed URL allows GET alone. The body is left unread.
-            async with self._answer(Call("GET", path)) as answer:
+            async with self._answer(WebCall("GET", path)) as answer:
                 return _describe(answer.headers)
 
         return self.call(attempt)
@@ -204,7 +204,7 @@ class WebClient(Client):
             return
         headers = {"Range": f"bytes={start}-{stop - 1 if stop else ''}"} if start or stop else {}
         allowed = (404, 410, 416) if listed.version else ()
-        call = Call("GET", path, headers=headers, allowed=allowed, is_range=stop is not None)
+        call = WebCall("GET", path, headers=headers, allowed=allowed, is_range=stop is not None)
         async with self._answer(call) as answer:
             position = self._checked_start(answer, path, listed, start, stop)
             while chunk := await answer.content.readany():
@@ -245,7 +245,7 @@ class WebClient(Client):
         return first
 
     @contextlib.asynccontextmanager
-    async def _answer(self, call: Call) -> AsyncIterator[Any]:
+    async def _answer(self, call: WebCall) -> AsyncIterator[Any]:
         """Makes one attempt, and gives the successful answer with its body unread."""
         try:
             is_kept = call.is_range and self.is_redirected
@@ -265,7 +265,7 @@ class WebClient(Client):
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
             raise self._failure(error, call) from None
 
-    async def _send_to_target(self, call: Call) -> Any:
+    async def _send_to_target(self, call: WebCall) -> Any:
         """Asks where an earlier redirect pointed, and renews that once if it has expired.
 
         All ranges of a file share one request to the first server, which may allow only a few.
@@ -296,7 +296,7 @@ class WebClient(Client):
                     del self._targets[call.path]
         return None
 
-    async def _send(self, call: Call, headers: dict[str, str], target: str = "") -> Any:
+    async def _send(self, call: WebCall, headers: dict[str, str], target: str = "") -> Any:
         """Sends a request, to `target` if that is given, and follows the redirects of a read.
 
         The empty dict `headers` is filled with those that are sent.
@@ -332,7 +332,7 @@ class WebClient(Client):
             url = URL(quote(location, _URL_CHARACTERS, errors="surrogateescape"), encoded=True)
         return answer
 
-    def _failure(self, error: Exception, call: Call) -> DataError:
+    def _failure(self, error: Exception, call: WebCall) -> DataError:
         """The error for a request that got no answer. aiohttp's own messages quote the URL."""
         said = self.cannot(call.path, call.method)
         if isinstance(error, aiohttp.ClientConnectorCertificateError):

@@ -20,7 +20,7 @@ from jaxdata.formats import meaning, paths, tars
 from jaxdata.formats.arrays import loading, pickles
 from jaxdata.formats.arrays.named import KEY, Copied, bare_part
 from jaxdata.formats.arrays.numpy_files import damaged
-from jaxdata.formats.arrays.parts import Request, in_memory, joined
+from jaxdata.formats.arrays.parts import ArrayOptions, in_memory, joined
 from jaxdata.formats.options import is_array
 from jaxdata.formats.split_names import choose_split, refuse_split
 from jaxdata.io.tree import Node
@@ -81,7 +81,7 @@ def _cifar_folder(node: Node, depth: int = 2) -> Node | None:
     return _cifar_folder(node / inner[0], depth - 1) if len(inner) == 1 else None
 
 
-def load_cifar(node: Node, request: Request) -> Source:
+def load_cifar(node: Node, request: ArrayOptions) -> Source:
     """Loads a split of CIFAR-10 or CIFAR-100: python or binary, packed or unpacked."""
     loading.refuse_samples(node, request)
     if _is_lone_batch(node):
@@ -170,7 +170,7 @@ def _idx_splits(folder: Node) -> dict[str, dict[str, Node]]:
     return splits
 
 
-def load_idx(file: Node, request: Request) -> Source:
+def load_idx(file: Node, request: ArrayOptions) -> Source:
     """Loads a file of images, or a split of a folder, with the labels that lie beside it."""
     loading.refuse_samples(file, request)
     split = request.split
@@ -206,7 +206,7 @@ def _named_files(beside: Node, option: Any) -> list[Node]:
     return [] if is_array(option) or not option else paths.nodes(option, beside.tree)
 
 
-def _require_emnist_options(file: Node, request: Request) -> None:
+def _require_emnist_options(file: Node, request: ArrayOptions) -> None:
     """Libraries differ in whether they undo EMNIST's oddities, and a model may rely on either."""
     needed = []
     if file.name.startswith("emnist-") and request.layout is None:

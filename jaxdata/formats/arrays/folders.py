@@ -27,7 +27,7 @@ from jaxdata.formats import zips
 from jaxdata.formats.arrays import loading, samples
 from jaxdata.formats.arrays.named import bare_part
 from jaxdata.formats.arrays.numpy_files import Header, data_start
-from jaxdata.formats.arrays.parts import Part, Request, joined
+from jaxdata.formats.arrays.parts import ArrayOptions, Part, joined
 from jaxdata.formats.folder import labelling, layout, nearby
 from jaxdata.formats.folder.options import Options, some
 from jaxdata.formats.folder_tree import Folder
@@ -93,9 +93,9 @@ def _version(file: Node) -> object:
     return [str(file), file.tree.identity([file])]
 
 
-def load(node: Node, request: Request, **given: Any) -> Source:
+def load(node: Node, request: ArrayOptions, **given: Any) -> Source:
     """Loads a folder or a zip. `given` has those of the `OPTIONS` that the user passed."""
-    reading = _Reading(node, request, given)
+    reading = _SampleLoad(node, request, given)
     if node.is_dir():
         return reading.of_samples(reading.plan) if reading.are_samples() else reading.of_parts()
     if _zip_holds(node)["keys"] and not request.sample_per_file:
@@ -103,7 +103,7 @@ def load(node: Node, request: Request, **given: Any) -> Source:
     return reading.of_samples(reading.cached_plan() if reading.is_alone else reading.plan)
 
 
-class _Plan(NamedTuple):
+class _SampleLayout(NamedTuple):
     """What the names and the tables of a tree say, before its samples are read.
 
     Attributes:
@@ -117,14 +117,14 @@ class _Plan(NamedTuple):
     versions: dict[str, str]
 
 
-class _Reading:
+class _SampleLoad:
     """One load of a folder or a zip.
 
     Listing a zip of a million samples takes a minute. So its plan is cached, and it is listed only
     when one of the properties below is first used.
     """
 
-    def __init__(self, node: Node, request: Request, given: dict[str, Any]) -> None:
+    def __init__(self, node: Node, request: ArrayOptions, given: dict[str, Any]) -> None:
         self.node, self.request, self.given, self.is_zip = node, request, given, node.is_file()
         # In a zip that is loaded without `labels=`, no other file has a say.
         self.is_alone = self.is_zip and (request.labels is None or request.labels is False)
@@ -213,11 +213,11 @@ class _Reading:
         given["masks"] = request.masks if is_bare else False
         options = Options.checked(self.root, request.split, **given)
         names = ("image_key", "label_key", "layout", "bits", "background", "sample_per_file")
-        shown = {k: x for k in names if (x := getattr(request, k)) is not getattr(Request, k)}
+        shown = {k: x for k in names if (x := getattr(request, k)) is not getattr(ArrayOptions, k)}
         return dataclasses.replace(options, call=options.call.using(**shown))
 
     @functools.cached_property
-    def listing(self) -> tuple[_Plan, dict[str, list[Node]]]:
+    def listing(self) -> tuple[_SampleLayout, dict[str, list[Node]]]:
         """The plan, and the files that its `versions` stand for, in the order of the rows."""
         if self.is_zip and (inner := sorted(self.company.met)):
             raise DataError(f"{self.node} has a {inner[0].name}. Unpack it, and load the folder.")
@@ -236,10 +236,10 @@ class _Reading:
             fix = options.call.using(sample_per_file=True)
             raise options.error(f"{self.node}: {problem}", {"If each is one sample": fix})
         versions = {kind: samples.version_of(nodes) for kind, nodes in files.items()}
-        return _Plan(rows, options.fields or [], versions), files
+        return _SampleLayout(rows, options.fields or [], versions), files
 
     @property
-    def plan(self) -> _Plan:
+    def plan(self) -> _SampleLayout:
         return self.listing[0]
 
     def _chosen(self, options: Options) -> tuple[layout.ImageSet, Sequence[int]]:
@@ -266,7 +266,7 @@ class _Reading:
             places = sorted(places, key=lambda place: natural(found.names[place]))
         return found, places
 
-    def cached_plan(self) -> _Plan:
+    def cached_plan(self) -> _SampleLayout:
         """The plan of a zip, which is made only once."""
 
         def build(out: Writer) -> None:
@@ -278,9 +278,11 @@ class _Reading:
         key = [_version(self.node), repr((self.request.but(numbering=numbering), self.given)), 2]
         store = cache.cached("zip-plan", key, build, inputs=[self.node])
         notes = {k: tuple(x) if isinstance(x, list) else x for k, x in store.meta["notes"].items()}
-        return _Plan(noted(saved.from_store(store, str(self.node)), **notes), *store.meta["plan"])
+        return _SampleLayout(
+            noted(saved.from_store(store, str(self.node)), **notes), *store.meta["plan"]
+        )
 
-    def of_samples(self, plan: _Plan) -> Source:
+    def of_samples(self, plan: _SampleLayout) -> Source:
         """Makes one row of each file, and adds what the plan says of it."""
         request, files = self.request, []
         if not self.is_alone:
@@ -300,7 +302,7 @@ class _Reading:
         unread = read.notes.unread_fields + added.notes.unread_fields
         return noted(source, labels=labelled.notes.labels, unread_fields=unread)
 
-    def _part(self, plan: _Plan, request: Request) -> Part:
+    def _part(self, plan: _SampleLayout, request: ArrayOptions) -> Part:
         def stacked(kind: str) -> samples.Stacked:
             return samples.Stacked(self.node, plan.versions[kind], lambda: self.listing[1][kind])
 
@@ -314,7 +316,7 @@ class _Reading:
             loading.add_masks([part], [(self.node, (masks := stacked("mask")).read(masks.keys[0]))])
         return part
 
-    def _in_place(self, plan: _Plan) -> Dense | None:
+    def _in_place(self, plan: _SampleLayout) -> Dense | None:
         """Like floats that lie evenly spaced and uncompressed in a zip, as EDM2's do."""
         file, name = self.node, str(self.node)
         whole = Dense.of(name, file.array(0, (file.size,), np.uint8, math.inf))

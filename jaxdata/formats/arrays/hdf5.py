@@ -23,7 +23,7 @@ from jaxdata.errors import DataError, MissingFileError
 from jaxdata.formats import meaning
 from jaxdata.formats.arrays.named import FEDML, KEY, NAMINGS, NO_ARRAY, Copied, NamedArrays
 from jaxdata.formats.arrays.numpy_files import Header, has_suffix, stored_dtype
-from jaxdata.formats.arrays.parts import Part, Pieces, Request, cut, in_memory, joined
+from jaxdata.formats.arrays.parts import ArrayOptions, Part, Pieces, cut, in_memory, joined
 from jaxdata.formats.protocol import USUAL
 from jaxdata.io.progress import progress
 from jaxdata.io.tree import Node
@@ -106,7 +106,7 @@ class Datasets(NamedArrays):
     def describe(self, key: str) -> FieldSpec:
         return self._specs.get(key, NO_ARRAY)
 
-    def part(self, request: Request) -> Part:
+    def part(self, request: ArrayOptions) -> Part:
         asked = [request.image_key, request.label_key]
         for keys in (request.fields, request.masks):
             asked += keys if isinstance(keys, list | tuple) else []
@@ -230,7 +230,7 @@ def load_clients(file: Node) -> tuple[Source, dict[str, int]]:
     labels = fields.pop("label", None)
     part = Part(str(file), fields, layout, labels, meaning.Origin(file, "label"))
     numbering = meaning.Numbering(first_label=0, training=training)
-    return joined([part], Request(numbering=numbering)).select(*order), dict(sizes)
+    return joined([part], ArrayOptions(numbering=numbering)).select(*order), dict(sizes)
 
 
 def _client_rows(file: Node, local: Node) -> Iterator[tuple[str, Any]]:

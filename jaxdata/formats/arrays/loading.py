@@ -16,7 +16,7 @@ from jaxdata.errors import DataError
 from jaxdata.formats import paths, shards
 from jaxdata.formats.arrays import numpy_files, samples
 from jaxdata.formats.arrays.named import KEY, NamedArrays
-from jaxdata.formats.arrays.parts import Part, Request, in_memory, joined
+from jaxdata.formats.arrays.parts import ArrayOptions, Part, in_memory, joined
 from jaxdata.formats.meaning import Origin
 from jaxdata.formats.options import is_array
 from jaxdata.formats.shard_names import form_of, words_of
@@ -53,7 +53,7 @@ class Container:
         """Whether a file has one array without a name, so that `masks=` names files, not keys."""
         return self.opened is numpy_files.Npy
 
-    def load(self, files: Sequence[Node], request: Request) -> Source:
+    def load(self, files: Sequence[Node], request: ArrayOptions) -> Source:
         """Loads the files of a glob or a list."""
         company = self.company(files, request)
         data, title, are_samples = company.data, title_of(company.data), request.sample_per_file
@@ -73,7 +73,7 @@ class Container:
         add_labels([part], of_samples(labels), request)
         return joined([part], request)
 
-    def company(self, files: Sequence[Node], request: Request) -> "Company":
+    def company(self, files: Sequence[Node], request: ArrayOptions) -> "Company":
         """Tells the files apart, since a folder or a glob often has all kinds."""
         given, tree = request.labels, files[0].tree
         is_named = not (given is None or given is False or is_array(given))
@@ -87,7 +87,7 @@ class Container:
             data, list(met) if given is None else labels, masks, given, {*files} - {*data}
         )
 
-    def of_parts(self, given: Sequence[Node], company: "Company", request: Request) -> Source:
+    def of_parts(self, given: Sequence[Node], company: "Company", request: ArrayOptions) -> Source:
         """Joins files that each hold many rows. `given` is the company's data, or its folder."""
         title, data = title_of(given), company.data
         named = {file for file in data if self.is_bare and "mask" in file.name.lower()}
@@ -194,7 +194,7 @@ def _split_of(file: Node) -> str | None:
     return split_role(file.name) or split_role(file.parent.name)
 
 
-def _chosen_samples(title: str, files: list[Node], request: Request) -> tuple[Any, list[Node]]:
+def _chosen_samples(title: str, files: list[Node], request: ArrayOptions) -> tuple[Any, list[Node]]:
     """The split and the files that a glob or a list of samples gives."""
     is_glob = files[0].pattern is not None
     if not is_glob and request.split is None:  # Files that are named one by one are a choice.
@@ -264,13 +264,13 @@ def _unnamed(title: object, option: str, files: Sequence[Node], data: Node) -> D
     )
 
 
-def refuse_samples(name: object, request: Request) -> None:
+def refuse_samples(name: object, request: ArrayOptions) -> None:
     """Raises if a format whose files always hold many rows is asked for samples."""
     if request.sample_per_file:
         raise DataError(f"{name}: sample_per_file=True is for npy, npz and safetensors.")
 
 
-def beside(label_files: Sequence[Node], request: Request) -> Request:
+def beside(label_files: Sequence[Node], request: ArrayOptions) -> ArrayOptions:
     """What to ask of the data's own files, which have no say if the labels come from elsewhere."""
     return request.but(label_key=None) if label_files or request.labels is not None else request
 
@@ -302,7 +302,7 @@ class _Unnamed(Origin):
         return "labels=False, and add it with source.with_fields(target=np.load(file))"
 
 
-def add_labels(parts: list[Part], found: list[tuple[Any, Any]], request: Request) -> None:
+def add_labels(parts: list[Part], found: list[tuple[Any, Any]], request: ArrayOptions) -> None:
     """Gives parts the labels that were found in files, or the array that the user has given."""
     if is_given := is_array(request.labels):
         found = [("the array given as labels=", np.asarray(request.labels))]

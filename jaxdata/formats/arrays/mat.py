@@ -15,7 +15,7 @@ from jaxdata.errors import DataError
 from jaxdata.formats.arrays import hdf5
 from jaxdata.formats.arrays.named import NAMINGS, Copied, NamedArrays, Naming
 from jaxdata.formats.arrays.numpy_files import damaged
-from jaxdata.formats.arrays.parts import Part, Request
+from jaxdata.formats.arrays.parts import ArrayOptions, Part
 from jaxdata.formats.folder_tree import visible
 from jaxdata.formats.protocol import USUAL
 from jaxdata.io.tree import Node
@@ -71,7 +71,7 @@ class Variables(NamedArrays):
         value = self._stored.read(key)
         return value.T.reshape(self.describe(key).shape) if isinstance(value, np.ndarray) else value
 
-    def part(self, request: Request) -> Part:
+    def part(self, request: ArrayOptions) -> Part:
         is_svhn = self._looks_like_svhn and (self._is_named_svhn or request.image_key == USUAL)
         if is_svhn and request.image_key is not None and request.layout is None:
             request = request.but(layout="HWCN")

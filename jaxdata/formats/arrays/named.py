@@ -18,7 +18,7 @@ from jaxdata.data.dense import Dense
 from jaxdata.errors import DataError, UnsplitError
 from jaxdata.formats import further_fields, meaning, protocol
 from jaxdata.formats.arrays.conversion import rows_in
-from jaxdata.formats.arrays.parts import Part, Request, shape_of
+from jaxdata.formats.arrays.parts import ArrayOptions, Part, shape_of
 from jaxdata.formats.protocol import USUAL
 from jaxdata.formats.split_names import choose_split, is_split, refuse_split
 from jaxdata.io.tree import Node
@@ -104,7 +104,7 @@ class NamedArrays(abc.ABC):
         dtype = (self.describe(key) if key in self.keys else NO_ARRAY).dtype
         return is_number(dtype) and dtype.kind not in "iub"
 
-    def part(self, request: Request) -> Part:
+    def part(self, request: ArrayOptions) -> Part:
         """Reads the arrays that the options choose."""
         masks = protocol.checked_fields(self.name, request.masks or [], self.keys, "masks")
         split, image, label = (self._beside if request.image_key else self._usual)(request)
@@ -143,7 +143,7 @@ class NamedArrays(abc.ABC):
             part.notes["labels"] = f"the {self.noun} {label!r}"
         return part
 
-    def _usual(self, request: Request) -> tuple[str | None, str, str | None]:
+    def _usual(self, request: ArrayOptions) -> tuple[str | None, str, str | None]:
         """The split and the keys of its images and labels, by the first naming that fits."""
         split = request.split
         for naming in self.namings:
@@ -164,7 +164,7 @@ class NamedArrays(abc.ABC):
         refuse_split(self.name, split)
         return None, _PLAIN.image, _PLAIN.label
 
-    def _beside(self, request: Request) -> tuple[str | None, str, str | None]:
+    def _beside(self, request: ArrayOptions) -> tuple[str | None, str, str | None]:
         """Finds the split and the labels that go with images which the user has named."""
         key, split = str(request.image_key), request.split
         own = next(filter(None, (naming.split_of(key) for naming in self.namings)), None)
@@ -197,7 +197,7 @@ class NamedArrays(abc.ABC):
         return [key for key, shape in shapes.items() if shape[:1] == (rows,)]
 
 
-def bare_part(name: object, array: Any, request: Request) -> Part:
+def bare_part(name: object, array: Any, request: ArrayOptions) -> Part:
     """Gives an array without a name its field: the image, or else the one that `fields` names."""
     fields = [] if request.fields is None else protocol.checked_fields(name, request.fields, None)
     is_named = request.label_key or request.image_key not in (USUAL, "image", None)

@@ -24,7 +24,7 @@ from jaxdata.data import columns
 from jaxdata.data.columns import FieldSpec, is_number
 from jaxdata.errors import DataError
 from jaxdata.formats.arrays.named import KEY, Copied, NamedArrays, bare_part
-from jaxdata.formats.arrays.parts import Part, Request
+from jaxdata.formats.arrays.parts import ArrayOptions, Part
 from jaxdata.io.fetched import with_crc
 from jaxdata.io.progress import progress
 from jaxdata.io.tree import Node
@@ -156,7 +156,7 @@ class Npy(NamedArrays):
         self._header.check(self.name, self._file.size)
         return self._header.in_place(self._file)
 
-    def part(self, request: Request) -> Part:
+    def part(self, request: ArrayOptions) -> Part:
         return bare_part(self.name, self.read(KEY), request)
 
 

@@ -26,7 +26,7 @@ _IMAGENET_CLASSES = 1000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Request:
+class ArrayOptions:
     """The options of a load, as docs/arrays.md describes them."""
 
     split: str | None = dataclasses.field(default=None, kw_only=False)
@@ -46,7 +46,7 @@ class Request:
         if self.sample_per_file is not None:
             true_or_false("sample_per_file", self.sample_per_file)
 
-    def but(self, **changes: Any) -> "Request":
+    def but(self, **changes: Any) -> "ArrayOptions":
         """The same request with some other options."""
         return dataclasses.replace(self, **changes)
 
@@ -55,11 +55,11 @@ def taking_request(read: Callable[..., Source], *more: str) -> Callable[..., Sou
     """Turns `read(files, request, **more)` into a format's `load`, with each option by name."""
     target = next(iter(inspect.signature(read).parameters.values()))
     own = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in more]
-    shared = inspect.signature(Request).parameters
+    shared = inspect.signature(ArrayOptions).parameters
 
     def load(files: Any, split: str | None = None, **options: Any) -> Source:
         known = {name: options.pop(name) for name in shared if name in options}
-        return read(files, Request(split, **known), **options)
+        return read(files, ArrayOptions(split, **known), **options)
 
     load.__signature__ = inspect.Signature([target, *shared.values(), *own])  # type: ignore[attr-defined]
     return load
@@ -138,12 +138,12 @@ def shape_of(values: Any) -> tuple[int, ...]:
     return values.shape if hasattr(values, "shape") else (len(values),)
 
 
-def joined(parts: Sequence[Part], request: Request) -> Source:
+def joined(parts: Sequence[Part], request: ArrayOptions) -> Source:
     """Lays the parts end to end, with their images, masks and labels in the usual form."""
     return concat(sources_of([piece for part in parts for piece in part.divided()], request))
 
 
-def sources_of(parts: Sequence[Part], request: Request) -> list[Source]:
+def sources_of(parts: Sequence[Part], request: ArrayOptions) -> list[Source]:
     """Makes a source of each part, such that a value means the same in all of them."""
     images = list(map(_arranged, parts))
     if request.background is USUAL and parts[0].layout is None:

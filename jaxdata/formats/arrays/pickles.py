@@ -19,7 +19,7 @@ from jaxdata.data.source import Source
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.formats.arrays.named import Copied
 from jaxdata.formats.arrays.numpy_files import has_suffix
-from jaxdata.formats.arrays.parts import Request, sources_of
+from jaxdata.formats.arrays.parts import ArrayOptions, sources_of
 from jaxdata.formats.meaning import Numbering
 from jaxdata.io.tree import Node
 
@@ -104,7 +104,7 @@ def load_folds(folder: Node) -> list[Source]:
             f"{folder} has no data_fold_{missing}.pkl; found the folds {numbers}. "
             "Give the folder that holds all of them, numbered from 0."
         )
-    request = Request(layout="NHWC", numbering=Numbering(first_label=0))
+    request = ArrayOptions(layout="NHWC", numbering=Numbering(first_label=0))
 
     def fold(file: Node) -> Any:
         version = file.tree.identity([file])
@@ -178,7 +178,7 @@ def unpickle(name: object, data: bytes | mmap.mmap) -> Any:
 
 def _plain(value: Any) -> Any:
     """The NumPy array that an unpickled value stands for, or else the value itself."""
-    return value.array if isinstance(value, _Array) else value
+    return value.array if isinstance(value, _UnpickledArray) else value
 
 
 class _DType:
@@ -193,7 +193,7 @@ class _DType:
         self.dtype = self.dtype.newbyteorder(state[1])
 
 
-class _Array:
+class _UnpickledArray:
     """Takes the place of `np.ndarray`, which would allocate whatever shape it is told."""
 
     array: np.ndarray | None = None
@@ -225,7 +225,7 @@ def _admitted() -> dict[tuple[str, str], Any]:
         ("collections", "OrderedDict"): lambda: {},
     }
     for core in ("numpy.core", "numpy._core"):
-        names[f"{core}.multiarray", "_reconstruct"] = lambda *_: _Array()
+        names[f"{core}.multiarray", "_reconstruct"] = lambda *_: _UnpickledArray()
         names[f"{core}.multiarray", "scalar"] = lambda dtype, data: _from_buffer(
             data, dtype, ()
         ).item()

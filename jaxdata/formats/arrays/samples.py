@@ -15,7 +15,7 @@ from jaxdata.errors import DataError
 from jaxdata.formats import further_fields, meaning
 from jaxdata.formats.arrays import conversion, numpy_files
 from jaxdata.formats.arrays.named import KEY, Copied, NamedArrays, bare_part
-from jaxdata.formats.arrays.parts import Part, Request
+from jaxdata.formats.arrays.parts import ArrayOptions, Part
 from jaxdata.formats.shard_names import form_of
 from jaxdata.formats.split_names import choose_split, refuse_split, split_role
 from jaxdata.io.progress import progress
@@ -50,7 +50,7 @@ def main_shape(file: Node) -> tuple[int, ...]:
     return max((spec.shape for spec in specs(file).values()), key=np.prod, default=())
 
 
-def guess(files: Sequence[Node], request: Request, in_folder: bool) -> bool | None:
+def guess(files: Sequence[Node], request: ArrayOptions, in_folder: bool) -> bool | None:
     """Whether files are single samples, going by their names and shapes. None if both may be so.
 
     A folder is read as samples more readily than a glob or a list, which usually name parts.
@@ -135,7 +135,7 @@ def of_split(title: object, names: Sequence[str], split: Any) -> tuple[str | Non
     return split, places[split]
 
 
-def unlike_names(files: Sequence[Node], request: Request) -> str | None:
+def unlike_names(files: Sequence[Node], request: ArrayOptions) -> str | None:
     """Says so if files that nothing else ties together differ in more than their numbers."""
     sets = {form_of(file.name): file.name for file in files}
     if len(sets) == 1 or request.sample_per_file or request.masks is False:
@@ -183,7 +183,7 @@ class Stacked(Copied):
         items: Any = plain_column(self.name, key, values.reshape(-1, *shapes[0, 1:].tolist()))
         return Ragged.of_lengths(self.name, "list", shapes[:, 0], items)
 
-    def part(self, request: Request) -> Part:
+    def part(self, request: ArrayOptions) -> Part:
         if _BARE in self._slots:
             return bare_part(self.name, self.read(KEY), request)
         return super().part(request.but(split=None))

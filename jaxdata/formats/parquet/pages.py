@@ -34,7 +34,7 @@ _DATA_PAGE, _DICTIONARY_PAGE, _DATA_PAGE_V2 = 0, 2, 3
 _HEADER_BYTES = 1 << 14
 _LENGTH = struct.Struct("<I")
 
-Read = Callable[[int, int], memoryview]
+ReadRange = Callable[[int, int], memoryview]
 """Gives the bytes from a start to a stop."""
 
 
@@ -58,7 +58,7 @@ class Chunk(NamedTuple):
     is_readable: bool
     listed_at: tuple[int, int] | None
 
-    def pages(self, read: Read) -> list[tuple[int, int, int]]:
+    def pages(self, read: ReadRange) -> list[tuple[int, int, int]]:
         """The first row, start and size of each range that can be read on its own."""
         if self.listed_at is None:
             return [(0, self.start, self.stop - self.start)]
@@ -127,7 +127,9 @@ class Value(NamedTuple):
         return self.page.data[self.skip : self.skip + self.length]
 
 
-def values_in(read: Read, at: int, stop: int, codec: int, depth: int) -> Iterator[Value | None]:
+def values_in(
+    read: ReadRange, at: int, stop: int, codec: int, depth: int
+) -> Iterator[Value | None]:
     """Yields the value of each row in the pages from `at` to `stop`, or None for a null."""
     dictionary: list[Value] = []
     while at < stop:
@@ -293,7 +295,7 @@ def _runs(data: memoryview, width: int, count: int) -> list[int]:
     return found[:count]
 
 
-def _header(read: Read, at: int, stop: int, size: int = _HEADER_BYTES) -> tuple[Any, int]:
+def _header(read: ReadRange, at: int, stop: int, size: int = _HEADER_BYTES) -> tuple[Any, int]:
     """A page's header, and where it ends. Its statistics can make it as long as two values."""
     try:
         header, length = _struct(read(at, min(at + size, stop)), 0)

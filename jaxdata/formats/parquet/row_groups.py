@@ -34,7 +34,7 @@ _REQUESTS_AT_ONCE, _SAMPLED_ROWS, _OUTLINED_ROWS = 32, 64, 4096
 _PAGES = "_pages/"
 
 
-class _File:
+class _ParquetFile:
     """A parquet file, whose reads come from the ranges that it holds where they can.
 
     Attributes:
@@ -125,13 +125,13 @@ class Parquet(reading.Selection):
     has_outline = True
 
     def schema_of(self, shard: Node) -> Any:
-        return _File(shard).schema
+        return _ParquetFile(shard).schema
 
     def byte_store(self, files: Sequence[Any], places: np.ndarray) -> Any:
         return pages.PackedBytes(files, places)
 
     def batches(self, shard: Node) -> Iterator[tuple[Any, dict[str, str], dict[str, Any]]]:
-        file = _File(shard)
+        file = _ParquetFile(shard)
         keys, groups = self.keys_in(shard, file.schema), file.groups()
         leaves = file.leaves(keys.values())
         of_images = {field: file.files_in(keys[field]) for field in self.images}
@@ -149,7 +149,7 @@ class Parquet(reading.Selection):
                 )
 
     def outline(self, shards: Sequence[Node], checking: Checking) -> Iterator[Any] | None:
-        files = shards[0].tree.each(_File, shards)
+        files = shards[0].tree.each(_ParquetFile, shards)
         self.choose(shards, [file.schema for file in files])
         outlines = shards[0].tree.each(lambda file: _Outline(self, file), files)
         if any(outline.needs_scan for outline in outlines):
@@ -235,7 +235,7 @@ class _Outline:
       needs_scan: Whether some images cannot be fetched by their pages.
     """
 
-    def __init__(self, reader: Parquet, file: _File) -> None:
+    def __init__(self, reader: Parquet, file: _ParquetFile) -> None:
         with reading.reported(file.shard):
             self.file, self.keys, groups = (
                 file,
@@ -260,7 +260,7 @@ def _size(ranges: Sequence[tuple[int, int]]) -> int:
     return sum(stop - start for start, stop in ranges)
 
 
-def _table_of(file: _File, chunks: Sequence[pages.Chunk]) -> np.ndarray:
+def _table_of(file: _ParquetFile, chunks: Sequence[pages.Chunk]) -> np.ndarray:
     """The table of a `PagedBytes` for one column. All offset indexes take one request."""
     indexes = [chunk.listed_at for chunk in chunks if chunk.listed_at] or [(file.shard.size,) * 2]
     first = min(indexes)[0]
@@ -276,7 +276,7 @@ def _table_of(file: _File, chunks: Sequence[pages.Chunk]) -> np.ndarray:
     return np.array(rows, np.int64).reshape(-1, 6)
 
 
-def _places(file: _File, chunk: pages.Chunk | None) -> Iterator[Any]:
+def _places(file: _ParquetFile, chunk: pages.Chunk | None) -> Iterator[Any]:
     """Yields the place of each row's image file, and None for ever where there is none."""
     if chunk and chunk.is_readable:
         for value in pages.values_in(
