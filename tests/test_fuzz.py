@@ -18,9 +18,8 @@ from support import arrays, needs_tensorflow, python
 
 import jaxdata as jd
 from jaxdata.codecs.tiles import encode_tiles
-from jaxdata.data.dense import Dense
+from jaxdata.data.columns import Dense, Ragged
 from jaxdata.data.encoded import Encoded
-from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import make_source
 
 TRIES = int(os.environ.get("JAXDATA_FUZZ", "50"))

@@ -1,6 +1,7 @@
 """The rules of the package: which way imports point, what loads when, and what is public."""
 
 import ast
+import collections
 import dataclasses
 import importlib
 import inspect
@@ -132,6 +133,27 @@ def test_no_package_uses_the_private_names_of_another():
 )
 def test_the_check_for_private_names_finds_them(code, names):
     assert foreign_privates("host", [ast.parse(code)]) == names
+
+
+def shared_type_names(trees):
+    """The names of classes and type aliases that are defined twice. A leading `_` is ignored."""
+    files = collections.defaultdict(list)
+    for file, tree in trees.items():
+        names = [node.name for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+        targets = (x for node in tree.body if isinstance(node, ast.Assign) for x in node.targets)
+        names += [x.id for x in targets if re.fullmatch(r"_?[A-Z][a-z]\w*", ast.unparse(x))]
+        for name in names:
+            files[name.lstrip("_")].append(file)
+    return {name: found for name, found in files.items() if len(found) > 1}
+
+
+def test_no_two_types_share_a_name():
+    found = packages()
+    del found["scripts"]
+    assert shared_type_names({k: x for trees in found.values() for k, x in trees.items()}) == {}
+    planted = {"a": "class Part: pass", "b": "class _Part: pass", "c": "Part = Other = int"}
+    trees = {file: ast.parse(code) for file, code in planted.items()}
+    assert shared_type_names(trees) == {"Part": ["a", "b", "c"]}
 
 
 def test_no_code_tests_the_name_of_an_op():

@@ -11,7 +11,8 @@ Examples:
 from absl import flags
 from tqdm import tqdm
 
-from jaxdata.store import cache, entries
+from jaxdata.io import disk
+from jaxdata.store import entries
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -21,7 +22,7 @@ def define_flags(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     found = entries.scan()
     if values.prune:
-        with cache.explained():
+        with disk.explained():
             removed = list(entries.remove_outdated(found))
         for entry in removed:
             print(f"Removed {_line(entry)}")
@@ -30,7 +31,7 @@ def run(values: flags.FlagValues) -> None:
     else:
         for entry in found:
             print(_line(entry))
-    print(f"The cache in {cache.root()} has {_total(found)}.")
+    print(f"The cache in {disk.root()} has {_total(found)}.")
     if outdated := [entry for entry in found if entry.outdated]:
         print(f"Outdated: {_total(outdated)}. Remove them with: jaxdata cache --prune")
 
@@ -40,7 +41,7 @@ def _line(entry: entries.CacheEntry) -> str:
     names = [name if name.isprintable() else ascii(name) for name in entry.names]
     state = f"  [outdated: {entry.outdated}]" if entry.outdated else ""
     state = "  [being written]" if entry.busy else state
-    place = entry.path.relative_to(cache.root())
+    place = entry.path.relative_to(disk.root())
     return f"{_size(entry.size):>7}  {place}  {', '.join(names) or '-'}{state}"
 
 

@@ -27,8 +27,8 @@ from jaxdata.formats.paths import items, nodes
 from jaxdata.io import urls
 from jaxdata.io.clients import Client
 from jaxdata.io.remote import RemoteTree
+from jaxdata.store.array_writer import require_replaceable
 from jaxdata.store.publish import destination, largest_file, place_of, stored_meta
-from jaxdata.store.writer import require_replaceable
 from jaxdata.writing.packing import pack
 
 

@@ -18,7 +18,7 @@ from absl import flags
 from jaxdata.cli import common
 from jaxdata.errors import DataError
 from jaxdata.formats.loading import load
-from jaxdata.store import cache
+from jaxdata.io import disk
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -46,7 +46,7 @@ def run(values: flags.FlagValues) -> None:
             print(f"Ready in {time.perf_counter() - began:.1f} s: {source}", flush=True)
     if failed:
         raise DataError(f"{failed} of {len(jobs)} could not be prepared.")
-    print(f"The cache is in {cache.root()}")
+    print(f"The cache is in {disk.root()}")
 
 
 def _items(flag: str, text: str) -> list[str]:

@@ -19,11 +19,10 @@ from absl import flags
 from jaxdata import ops, recipes
 from jaxdata.cli import example, picture
 from jaxdata.cli.picture import Shown
-from jaxdata.data.columns import TEXT, Column, chunks
+from jaxdata.data.columns import TEXT, Column, Ragged, chunks
 from jaxdata.data.combining import Mix
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.masks import mask_fields
-from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, name_of, roles_of, table_of
 from jaxdata.ops.base import Batch
 from jaxdata.pipeline import Pipeline

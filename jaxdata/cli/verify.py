@@ -14,8 +14,8 @@ from jaxdata.errors import DataError
 from jaxdata.formats import loading
 from jaxdata.formats.arrays.numpy_files import is_npz, verify_npz
 from jaxdata.formats.paths import data_nodes, items
-from jaxdata.io import copies, remote, urls
-from jaxdata.store import cache, manifest
+from jaxdata.io import copies, disk, remote, urls
+from jaxdata.store import manifest
 from jaxdata.store.reader import is_store, open_store, part_folders
 
 
@@ -60,14 +60,14 @@ def run(values: flags.FlagValues) -> None:
 
 
 def _verify_cache() -> None:
-    for file in sorted(cache.root().glob(f"*/{manifest.MANIFEST}")):
+    for file in sorted(disk.root().glob(f"*/{manifest.MANIFEST}")):
         try:
             open_store(file.parent, verify=True)
             print(f"OK: {file.parent}")
         except manifest.DamagedError:
             file.unlink(missing_ok=True)
             print(f"Damaged, and will be rebuilt when next used: {file.parent}")
-    for entry in sorted(cache.root().glob(f"{copies.KIND}-*")):
+    for entry in sorted(disk.root().glob(f"{copies.KIND}-*")):
         if copies.Copies(entry).verify():
             print(f"OK: {entry}")
         else:

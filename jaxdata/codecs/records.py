@@ -1,4 +1,4 @@
-"""The index entry of an encoded image, and decoding a whole image in Python."""
+"""Defines the index entry of an encoded image, computes checksums, and decodes whole images."""
 
 import io
 from typing import NamedTuple, Self
@@ -8,6 +8,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
+from jaxdata.codecs import native
 from jaxdata.codecs.png_metadata import without_large_metadata
 from jaxdata.errors import DataError
 
@@ -125,3 +126,13 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     transpose, rows, columns = _UPRIGHT[orientation]
     pixels = pixels.swapaxes(0, 1) if transpose else pixels
     return np.ascontiguousarray(pixels[:: -1 if rows else 1, :: -1 if columns else 1])
+
+
+def row_checksums(rows: np.ndarray) -> np.ndarray:
+    """uint32 `[N]`: the CRC-32C of each row of `[N, ...]`. Each row must be contiguous."""
+    assert rows[:1].flags.c_contiguous and rows.strides[0] >= 0
+    out = np.empty(len(rows), np.uint32)
+    native.library().jaxdata_row_checksums(
+        rows.ctypes.data, len(rows), rows[:1].nbytes, rows.strides[0], out.ctypes.data
+    )
+    return out

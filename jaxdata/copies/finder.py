@@ -14,7 +14,6 @@ from jaxdata.errors import DataError
 from jaxdata.io import disk
 from jaxdata.io.progress import progress
 from jaxdata.parallel import ordered_map
-from jaxdata.store import cache
 
 PROBES = 16
 # Nearly all small photographs stay within this distance when they are saved as JPEG of quality 50.
@@ -85,9 +84,9 @@ class Finder:
             made = descriptors.describe(self._projection, padded(images, ROWS))
             return hashes, *(np.asarray(x)[: len(images)] for x in made)
 
-        with cache.explained():
-            cache.root().mkdir(parents=True, exist_ok=True)
-            files = [tempfile.TemporaryFile(dir=cache.root()) for _ in layouts]  # noqa: SIM115
+        with disk.explained():
+            disk.root().mkdir(parents=True, exist_ok=True)
+            files = [tempfile.TemporaryFile(dir=disk.root()) for _ in layouts]  # noqa: SIM115
             hashes, starts = np.empty(count, np.uint64), range(0, count, ROWS)
             with files[0], files[1], progress(f"Reading {name_of(source)}", count) as bar:
                 for first, (some, *made) in zip(starts, ordered_map(work, starts, 1), strict=True):

@@ -1,14 +1,22 @@
-"""The protocol that every kind of column answers, and the description of one row."""
+"""Defines the columns that hold a field's values, and the description of one row.
+
+`Column` is what every kind of column answers. `Dense` has numbers of one shape, and `Ragged` has
+rows that vary in length, such as lists, text and bytes. `encoded.py` has the columns of images.
+"""
 
 import abc
 import dataclasses
+import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from jaxdata.codecs.records import row_checksum, row_checksums
 from jaxdata.errors import DataError
-from jaxdata.io.fetched import FetchedBytes
+from jaxdata.io.byte_stores import ByteStore, Memory, mapped_file_of, sparse_zeros
+from jaxdata.io.fetched import FetchedArray, FetchedBytes
 
 CHUNK_BYTES = 16 << 20
 
@@ -174,3 +182,306 @@ class Column(abc.ABC):
 def as_summary(checksums: Any) -> np.ndarray:
     """Turns one checksum for each row into the uint8 `[N, 4]` that `Column.summary` returns."""
     return np.array(checksums, "<u4").reshape(-1, 1).view(np.uint8)
+
+
+def require_fixed(spec: RowSpec, taker: str) -> None:
+    """Raises unless every field is numbers of one shape. `taker` is the call that needs that."""
+    for field, found in spec.items():
+        if not is_fixed(found):
+            raise ValueError(
+                f"{taker} takes only numbers of a fixed shape, and the field {field!r} is {found}. "
+                f"Fix its shape with ops.pad_to({field!r}, length) or ops.numpy in host=, "
+                "keep only the other fields with source.select, or read it with as_numpy()."
+            )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dense(Column):
+    """Rows that lie `stride` bytes apart in a store, from `offset` on. Each row is contiguous.
+
+    A stride of 0 gives every row the same value. With `checksums`, each row is checked the first
+    time that it is read: a check in every epoch would cost as much as the copy. No row is checked
+    if the store `is_checked` whole.
+    """
+
+    BY_ROW = ("checksums", "decoded_from")
+
+    store: ByteStore
+    offset: int
+    stride: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    checksums: "Dense | None" = None
+    is_checked: bool = dataclasses.field(default=False, kw_only=True)
+
+    @classmethod
+    def of(
+        cls, name: str, array: np.ndarray | FetchedArray, checksums: "Dense | None" = None
+    ) -> "Dense":
+        """Wraps an array. It is copied only if `can_share` is false of it."""
+        if isinstance(array, FetchedArray):
+            stride = math.prod(array.shape[1:]) * array.dtype.itemsize
+            return cls(name, array.store, array.offset, stride, array.shape, array.dtype, checksums)
+        array = array if can_share(array) else np.ascontiguousarray(array)
+        stride = array.strides[0] if len(array) > 1 else array[:1].nbytes
+        if array.size and (file := mapped_file_of(array)):
+            return cls(
+                name, file, file.offset_of(array), stride, array.shape, array.dtype, checksums
+            )
+        data = (array if stride else array[:1]).reshape(-1).view(np.uint8)
+        return cls(name, Memory(data), 0, stride, array.shape, array.dtype, checksums)
+
+    @classmethod
+    def of_bytes(cls, name: str, store: ByteStore, size: int) -> "Dense":
+        """The first `size` bytes of a store, as the blob of an encoded column."""
+        return cls(name, store, 0, 1, (size,), np.dtype(np.uint8))
+
+    def span(self, first: int, count: int) -> bytes:
+        """The bytes of `count` adjacent rows, unchecked."""
+        if isinstance(self.store, FetchedBytes):
+            return self.store.read(self.offset + first * self.stride, count * self.stride)
+        return self.values[first : first + count].tobytes()
+
+    @functools.cached_property
+    def values(self) -> np.ndarray:
+        """All rows as one read-only array on the store. Reading it checks no checksum."""
+        inner = [math.prod(self.shape[axis + 1 :]) for axis in range(1, len(self.shape))]
+        strides = (self.stride, *(count * self.dtype.itemsize for count in inner))
+        return np.ndarray(self.shape, self.dtype, self.store.bytes_from(self.offset), 0, strides)
+
+    @property
+    def spec(self) -> FieldSpec:
+        return FieldSpec(self.shape[1:], self.dtype)
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row."""
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def version(self) -> tuple[Any, ...]:
+        return self.store.version, self.offset, self.shape
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def cut(self, rows: range) -> Self:
+        offset, shape = self.offset + rows.start * self.stride, (len(rows), *self.shape[1:])
+        return dataclasses.replace(super().cut(rows), offset=offset, shape=shape)
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        if self.checksums is not None and not self.is_checked:
+            for row in rows[self._verified[rows] == 0].tolist():
+                if row_checksum(self.values[row]) != self.checksums.values[row]:
+                    raise self.damaged(row)
+                self._verified[row] = 1
+        return self.values[rows]
+
+    def summary(self, rows: np.ndarray) -> np.ndarray:
+        if self.checksums is not None:
+            return as_summary(self.checksums.values[rows])
+        if self.row_bytes < CHECKSUMMED_ROW_BYTES:
+            return self.values[rows].reshape(-1).view(np.uint8).reshape(-1, self.row_bytes)
+        found = np.empty(len(rows), np.uint32)
+        for piece in chunks(len(rows), self.row_bytes):
+            some = rows[piece]
+            is_run = (np.diff(some) == 1).all()
+            found[piece] = row_checksums(
+                self.values[slice(some[0], some[-1] + 1) if is_run else some]
+            )
+        return as_summary(found)
+
+    def layout(self) -> KernelLayout:
+        if self.checksums is None or self.is_checked:
+            return KernelLayout(self.values)
+        return KernelLayout(self.values, None, self.checksums.values, self._verified)
+
+    @property
+    def fetched(self) -> FetchedBytes | None:
+        return self.store if isinstance(self.store, FetchedBytes) else None
+
+    def ranges(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.offset + rows.astype(np.int64) * self.stride, np.full(len(rows), self.row_bytes)
+
+    def holding(self, rows: np.ndarray, contents: Sequence[Any]) -> "Dense":
+        data = sparse_zeros((len(self), self.row_bytes), np.uint8)
+        for row, content in zip(rows.tolist(), contents, strict=True):
+            data[row].data[:] = content
+        store = Memory(data.reshape(-1))
+        return dataclasses.replace(self, store=store, offset=0, stride=self.row_bytes)
+
+    def with_rows(self, rows: np.ndarray, values: np.ndarray) -> "Dense":
+        """A column of the same shape that has these values in these rows, and zeros elsewhere."""
+        sparse = sparse_zeros(self.shape, self.dtype)
+        sparse[rows] = values
+        return Dense.of(self.name, sparse)
+
+    @property
+    def _verified(self) -> np.ndarray:
+        # The kernels keep this array's address, so two threads must never each make their own.
+        if "verified" not in vars(self):
+            vars(self).setdefault("verified", np.zeros(len(self), np.uint8))
+        return vars(self)["verified"]
+
+
+CHECKSUMMED_ROW_BYTES = 256
+"""Shorter rows, such as labels, have no checksum of their own, since it would rival their size."""
+
+
+def can_share(array: np.ndarray) -> bool:
+    """Whether a dense column can read an array where it lies.
+
+    Rows with gaps between them are shared only if they are mapped, since in memory the gaps would
+    have to be kept and pickled too.
+    """
+    if array.flags.c_contiguous:
+        return True
+    stride, whole_rows = array.strides[0], array[:1].flags.c_contiguous
+    return whole_rows and (stride == 0 or (stride > 0 and mapped_file_of(array) is not None))
+
+
+_INT32_LIST = FieldSpec((None,), np.dtype(np.int32))
+
+
+class Extent(NamedTuple):
+    """Which items belong to one row. The C kernels read the same layout."""
+
+    offset: int
+    length: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ragged(Column):
+    """Rows that are each a range of the rows of another column, `items`.
+
+    `extents` is int64 `[N, 2]`. If `kind` is "text" or "bytes", the items are uint8, and text is
+    UTF-8. If it is "list", they are any dense column, or text or bytes. A row is compared with its
+    entry in `checksums` whenever it is read, unless the store `is_checked` whole.
+    """
+
+    BY_ROW = ("extents", "checksums")
+
+    kind: str
+    extents: Dense
+    items: "Dense | Ragged"
+    checksums: Dense | None = None
+    is_checked: bool = dataclasses.field(default=False, kw_only=True)
+
+    @classmethod
+    def of_lengths(cls, name: str, kind: str, lengths: Any, items: "Dense | Ragged") -> "Ragged":
+        """Cuts `items` into consecutive rows of the given lengths."""
+        lengths = np.asarray(lengths, np.int64)
+        extents = np.stack([np.cumsum(lengths) - lengths, lengths], axis=1)
+        return cls(name, kind, Dense.of(name, extents), items)
+
+    @classmethod
+    def of_strings(cls, name: str, kind: str, values: Sequence[Any]) -> "Ragged":
+        """Makes a column of "text" from strings, or one of "bytes" from bytes."""
+        parts = [as_bytes(value) for value in values]
+        data = Dense.of(name, np.frombuffer(b"".join(parts), np.uint8))
+        return cls.of_lengths(name, kind, [len(part) for part in parts], data)
+
+    @property
+    def spec(self) -> FieldSpec:
+        if self.kind == "list":
+            return FieldSpec((None, *self.items.spec.shape), self.items.spec.dtype)
+        return TEXT if self.kind == "text" else BYTES
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """int64 `[N]`: how many items, or bytes, each row has."""
+        return self.extents.values[:, 1]
+
+    @property
+    def version(self) -> tuple[Any, ...]:
+        return self.extents.version, self.items.version
+
+    def __len__(self) -> int:
+        return len(self.extents)
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        taken = np.empty(len(rows), object)
+        for place, row in enumerate(rows.tolist()):
+            items = self._items_of(row)
+            if self.kind == "list":
+                taken[place] = np.array(items)
+            elif self.kind == "bytes":
+                taken[place] = items.tobytes()
+            else:
+                taken[place] = items.tobytes().decode(errors="surrogatepass")
+        return taken
+
+    def summary(self, rows: np.ndarray) -> np.ndarray:
+        if self.checksums is not None:
+            return as_summary(self.checksums.values[rows])
+        offsets, lengths = self.checked_ranges(rows, self.extents.values[rows], len(self.items)).T
+        if isinstance(self.items, Dense):
+            data, size = self.items.values, self.items.row_bytes
+        else:
+            starts = np.cumsum(lengths) - lengths
+            data = self.items.summary(
+                np.arange(lengths.sum()) + np.repeat(offsets - starts, lengths)
+            )
+            offsets, size = starts, 4
+        flat = data.reshape(-1).view(np.uint8)
+        return as_summary(_range_checksums(flat, offsets * size, lengths * size))
+
+    def layout(self) -> KernelLayout:
+        assert isinstance(self.items, Dense), "The kernels do not read lists of text."
+        blob = self.items.values.reshape(-1).view(np.uint8)
+        checksums = None if self.checksums is None or self.is_checked else self.checksums.values
+        return KernelLayout(self.extents.values, blob, checksums)
+
+    @property
+    def fetched(self) -> FetchedBytes | None:
+        return self.items.fetched
+
+    def ranges(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        assert isinstance(self.items, Dense), "Lists of text are always copied whole."
+        extents = self.checked_ranges(rows, self.extents.values[rows], len(self.items))
+        offsets, lengths = extents.T * self.items.stride
+        return self.items.offset + offsets, lengths
+
+    def holding(self, rows: np.ndarray, contents: Sequence[Any]) -> "Ragged":
+        lengths, (shape, dtype) = self.lengths[rows], self.items.spec
+        items = np.frombuffer(b"".join(contents), dtype).reshape(-1, *shape)
+        extents = np.stack([np.cumsum(lengths) - lengths, lengths], axis=1)
+        return dataclasses.replace(
+            self, extents=self.extents.with_rows(rows, extents), items=Dense.of(self.name, items)
+        )
+
+    def _bounds(self, row: int) -> tuple[int, int]:
+        offset, length = self.extents.values[row].tolist()
+        if not 0 <= offset <= offset + length <= len(self.items):
+            raise self.damaged(row, "its index entry points outside the data")
+        return offset, offset + length
+
+    def _items_of(self, row: int) -> np.ndarray:
+        if isinstance(self.items, Ragged):
+            return self.items.take(np.arange(*self._bounds(row)))
+        items = self.items.values[slice(*self._bounds(row))]
+        checksums = None if self.is_checked else self.checksums
+        if checksums is not None and row_checksum(items) != checksums.values[row]:
+            raise self.damaged(row)
+        return items
+
+
+def _range_checksums(data: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """uint32 `[N]`: the CRC-32C of some ranges of bytes. Those of one length take one call."""
+    found, order = np.zeros(len(offsets), np.uint32), np.argsort(lengths)
+    for alike in np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1):
+        if length := int(lengths[alike[:1]].sum()):
+            windows = np.lib.stride_tricks.sliding_window_view(data, length)
+            for piece in chunks(len(alike), length):
+                found[alike[piece]] = row_checksums(windows[offsets[alike[piece]]])
+    return found
+
+
+def is_untyped(column: object) -> bool:
+    """Whether a column holds only empty lists, which have the type int32 for want of another."""
+    return isinstance(column, Ragged) and not len(column.items) and column.spec == _INT32_LIST
+
+
+def as_bytes(value: str | bytes) -> bytes:
+    """Encodes text as UTF-8. Lone surrogates, which file names can hold, survive the round trip."""
+    return value.encode(errors="surrogatepass") if isinstance(value, str) else bytes(value)

@@ -1,4 +1,7 @@
-"""Joins sources: `concat` lays them end to end, and `mix` lets them share each batch."""
+"""Joins sources: `concat` lays them end to end, and `mix` lets them share each batch.
+
+The checks that sources, their labels and their class names fit together are here too.
+"""
 
 import dataclasses
 import math
@@ -6,8 +9,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from jaxdata.data.checks import common_class_names, require_same_spec
-from jaxdata.data.source import Source, as_sources, name_of, replaced, table_of
+from jaxdata.data.columns import RowSpec
+from jaxdata.data.source import Source, as_sources, may_reach, name_of, replaced, table_of
 from jaxdata.data.table import Notes, Table
 from jaxdata.data.views import View, concat_views
 from jaxdata.errors import DataError, number_between, one_of
@@ -108,3 +111,55 @@ def encoded_where_unlike(sources: Sequence[Source], but: Collection[str] = ()) -
         return replaced(source, views={k: encoded(v) if k in unlike else v for k, v in views})
 
     return list(map(changed, sources)) if unlike else sources
+
+
+def common_class_names(sources: Sequence[Source]) -> tuple[str, ...] | None:
+    """The class names of the sources that have any. Raises if they do not agree."""
+    named = [(name_of(s), s.class_names) for s in sources if s.class_names is not None]
+    for name, names in named[1:]:
+        first_name, first = named[0]
+        if names != first:
+            at = next(
+                (i for i, (a, b) in enumerate(zip(first, names, strict=False)) if a != b), None
+            )
+            found = f"{len(names)} classes against {len(first)}"
+            if at is not None:
+                found = f"label {at} is {names[at]!r} against {first[at]!r}"
+            raise DataError(
+                f"{name} and {first_name} name their classes differently: {found}. Load both "
+                "with one list for classes=, or one with class_names= if the labels mean the same."
+            )
+    for source in sources if named else ():
+        if source.class_names is None:
+            require_labels_below(source, len(named[0][1]), f"{named[0][0]} has")
+    return named[0][1] if named else None
+
+
+def require_labels_below(source: Source, count: int, why: str, field: str = "label") -> None:
+    """Raises if a row's label is not one of `count` classes."""
+    view = table_of(source).views.get(field)
+    if view is None or view.spec.shape or view.spec.dtype.kind not in "iu":
+        return
+    # The columns can be read in place, so a view is gathered only if they hold a larger label.
+    if may_reach(view, count) and (largest := source[field].max(initial=0)) >= count:
+        raise DataError(
+            f"{name_of(source)}: field {field!r} holds {largest}, but {why} only {count} classes. "
+            "Use data and classes that belong together."
+        )
+
+
+def require_same_spec(first_name: str, first: RowSpec, name: str, spec: RowSpec) -> None:
+    """Raises unless rows of the two kinds can share a batch."""
+    if first.keys() != spec.keys():
+        shared = ", ".join(repr(field) for field in first if field in spec)
+        raise DataError(
+            f"{name} has the fields {list(spec)}, but {first_name} has {list(first)}. "
+            f"Keep the ones they share with source.select({shared}), or add what is missing with "
+            "source.with_fields(...); for npz parts, load them with fields=[]."
+        )
+    for field in first:
+        if first[field] != spec[field]:
+            raise DataError(
+                f"{name}: field {field!r} is {spec[field]}, but in {first_name} it is "
+                f"{first[field]}. Convert one of them to match the other."
+            )

@@ -10,8 +10,7 @@ import numpy as np
 
 from jaxdata.codecs import images, records
 from jaxdata.codecs.records import EncodedImage, Record, row_checksum
-from jaxdata.data.columns import ENCODED_IMAGE, Column, FieldSpec, KernelLayout, as_summary
-from jaxdata.data.dense import Dense
+from jaxdata.data.columns import ENCODED_IMAGE, Column, Dense, FieldSpec, KernelLayout, as_summary
 from jaxdata.errors import DataError, warn_once
 from jaxdata.io.byte_stores import LooseFile, Scattered
 from jaxdata.io.fetched import FetchedBytes

@@ -7,15 +7,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jaxdata.data import columns
-from jaxdata.data.columns import Column, chunks, is_number
-from jaxdata.data.dense import Dense, can_share
-from jaxdata.data.ragged import Ragged
+from jaxdata.data.columns import Column, Dense, Ragged, can_share, chunks, is_number
 from jaxdata.errors import DataError
 from jaxdata.io.byte_stores import mapped_file_of
 from jaxdata.io.fetched import FetchedArray
 from jaxdata.io.progress import progress
 from jaxdata.store import cache
-from jaxdata.store.writer import Writer
+from jaxdata.store.array_writer import ArrayWriter
 
 LABELS = ("label", "coarse_label")
 _INT32 = np.iinfo(np.int32)
@@ -47,11 +45,11 @@ def make_column(name: str, field: str, values: Any, rows: int | None = None) -> 
     if isinstance(values, Column):
         return values
     if isinstance(values, FetchedArray):
-        return _Converter(name, field).fetched(values)
+        return _Converter(name, field).remote(values)
     if rows is None or not is_scalar(values):
         return _Converter(name, field).column(values)
     one = _Converter(name, field).column(
-        [values] if _is_wordy(values) else np.asarray(values)[None]
+        [values] if _holds_strings(values) else np.asarray(values)[None]
     )
     if isinstance(one, Dense):
         return dataclasses.replace(one, shape=(rows,), stride=0)
@@ -101,7 +99,7 @@ class _Converter:
     def column(self, values: Any) -> Dense | Ragged:
         may_vary = not (self.is_image or self.is_label)
         # NumPy would pad every string to the longest, and turn numbers among them into strings.
-        if may_vary and isinstance(values, list | tuple) and any(map(_is_wordy, values)):
+        if may_vary and isinstance(values, list | tuple) and any(map(_holds_strings, values)):
             return self._varying(values)
         try:
             array = np.asarray(values)
@@ -118,7 +116,7 @@ class _Converter:
             return self._varying(array.tolist())
         return self._dense(self._shaped(array))
 
-    def fetched(self, array: FetchedArray) -> Dense:
+    def remote(self, array: FetchedArray) -> Dense:
         """Makes a column of a remote array, which cannot be converted."""
         like = self._shaped(np.empty((0, *array.shape[1:]), array.dtype))
         if (dtype := self._target(like)[0]) != array.dtype:
@@ -150,7 +148,7 @@ class _Converter:
         # An empty list has no type and no item shape, so it gets no say. An empty array has both.
         filled = [row for row in lists if len(row)]
         filled = filled or [row for row in lists[:1] if isinstance(row, np.ndarray)]
-        if any(_is_wordy(row[0]) for row in filled if len(row)):
+        if any(_holds_strings(row[0]) for row in filled if len(row)):
             items = self._varying([item for row in filled for item in row])
             if items.spec.shape:
                 self.refuse("holds lists of lists of text", "Flatten each row to one list")
@@ -234,7 +232,7 @@ class _Converter:
                 )
             return part
 
-        def build(out: Writer) -> None:
+        def build(out: ArrayWriter) -> None:
             with progress(f"Converting {self.field!r} of {self.name}", len(array)) as bar:
                 for rows in pieces:
                     out.append("values", checked(rows).astype(dtype))
@@ -268,7 +266,7 @@ def _kind_of(value: Any) -> str | None:
     return "number" if is_number(np.asarray(value).dtype) else None
 
 
-def _is_wordy(value: Any) -> bool:
+def _holds_strings(value: Any) -> bool:
     """Whether a value is text or bytes, or a list that starts with one of these."""
     while (
         isinstance(value, list | tuple | np.ndarray)

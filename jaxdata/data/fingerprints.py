@@ -21,10 +21,16 @@ from typing import Any
 import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from jaxdata.data.columns import Column, FieldSpec, chunks, is_fixed
-from jaxdata.data.dense import CHECKSUMMED_ROW_BYTES, Dense
+from jaxdata.data.columns import (
+    CHECKSUMMED_ROW_BYTES,
+    Column,
+    Dense,
+    FieldSpec,
+    Ragged,
+    chunks,
+    is_fixed,
+)
 from jaxdata.data.encoded import Encoded
-from jaxdata.data.ragged import Ragged
 from jaxdata.data.unseen import Unseen
 from jaxdata.data.views import View, mapped_files
 from jaxdata.io.byte_stores import HASHED_BYTES
@@ -91,26 +97,26 @@ def rows_at(runs: Runs, places: np.ndarray) -> np.ndarray:
     return places + (runs[:, 1] - ends)[np.searchsorted(ends, places, side="right")]
 
 
-def _fields(views: Mapping[str, View], runs: Runs | None) -> list["_Field"]:
+def _fields(views: Mapping[str, View], runs: Runs | None) -> list["_FieldRows"]:
     """The fields by name, but for the main one, which is first: the image, or else the widest."""
     require_unchanged(mapped_files(views.values()))
     written = {k for k, view in views.items() if any(x.flushes is not None for x in view.parts)}
     main = max(sorted(views), key=lambda name: (name == "image", _row_bytes(views[name].spec)))
     return [
         # Beside a writer's columns, other fields' row numbers shift whenever a part grows.
-        _Field(name, views[name], runs, keeps_numbers=name in written or not written)
+        _FieldRows(name, views[name], runs, keeps_numbers=name in written or not written)
         for name in sorted(views, key=lambda name: (name != main, name))
     ]
 
 
-def _joined(fields: Sequence["_Field"], digests: Sequence[tuple[int, ...]]) -> str:
+def _joined(fields: Sequence["_FieldRows"], digests: Sequence[tuple[int, ...]]) -> str:
     text = repr(
         [(f.name, str(f.view.spec), f.count, *d) for f, d in zip(fields, digests, strict=True)]
     )
     return f"{digests[0][0]}{hashlib.sha256(text.encode()).hexdigest()[:15]}"
 
 
-class _Field:
+class _FieldRows:
     """Some rows of one field, as pieces of its columns laid end to end.
 
     A piece is a range within one column, or an array of rows. An array of `methods` gives the

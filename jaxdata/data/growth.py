@@ -10,18 +10,17 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from jaxdata.data.columns import Column, chunks
+from jaxdata.data.columns import Column, Ragged, chunks, is_untyped
 from jaxdata.data.combining import concat
 from jaxdata.data.fingerprints import Runs
-from jaxdata.data.ragged import Ragged, is_untyped
-from jaxdata.data.saved import from_store
 from jaxdata.data.source import Source, columns_of, replaced, table_of
+from jaxdata.data.storage import from_store
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.io import disk
 from jaxdata.io.names import natural
 from jaxdata.io.tree import Node
-from jaxdata.store import commits, flushes, manifest, reader
+from jaxdata.store import logs, manifest, reader
 from jaxdata.store.manifest import MANIFEST, PART_ID, PARTS
 
 _NO_FLUSHES = np.empty((0, 2), np.int64)
@@ -29,10 +28,10 @@ _NO_FLUSHES = np.empty((0, 2), np.int64)
 
 def join_parts(path: Node) -> Source:
     """Opens the rows that had been flushed at one moment, with one column for each store."""
-    logged = len(flushes.read(path))
+    logged = len(logs.read_flushes(path))
     # A pickled load takes the commits that it saw, since later ones change none of their rows.
     count, version = path.tree.pins.get(str(path), (None, None))
-    log = commits.read(path)[:count]
+    log = logs.read_commits(path)[:count]
     committed = {
         path / PARTS / name: logged + number
         for number, commit in enumerate(log)
@@ -47,12 +46,12 @@ def join_parts(path: Node) -> Source:
         path.tree.pins[str(path)] = now = len(log), disk.digest([x.version for x in stores])
         if version not in (None, now[1]):
             raise DataError(f"{path} has other rows than were flushed to it before.")
-    history = flushes.by_part(flushes.read(path))
+    history = logs.flushes_by_part(logs.read_flushes(path))
     parts = []
     for store in stores:
         part = from_store(store, str(store.path))
         if store.path in committed:
-            start = -commits.first_row_of(store.path.name)
+            start = -logs.first_row_of(store.path.name)
             part = _as_flushed(part, len(part), np.array([[committed[store.path], start]]))
         elif PART_ID in store.meta:
             known = history.get(store.meta[PART_ID], _NO_FLUSHES)
@@ -70,7 +69,7 @@ def _in_order(path: Node, committed: Collection[Node]) -> list[Node]:
     """The published stores by part. Within a part, those of a bucket's flushes come last."""
     if missing := [folder for folder in committed if not (folder / MANIFEST).is_file()]:
         raise manifest.damaged(missing[0] / MANIFEST, "the file is missing")
-    whole = [f for f in reader.part_folders(path) if f == path or commits.part_of(f.name) is None]
+    whole = [f for f in reader.part_folders(path) if f == path or logs.part_of(f.name) is None]
     if not (whole or committed):
         raise DataError(f"{path} is empty: none of its parts has been flushed. Wait for a writer.")
     parts = {f: "" if f == path else f.name.partition("~")[0] for f in [*whole, *committed]}

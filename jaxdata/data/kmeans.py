@@ -7,13 +7,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxdata import lazy
-from jaxdata.data.columns import chunks, is_fixed
-from jaxdata.data.dense import Dense
+from jaxdata.data.columns import Dense, chunks, is_fixed
 from jaxdata.data.source import Source, as_sources, name_of, replaced, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError, whole_number
 from jaxdata.store import cache
-from jaxdata.store.writer import Writer
+from jaxdata.store.array_writer import ArrayWriter
 
 
 def kmeans_labels(source: Source, k: int, *, seed: int, field: str | None = None) -> Source:
@@ -48,7 +47,7 @@ def kmeans_labels(source: Source, k: int, *, seed: int, field: str | None = None
     for _, values in _pieces(source, field, width):
         content.update(values.tobytes())
 
-    def build(out: Writer) -> None:
+    def build(out: ArrayWriter) -> None:
         cluster = lazy.optional("sklearn.cluster", "kmeans")
         points = np.empty((len(source), width), np.float32)
         for rows, values in _pieces(source, field, width):

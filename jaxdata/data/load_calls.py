@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from jaxdata.data.columns import Column
 from jaxdata.errors import DataError
 from jaxdata.io.byte_stores import changed_since_pickling
-from jaxdata.store.cache import digest
+from jaxdata.io.disk import digest
 
 Columns = Mapping[str, Sequence[Column]]
 

@@ -10,8 +10,7 @@ from jaxdata.data.columns import Column, FieldSpec, describe_spec
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.fields import make_column, make_columns, role_of
 from jaxdata.data.load_calls import CallResult, LoadCall
-from jaxdata.data.row_arguments import row_numbers, row_weights
-from jaxdata.data.table import Notes, Table
+from jaxdata.data.table import Notes, Table, row_numbers, row_weights
 from jaxdata.data.views import View, subset_views
 from jaxdata.errors import DataError
 

@@ -16,8 +16,7 @@ from jaxdata.codecs import glance, images, masks
 from jaxdata.codecs.images import Conversion
 from jaxdata.codecs.records import PNG, PNG_16, EncodedImage, Examined, Record
 from jaxdata.codecs.survey import Survey
-from jaxdata.data.columns import chunks
-from jaxdata.data.dense import Dense
+from jaxdata.data.columns import Dense, chunks
 from jaxdata.data.encoded import DAMAGED, PLAUSIBLE, SOUND, Encoded
 from jaxdata.data.holding import Wanted, fetch_now
 from jaxdata.errors import DataError, warn_once

@@ -68,7 +68,7 @@ class View:
         return [Wanted(part, local, steps[places]) for part, places, local in found if part.fetched]
 
     def holding(self, held: Mapping[Column, Column]) -> "View":
-        """This view, with stand-ins for the fetched columns that some rows need."""
+        """This view, with held columns in place of the fetched ones that some rows need."""
         view = View(tuple(held.get(part, part) for part in self.parts), self.rows)
         vars(view).update(starts=self.starts, is_fetched=False)
         return view

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.data.checks import require_fixed
-from jaxdata.data.columns import RowSpec, is_fixed
+from jaxdata.data.columns import RowSpec, is_fixed, require_fixed
 from jaxdata.errors import warn_once
 from jaxdata.ops import chain
 from jaxdata.ops.base import Batch, Context

@@ -25,11 +25,12 @@ from jaxdata.formats.indexing import Example, ImageFile, Index, Reader, scanning
 from jaxdata.formats.indexing.finding import RULES
 from jaxdata.formats.indexing.writing import PIXELS, IndexWriter
 from jaxdata.formats.loading import warn_of_omissions
+from jaxdata.io import disk
 from jaxdata.io.byte_stores import LooseFile
 from jaxdata.io.tree import Node
 from jaxdata.store import cache
+from jaxdata.store.array_writer import ArrayWriter
 from jaxdata.store.reader import Store, open_store
-from jaxdata.store.writer import Writer
 
 # Up to this many files, a load looks at every one. Beyond that, it looks at those in folders that
 # have changed, and at those that a stream does not read itself and so would not notice a change in.
@@ -143,7 +144,7 @@ def _existing(argument: str, paths: Any) -> list[str]:
 def _of_list(paths: "Names", count: int, checking: Checking) -> tuple[Source, np.ndarray]:
     """Opens `count` images by their whole paths, which those of any masks follow."""
     title = paths[0] + f" and {count - 1} more" * (count > 1)
-    key = [count, cache.digest(os.fsdecode(paths.joined.tobytes()))]
+    key = [count, disk.digest(os.fsdecode(paths.joined.tobytes()))]
     source, kept, entry = _Files("", paths, count, checking, key).loaded(title)
     return pickling_as(source, LoadCall(title, _open_again, (entry, count, checking))), kept
 
@@ -257,7 +258,7 @@ class _Files(Reader):
     def _stamps_of(self, names: Iterable[str]) -> np.ndarray:
         return np.array([stamp_of(self._path(name)) for name in names], np.int64).reshape(-1, 4)
 
-    def _build(self, title: str, out: Writer) -> None:
+    def _build(self, title: str, out: ArrayWriter) -> None:
         self._stamps, peaks = np.zeros((len(self._names), 4), np.int64), []
         with contextlib.suppress(OSError, DataError):
             self._recall(open_store(out.path))

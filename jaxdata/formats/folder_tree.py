@@ -16,7 +16,7 @@ _SYSTEM = {
     *("$recycle.bin", "system volume information"),
 }
 
-Entries = tuple[list[str], list[str]]
+Children = tuple[list[str], list[str]]
 """The sorted names of a folder's subfolders and of its files, without the hidden ones."""
 
 
@@ -34,7 +34,7 @@ class Folder:
 
     node: Node
     path: str
-    entries: Callable[[Node], Entries]
+    entries: Callable[[Node], Children]
     suffixes: tuple[str, ...]
     hidden: tuple[Callable[[str], Any], ...] = ()
 
@@ -75,7 +75,7 @@ class Folder:
         return {name: x for name, x in inner.items() if not (self.hidden and x._is_hidden())}
 
     @functools.cached_property
-    def _names(self) -> Entries:
+    def _names(self) -> Children:
         return self.entries(self.node)
 
     def _is_hidden(self) -> bool:
@@ -121,7 +121,7 @@ class Folder:
         return sorted(self.images + below) if below else self.images
 
 
-def _entries(node: Node) -> Entries:
+def _entries(node: Node) -> Children:
     if node.is_symlink() and node.resolve() in (x.resolve() for x in node.absolute().parents):
         raise DataError(f"{node} links back to a folder above it. Remove the link.")
     if str(node).count("/") > 4 * MAX_DEPTH:
@@ -133,7 +133,7 @@ def _entries(node: Node) -> Entries:
     return sorted(folders), sorted(files)
 
 
-def entries_near(node: Node) -> Entries:
+def entries_near(node: Node) -> Children:
     """Lists a folder outside the one that is loaded. One that cannot be listed seems empty."""
     with contextlib.suppress(OSError, DataError):
         return _entries(node)

@@ -11,10 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.data.checks import require_labels_below
-from jaxdata.data.columns import Column
-from jaxdata.data.combining import concat
-from jaxdata.data.dense import Dense
+from jaxdata.data.columns import Column, Dense
+from jaxdata.data.combining import concat, require_labels_below
 from jaxdata.data.load_calls import Columns, LoadCall
 from jaxdata.data.source import Source, columns_of, noted, pickling_as, replaced, table_of
 from jaxdata.errors import (
@@ -41,7 +39,7 @@ from jaxdata.io.byte_stores import MappedFile
 from jaxdata.io.clients import ChangedError
 from jaxdata.io.remote import RemoteTree
 from jaxdata.io.tree import Node, title_of
-from jaxdata.store import cache, origins
+from jaxdata.store import cache
 
 # A range can name millions of URLs. The first ones are enough to tell one load from another.
 _MOST_URLS = 1 << 17
@@ -195,7 +193,7 @@ def _loaded(
             raise
         finally:
             for entry, name in tree.entries_of_copies().items():
-                origins.record([entry], name)
+                cache.add_origin([entry], name)
         return source
 
     for number in range(_ATTEMPTS - 1):

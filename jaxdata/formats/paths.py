@@ -12,7 +12,7 @@ from jaxdata.io import urls
 from jaxdata.io.clients import DeniedError
 from jaxdata.io.tree import Node, Tree
 from jaxdata.parallel import batched
-from jaxdata.store import commits
+from jaxdata.store import logs
 from jaxdata.store.manifest import FLUSHES, MANIFEST, PARTS
 
 PathSpec = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -111,7 +111,7 @@ def _on_the_web(node: Node) -> Node:
     Once the tree has seen such a file, it knows that the node is a folder.
     """
     if not _FILE_NAME.search(node.name):
-        if (node / PARTS / FLUSHES).is_file() or (node / commits.file_name(0)).is_file():
+        if (node / PARTS / FLUSHES).is_file() or (node / logs.commit_file(0)).is_file():
             raise DataError(
                 f"{node} is a data set in parts, which a web server cannot list. Load it from a "
                 f"bucket, or give the URL of each folder in {PARTS}."

@@ -10,8 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxdata.codecs.images import BadImageError
-from jaxdata.data.columns import Column
-from jaxdata.data.ragged import Ragged
+from jaxdata.data.columns import Column, Ragged
 from jaxdata.data.source import Source, noted
 from jaxdata.errors import DataError
 from jaxdata.formats import array_records, boxes, indexing, protocol, record_files, shards

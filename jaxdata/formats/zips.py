@@ -15,9 +15,9 @@ from jaxdata.formats.folder import labelling, layout
 from jaxdata.formats.folder.options import Options, taking_options
 from jaxdata.formats.folder_tree import Folder
 from jaxdata.formats.protocol import Format
+from jaxdata.io import disk
 from jaxdata.io.tree import Node
 from jaxdata.io.zip_tree import Member, root
-from jaxdata.store import cache
 
 
 def recognises(file: Node) -> bool:
@@ -67,7 +67,7 @@ class _Members(indexing.Reader):
     @property
     def key(self) -> object:
         lists = self.names["image"], self.names.get("mask", [])
-        return ["zip", self.split, *([] if self.is_whole else [cache.digest(*lists)])]
+        return ["zip", self.split, *([] if self.is_whole else [disk.digest(*lists)])]
 
     def copied_bytes(self, shard: Node) -> int:
         return self.copied

@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.data.checks import require_same_spec
-from jaxdata.data.columns import ENCODED_IMAGE, FieldSpec, RowSpec, is_fixed
-from jaxdata.data.ragged import Ragged
+from jaxdata.data.columns import ENCODED_IMAGE, FieldSpec, Ragged, RowSpec, is_fixed
+from jaxdata.data.combining import require_same_spec
 from jaxdata.data.source import Source, image_sizes, name_of, table_of
 from jaxdata.data.unseen import Unseen
 from jaxdata.errors import DataError, warn_once

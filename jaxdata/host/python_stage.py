@@ -12,13 +12,13 @@ from jaxdata.data.columns import (
     TEXT,
     Column,
     FieldSpec,
+    Ragged,
     RowSpec,
     blank_rows,
     is_fixed,
     is_number,
 )
 from jaxdata.data.encoded import Encoded
-from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, name_of, table_of
 from jaxdata.data.views import View
 from jaxdata.host.compiler import HostSteps

@@ -128,7 +128,7 @@ const char *gather_kernel(Context *context) {
   for (int64_t i = 0; i < rows; i++) {
     Row row = following;
     following = i + 1 < rows ? locate(table.data, source[i + 1], index[i + 1]) : (Row){0};
-    const Part *part = row.part;
+    const ColumnEntry *part = row.part;
     const uint8_t *from = row.address, *next = following.address;
     uint8_t *to = (uint8_t *)result.data + i * row_bytes;
     if (from && !is_intact(row, from, part->row_bytes)) return DAMAGED;

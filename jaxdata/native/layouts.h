@@ -13,7 +13,7 @@
 // of dense images. With a `blob`, each row is a Record or an Extent that points into it.
 // `checksums`, `verified` and `buffers` are the addresses of the arrays in Python's `KernelLayout`,
 // or 0.
-#define PART_FIELDS                                                                           \
+#define COLUMN_FIELDS                                                                         \
   first_row, address, stride, row_bytes, height, width, blob, blob_size, checksums, verified, \
       buffers, buffer_count
 
@@ -31,7 +31,7 @@
 
 #define MIRRORED(X)                               \
   X(SourceEntry, int64_t, 4, SOURCE_ENTRY_FIELDS) \
-  X(Part, int64_t, 12, PART_FIELDS)               \
+  X(ColumnEntry, int64_t, 12, COLUMN_FIELDS)      \
   X(Record, int64_t, 8, RECORD_FIELDS)            \
   X(Extent, int64_t, 2, EXTENT_FIELDS)            \
   X(WindowAxis, int32_t, 4, WINDOW_AXIS_FIELDS)   \

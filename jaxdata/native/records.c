@@ -19,7 +19,7 @@
 
 // Whether a record's bytes lie in its column's blob, and where that has gaps, in one of its
 // buffers.
-static bool is_in_blob(const Part *part, Record record) {
+static bool is_in_blob(const ColumnEntry *part, Record record) {
   if (record.offset < 0 || record.length < 1 || record.length > part->blob_size ||
       record.offset > part->blob_size - record.length)
     return false;
@@ -31,7 +31,7 @@ static bool is_in_blob(const Part *part, Record record) {
 }
 
 const uint8_t *find_record(Row row, Record *record) {
-  const Part *part = row.part;
+  const ColumnEntry *part = row.part;
   if (!row.address) return NULL;
   *record = (Record){0, part->row_bytes, part->height, part->width, RAW, 1, 0, 0};
   if (!part->blob) return row.address;

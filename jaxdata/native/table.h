@@ -25,7 +25,7 @@ static inline bool is_original(const Table *table) {
 
 // A row, by its column and its number in that column.
 typedef struct {
-  const Part *part;
+  const ColumnEntry *part;
   int64_t number;
   const uint8_t *address;  // NULL for padding, whose index is -1.
 } Row;
@@ -35,7 +35,7 @@ static inline Row locate(const Table *table, int source, int64_t row) {
   const SourceEntry *entry = table->sources + source;
   if (row < 0 || row >= entry->rows) return (Row){0};
   if (entry->indices) row = ((const int32_t *)entry->indices)[row];
-  const Part *part = (const Part *)(table->sources + table->count) + entry->first_part;
+  const ColumnEntry *part = (const ColumnEntry *)(table->sources + table->count) + entry->first_part;
   for (int64_t left = entry->parts; left > 1;) {
     int64_t half = left / 2;
     if (part[half].first_row <= row) part += half;

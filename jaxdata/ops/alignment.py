@@ -14,10 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.data.columns import ENCODED_IMAGE, Column, is_fixed, is_number
+from jaxdata.data.columns import ENCODED_IMAGE, Column, Ragged, is_fixed, is_number
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.masks import uses_as_class
-from jaxdata.data.ragged import Ragged
 from jaxdata.data.source import Source, image_sizes, name_of, roles_of, table_of
 from jaxdata.data.unseen import Unseen
 from jaxdata.data.views import View

@@ -4,8 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxdata.data.columns import FieldSpec, RowSpec
-from jaxdata.data.ragged import as_bytes
+from jaxdata.data.columns import FieldSpec, RowSpec, as_bytes
 from jaxdata.errors import whole_number
 from jaxdata.ops.base import Batch, Kernel, factory
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from jaxdata.codecs.records import JPEG, PNG, TILED_JPEG, WEBP, EncodedImage
-from jaxdata.data.dense import Dense
+from jaxdata.data.columns import Dense
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.source import columns_of, make_source, table_of
 from jaxdata.host.program import HostProgram, graph_module

@@ -19,8 +19,7 @@ from jaxdata import state as states
 from jaxdata.codecs import images, records
 from jaxdata.codecs.records import SMALL_PIXELS
 from jaxdata.data import fingerprints, growth
-from jaxdata.data.columns import ENCODED_IMAGE, Column, FieldSpec, as_summary
-from jaxdata.data.dense import Dense
+from jaxdata.data.columns import ENCODED_IMAGE, Column, Dense, FieldSpec, as_summary
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.fingerprints import Runs, rows_at
 from jaxdata.data.source import Source, image_sizes, table_of

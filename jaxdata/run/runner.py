@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from jaxdata.background import Background
-from jaxdata.data.checks import require_fixed, require_labels_below
-from jaxdata.data.row_arguments import require_some_weight
+from jaxdata.data.columns import require_fixed
+from jaxdata.data.combining import require_labels_below
 from jaxdata.data.source import Source, name_of, table_of
+from jaxdata.data.table import require_some_weight
 from jaxdata.device.placement import Placement, require_agreement, split_over, stacked
 from jaxdata.device.prefetch import HostStream, Share
 from jaxdata.device.program import DeviceProgram

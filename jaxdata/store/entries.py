@@ -12,7 +12,7 @@ from pathlib import Path
 import filelock
 
 from jaxdata.io import copies, disk, remote, row_cache, sites
-from jaxdata.store import cache, manifest, origins
+from jaxdata.store import cache, manifest
 
 _NAME = re.compile(r"([a-z0-9]+)-([0-9a-f]{32})(-[0-9a-f]{16})?")
 # The files and folders in the entries that are not stores.
@@ -51,12 +51,12 @@ class CacheEntry:
 
 def scan() -> list[CacheEntry]:
     """The entries, largest first. A folder with anything that jaxdata did not write is not one."""
-    paths = [path for path in sorted(cache.root().glob("*-*")) if _is_entry(path)]
+    paths = [path for path in sorted(disk.root().glob("*-*")) if _is_entry(path)]
     entries = []
     for path in paths:
         with _held(path) as free:
             reason, written = _fault(path), _written(path)
-        names = sorted({origin.name for origin in origins.recorded(path)})
+        names = sorted({origin.name for origin in cache.origins_of(path)})
         outdated = reason if free else None
         size = disk.size_of(path)
         if _kind(path) == copies.KIND and (left := copies.stopped_downloads(path)) is not None:
@@ -105,13 +105,14 @@ def _is_entry(path: Path) -> bool:
     # A killed writer can leave a scratch file, which is the usual name with a random suffix.
     names = [re.sub(r"(?<=\.json)\.[0-9a-f]{8}$", "", name) for name in names]
     return bool(names) and all(
-        manifest.is_ours(name) or origins.FILE.fullmatch(name) or name in contents for name in names
+        manifest.is_ours(name) or cache.ORIGIN_FILE.fullmatch(name) or name in contents
+        for name in names
     )
 
 
 def _fault(path: Path) -> str | None:
     """Why the entry is outdated, judged by itself and its inputs."""
-    kind, known = _kind(path), origins.recorded(path)
+    kind, known = _kind(path), cache.origins_of(path)
     if kind in _CONTENTS:
         return _STOPPED if kind == "upload" else None
     if kind in _EARLIER:

@@ -133,7 +133,7 @@ def damaged(path: object, cause: str) -> DamagedError:
 
 
 def _streamed(arrays: dict[str, Entry], meta: dict[str, Any]) -> dict[str, int]:
-    """The arrays that hold the content of rows. `data/stored.py` describes their names."""
+    """The arrays that hold the content of rows. `data/storage.py` describes their names."""
     kinds, found = meta.get("columns", {}), {}
     for name, entry in arrays.items():
         field = name.removeprefix("_items/").removeprefix("_pixels/")

@@ -10,12 +10,12 @@ from typing import Any
 import fsspec
 
 from jaxdata.errors import DataError, MissingFileError
-from jaxdata.io import urls
+from jaxdata.io import disk, urls
 from jaxdata.io.clients import Client, client_for
 from jaxdata.io.copies import DATA
 from jaxdata.io.progress import progress
 from jaxdata.parallel import ordered_map
-from jaxdata.store import cache, manifest, origins, writer
+from jaxdata.store import array_writer, cache, manifest
 
 
 @contextlib.contextmanager
@@ -31,13 +31,13 @@ def destination(
     if isinstance(bucket, Path):
         yield bucket
         return
-    writer.refuse_flushed(bucket.name, stored_meta(path, storage_options))
+    array_writer.refuse_flushed(bucket.name, stored_meta(path, storage_options))
     # A wrong bucket or a lack of rights is found now, and not after hours of packing.
     bucket.put(probe := f"{bucket.path}/{manifest.SCRATCH}", b"")
     bucket.delete(probe)
-    entry = cache.root() / f"upload-{bucket.key}"
-    with cache.explained(), writer.locked(entry):
-        origins.record([entry], bucket.name)
+    entry = disk.root() / f"upload-{bucket.key}"
+    with disk.explained(), array_writer.locked(entry):
+        cache.add_origin([entry], bucket.name)
         yield entry / DATA
         _upload(entry / DATA, bucket)
         shutil.rmtree(entry)
@@ -79,10 +79,10 @@ def stored_meta(
     """The `meta` of the store that a write to `path` would replace. It is empty without one."""
     place = place_of(path, storage_options)
     if isinstance(place, Path):
-        return writer.meta_in(place / manifest.MANIFEST)
+        return array_writer.meta_in(place / manifest.MANIFEST)
     if manifest.MANIFEST not in stored_files(place):
         return {}
-    return writer.meta_in(place.read(f"{place.path}/{manifest.MANIFEST}"))
+    return array_writer.meta_in(place.read(f"{place.path}/{manifest.MANIFEST}"))
 
 
 def stored_files(bucket: Client, *, in_parts: bool = False) -> set[str]:

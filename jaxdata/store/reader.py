@@ -10,7 +10,7 @@ from jaxdata.io.disk import CHECKED_ON_OPEN
 from jaxdata.io.names import natural
 from jaxdata.io.tree import Node
 from jaxdata.store import manifest
-from jaxdata.store.commits import part_of
+from jaxdata.store.logs import part_of
 from jaxdata.store.manifest import JOURNAL, LOCK, MANIFEST, PART_ID, PARTS, Manifest
 
 

@@ -8,25 +8,25 @@ import numpy as np
 from jaxdata.codecs import images
 from jaxdata.codecs.records import EncodedImage, Examined
 from jaxdata.codecs.survey import Survey, require_used_bits
-from jaxdata.data import stored
-from jaxdata.data.columns import ENCODED_IMAGE, Column, FieldSpec, RowSpec
-from jaxdata.data.dense import Dense
+from jaxdata.data import storage
+from jaxdata.data.columns import ENCODED_IMAGE, Column, Dense, FieldSpec, RowSpec, is_untyped
 from jaxdata.data.encoded import KINDS
 from jaxdata.data.fields import LABELS, is_scalar, make_column, role_of
-from jaxdata.data.ragged import is_untyped
 from jaxdata.errors import DataError
 from jaxdata.parallel import ordered_map
-from jaxdata.store.writer import Writer
+from jaxdata.store.array_writer import ArrayWriter
 from jaxdata.writing import masks
 
 Values = Column | list[EncodedImage] | masks.MaskRows
-Batch = dict[str, Values]
+CheckedBatch = dict[str, Values]
 # Lists that have all been empty so far. The first filled one decides the type of their items.
 ANY_LIST = FieldSpec((None,), np.dtype(object))
 _CONVERT = "Give their pixels in 8 bits, or save jd.from_files(paths, bits={bits})."
 
 
-def checked_batch(name: str, fields: Mapping[str, Any], spec: RowSpec, survey: Survey) -> Batch:
+def checked_batch(
+    name: str, fields: Mapping[str, Any], spec: RowSpec, survey: Survey
+) -> CheckedBatch:
     """Converts a batch. `spec` is one of the earlier rows, if there are any.
 
     `survey` takes note of the batch's image files. The result is empty if the batch has no rows.
@@ -36,7 +36,7 @@ def checked_batch(name: str, fields: Mapping[str, Any], spec: RowSpec, survey: S
     rows = _row_count(name, fields)
     if not rows:
         return {}
-    made: Batch = {}
+    made: CheckedBatch = {}
     for field in sorted(fields, key=lambda field: field != "image"):
         values, earlier, image = fields[field], spec.get(field), made.get("image")
         if isinstance(image, list) and masks.are_masks(field, values, earlier):
@@ -80,16 +80,16 @@ def joined_spec(name: str, found: RowSpec, spec: RowSpec, others: str = "earlier
     return joined
 
 
-def append_batch(out: Writer, batch: Batch) -> int:
+def append_batch(out: ArrayWriter, batch: CheckedBatch) -> int:
     """Adds a checked batch to a store, and returns its number of rows."""
     for field, values in batch.items():
         if isinstance(values, list):
-            stored.append_images(out, field, values)
+            storage.append_images(out, field, values)
         elif isinstance(values, masks.MaskRows):
-            stored.append_images(out, field, values.rows, values.kind)
+            storage.append_images(out, field, values.rows, values.kind)
         else:
-            stored.append_column(out, field, values, checksums=True)
-            stored.declare_items(out, field, values)
+            storage.append_column(out, field, values, checksums=True)
+            storage.declare_items(out, field, values)
     return len(next(iter(batch.values()), ()))
 
 

@@ -12,10 +12,10 @@ from jaxdata.data.columns import Column
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.source import Source, columns_of, table_of
 from jaxdata.errors import DataError
-from jaxdata.store import cache
+from jaxdata.io import disk
+from jaxdata.store.array_writer import new_store
 from jaxdata.store.manifest import MANIFEST
 from jaxdata.store.reader import open_store
-from jaxdata.store.writer import writing
 from jaxdata.writing import saving
 
 
@@ -44,11 +44,11 @@ def pack(
 
     encode = functools.partial(in_tiles, max_side, quality or 90) if tiled else None
     versions = [[part.version for part in parts] for parts in columns_of(source).values()]
-    job = cache.digest(table.fingerprint, source.class_names, versions, max_side, quality)
+    job = disk.digest(table.fingerprint, source.class_names, versions, max_side, quality)
     if receipt and _is_finished(path, job, receipt):
         return
     saving.require_fit(source, largest_file, encode)
-    with writing(path, job=job) as out:
+    with new_store(path, job=job) as out:
         out.meta["skipped"] = list(table.notes.skipped)
         saving.write_source(out, source, encode, ray, max_side)
     if receipt:

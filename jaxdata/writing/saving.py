@@ -11,20 +11,18 @@ import numpy as np
 from jaxdata import cluster, parallel
 from jaxdata.codecs.records import EncodedImage, Record
 from jaxdata.codecs.survey import Survey
-from jaxdata.data import columns, stored
-from jaxdata.data.columns import Column, RowSpec
-from jaxdata.data.dense import Dense
+from jaxdata.data import columns, storage
+from jaxdata.data.columns import Column, Dense, Ragged, RowSpec
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.fields import is_scalar
 from jaxdata.data.holding import fetch_now
-from jaxdata.data.ragged import Ragged
-from jaxdata.data.saved import describe
 from jaxdata.data.source import Source, roles_of, table_of
+from jaxdata.data.storage import mark_as_source
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.io.progress import progress
+from jaxdata.store.array_writer import ArrayWriter, new_store
 from jaxdata.store.publish import destination, largest_file, too_large
-from jaxdata.store.writer import Writer, writing
 from jaxdata.writing import batches, masks
 
 _TASK_ROWS = 32  # Enough to outweigh the cost of a request to a bucket, or of a Ray task.
@@ -66,7 +64,7 @@ def save(
     is_iterable = isinstance(source, Iterable) and not isinstance(source, Mapping | str)
     if not (is_iterable or isinstance(source, Source)):
         raise _not_saveable(type(source).__name__)
-    with destination(path, storage_options) as folder, writing(folder) as out:
+    with destination(path, storage_options) as folder, new_store(folder) as out:
         if isinstance(source, Source):
             require_fit(source, largest_file(path, storage_options))
             write_source(out, source)
@@ -81,8 +79,8 @@ def _not_saveable(found: str) -> TypeError:
     )
 
 
-def _write_batches(out: Writer, given: Iterable[Any]) -> None:
-    describe(out, None)
+def _write_batches(out: ArrayWriter, given: Iterable[Any]) -> None:
+    mark_as_source(out, None)
     spec: RowSpec = {}
     survey = Survey()
     with progress(f"Writing {out.path}", None) as bar:
@@ -137,7 +135,7 @@ def require_fit(source: Source, most_bytes: int, encode: Encoder | None = None) 
 
 
 def write_source(
-    out: Writer,
+    out: ArrayWriter,
     source: Source,
     encode: Encoder | None = None,
     ray: str | None = None,
@@ -149,7 +147,7 @@ def write_source(
     on this machine's threads, or on the Ray cluster at the address `ray`.
     If `encode` shrinks images to `max_side`, what lies on them, such as masks, is shrunk too.
     """
-    describe(out, source.class_names)
+    mark_as_source(out, source.class_names)
     if roles := roles_of(source):
         out.meta["roles"] = roles
     views = table_of(source).views
@@ -169,10 +167,10 @@ def write_source(
                 if field in encoders:
                     some = [row[field] for row in made]
                     kind = getattr(shrunk.get(field, view.parts[0]), "kind", "image")
-                    stored.append_images(out, field, some, kind)
+                    storage.append_images(out, field, some, kind)
                 else:
-                    stored.append_column(out, field, _copied(view, rows), checksums=True)
-                    stored.declare_items(out, field, view.parts[0])
+                    storage.append_column(out, field, _copied(view, rows), checksums=True)
+                    storage.declare_items(out, field, view.parts[0])
             out.checkpoint_now_and_then()
             bar.update(len(rows))
 

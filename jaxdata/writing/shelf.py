@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.data import saved
+from jaxdata.data import storage
 from jaxdata.data.source import Source
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.io import urls
-from jaxdata.store import manifest, writer
+from jaxdata.store import array_writer, manifest
 from jaxdata.store.manifest import LOCK, MANIFEST
 from jaxdata.store.reader import open_store
 from jaxdata.writing.saving import save
@@ -74,7 +74,7 @@ class Shelf:
         several = isinstance(value, Mapping)
         given = value if several else {"values": value}
         arrays = {key: _plain(path, key, values) for key, values in given.items()}
-        with writer.writing(path) as out:
+        with array_writer.new_store(path) as out:
             out.meta["kind"] = "arrays" if several else "array"
             for key, array in arrays.items():
                 out.append(key, array)
@@ -94,7 +94,7 @@ class Shelf:
         except (FileNotFoundError, NotADirectoryError):
             raise self._missing(name) from None
         if store.meta.get("kind") == "source":
-            return saved.from_store(store, str(path))
+            return storage.from_store(store, str(path))
         return store.arrays["values"] if store.meta.get("kind") == "array" else store.arrays
 
     def list(self) -> builtins.list[str]:
@@ -120,7 +120,7 @@ class Shelf:
         _refuse_foreign(path)
         if not path.exists() or not any(map(manifest.is_ours, os.listdir(path))):
             raise self._missing(name)
-        with writer.locked(path):
+        with array_writer.locked(path):
             _refuse_foreign(path)
             # The manifest goes first, so that a reader finds all of the save or none of it.
             for file in sorted(os.listdir(path), key=lambda n: (n != MANIFEST, n == LOCK)):
@@ -155,7 +155,7 @@ class Shelf:
 
 
 def _refuse_foreign(path: Path) -> None:
-    writer.refuse_foreign(path)
+    array_writer.refuse_foreign(path)
     try:
         manifest.read(path / MANIFEST)
     except FileNotFoundError:

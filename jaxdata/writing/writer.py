@@ -16,16 +16,15 @@ from typing import Any, Self
 import numpy as np
 
 from jaxdata.codecs.survey import Survey
-from jaxdata.data import saved, stored
-from jaxdata.data.checks import require_labels_below
+from jaxdata.data import storage
 from jaxdata.data.columns import RowSpec
+from jaxdata.data.combining import require_labels_below
 from jaxdata.data.source import make_source
 from jaxdata.errors import DataError, whole_number
 from jaxdata.io.tree import Node, Tree
-from jaxdata.store.appending import Appender, PartWriter
+from jaxdata.store.part_writers import BucketPartWriter, FolderPartWriter, PartWriter
 from jaxdata.store.publish import place_of
 from jaxdata.store.reader import Store
-from jaxdata.store.uploading import Uploader
 from jaxdata.writing import batches
 
 _PART_NAME = re.compile(r"(?!jaxdata\.)\w[\w.+=@-]{0,199}", re.ASCII)
@@ -78,7 +77,9 @@ def writer(
         )
     place = place_of(path, storage_options)
     return DataWriter(
-        Appender(place.absolute(), name) if isinstance(place, Path) else Uploader(place, name)
+        FolderPartWriter(place.absolute(), name)
+        if isinstance(place, Path)
+        else BucketPartWriter(place, name)
     )
 
 
@@ -94,7 +95,7 @@ class DataWriter:
             out.close()
             raise
         self._flushed = len(self)
-        saved.describe(out, out.meta.get("class_names"))
+        storage.mark_as_source(out, out.meta.get("class_names"))
         self._is_open = True
         _OPEN.add(self)
         _flush_at_exit()
@@ -231,7 +232,7 @@ def _spec_of(out: PartWriter, *, own: bool = False) -> RowSpec:
             for key, entry in saved_as.arrays.items()
         }
         store = Store(Node(Tree(), name), arrays, saved_as.meta, "", saved_as.version, 0)
-        found = batches.spec_of(stored.read_columns(store, name))
+        found = batches.spec_of(storage.read_columns(store, name))
         spec = batches.joined_spec(name, found, spec, "other parts")
         if spec and batches.ANY_LIST not in spec.values():
             break

@@ -29,8 +29,8 @@ from jaxdata import lazy, ops
 from jaxdata.cli import common, example
 from jaxdata.cli.measure import rate
 from jaxdata.errors import one_of
+from jaxdata.store.array_writer import new_store
 from jaxdata.store.reader import open_store
-from jaxdata.store.writer import writing
 from jaxdata.writing.packing import pack
 
 FLAGS = flags.FLAGS
@@ -114,7 +114,7 @@ def check_pack(scratch: Path) -> None:
     pack(jd.load(common.required(FLAGS, "jpeg")), scratch / "few", max_side=500, quality=90)
     few = open_store(scratch / "few")
     for count in (1_281, IMAGENET_ROWS, 10 * IMAGENET_ROWS):
-        with writing(scratch / "pack") as out:
+        with new_store(scratch / "pack") as out:
             out.meta.update(few.meta)
             for name, array in few.arrays.items():
                 is_index = len(array) == len(few.arrays["image"])

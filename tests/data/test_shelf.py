@@ -6,7 +6,7 @@ import support
 from support import assert_same
 
 import jaxdata as jd
-from jaxdata.store.writer import Writer
+from jaxdata.store.array_writer import ArrayWriter
 from jaxdata.writing.shelf import Shelf
 
 
@@ -53,13 +53,13 @@ def test_readers_outlive_replacing_and_deleting(shelf):
 
 def test_an_interrupted_save_keeps_the_old_one(shelf, monkeypatch):
     shelf.save("set", {"a": np.arange(2)})
-    append = Writer.append
+    append = ArrayWriter.append
 
     def stop(out, name, rows):
         append(out, name, rows)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Writer, "append", stop)
+    monkeypatch.setattr(ArrayWriter, "append", stop)
     for name in "set", "new":
         with pytest.raises(KeyboardInterrupt):
             shelf.save(name, {"a": np.arange(5), "b": np.arange(5)})

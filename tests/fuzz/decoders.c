@@ -115,7 +115,7 @@ __attribute__((visibility("default"))) bool try_input(const uint8_t *data, size_
   struct {
     int64_t own_address, count;
     SourceEntry source;
-    Part part;
+    ColumnEntry part;
   } table = {(int64_t)&table,
              1,
              {.rows = 1, .parts = 1},

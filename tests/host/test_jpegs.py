@@ -10,7 +10,7 @@ from support import needs_tensorflow
 
 from jaxdata.codecs.records import JPEG, Record
 from jaxdata.codecs.tiles import encode_tiles
-from jaxdata.data.dense import Dense
+from jaxdata.data.columns import Dense
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.source import make_source
 from jaxdata.ops._math.resample import ResizeAxis

@@ -10,7 +10,7 @@ from support import assert_same, needs_tensorflow
 import jaxdata as jd
 from jaxdata import ops
 from jaxdata.codecs.records import PNG, Record
-from jaxdata.data.dense import Dense
+from jaxdata.data.columns import Dense
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.source import make_source
 

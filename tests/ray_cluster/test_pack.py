@@ -74,11 +74,11 @@ def test_a_pack_continues_after_the_command_and_then_a_worker_is_killed(
         import os, signal, sys
         from jaxdata.cli.main import main
         from jaxdata.data import columns
-        from jaxdata.store.writer import Writer
+        from jaxdata.store.array_writer import ArrayWriter
         def checkpoint(out):
             out.checkpoint()
             os.kill(os.getpid(), signal.SIGKILL)
-        Writer.checkpoint_now_and_then, columns.CHUNK_BYTES = checkpoint, 80_000
+        ArrayWriter.checkpoint_now_and_then, columns.CHUNK_BYTES = checkpoint, 80_000
         main(sys.argv[1:])
     """
     data, out, flags = tmp_path / photos, tmp_path / "there", ["--quality=80"]

@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, arrays, assert_rows, assert_same, varied
 
 import jaxdata as jd
-from jaxdata.store import uploading
+from jaxdata.store import part_writers
 
 STORED = ROOT / "tests/stored/bucket-v1"
 
@@ -101,7 +101,7 @@ def test_another_machine_continues_after_a_failed_flush(bucket, moto, machine, r
 
 def test_a_commit_whose_answer_is_lost_counts_once(bucket, moto, monkeypatch):
     with bucket.writer() as out:
-        create = uploading.Uploader._create
+        create = part_writers.BucketPartWriter._create
 
         def unanswered(*arguments):
             create(*arguments)
@@ -109,7 +109,7 @@ def test_a_commit_whose_answer_is_lost_counts_once(bucket, moto, monkeypatch):
 
         out.append(**values(0, 5))
         with monkeypatch.context() as patch, pytest.raises(TimeoutError):
-            patch.setattr(uploading.Uploader, "_create", unanswered)
+            patch.setattr(part_writers.BucketPartWriter, "_create", unanswered)
             out.flush()
         out.append(**values(5, 7))
     assert_same(bucket.load()[:], values(0, 7))
@@ -154,7 +154,7 @@ def test_a_part_has_one_writer_and_all_parts_have_the_same_fields(url, machine):
 
 
 def test_the_local_disk_stays_bounded_without_a_flush(url, cache_dir, monkeypatch):
-    monkeypatch.setattr(uploading, "STAGED_BYTES", 1000)
+    monkeypatch.setattr(part_writers, "STAGED_BYTES", 1000)
     with jd.writer(url) as out:
         for start in range(0, 2000, 100):
             out.append(**values(start, start + 100))

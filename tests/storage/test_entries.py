@@ -13,7 +13,7 @@ from support import arrays, assert_same
 
 import jaxdata as jd
 from jaxdata.cli.main import main
-from jaxdata.store import cache, entries, manifest, writer
+from jaxdata.store import array_writer, cache, entries, manifest
 
 OLD, NEW = arrays(500), arrays(600, seed=1)
 DIGEST = "0" * 32
@@ -118,12 +118,12 @@ def test_leftovers_go_but_not_while_they_are_written(cache_dir, run):
 
 def test_an_entry_that_a_writer_takes_after_the_scan_stays(cache_dir):
     path = cache.entry_path("test", 1)
-    with writer.locked(path):
+    with array_writer.locked(path):
         (path / manifest.SCRATCH).touch()
     os.utime(path, (0, 0))
     found = entries.scan()
     assert found[0].outdated
-    with writer.locked(path):
+    with array_writer.locked(path):
         assert list(entries.remove_outdated(found)) == []
     cache.cached("test", 1, lambda out: out.append("a", np.arange(5)))
     assert list(entries.remove_outdated(found)) == [] and (path / manifest.MANIFEST).exists()

@@ -14,7 +14,7 @@ from support import ROOT, arrays, assert_same, python, source
 
 import jaxdata as jd
 from jaxdata.codecs import tiles
-from jaxdata.store import reader, writer
+from jaxdata.store import array_writer, reader
 from jaxdata.writing import packing
 
 OLD, NEW = arrays(50), arrays(60, seed=1)
@@ -72,7 +72,7 @@ def test_a_stopped_pack_is_refused_and_then_continued(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(writer.Writer, "checkpoint_now_and_then", stop)
+        patch.setattr(array_writer.ArrayWriter, "checkpoint_now_and_then", stop)
         packing.pack(folder, tmp_path / "out", max_side=50, quality=None)
     with pytest.raises(jd.DataError, match="unfinished"):
         jd.load(tmp_path / "out")
@@ -109,14 +109,14 @@ def test_processes_that_start_together_build_an_entry_once(tmp_path):
 
 @contextlib.contextmanager
 def full_disk(monkeypatch):
-    append = writer.Writer.append
+    append = array_writer.ArrayWriter.append
 
     def fail(self, name, rows):
         append(self, name, rows[: len(rows) // 2])
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(writer.Writer, "append", fail)
+        patch.setattr(array_writer.ArrayWriter, "append", fail)
         yield
 
 

@@ -10,7 +10,7 @@ from support import ROOT, assert_rows, python, source
 import jaxdata as jd
 from jaxdata.data.growth import histories
 from jaxdata.data.source import columns_of
-from jaxdata.store import appending, reader
+from jaxdata.store import part_writers, reader
 
 
 def add(path, part, **batch):
@@ -80,7 +80,7 @@ def test_the_rows_of_every_earlier_size_are_known(tmp_path, monkeypatch):
         )
         if seen and chance.random() < 0.3:
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-                patch.setattr(appending.os, "replace", killed_before_the_rename)
+                patch.setattr(part_writers.os, "replace", killed_before_the_rename)
                 add(tmp_path, part, id=batch)
         else:
             add(tmp_path, part, id=batch)

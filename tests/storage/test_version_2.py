@@ -12,7 +12,7 @@ from support import ROOT, arrays, assert_rows, assert_same, needs_tensorflow, so
 import jaxdata as jd
 from jaxdata import ops
 from jaxdata.cli.main import main
-from jaxdata.codecs.checksums import row_checksums
+from jaxdata.codecs.records import row_checksums
 from jaxdata.store import reader
 from jaxdata.writing.packing import pack
 

@@ -13,7 +13,7 @@ from streaming_support import ROOMY
 import jaxdata as jd
 from jaxdata.cli.main import main
 from jaxdata.errors import DataError
-from jaxdata.store import commits
+from jaxdata.store import logs
 
 FILES = [noise(130, 130 + n, n) for n in range(4)]
 
@@ -79,10 +79,10 @@ def test_a_missing_commit_is_named_by_its_url(s3):
         for _ in range(3):
             writer.append(label=np.arange(2))
             writer.flush()
-    s3.client.delete_object(Bucket=s3.name, Key=f"made/{commits.file_name(1)}")
+    s3.client.delete_object(Bucket=s3.name, Key=f"made/{logs.commit_file(1)}")
     with pytest.raises(DataError) as caught:
         jd.load(f"{s3.url}/made", cache_bytes=ROOMY, **options)
-    assert f"{s3.url}/made/{commits.file_name(1)} is missing" in str(caught.value)
+    assert f"{s3.url}/made/{logs.commit_file(1)} is missing" in str(caught.value)
 
 
 @pytest.mark.parametrize("value", [float("inf"), float("nan")])

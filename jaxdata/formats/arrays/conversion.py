@@ -15,7 +15,7 @@ from jaxdata.formats.protocol import USUAL
 from jaxdata.io.byte_stores import mapped_file_of
 from jaxdata.io.fetched import FetchedArray
 from jaxdata.store import cache
-from jaxdata.store.writer import Writer
+from jaxdata.store.array_writer import ArrayWriter
 
 Layout = str | Mapping[str, int]
 """The stored order of the axes, such as "NCHW"; or the axes of a row in order, with their sizes."""
@@ -166,7 +166,7 @@ def _mapped(array: np.ndarray, key: object, function: Callable[[np.ndarray], Any
     if array.nbytes <= columns.CHUNK_BYTES or not (file := mapped_file_of(array)):
         return np.concatenate(list(runs)) if len(array) else array
 
-    def build(out: Writer) -> None:
+    def build(out: ArrayWriter) -> None:
         for values in runs:
             out.append("values", np.ascontiguousarray(values))
 

@@ -19,8 +19,8 @@ import numpy as np
 
 from jaxdata.codecs import images
 from jaxdata.codecs.records import row_checksum
-from jaxdata.data import saved
-from jaxdata.data.dense import Dense
+from jaxdata.data import storage
+from jaxdata.data.columns import Dense
 from jaxdata.data.source import Source, make_source, noted, replaced, table_of
 from jaxdata.errors import DataError
 from jaxdata.formats import zips
@@ -41,7 +41,7 @@ from jaxdata.io.names import natural
 from jaxdata.io.progress import progress
 from jaxdata.io.tree import Node
 from jaxdata.store import cache
-from jaxdata.store.writer import Writer
+from jaxdata.store.array_writer import ArrayWriter
 from jaxdata.writing.saving import write_source
 
 OPTIONS = (
@@ -79,7 +79,7 @@ def _has_arrays(root: Node) -> bool:
 def _zip_holds(file: Node) -> dict[str, bool]:
     """Whether a zip holds "arrays", and whether those are the "keys" of an npz file."""
 
-    def build(out: Writer) -> None:
+    def build(out: ArrayWriter) -> None:
         root = zip_tree.root(file)
         keys = [name[:-4] for name in Folder.of(root, (".npy",)).paths()]
         are_keys = all(re.fullmatch(r"arr_\d|[^\d/]+", key) for key in keys)
@@ -269,7 +269,7 @@ class _SampleLoad:
     def cached_plan(self) -> _SampleLayout:
         """The plan of a zip, which is made only once."""
 
-        def build(out: Writer) -> None:
+        def build(out: ArrayWriter) -> None:
             rows, *rest = self.plan
             write_source(out, rows)
             out.meta.update(plan=rest, notes=dataclasses.asdict(table_of(rows).notes))
@@ -279,7 +279,7 @@ class _SampleLoad:
         store = cache.cached("zip-plan", key, build, inputs=[self.node])
         notes = {k: tuple(x) if isinstance(x, list) else x for k, x in store.meta["notes"].items()}
         return _SampleLayout(
-            noted(saved.from_store(store, str(self.node)), **notes), *store.meta["plan"]
+            noted(storage.from_store(store, str(self.node)), **notes), *store.meta["plan"]
         )
 
     def of_samples(self, plan: _SampleLayout) -> Source:
@@ -323,7 +323,7 @@ class _SampleLoad:
         if whole.fetched and self.request.layout is not None:  # Only a copy can be reordered.
             return None
 
-        def build(out: Writer) -> None:
+        def build(out: ArrayWriter) -> None:
             members: list[Any] = self.listing[1]["data"]
             infos, checksums = [member.info for member in members], []
             stride = infos[min(1, len(infos) - 1)].header_offset - infos[0].header_offset

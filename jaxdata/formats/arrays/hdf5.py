@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from jaxdata import lazy
-from jaxdata.data.checks import require_same_spec
 from jaxdata.data.columns import Column, FieldSpec, chunks
+from jaxdata.data.combining import require_same_spec
 from jaxdata.data.fields import LABELS, make_column, plain_column
 from jaxdata.data.source import Source
 from jaxdata.errors import DataError, MissingFileError

@@ -18,8 +18,8 @@ from jaxdata.formats.arrays.numpy_files import damaged
 from jaxdata.formats.arrays.parts import ArrayOptions, Part
 from jaxdata.formats.folder_tree import visible
 from jaxdata.formats.protocol import USUAL
+from jaxdata.io import disk
 from jaxdata.io.tree import Node
-from jaxdata.store import cache
 
 _SVHN_FILE = re.compile(r"(train|test|extra)_32x32\.mat")
 # SciPy's reader can crash its process on a damaged file, so it gets a process of its own.
@@ -109,7 +109,7 @@ def _may_have_rows_last(shape: tuple[int, ...]) -> bool:
 
 def _read_all(file: Node) -> Iterator[tuple[str, Any]]:
     """Yields the variables that are numbers or text. Structs and cell arrays are left out."""
-    with tempfile.NamedTemporaryFile(suffix=".npz", dir=cache.root()) as copy:
+    with tempfile.NamedTemporaryFile(suffix=".npz", dir=disk.root()) as copy:
         command = [sys.executable, "-P", "-c", _TO_NPZ, str(file.local()), copy.name]
         if (run := subprocess.run(command, capture_output=True, text=True)).returncode:
             cause = run.stderr.strip().rpartition("\n")[2] or f"status {run.returncode}"

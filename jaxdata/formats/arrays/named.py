@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata.data import stored
-from jaxdata.data.columns import Column, FieldSpec, chunks, is_number
-from jaxdata.data.dense import Dense
+from jaxdata.data import storage
+from jaxdata.data.columns import Column, Dense, FieldSpec, chunks, is_number
 from jaxdata.errors import DataError, UnsplitError
 from jaxdata.formats import further_fields, meaning, protocol
 from jaxdata.formats.arrays.conversion import rows_in
@@ -23,7 +22,7 @@ from jaxdata.formats.protocol import USUAL
 from jaxdata.formats.split_names import choose_split, is_split, refuse_split
 from jaxdata.io.tree import Node
 from jaxdata.store import cache
-from jaxdata.store.writer import Writer
+from jaxdata.store.array_writer import ArrayWriter
 
 KEY = "array"
 """What messages call the one array of a file that does not name it."""
@@ -232,7 +231,7 @@ class Copied(NamedArrays):
         find: Callable[[], Iterable[tuple[str, Any]]],
         inputs: Sequence[Node] = (),
     ) -> None:
-        def build(out: Writer) -> None:
+        def build(out: ArrayWriter) -> None:
             slots, faults = dict[str, str](), dict[str, str]()
             for key, values in find():
                 slot = slots.setdefault(key, f"array{len(slots)}")
@@ -259,11 +258,11 @@ class Copied(NamedArrays):
                 f"{self.name}: {key!r} is empty, or is not an array of rows. It needs numbers or "
                 "text, with one entry for each row."
             )
-        column = stored.read_column(self._store, self.name, self._slots[key])
+        column = storage.read_column(self._store, self.name, self._slots[key])
         return column.values if isinstance(column, Dense) else column
 
 
-def _copy(out: Writer, slot: str, origin: meaning.Origin, values: Any) -> DataError | None:
+def _copy(out: ArrayWriter, slot: str, origin: meaning.Origin, values: Any) -> DataError | None:
     """Appends rows to one array of a store. Returns the error that stands in their way, if any."""
     if isinstance(values, list) and values:
         try:
@@ -271,7 +270,7 @@ def _copy(out: Writer, slot: str, origin: meaning.Origin, values: Any) -> DataEr
         except DataError as error:
             return error
     if isinstance(values, Column):
-        stored.append_column(out, slot, values)
+        storage.append_column(out, slot, values)
     elif isinstance(values, np.ndarray) and is_number(values.dtype) and values.ndim:
         for rows in chunks(len(values), values[:1].nbytes):
             out.append(slot, np.ascontiguousarray(values[rows], values.dtype.newbyteorder("=")))

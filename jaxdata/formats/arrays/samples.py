@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxdata.data import columns
-from jaxdata.data.columns import FieldSpec, is_number
+from jaxdata.data.columns import FieldSpec, Ragged, is_number
 from jaxdata.data.fields import plain_column
-from jaxdata.data.ragged import Ragged
 from jaxdata.errors import DataError
 from jaxdata.formats import further_fields, meaning
 from jaxdata.formats.arrays import conversion, numpy_files
@@ -18,9 +17,9 @@ from jaxdata.formats.arrays.named import KEY, Copied, NamedArrays, bare_part
 from jaxdata.formats.arrays.parts import ArrayOptions, Part
 from jaxdata.formats.shard_names import form_of
 from jaxdata.formats.split_names import choose_split, refuse_split, split_role
+from jaxdata.io import disk
 from jaxdata.io.progress import progress
 from jaxdata.io.tree import Node
-from jaxdata.store import cache
 
 PART = re.compile(r"(?<![a-z])(part|shard|chunk|batch|rank|fold)s?(?![a-z])|\d[-_]of[-_]\d", re.I)
 LABEL = re.compile(r"(?<![a-z])(labels?|y|cls|class(es)?|targets?)(?![a-z])|^arr_1$", re.I)
@@ -148,7 +147,7 @@ def unlike_names(files: Sequence[Node], request: ArrayOptions) -> str | None:
 
 def version_of(files: Sequence[Node]) -> str:
     """A cache key for samples, which are too many to read for it."""
-    return cache.digest([(str(file.absolute()), file.size, file.version) for file in files])
+    return disk.digest([(str(file.absolute()), file.size, file.version) for file in files])
 
 
 class Stacked(Copied):

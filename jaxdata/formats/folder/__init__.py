@@ -18,12 +18,12 @@ from jaxdata.errors import DataError
 from jaxdata.formats import files
 from jaxdata.formats.folder import labelling, layout, nearby
 from jaxdata.formats.folder.options import Options, taking_options
-from jaxdata.formats.folder_tree import Entries, Folder, is_hidden
+from jaxdata.formats.folder_tree import Children, Folder, is_hidden
 from jaxdata.formats.protocol import Format
 from jaxdata.io.tree import Node
 from jaxdata.store import cache
+from jaxdata.store.array_writer import ArrayWriter
 from jaxdata.store.reader import Store, is_store, open_store
-from jaxdata.store.writer import Writer
 
 _KEPT = ("split", "classes", "other_types", "notes", "unnamed")
 
@@ -51,7 +51,7 @@ def _image_set(top: Folder, options: Options) -> layout.ImageSet:
     key, stamps = [top.path, str(options.call)], dict[str, Any]()
 
     @functools.cache
-    def entries(folder: Node) -> Entries:
+    def entries(folder: Node) -> Children:
         # A change while the folder is being listed must outdate the stamp, so that comes first.
         stamps[str(folder.absolute())] = folder.stamp()
         for name in set(nearby.STANDARD_FILES).intersection((listed := top.entries(folder))[1]):
@@ -61,7 +61,7 @@ def _image_set(top: Folder, options: Options) -> layout.ImageSet:
     def is_fresh(store: Store) -> bool:
         return all(top.node.tree.at(path).stamp() == x for path, x in store.meta["stamps"].items())
 
-    def build(out: Writer) -> None:
+    def build(out: ArrayWriter) -> None:
         out.meta.update({name: getattr(found, name) for name in _KEPT})
         inner = found.folder.node.relative_to(top.node).as_posix()
         out.meta.update(stamps=stamps, folder=inner, count=len(found.names))

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.data.checks import require_labels_below
-from jaxdata.data.ragged import Ragged
+from jaxdata.data.columns import Ragged
+from jaxdata.data.combining import require_labels_below
 from jaxdata.data.source import Source, noted, replaced, table_of
 from jaxdata.errors import DataError, warn_once
 from jaxdata.formats import boxes, files, further_fields, indexing, meaning

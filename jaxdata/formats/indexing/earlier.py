@@ -18,7 +18,7 @@ from jaxdata.formats.indexing.opening import Index
 from jaxdata.formats.indexing.writing import PLACES
 from jaxdata.io.fetched import starts_of
 from jaxdata.store import cache
-from jaxdata.store.writer import Writer
+from jaxdata.store.array_writer import ArrayWriter
 
 _SAMPLE, _FETCHED_SAMPLE = 1024, 64
 _PIXELS = (
@@ -30,7 +30,7 @@ _PIXELS = (
 def fault(index: Index, checking: Checking) -> str | None:
     """Why the rows of an earlier index are not those of today, if so. The verdict is cached."""
 
-    def build(out: Writer) -> None:
+    def build(out: ArrayWriter) -> None:
         out.meta["fault"] = _fault(index, checking)
 
     key = [index.store.meta["shards"], index.store.meta["options"], checking.key]

@@ -9,13 +9,12 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxdata.data import stored
-from jaxdata.data.columns import Column, chunks
-from jaxdata.data.dense import Dense
+from jaxdata.data import storage
+from jaxdata.data.columns import Column, Dense, chunks
 from jaxdata.errors import DataError
 from jaxdata.formats import further_fields, meaning
 from jaxdata.formats.indexing.scanning import ClassName
-from jaxdata.store.writer import Writer
+from jaxdata.store.array_writer import ArrayWriter
 
 _MOST_NAMES = 1 << 18  # The names are kept in the manifest, whose size has a limit.
 
@@ -23,7 +22,7 @@ _MOST_NAMES = 1 << 18  # The names are kept in the manifest, whose size has a li
 class FieldWriter:
     """Writes a further field. Its values wait in a temporary file until their type is known."""
 
-    def __init__(self, out: Writer, origin: meaning.Origin, waiting: IO[bytes]) -> None:
+    def __init__(self, out: ArrayWriter, origin: meaning.Origin, waiting: IO[bytes]) -> None:
         self._out, self._field, self._waiting = out, further_fields.Field(origin), waiting
         self._pieces = 0
         self._last: Column | None = None
@@ -42,7 +41,7 @@ class FieldWriter:
         """Writes what is left."""
         self._write_waiting()
         if self._last is not None and self._last.spec.shape == (None, 4):
-            stored.declare_items(self._out, self._field.origin.key, self._last)
+            storage.declare_items(self._out, self._field.origin.key, self._last)
 
     def _write_waiting(self) -> None:
         self._waiting.seek(0)
@@ -53,7 +52,7 @@ class FieldWriter:
     def _write(self, values: list[Any]) -> None:
         self._last = column = self._field.column(values)
         key = self._field.origin.key
-        stored.append_column(self._out, key, column, checksums=isinstance(column, Dense))
+        storage.append_column(self._out, key, column, checksums=isinstance(column, Dense))
 
 
 class LabelWriter:
@@ -63,7 +62,7 @@ class LabelWriter:
     found, and `opening.py` numbers those under the options of each load.
     """
 
-    def __init__(self, out: Writer, origin: meaning.Origin) -> None:
+    def __init__(self, out: ArrayWriter, origin: meaning.Origin) -> None:
         self._out, self._origin = out, origin
         # Until the end, anything but a class number is stored as -2 minus its place here.
         self._cells: dict[str, int] = {}

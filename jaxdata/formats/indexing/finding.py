@@ -19,15 +19,15 @@ from jaxdata.formats.indexing import earlier, scanning
 from jaxdata.formats.indexing.opening import Index
 from jaxdata.formats.indexing.scanning import Reader, Scanned
 from jaxdata.formats.indexing.writing import IndexWriter
-from jaxdata.io import urls
+from jaxdata.io import disk, urls
 from jaxdata.io.progress import progress
 from jaxdata.io.tree import Node, title_of
 from jaxdata.parallel import ordered_map
 from jaxdata.store import cache
+from jaxdata.store.array_writer import ArrayWriter, new_store
 from jaxdata.store.manifest import MANIFEST, DamagedError
 from jaxdata.store.publish import destination, stored_meta
 from jaxdata.store.reader import Store, open_store
-from jaxdata.store.writer import Writer, writing
 
 VERSION = 1
 # This rises when a scan comes to give other values for the same files. It is in the cache's key.
@@ -88,12 +88,12 @@ class _Search:
         start, above = shard_names.shared_folder(whole), shards[0].absolute().parents
         self.folder = next((x for x in above if str(x).rstrip("/") == start[:-1]), None)
         self.names = [path.removeprefix(start) for path in whole]
-        self.options = cache.digest(reader.key, checking.index_key)
-        self.earlier_options = cache.digest(reader.key, Checking(*checking[:2]).index_key)
+        self.options = disk.digest(reader.key, checking.index_key)
+        self.earlier_options = disk.digest(reader.key, Checking(*checking[:2]).index_key)
 
     def _beside(self, options: str) -> Node | None:
         """Where the shared index with this hash of options lies by default."""
-        return self.folder and self.folder / FOLDER / cache.digest(VERSION, self.names, options)
+        return self.folder and self.folder / FOLDER / disk.digest(VERSION, self.names, options)
 
     def named(self, place: Node) -> Store:
         """The index that the user has named, which must fit."""
@@ -136,7 +136,7 @@ class _Search:
             )
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(destination(location, options))
-            with writing(folder) as out:
+            with new_store(folder) as out:
                 self._build(out, request)
             request.uploads.push(stack.pop_all())
         request.written.append(location)
@@ -154,7 +154,7 @@ class _Search:
             return cache.cached("index", [*key, "outline"], self._outline, inputs=self.shards)
         return cache.cached("index", key, self._build, inputs=self.shards)
 
-    def _outline(self, out: Writer) -> None:
+    def _outline(self, out: ArrayWriter) -> None:
         """Writes an index from the shards' metadata, unless only a scan can tell their rows."""
         if (pieces := self.reader.outline(self.shards, self.checking)) is None:
             self._build(out)
@@ -190,7 +190,7 @@ class _Search:
     def _md5s(self, shards: list[Node]) -> list[str | None]:
         """The MD5s of some shards, which are read only once. A copy differs in its times alone."""
 
-        def build(out: Writer) -> None:
+        def build(out: ArrayWriter) -> None:
             self.tree.will_read(shards)
             with progress(f"Comparing {self.title} with its index", len(shards), " shards") as bar:
                 for md5 in ordered_map(lambda shard: shard.md5(), shards, 1):
@@ -201,7 +201,7 @@ class _Search:
         # A load that streams gets none, and must not keep a later download from trying.
         return cache.cached("md5", key, build, lambda x: all(x.meta["md5s"]), shards).meta["md5s"]
 
-    def _build(self, out: Writer, request: Sharing | None = None) -> None:
+    def _build(self, out: ArrayWriter, request: Sharing | None = None) -> None:
         """Writes the index. With a `request`, it is one that other machines can check."""
         shards, md5s = self.shards, list[str | None]()
         listed = [[name, x.size, x.version] for name, x in zip(self.names, shards, strict=True)]
@@ -248,12 +248,12 @@ class _Search:
 
         yield from scanning.rows_of(reader, self.checking, hashed() if request else numbered)
 
-    def _require_room(self, out: Writer, reader: Reader) -> None:
+    def _require_room(self, out: ArrayWriter, reader: Reader) -> None:
         """Says so if the index has to copy images, and refuses a copy that cannot fit."""
         if not (size := sum(self.tree.each(reader.copied_bytes, self.shards))):
             return
         name = f"{self.title} {reader.why_copied}"
-        if out.path.is_relative_to(cache.root()):
+        if out.path.is_relative_to(disk.root()):
             self.tree.require_room(f"{name}, and its copy", size, "needs about")
         elif size > (free := shutil.disk_usage(out.path).free):
             raise DataError(

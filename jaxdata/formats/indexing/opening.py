@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata.data import stored
-from jaxdata.data.columns import Column
-from jaxdata.data.dense import Dense
+from jaxdata.data import storage
+from jaxdata.data.columns import Column, Dense
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.fields import make_column
 from jaxdata.data.source import Source
@@ -85,10 +84,10 @@ class Index(NamedTuple):
         def with_bytes(field: str, column: Column) -> Column:
             if not isinstance(column, Encoded):
                 return column
-            pixels: Any = column.pixels and stored.read_column(store, title, PIXELS + field)
+            pixels: Any = column.pixels and storage.read_column(store, title, PIXELS + field)
             return dataclasses.replace(column, blob=blob_of(field, column), pixels=pixels)
 
-        found = stored.read_columns(store, title)
+        found = storage.read_columns(store, title)
         return {k: with_bytes(k, found[k]) for k in store.meta["fields"] if k in found}
 
     def _numbered(

@@ -11,9 +11,7 @@ import numpy as np
 
 from jaxdata.codecs import images, masks
 from jaxdata.codecs.records import RAW, Examined, Record, Seen, row_checksum
-from jaxdata.data.columns import Column
-from jaxdata.data.dense import Dense
-from jaxdata.data.ragged import Ragged
+from jaxdata.data.columns import Column, Dense, Ragged
 from jaxdata.errors import DataError
 from jaxdata.formats import boxes
 from jaxdata.formats.checking import Checking

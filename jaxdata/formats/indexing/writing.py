@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.codecs.checksums import row_checksums
-from jaxdata.codecs.records import PNG_16
+from jaxdata.codecs.records import PNG_16, row_checksums
 from jaxdata.codecs.survey import surveyed
-from jaxdata.data import stored
-from jaxdata.data.columns import chunks
-from jaxdata.data.dense import CHECKSUMMED_ROW_BYTES
+from jaxdata.data import storage
+from jaxdata.data.columns import CHECKSUMMED_ROW_BYTES, chunks
 from jaxdata.data.fields import make_columns
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
@@ -23,7 +21,7 @@ from jaxdata.io.fetched import starts_of
 from jaxdata.io.progress import progress
 from jaxdata.io.tree import Node
 from jaxdata.parallel import batched
-from jaxdata.store.writer import Writer
+from jaxdata.store.array_writer import ArrayWriter
 
 COPIES = "_items/_copies"
 PLACES, PIXELS, CHECKSUMS = "_places/", "_pixels/", "_checksums/"
@@ -33,7 +31,9 @@ _ROWS_PER_WRITE = 256
 class IndexWriter:
     """Adds rows to an index. Offsets count in the shards that hold an image, laid end to end."""
 
-    def __init__(self, out: Writer, title: str, reader: Reader, shards: Sequence[Node]) -> None:
+    def __init__(
+        self, out: ArrayWriter, title: str, reader: Reader, shards: Sequence[Node]
+    ) -> None:
         self._out, self._title, self._reader, self._shards = out, title, reader, shards
         self._keys = reader.notes()
         self._starts: dict[int, int] = {}
@@ -97,7 +97,7 @@ class IndexWriter:
         if field == "coarse_label" or (field == "image" and key is not None):
             where = self._title + f", counting from row {self._count}" * bool(self._count)
             column = make_columns(where, {field: [-1 if x is None else x for x in values]})[field]
-            stored.append_column(out, field, column, checksums=True)
+            storage.append_column(out, field, column, checksums=True)
             return
         if field not in self._values and field == "label" and key is not None:
             self._values[field] = LabelWriter(out, meaning.Origin(self._title, key))
@@ -124,12 +124,12 @@ class IndexWriter:
                     places[row], self._chunked = place[2:], True
         if data := b"".join(image.stored for image in images):
             out.append(COPIES, np.frombuffer(data, np.uint8))
-        stored.append_records(out, field, records)
+        storage.append_records(out, field, records)
         out.append(PLACES + field, places)
         out.append(CHECKSUMS + field, np.array([image.checksum for image in images], np.uint32))
         self._append_pixels(field, [image.pixels for image in images])
         if names := [image.name for image in images if image.name is not None]:
-            stored.append_unchecked(out, field, names, on_damage)
+            storage.append_unchecked(out, field, names, on_damage)
 
     def _append_pixels(self, field: str, rows: list[Any]) -> None:
         """Keeps the pixels of small images for as long as all have one shape."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from jaxdata import lazy
-from jaxdata.data.checks import require_labels_below
+from jaxdata.data.combining import require_labels_below
 from jaxdata.data.source import Source, noted
 from jaxdata.errors import DataError
 from jaxdata.formats import boxes, indexing, protocol

@@ -14,7 +14,7 @@ import numpy as np
 from jaxdata import lazy
 from jaxdata.codecs import images, masks
 from jaxdata.codecs.records import JPEG, PNG_16, SMALL_PIXELS, Record
-from jaxdata.data.dense import Dense
+from jaxdata.data.columns import Dense
 from jaxdata.data.source import Source, replaced, table_of
 from jaxdata.data.unseen import Unseen
 from jaxdata.data.views import View

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.data import saved
+from jaxdata.data import storage
 from jaxdata.data.source import Source, replaced
 from jaxdata.errors import DataError, one_of, whole_number
 from jaxdata.formats import meaning
@@ -20,7 +20,7 @@ from jaxdata.formats.table.numeric_plan import TWO_NUMBERS, LabelColumn, TablePl
 from jaxdata.formats.table.parsing import DTYPES, Parser
 from jaxdata.io.tree import Node
 from jaxdata.store import cache
-from jaxdata.store.writer import Writer
+from jaxdata.store.array_writer import ArrayWriter
 
 _OTHER_FORMAT = re.compile(rb"\A\s*[{\[<]|[\x00-\x08]")
 
@@ -67,13 +67,13 @@ def load(
     if dtype is not None:
         dtype = one_of("dtype", dtype if isinstance(dtype, str) else np.dtype(dtype).name, DTYPES)
 
-    def build(out: Writer) -> None:
-        saved.describe(out, None)
+    def build(out: ArrayWriter) -> None:
+        storage.mark_as_source(out, None)
         Parser(TablePlan(file, *options), dtype).write(out)
 
     key = [file.tree.identity([file]), options, dtype]
     store = cache.cached("table", key, build, inputs=[file])
-    source, cells = saved.from_store(store, str(file)), store.meta["cells"]
+    source, cells = storage.from_store(store, str(file)), store.meta["cells"]
     if label_column is False:
         return source
     origin = LabelColumn.of(file, store.meta["lines"])

@@ -18,7 +18,7 @@ from jaxdata.formats.meaning import NUMBER
 from jaxdata.formats.table import delimited
 from jaxdata.formats.table.numeric_plan import LabelColumn, TablePlan
 from jaxdata.io.progress import progress
-from jaxdata.store.writer import Writer
+from jaxdata.store.array_writer import ArrayWriter
 
 BLOCK = 4 << 20
 THREADS = 3
@@ -43,7 +43,7 @@ class Parser:
         self._places: dict[str, int] = {}
         self._first_lines: list[int] = []
 
-    def write(self, out: Writer) -> None:
+    def write(self, out: ArrayWriter) -> None:
         """Writes `features` and `label`, and the label `cells` and their `lines` as metadata."""
         self._plan.settle()
         ahead: collections.deque[tuple[list[str], np.ndarray, Future]] = collections.deque()
@@ -89,7 +89,9 @@ class Parser:
 
         return ",".join(cell(found[name]) for name in plan.names)
 
-    def _append(self, out: Writer, lines: list[str], numbers: np.ndarray, parsing: Future) -> None:
+    def _append(
+        self, out: ArrayWriter, lines: list[str], numbers: np.ndarray, parsing: Future
+    ) -> None:
         """Waits for a block, checks its values, and writes it."""
         if (parsed := parsing.result()) is None:
             # The first bad line ends the shortest prefix that fails to parse.

@@ -10,8 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxdata.codecs import records
-from jaxdata.data.columns import Column
-from jaxdata.data.ragged import Extent
+from jaxdata.data.columns import Column, Extent
 from jaxdata.data.source import Source, table_of
 from jaxdata.host.runtime import kernels, tf
 from jaxdata.io.byte_stores import address_of
@@ -31,7 +30,7 @@ class SourceEntry(NamedTuple):
     parts: int
 
 
-class Part(NamedTuple):
+class ColumnEntry(NamedTuple):
     """One column in an address table. `native/layouts.h` explains the fields."""
 
     first_row: int
@@ -48,7 +47,7 @@ class Part(NamedTuple):
     buffer_count: int
 
 
-MIRRORED = (SourceEntry, Part, records.Record, Extent, *AXES)
+MIRRORED = (SourceEntry, ColumnEntry, records.Record, Extent, *AXES)
 """The named tuples that have a struct of the same name and the same fields in C."""
 
 
@@ -98,7 +97,7 @@ class AddressTables:
             words = words.copy()
             for column, with_rows in held.items():
                 for at in places.get(column, ()):
-                    words[at : at + len(Part._fields)] = _part(words[at], with_rows)
+                    words[at : at + len(ColumnEntry._fields)] = _column_entry(words[at], with_rows)
             tables.append(_table(words, owned))
         return tables
 
@@ -121,9 +120,11 @@ def _words(sources: Sequence[Source], field: str) -> tuple[np.ndarray, dict[Colu
         entries.append(SourceEntry(len(view), address_of(view.rows), len(parts), len(view.parts)))
         for start, column in zip(view.starts, view.parts, strict=False):
             if column.fetched:
-                places[column].append(first + len(parts) * len(Part._fields))
+                places[column].append(first + len(parts) * len(ColumnEntry._fields))
             parts.append(
-                [start, *[0] * (len(Part._fields) - 1)] if column.fetched else _part(start, column)
+                [start, *[0] * (len(ColumnEntry._fields) - 1)]
+                if column.fetched
+                else _column_entry(start, column)
             )
     return np.concatenate([[0, len(entries)], np.ravel(entries), np.ravel(parts)]), places
 
@@ -148,10 +149,10 @@ def _variable(table: Any) -> Any:
         return tf.Variable(table, trainable=False, shape=[None])
 
 
-def _part(first_row: int, column: Column) -> Part:
+def _column_entry(first_row: int, column: Column) -> ColumnEntry:
     rows, blob, checksums, verified, buffers = column.layout()
     height, width = rows.shape[1:3] if rows.ndim == 4 else (0, 0)
-    return Part(
+    return ColumnEntry(
         first_row=first_row,
         address=address_of(rows),
         stride=rows.strides[0],

@@ -18,7 +18,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from jaxdata.errors import DataError
-from jaxdata.store import commits, manifest
+from jaxdata.store import logs, manifest
 from jaxdata.store.manifest import JOURNAL, LOCK, MANIFEST, PART_ID, PARTS, Entry, Manifest
 
 # The name of the file that an open `jd.writer` keeps. No array's number has a leading zero.
@@ -33,8 +33,8 @@ _SYNC_FILE_RANGE_WRITE = 2
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Only Linux has it.
 
 
-class Writer:
-    """Appends rows to named arrays. Readers see none of them until the manifest is written."""
+class ArrayWriter:
+    """Appends rows to the arrays of a store. Readers see them once the manifest is written."""
 
     def __init__(self, path: Path, job: str | None) -> None:
         self.path = path
@@ -168,7 +168,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def writing(path: Path, job: str | None = None) -> Iterator[Writer]:
+def new_store(path: Path, job: str | None = None) -> Iterator[ArrayWriter]:
     """Writes or replaces the store in `path`. With a `job`, continues from its last checkpoint."""
 
     def refuse_new_rows() -> None:
@@ -176,16 +176,16 @@ def writing(path: Path, job: str | None = None) -> Iterator[Writer]:
 
     require_replaceable(path)
     with locked(path):
-        refuse_new_rows()  # A writer may have flushed while this waited for the lock,
-        with writing_locked(path, job) as writer:
+        refuse_new_rows()  # A `jd.writer` may have flushed while this waited for the lock.
+        with new_store_locked(path, job) as writer:
             yield writer
-            refuse_new_rows()  # or in spite of the lock, if someone removed it.
+            refuse_new_rows()  # One may also have flushed since, if someone removed the lock.
 
 
 @contextlib.contextmanager
-def writing_locked(path: Path, job: str | None = None) -> Iterator[Writer]:
-    """Does what `writing` does, for a caller that already holds the folder's lock."""
-    writer = Writer(path, job)
+def new_store_locked(path: Path, job: str | None = None) -> Iterator[ArrayWriter]:
+    """Does what `new_store` does, for a caller that already holds the folder's lock."""
+    writer = ArrayWriter(path, job)
     writer._resume()
     try:
         with blamed(path):
@@ -248,7 +248,7 @@ def require_replaceable(path: Path) -> None:
 def refuse_flushed(name: str, meta: dict[str, Any]) -> None:
     """Raises if the store of this name and `meta` has a writer's rows, which exist nowhere else."""
     *_, parent, own = ["", *name.rstrip("/").split("/")]
-    if PART_ID in meta or (parent == PARTS and commits.part_of(own) is not None):
+    if PART_ID in meta or (parent == PARTS and logs.part_of(own) is not None):
         raise DataError(
             f"{name} holds rows that jd.writer flushed, which are never replaced. Choose another "
             "place, or remove this one first."

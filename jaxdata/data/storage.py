@@ -1,4 +1,4 @@
-"""How columns are laid out as the arrays of a store. docs/storage.md describes the format.
+"""Lays a source out as the arrays of a store, and opens it. docs/storage.md describes the format.
 
 A dense field is the array of its own name. Any other field is listed with its kind in
 `meta["columns"]`: its own array is then an index, and its content is `_items/FIELD`. The checksum
@@ -8,26 +8,34 @@ of each row, where there is one, is in `_checksums/FIELD`. Only in the cache, im
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from jaxdata.codecs.checksums import row_checksums
-from jaxdata.codecs.records import WEBP, EncodedImage, Record
+from jaxdata.codecs.records import WEBP, EncodedImage, Record, row_checksums
 from jaxdata.data import encoded
-from jaxdata.data.columns import Column, chunks
-from jaxdata.data.dense import CHECKSUMMED_ROW_BYTES, Dense
+from jaxdata.data.columns import (
+    CHECKSUMMED_ROW_BYTES,
+    Column,
+    Dense,
+    Extent,
+    Ragged,
+    chunks,
+    is_untyped,
+)
 from jaxdata.data.encoded import Encoded
-from jaxdata.data.ragged import Extent, Ragged, is_untyped
+from jaxdata.data.source import Source
+from jaxdata.data.table import Notes, Table
+from jaxdata.data.views import View
+from jaxdata.errors import DataError
 from jaxdata.store import manifest
+from jaxdata.store.array_writer import ArrayWriter
 from jaxdata.store.reader import Store
-from jaxdata.store.writer import Writer
 
 _ITEMS, _CHECKSUMS = "_items/", "_checksums/"
 _PIXELS, _NAMES = "_pixels/", "_names/"
 
 
-def append_column(out: Writer, field: str, column: Column, *, checksums: bool = False) -> None:
+def append_column(out: ArrayWriter, field: str, column: Column, *, checksums: bool = False) -> None:
     """Adds the rows of a dense or ragged column to a field."""
     checksums &= out.length(_CHECKSUMS + field) == out.length(field)
     if isinstance(column, Dense) and checksums and column.row_bytes >= CHECKSUMMED_ROW_BYTES:
@@ -47,7 +55,7 @@ def append_column(out: Writer, field: str, column: Column, *, checksums: bool = 
             out.append(_CHECKSUMS + field, summary.view("<u4").ravel())
 
 
-def declare_items(out: Writer, field: str, column: Column) -> None:
+def declare_items(out: ArrayWriter, field: str, column: Column) -> None:
     """Gives a ragged field the item type of `column`, in case all its rows turn out empty."""
     if isinstance(column, Ragged) and out.dtype(_ITEMS + field) is None and not is_untyped(column):
         items = column.items
@@ -59,7 +67,7 @@ def declare_items(out: Writer, field: str, column: Column) -> None:
 
 
 def append_images(
-    out: Writer, field: str, images: Sequence[EncodedImage], kind: str = "image"
+    out: ArrayWriter, field: str, images: Sequence[EncodedImage], kind: str = "image"
 ) -> None:
     """Adds encoded images to a field."""
     out.meta.setdefault("columns", {})[field] = kind
@@ -71,26 +79,14 @@ def append_images(
     out.append(_CHECKSUMS + field, np.array([image.checksum for image in images], np.uint32))
 
 
-def append_records(out: Writer, field: str, index: np.ndarray) -> None:
+def append_records(out: ArrayWriter, field: str, index: np.ndarray) -> None:
     """Adds int64 `[N, 8]` records to a field, and notes which version of the format they need."""
     out.append(field, index)
     if WEBP in Record(*index.T).kind:  # type: ignore[operator]
         out.meta[manifest.HAS_WEBP] = True
 
 
-def append_pixels(out: Writer, field: str, pixels: Sequence[Any]) -> None:
-    """Keeps the pixels of the images that were just added, while all images have some, alike."""
-    name, forms = _PIXELS + field, {x is not None and (x.dtype, x.shape) for x in pixels}
-    form = len(forms) == 1 and pixels[0] is not None and f"{pixels[0].dtype} {pixels[0].shape}"
-    if out.meta.setdefault("pixels", {}).setdefault(field, form) != form:
-        out.meta["pixels"][field] = False
-    if out.meta["pixels"][field]:
-        out.append(name, np.array(pixels))
-    elif out.length(name):
-        out.take_back(name)
-
-
-def append_unchecked(out: Writer, field: str, names: Sequence[str], on_damage: str) -> None:
+def append_unchecked(out: ArrayWriter, field: str, names: Sequence[str], on_damage: str) -> None:
     """Marks a field's images as unchecked, and adds the names of those that were just added."""
     out.meta.setdefault("unchecked", {})[field] = on_damage
     texts = [name.encode(errors="backslashreplace") for name in names]
@@ -149,7 +145,7 @@ def read_column(store: Store, name: str, field: str) -> Column:
     return Ragged(name, kind, extents, content, checksums(), is_checked=is_checked(items))
 
 
-def _append_numbers(out: Writer, name: str, values: np.ndarray) -> None:
+def _append_numbers(out: ArrayWriter, name: str, values: np.ndarray) -> None:
     """Appends rows. Formats such as JSON write 1.0 as 1, so int32 and float32 join as float32."""
     if {out.dtype(name), values.dtype} == {np.dtype(np.int32), np.dtype(np.float32)}:
         if values.dtype == np.float32:
@@ -158,3 +154,23 @@ def _append_numbers(out: Writer, name: str, values: np.ndarray) -> None:
                 out.append(name, earlier[rows].astype(np.float32))
         values = values.astype(np.float32)
     out.append(name, values)
+
+
+def mark_as_source(out: ArrayWriter, class_names: Sequence[str] | None) -> None:
+    """Marks the store as one that holds a source."""
+    out.meta.update(kind="source", class_names=None if class_names is None else list(class_names))
+
+
+def from_store(store: Store, name: str) -> Source:
+    """The source that a store holds. `name` is what messages call it."""
+    meta = store.meta
+    if meta.get("kind") == "index":
+        raise DataError(f"{name} is an index of shards. Load the shards, and name it with index=.")
+    if meta.get("kind") != "source":
+        raise DataError(f"{name} holds plain arrays, not a source. Read it with jd.Shelf.")
+    views = {field: View((column,)) for field, column in read_columns(store, name).items()}
+    names = meta.get("class_names")
+    notes = Notes(
+        skipped=tuple(meta.get("skipped", ())), unread_fields=tuple(meta.get("unread_fields", ()))
+    )
+    return Source(Table(name, views, None if names is None else tuple(names), notes))
