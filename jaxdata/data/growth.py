@@ -18,8 +18,7 @@ from jaxdata.data.storage import from_store
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.io import disk
-from jaxdata.io.names import natural
-from jaxdata.io.tree import Node
+from jaxdata.io.tree import Node, natural
 from jaxdata.store import logs, manifest, reader
 from jaxdata.store.manifest import MANIFEST, PART_ID, PARTS
 

@@ -14,7 +14,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jaxdata.io.names import natural
+from jaxdata.io.tree import natural
 
 _ENDING = re.compile(r"(\.(tar|tgz|[gxz]z|bz\d|zst|zlib|tfrec(ords?)?|records?|parquet|np[yz]))+$")
 _TOTAL = re.compile(r"[-_]?of[-_]?(\d+)")

@@ -20,8 +20,11 @@ from jaxdata.errors import DataError
 
 # Data up to this size is known by its bytes. Reading more on every open would be too slow.
 HASHED_BYTES = 512 << 20
+# Files that are laid end to end each start at a multiple of this, which suits every page size.
+_ALIGNMENT = 1 << 16
 
-_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+# Python's mmap module does not name these flags.
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000 if sys.platform == "linux" else 0
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -129,7 +132,30 @@ class Mapped(NamedTuple):
     crc: int | None = None
 
 
-class MappedFile:
+class _AtAddress:
+    """A store whose bytes from `_first` to `size` lie at `_address`. Its arrays keep it alive."""
+
+    size: int
+    _address: int
+    _first = 0
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        shape = (self.size - self._first,)
+        return {"version": 3, "shape": shape, "typestr": "|u1", "data": (self._address, True)}
+
+    def bytes_from(self, offset: int) -> np.ndarray:
+        return np.asarray(self)[offset - self._first :]
+
+    def _map(self, length: int, file: IO[bytes] | None = None) -> None:
+        """Maps a file, or zeros that take no memory, for as long as this object lives."""
+        length = max(length, 1)  # An empty mapping is an error.
+        self._address = _mmap(length, file)
+        # Threads may still read the mapping while Python exits.
+        weakref.finalize(self, _libc.munmap, self._address, length).atexit = False
+
+
+class MappedFile(_AtAddress):
     """A file that is mapped into memory, for as long as this object or an array on it lives.
 
     Python's own `mmap` keeps a file descriptor for each mapping, so a data set of a few thousand
@@ -146,7 +172,7 @@ class MappedFile:
 
         Of a file that grows, only the first `up_to` bytes are mapped, and its times are ignored.
         """
-        self.path, self._checksum, self._first = path.absolute(), checksum, 0
+        self.path, self._checksum = path.absolute(), checksum
         self.crcs: dict[tuple[int, int], int] = {}
         with open(path, "rb") as file:
             self._stat = os.fstat(file.fileno())
@@ -154,9 +180,7 @@ class MappedFile:
             if up_to is not None:
                 self._stamp, self.grows = (min(up_to, self._stamp[0]), 0, 0), True
             self.size = self._stamp[0]
-            length = max(self.size, 1)  # An empty mapping is an error.
-            self._address = map_file(file, length)
-        _unmap_with(self, self._address, length)
+            self._map(self.size, file)
 
     @classmethod
     def of_memmap(cls, array: np.memmap) -> "MappedFile":
@@ -185,14 +209,6 @@ class MappedFile:
         return [
             Mapped(str(self.path), stat.st_ino, size, stat.st_mtime_ns, may_change, self._checksum)
         ]
-
-    @property
-    def __array_interface__(self) -> dict[str, Any]:
-        shape = (self.size - self._first,)
-        return {"version": 3, "shape": shape, "typestr": "|u1", "data": (self._address, True)}
-
-    def bytes_from(self, offset: int) -> np.ndarray:
-        return np.asarray(self)[offset - self._first :]
 
     def offset_of(self, array: np.ndarray) -> int:
         """Where in the file the first value of an array on this mapping lies."""
@@ -244,7 +260,40 @@ class MappedFile:
         )
 
 
-class Scattered:
+class JoinedFiles(_AtAddress):
+    """Local files that are mapped side by side, so that one column can point into all of them."""
+
+    def __init__(self, files: Sequence[LocalFile]) -> None:
+        self.files = tuple(files)
+        self.crcs: dict[tuple[int, int], int] = {}
+        self.mapped: list[Mapped] = []
+        self.starts = starts_of([file.size for file in self.files])
+        self.size = int(self.starts[-1])
+        # The gaps read as zeros, so a damaged index entry fails its checksum and does not crash.
+        self._map(self.size + 1)
+        for file, start in zip(self.files, self.starts.tolist(), strict=False):
+            with file.open() as opened:
+                if (stat := os.fstat(opened.fileno())).st_size != file.size:
+                    raise DataError(f"{file.name} changed while it was loaded. Load it again.")
+                # Each image has a checksum, so only the size of a file needs watching.
+                self.mapped.append(Mapped(file.name, stat.st_ino, file.size, 0, grows=True))
+                if file.size:
+                    _mmap(file.size, opened, self._address + start)
+
+    @property
+    def version(self) -> tuple[Any, ...]:
+        return tuple((file.size, file.version) for file in self.files)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _join_again, (self.files,)
+
+
+def starts_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
+    """int64 `[N + 1]`: where files of these sizes start when laid end to end, and then the end."""
+    return np.cumsum([0, *(-(-int(size) // _ALIGNMENT) * _ALIGNMENT for size in sizes)])
+
+
+class Scattered(_AtAddress):
     """Buffers that lie anywhere in memory, as one store that reaches from the first to the last.
 
     `offsets` says where each one starts. The gaps between them must never be read, so the kernels
@@ -262,18 +311,6 @@ class Scattered:
         ends = self.offsets + list(map(len, self._arrays))
         self.ranges = np.stack([self.offsets, ends], axis=1)[np.lexsort((ends, self.offsets))]
         self.size = int(ends.max())
-
-    @property
-    def __array_interface__(self) -> dict[str, Any]:
-        return {
-            "version": 3,
-            "shape": (self.size,),
-            "typestr": "|u1",
-            "data": (self._address, True),
-        }
-
-    def bytes_from(self, offset: int) -> np.ndarray:
-        return np.asarray(self)[offset:]
 
 
 def sparse_zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:
@@ -315,32 +352,16 @@ class LooseFile(NamedTuple):
         )
 
 
-def map_file(
-    file: IO[bytes], length: int, address: int | None = None, flags: int = mmap.MAP_SHARED
-) -> int:
-    """Maps the start of an open file for reading, and returns the address."""
-    return _mapped(_libc.mmap(address, length, mmap.PROT_READ, flags, file.fileno(), 0), file.name)
-
-
-def reserve(owner: object, length: int) -> int:
-    """The address of `length` bytes of zeros. They take no memory, and last as long as `owner`."""
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-    address = _mapped(_libc.mmap(None, length, mmap.PROT_READ, flags, -1, 0), None)
-    _unmap_with(owner, address, length)
-    return address
-
-
-def _mapped(address: int, path: object) -> int:
+def _mmap(length: int, file: IO[bytes] | None, address: int | None = None) -> int:
+    """Maps the start of an open file, or else zeros, for reading. Returns the address."""
+    flags = mmap.MAP_SHARED if file else mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    flags |= _MAP_FIXED if address else 0
+    address = _libc.mmap(address, length, mmap.PROT_READ, flags, file.fileno() if file else -1, 0)
     if address == -1:
         code = ctypes.get_errno()
         fix = ". If the data has many parts, raise vm.max_map_count" * (code == errno.ENOMEM)
-        raise OSError(code, f"Cannot map the file ({os.strerror(code)}){fix}", path and str(path))
+        raise OSError(code, f"Cannot map the file ({os.strerror(code)}){fix}", file and file.name)
     return address
-
-
-def _unmap_with(owner: object, address: int, length: int) -> None:
-    # Threads may still read the mapping while Python exits.
-    weakref.finalize(owner, _libc.munmap, address, length).atexit = False
 
 
 def mapped_file_of(array: np.ndarray) -> MappedFile | None:
@@ -380,6 +401,12 @@ def _inode_at(address: int) -> int | None:
 def _stamp(stat: os.stat_result) -> tuple[int, int, int]:
     # The ctime moves on every write, even where a copying tool puts the old mtime back.
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def _join_again(files: Sequence[LocalFile]) -> JoinedFiles:
+    if stale := next((file for file in files if not file.is_current()), None):
+        raise changed_since_pickling(stale.name, "it is gone, or its size or times are different")
+    return JoinedFiles(files)
 
 
 def _map_again(

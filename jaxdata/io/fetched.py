@@ -11,15 +11,10 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from jaxdata.errors import DataError
-from jaxdata.io.byte_stores import DataFile, mapped_file_of
+from jaxdata.io.byte_stores import DataFile, mapped_file_of, starts_of
 
-ALIGNMENT = 1 << 16
-"""Files that are laid end to end each start at a multiple of this, which suits every page size."""
-
-
-def starts_of(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
-    """int64 `[N + 1]`: where files of these sizes start when laid end to end, and then the end."""
-    return np.cumsum([0, *(-(-int(size) // ALIGNMENT) * ALIGNMENT for size in sizes)])
+NARROW_ROW_BYTES = 256
+"""Narrower rows, such as labels and captions, are not worth a request each, and are copied."""
 
 
 class FetchedBytes:
@@ -117,7 +112,3 @@ def with_crc(array: Any, crc: int, header: bytes = b"") -> Any:
     elif array.size and (file := mapped_file_of(array)):
         file.crcs[file.offset_of(array), array.nbytes] = crc
     return array
-
-
-NARROW_ROW_BYTES = 256
-"""Narrower rows, such as labels and captions, are not worth a request each, and are copied."""

@@ -22,9 +22,8 @@ import numpy as np
 
 from jaxdata.errors import MissingFileError
 from jaxdata.io import disk
-from jaxdata.io.byte_stores import HASHED_BYTES, DataFile, LocalFile, MappedFile
+from jaxdata.io.byte_stores import HASHED_BYTES, DataFile, JoinedFiles, LocalFile, MappedFile
 from jaxdata.io.fetched import FetchedBytes
-from jaxdata.io.joined import JoinedFiles
 
 HEAD_BYTES = 512
 # These kinds of mount may never change a folder's times, as gcsfuse does not.
@@ -380,3 +379,9 @@ class Node:
 def title_of(nodes: Sequence[object]) -> str:
     """A name for the files of one source."""
     return str(nodes[0]) + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "")
+
+
+def natural(name: object) -> list[Any]:
+    """A sort key that puts part-2 before part-10."""
+    parts = re.split(r"([0-9]+)", str(name))
+    return [[int(part) if place % 2 else part for place, part in enumerate(parts)], str(name)]

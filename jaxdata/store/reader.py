@@ -7,8 +7,7 @@ from typing import Any
 
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.io.disk import CHECKED_ON_OPEN
-from jaxdata.io.names import natural
-from jaxdata.io.tree import Node
+from jaxdata.io.tree import Node, natural
 from jaxdata.store import manifest
 from jaxdata.store.logs import part_of
 from jaxdata.store.manifest import JOURNAL, LOCK, MANIFEST, PART_ID, PARTS, Manifest

@@ -37,9 +37,8 @@ from jaxdata.formats.protocol import USUAL, checked_fields
 from jaxdata.formats.split_names import split_role
 from jaxdata.formats.table import sheets
 from jaxdata.io import zip_tree
-from jaxdata.io.names import natural
 from jaxdata.io.progress import progress
-from jaxdata.io.tree import Node
+from jaxdata.io.tree import Node, natural
 from jaxdata.store import cache
 from jaxdata.store.array_writer import ArrayWriter
 from jaxdata.writing.saving import write_source

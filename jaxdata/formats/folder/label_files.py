@@ -21,8 +21,7 @@ from jaxdata.formats.table import headings, sheets
 from jaxdata.formats.table.delimited import SAMPLED_ROWS
 from jaxdata.formats.table.headings import has_image_suffix, label_rank
 from jaxdata.formats.table.sheets import Sheet
-from jaxdata.io.names import natural
-from jaxdata.io.tree import Node
+from jaxdata.io.tree import Node, natural
 
 UNLISTED = -1
 _IMAGENET_NAME = re.compile(r"ILSVRC\d+_val_(\d+)")

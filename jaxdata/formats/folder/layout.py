@@ -29,8 +29,7 @@ from jaxdata.formats.split_names import (
     subject,
     without_role,
 )
-from jaxdata.io.names import natural
-from jaxdata.io.tree import Node
+from jaxdata.io.tree import Node, natural
 
 _AS_CLASSES = "If these folders are the classes"
 _MOST_STEPS, _MOST_SETS, _SAMPLED_NAMES = 6, 3, 2000

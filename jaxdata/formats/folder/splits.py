@@ -8,7 +8,7 @@ from jaxdata.errors import DataError
 from jaxdata.formats.folder.company import is_named_for_masks
 from jaxdata.formats.folder_tree import Folder
 from jaxdata.formats.split_names import is_plain, split_role, subject, without_role
-from jaxdata.io.names import natural
+from jaxdata.io.tree import natural
 
 # Names that say how files are stored, or what kind they are, and not what they show.
 STORAGE = re.compile(

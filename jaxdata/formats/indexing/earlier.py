@@ -16,7 +16,7 @@ from jaxdata.formats.checking import Checking
 from jaxdata.formats.indexing import scanning
 from jaxdata.formats.indexing.opening import Index
 from jaxdata.formats.indexing.writing import PLACES
-from jaxdata.io.fetched import starts_of
+from jaxdata.io.byte_stores import starts_of
 from jaxdata.store import cache
 from jaxdata.store.array_writer import ArrayWriter
 

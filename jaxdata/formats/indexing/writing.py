@@ -17,7 +17,7 @@ from jaxdata.errors import DataError
 from jaxdata.formats import meaning
 from jaxdata.formats.indexing.fields import FieldWriter, LabelWriter
 from jaxdata.formats.indexing.scanning import Checked, Reader, Scanned, bytes_in
-from jaxdata.io.fetched import starts_of
+from jaxdata.io.byte_stores import starts_of
 from jaxdata.io.progress import progress
 from jaxdata.io.tree import Node
 from jaxdata.parallel import batched

@@ -23,7 +23,7 @@ from jaxdata.formats import boxes, indexing
 from jaxdata.formats.checking import Checking
 from jaxdata.formats.parquet import cells, pages, reading
 from jaxdata.formats.protocol import Keys
-from jaxdata.io.fetched import starts_of
+from jaxdata.io.byte_stores import starts_of
 from jaxdata.io.tree import Node
 from jaxdata.parallel import ordered_map
 
