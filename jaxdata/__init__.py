@@ -15,6 +15,7 @@ from jaxdata.formats.loading import load
 from jaxdata.formats.registry import register_format
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.shuffle import BlockShuffle
+from jaxdata.results.annotating import annotate
 from jaxdata.stream import Stream
 from jaxdata.writing.saving import save
 from jaxdata.writing.shelf import Shelf
@@ -30,6 +31,7 @@ __all__ = [
     "Shelf",
     "Source",
     "Stream",
+    "annotate",
     "concat",
     "federated",
     "from_arrays",

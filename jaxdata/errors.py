@@ -17,6 +17,10 @@ class MissingFileError(DataError, FileNotFoundError):
     """A path that leads to nothing."""
 
 
+class NoRowsError(DataError):
+    """A data set whose writers have not published any rows yet."""
+
+
 class NoSuchSplitError(DataError):
     """A split that the data does not have."""
 

@@ -83,7 +83,7 @@ class Pipeline:
     aligned: Sequence[str] | None = None
     threads: int | None = None
     ray_workers: int | None = None
-    _continues: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+    _continues: Any = dataclasses.field(default=None, repr=False)
     _advice: str = dataclasses.field(default="", repr=False)
     _runner: Runner = dataclasses.field(init=False, repr=False)
 

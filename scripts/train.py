@@ -3,6 +3,7 @@
 Examples:
   python scripts/train.py --data=sample --extra=extra.npz --workdir=runs/first
   python scripts/train.py --data=sample --extra=extra.npz --extra_schedule=0:0.9,200:0.5,300:0
+  python scripts/train.py --data=sample --extra=generated --joined=scores,keep --cutmix
   python scripts/train.py --data=sample --resident
   python scripts/train.py --data=packs/train --eval_data=packs/val --size=128
   python scripts/train.py --flagfile=my_run.flags
@@ -18,12 +19,12 @@ import jax
 import numpy as np
 import optax
 from absl import app, flags
-from training import model, schedule
+from training import hosts, model, schedule
 from training.checkpoints import Checkpoints
 
 import jaxdata as jd
 from jaxdata import ops
-from jaxdata.cli import common
+from jaxdata.cli import choosing, common
 from jaxdata.formats.loading import load_for
 
 FLAGS = flags.FLAGS
@@ -33,6 +34,8 @@ flags.DEFINE_string(
     "eval_split", None, "Its split. Default: validation or test, or else all of it."
 )
 flags.DEFINE_string("extra", None, "Generated data to mix in: a path, glob or URL.")
+choosing.define_flags(FLAGS, "extra")
+flags.DEFINE_bool("cutmix", False, "Paste a patch of one image into another, and blend their labels.")
 flags.DEFINE_float("extra_share", 0.7, "Its share of each batch.", lower_bound=0, upper_bound=0.99)
 flags.DEFINE_list("extra_schedule", [], "STEP:SHARE entries that change its share from STEP on.")
 flags.DEFINE_integer("repeat", 1, "Augmented copies of each real example.", lower_bound=1)
@@ -46,24 +49,11 @@ flags.DEFINE_bool("resident", False, "Keep the data on the devices, and run whol
 flags.DEFINE_string("workdir", None, "Where to keep checkpoints. A run resumes from the last one.")
 flags.DEFINE_integer("checkpoint_every", 100, "Steps between checkpoints.", lower_bound=1)
 flags.DEFINE_string("audit", None, "A file to append a hash of each device's streamed batch to.")
-flags.DEFINE_bool("distributed", False, "Join the other hosts of a TPU pod or a Slurm job.")
-flags.DEFINE_string("coordinator_address", None, "Elsewhere: HOST:PORT of process 0.")
-flags.DEFINE_integer("num_processes", None, "With --coordinator_address: how many there are.")
-flags.DEFINE_integer("process_id", None, "With --coordinator_address: which one this is.")
+hosts.define_flags()
 
 State = dict[str, Any]
 Progress = Iterator[tuple[int, State, jax.Array]]
 """At each checkpoint: the steps done, and the replicated state and loss."""
-
-
-def join_hosts() -> None:
-    if FLAGS.coordinator_address:
-        place = FLAGS.coordinator_address, FLAGS.num_processes, FLAGS.process_id
-        if None in place:
-            raise ValueError("--coordinator_address needs --num_processes and --process_id.")
-        jax.distributed.initialize(*place, cluster_detection_method="deactivate")
-    elif FLAGS.distributed:
-        jax.distributed.initialize()
 
 
 def make_pipelines() -> tuple[jd.Pipeline, jd.Pipeline, int]:
@@ -79,22 +69,27 @@ def make_pipelines() -> tuple[jd.Pipeline, jd.Pipeline, int]:
     print(f"Training on {real}\nEvaluating on {test}")
     sources, weights, repeat = [real], [1.0], [FLAGS.repeat]
     if FLAGS.extra:
-        sources.append(jd.load(FLAGS.extra).select("image", "label"))
+        sources.append(choosing.chosen(FLAGS, jd.load(FLAGS.extra)).select("image", "label"))
         weights, repeat = [1 - FLAGS.extra_share, FLAGS.extra_share], [FLAGS.repeat, 1]
-    elif FLAGS.extra_schedule:
-        raise ValueError("--extra_schedule needs --extra, the data whose share it sets.")
+    elif FLAGS.extra_schedule or FLAGS.joined or FLAGS.top_k:
+        raise ValueError("--extra_schedule, --joined and --top_k need --extra, the data they are for.")
     crop, centre = ops.pad_crop(FLAGS.pad), []
     if any(None in source.spec["image"].shape for source in (real, test)):
         crop, centre = ops.random_resized_crop(FLAGS.size), [ops.resize_center_crop(FLAGS.size)]
-    shared = {
-        "batch_size": FLAGS.batch_size,
-        "device": [ops.to_float(), ops.normalize(*jd.stats.HALF)],
-    }
+    classes = 1 + max(int(s["label"].max()) for s in (*sources, test))
+    scaled = [ops.to_float(), ops.normalize(*jd.stats.HALF)]
     train = jd.Pipeline(
-        jd.mix(sources, weights), seed=FLAGS.seed, repeat=repeat, host=[crop, ops.flip()], **shared
+        jd.mix(sources, weights),
+        batch_size=FLAGS.batch_size,
+        seed=FLAGS.seed,
+        repeat=repeat,
+        host=[crop, ops.flip()],
+        device=scaled + [ops.cutmix(num_classes=classes)] * FLAGS.cutmix,
     )
-    evaluation = jd.Pipeline(test, shuffle=False, epochs=1, host=centre, **shared)
-    return train, evaluation, 1 + max(int(s["label"].max()) for s in (*sources, test))
+    evaluation = jd.Pipeline(
+        test, batch_size=FLAGS.batch_size, shuffle=False, epochs=1, host=centre, device=scaled
+    )
+    return train, evaluation, classes
 
 
 def optimizer() -> optax.GradientTransformation:
@@ -165,7 +160,7 @@ def evaluate(evaluation: jd.Pipeline, params: model.Params) -> np.ndarray:
 
 def run() -> None:
     shares = {0: FLAGS.extra_share} | schedule.parse(FLAGS.extra_schedule)
-    join_hosts()
+    hosts.join()
     train, evaluation, classes = make_pipelines()
     params = model.init(jax.random.key(FLAGS.seed), train.batch_at(0)["image"].shape[1:], classes)
     checkpoints = Checkpoints(FLAGS.workdir)

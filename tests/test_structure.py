@@ -25,7 +25,7 @@ LAYERS = [
     {"host", "device"},
     {"run"},
     {"pipeline"},
-    {"federated", "datasets"},
+    {"federated", "datasets", "results"},
     {"recipes"},
     {"cli", "__init__"},
     {"__main__", "scripts"},

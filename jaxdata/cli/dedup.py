@@ -1,12 +1,14 @@
-"""Finds exact and near copies of images, and writes the rows to keep.
+"""Finds exact and near copies of images, and stores for each row whether to keep it.
 
 A near copy may be flipped, shifted by up to 4 pixels (by an eighth, if it is larger than 32),
 resized or compressed again. A row is dropped if it copies an earlier row, or any row of --against.
-To use the result: jd.load(data).subset(np.load("keep.npy")).
+To use the result: judged = jd.load(data).joined("keep"), and then judged.subset(judged["keep"]).
+For data whose rows cannot move, the numbers of the rows to keep are also written, to keep.npy.
 
 Examples:
   jaxdata dedup --data=sample --against=sample --against_split=test
-  jaxdata dedup --data=generated --against=tfds:cifar10 --nowithin --out=unseen.npy
+  jaxdata dedup --data=generated --against=tfds:cifar10 --nowithin --out=unseen
+  jaxdata dedup --data=generated --joined=scores --top_k=5000
 """
 
 import contextlib
@@ -15,23 +17,29 @@ from pathlib import Path
 import numpy as np
 from absl import flags
 
-from jaxdata.cli import common, picture
+from jaxdata.cli import choosing, common, picture
 from jaxdata.copies.finder import PROBES, THRESHOLD, Finder, Matches
 from jaxdata.copies.neighbours import CELL_ROWS
 from jaxdata.data.source import Source, name_of
 from jaxdata.errors import number_between, whole_number
 from jaxdata.formats import loading
+from jaxdata.io.remote import RemoteTree
+from jaxdata.results import joining
+from jaxdata.store.manifest import PARTS
+from jaxdata.store.reader import is_store
 
 _DRAWN_PAIRS = 8
+_MAKER = "jaxdata dedup"
 
 
 def define_flags(values: flags.FlagValues) -> None:
     common.define_data_flags(values)
+    choosing.define_flags(values, "data")
     for name, default, purpose in (
         ("against", None, "Other data, such as the test set, whose copies are dropped."),
         ("against_split", None, "Its split; by default the validation split, or else the test."),
         ("against_options", "{}", "Its options of jd.load, as JSON."),
-        ("out", "keep.npy", "The file for the numbers of the rows to keep."),
+        ("out", "keep", "The folder for the verdict. Row numbers go to its name with .npy."),
         ("picture", "copies.png", "The file for the picture of the closest pairs."),
     ):
         flags.DEFINE_string(name, default, purpose, flag_values=values)
@@ -43,14 +51,20 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    out, page = _outputs(values)
+    out, numbers, page = _outputs(values)
     threshold = number_between("--threshold", values.threshold)
     probes = whole_number("--probes", values.probes, 1, 256)
     if not (values.within or values.against):
         raise ValueError("--nowithin leaves nothing to look for. Give --against too.")
     if not values.against and (values.against_split or values["against_options"].present):
         raise ValueError("--against_split and --against_options need --against, the other data.")
-    source = common.load_source(values)
+    source = choosing.chosen(values, common.load_source(values))
+    may_move = _rows_may_move(values)
+    if may_move and values.out.lower().endswith(".npy"):
+        raise ValueError(
+            f"--out={numbers} would hold row numbers, which would come to mean other images if "
+            f"this data changed. Give --out={out}, and use source.joined({str(out)!r})."
+        )
     others = [_load_against(values)] if values.against else []
     finder = Finder([source, *others], probes)
     print(picture.printable(f"{name_of(source)}: {len(source):,} rows"))
@@ -68,27 +82,52 @@ def run(values: flags.FlagValues) -> None:
         )
         print(" ", picture.printable(line))
         sections |= _sections(picture.printable(name[-70:]), source, other, matches, threshold)
-    with open(out, "wb") as file:
-        np.save(file, np.flatnonzero(keep))
-    print(f"Wrote {out}, with the {int(keep.sum()):,} rows to keep")
+    joining.save_results(source, {"keep": keep}, out, _MAKER)
+    print(f"Wrote {out}, which keeps {int(keep.sum()):,} rows")
+    if may_move:
+        numbers.unlink(missing_ok=True)  # A script must not go on to use those of an earlier run.
+    else:
+        with open(numbers, "wb") as file:
+            np.save(file, np.flatnonzero(keep))
+        print(f"Wrote {numbers}, with the {int(keep.sum()):,} rows to keep")
     picture.save(picture.draw_pairs(sections), page)
     print(f"Wrote {page}")
 
 
-def _outputs(values: flags.FlagValues) -> tuple[Path, Path]:
-    """Checks the files to write before the work begins, so that it is not in vain."""
+def _rows_may_move(values: flags.FlagValues) -> bool:
+    """Whether new data could come before old rows. It cannot in one file, or in one store."""
+    if values.joined or values.top_k:
+        return True
+    if loading.is_name(values.data):
+        return False
+    node = RemoteTree(common.load_options(values).get("storage_options")).at(values.data)
+    return not (node.is_file() or (is_store(node) and not (node / PARTS).is_dir()))
+
+
+def _outputs(values: flags.FlagValues) -> tuple[Path, Path, Path]:
+    """Checks the places to write before the work begins, so that it is not in vain."""
     out, page = Path(values.out).expanduser(), Path(values.picture).expanduser()
-    for flag, path, suffix, is_ours in (
-        ("out", out, ".npy", _holds_row_numbers),
-        ("picture", page, ".png", picture.is_ours),
+    numbers = out if out.suffix.lower() == ".npy" else Path(f"{out}.npy")
+    for flag, path, is_ours in (
+        ("out", numbers, _holds_row_numbers),
+        ("out", numbers.with_suffix(""), _holds_verdict),
+        ("picture", page, picture.is_ours),
     ):
-        is_free = is_ours(path) if path.exists() else path.parent.is_dir()
-        if path.suffix.lower() != suffix or not is_free:
+        if not (is_ours(path) if path.exists() else path.parent.is_dir()):
             raise ValueError(
-                f"--{flag}={path} must end in {suffix}, and be a new file in a folder that exists, "
+                f"--{flag} leads to {path}, which must be new and in a local folder that exists, "
                 "or an earlier result of this command."
             )
-    return out, page
+    if page.suffix.lower() != ".png":
+        raise ValueError(f"--picture={page} must end in .png.")
+    return numbers.with_suffix(""), numbers, page
+
+
+def _holds_verdict(path: Path) -> bool:
+    if is_store(path):
+        results = joining.Results.at(path, {})
+        return not results or results.identity == joining.identity_field(_MAKER)
+    return path.is_dir() and not any(path.iterdir())
 
 
 def _holds_row_numbers(path: Path) -> bool:

@@ -126,13 +126,19 @@ class Column(abc.ABC):
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Copies the rows `[N]` into `[N, ...]`, or into `[N]` objects if they vary in size."""
 
+    @property
+    def rows_before(self) -> int:
+        """How many rows of a writer's part are in earlier columns."""
+        return 0 if self.flushes is None else -int(self.flushes[:, 1].min(initial=0))
+
     def cut(self, rows: range) -> Self:
         """Some adjacent rows as a column of their own, on the same bytes."""
         if len(rows) == len(self):
             return self
         inner: dict[str, Any] = {name: getattr(self, name) for name in self.BY_ROW}
         cut = {name: column.cut(rows) for name, column in inner.items() if column is not None}
-        return dataclasses.replace(self, **cut)
+        loaded_by = self.loaded_by and self.loaded_by.cut(rows)
+        return dataclasses.replace(self, loaded_by=loaded_by, **cut)
 
     @abc.abstractmethod
     def summary(self, rows: np.ndarray) -> np.ndarray:

@@ -97,11 +97,16 @@ def rows_at(runs: Runs, places: np.ndarray) -> np.ndarray:
     return places + (runs[:, 1] - ends)[np.searchsorted(ends, places, side="right")]
 
 
+def main_field(views: Mapping[str, View]) -> str:
+    """The field that tells most about a row: the image, or else the widest."""
+    return max(sorted(views), key=lambda name: (name == "image", _row_bytes(views[name].spec)))
+
+
 def _fields(views: Mapping[str, View], runs: Runs | None) -> list["_FieldRows"]:
-    """The fields by name, but for the main one, which is first: the image, or else the widest."""
+    """The fields by name, but for the main one, which is first."""
     require_unchanged(mapped_files(views.values()))
     written = {k for k, view in views.items() if any(x.flushes is not None for x in view.parts)}
-    main = max(sorted(views), key=lambda name: (name == "image", _row_bytes(views[name].spec)))
+    main = main_field(views)
     return [
         # Beside a writer's columns, other fields' row numbers shift whenever a part grows.
         _FieldRows(name, views[name], runs, keeps_numbers=name in written or not written)
@@ -139,7 +144,7 @@ class _FieldRows:
         def each(describe: Any) -> np.ndarray:
             return np.array([describe(column) for column in view.parts])
 
-        self._has_crcs = each(lambda x: all(_known_crc(a) is not None for a in _arrays(x)))
+        self._has_crcs = each(lambda x: all(known_crc(a) is not None for a in _arrays(x)))
         self._is_unseen = each(lambda x: isinstance(x, Unseen)) & self._used
         self._is_local = each(lambda x: not x.fetched)
         # A row that varies in size takes about as long to find as 128 bytes take to read.
@@ -147,7 +152,7 @@ class _FieldRows:
         self._bytes = each(lambda x: sum(len(a) * a.row_bytes for a in _arrays(x)) + extra * len(x))
         self._costs = self._bytes / np.maximum(self._sizes, 1) * self._counts
         self._is_free = each(lambda x: not _lacks_checksums(x) or x.flushes is not None)
-        if _is_narrow(view.parts[0]):
+        if is_narrow(view.parts[0]):
             is_near = self._is_local | (self._counts == self._sizes)
             self._is_free |= (self._has_crcs & is_near) | (not view.spec.shape)
 
@@ -217,13 +222,13 @@ class _FieldRows:
         )
 
     def _by_rows(self, covered: np.ndarray) -> int:
-        crc, width = 0, _row_bytes(self.view.spec) if _is_narrow(self.view.parts[0]) else 4
+        crc, width = 0, _row_bytes(self.view.spec) if is_narrow(self.view.parts[0]) else 4
         rereads = self._counts[covered].sum() * width <= _REREAD_BYTES
         for piece in self._within(covered):
             if isinstance(piece, range):
                 place = self._column_of(piece.start)
                 column: Any = self.view.parts[place]
-                if (held := column if _is_narrow(column) else column.checksums) is not None:
+                if (held := column if is_narrow(column) else column.checksums) is not None:
                     first = piece.start - int(self.view.starts[place])
                     own = _crc_of(held, range(first, first + len(piece)), rereads)
                     crc = crc32_combine(crc, own, len(piece) * width)
@@ -311,7 +316,7 @@ def _in_arrays(piece: range | np.ndarray) -> Iterator[np.ndarray]:
 
 def _crc_of(array: Dense, rows: range, rereads: bool) -> int:
     """The CRC-32 of some rows' bytes. If they are most of a file, only the others are read."""
-    known = None if rereads and not array.fetched else _known_crc(array)
+    known = None if rereads and not array.fetched else known_crc(array)
     if known is None or rows.start or len(rows) < len(array) / 2:
         return _read_crc(array, rows)
     rest = range(rows.stop, len(array))
@@ -332,7 +337,7 @@ def _read_crc(array: Dense, rows: range) -> int:
     return crc
 
 
-def _known_crc(array: Dense) -> int | None:
+def known_crc(array: Dense) -> int | None:
     """The CRC-32 of all rows, if their file holds it."""
     if array.stride != array.row_bytes:
         return None
@@ -362,7 +367,7 @@ def _lacks_checksums(column: Any) -> bool:
     return column.checksums is None
 
 
-def _is_narrow(column: Column) -> bool:
+def is_narrow(column: Column) -> bool:
     """Whether the rows are their own summaries."""
     return isinstance(column, Dense) and column.row_bytes < CHECKSUMMED_ROW_BYTES
 

@@ -16,7 +16,7 @@ from jaxdata.data.fingerprints import Runs
 from jaxdata.data.source import Source, columns_of, replaced, table_of
 from jaxdata.data.storage import from_store
 from jaxdata.data.views import View
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, NoRowsError
 from jaxdata.io import disk
 from jaxdata.io.tree import Node, natural
 from jaxdata.store import logs, manifest, reader
@@ -70,7 +70,9 @@ def _in_order(path: Node, committed: Collection[Node]) -> list[Node]:
         raise manifest.damaged(missing[0] / MANIFEST, "the file is missing")
     whole = [f for f in reader.part_folders(path) if f == path or logs.part_of(f.name) is None]
     if not (whole or committed):
-        raise DataError(f"{path} is empty: none of its parts has been flushed. Wait for a writer.")
+        raise NoRowsError(
+            f"{path} is empty: none of its parts has been flushed. Wait for a writer."
+        )
     parts = {f: "" if f == path else f.name.partition("~")[0] for f in [*whole, *committed]}
     return sorted(parts, key=lambda folder: natural(parts[folder]))
 

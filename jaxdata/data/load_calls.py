@@ -37,11 +37,16 @@ class LoadCall:
 
 
 class CallResult(NamedTuple):
-    """A column's place in the result of a call."""
+    """A column's place in the result of a call. With `rows`, it is only those rows of that one."""
 
     call: LoadCall
     field: str
     part: int
+    rows: range | None = None
+
+    def cut(self, rows: range) -> "CallResult":
+        """The place of some of the column's rows."""
+        return self._replace(rows=self.rows[rows.start : rows.stop] if self.rows else rows)
 
 
 class _Reference(NamedTuple):
@@ -53,6 +58,7 @@ class _Reference(NamedTuple):
     first: int
     length: int
     version: str
+    rows: range | None
 
 
 def to_references(columns: Sequence[Column]) -> list[Any]:
@@ -60,14 +66,14 @@ def to_references(columns: Sequence[Column]) -> list[Any]:
 
     def group_of(pair: tuple[int, Column]) -> Any:
         place, result = pair[0], pair[1].loaded_by
-        return result and (result.call, result.field, result.part - place)
+        return result and (result.call, result.field, result.part - place, result.rows)
 
     items: list[Any] = []
     for key, pairs in itertools.groupby(enumerate(columns), group_of):
         group = [column for _, column in pairs]
         if key:
-            call, field, first = group[0].loaded_by
-            group = [_Reference(call, call.name, field, first, len(group), _version(group))]  # type: ignore[list-item]
+            call, field, first, rows = group[0].loaded_by
+            group = [_Reference(call, call.name, field, first, len(group), _version(group), rows)]  # type: ignore[list-item]
         items += group
     return items
 
@@ -79,6 +85,7 @@ def from_references(items: Sequence[Any]) -> Iterator[Column]:
             yield item
             continue
         columns = item.loaded.get(item.field, ())[item.first : item.first + item.length]
+        columns = [x if item.rows is None else x.cut(item.rows) for x in columns]
         if _version(columns) != item.version:
             raise changed_since_pickling(item.name, f"the field {item.field!r} is different")
         yield from columns

@@ -1,6 +1,8 @@
 """`Source`: the read-only table of named fields that users hold."""
 
 import dataclasses
+import importlib
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +14,7 @@ from jaxdata.data.fields import make_column, make_columns, role_of
 from jaxdata.data.load_calls import CallResult, LoadCall
 from jaxdata.data.table import Notes, Table, row_numbers, row_weights
 from jaxdata.data.views import View, subset_views
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, true_or_false
 
 
 class Source:
@@ -124,7 +126,7 @@ class Source:
         >>> scored.subset(scored["score"] > 0.3)["origin"].tolist()
         ['real', 'real']
         """
-        name, views, class_names = name_of(self), dict(self._table.views), self.class_names
+        name, views = name_of(self), {}
         for field, values in fields.items():
             column = make_column(name, role_of(field, values), values, len(self))
             if len(column) != len(self):
@@ -133,9 +135,37 @@ class Source:
                     f"{len(self)} rows. Give one entry for each row, or one scalar for all of them."
                 )
             views[field] = View((column,))
-        if class_names and "label" in fields and may_reach(views["label"], len(class_names)):
-            class_names = None
-        return replaced(self, views=views, class_names=class_names)
+        return with_views(self, views)
+
+    def joined(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        partial: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_bytes: float | None = None,
+    ) -> "Source":
+        """Makes a view with the fields that `annotate` or `jaxdata dedup` stored for these rows.
+
+        Each result goes to its own row, wherever that is now. The rows may be a subset of those
+        that were annotated, or in a concat, or in data that has grown since.
+
+        Args:
+          path: The folder or URL of the results.
+          partial: Whether to leave out the rows that have no result. Otherwise they are an error.
+          storage_options: For a URL: credentials and other settings, as in `load`.
+          cache_bytes: For a URL: streams the results, as in `load`, and does not download them.
+
+        Returns:
+          A source with those fields added or replaced, as by `with_fields`.
+
+        Raises:
+          DataError: If the results are for other data.
+        """
+        # That module loads the results, so it is built on this one.
+        joining = importlib.import_module("jaxdata.results.joining")
+        settings = {"storage_options": storage_options, "cache_bytes": cache_bytes}
+        return joining.joined(self, path, true_or_false("partial", partial), settings)
 
     def weighted(self, weights: Any) -> "Source":
         """Makes a view whose rows a pipeline draws with replacement, in proportion to `weights`.
@@ -199,6 +229,14 @@ def name_of(source: Source) -> str:
 def replaced(source: Source, **changes: Any) -> Source:
     """Makes a source in which some attributes of the `Table` are different."""
     return Source(dataclasses.replace(source._table, **changes))
+
+
+def with_views(source: Source, views: Mapping[str, View]) -> Source:
+    """Adds or replaces fields. The class names stay, unless a new `label` exceeds them."""
+    names = source.class_names
+    if names and "label" in views and may_reach(views["label"], len(names)):
+        names = None
+    return replaced(source, views={**source._table.views, **views}, class_names=names)
 
 
 def noted(source: Source, **notes: Any) -> Source:

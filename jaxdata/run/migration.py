@@ -287,7 +287,7 @@ def _choice(view: View, runs: Runs) -> tuple[bool, Callable[[], np.ndarray | Non
     gives None for the first rows in order. A writer's rows were numbered within their parts.
     """
     is_written = np.array([part.flushes is not None for part in view.parts])
-    before = np.array([_rows_before(column) for column in view.parts])
+    before = np.array([column.rows_before for column in view.parts])
     part_of = functools.partial(np.searchsorted, view.starts[1:-1], side="right")
     if view.rows is None:  # The first and last row of each run tell, with no array of all rows.
         touched = [is_written[part_of(a) : part_of(b - 1) + 1].any() for a, b in runs.tolist()]
@@ -306,11 +306,6 @@ def _choice(view: View, runs: Runs) -> tuple[bool, Callable[[], np.ndarray | Non
         return local(view.resolve(_expanded(runs)))
 
     return written, numbers
-
-
-def _rows_before(column: Column) -> int:
-    """How many rows of a writer's part are in earlier columns."""
-    return 0 if column.flushes is None else -int(column.flushes[:, 1].min(initial=0))
 
 
 def _count(runs: Runs) -> int:

@@ -109,15 +109,15 @@ class Runner:
         context: Context,
         threads: int | None,
         ray_workers: int | None,
-        state: Mapping[str, Any] | None,
+        state: Mapping[str, Any] | Handover | None,
         advice: str,
         **planning: Any,
     ) -> None:
         """Compiles the ops and makes the plan for one host, so that any mistake shows at once.
 
-        With a `state`, the plans go on where its stream stopped. `advice` is added to the error for
-        a state that does not fit. `planning` has the arguments of `Plan` that depend neither on the
-        sources nor on the hosts.
+        With a `state`, the plans go on where its stream stopped, or from that handover. `advice` is
+        added to the error for a state that does not fit. `planning` has the arguments of `Plan`
+        that depend neither on the sources nor on the hosts.
         """
         self._sources, self._ops, self._named = sources, (*host, *device), context
         self.host, self.device, self._context = compile_programs(
@@ -128,7 +128,7 @@ class Runner:
         self._kept: dict[Any, Any] = {}
         order = planning["seed"], planning["shuffle"]
         with self._advised(state):
-            self._handover = None if state is None else handover_of(state, sources, *order)
+            self._handover = handover_of(state, sources, *order) if isinstance(state, Mapping) else state
         self._planning: dict[str, Any] = planning | {
             "sizes": [len(source) for source in sources],
             "row_weights": [_row_weights(source, planning["shuffle"]) for source in sources],

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from jaxdata.errors import DataError, MissingFileError
+from jaxdata.errors import MissingFileError, NoRowsError
 from jaxdata.io.disk import CHECKED_ON_OPEN
 from jaxdata.io.tree import Node, natural
 from jaxdata.store import manifest
@@ -47,7 +47,9 @@ def part_folders(path: Node) -> list[Node]:
     folders = [path, *sorted((path / PARTS).iterdir(), key=natural)]
     if published := list(filter(_is_published, folders)):
         return published
-    raise DataError(f"{path} is empty: none of its parts has been written yet. Wait for a writer.")
+    raise NoRowsError(
+        f"{path} is empty: none of its parts has been written yet. Wait for a writer."
+    )
 
 
 def _is_published(folder: Node) -> bool:
@@ -71,7 +73,7 @@ def open_store(
     path, limit = Node.of(folder), CHECKED_ON_OPEN if checked_up_to is None else checked_up_to
     limit = sys.maxsize if verify else limit
     if not (path / MANIFEST).is_file() and (path / JOURNAL).is_file():
-        raise DataError(
+        raise NoRowsError(
             f"{path} is unfinished: it has no rows yet. Wait for its writer to flush or to end. "
             "If the writer was stopped, run the same command again."
         )

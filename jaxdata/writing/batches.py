@@ -1,5 +1,6 @@
 """Checks the batches that users write, and appends them to a store."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,7 +34,7 @@ def checked_batch(
     """
     if not all(isinstance(field, str) for field in fields):
         raise TypeError(f"{name}: the names of fields must be strings, found {list(fields)}.")
-    rows = _row_count(name, fields)
+    rows = _row_count(name, fields := _without_bookkeeping(name, fields))
     if not rows:
         return {}
     made: CheckedBatch = {}
@@ -91,6 +92,28 @@ def append_batch(out: ArrayWriter, batch: CheckedBatch) -> int:
             storage.append_column(out, field, values, checksums=True)
             storage.declare_items(out, field, values)
     return len(next(iter(batch.values()), ()))
+
+
+def _without_bookkeeping(name: str, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The real rows and the data of a batch that a pipeline made. Any other stays as it is."""
+    if "_mask" not in batch:
+        return batch
+    mask = np.asarray(batch["_mask"], bool)
+
+    def real_rows(field: str, values: Any) -> Any:
+        if is_scalar(values):
+            return values
+        # As an array, a list could not vary in length, and its strings would lose their last zeros.
+        is_list = isinstance(values, list | tuple)
+        shape = (len(values),) if is_list else np.shape(values)
+        if shape[: mask.ndim] != mask.shape:
+            raise DataError(
+                f"{name}: field {field!r} has shape {shape}, but '_mask' has {mask.shape}. Give "
+                "it one entry for each row of the pipeline's batch, padding included."
+            )
+        return list(itertools.compress(values, mask)) if is_list else np.asarray(values)[mask]
+
+    return {k: real_rows(k, values) for k, values in batch.items() if not k.startswith("_")}
 
 
 def _row_count(name: str, fields: Mapping[str, Any]) -> int:

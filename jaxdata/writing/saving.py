@@ -14,7 +14,6 @@ from jaxdata.codecs.survey import Survey
 from jaxdata.data import columns, storage
 from jaxdata.data.columns import Column, Dense, Ragged, RowSpec
 from jaxdata.data.encoded import Encoded
-from jaxdata.data.fields import is_scalar
 from jaxdata.data.holding import fetch_now
 from jaxdata.data.source import Source, roles_of, table_of
 from jaxdata.data.storage import mark_as_source
@@ -88,33 +87,11 @@ def _write_batches(out: ArrayWriter, given: Iterable[Any]) -> None:
             if not isinstance(fields, Mapping):
                 raise _not_saveable(f"an iterable of {type(fields).__name__}")
             name = f"{out.path}, batch {number}"
-            batch = batches.checked_batch(name, _without_bookkeeping(name, fields), spec, survey)
+            batch = batches.checked_batch(name, fields, spec, survey)
             spec = batches.joined_spec(name, batches.spec_of(batch), spec)
             bar.update(batches.append_batch(out, batch))
     if not spec:
         raise DataError(f"{out.path} was not written: the batches have 0 rows. Give at least one.")
-
-
-def _without_bookkeeping(name: str, batch: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The real rows and the data of a batch that a pipeline made. Any other stays as it is."""
-    if "_mask" not in batch:
-        return batch
-    mask = np.asarray(batch["_mask"], bool)
-
-    def real_rows(field: str, values: Any) -> Any:
-        if is_scalar(values):
-            return values
-        # As an array, a list could not vary in length, and its strings would lose their last zeros.
-        is_list = isinstance(values, list | tuple)
-        shape = (len(values),) if is_list else np.shape(values)
-        if shape[: mask.ndim] != mask.shape:
-            raise DataError(
-                f"{name}: field {field!r} has shape {shape}, but '_mask' has {mask.shape}. Give "
-                "it one entry for each row of the pipeline's batch, padding included."
-            )
-        return list(itertools.compress(values, mask)) if is_list else np.asarray(values)[mask]
-
-    return {k: real_rows(k, values) for k, values in batch.items() if not k.startswith("_")}
 
 
 def require_fit(source: Source, most_bytes: int, encode: Encoder | None = None) -> None:

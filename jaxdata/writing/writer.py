@@ -113,7 +113,8 @@ class DataWriter:
             lists; or one scalar for all rows. `image` is uint8 `[N, H, W, C]`, or a list of the
             bytes of N image files. `label` is integers, or a float array `[N, classes]`. The rows
             of a field may vary in length if its first batch gives them as a Python list, and not
-            as one array.
+            as one array. A pipeline's batch loses its padding rows, and its fields that start
+            with `_`.
 
         Returns:
           None.

@@ -31,6 +31,13 @@ class Checkpoints:
         saved = self._manager.restore(last, args=wanted)
         return saved["state"], saved["stream"]
 
+    def parameters(self) -> Any:
+        """The weights in the last checkpoint, in NumPy."""
+        if not self._manager or (last := self._manager.latest_step()) is None:
+            raise ValueError("--workdir has no checkpoint. Train a model there with train.py first.")
+        wanted = ocp.args.Composite(state=ocp.args.StandardRestore())
+        return jax.device_get(self._manager.restore(last, args=wanted)["state"]["params"])
+
     def save(self, step: int, state: Any, stream_state: dict[str, Any]) -> None:
         """Every host calls this, with the same NumPy state."""
         if self._manager:

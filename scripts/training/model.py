@@ -35,9 +35,10 @@ def logits(params: Params, image: jax.Array) -> jax.Array:
 
 
 def loss(params: Params, batch: dict[str, jax.Array]) -> jax.Array:
-    """Mean cross-entropy of the rows that are not padding."""
-    each = optax.softmax_cross_entropy_with_integer_labels(
-        logits(params, batch["image"]), batch["label"]
+    """Mean cross-entropy of the rows that are not padding. Labels are classes, or distributions."""
+    made, label = logits(params, batch["image"]), batch["label"]
+    each = optax.softmax_cross_entropy(
+        made, label if label.ndim == made.ndim else jax.nn.one_hot(label, made.shape[-1])
     )
     return jnp.where(batch["_mask"], each, 0).sum() / jnp.maximum(batch["_mask"].sum(), 1)
 

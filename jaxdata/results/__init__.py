@@ -1,0 +1,1 @@
+"""Results that stay with their rows: `annotate` computes them, and `Source.joined` adds them."""
