@@ -35,7 +35,9 @@ flags.DEFINE_string(
 )
 flags.DEFINE_string("extra", None, "Generated data to mix in: a path, glob or URL.")
 choosing.define_flags(FLAGS, "extra")
-flags.DEFINE_bool("cutmix", False, "Paste a patch of one image into another, and blend their labels.")
+flags.DEFINE_bool(
+    "cutmix", False, "Paste a patch of one image into another, and blend their labels."
+)
 flags.DEFINE_float("extra_share", 0.7, "Its share of each batch.", lower_bound=0, upper_bound=0.99)
 flags.DEFINE_list("extra_schedule", [], "STEP:SHARE entries that change its share from STEP on.")
 flags.DEFINE_integer("repeat", 1, "Augmented copies of each real example.", lower_bound=1)
@@ -72,7 +74,9 @@ def make_pipelines() -> tuple[jd.Pipeline, jd.Pipeline, int]:
         sources.append(choosing.chosen(FLAGS, jd.load(FLAGS.extra)).select("image", "label"))
         weights, repeat = [1 - FLAGS.extra_share, FLAGS.extra_share], [FLAGS.repeat, 1]
     elif FLAGS.extra_schedule or FLAGS.joined or FLAGS.top_k:
-        raise ValueError("--extra_schedule, --joined and --top_k need --extra, the data they are for.")
+        raise ValueError(
+            "--extra_schedule, --joined and --top_k need --extra, the data they are for."
+        )
     crop, centre = ops.pad_crop(FLAGS.pad), []
     if any(None in source.spec["image"].shape for source in (real, test)):
         crop, centre = ops.random_resized_crop(FLAGS.size), [ops.resize_center_crop(FLAGS.size)]

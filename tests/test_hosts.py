@@ -8,7 +8,9 @@ import subprocess
 import sys
 import time
 
-from support import ROOT, needs_tensorflow, python
+from support import ROOT, needs_tensorflow, python, source
+
+import jaxdata as jd
 
 pytestmark = needs_tensorflow
 
@@ -83,3 +85,43 @@ def test_a_job_killed_on_two_hosts_resumes_on_one_with_the_same_batches(tmp_path
     assert int(re.search(r"Resumed at step (\d+)", resumed)[1]) >= 20 and "of 1000 rows" in resumed
     logs = [set((tmp_path / name).read_text().splitlines()) for name in ("broken", "unbroken")]
     assert logs[0] == logs[1] and len(logs[1]) == 4 * (reached + 30)
+
+
+ANNOTATING = """
+import os, sys, time
+import jax, numpy as np, jaxdata as jd
+
+folder, address, count, me = (x.split("=")[-1] for x in sys.argv[1:])
+jax.distributed.initialize(address, int(count), int(me), cluster_detection_method="deactivate")
+
+def function(batch):
+    time.sleep(0.05 if os.path.exists(f"{folder}/slowly") else 0)
+    return {"copy": batch["image"][:, 0], "host": np.full(len(batch["_mask"]), int(me))}
+
+print("rows:", len(jd.annotate(jd.load(f"{folder}/data"), function, f"{folder}/r", batch_size=8)))
+"""
+
+
+def test_annotating_that_is_killed_on_two_hosts_goes_on_after_growth(tmp_path):
+    def grow(part, rows, seed):
+        with jd.writer(tmp_path / "data", part=part) as out:
+            out.append(**source(rows, (4, 4, 3), seed=seed)[:])
+
+    def stored():
+        with contextlib.suppress(jd.DataError):
+            return jd.load(tmp_path / "r")["host"]
+        return []
+
+    grow(1, 4000, seed=0)
+    (tmp_path / "slowly").touch()
+    with two_hosts("-c", ANNOTATING, tmp_path) as processes:
+        while set(stored()) != {0, 1}:
+            assert all(process.poll() is None for process in processes)
+            time.sleep(0.1)
+    (tmp_path / "slowly").unlink()
+    assert len(stored()) < 4000
+    grow(0, 101, seed=1)
+    with two_hosts("-c", ANNOTATING, tmp_path) as processes:
+        assert all("rows: 4101" in text for text in outputs(processes))
+    joined = jd.load(tmp_path / "data").joined(tmp_path / "r")
+    assert len(stored()) == 4101 and (joined["copy"] == joined["image"][:, 0]).all()

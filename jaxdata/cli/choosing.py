@@ -61,6 +61,7 @@ def best_rows(source: Source, count: int) -> np.ndarray:
         ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
         last = order[ranks == count - 1]
         least[labels[last]] = scores[last]
-        rows, labels, scores = (x[order[ranks < count]] for x in (rows, labels, scores))
+        kept = order[ranks < count]
+        rows, labels, scores = rows[kept], labels[kept], scores[kept]
         first += len(label)
     return np.sort(rows)

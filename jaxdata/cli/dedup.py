@@ -108,6 +108,8 @@ def _outputs(values: flags.FlagValues) -> tuple[Path, Path, Path]:
     """Checks the places to write before the work begins, so that it is not in vain."""
     out, page = Path(values.out).expanduser(), Path(values.picture).expanduser()
     numbers = out if out.suffix.lower() == ".npy" else Path(f"{out}.npy")
+    if page.suffix.lower() != ".png":
+        raise ValueError(f"--picture={page} must end in .png.")
     for flag, path, is_ours in (
         ("out", numbers, _holds_row_numbers),
         ("out", numbers.with_suffix(""), _holds_verdict),
@@ -118,8 +120,6 @@ def _outputs(values: flags.FlagValues) -> tuple[Path, Path, Path]:
                 f"--{flag} leads to {path}, which must be new and in a local folder that exists, "
                 "or an earlier result of this command."
             )
-    if page.suffix.lower() != ".png":
-        raise ValueError(f"--picture={page} must end in .png.")
     return numbers.with_suffix(""), numbers, page
 
 

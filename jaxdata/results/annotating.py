@@ -4,22 +4,19 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Unpack, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from jaxdata.data.columns import FieldSpec, RowSpec, describe_spec, is_fixed
 from jaxdata.data.source import Source, columns_of, name_of, replaced, table_of
-from jaxdata.device.hosts import require_agreement
-from jaxdata.device.placement import split_over
+from jaxdata.device.placement import require_agreement, split_over
 from jaxdata.errors import DataError, whole_number
 from jaxdata.io import disk, urls
 from jaxdata.io.progress import progress
-from jaxdata.ops.arguments import Following, only_following
 from jaxdata.pipeline import Pipeline, runner_of
-from jaxdata.plan.cursors import Cursor, Origin
-from jaxdata.plan.schedule import host_share
+from jaxdata.plan.schedule import Cursor, Handover, host_share
 from jaxdata.results import joining
 from jaxdata.results.identity import Identities
 from jaxdata.results.joining import Location, Results
@@ -40,9 +37,11 @@ def annotate(
     batch_size: int,
     host: Sequence[Any] = (),
     device: Sequence[Any] = (),
+    masks: Sequence[str] | Mapping[str, int] = (),
+    boxes: Sequence[str] = (),
+    aligned: Sequence[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     cache_bytes: float | None = None,
-    **following: Unpack[Following],
 ) -> Source:
     """Calls a function on every row once, and stores its results. No image is copied.
 
@@ -59,9 +58,11 @@ def annotate(
       batch_size: The number of rows that all hosts take together.
       host: The ops that run on the host, as in `Pipeline`.
       device: The ops that run on the devices.
+      masks: The fields that follow the image as masks, as in `Pipeline`.
+      boxes: Those that follow it as boxes.
+      aligned: Those that follow it as further images.
       storage_options: For a URL as `path`: credentials and other settings, as in `load`.
       cache_bytes: For a URL as `path`: streams the results, as in `load`.
-      **following: `masks`, `boxes` and `aligned`, as in `Pipeline`.
 
     Returns:
       `source.joined(path)`, without any rows that were skipped as damaged.
@@ -83,7 +84,8 @@ def annotate(
     hosts, me = jax.process_count(), jax.process_index()
     share = host_share(whole_number("batch_size", batch_size, 1), hosts)
     settings = {"storage_options": storage_options, "cache_bytes": cache_bytes}
-    arguments = {"batch_size": share, "host": host, "device": device, **only_following(following)}
+    arguments = {"batch_size": share, "host": host, "device": device}
+    arguments |= {"masks": masks, "boxes": boxes, "aligned": aligned}
     pipeline = _pipeline(replaced(source, weights=None), arguments)
     field = joining.identity_field(ops := repr([*pipeline.host, *pipeline.device]))
     identities, results = Identities(source), Results.at(path, settings)
@@ -100,7 +102,7 @@ def annotate(
         require_agreement({"data": data, "ops": field, "results": disk.digest(todo.tolist())})
     total = int(np.diff(todo).sum())
     if len(own := _between(todo, total * me // hosts, total * (me + 1) // hosts)):
-        pipeline = dataclasses.replace(pipeline, _continues=_origin(own, len(source)))
+        pipeline = dataclasses.replace(pipeline, _continues=_handover(own, len(source)))
         with writer(path, part=me, storage_options=storage_options) as out:
             sink = _Sink(out, urls.shown(str(path)), identities, field)
             _run(pipeline, function, sink, int(np.diff(own).sum()))
@@ -128,14 +130,14 @@ def _between(runs: np.ndarray, first: int, stop: int) -> np.ndarray:
     return cut[cut[:, 0] < cut[:, 1]]
 
 
-def _origin(runs: np.ndarray, rows: int) -> Origin | None:
+def _handover(runs: np.ndarray, rows: int) -> Handover | None:
     """Where a plan must start for its one epoch to be just these rows, under their own numbers.
 
     It goes on in an epoch that had one more row at its head, as after its source has grown.
     """
     count = int(np.diff(runs).sum())
     cursor, with_head = Cursor(0, 1, count + 1, head=1), np.concatenate([[[0, 1]], runs])
-    return Origin(0, (cursor,), ((1, 1),), (with_head,)) if count < rows else None
+    return Handover(0, (cursor,), ((1, 1),), (with_head,)) if count < rows else None
 
 
 def _run(pipeline: Pipeline, function: Callable[..., Any], sink: "_Sink", rows: int) -> None:

@@ -89,7 +89,8 @@ class Identities:
         hashes, lengths = self._hashes[order], np.diff(self._starts)
         for first, piece in _pieces(stored):
             unit_hashes, positions, checks = piece.T
-            low, high = (np.searchsorted(hashes, unit_hashes, side) for side in ("left", "right"))
+            low: np.ndarray = np.searchsorted(hashes, unit_hashes, "left")
+            high = np.searchsorted(hashes, unit_hashes, "right")
             for nth in range((high - low).max()):  # One file can be in a concat several times.
                 places = np.flatnonzero(low + nth < high)
                 units = order[low[places] + nth]

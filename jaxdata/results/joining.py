@@ -37,11 +37,16 @@ def identity_field(maker: str) -> str:
     return f"jaxdata.row.{VERSION}.{hashed(maker):08x}"
 
 
-def save_results(source: Source, fields: Mapping[str, np.ndarray], path: Location, maker: str) -> None:
+def save_results(
+    source: Source, fields: Mapping[str, np.ndarray], path: Location, maker: str
+) -> None:
     """Stores one entry of each field for every row, in place of any earlier save at `path`."""
     identities, field = Identities(source), identity_field(maker)
     pieces = (np.arange(x.start, x.stop) for x in chunks(len(source), 64))
-    save(({k: x[rows] for k, x in fields.items()} | {field: identities.of(rows)} for rows in pieces), path)
+    save(
+        ({k: x[rows] for k, x in fields.items()} | {field: identities.of(rows)} for rows in pieces),
+        path,
+    )
 
 
 class Results:

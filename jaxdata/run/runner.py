@@ -28,7 +28,7 @@ from jaxdata.ops.base import Context, Op
 from jaxdata.ops.chain import Placed
 from jaxdata.ops.kernels import InTensorFlow
 from jaxdata.ops.sharing import shared
-from jaxdata.plan.schedule import Plan
+from jaxdata.plan.schedule import Handover, Plan
 from jaxdata.run.advice import on_decoding
 from jaxdata.run.continuing import handover_of, identity_of
 from jaxdata.run.ray_batches import Assignment, RayBatches
@@ -128,7 +128,9 @@ class Runner:
         self._kept: dict[Any, Any] = {}
         order = planning["seed"], planning["shuffle"]
         with self._advised(state):
-            self._handover = handover_of(state, sources, *order) if isinstance(state, Mapping) else state
+            self._handover = (
+                handover_of(state, sources, *order) if isinstance(state, Mapping) else state
+            )
         self._planning: dict[str, Any] = planning | {
             "sizes": [len(source) for source in sources],
             "row_weights": [_row_weights(source, planning["shuffle"]) for source in sources],

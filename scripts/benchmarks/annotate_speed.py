@@ -98,7 +98,9 @@ def join_and_stream(folder: Path, top_k: int) -> list[str]:
     def step(name: str, call: Any) -> Any:
         peak[0], began = private(), time.perf_counter()
         result = call()
-        lines.append(f"{name} {time.perf_counter() - began:.1f} s, {(peak[0] - start) / 1e6:.0f} MB")
+        lines.append(
+            f"{name} {time.perf_counter() - began:.1f} s, {(peak[0] - start) / 1e6:.0f} MB"
+        )
         return result
 
     start = private()

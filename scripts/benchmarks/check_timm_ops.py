@@ -101,7 +101,7 @@ def check_policy_ops(photos: np.ndarray) -> Iterator[Result]:
     style = named.Style("random", FILL)
 
     @jax.jit
-    def run(choice: named.Choice) -> jax.Array:
+    def run(choice: named.Picks) -> jax.Array:
         table = named.instructions(JAX, names, choice, style, (photos.shape[1], photos.shape[2]))
         codes = named.codes_of(names, style)
         return instructions.apply_layers(jax.numpy.asarray(photos), table[:, None], codes, FILL)
@@ -119,7 +119,7 @@ def check_policy_ops(photos: np.ndarray) -> Iterator[Result]:
             ):
                 expected.append(op(Image.fromarray(photo)))
         half = rows * 0 + 0.5
-        found = run(named.Choice(rows * 0 + place, magnitude, sign, half, cubic, half, half))
+        found = run(named.Picks(rows * 0 + place, magnitude, sign, half, cubic, half, half))
         most, outliers = (
             int(named.CODES.get(name) not in instructions.LOOKUPS),
             1e-4 * (name in named.WARPS),

@@ -34,7 +34,9 @@ class Checkpoints:
     def parameters(self) -> Any:
         """The weights in the last checkpoint, in NumPy."""
         if not self._manager or (last := self._manager.latest_step()) is None:
-            raise ValueError("--workdir has no checkpoint. Train a model there with train.py first.")
+            raise ValueError(
+                "--workdir has no checkpoint. Train a model there with train.py first."
+            )
         wanted = ocp.args.Composite(state=ocp.args.StandardRestore())
         return jax.device_get(self._manager.restore(last, args=wanted)["state"]["params"])
 

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import jaxdata as jd
+from jaxdata.cli import choosing
 from jaxdata.cli.main import main
 from jaxdata.copies import finder, neighbours
 
@@ -54,7 +55,7 @@ def dedup(tmp_path, monkeypatch, capsys):
         main(["dedup", "--data=data", *flags, *["--against=test"] * (against is not None)])
         counts = re.findall(r"([\d,]+) exact and ([\d,]+) near", capsys.readouterr().out)
         keep = np.load("keep.npy")
-        assert len(jd.load("data").subset(keep)) == len(keep)
+        assert np.flatnonzero(jd.load("data").joined("keep")["keep"]).tolist() == keep.tolist()
         return set(range(len(data))) - set(keep.tolist()), np.array(counts, int).tolist()
 
     return run
@@ -111,6 +112,40 @@ def test_the_threshold_decides_what_is_near(dedup):
     assert dedup(data)[0] == {6, 7} and dedup(data, "--threshold=0")[0] == {7}
 
 
+def test_the_verdict_on_parts_stays_with_its_rows_as_they_grow(tmp_path, monkeypatch):
+    def grow(part, images):
+        with jd.writer("data", part=part) as out:
+            out.append(image=images)
+
+    monkeypatch.chdir(tmp_path)
+    images = jd.load("sample")[:12]["image"]
+    grow(0, images[:4])
+    main(["dedup", "--data=data/jaxdata.parts/0"])  # The rows of one part cannot move.
+    assert np.load("keep.npy").tolist() == [0, 1, 2, 3]
+    grow(1, images[[0, 1, 4, 5]])  # This job began with the same seed.
+    main(["dedup", "--data=data"])
+    assert not (tmp_path / "keep.npy").exists()
+    with pytest.raises(SystemExit, match="would come to mean other images.*--out=rows"):
+        main(["dedup", "--data=data", "--out=rows.npy"])
+    grow(0, images[6:])
+    judged = jd.load("data").joined("keep", partial=True)
+    assert len(judged) == 8 and (judged.subset(judged["keep"])["image"] == images[:6]).all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_best_rows_of_each_class_are_those_of_a_plain_sort(monkeypatch, seed):
+    monkeypatch.setattr(choosing, "_ROWS_AT_ONCE", 16)
+    random = np.random.default_rng(seed)
+    label, score = random.integers(-1, 5, 300), random.integers(-9, 9, 300).astype(np.float32)
+    score[random.random(300) < 0.1], count = np.nan, (1, 7, 30, 100)[seed]
+    expected = []
+    for name in range(5):
+        rows = np.flatnonzero((label == name) & ~np.isnan(score))
+        expected += sorted(rows, key=lambda row: -score[row])[:count]
+    found = choosing.best_rows(jd.from_arrays(label=label, score=score), count)
+    assert found.tolist() == sorted(expected)
+
+
 @pytest.mark.parametrize(
     "flags, message",
     [
@@ -118,6 +153,7 @@ def test_the_threshold_decides_what_is_near(dedup):
         (["--picture=labels.npy"], "must end in .png"),
         (["--out=missing/keep.npy"], "folder that exists"),
         (["--nowithin"], "Give --against"),
+        (["--top_k=3"], "needs one 'label' and one 'score'"),
         (["--against_split=test"], "need --against"),
         (["--threshold=2"], "--threshold must be"),
         (["--against=sample", "--against_options=x"], "--against_options must be"),

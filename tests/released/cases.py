@@ -214,6 +214,9 @@ def flags(root):
         importlib.import_module(f"jaxdata.cli.{command}").define_flags(values := FlagValues())
         found[f"jaxdata {command}"] = sorted(values)
     for script in sorted([*root.glob("scripts/*.py"), *root.glob("scripts/benchmarks/*.py")]):
-        names = re.findall(r'DEFINE_\w+\(\s*f?"([^"]+)"', script.read_text())
+        text = script.read_text()
+        if "hosts.define_flags" in text:
+            text += (root / "scripts/training/hosts.py").read_text()
+        names = re.findall(r'DEFINE_\w+\(\s*f?"([^"]+)"', text)
         found[f"scripts/{script.name}"] = sorted(names)
     return found
