@@ -26,8 +26,13 @@ class Hub(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.cdn = f"http://127.0.0.1:{self.server_port}", cdn
         self.commits, self.access, self.asked, self.busy, self.epoch = {}, {}, [], [], 0
-        cdn.rule = lambda x: 200 if x.path.endswith(f"?epoch={self.epoch}") else 403
+        cdn.rule = self.judge
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def judge(self, request):
+        """The status with which the second server answers."""
+        signed = (f"?range={x}&epoch={self.epoch}" for x in ("", request.headers.get("Range")))
+        return 200 if request.path.endswith(tuple(signed)) else 403
 
     def push(self, name, files, configs=None, revision="main", access="public"):
         """Makes a commit with just these files, and returns the data set's URL and the commit."""
@@ -41,6 +46,12 @@ class Hub(http.server.ThreadingHTTPServer):
 
 def oid(body):
     return hashlib.sha1(body).hexdigest()
+
+
+def pointer(body):
+    """What Git LFS records of a file. Small ones are in Git itself."""
+    found = {"oid": hashlib.sha256(body).hexdigest(), "size": len(body), "pointerSize": 130}
+    return found if len(body) > 1000 else None
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -66,7 +77,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         sha, files, configs = commit
         if kind == "revision":
-            listed = [{"rfilename": k, "size": len(x), "blobId": oid(x)} for k, x in files.items()]
+            listed = [{"rfilename": k} for k in files][:3]  # The Hub may cut this list short.
             card = {"license": "mit"} | ({"configs": configs} if configs else {})
             return self.answer(
                 200, {}, {"id": name, "sha": sha, "cardData": card, "siblings": listed}
@@ -75,13 +86,16 @@ class Handler(http.server.BaseHTTPRequestHandler):
             page = int(parse_qs(parts.query).get("cursor", [0])[0])
             listed = [{"type": "directory", "path": "data", "oid": sha}]
             listed += [
-                {"type": "file", "path": k, "size": len(x), "oid": oid(x)} for k, x in files.items()
+                {"type": "file", "path": k, "size": len(x), "oid": oid(x), "lfs": pointer(x)}
+                for k, x in files.items()
             ]
             more = {"Link": f'<{hub.url}{parts.path}?cursor={page + 2}>; rel="next"'}
             return self.answer(200, more if listed[page + 2 :] else {}, listed[page : page + 2])
         if access == "gated" and token != TOKEN:
             return self.answer(403 if token else 401, {"X-Error-Code": "GatedRepo"})
-        target = f"{hub.cdn.url}/{quote(oid(files[unquote(path)]))}?epoch={hub.epoch}"
+        # A redirect is signed for the range that was asked for, if there was one.
+        query = f"range={self.headers.get('Range', '')}&epoch={hub.epoch}"
+        target = f"{hub.cdn.url}/{quote(oid(files[unquote(path)]))}?{query}"
         return self.answer(302, {"Location": target, "X-Repo-Commit": sha})
 
     def answer(self, status, headers, document=None):

@@ -104,6 +104,12 @@ def cut(count):
     return lambda handler, body: handler.wfile.write(body[:count])
 
 
+def flipped(at):
+    return lambda handler, body: handler.wfile.write(
+        body[:at] + bytes([body[at] ^ 4]) + body[at + 1 :]
+    )
+
+
 def stall(count):
     def send(handler, body):
         handler.wfile.write(body[:count])

@@ -178,6 +178,8 @@ def _loaded(
 ) -> Source:
     """Reads the data through a new tree, which has `settings` and, when unpickling, `pins`."""
     places = [urls.address(x) for x in _places(spec, options) if urls.is_url(x)]
+    beside = [x for name in _path_options(options) for x in items(options[name])]
+    _refuse_shared_token([*places, *beside], settings["storage_options"])
     purpose = disk.digest(places, is_name(spec) and spec, split, repr(options.get("config")))
     if not (is_name(spec) or _is_indexing(options)) and urls.is_url(first := next(items(spec))):
         refuse_unknown(urls.shown(first), _for_formats(spec, options))
@@ -188,18 +190,32 @@ def _loaded(
             source = _read(tree, spec, split, options)
             tree.raise_failure()
             tree.finish(_in_cache(source))
-        except DataError:
+        except DataError as error:
             tree.raise_failure()
+            if offline is None and "damaged" in str(error) and tree.discard_suspects(str(error)):
+                raise ChangedError(str(error)) from None
             raise
         finally:
             for entry, name in tree.entries_of_copies().items():
                 cache.add_origin([entry], name)
         return source
 
+    # A save can replace files that were just listed, and a download can arrive damaged.
     for number in range(_ATTEMPTS - 1):
-        with contextlib.suppress(ChangedError):  # A save can replace files that were just listed.
+        with contextlib.suppress(ChangedError):
             return attempt(False if number else None)
     return attempt(False)
+
+
+def _refuse_shared_token(places: Sequence[str], storage_options: Any) -> None:
+    """The Hub and GCS both take a `token`, and neither may be sent the other's."""
+    schemes = {place.partition("://")[0].lower() for place in places}
+    token = urls.checked_options(storage_options).get("token")
+    if "hf" in schemes and schemes & {"gs", "gcs"} and isinstance(token, str):
+        raise DataError(
+            "storage_options applies to every URL of a load, so its 'token' would go to both the "
+            "Hub and GCS. Leave it out, and set HF_TOKEN or GOOGLE_APPLICATION_CREDENTIALS."
+        )
 
 
 def _places(spec: PathSpec, options: Keywords) -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, MissingFileError
 from jaxdata.io import urls
 from jaxdata.io.clients import Client, DeniedError, RemoteFile
 from jaxdata.io.objects import LONGEST_REQUEST, RemoteObject
@@ -18,9 +18,12 @@ from jaxdata.io.web import WebCall, WebClient
 
 TEXT, FLAG, ANYTHING = (str, "a string"), (bool | int, "True or False"), (object, "")
 # These tune the caches and pools of fsspec's clients. There are none here, so nothing is lost.
-CACHE_OPTIONS = dict.fromkeys(
-    ("skip_instance_cache", "use_listings_cache", "listings_expiry_time", "version_aware"), ANYTHING
-)
+CACHE_OPTIONS = {
+    **dict.fromkeys(
+        ("skip_instance_cache", "use_listings_cache", "listings_expiry_time"), ANYTHING
+    ),
+    **dict.fromkeys(("version_aware", "asynchronous", "max_concurrency"), ANYTHING),
+}
 PART_BYTES = 16 << 20
 _PIECES_AHEAD = 6
 _SETTINGS = re.compile("AWS_|GOOGLE_|GCLOUD_|CLOUDSDK_|GCE_|HOME$")
@@ -30,7 +33,7 @@ _accounts: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 class BucketClient(WebClient):
     """The client of a bucket's URL. Its paths are "bucket/key".
 
-    A subclass has `open_account`, `put_parts`, and the hooks of `WebClient` for its vendor's API.
+    A subclass has `open_account`, `describe`, `upload`, `put_parts`, and the hooks of `WebClient`.
 
     Attributes:
         pinned: The query that names the version of the URL's own object, or nothing.
@@ -90,6 +93,21 @@ class BucketClient(WebClient):
             "its readers needs {'requester_pays': True}."
         )
 
+    def stat(self, path: str) -> RemoteFile:
+        if "/" not in path:
+            raise MissingFileError(f"{self.url_of(path)} is a bucket, and no file. Check the URL.")
+        return self.describe(path)
+
+    def describe(self, path: str) -> RemoteFile:
+        """`stat` for the path of an object."""
+        raise NotImplementedError
+
+    def delete(self, path: str) -> None:
+        self.ask(WebCall("DELETE", path, allowed=[404]))
+
+    def create(self, path: str, content: bytes) -> bool:
+        return self.ask(self.upload(path, content, only_new=True)).status != 412
+
     def put(self, path: str, content: bytes | Path) -> None:
         if isinstance(content, Path) and (size := content.stat().st_size) > PART_BYTES:
             with open(content, "rb") as file:
@@ -98,8 +116,8 @@ class BucketClient(WebClient):
             body = content.read_bytes() if isinstance(content, Path) else content
             self.ask(self.upload(path, body))
 
-    def upload(self, path: str, body: bytes) -> WebCall:
-        """The request that writes a small object."""
+    def upload(self, path: str, body: bytes, *, only_new: bool = False) -> WebCall:
+        """The request that writes a small object. With `only_new`, it may get the status 412."""
         raise NotImplementedError
 
     def put_parts(self, path: str, size: int, read: Callable[[int, int], bytes]) -> None:

@@ -22,8 +22,8 @@ import fsspec.config
 
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.io import requests, urls
-from jaxdata.io.disk import digest as digest
-from jaxdata.io.requests import UnreachableError as UnreachableError
+from jaxdata.io.disk import digest
+from jaxdata.io.requests import UnreachableError
 from jaxdata.parallel import ordered_map
 
 # A client's module is imported when its scheme is first used. fsspec serves all other schemes.
@@ -62,12 +62,14 @@ class RemoteFile(NamedTuple):
         tag: What the answer to a request for its bytes says of this version: its ETag, its
             generation, or failing those its time.
         md5: The MD5 in hex, where the server gives it apart from the ETag.
+        sha256: The SHA-256 in hex, where the server gives it.
     """
 
     size: int | None
     version: str
     tag: str = ""
     md5: str = ""
+    sha256: str = ""
 
     @classmethod
     def of(cls, info: Mapping[str, Any]) -> "RemoteFile":
@@ -150,6 +152,10 @@ class Client:
         # The host, or the archive of a chained URL, is not a part of the path.
         around = "".join(urls.address(self.url).rsplit(self.path.strip("/") or "?", 1))
         return digest(around.rstrip("/"), path, self._settings)
+
+    def spelled(self, path: str) -> str:
+        """A path as the server is asked for it. The user's own URL keeps any slash at its end."""
+        return self.path if path == self.path.rstrip("/") else path
 
     def require_ranges(self) -> None:
         """Raises unless files can be read by range."""
@@ -257,11 +263,12 @@ class Client:
     @contextlib.contextmanager
     def hurried(self, hurry: bool = True) -> Iterator[None]:
         """Within the block, this thread's calls soon give up, also on a server that is busy."""
-        self._hurried |= {get_ident()} if hurry else set()
+        added = {get_ident()} - self._hurried if hurry else set()
+        self._hurried |= added
         try:
             yield
         finally:
-            self._hurried -= {get_ident()}
+            self._hurried -= added
 
     def changed(self, path: str, cause: str) -> ChangedError:
         """The error for a file that is no longer what the server listed."""

@@ -158,15 +158,11 @@ def _claimed(partial: Path) -> Iterator[None]:
     """Holds a download's file against other threads and processes. A kill frees it."""
     partial.parent.mkdir(parents=True, exist_ok=True)
     while True:
-        with open(partial, "ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            try:
-                # The last holder may have moved or removed the file while this one waited.
-                if _inode_of(partial) == os.fstat(file.fileno()).st_ino:
-                    yield
-                    return
-            finally:
-                fcntl.flock(file, fcntl.LOCK_UN)  # A forked child would keep it past the close.
+        with open(partial, "ab") as file, disk.flocked(file):
+            # The last holder may have moved or removed the file while this one waited.
+            if _inode_of(partial) == os.fstat(file.fileno()).st_ino:
+                yield
+                return
 
 
 def _inode_of(path: Path) -> int | None:

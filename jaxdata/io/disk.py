@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import hashlib
 import json
 import os
@@ -9,6 +10,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import platformdirs
 from zlib_ng import zlib_ng
@@ -60,6 +62,16 @@ def explained() -> Iterator[None]:
             f"Cannot write to the cache in {root()} ({error.strerror}). "
             "Set JAXDATA_CACHE to a writable folder with enough room",
         ) from error
+
+
+@contextlib.contextmanager
+def flocked(file: IO[bytes] | int, how: int = fcntl.LOCK_EX) -> Iterator[None]:
+    """Holds an open file or folder against other processes. A kill frees it."""
+    fcntl.flock(file, how)
+    try:
+        yield
+    finally:
+        fcntl.flock(file, fcntl.LOCK_UN)  # A forked child would keep it past the close.
 
 
 def write_if_possible(file: Path, text: str) -> None:

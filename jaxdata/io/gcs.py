@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from jaxdata.errors import DataError, MissingFileError
+from jaxdata.errors import DataError
 from jaxdata.io import buckets, urls
 from jaxdata.io.buckets import ANYTHING, CACHE_OPTIONS, FLAG, TEXT, BucketClient
 from jaxdata.io.clients import Entries, RemoteFile
@@ -43,7 +43,7 @@ class _GoogleAccount:
         if isinstance(token, os.PathLike) or (
             isinstance(token, str) and (os.path.isfile(token) or token.endswith(".json"))
         ):
-            with open(token, "rb") as file:
+            with open(os.path.expanduser(token), "rb") as file:
                 token = json.load(file)
         if token in (None, "google_default"):
             try:
@@ -135,9 +135,7 @@ class GcsClient(BucketClient):
         token = getattr(self.account.credentials, "token", None)
         return urls.scrubbed(message, self.url, {"token": token})[:300].rstrip(".")
 
-    def stat(self, path: str) -> RemoteFile:
-        if "/" not in path:
-            raise MissingFileError(f"{self.url_of(path)} is a bucket, and no file. Check the URL.")
+    def describe(self, path: str) -> RemoteFile:
         return _describe(self._json(WebCall("GET", path, {"alt": "json"})))
 
     def entries(self, prefix: str, *, deep: bool) -> Entries:
@@ -153,15 +151,9 @@ class GcsClient(BucketClient):
                 return found
             query["pageToken"] = page["nextPageToken"]
 
-    def upload(self, path: str, body: bytes) -> WebCall:
-        return WebCall("POST", path, {"uploadType": "media"}, body=body)
-
-    def create(self, path: str, content: bytes) -> bool:
-        query = {"uploadType": "media", "ifGenerationMatch": "0"}
-        return self.ask(WebCall("POST", path, query, body=content, allowed=[412])).status != 412
-
-    def delete(self, path: str) -> None:
-        self.ask(WebCall("DELETE", path, allowed=[404]))
+    def upload(self, path: str, body: bytes, *, only_new: bool = False) -> WebCall:
+        query = {"uploadType": "media"} | ({"ifGenerationMatch": "0"} if only_new else {})
+        return WebCall("POST", path, query, body=body, allowed=[412] * only_new)
 
     def put_parts(self, path: str, size: int, read: Callable[[int, int], bytes]) -> None:
         """Makes a resumable upload. The server skips bytes that it has, and says how far it is."""

@@ -1,7 +1,7 @@
 """The client of data sets on the Hugging Face Hub. docs/hub.md describes the behaviour.
 
-`huggingface_hub` finds the user's token, and tells the commit and the files of a repository in one
-request. The files are then read like any on the web, at that commit.
+`huggingface_hub` finds the user's token, and tells the commit and the files of a repository. The
+files are then read like any on the web, at that commit.
 """
 
 import asyncio
@@ -14,12 +14,11 @@ from urllib.parse import quote, unquote
 
 from jaxdata import lazy
 from jaxdata.errors import DataError, MissingFileError
-from jaxdata.io.clients import DeniedError, Entries, RemoteFile, digest
+from jaxdata.io.clients import DeniedError, Entries, RemoteFile
+from jaxdata.io.disk import digest
 from jaxdata.io.web import SECONDS, Answer, WebCall, WebClient
 
 _ROOT = re.compile(r"datasets/([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?(?=/|$)")
-# The description of a larger repository may leave files out, so that one is listed page by page.
-_MOST_DESCRIBED_FILES = 50_000
 _LOG_IN = "run `hf auth login`, or set HF_TOKEN"
 
 
@@ -52,8 +51,9 @@ class HubClient(WebClient):
 
     def pin(self, node: Any) -> None:
         def head() -> list[Any]:
-            card = self._description.card_data
-            return [self._description.sha, card.get("configs") if card else None]
+            settings = {"revision": self.commit, "timeout": self.timeout}
+            found = self._asked(lambda api: api.dataset_info(self.repository, **settings))
+            return [found.sha, found.card_data.get("configs") if found.card_data else None]
 
         ask = functools.partial(node.site.answer, self, ("commit", self.root), head)
         self.commit, self.configs = node.tree.pinned(self.root, ask)
@@ -128,19 +128,23 @@ class HubClient(WebClient):
         return utils.build_hf_headers(token=self.options.get("token"), library_name="jaxdata")
 
     @functools.cached_property
-    def _description(self) -> Any:
-        settings = {"revision": self.commit, "files_metadata": True, "timeout": self.timeout}
-        return self._asked(lambda api: api.dataset_info(self.repository, **settings))
-
-    @functools.cached_property
     def _files(self) -> dict[str, RemoteFile]:
-        """Every file by its path. Its version is its blob's, so other files' commits keep it."""
-        files = self._description.siblings or []
-        if len(files) >= _MOST_DESCRIBED_FILES:
-            settings = {"revision": self.commit, "recursive": True, "repo_type": "dataset"}
-            listed = self._asked(lambda api: list(api.list_repo_tree(self.repository, **settings)))
-            files = [entry for entry in listed if hasattr(entry, "blob_id")]
-        return {f"{self.root}/{x.rfilename}": RemoteFile(x.size, digest(x.blob_id)) for x in files}
+        """Every file by its path. Its version is its blob's, so other files' commits keep it.
+
+        The data set's description lists files too, but the Hub may cut that list short.
+        """
+        settings = {"revision": self.commit, "recursive": True, "repo_type": "dataset"}
+        listed = self._asked(lambda api: list(api.list_repo_tree(self.repository, **settings)))
+        return {
+            f"{self.root}/{x.path}": RemoteFile(
+                # The checksum is starred out for those who have no access.
+                x.size,
+                digest(x.blob_id),
+                sha256=x.lfs.sha256.strip("*") if x.lfs else "",
+            )
+            for x in listed
+            if hasattr(x, "blob_id")
+        }
 
     def _asked(self, question: Callable[[Any], Any]) -> Any:
         """Asks the Hub's API, under the same policy for retries as every other request."""

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 from jaxdata.errors import DataError
-from jaxdata.io.clients import Client, RemoteFile, digest
+from jaxdata.io.clients import Client, RemoteFile
+from jaxdata.io.disk import digest
 from jaxdata.io.requests import Request, Requests
 from jaxdata.io.row_cache import RowCache
 

@@ -8,7 +8,6 @@ has an entry of its own for what it must keep: its index, and then as many rows 
 import concurrent.futures
 import contextlib
 import errno
-import fcntl
 import functools
 import hashlib
 import json
@@ -32,7 +31,7 @@ from jaxdata.io.copies import Copies, Copy
 from jaxdata.io.fetched import NARROW_ROW_BYTES, FetchedArray, FetchedBytes, with_crc
 from jaxdata.io.objects import RemoteObject
 from jaxdata.io.progress import progress
-from jaxdata.io.sites import Site, address_of
+from jaxdata.io.sites import Site
 from jaxdata.io.tree import HEAD_BYTES, Child, Node, Tree, title_of
 
 VERSIONS = "versions.json"
@@ -40,7 +39,7 @@ _THREADS = 32
 _PIECE_BYTES = 64 << 20
 _PREVIEWED_FILES, _PREVIEWED_BYTES = 16, 16 << 10
 _ORIGIN_BYTES = 512  # Room for the note of what an entry was made from.
-_MD5 = re.compile(r"[0-9a-f]{32}")
+_MD5, _DOT_STEP = re.compile(r"[0-9a-f]{32}"), re.compile(r"/\.\.?(/|$)")
 _T = TypeVar("_T")
 
 
@@ -68,8 +67,13 @@ class RemoteTree(Tree):
         super().__init__()
         self.storage_options = dict(urls.checked_options(storage_options))
         self.cache_bytes, self._purpose, self.pins = cache_bytes, purpose, dict(pins or {})
-        self._offline = {"offline": offline, "checked": pins is not None}
-        self._sites: dict[str, tuple[Site, Copies]] = {}
+        self._answering = {
+            "keeps": not cache_bytes,
+            "offline": offline,
+            "checked": pins is not None,
+        }
+        self._sites: dict[str, Site] = {}
+        self._unchecked: list[RemoteNode] = []
         self._named: dict[RemoteNode, bool] = {}
         self._used: dict[RemoteNode, RemoteFile] = {}
         self._objects: dict[RemoteNode, RemoteObject] = {}
@@ -98,17 +102,16 @@ class RemoteTree(Tree):
             if key not in self._sites:
                 own = disk.digest(key, self._purpose) if self.cache_bytes else key
                 kept = Copies(disk.root() / f"{copies.KIND}-{own}")
-                kept = self._streaming[1] if self.cache_bytes and self._sites else kept
-                site = Site(client.name, None if self.cache_bytes else kept.entry, **self._offline)
-                self._sites[key] = site, kept
+                kept = self._first.copies if self.cache_bytes and self._sites else kept
+                self._sites[key] = Site(client.name, key, kept, **self._answering)
                 self._threads = _THREADS if client.threads > 1 else 1
         if listed:
-            self._sites[key][0].files[path] = listed
-        return RemoteNode(self, path, client, key)
+            self._sites[key].files[path] = listed
+        return RemoteNode(self, path, client, self._sites[key])
 
     @property
-    def _streaming(self) -> tuple[Site, Copies]:
-        """The first site, and the entry that a load with `cache_bytes` has for all of them."""
+    def _first(self) -> Site:
+        """The first site. A load with `cache_bytes` has its entry for the copies of all sites."""
         return next(iter(self._sites.values()))
 
     def named(self, node: Node) -> Node:
@@ -191,12 +194,12 @@ class RemoteTree(Tree):
 
     def copy_range(self, node: "RemoteNode", start: int, stop: int, *, needed: bool) -> Copy | None:
         """Copies a part of a file. Unless it is `needed`, it must fit in half of the limit."""
-        name, version, site = node.range_name(start, stop), node.listed.version, self._streaming[0]
+        name, version = node.range_name(start, stop), node.listed.version
         with self._lock:
             room = (self.cache_bytes or 0) // 2 - self._promised_bytes
             if not (needed or name in self._promised or stop - start <= room):
                 return None
-            self._promise(site.name, {name: stop - start})
+            self._promise(self._first.name, {name: stop - start})
 
         def complete(partial: Path) -> None:
             disk.require_disk(node, stop - start, "needs")
@@ -208,16 +211,28 @@ class RemoteTree(Tree):
 
     def object_of(self, node: "RemoteNode") -> RemoteObject:
         """The reader of a file's ranges."""
-        made = RemoteObject(
-            node.client, address_of(node.client, node.path), node.listed, self._rows
-        )
+        made = RemoteObject(node.client, node.client.spelled(node.path), node.listed, self._rows)
         return self._objects.setdefault(node, made)
 
     def raise_failure(self) -> None:
         """Raises a server's failure that a format may have taken for damage, or for absence."""
-        readers: list[Any] = [*(site for site, _ in self._sites.values()), *self._objects.values()]
+        readers: list[Any] = [*self._sites.values(), *self._objects.values()]
         if failure := next((x.failure for x in readers if x.failure), None):
             raise failure from None
+
+    def discard_suspects(self, complaint: str) -> bool:
+        """Drops the new downloads that a complaint of damage names, and that no checksum covered.
+
+        The network may have done the damage. Returns whether there were any.
+        """
+        suspects = [
+            node
+            for node in self._unchecked
+            if str(node) in complaint or str(node.copies.path(node.copy_name)) in complaint
+        ]
+        for node in suspects:
+            node.copies.discard(node.copy_name)
+        return bool(suspects)
 
     def version(self) -> str:
         """A version of the remote data that was read, which every machine agrees on.
@@ -235,15 +250,15 @@ class RemoteTree(Tree):
     def entries_of_copies(self) -> dict[Path, str]:
         """The cache entries that hold this load's copies, each with a URL to show for it."""
         sites = reversed(self._sites.values())
-        return {kept.entry: site.name for site, kept in sites if kept.entry.is_dir()}
+        return {site.copies.entry: site.name for site in sites if site.copies.entry.is_dir()}
 
     def finish(self, mapped: Mapping[Path, int]) -> None:
         """Ends a load that has `mapped` these files of the cache. Rows get what room is left."""
-        for site, _ in self._sites.values():
+        for site in self._sites.values():
             site.keep_answers()
         if not (self.cache_bytes and self._sites):
             return
-        site, kept = self._streaming
+        site, kept = self._first, self._first.copies
         elsewhere = sum(x for path, x in mapped.items() if not path.is_relative_to(kept.entry))
         self._require_limit(site.name, elsewhere)
         # With a read-only cache, rows are streamed and not kept.
@@ -267,7 +282,7 @@ class RemoteTree(Tree):
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
             earlier = set(json.loads((entry / VERSIONS).read_bytes()))
         disk.write_if_possible(entry / VERSIONS, json.dumps(sorted(now)))
-        known = (pair for site, _ in self._sites.values() for pair in site.files.items())
+        known = (pair for site in self._sites.values() for pair in site.files.items())
         return not (earlier <= now or earlier <= marks(known))
 
 
@@ -276,14 +291,16 @@ class RemoteNode(Node):
 
     tree: RemoteTree
 
-    def __init__(self, tree: RemoteTree, path: str, client: Client, site_key: str) -> None:
+    def __init__(self, tree: RemoteTree, path: str, client: Client, site: Site) -> None:
         super().__init__(tree, path)
-        self.client, self._site_key = client, site_key
-        self.site, self.copies = tree._sites[site_key]
+        self.client, self.site, self.copies = client, site, site.copies
 
     def _at(self, path: str) -> Self:
-        path = self.path if path == "." else posixpath.normpath(path or "/")
-        return type(self)(self.tree, path, self.client, self._site_key)
+        if "/." in path and _DOT_STEP.search(path):  # Two slashes in a row can be part of a key.
+            path = posixpath.normpath(path)
+        return type(self)(
+            self.tree, self.path if path == "." else path or "/", self.client, self.site
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteTree._node, (self.tree, self.client, self.path, self.site.files.get(self.path))
@@ -313,7 +330,7 @@ class RemoteNode(Node):
     def copy_name(self) -> str:
         """Its name among the copies. A load that streams has those of all servers in one entry."""
         steps = [step for step in self.path.split("/") if step not in ("", ".", "..")]
-        return "/".join([self._site_key[:8]] * bool(self.tree.cache_bytes) + (steps or ["data"]))
+        return "/".join([self.site.key[:8]] * bool(self.tree.cache_bytes) + (steps or ["data"]))
 
     def range_name(self, start: int, stop: int) -> str:
         return f"{posixpath.dirname(self.copy_name)}/{start}-{stop}-{self.name}"
@@ -367,7 +384,7 @@ class RemoteNode(Node):
         return disk.digest(sorted((x, file.version) for x, file in below if "/." not in f"/{x}"))
 
     def key(self, is_small: bool) -> str:
-        return disk.digest(self._site_key, self.path, self.listed.version)
+        return disk.digest(self.site.key, self.path, self.listed.version)
 
     def md5(self) -> str | None:
         return None if self.tree.cache_bytes else super().md5()
@@ -462,21 +479,25 @@ class RemoteNode(Node):
         return self.local(())
 
     def download(self, on_bytes: Callable[[int], Any], target: Path) -> None:
-        """Completes `target`. If the server has told its MD5 and that differs, it starts again."""
+        """Completes `target`. If the server has told a checksum that differs, it starts again."""
         listed, found = self.listed, None
-        told = listed.md5 or (listed.tag if self.site.has_md5_tags else "")
+        told = listed.sha256 or listed.md5 or (listed.tag if self.site.has_md5_tags else "")
+        has_md5 = _MD5.fullmatch(told) and 0 < (listed.size or 0) <= disk.CHECKED_ON_OPEN
         for _ in range(3):
-            self.client.download(address_of(self.client, self.path), listed, target, on_bytes)
-            if not _MD5.fullmatch(told) or not 0 < (listed.size or 0) <= disk.CHECKED_ON_OPEN:
-                return
+            self.client.download(self.client.spelled(self.path), listed, target, on_bytes)
+            if not (listed.sha256 or has_md5):
+                return self.tree._unchecked.append(self)
             with open(target, "rb") as file:
-                earlier, found = found, hashlib.file_digest(file, "md5").hexdigest()
-            if found in (told, earlier):
-                # The same bytes twice show a tag that is no MD5, as with S3's own encryption.
+                digest = hashlib.file_digest(file, "sha256" if listed.sha256 else "md5")
+            earlier, found = found, digest.hexdigest()
+            # The same bytes twice show a tag that is no MD5, as with S3's own encryption.
+            if found == told or (found == earlier and told == listed.tag):
                 self.site.has_md5_tags &= found == told
                 return
             os.truncate(target, 0)
-        raise DataError(f"{self} arrives with other bytes each time. Check the network.")
+        raise DataError(
+            f"{self} has failed its server's checksum three times. Check the network and any proxy."
+        )
 
 
 @contextlib.contextmanager
@@ -493,8 +514,7 @@ def _locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        with disk.flocked(descriptor):
+            yield
     finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child would keep it past the close.
         os.close(descriptor)

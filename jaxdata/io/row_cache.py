@@ -23,6 +23,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from jaxdata.errors import warn_once
+from jaxdata.io.disk import flocked
 
 ROWS, KEYS = "rows-2", "keys-2"  # The number is the version of the format.
 ENTRY = np.dtype([("key", "<u8"), ("position", "<u8"), ("length", "<u4"), ("crc32", "<u4")])
@@ -145,13 +146,9 @@ class RowCache:
 
     @contextlib.contextmanager
     def _locked(self, how: int) -> Iterator[None]:
-        with self._lock:
-            fcntl.flock(self._keys, how)
-            try:
-                self._map()
-                yield
-            finally:
-                fcntl.flock(self._keys, fcntl.LOCK_UN)
+        with self._lock, flocked(self._keys, how):
+            self._map()
+            yield
 
 
 def _slots_for(rows: int) -> int:

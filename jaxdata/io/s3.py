@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote_plus, urlsplit
 from xml.etree import ElementTree
 
-from jaxdata.errors import DataError, MissingFileError
+from jaxdata.errors import DataError
 from jaxdata.io import buckets, requests
 from jaxdata.io.buckets import ANYTHING, CACHE_OPTIONS, FLAG, TEXT, BucketClient
 from jaxdata.io.clients import Entries, RemoteFile, each
@@ -55,11 +55,16 @@ _OPTIONS = {
         **dict.fromkeys(("s3", "proxies", "retries"), (Mapping, "a dict")),
         **dict.fromkeys(("use_dualstack_endpoint", "use_fips_endpoint"), FLAG),
         **dict.fromkeys(("region_name", "signature_version", "max_pool_connections"), ANYTHING),
+        # These switch off checksums that some servers refuse, and that are never sent here.
+        **dict.fromkeys(("request_checksum_calculation", "response_checksum_validation"), TEXT),
+        "tcp_keepalive": FLAG,
     },
     "s3_additional_kwargs": dict.fromkeys(_UPLOAD_HEADERS, TEXT),
     **dict.fromkeys(("default_block_size", "default_cache_type", "default_fill_cache"), ANYTHING),
+    **dict.fromkeys(("cache_regions", "fixed_upload_size"), FLAG),
     **CACHE_OPTIONS,
 }
+_MOVED_CODES = ("PermanentRedirect", "IllegalLocationConstraintException")
 _NO_BODY = hashlib.sha256().hexdigest()
 
 
@@ -198,6 +203,11 @@ class S3Client(BucketClient):
         """Moves to the bucket's own region, which Amazon names in a refusal whatever the policy."""
         named = re.search(rb"<Region>([\w-]+)</Region>", answer.body)
         region = answer.headers.get("x-amz-bucket-region") or (named[1].decode() if named else "")
+        is_vague = not answer.body or self.error_code(answer) in _MOVED_CODES
+        if not region and answer.status in (301, 400) and is_vague:
+            # The refusal of an object may not name it, but any answer about the bucket does.
+            async with self._answer(WebCall("HEAD", self._bucket, allowed=range(600))) as bucket:
+                region = bucket.headers.get("x-amz-bucket-region", "")
         if not region or answer.status > 403 or f"/{region}/s3/" in sent.get("Authorization", ""):
             return False
         if region != self.account.addresses[self._bucket].region:
@@ -205,9 +215,7 @@ class S3Client(BucketClient):
             return True
         return "Authorization" in sent or answer.status < 400  # Another request has moved us.
 
-    def stat(self, path: str) -> RemoteFile:
-        if "/" not in path:
-            raise MissingFileError(f"{self.url_of(path)} is a bucket, and no file. Check the URL.")
+    def describe(self, path: str) -> RemoteFile:
         headers = self.ask(WebCall("HEAD", path)).headers
         return RemoteFile.of({"size": int(headers["Content-Length"]), "ETag": headers.get("ETag")})
 
@@ -229,15 +237,9 @@ class S3Client(BucketClient):
                 raise DataError(f"{self.name} is on a server without ListObjectsV2. Upgrade that.")
             query["continuation-token"] = token
 
-    def upload(self, path: str, body: bytes) -> WebCall:
-        return WebCall("PUT", path, headers=self._upload_headers, body=body)
-
-    def create(self, path: str, content: bytes) -> bool:
-        headers = self._upload_headers | {"If-None-Match": "*"}
-        return self.ask(WebCall("PUT", path, {}, headers, content, allowed=[412])).status != 412
-
-    def delete(self, path: str) -> None:
-        self.ask(WebCall("DELETE", path, allowed=[404]))
+    def upload(self, path: str, body: bytes, *, only_new: bool = False) -> WebCall:
+        headers = self._upload_headers | ({"If-None-Match": "*"} if only_new else {})
+        return WebCall("PUT", path, {}, headers, body, allowed=[412] * only_new)
 
     def put_parts(self, path: str, size: int, read: Callable[[int, int], bytes]) -> None:
         start = WebCall("POST", path, {"uploads": ""}, self._upload_headers, b"")

@@ -17,7 +17,9 @@ from typing import Any
 
 from jaxdata.errors import MissingFileError
 from jaxdata.io import disk
-from jaxdata.io.clients import Client, DeniedError, RemoteFile, UnreachableError
+from jaxdata.io.clients import Client, DeniedError, RemoteFile
+from jaxdata.io.copies import Copies
+from jaxdata.io.requests import UnreachableError
 
 ANSWERS = "answers"
 # These name one version for good: of an object in S3 or GCS, or of a file at a Git commit.
@@ -29,6 +31,8 @@ class Site:
 
     Attributes:
         name: The first URL that the load asked for, as it may be shown.
+        key: A digest of the server and the bucket.
+        copies: Where the copies of its files are.
         files: Every file that is known so far.
         folders: The names that are known so far in each folder.
         refusals: Why the server would not tell of a path.
@@ -37,14 +41,16 @@ class Site:
         failure: The last failure of a request, which whoever caught it may have misread.
     """
 
-    def __init__(self, name: str, entry: Path | None, *, offline: bool, checked: bool) -> None:
-        """Answers are kept in `entry`, if there is one.
+    def __init__(
+        self, name: str, key: str, copies: Copies, *, keeps: bool, offline: bool, checked: bool
+    ) -> None:
+        """A site that `keeps` its answers has them beside its copies.
 
         When `offline`, kept answers are taken as they are. If the caller has the version that it
         gets `checked`, they are also taken when the server cannot be reached.
         """
-        self.name, self._entry, self._is_checked = name, entry, checked
-        self._is_offline = offline
+        self.name, self.key, self.copies = name, key, copies
+        self._keeps, self._is_offline, self._is_checked = keeps, offline, checked
         self.files: dict[str, RemoteFile] = {}
         self.folders: dict[str, set[str]] = collections.defaultdict(set)
         self.refusals: dict[str, MissingFileError] = {}
@@ -107,11 +113,11 @@ class Site:
 
     def keep_answers(self) -> None:
         """Writes the answers to the cache, once a load has all the copies that they speak of."""
-        for question, answer in self._answers.items() if self._entry else ():
+        for question, answer in self._answers.items() if self._keeps else ():
             disk.write_if_possible(self._kept(question), json.dumps(answer))
 
     def _asked(self, client: Client, question: tuple[str, ...], ask: Callable[[], Any]) -> Any:
-        is_kept = bool(self._entry) and self._kept(question).exists()
+        is_kept = self._keeps and self._kept(question).exists()
         if is_kept and self._is_offline:
             with contextlib.suppress(OSError, ValueError):
                 return json.loads(self._kept(question).read_bytes())
@@ -131,14 +137,13 @@ class Site:
         return self._asked(client, question, ask)
 
     def _kept(self, question: tuple[str, ...]) -> Path:
-        assert self._entry
-        return self._entry / ANSWERS / f"{disk.digest(*question)}.json"
+        return self.copies.entry / ANSWERS / f"{disk.digest(*question)}.json"
 
     def _stat(self, client: Client, path: str) -> Any:
         def ask() -> RemoteFile | None:
             # Servers often deny a path, so as not to tell that nothing is there.
             with self._noting_refusal(path):
-                return client.stat(address_of(client, path))
+                return client.stat(client.spelled(path))
             return None
 
         return self.answer(client, ("file", path), ask)
@@ -187,11 +192,6 @@ class Site:
             if is_known:
                 break
             path = folder
-
-
-def address_of(client: Client, path: str) -> str:
-    """A path as the server is asked for it. The user's own URL keeps any slash at its end."""
-    return client.path if path == client.path.rstrip("/") else path
 
 
 def _upwards(path: str) -> list[str]:

@@ -27,7 +27,9 @@ from aiohttp.client import URL
 
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.io import requests, urls
-from jaxdata.io.clients import Client, DeniedError, RemoteFile, UnreachableError, digest
+from jaxdata.io.clients import Client, DeniedError, RemoteFile
+from jaxdata.io.disk import digest
+from jaxdata.io.requests import UnreachableError
 
 SILENCE_SECONDS = 30.0
 SECONDS = (int | float | tuple, "a number of seconds")
@@ -36,6 +38,12 @@ _REDIRECTS, _MOST_REDIRECTS = (301, 302, 303, 307, 308), 20
 _VERSION_HEADERS = ("ETag", "Last-Modified", "Content-MD5", "Digest")
 # No other header follows a redirect to another server, since any of them may hold a secret.
 _PUBLIC_HEADERS = ("range", "accept", "accept-encoding", "user-agent")
+# Refusals that other credentials or another URL would not mend, by their codes in S3's API.
+_ADVICE = {
+    "RequestTimeTooSkewed": "This machine's clock is wrong. Set it.",
+    "InvalidObjectState": "The object is archived. Restore it first.",
+    "NotImplemented": "Use a server with this part of S3's API, or write to a local folder.",
+}
 _URL_CHARACTERS = "%/:?@!$&'()*+,;=[]#"
 _LONGEST_REFUSAL = 1 << 16
 _NO_TIMEOUT = aiohttp.ClientTimeout(None)
@@ -54,7 +62,8 @@ class WebCall(NamedTuple):
     """One request about the file at `path`.
 
     Attributes:
-        allowed: The statuses from 300 on that are no failure.
+        allowed: The statuses from 300 on that are no failure. A redirect that is among them is
+            followed only within the server.
         is_range: Whether `Requests` makes it, and so watches it for stalls.
         url: Where the server has said to send it, in place of the path's own address.
     """
@@ -113,7 +122,8 @@ class WebClient(Client):
                 scheme = self.name.partition("://")[0].upper()
                 raise DataError(
                     f"{self.name}: storage_options has no {name!r} for {scheme}, so leave it out. "
-                    f"In its place there can be {', '.join(known)}."
+                    f"In its place there can be {', '.join(known)}. It applies to every URL of a "
+                    "call, so give what only one of them needs in environment variables."
                 )
             if isinstance(known[name], Mapping) and isinstance(value, Mapping):
                 self.check_options(value, known[name])
@@ -157,6 +167,8 @@ class WebClient(Client):
             is_alive = self._has_answered or error.retry_after > 0 or code == "SlowDown"
             error.is_busy = status == 429 or (status == 503 and is_alive)
             return error
+        if code in _ADVICE:
+            return DataError(f"{said} {_ADVICE[code]}")
         if status in (401, 403) or re.search("Token|requester pays", code):
             return DeniedError(f"{said} {self.credentials_advice(code)}")
         return MissingFileError(f"{said} Check the URL.")
@@ -273,9 +285,9 @@ class WebClient(Client):
         """
 
         async def target() -> str:
-            first_byte = call._replace(headers={"Range": "bytes=0-0"}, is_range=False)
-            async with self._answer(first_byte) as answer:
-                return str(answer.url)
+            # No range is named, since the Hub would sign its redirect for that range alone.
+            async with self._answer(WebCall("GET", call.path, allowed=_REDIRECTS)) as answer:
+                return str(_location(answer) or answer.url)
 
         for _ in range(2):
             if not (finding := self._targets.get(call.path)):
@@ -304,7 +316,6 @@ class WebClient(Client):
         headers |= {"Accept-Encoding": "identity", **self._headers, **call.headers}
         home = URL(call.url or await self.prepare(call, headers), encoded=True)
         url = URL(target, encoded=True) if target else home
-        cookies: dict[str | None, dict[str, Any]] = {}  # Sharing links set them as they redirect.
         for _ in range(_MOST_REDIRECTS):
             try:
                 if url is not home and not _is_same_server(home, url):
@@ -313,7 +324,7 @@ class WebClient(Client):
                     call.method,
                     url,
                     headers=headers,
-                    cookies=cookies.get(url.host),
+                    cookies=self._cookies.get(url.host),
                     data=io.BytesIO(call.body) if call.body else call.body,
                     allow_redirects=False,
                     auto_decompress=self.decompresses,
@@ -322,14 +333,15 @@ class WebClient(Client):
                 )
             except ValueError as error:
                 raise error if type(error) is not ValueError else aiohttp.InvalidURL("") from None
-            is_moved = answer.status in _REDIRECTS and "x-amz-bucket-region" not in answer.headers
-            if not (is_moved and "Location" in answer.headers and call.method in ("GET", "HEAD")):
+            if not (call.method in ("GET", "HEAD") and (moved := _location(answer))):
+                break
+            self.is_redirected = True
+            cookies = {name: cookie.value for name, cookie in answer.cookies.items()}
+            self._cookies.setdefault(url.host, {}).update(cookies)
+            if answer.status in call.allowed and not _is_same_server(home, moved):
                 break
             answer.release()
-            self.is_redirected = True
-            cookies.setdefault(url.host, {}).update({k: v.value for k, v in answer.cookies.items()})
-            location = urljoin(str(url), answer.headers["Location"])
-            url = URL(quote(location, _URL_CHARACTERS, errors="surrogateescape"), encoded=True)
+            url = moved
         return answer
 
     def _failure(self, error: Exception, call: WebCall) -> DataError:
@@ -367,6 +379,11 @@ class WebClient(Client):
     @functools.cached_property
     def _targets(self) -> "dict[str, asyncio.Task[str]]":
         """Where each path is redirected to."""
+        return {}
+
+    @functools.cached_property
+    def _cookies(self) -> dict[str | None, dict[str, str]]:
+        """The cookies of each host. Sharing links set them as they redirect."""
         return {}
 
     @functools.cached_property
@@ -424,6 +441,16 @@ def _trusting(bundle: str) -> ssl.SSLContext:
     if not bundle:
         context.load_default_certs()
     return context
+
+
+def _location(answer: Any) -> URL | None:
+    """Where an answer redirects to. A move to another region of S3 needs a new signature."""
+    headers = answer.headers
+    if answer.status not in _REDIRECTS or "x-amz-bucket-region" in headers:
+        return None
+    location = urljoin(str(answer.url), headers.get("Location", ""))
+    quoted = quote(location, _URL_CHARACTERS, errors="surrogateescape")
+    return URL(quoted, encoded=True) if "Location" in headers else None
 
 
 def _is_same_server(home: URL, url: URL) -> bool:

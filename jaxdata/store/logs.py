@@ -11,7 +11,6 @@ create each such file.
 
 import contextlib
 import dataclasses
-import fcntl
 import json
 import re
 import secrets
@@ -21,6 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxdata.errors import DataError
+from jaxdata.io.disk import flocked
 from jaxdata.io.tree import Node
 from jaxdata.store import manifest
 from jaxdata.store.manifest import FLUSHES, PARTS
@@ -119,15 +119,11 @@ def recorded_flush(root: Path, part: str, rows: int) -> Iterator[None]:
     if not (root / PARTS).is_dir():  # Without parts, a data set grows only at its end.
         yield
         return
-    with open(root / PARTS / FLUSHES, "ab", buffering=0) as log:
-        fcntl.flock(log, fcntl.LOCK_EX)
-        try:
-            size = log.seek(0, 2)
-            log.truncate(size - size % _FLUSH.itemsize)  # A full disk can leave half a record.
-            log.write(np.array((int(part, 16), rows), _FLUSH).tobytes())
-            yield
-        finally:
-            fcntl.flock(log, fcntl.LOCK_UN)  # A forked child would keep the lock past the close.
+    with open(root / PARTS / FLUSHES, "ab", buffering=0) as log, flocked(log):
+        size = log.seek(0, 2)
+        log.truncate(size - size % _FLUSH.itemsize)  # A full disk can leave half a record.
+        log.write(np.array((int(part, 16), rows), _FLUSH).tobytes())
+        yield
 
 
 def read_flushes(root: Node) -> np.ndarray:

@@ -14,7 +14,7 @@ import botocore.session
 import numpy as np
 import pytest
 import vendors
-from servers import npz
+from servers import flipped, npz
 from streaming_support import assert_same_batches, batches
 from support import arrays, assert_same, needs_tensorflow
 
@@ -123,6 +123,16 @@ S3_OPTIONS = {
         host("s3.test"),
     ),
     "requester_pays": ({"requester_pays": True}, {}, header("x-amz-request-payer", "requester")),
+    "signature_version": (
+        {"config_kwargs": {"signature_version": botocore.UNSIGNED}},
+        {},
+        signer(None),
+    ),
+    "tuning": (
+        {"cache_regions": True, "config_kwargs": {"request_checksum_calculation": "when_required"}},
+        {},
+        signer("ambient"),
+    ),
 }
 GCS_OPTIONS = {
     "anon": ({"token": "anon"}, {}, header("Authorization", None)),
@@ -255,6 +265,42 @@ def test_narrow_policies_on_a_bucket_in_another_region(start, monkeypatch, polic
 
 
 @both_modes
+def test_the_region_is_found_when_only_the_bucket_names_it(start, mode):
+    url, options = located("s3", server := start(vendors.Aws))
+    server.region = "eu-west-3"
+    is_astray = lambda x: "/us-east-1/" in x.headers["Authorization"] and x.path != "/data/"  # noqa: E731
+    server.rule = lambda request: is_astray(request) and (400, {}, b"")
+    loads(url, options, mode)
+
+
+@both_modes
+@pytest.mark.parametrize("ending", ["", "/a.npz"])
+def test_a_key_may_have_two_slashes_in_a_row(start, mode, ending):
+    server = start(vendors.Aws)
+    server.objects = {"runs//set/a.npz": npz(DATA)}
+    loads(f"s3://data/runs//set{ending}", located("s3", server)[1], mode)
+
+
+@pytest.mark.parametrize(
+    "code, said", [("RequestTimeTooSkewed", "clock is wrong"), ("InvalidObjectState", "Restore it")]
+)
+def test_a_refusal_that_is_not_about_credentials_says_so(start, code, said):
+    url, options = located("s3", server := start(vendors.Aws))
+    server.rule = lambda request: request.method == "GET" and server.error(403, code)
+    refusal(url, options, {}, said)
+
+
+def test_a_download_without_a_checksum_is_made_again_once_if_it_is_damaged(web):
+    web.extra["ETag"], web.files["/a.npz"] = '"no-md5"', npz(DATA)
+    web.faults = [flipped(0)]
+    loads(f"{web.url}/a.npz", {}, {})
+    web.files["/b.npz"] = npz(DATA)[:-30]
+    for _ in range(2):
+        refusal(f"{web.url}/b.npz", {}, {}, "damaged")
+    assert [path for path, _ in web.gets] == ["/a.npz", "/a.npz", "/b.npz", "/b.npz"]
+
+
+@both_modes
 def test_a_pack_loads_with_get_object_alone(start, tmp_path, mode):
     server = start(vendors.Aws)
     jd.save(jd.from_arrays(**DATA), tmp_path / "pack")
@@ -379,6 +425,7 @@ def test_a_redirect_within_a_server_keeps_the_headers_and_its_cookie(start, mode
 
     server.rule = share
     loads(f"{server.url}/a.npz", {"headers": {"X-Key": "k"}}, mode)
+    assert sum(request.path == "/a.npz" for request in server.seen) == 2
 
 
 @pytest.mark.parametrize("url", ["http://127.0.0.1:port/a.npz?sig=hush", "http://[::1/a?sig=hush"])

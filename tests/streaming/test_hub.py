@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hub_support import OTHER_TOKEN, TOKEN
 from image_support import encode, picture
+from servers import flipped
 from streaming_support import CROP, ROOMY, assert_same_batches, batches, disk_use
 
 import jaxdata as jd
@@ -185,10 +186,24 @@ def test_what_is_missing_is_named(hub, cache_dir, ending, files, configs, said):
     assert "resolve" not in hub.asked and disk_use(cache_dir) < 1000
 
 
-def test_a_large_repository_is_listed_in_pages(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxdata.io.hub._MOST_DESCRIBED_FILES", 2)
-    assert_has(jd.load(hub.push("me/pets", usual(), CONFIGS)[0]), range(16), tmp_path)
-    assert hub.asked.count("tree") == 3
+def test_a_download_is_held_against_the_hubs_checksum(hub, web, tmp_path):
+    url, _ = hub.push("me/pets", {"train.parquet": shard(range(8))})
+    web.extra["ETag"] = '"no-md5"'
+    web.rule = lambda request: 200 if request.headers["Range"] else flipped(9000)
+    with pytest.raises(DataError, match="failed its server's checksum"):
+        jd.load(url)
+    faults = iter([flipped(9000)])
+    web.rule = lambda request: 200 if request.headers["Range"] else next(faults, 200)
+    assert_has(jd.load(url), range(8), tmp_path)
+    assert not list(faults)
+
+
+def test_the_hubs_token_is_not_sent_to_gcs(hub, web, monkeypatch):
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", web.url)
+    url, _ = hub.push("me/pets", usual(), CONFIGS)
+    with pytest.raises(DataError, match="both the Hub and GCS.*HF_TOKEN"):
+        jd.load(url, index="gs://data/index", storage_options={"token": TOKEN})
+    assert not web.gets and not hub.asked
 
 
 def test_a_download_serves_offline_and_nothing_is_written(hub, tmp_path, monkeypatch):

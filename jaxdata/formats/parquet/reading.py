@@ -18,7 +18,7 @@ from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.parquet import cells, pages
 from jaxdata.formats.protocol import USUAL, Keys
 from jaxdata.formats.split_names import is_split
-from jaxdata.io.clients import UnreachableError
+from jaxdata.io.requests import UnreachableError
 from jaxdata.io.tree import Node
 
 BATCH_ROWS = 128
