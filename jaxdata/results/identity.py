@@ -17,7 +17,7 @@ from collections.abc import Iterator
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from jaxdata.codecs.checksums import row_checksums
+from jaxdata.codecs.records import row_checksums
 from jaxdata.data import fingerprints
 from jaxdata.data.columns import Column, Dense
 from jaxdata.data.source import Source, table_of
@@ -89,7 +89,7 @@ class Identities:
         hashes, lengths = self._hashes[order], np.diff(self._starts)
         for first, piece in _pieces(stored):
             unit_hashes, positions, checks = piece.T
-            low: np.ndarray = np.searchsorted(hashes, unit_hashes, "left")
+            low = np.asarray(np.searchsorted(hashes, unit_hashes, "left"))
             high = np.searchsorted(hashes, unit_hashes, "right")
             for nth in range((high - low).max()):  # One file can be in a concat several times.
                 places = np.flatnonzero(low + nth < high)

@@ -100,8 +100,10 @@ def _opened(path: Node, seen: Manifest, limit: int) -> Store:
         # A file may be longer than its array: a writer adds rows before it updates the manifest.
         if file.size < entry.nbytes:
             raise manifest.damaged(file, f"it has {file.size} bytes, not {entry.nbytes}")
-        how = {"row_bytes": seen.streamed.get(name), "check": entry.nbytes <= limit, "grows": grows}
-        if (found := file.checked_array(entry.shape, entry.dtype, entry.crc32, **how)) is None:
+        how: dict[str, Any] = {"row_bytes": seen.streamed.get(name), "check": entry.nbytes <= limit}
+        if (
+            found := file.checked_array(entry.shape, entry.dtype, entry.crc32, grows=grows, **how)
+        ) is None:
             raise manifest.damaged(file, "its checksum does not match")
         return found
 
