@@ -127,6 +127,6 @@ def _end_threads() -> None:
 
 
 def _running_package(thread: threading.Thread) -> str:
-    """The top-level package of the innermost Python function that a thread is running."""
+    """Returns the top-level package of the innermost Python function that a thread is running."""
     frame = sys._current_frames().get(thread.ident or 0)
     return frame.f_globals.get("__name__", "").partition(".")[0] if frame else ""

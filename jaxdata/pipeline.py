@@ -363,7 +363,7 @@ class Pipeline:
 
 
 def runner_of(pipeline: Pipeline) -> Runner:
-    """What has been built from a pipeline, for benchmarks that time its parts."""
+    """Returns what has been built from a pipeline, for benchmarks that time its parts."""
     return pipeline._runner
 
 

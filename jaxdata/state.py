@@ -53,7 +53,7 @@ class Identity:
         return hashed(repr(order)) if order else 0
 
     def state_at(self, step: int) -> dict[str, Any]:
-        """The state of a stream that has delivered the steps before `step`."""
+        """Returns the state of a stream that has delivered the steps before `step`."""
         plan, shuffle = self.plan, self.plan.shuffle
         blocks = shuffle if isinstance(shuffle, BlockShuffle) else None
         fingerprint = {
@@ -86,7 +86,7 @@ class Identity:
         return {"version": VERSION, "step": step, "fingerprint": fingerprint, "sources": sources}
 
     def describe(self) -> dict[str, str]:
-        """The settings in words, for comparing hosts."""
+        """Returns the settings in words, for comparing hosts."""
         first = self.plan.first_step
         cursors = str([tuple(cursor) for cursor in self.plan.cursors(first)])
         return settings_of(self.state_at(first)) | {"ops": self.ops, "first cursors": cursors}
@@ -145,12 +145,12 @@ def reading(state: Any, needs: str) -> Iterator[None]:
 
 
 def step_of(state: Mapping[str, Any]) -> int:
-    """The number of the next batch."""
+    """Returns the number of the next batch."""
     return whole_number("The state's step", state["step"], 0, STEP_LIMIT)
 
 
 def cursor_of(source: Mapping[str, Any]) -> Cursor:
-    """The cursor in one entry of a state's `sources`."""
+    """Returns the cursor in one entry of a state's `sources`."""
     turn_slots, copies = divmod(max(-1 - int(source["quota"]), 0), int(source["repeat"]))
     epoch, position, rows = (int(source[name]) for name in ("epoch", "position", "epoch_rows"))
     head = int(source["per_host"]) // len(PER_HOST)
@@ -158,12 +158,12 @@ def cursor_of(source: Mapping[str, Any]) -> Cursor:
 
 
 def per_host_of(source: Mapping[str, Any]) -> str:
-    """The `per_host` in one entry of a state's `sources`."""
+    """Returns the `per_host` in one entry of a state's `sources`."""
     return PER_HOST[int(source["per_host"]) % len(PER_HOST)]
 
 
 def shuffle_in_words(shuffle: bool | BlockShuffle) -> str:
-    """A pipeline's `shuffle`, as `settings_of` words it."""
+    """Returns a pipeline's `shuffle`, as `settings_of` words it."""
     if isinstance(shuffle, BlockShuffle):
         return _blocks_in_words(shuffle.block, shuffle.window, shuffle.lanes)
     return str(bool(shuffle))
@@ -174,7 +174,7 @@ def _blocks_in_words(block: int, window: int, lanes: int) -> str:
 
 
 def settings_of(state: Mapping[str, Any]) -> dict[str, str]:
-    """The settings in a state, in words. The ops are not among them."""
+    """Returns the settings in a state, in words. The ops are not among them."""
     # A checkpoint may give the numbers back as arrays.
     own = {name: int(value) for name, value in state["fingerprint"].items()}
     sources = [{name: int(value) for name, value in s.items()} for s in state["sources"]]

@@ -41,12 +41,8 @@ _COLUMNS = {
 def define_flags(values: flags.FlagValues) -> None:
     """Defines the flags of `jaxdata bench`."""
     example.define_flags(values, "1024, or 256 for images that vary in size")
-    flags.DEFINE_bool(
-        "resident",
-        True,
-        "Also time Pipeline.resident(), where the data allows it.",
-        flag_values=values,
-    )
+    resident = "Also time Pipeline.resident(), where the data allows it."
+    flags.DEFINE_bool("resident", True, resident, flag_values=values)
     flags.DEFINE_float("seconds", 2.0, "How long to time each stage.", flag_values=values)
     step = "Length of a pretend training step, to see how long such a loop would wait."
     flags.DEFINE_float("step_ms", 10.0, step, flag_values=values)
@@ -99,9 +95,8 @@ def _stage(make: Callable[[], Iterator[Any]], batch_size: int, seconds: float) -
     first = time.perf_counter() - began
     result = measure(batches, batch_size, seconds)
     memory = psutil.Process().memory_info()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     return result | {
         "first_batch_seconds": first,
         "peak_memory_mb": peak / 1e6,

@@ -37,7 +37,7 @@ def chosen(values: flags.FlagValues, source: Source, storage_options: Any = None
 
 
 def best_rows(source: Source, count: int) -> np.ndarray:
-    """The ascending numbers of the `count` rows of each label whose `score` is highest.
+    """Returns the ascending numbers of the `count` rows of each label whose `score` is highest.
 
     Ties go to the earlier row. Rows without a label, or with a score of NaN, are left out. It reads
     the rows in pieces, so memory grows with the rows that are kept and not with all of them.

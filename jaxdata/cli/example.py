@@ -18,17 +18,14 @@ def define_flags(values: flags.FlagValues, batch_size: str) -> None:
     common.define_data_flags(values)
     flags.DEFINE_string("extra", None, "A second source to mix in.", flag_values=values)
     flags.DEFINE_float("extra_share", 0.7, "Its share of each batch.", flag_values=values)
-    flags.DEFINE_integer(
-        "batch_size", None, f"Rows in a batch. Default: {batch_size}.", flag_values=values
-    )
-    flags.DEFINE_integer("size", 224, "The crop of images that vary in size.", flag_values=values)
-    flags.DEFINE_integer(
-        "pad", 4, "The padding before the crop of other images.", flag_values=values
-    )
-    flags.DEFINE_integer(
-        "repeat", 1, "Augmented copies of each --data example.", flag_values=values
-    )
-    flags.DEFINE_integer("seed", 0, "The pipeline's seed.", flag_values=values)
+    for name, default, purpose in (
+        ("batch_size", None, f"Rows in a batch. Default: {batch_size}."),
+        ("size", 224, "The crop of images that vary in size."),
+        ("pad", 4, "The padding before the crop of other images."),
+        ("repeat", 1, "Augmented copies of each --data example."),
+        ("seed", 0, "The pipeline's seed."),
+    ):
+        flags.DEFINE_integer(name, default, purpose, flag_values=values)
 
 
 def load_data(values: flags.FlagValues) -> Mix:
@@ -61,11 +58,8 @@ def make_pipeline(
     `first` host ops for before the crop. `masks` follow the image beside the known ones, and are
     padded with the background. `options` go to the pipeline.
     """
-    crop = (
-        ops.random_resized_crop(values.size)
-        if any(map(varies, data.sources))
-        else ops.pad_crop(values.pad)
-    )
+    any_size = any(map(varies, data.sources))
+    crop = ops.random_resized_crop(values.size) if any_size else ops.pad_crop(values.pad)
     images = "image" in data.sources[0].spec
     known = [k for source in data.sources for k, role in roles_of(source).items() if role == "mask"]
     return Pipeline(

@@ -22,7 +22,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The entry point. Returns the exit status."""
+    """Runs the command that the arguments name, and returns the exit status."""
     name, *arguments = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("--help", "-h", "help"):
         lines = [f"  {command:8} {purpose}" for command, purpose in COMMANDS.items()]

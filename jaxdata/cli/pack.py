@@ -104,7 +104,7 @@ def _load(data: str, split: str | None, options: dict[str, Any], max_side: int |
 
 
 def _is_input(data: str, out: str, storage_options: Mapping[str, Any] | None) -> bool:
-    """Whether the pack would replace the data that it is made from, however each is spelled."""
+    """Tells whether the pack would replace its own input, however each path is spelled."""
     if loading.is_name(data) or not stored_meta(out, storage_options):
         return False
     tree = RemoteTree(storage_options)

@@ -28,7 +28,7 @@ class Shown(NamedTuple):
 
 
 def colour_of(number: int) -> tuple[int, ...]:
-    """A colour for a class or a box, which is far from those of the numbers next to it."""
+    """Returns a colour for a class or a box, which is far from those of the numbers next to it."""
     # Hues that are five or eight steps apart are close, so those differ in depth or in lightness.
     saturation, value = ((0.9, 1), (0.45, 1), (1, 0.6))[number // 4 % 3]
     rgb = colorsys.hsv_to_rgb(number * 0.618 % 1, saturation, value)
@@ -41,7 +41,7 @@ def mask_colour(number: int) -> tuple[int, ...]:
 
 
 def thumbnail(pixels: np.ndarray, side: int) -> Image.Image:
-    """An RGB picture of uint8 `[H, W, C]` whose longer side is `side`."""
+    """Returns an RGB picture of uint8 `[H, W, C]` whose longer side is `side`."""
     image = Image.fromarray(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0])
     width, height = (max(1, n * side // max(image.size)) for n in image.size)
     is_tiny = 2 * max(image.size) <= side
@@ -67,12 +67,12 @@ def strip(batch: Batch, row: int, fields: Shown, side: int, width: int) -> Image
 
 
 def _copies(pixels: np.ndarray) -> np.ndarray:
-    """The images `[count, H, W, C]` of a field that holds one image, or a view's copies."""
+    """Returns the images `[count, H, W, C]` of a field that holds one image, or a view's copies."""
     return pixels.reshape(-1, *pixels.shape[-3:])
 
 
 def _overlaid(image: Image.Image, mask: np.ndarray) -> Image.Image:
-    """The classes' colours over the grey image, so that a mask that is out of place shows."""
+    """Draws the classes' colours over the grey image, so that a misplaced mask shows."""
     classes, places = np.unique(mask, return_inverse=True)
     palette = np.array([mask_colour(int(number)) for number in classes], np.uint8)
     painted = Image.fromarray(palette[places.reshape(mask.shape[:2])])
@@ -136,11 +136,8 @@ def draw(
     made = [strip(batch, 0, fields, side, _WIDTH - 2 * _GAP)] if fields.images else []
     cell, height = (max(made[0].width, side), made[0].height) if made else (side, 0)
     across = max(1, (_WIDTH - _GAP) // (cell + _GAP))
-    shown = (
-        min(len(batch["_index"]), across * (_MOST_LINES if side == _CELL else _MOST_LARGE_LINES))
-        if made
-        else 0
-    )
+    lines = _MOST_LINES if side == _CELL else _MOST_LARGE_LINES
+    shown = min(len(batch["_index"]), across * lines) if made else 0
     made += [strip(batch, row, fields, side, _WIDTH - 2 * _GAP) for row in range(1, shown)]
     page = Image.new("RGB", (_WIDTH, 3000), "white")
     pen = ImageDraw.Draw(page)
@@ -211,7 +208,7 @@ def save(page: Image.Image, path: Path) -> None:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether overwriting `path` loses nothing but an earlier picture."""
+    """Returns whether overwriting `path` loses nothing but an earlier picture."""
     try:
         with Image.open(path, formats=["PNG"]) as image:
             return image.info.get(_MARK[0]) == _MARK[1]
@@ -228,7 +225,7 @@ def _fitted(pen: Any, name: str, ending: str = "", width: int = _CELL - 16) -> s
 
 
 def _without_accents(text: str) -> str:
-    """Pillow's own font has little more than ASCII, and draws any other letter as a box."""
+    """Removes accents, since Pillow's own font draws most letters outside ASCII as boxes."""
     return "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
 
 
@@ -257,13 +254,8 @@ def _key(pen: Any, y: int, batch: dict[str, np.ndarray], fields: Shown) -> int:
     for place, number in enumerate(ids[:_LEGEND_CLASSES]):
         x, text = _GAP + place * 54, f"{number}, the fill" if number == FILL else str(number)
         is_cut = place == _LEGEND_CLASSES - 1 < len(ids) - 1
-        _legend_entry(
-            pen,
-            x,
-            y,
-            mask_colour(number),
-            f"{number}, {len(ids) - place - 1} more" if is_cut else text,
-        )
+        text = f"{number}, {len(ids) - place - 1} more" if is_cut else text
+        _legend_entry(pen, x, y, mask_colour(number), text)
     return y + _LINE * bool(ids)
 
 
@@ -287,21 +279,13 @@ def _chart(pen: Any, y: int, labels: np.ndarray, names: Sequence[str] | None, st
         present, counts = np.unique(np.searchsorted(classes, batch), return_counts=True)
         edges = y + _CHART * np.cumsum([0, *counts]) / len(batch)
         for place, top, bottom in zip(present, edges, edges[1:], strict=False):
-            pen.rectangle(
-                (_GAP + column * width, top, _GAP + (column + 1) * width - 3, bottom),
-                colours[place],
-            )
+            left = _GAP + column * width
+            pen.rectangle((left, top, left + width - 3, bottom), colours[place])
     y += _CHART + _GAP
     if len(classes) > _LEGEND_CLASSES:
         pen.text((_GAP, y), f"{len(classes)} classes, lowest label at the top", "black")
         return y + _LINE
     for place, label in enumerate(classes):
-        x = _GAP + place % _COLUMNS * (_CELL + _GAP)
-        _legend_entry(
-            pen,
-            x,
-            y + place // _COLUMNS * _LINE,
-            colours[place],
-            _fitted(pen, class_name(names, label)),
-        )
+        x, top = _GAP + place % _COLUMNS * (_CELL + _GAP), y + place // _COLUMNS * _LINE
+        _legend_entry(pen, x, top, colours[place], _fitted(pen, class_name(names, label)))
     return y + -(-len(classes) // _COLUMNS) * _LINE

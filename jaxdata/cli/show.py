@@ -145,7 +145,7 @@ def _moments(source: Source) -> list[str]:
 
 
 def _are_sound(column: Column, rows: np.ndarray) -> np.ndarray:
-    """bool `[N]`: False for the damaged images that a load has left for batches to mask."""
+    """Marks as False the damaged images that a load has left for batches to mask."""
     return column.are_sound(rows, 1) if isinstance(column, Encoded) else np.ones(len(rows), bool)
 
 
@@ -208,7 +208,7 @@ def _box_fields(data: Mix) -> list[str]:
 
 
 def _longest(data: Mix, name: str) -> int:
-    """The length to pad a ragged field to, or 0 for any other field."""
+    """Returns the length to pad a ragged field to, or 0 for any other field."""
     views = [table_of(source).views[name] for source in data.sources if name in source.spec]
     columns = [part for view in views for part in view.parts if isinstance(part, Ragged)]
     return max((int(column.lengths.max(initial=1)) for column in columns), default=0)

@@ -13,7 +13,7 @@ PNG_START = b"\x89PNG\r\n\x1a\n"
 
 
 def jpeg_records(files: Sequence[bytes | memoryview]) -> np.ndarray:
-    """int64 `[N, 8]`: the `Record` of each ordinary JPEG, and the height 0 for any other file.
+    """Returns the `Record` of each ordinary JPEG as int64 `[N, 8]`. Others get the height 0.
 
     A JPEG that is cut off, or that has stray markers or blank bytes in its data, is not ordinary.
     """
@@ -31,12 +31,12 @@ def jpeg_records(files: Sequence[bytes | memoryview]) -> np.ndarray:
 
 
 def is_whole_webp(data: bytes) -> bool:
-    """Whether a file is a WebP of the length that its header gives."""
+    """Returns whether a file is a WebP of the length that its header gives."""
     return data[8:12] == b"WEBP" and int.from_bytes(data[4:8], "little") == len(data) - 8
 
 
 def is_intact_png(data: bytes | memoryview) -> bool:
-    """Whether a file is a PNG whose chunks match their checksums, up to the one that ends it."""
+    """Tells whether a file is a whole PNG in which every chunk matches its checksum."""
     view, at = memoryview(data), len(PNG_START)
     while view[:8] == PNG_START and at + 12 <= len(data):
         end = at + 8 + int.from_bytes(view[at : at + 4], "big")

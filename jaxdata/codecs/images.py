@@ -193,7 +193,7 @@ def _shrunk(image: Image.Image, data: bytes, max_side: int) -> Examined:
 
 
 def _plain_kind(image: Image.Image, data: bytes) -> int | None:
-    """The kind of an image to which the kernels give Pillow's pixels, if it is sound."""
+    """Returns the kind of an image to which the kernels give Pillow's pixels, if it is sound."""
     if image.format in ("JPEG", "MPO"):
         return records.JPEG if image.mode in ("RGB", "L") else None
     if image.format == "WEBP":
@@ -218,7 +218,7 @@ def _is_clean(image: Image.Image, data: bytes) -> bool:
 
 
 def orientation_of(image: Image.Image, decoding: bool = True) -> int:
-    """The EXIF orientation, from 1 to 8. A missing or invalid one counts as upright.
+    """Returns the EXIF orientation, from 1 to 8. A missing or invalid one counts as upright.
 
     Pillow decodes a PNG to get at the metadata after its pixels, unless `decoding` is False.
     """
@@ -273,7 +273,7 @@ def checked_peak(name: str, values: np.ndarray, bits: int) -> int:
 
 
 def _alpha(image: Image.Image, data: bytes, deep: np.ndarray | None = None) -> Image.Image | None:
-    """How opaque each pixel is, from 0 to 255, or None if all are fully so."""
+    """Returns how opaque each pixel is, from 0 to 255, or None if all are fully so."""
     if not image.has_transparency_data:
         return None
     key = image.info.get("transparency")

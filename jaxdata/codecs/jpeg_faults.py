@@ -20,7 +20,7 @@ _BLANK = re.compile(rb"\0{64}|\xff{64}")
 
 
 def is_clean(data: bytes, colours: str) -> bool:
-    """Whether the JPEG decodes without a warning. Raises ValueError if it is damaged."""
+    """Returns whether the JPEG decodes without a warning. Raises ValueError if it is damaged."""
     if (warning := _first_warning(data, colours)) is None:
         return True
     # The decoder reports only its first fault, so a harmless one in the header hides the others.
@@ -44,7 +44,7 @@ def is_clean(data: bytes, colours: str) -> bool:
 
 
 def has_clean_header(data: bytes) -> bool:
-    """Whether the decoder reads the JPEG's header without a warning."""
+    """Returns whether the decoder reads the JPEG's header without a warning."""
     try:
         simplejpeg.decode_jpeg_header(data)
     except (ValueError, KeyError):  # simplejpeg has no name for some kinds of subsampling.
@@ -77,7 +77,7 @@ def _bare(data: bytes) -> tuple[bytes, bytes]:
 
 
 def _is_padding(body: bytes, unread: int) -> bool:
-    """Whether the `unread` bytes at the end are padding: a few bytes, or a run of one byte.
+    """Returns whether the `unread` bytes at the end are padding: a few bytes, or a run of one byte.
 
     A run that starts within the bytes that were decoded has replaced image data.
     """
@@ -86,7 +86,7 @@ def _is_padding(body: bytes, unread: int) -> bool:
 
 
 def _is_junk(header: bytes, body: bytes, unread: int, colours: str) -> bool:
-    """Whether the image data ends properly before the `unread` bytes, so that those are junk.
+    """Tells whether the `unread` bytes are junk, because the image ends properly before them.
 
     Damage can also make the decoder finish early. But then it stops at an arbitrary bit, whereas
     an encoder fills up its last byte with ones. That tells most damage from junk, though not all.
@@ -112,7 +112,7 @@ def _is_junk(header: bytes, body: bytes, unread: int, colours: str) -> bool:
 
 
 def _wants_more(unclosed: bytes) -> bool:
-    """Whether bytes that are added to the data change the pixels."""
+    """Returns whether bytes that are added to the data change the pixels."""
     return _pixels(unclosed) != _pixels(unclosed + bytes(range(85, 213)))
 
 

@@ -31,7 +31,7 @@ _BLACK_AND_WHITE = bytes([0, 0, 0, 255, 255, 255])
 
 
 def examiner(image: Record, image_name: str) -> Callable[[str, bytes], Examined]:
-    """A function like `images.examine`, for the mask of one image."""
+    """Returns a function like `images.examine`, for the mask of one image."""
     return functools.partial(_examine, image, image_name)
 
 
@@ -82,14 +82,14 @@ def _examine(image: Record, image_name: str, name: str, data: bytes) -> Examined
 
 
 def used_ids(ids: np.ndarray) -> list[int]:
-    """The values that occur in a mask, in order."""
+    """Returns the values that occur in a mask, in order."""
     if ids.dtype != np.uint8:
         return np.unique(ids).tolist()
     return np.flatnonzero(Image.fromarray(ids.reshape(len(ids), -1)).histogram()).tolist()
 
 
 def _array_of(name: str, data: bytes) -> np.ndarray:
-    """The class ids in a .npy file, in the smallest dtype that holds them."""
+    """Returns the class ids in a .npy file, in the smallest dtype that holds them."""
     try:
         ids = np.load(io.BytesIO(data), allow_pickle=False)
     except _ARRAY_FAULTS as error:
@@ -108,7 +108,7 @@ def _array_of(name: str, data: bytes) -> np.ndarray:
 
 
 def _class_ids(name: str, file: Image.Image, data: bytes) -> np.ndarray:
-    """The palette indices or grey values, as uint8 or uint16 `[H, W]`."""
+    """Returns the palette indices or grey values, as uint8 or uint16 `[H, W]`."""
     if lossy := _lossy_kind(file, data):
         raise DataError(f"The mask {name} is {lossy}, whose compression changes class ids. {_FIX}")
     if file.format == "PNG":  # Decoding alone does not compare a PNG with its checksums.

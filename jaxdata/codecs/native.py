@@ -14,7 +14,7 @@ _BORROWED = {
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """The functions of `small_pngs.c`, `shrink.c` and the kernels' `checksums.c`."""
+    """Loads the functions of `small_pngs.c`, `shrink.c` and the kernels' `checksums.c`."""
     if not (path := Path(__file__).with_name("libimages.so")).exists():
         raise ImportError(f"{path} is not built. In a clone of jaxdata, run: pip install -e .")
     found = link(ctypes.CDLL(str(path)))

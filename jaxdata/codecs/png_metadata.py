@@ -33,7 +33,7 @@ def without_large_metadata(data: bytes) -> bytes:
 
 
 def has_late_metadata(data: bytes) -> bool:
-    """Whether a chunk that can hold the EXIF orientation or transparency comes after the pixels."""
+    """Tells whether a chunk that can hold orientation or transparency comes after the pixels."""
     has_pixels = False
     for kind, at, *_ in _chunks(data):
         has_pixels |= kind == b"IDAT"
@@ -56,7 +56,7 @@ def _chunks(data: bytes) -> Iterator[tuple[bytes, int, int, int]]:
 
 
 def _unpacked_size(kind: bytes, body: bytes) -> int:
-    """The size of a chunk's compressed content, counted to just past Pillow's limit; or else 0."""
+    """Measures a chunk's compressed content up to just past Pillow's limit. It is 0 if none."""
     rest = body.partition(b"\0")[2]
     if kind == b"tEXt" or (kind == b"iTXt" and rest[:1] == b"\0"):
         return 0

@@ -55,7 +55,7 @@ class Colours(NamedTuple):
     is_palette: bool
 
     def of(self, class_id: int) -> bytes:
-        """The red, green and blue of a class."""
+        """Returns the red, green and blue of a class."""
         return self.table[3 * class_id : 3 * class_id + 3]
 
 
@@ -86,7 +86,7 @@ class EncodedImage(NamedTuple):
 
 
 def row_checksum(data: bytes | np.ndarray) -> int:
-    """The CRC-32C of a row's bytes. Processors have an instruction for it, unlike for CRC-32."""
+    """Computes the CRC-32C of a row's bytes, for which processors have an instruction."""
     return google_crc32c.value(data if isinstance(data, bytes) else data.tobytes())
 
 
@@ -129,7 +129,7 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def row_checksums(rows: np.ndarray) -> np.ndarray:
-    """uint32 `[N]`: the CRC-32C of each row of `[N, ...]`. Each row must be contiguous."""
+    """Computes the CRC-32C of each contiguous row of `[N, ...]` in C, as uint32 `[N]`."""
     assert rows[:1].flags.c_contiguous and rows.strides[0] >= 0
     out = np.empty(len(rows), np.uint32)
     native.library().jaxdata_row_checksums(

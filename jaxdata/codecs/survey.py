@@ -27,7 +27,7 @@ class Survey:
         self._pairs: dict[str, dict[tuple[int, bytes, bool], Colours]] = {}
 
     def copy(self) -> "Survey":
-        """A survey that goes on from this one, and leaves it as it is."""
+        """Returns a survey that goes on from this one, and leaves it as it is."""
         other = Survey()
         other.peaks, other._pairs = self.peaks.copy(), {k: x.copy() for k, x in self._pairs.items()}
         return other

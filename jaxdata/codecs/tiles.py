@@ -30,7 +30,7 @@ def encode_tiles(pixels: np.ndarray, max_side: int | None, quality: int) -> Enco
 
 
 def shrunk_size(height: int, width: int, max_side: int | None) -> tuple[int, int]:
-    """The size that a pack gives an image, and so its masks."""
+    """Returns the size that a pack gives an image, and so its masks."""
     if not max_side or (longer := max(height, width)) <= max_side:
         return height, width
     return max(1, round(height * max_side / longer)), max(1, round(width * max_side / longer))
@@ -75,7 +75,7 @@ def _padded(
 
 
 def _scratch_file() -> IO[bytes]:
-    """Pillow lets go of the interpreter lock only while it encodes into a real file."""
+    """Opens a real file, since only with one does Pillow encode without the interpreter lock."""
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("jaxdata"), "w+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)

@@ -60,13 +60,13 @@ def _closest(images: jax.Array, candidates: jax.Array) -> tuple[jax.Array, jax.A
 
 
 def _overlap(shift: jax.Array, side: int) -> jax.Array:
-    """bool `[N, side - _REACH]`: the places whose filters lie within both images."""
+    """Returns the places whose filters lie within both images, as bool `[N, side - _REACH]`."""
     start = jnp.arange(side - _REACH) + shift[:, None]
     return (start >= 0) & (start + _REACH < side)
 
 
 def _errors(lines: jax.Array, other: jax.Array) -> jax.Array:
-    """The squared error of each flip and shift, as `[2, shifts down, shifts across, N]`."""
+    """Returns the squared error of each flip and shift, as `[2, shifts down, shifts across, N]`."""
     other = other.astype(jnp.float32)
 
     def add_line(number: jax.Array, total: jax.Array) -> jax.Array:

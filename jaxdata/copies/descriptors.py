@@ -26,7 +26,7 @@ LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 def side_for(sources: Sequence[Source]) -> int:
-    """The side of the thumbnails. Images that all have one side near `SIDE` serve as they are."""
+    """Chooses the thumbnails' side. Images that all have one side near `SIDE` keep it."""
     sizes = {size for source in sources for size in source.spec["image"].shape[:2]}
     return side if (side := sizes.pop()) in range(_LEAST_SIDE, SIDE + 1) and not sizes else SIDE
 
@@ -34,7 +34,7 @@ def side_for(sources: Sequence[Source]) -> int:
 def read_thumbnails(
     source: Source, rows: np.ndarray | range, side: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The thumbnails of some rows, as uint8 `[N, side, side, 3]`, and their hashes, as uint64."""
+    """Returns some rows as uint8 thumbnails `[N, side, side, 3]`, and their uint64 hashes."""
     view = table_of(source).views["image"]
     height, width, channels = view.spec.shape
     small, hashes = np.empty((len(rows), side, side, 3), np.uint8), np.empty(len(rows), np.uint64)
@@ -90,7 +90,7 @@ def fit(sample: np.ndarray) -> Projection:
 
 @jax.jit
 def describe(projection: Projection, thumbnails: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The descriptors, as float32 `[N, SIZE]`, and the thumbnails in grey, as uint8."""
+    """Returns the descriptors, as float32 `[N, SIZE]`, and the thumbnails in grey, as uint8."""
     centred = _features(thumbnails) - projection.mean
     grey = jnp.round(_grey(thumbnails)).astype(jnp.uint8)
     return jnp.dot(centred, projection.matrix, precision="highest"), grey
@@ -112,7 +112,7 @@ def _features(thumbnails: jax.Array) -> jax.Array:
 
 
 def _spectrum(grey: jax.Array) -> jax.Array:
-    """The sum of the magnitudes of the frequencies `(v, u)` and `(v, -u)`, which a flip swaps."""
+    """Adds the magnitudes of the frequencies `(v, u)` and `(v, -u)`, which a flip swaps."""
     side = grey.shape[1]
     place = np.arange(side)
     window = np.sin(np.pi * (place + MAX_SHIFT) / (side - 1 + 2 * MAX_SHIFT))
@@ -146,7 +146,7 @@ def _separable(image: jax.Array, basis: np.ndarray) -> jax.Array:
 
 
 def _copied(image: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """A copy that is shifted, with any of the usual fillings, and perhaps compressed."""
+    """Returns a copy that is shifted, with any of the usual fillings, and perhaps compressed."""
     mode = ("constant", "constant", "reflect", "wrap")[random.integers(4)]
     padded = np.pad(image, [(MAX_SHIFT, MAX_SHIFT)] * 2 + [(0, 0)], mode)  # type: ignore[call-overload]
     top, left = random.integers(0, 2 * MAX_SHIFT + 1, 2)

@@ -38,12 +38,12 @@ TEXT, BYTES = FieldSpec((), np.dtype(str)), FieldSpec((), np.dtype(bytes))
 
 
 def is_fixed(spec: FieldSpec) -> bool:
-    """Whether a field holds numbers of one shape, which is all that a device can take."""
+    """Returns whether a field holds numbers of one shape, which is all that a device can take."""
     return None not in spec.shape and spec.dtype.kind not in "US"
 
 
 def is_number(dtype: np.dtype) -> bool:
-    """Whether a dtype is a boolean, an integer or a float. NumPy does not count bfloat16 as one."""
+    """Tells whether a dtype is a boolean, an integer or a float, which includes bfloat16."""
     return dtype.kind in "biuf" or dtype.name == "bfloat16"
 
 
@@ -132,7 +132,7 @@ class Column(abc.ABC):
         return 0 if self.flushes is None else -int(self.flushes[:, 1].min(initial=0))
 
     def cut(self, rows: range) -> Self:
-        """Some adjacent rows as a column of their own, on the same bytes."""
+        """Returns some adjacent rows as a column of their own, on the same bytes."""
         if len(rows) == len(self):
             return self
         inner: dict[str, Any] = {name: getattr(self, name) for name in self.BY_ROW}
@@ -142,7 +142,7 @@ class Column(abc.ABC):
 
     @abc.abstractmethod
     def summary(self, rows: np.ndarray) -> np.ndarray:
-        """uint8 `[N, K]`, which depends on every byte of each row and not on where it is kept."""
+        """Returns uint8 `[N, K]` that depends on each row's every byte, wherever it is kept."""
 
     @abc.abstractmethod
     def layout(self) -> KernelLayout:
@@ -160,11 +160,11 @@ class Column(abc.ABC):
 
     @abc.abstractmethod
     def ranges(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The offset and the length of each row's content in the fetched store."""
+        """Returns the offset and the length of each row's content in the fetched store."""
 
     @abc.abstractmethod
     def holding(self, rows: np.ndarray, contents: Sequence[Any]) -> "Column":
-        """A copy in memory that can read only these rows, given the bytes of their ranges."""
+        """Makes a copy in memory that can read only these rows, from their fetched bytes."""
 
     def damaged(self, row: int, cause: str = "its checksum does not match") -> DataError:
         """Makes the error for a row that is not as it was written."""
@@ -239,11 +239,11 @@ class Dense(Column):
 
     @classmethod
     def of_bytes(cls, name: str, store: ByteStore, size: int) -> "Dense":
-        """The first `size` bytes of a store, as the blob of an encoded column."""
+        """Returns the first `size` bytes of a store, as the blob of an encoded column."""
         return cls(name, store, 0, 1, (size,), np.dtype(np.uint8))
 
     def span(self, first: int, count: int) -> bytes:
-        """The bytes of `count` adjacent rows, unchecked."""
+        """Returns the bytes of `count` adjacent rows, unchecked."""
         if isinstance(self.store, FetchedBytes):
             return self.store.read(self.offset + first * self.stride, count * self.stride)
         return self.values[first : first + count].tobytes()
@@ -317,7 +317,7 @@ class Dense(Column):
         return dataclasses.replace(self, store=store, offset=0, stride=self.row_bytes)
 
     def with_rows(self, rows: np.ndarray, values: np.ndarray) -> "Dense":
-        """A column of the same shape that has these values in these rows, and zeros elsewhere."""
+        """Makes a column of this shape that has `values` in these rows, and zeros elsewhere."""
         sparse = sparse_zeros(self.shape, self.dtype)
         sparse[rows] = values
         return Dense.of(self.name, sparse)
@@ -335,7 +335,7 @@ CHECKSUMMED_ROW_BYTES = 256
 
 
 def can_share(array: np.ndarray) -> bool:
-    """Whether a dense column can read an array where it lies.
+    """Returns whether a dense column can read an array where it lies.
 
     Rows with gaps between them are shared only if they are mapped, since in memory the gaps would
     have to be kept and pickled too.
@@ -473,7 +473,7 @@ class Ragged(Column):
 
 
 def _range_checksums(data: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """uint32 `[N]`: the CRC-32C of some ranges of bytes. Those of one length take one call."""
+    """Computes the CRC-32C of some ranges of bytes, in one call for all those of one length."""
     found, order = np.zeros(len(offsets), np.uint32), np.argsort(lengths)
     for alike in np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1):
         if length := int(lengths[alike[:1]].sum()):
@@ -484,7 +484,7 @@ def _range_checksums(data: np.ndarray, offsets: np.ndarray, lengths: np.ndarray)
 
 
 def is_untyped(column: object) -> bool:
-    """Whether a column holds only empty lists, which have the type int32 for want of another."""
+    """Tells whether a column holds only empty lists, whose type of int32 is just a default."""
     return isinstance(column, Ragged) and not len(column.items) and column.spec == _INT32_LIST
 
 

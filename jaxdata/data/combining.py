@@ -98,9 +98,8 @@ def mix(sources: Sequence[Source], weights: Sequence[float], *, rounding: str | 
 def encoded_where_unlike(sources: Sequence[Source], but: Collection[str] = ()) -> Sequence[Source]:
     """Undoes the decoding of small images in the fields whose size differs between the sources."""
     specs = [source.spec for source in sources]
-    unlike = {name for spec in specs for name in spec if spec[name] != specs[0].get(name)} - set(
-        but
-    )
+    unlike = {name for spec in specs for name in spec if spec[name] != specs[0].get(name)}
+    unlike -= set(but)
 
     def encoded(view: View) -> View:
         parts = tuple(part.decoded_from for part in view.parts)
@@ -114,17 +113,16 @@ def encoded_where_unlike(sources: Sequence[Source], but: Collection[str] = ()) -
 
 
 def common_class_names(sources: Sequence[Source]) -> tuple[str, ...] | None:
-    """The class names of the sources that have any. Raises if they do not agree."""
+    """Returns the class names of the sources that have any. Raises if they do not agree."""
     named = [(name_of(s), s.class_names) for s in sources if s.class_names is not None]
     for name, names in named[1:]:
         first_name, first = named[0]
         if names != first:
-            at = next(
-                (i for i, (a, b) in enumerate(zip(first, names, strict=False)) if a != b), None
-            )
             found = f"{len(names)} classes against {len(first)}"
-            if at is not None:
-                found = f"label {at} is {names[at]!r} against {first[at]!r}"
+            for at, (own, other) in enumerate(zip(names, first, strict=False)):
+                if own != other:
+                    found = f"label {at} is {own!r} against {other!r}"
+                    break
             raise DataError(
                 f"{name} and {first_name} name their classes differently: {found}. Load both "
                 "with one list for classes=, or one with class_names= if the labels mean the same."

@@ -1,4 +1,4 @@
-"""`Encoded`: a column of images or masks that are kept as JPEG or PNG and may vary in size."""
+"""Defines `Encoded`, a column of images or masks that stay compressed and may vary in size."""
 
 import dataclasses
 import functools
@@ -73,18 +73,18 @@ class Encoded(Column):
         return len(self.index)
 
     def sizes(self, rows: np.ndarray) -> np.ndarray:
-        """int64 `[N, 2]`: the height and width of some upright images."""
+        """Returns the height and width of some upright images, as int64 `[N, 2]`."""
         return self.index.values[rows, 2:4]
 
     def entry(self, row: int) -> EncodedImage:
-        """A row as it is stored, so that a loose file is just its path. Nothing is checked."""
+        """Returns a row as it is stored, unchecked. For a loose file, that is just its path."""
         record = Record(*self.index.values[row].tolist())
         stored = self.blob.span(record.offset, record.length)
         checksum = 0 if self.checksums is None else int(self.checksums.values[row])
         return EncodedImage(record, stored, checksum)
 
     def read(self, row: int) -> EncodedImage:
-        """A row with the image's own bytes, to be copied. It is known to be sound."""
+        """Returns a row with the image's own bytes, to be copied. It is known to be sound."""
         if self.unchecked and self._verdicts[row] != SOUND:
             self.decode(row, with_pixels=False)
         return self._read(row)
@@ -102,7 +102,7 @@ class Encoded(Column):
             ) from None
 
     def are_sound(self, rows: np.ndarray, threads: int) -> np.ndarray:
-        """bool `[N]`: which of the rows are sound. Damage raises, unless it is to be masked."""
+        """Checks some rows, and returns which are sound. Damage raises unless it is masked."""
         if not self.unchecked:
             return np.ones(len(rows), bool)
         if new := np.unique(rows[self._verdicts[rows] == 0]).tolist():
@@ -127,7 +127,7 @@ class Encoded(Column):
         return pixels
 
     def name_of(self, row: int) -> str:
-        """The file that a row came from, as far as the column knows."""
+        """Returns the file that a row came from, as far as the column knows."""
         if self.records.file_size[row]:
             return os.fsdecode(self.entry(row).stored)
         if self.names is None:
@@ -142,7 +142,7 @@ class Encoded(Column):
         return vars(self)["verdicts"]
 
     def _read(self, row: int) -> EncodedImage:
-        """A row with the image's own bytes, which are checked against its checksum."""
+        """Returns a row with the image's own bytes, which are checked against its checksum."""
         record, data, checksum = self.entry(row)
         file = None
         if record.file_size:

@@ -66,14 +66,14 @@ def plain_column(name: str, field: str, values: Any) -> Column:
 
 
 def role_of(field: str, values: Any) -> str:
-    """The name to check a field under, where `label` may also be floats `[N, classes]`."""
+    """Returns the name to check a field under, where `label` may also be floats `[N, classes]`."""
     shape: Any = () if isinstance(values, Column) else getattr(values, "shape", ())
     is_matrix = field == "label" and len(shape) == 2 and shape[1] > 1
     return "soft label" if is_matrix and np.asarray(values[:0]).dtype.kind in "fV" else field
 
 
 def is_scalar(values: Any) -> bool:
-    """Whether this is one number or string, and not an entry for each row."""
+    """Returns whether this is one number or string, and not an entry for each row."""
     return values.shape == () if hasattr(values, "shape") else np.isscalar(values)
 
 
@@ -156,15 +156,9 @@ class _Converter:
         try:
             joined = np.concatenate(filled) if filled else np.empty(0, np.int32)
         except (ValueError, TypeError):
-            self.refuse(
-                "has rows that differ in more than their length",
-                "Only the first dimension of a row may vary; "
-                + (
-                    "leave it out of fields="
-                    if self.is_further
-                    else "for images, use jd.from_files"
-                ),
-            )
+            fix = "leave it out of fields=" if self.is_further else "for images, use jd.from_files"
+            found = "has rows that differ in more than their length"
+            self.refuse(found, f"Only the first dimension of a row may vary; {fix}")
         return self._dense(joined, "item")
 
     def _shaped(self, array: np.ndarray) -> np.ndarray:
@@ -193,7 +187,7 @@ class _Converter:
         return array
 
     def _target(self, array: np.ndarray) -> tuple[np.dtype, tuple[int, int] | None]:
-        """The dtype that the field takes, and the range that its values must lie in, if any."""
+        """Returns the field's dtype, and the range that its values must lie in, if any."""
         kind, found = array.dtype.kind, f"has dtype {array.dtype}"
         is_float = is_number(array.dtype) and kind not in "iub"
         if is_float and (self.is_image or self.is_label) and array.size:
@@ -244,14 +238,8 @@ class _Converter:
             shared = array[:, None].view(np.int32)[:, 0]
         in_place = shared.dtype == dtype and can_share(shared)
         if file and not in_place and array.nbytes > columns.CHUNK_BYTES:
-            key = [
-                file.content_key(array),
-                array.strides,
-                array.shape,
-                array.dtype.str,
-                dtype.name,
-                bounds,
-            ]
+            stored_as = array.strides, array.shape, array.dtype.str
+            key = [file.content_key(array), *stored_as, dtype.name, bounds]
             return Dense.of(self.name, cache.cached("converted", key, build).arrays["values"])
         for rows in pieces if bounds else ():
             checked(rows)
@@ -267,7 +255,7 @@ def _kind_of(value: Any) -> str | None:
 
 
 def _holds_strings(value: Any) -> bool:
-    """Whether a value is text or bytes, or a list that starts with one of these."""
+    """Returns whether a value is text or bytes, or a list that starts with one of these."""
     while (
         isinstance(value, list | tuple | np.ndarray)
         and getattr(value, "ndim", 1) > 0

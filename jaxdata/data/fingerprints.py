@@ -49,7 +49,7 @@ _MOST_CANDIDATES = 1024
 
 
 def of_views(views: Mapping[str, View], runs: Runs | None = None) -> str:
-    """The fingerprint of all rows, or the one that a source had when it had only some `runs`."""
+    """Computes a source's fingerprint, or the one that it had when it had only some `runs`."""
     fields = _fields(views, runs)
     return _joined(fields, [field.digest(field.usual) for field in fields])
 
@@ -66,7 +66,7 @@ def candidates(views: Mapping[str, View], runs: Runs, content: int) -> Iterator[
 
 
 def content_of(fingerprint: str, epoch: Runs | None) -> int:
-    """A source's `content` in a state. `epoch` has the rows of an epoch within which it grew.
+    """Computes a source's `content` for a state. `epoch` has the rows of an epoch it grew in.
 
     It has 31 bits, which survive a trip through JAX's int32. The lowest two are a method.
     """
@@ -75,7 +75,7 @@ def content_of(fingerprint: str, epoch: Runs | None) -> int:
 
 
 def sample_of(spec: FieldSpec, count: int) -> np.ndarray:
-    """The evenly spaced rows that stand for `count` rows of a field."""
+    """Returns the evenly spaced rows that stand for `count` rows of a field."""
     most = _SAMPLED_ROWS
     if is_fixed(spec):
         most = min(most, max(4, _SAMPLED_BYTES // _row_bytes(spec))) if spec.shape else 2**16
@@ -83,7 +83,7 @@ def sample_of(spec: FieldSpec, count: int) -> np.ndarray:
 
 
 def summaries(view: View, rows: np.ndarray) -> np.ndarray:
-    """The `Column.summary` of some rows. They are fetched only if they have no checksums."""
+    """Collects the `Column.summary` of some rows, and fetches only those without checksums."""
 
     def needs_content(column: Column) -> bool:
         return _lacks_checksums(column) and not isinstance(column, Unseen)  # That fetches its own.
@@ -92,18 +92,18 @@ def summaries(view: View, rows: np.ndarray) -> np.ndarray:
 
 
 def rows_at(runs: Runs, places: np.ndarray) -> np.ndarray:
-    """The rows at some places among the rows of `runs`."""
+    """Returns the rows at some places among the rows of `runs`."""
     ends = np.cumsum(runs[:, 1] - runs[:, 0])
     return places + (runs[:, 1] - ends)[np.searchsorted(ends, places, side="right")]
 
 
 def main_field(views: Mapping[str, View]) -> str:
-    """The field that tells most about a row: the image, or else the widest."""
+    """Returns the field that tells most about a row: the image, or else the widest."""
     return max(sorted(views), key=lambda name: (name == "image", _row_bytes(views[name].spec)))
 
 
 def _fields(views: Mapping[str, View], runs: Runs | None) -> list["_FieldRows"]:
-    """The fields by name, but for the main one, which is first."""
+    """Returns the fields by name, but for the main one, which is first."""
     require_unchanged(mapped_files(views.values()))
     written = {k for k, view in views.items() if any(x.flushes is not None for x in view.parts)}
     main = main_field(views)
@@ -174,7 +174,7 @@ class _FieldRows:
         return methods
 
     def digests(self, unlimited: int) -> list[tuple[int, ...]]:
-        """The digests by all methods that are affordable, and by the method `unlimited`."""
+        """Returns the digests by all methods that are affordable, and by the method `unlimited`."""
         options = {self.usual.tobytes(): self.usual}
         is_scalar = is_fixed(self.view.spec) and not self.view.spec.shape
         for method in () if is_scalar else (_ROWS, _FILES, _SAMPLE):
@@ -199,7 +199,10 @@ class _FieldRows:
     def digest(
         self, methods: np.ndarray, trimmed: bool = False, few: bool = False
     ) -> tuple[int, ...]:
-        """The one method of all columns, or 0, and checksums for each method and the choice.
+        """Hashes the rows by these methods.
+
+        The result has the method, or 0 if the columns differ in it, and then checksums for each
+        method and for the choice of rows.
 
         With `few`, the sample is the small one that these rows get where they are unseen.
         """
@@ -213,13 +216,8 @@ class _FieldRows:
             sample = crc32(summaries(self.view, rows).tobytes())
         choice = self._choice(methods) if self._keeps_numbers else 0
         only = min(used) if len(used) == 1 else _UNUSED
-        return (
-            only,
-            self._by_rows(methods == _ROWS),
-            *self._by_files(methods, trimmed),
-            sample,
-            choice,
-        )
+        by_rows, by_files = self._by_rows(methods == _ROWS), self._by_files(methods, trimmed)
+        return only, by_rows, *by_files, sample, choice
 
     def _by_rows(self, covered: np.ndarray) -> int:
         crc, width = 0, _row_bytes(self.view.spec) if is_narrow(self.view.parts[0]) else 4
@@ -238,7 +236,7 @@ class _FieldRows:
         return crc
 
     def _by_files(self, methods: np.ndarray, trimmed: bool) -> list[int]:
-        """A checksum for each array of the columns. If `trimmed`, they end with their last row."""
+        """Checksums each array of the columns. If `trimmed`, they end with their last row."""
         crcs: dict[int, int] = {}
         rereads = self._bytes[methods == _FILES].sum() <= _REREAD_BYTES
         for place in np.flatnonzero(methods == _FILES):
@@ -250,7 +248,7 @@ class _FieldRows:
         return list(crcs.values())
 
     def _choice(self, methods: np.ndarray) -> int:
-        """A hash of which rows are taken from the columns that are not covered by rows.
+        """Returns a hash of which rows are taken from the columns that are not covered by rows.
 
         It is 0 if they are the first ones, in order, so that it stays the same as a source grows.
         """
@@ -315,7 +313,7 @@ def _in_arrays(piece: range | np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _crc_of(array: Dense, rows: range, rereads: bool) -> int:
-    """The CRC-32 of some rows' bytes. If they are most of a file, only the others are read."""
+    """Computes the CRC-32 of some rows. If they are most of a file, only the others are read."""
     known = None if rereads and not array.fetched else known_crc(array)
     if known is None or rows.start or len(rows) < len(array) / 2:
         return _read_crc(array, rows)
@@ -338,14 +336,14 @@ def _read_crc(array: Dense, rows: range) -> int:
 
 
 def known_crc(array: Dense) -> int | None:
-    """The CRC-32 of all rows, if their file holds it."""
+    """Returns the CRC-32 of all rows, if their file holds it."""
     if array.stride != array.row_bytes:
         return None
     return array.store.crcs.get((array.offset, len(array) * array.row_bytes)) if len(array) else 0
 
 
 def _arrays(column: Column) -> list[Dense]:
-    """The arrays that hold a column's content."""
+    """Returns the arrays that hold a column's content."""
     if isinstance(column, Ragged):
         return [column.extents, *_arrays(column.items)]
     if isinstance(column, Encoded):
@@ -355,7 +353,7 @@ def _arrays(column: Column) -> list[Dense]:
 
 
 def _lengths(column: Column, rows: int | None) -> list[int]:
-    """How much of each of `_arrays` belongs to a column's first `rows`, or to all of them."""
+    """Returns how much of each of `_arrays` belongs to a column's first `rows`, or to all."""
     if rows is None or isinstance(column, Encoded):
         return list(map(len, _arrays(column)))
     if isinstance(column, Ragged):
@@ -368,11 +366,11 @@ def _lacks_checksums(column: Any) -> bool:
 
 
 def is_narrow(column: Column) -> bool:
-    """Whether the rows are their own summaries."""
+    """Returns whether the rows are their own summaries."""
     return isinstance(column, Dense) and column.row_bytes < CHECKSUMMED_ROW_BYTES
 
 
 def _row_bytes(spec: FieldSpec) -> int:
-    """The size of a row. A dimension that varies counts as 100."""
+    """Returns the size of a row. A dimension that varies counts as 100."""
     shape = spec.shape if spec.dtype.kind not in "US" else (*spec.shape, None)
     return math.prod(size or 100 for size in shape) * max(spec.dtype.itemsize, 1)

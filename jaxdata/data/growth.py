@@ -65,7 +65,7 @@ def join_parts(path: Node) -> Source:
 
 
 def _in_order(path: Node, committed: Collection[Node]) -> list[Node]:
-    """The published stores by part. Within a part, those of a bucket's flushes come last."""
+    """Sorts the published stores by part. Within one, those of a bucket's flushes come last."""
     if missing := [folder for folder in committed if not (folder / MANIFEST).is_file()]:
         raise manifest.damaged(missing[0] / MANIFEST, "the file is missing")
     whole = [f for f in reader.part_folders(path) if f == path or logs.part_of(f.name) is None]
@@ -99,7 +99,7 @@ def led_by(first: Runs, runs: Runs) -> Runs:
 
 
 def within(rows: Runs, epoch: Runs) -> Runs | None:
-    """The rows of `epoch` as a source of only `rows` numbered them, or None if they are all."""
+    """Renumbers `epoch` as in a source of only `rows`. Returns None if it has all of those."""
     runs = _merged(_places_in(rows, epoch))
     return None if runs.tolist() == [[0, np.diff(rows).sum()]] else runs
 
@@ -109,14 +109,17 @@ def _contains(runs: Runs, some: Runs) -> bool:
 
 
 def _places_in(runs: Runs, rows: np.ndarray) -> np.ndarray:
-    """How many rows of `runs` come before each of `rows`."""
+    """Returns how many rows of `runs` come before each of `rows`."""
     ends = np.cumsum(np.diff(runs))
     counts = np.stack([ends - np.diff(runs).ravel(), ends], axis=1)
     return np.interp(rows, runs.ravel(), counts.ravel()).round().astype(np.int64)
 
 
 def earlier_runs(source: Source, count: int) -> list[Runs]:
-    """The `count` rows that were flushed first, and the first `count` rows if those are others."""
+    """Lists which rows a source may have had at the size `count`.
+
+    They are those that were flushed first, or else simply its first rows.
+    """
     first = np.array([[0, count]], np.int64)
     for view in table_of(source).views.values() if count < len(source) else ():
         if any(part.flushes is not None for part in view.parts):
@@ -130,7 +133,7 @@ def earlier_runs(source: Source, count: int) -> list[Runs]:
 
 
 def _flush_starts(view: View) -> np.ndarray:
-    """The ascending rows of a view at which the rows of another flush may begin."""
+    """Returns the ascending rows of a view at which the rows of another flush may begin."""
     if view.rows is None:
         known = zip(view.starts, view.parts, strict=False)
         inner = [at + x.flushes[:, 1].clip(0, len(x)) for at, x in known if x.flushes is not None]
@@ -151,7 +154,7 @@ def _merged(runs: Runs) -> Runs:
 
 
 def _flush_of(column: Column, rows: np.ndarray) -> np.ndarray:
-    """The place in the log of the flush that published each row, or -1 if it is older.
+    """Returns the place in the log of the flush that published each row, or -1 if it is older.
 
     Rows that no writer made count as older still, since a writer without parts keeps no log.
     """

@@ -79,12 +79,12 @@ def fetch_now(wanted: Sequence[Wanted]) -> Mapping[Column, Column]:
 
 
 def _images_of(column: Column) -> Column | None:
-    """The column whose rows must come with those of a column of unseen masks."""
+    """Returns the column whose rows must come with those of a column of unseen masks."""
     return getattr(column, "images", None)
 
 
 def _checksums(column: Column, rows: np.ndarray) -> np.ndarray:
-    """int64 `[N]`: the CRC-32C that each row's bytes must have, or -1 if the data has none."""
+    """Returns the CRC-32C that each row's bytes must have, or -1 if the data has none."""
     known = getattr(column, "checksums", None)
     return np.full(len(rows), -1) if known is None else known.values[rows].astype(np.int64)
 

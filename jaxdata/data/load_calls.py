@@ -45,7 +45,7 @@ class CallResult(NamedTuple):
     rows: range | None = None
 
     def cut(self, rows: range) -> "CallResult":
-        """The place of some of the column's rows."""
+        """Returns the place of some of the column's rows."""
         return self._replace(rows=self.rows[rows.start : rows.stop] if self.rows else rows)
 
 

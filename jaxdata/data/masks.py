@@ -19,7 +19,7 @@ _VERDICTS: "weakref.WeakKeyDictionary[View, dict[int, bool]]" = weakref.WeakKeyD
 
 
 def mask_fields(source: Source) -> list[str]:
-    """The fields that were read as masks, or that have one integer for each pixel of the image."""
+    """Lists the fields that were read as masks, or that have one integer for each pixel."""
 
     def is_mask(view: View) -> bool:
         shape, dtype = view.spec
@@ -30,7 +30,7 @@ def mask_fields(source: Source) -> list[str]:
 
 
 def uses_as_class(source: Source, field: str, value: int) -> bool:
-    """Whether a field of masks has `value` as a class, and not as a mark for pixels to ignore.
+    """Tells whether masks have `value` as a class, and not as a mark for pixels to ignore.
 
     Such a mark lies far above the class ids, which count up from 0. So a value is a class if the
     masks have nothing else but 0, if their values are evenly spaced grey levels, or if they reach
@@ -53,7 +53,7 @@ def uses_as_class(source: Source, field: str, value: int) -> bool:
 
 
 def _are_levels(used: set[int], top: int) -> bool:
-    """Whether the values, with 0 and `top`, are evenly spaced."""
+    """Returns whether the values, with 0 and `top`, are evenly spaced."""
     levels = sorted(used | {0, top})
     return np.allclose(levels, np.linspace(0, top, len(levels)), atol=2)
 
@@ -75,7 +75,7 @@ def _distinct_masks(view: View) -> Iterator[list[int]]:
 
 
 def has_sizes(view: View, sizes: np.ndarray) -> bool:
-    """Whether each row of a field has the height and width in `sizes`, which is `[N, 2]`."""
+    """Tells whether each row of a field has the height and width in `sizes`, `[N, 2]`."""
     if isinstance(view.parts[0], Encoded):
         own = view.collect(range(len(view)), lambda column, rows: column.sizes(rows))
         return np.array_equal(own, sizes)

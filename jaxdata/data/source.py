@@ -1,4 +1,4 @@
-"""`Source`: the read-only table of named fields that users hold."""
+"""Defines `Source`, the read-only table of named fields that users hold."""
 
 import dataclasses
 import importlib
@@ -217,12 +217,12 @@ def make_source(
 
 
 def table_of(source: Source) -> Table:
-    """What a source is made of. This is how the other packages get at its columns."""
+    """Returns what a source is made of. This is how the other packages get at its columns."""
     return source._table
 
 
 def name_of(source: Source) -> str:
-    """What messages call a source."""
+    """Returns what messages call a source."""
     return source._table.name
 
 
@@ -267,7 +267,7 @@ def with_roles(source: Source, roles: Mapping[str, str]) -> Source:
 
 
 def roles_of(source: Source) -> dict[str, str]:
-    """The role of each field that is known to be a "mask", "boxes" or a "latent"."""
+    """Returns the role of each field that is known to be a "mask", "boxes" or a "latent"."""
 
     def role(column: Column) -> str | None:
         encoded = column.decoded_from or column
@@ -278,12 +278,12 @@ def roles_of(source: Source) -> dict[str, str]:
 
 
 def columns_of(source: Source) -> dict[str, tuple[Column, ...]]:
-    """The columns behind each field."""
+    """Returns the columns behind each field."""
     return {field: view.parts for field, view in source._table.views.items()}
 
 
 def may_reach(labels: View, count: int) -> bool:
-    """Whether any label in the view's columns is `count` or more, in the view's rows or not."""
+    """Tells whether the view's columns hold a label of `count` or more, in any of their rows."""
     return any(part.layout().rows.max(initial=0) >= count for part in labels.parts)
 
 
@@ -299,7 +299,7 @@ def as_sources(caller: str, sources: Any) -> tuple[Source, ...]:
 
 
 def image_sizes(column: Column, rows: np.ndarray) -> np.ndarray:
-    """int32 `[N, 2]`: the height and width of some rows of a column of images or masks."""
+    """Returns the height and width of some images or masks of a column, as int32 `[N, 2]`."""
     sizes = np.empty((len(rows), 2), np.int32)
     sizes[:] = column.sizes(rows) if isinstance(column, Encoded) else column.spec.shape[:2]
     return sizes

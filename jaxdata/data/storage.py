@@ -94,7 +94,7 @@ def append_unchecked(out: ArrayWriter, field: str, names: Sequence[str], on_dama
 
 
 def read_columns(store: Store, name: str) -> dict[str, Column]:
-    """The columns of a store that holds a source, by field."""
+    """Returns the columns of a store that holds a source, by field."""
     if "_bytes" in store.arrays:  # Version 1 had one encoded field, and no checksums for rows.
         arrays = store.arrays | {_ITEMS + "image": store.arrays["_bytes"]}
         store = dataclasses.replace(store, arrays=arrays, meta={"columns": {"image": "image"}})
@@ -106,7 +106,7 @@ def read_columns(store: Store, name: str) -> dict[str, Column]:
 
 
 def read_column(store: Store, name: str, field: str) -> Column:
-    """One column of a store. `name` is what messages call it."""
+    """Returns one column of a store. `name` is what messages call it."""
 
     def dense(key: str, dtype: type | None = None, row: tuple[int, ...] = ()) -> Dense:
         array = store.arrays.get(key, np.empty(0, dtype or np.int32))
@@ -115,7 +115,7 @@ def read_column(store: Store, name: str, field: str) -> Column:
         return Dense.of(name, array)
 
     def is_checked(key: str) -> bool:
-        """Whether an array was checked whole on opening."""
+        """Returns whether an array was checked whole on opening."""
         array = store.arrays.get(key, np.empty(0))
         return isinstance(array, np.ndarray) and array.nbytes <= store.checked_up_to
 
@@ -162,7 +162,7 @@ def mark_as_source(out: ArrayWriter, class_names: Sequence[str] | None) -> None:
 
 
 def from_store(store: Store, name: str) -> Source:
-    """The source that a store holds. `name` is what messages call it."""
+    """Returns the source that a store holds. `name` is what messages call it."""
     meta = store.meta
     if meta.get("kind") == "index":
         raise DataError(f"{name} is an index of shards. Load the shards, and name it with index=.")

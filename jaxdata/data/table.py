@@ -37,7 +37,7 @@ class Notes:
 
     @classmethod
     def joined(cls, notes: list["Notes"]) -> "Notes":
-        """The notes of several parts as one."""
+        """Returns the notes of several parts as one."""
 
         def distinct(name: str) -> tuple[str, ...]:
             values = (getattr(note, name) or () for note in notes)
@@ -80,17 +80,16 @@ class Table:
         return fingerprints.of_views(self.views)
 
     def fingerprint_of(self, runs: fingerprints.Runs) -> str:
-        """The fingerprint that the table had when it had only these rows."""
+        """Returns the fingerprint that the table had when it had only these rows."""
         is_whole = np.diff(runs).sum() == len(self)
         return self.fingerprint if is_whole else fingerprints.of_views(self.views, runs)
 
     def held(self, runs: fingerprints.Runs, epoch: fingerprints.Runs | None, content: int) -> bool:
-        """Whether these are the rows of a state's `content`, however they were stored then."""
+        """Tells whether a state's `content` is of these rows, however they were stored then."""
         # An answer can cost a read of all rows, and opening a stream asks more than once.
         answers = vars(self).setdefault("answers", {})
-        if (
-            key := (runs.tobytes(), None if epoch is None else epoch.tobytes(), content)
-        ) not in answers:
+        key = runs.tobytes(), None if epoch is None else epoch.tobytes(), content
+        if key not in answers:
             others = fingerprints.candidates(self.views, runs, content)
             found = itertools.chain([self.fingerprint_of(runs)], others)
             answers[key] = any(fingerprints.content_of(x, epoch) == content for x in found)

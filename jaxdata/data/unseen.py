@@ -1,4 +1,4 @@
-"""`Unseen`: a column of images that no load has read, so that their records come with their bytes.
+"""Defines `Unseen`, a column of images whose sizes and kinds are known only once they are fetched.
 
 Remote parquet without a shared index gives such columns. Holding some rows examines them as a scan
 would, except that an ordinary image file is not decoded, and gives a plain `Encoded` column.

@@ -1,4 +1,4 @@
-"""`View`: one field of a source, as columns laid end to end and a choice of their rows."""
+"""Defines `View`, one field of a source: columns laid end to end, and a choice of their rows."""
 
 import dataclasses
 import functools
@@ -49,7 +49,7 @@ class View:
         return rows if self.rows is None else self.rows[rows]
 
     def locate(self, row: int) -> tuple[Any, int]:
-        """The column that holds a row, and the row's number in that column."""
+        """Returns the column that holds a row, and the row's number in that column."""
         ((part, _, local),) = self._by_part(np.array([row]))
         return part, int(local[0])
 
@@ -63,12 +63,12 @@ class View:
         return any(part.fetched for part in self.parts)
 
     def wanted(self, rows: np.ndarray, steps: np.ndarray) -> list[Wanted]:
-        """What has to be fetched for the rows `[N]`, which are needed at these steps."""
+        """Returns what has to be fetched for the rows `[N]`, which are needed at these steps."""
         found = self._by_part(rows) if len(rows) else ()
         return [Wanted(part, local, steps[places]) for part, places, local in found if part.fetched]
 
     def holding(self, held: Mapping[Column, Column]) -> "View":
-        """This view, with held columns in place of the fetched ones that some rows need."""
+        """Returns this view with held columns in place of the fetched ones."""
         view = View(tuple(held.get(part, part) for part in self.parts), self.rows)
         vars(view).update(starts=self.starts, is_fetched=False)
         return view
@@ -79,7 +79,7 @@ class View:
         read: Callable[[Any, np.ndarray], np.ndarray],
         needs_content: Callable[[Column], bool] = lambda column: True,
     ) -> np.ndarray:
-        """`collect` for a function that reads the rows' content, which may have to be fetched."""
+        """Does what `collect` does, but first fetches the content of any remote rows."""
         if not len(rows) and self.parts[0].fetched:
             return read(self.parts[0].holding(np.empty(0, int), []), np.empty(0, int))
         if not (self.is_fetched and len(rows)):
@@ -124,7 +124,7 @@ class View:
 
 
 def subset_views(views: dict[str, View], rows: np.ndarray | range) -> dict[str, View]:
-    """The views of some rows. Fields that shared their row numbers go on sharing them."""
+    """Returns the views of some rows. Fields that shared their row numbers go on sharing them."""
     distinct = {id(view.rows): view for view in views.values()}
     if isinstance(rows, range):
         rows = np.arange(rows.start, rows.stop, rows.step, dtype=np.int32)
@@ -152,7 +152,7 @@ def concat_views(views: Sequence[View]) -> View:
 
 
 def mapped_files(views: Iterable[View]) -> list[Mapped]:
-    """The files that the rows of some views are read from in place."""
+    """Returns the files that the rows of some views are read from in place."""
     stores: dict[Any, None] = {}
     columns = [part for view in views for part in view.parts]
     while columns:

@@ -68,12 +68,12 @@ def stacked(
 
 
 def split_over(devices: Any) -> NamedSharding:
-    """A sharding that splits the first dimension among the devices, as `pmap` expects it."""
+    """Makes a sharding that splits the first dimension among the devices, as `pmap` expects."""
     return NamedSharding(Mesh(np.array(devices), ("i",)), P("i"))
 
 
 def over_all_devices() -> NamedSharding:
-    """The default sharding, which splits rows over the mesh of `jax.set_mesh` or all devices."""
+    """Makes the default sharding, over the mesh of `jax.set_mesh` or else over all devices."""
     mesh = jax.sharding.get_mesh()
     return split_over(jax.devices()) if mesh.empty else NamedSharding(mesh, P(mesh.axis_names))
 
@@ -103,7 +103,7 @@ def row_sharding(sharding: Any, batch_size: int) -> NamedSharding:
 
 
 def row_axes(sharding: NamedSharding) -> tuple[str, ...]:
-    """The mesh axes that split the rows."""
+    """Returns the mesh axes that split the rows."""
     axes = sharding.spec[0] if len(sharding.spec) else None
     return () if axes is None else axes if isinstance(axes, tuple) else (axes,)
 

@@ -79,14 +79,14 @@ def prefetch(batches: Iterable[Any], sharding: Any = None) -> Stream:
 
 
 def _fitted(sharding: Sharding, rank: int) -> Sharding:
-    """The sharding for an array of this many dimensions."""
+    """Returns the sharding for an array of this many dimensions."""
     if isinstance(sharding, jax.NamedSharding):
         return sharding.update(spec=P(*tuple(sharding.spec)[:rank]))
     return sharding
 
 
 def _held_rows(sharding: Sharding, rows: int, host: int) -> tuple[int, ...]:
-    """Which of a global array's rows the devices of a host hold."""
+    """Returns which of a global array's rows the devices of a host hold."""
     indices: Any = _fitted(sharding, 1).devices_indices_map((rows,)).items()
     held = (range(rows)[index[0]] for device, index in indices if device.process_index == host)
     return tuple(sorted(set(itertools.chain.from_iterable(held))))
@@ -109,7 +109,7 @@ def _with_rows_of(sharding: Sharding, stream: HostStream) -> tuple[Stream, int]:
 
 
 def _has_replicas_on_other_hosts(sharding: Sharding) -> bool:
-    """Whether two hosts hold the same values, as they do where a model axis spans them."""
+    """Returns whether two hosts hold the same values, as they do where a model axis spans them."""
     rank = len(sharding.spec) if isinstance(sharding, jax.NamedSharding) else 1
     indices: Any = sharding.devices_indices_map((sharding.num_devices,) * rank).items()
     held = {(str(index), device.process_index) for device, index in indices}

@@ -63,7 +63,7 @@ class DeviceProgram:
 
 
 def _may_be_sharded() -> bool:
-    """Whether the compiler may split the arrays being traced. It is not so within `shard_map`."""
+    """Tells whether the compiler may split the traced arrays. Within `shard_map` it may not."""
     return not jax.sharding.get_abstract_mesh().are_all_axes_manual and jax.device_count() > 1
 
 

@@ -256,7 +256,7 @@ def _checked(name: str, number: Any, allowed: range) -> Any:
 
 
 def _mapped_axes(sharding: NamedSharding) -> tuple[str, ...] | None:
-    """The axes that split the rows, if this is inside `pmap` or `shard_map`."""
+    """Returns the axes that split the rows, if this is inside `pmap` or `shard_map`."""
     mapped, own = set(jax.sharding.get_abstract_mesh().manual_axes), set(sharding.mesh.axis_names)
     if not mapped:
         return None

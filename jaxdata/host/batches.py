@@ -44,7 +44,7 @@ def _watched(batches: Any, watch: Watch) -> Generator[Timed, None, None]:
 def batches_as_dataset(
     host: HostProgram, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int
 ) -> Any:
-    """The dataset of batches that need Python before the graph, to fetch or check their rows."""
+    """Wraps the stream in a dataset, for batches whose rows Python has to fetch or check."""
 
     def batches() -> Iterator[Batch]:
         return (batch for batch, _ in host_batches(host, plan, slots, dims, step)[0])

@@ -146,7 +146,7 @@ def _keeping(ops: Sequence[Placed], *, in_python: bool) -> tuple[Placed, ...]:
 def _changes(
     ops: Sequence[Placed], spec: RowSpec, varying: RowSpec, context: Context, custom: bool = False
 ) -> tuple[list[Change], RowSpec]:
-    """The step of each op, and the row that they make of a row of `spec`.
+    """Returns the step of each op, and the row that they make of a row of `spec`.
 
     `custom` says whether a user's function has come before them.
     """
@@ -195,7 +195,7 @@ def _changes(
 
 
 def _pixels(op: Placed, spec: RowSpec) -> FieldSpec | None:
-    """The field that a built-in op works on. The C kernels take only pixels."""
+    """Returns the field that a built-in op works on. The C kernels take only pixels."""
     image = one_copy(spec[op.field], op.copies) if op.field in spec else None
     if image and not is_fixed(image):
         raise ValueError(
@@ -221,7 +221,7 @@ def _sharing(steps: Sequence[Change]) -> tuple[Change, ...]:
 
 
 def _is_cut_first(view: str, steps: Sequence[Change]) -> bool:
-    """Whether the first step that can see a view is a window or a resize of it."""
+    """Returns whether the first step that can see a view is a window or a resize of it."""
     for step in steps:
         if not (isinstance(step, ImageChange | MapExamples) and step.op.copies):
             return False
@@ -291,7 +291,7 @@ def _plan_reads(
 
 
 def _longest_row(source: Source, name: str) -> int:
-    """The most items in any stored row of a field of lists, text or bytes."""
+    """Returns the most items in any stored row of a field of lists, text or bytes."""
     return max(
         int(part.lengths.max(initial=0) if isinstance(part, Ragged) else part.spec.shape[0])
         for part in table_of(source).views[name].parts
@@ -299,7 +299,7 @@ def _longest_row(source: Source, name: str) -> int:
 
 
 def _pad(op: Placed, sources: Sequence[Source], specs: list[RowSpec]) -> Pad:
-    """The step of a `pad_to`. It also changes `specs` to what the step makes."""
+    """Returns the step of a `pad_to`. It also changes `specs` to what the step makes."""
     kernel: PadTo = op.kernel
     for source, spec in zip(sources, specs, strict=True):
         with op.blamed():
@@ -321,7 +321,7 @@ def _pad(op: Placed, sources: Sequence[Source], specs: list[RowSpec]) -> Pad:
 def _decode(
     name: str, specs: Sequence[RowSpec], ops: Sequence[Placed], context: Context
 ) -> tuple[Decode, list[Placed]] | None:
-    """The step for RGB images that differ in size, if their first op resizes or crops them."""
+    """Makes the step that decodes RGB images of any size, if a resize or crop comes first."""
     images = [spec.get(name) for spec in specs]
     is_rgb = all(x and x.dtype == np.uint8 and x.shape[2:] == (3,) for x in images)
     if not is_rgb or (len(set(images)) == 1 and images[0] != ENCODED_IMAGE):

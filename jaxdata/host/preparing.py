@@ -87,7 +87,7 @@ class FetchStage:
             fetcher.close()
 
     def _horizon(self, plan: Plan, slots: int, step_bytes: float) -> int:
-        """How many steps to know ahead. Their rows may all be in memory at once."""
+        """Returns how many steps to know ahead. Their rows may all be in memory at once."""
         steps, shuffle = _LEAST_BYTES / max(step_bytes, 1), plan.form.shuffle
         if isinstance(shuffle, BlockShuffle):  # A block is one request only if its window is known.
             window = window_rows(shuffle) * shuffle.lanes / plan.batch_size
@@ -103,7 +103,7 @@ class FetchStage:
 
 
 def _cost(wanted: Wanted, shuffle: bool | BlockShuffle) -> float:
-    """How many bytes some rows take to fetch. Where rows share extents, a block costs one more."""
+    """Estimates the bytes to fetch for some rows. If rows share extents, a block costs one more."""
     store: Any = wanted.column.fetched
     offsets, lengths = wanted.column.ranges(wanted.rows)
     if not (store.shares_extents and shuffle):
@@ -176,7 +176,7 @@ class Screen:
 
 
 def damaged_rows(batch: Batch) -> int:
-    """How many rows of a batch are masked although they are not padding."""
+    """Returns how many rows of a batch are masked although they are not padding."""
     return int((~batch["_mask"] & (batch["_index"] >= 0)).sum())
 
 

@@ -91,7 +91,7 @@ class HostProgram:
         timed: bool = True,
         idle: bool = False,
     ) -> Any:
-        """The dataset of some slots' batches from `step` on, with their seconds if `timed`.
+        """Returns the dataset of some slots' batches from `step` on, with their seconds if `timed`.
 
         `Work` explains `idle`.
         """

@@ -186,7 +186,7 @@ class PythonStage:
 
 
 def _seeds(op: Placed, key: np.ndarray) -> np.ndarray:
-    """The seeds of a function's generators, as `[N, calls for each row, 4]`."""
+    """Returns the seeds of a function's generators, as `[N, calls for each row, 4]`."""
     draws = op.draws(copy_draws(Draws(NUMPY, key), op.copies))
     return draws.bits("key", (4,)).reshape(len(key), -1, 4)
 
@@ -208,7 +208,7 @@ def _called(op: Placed, seeds: Sequence[Any], example: Batch, shown: Batch) -> B
 
 
 def _trial_value(view: View, row: int) -> Any:
-    """A row's value, or a black image in place of a damaged one that batches will mask."""
+    """Returns a row's value, or a black image in place of a damaged one that batches will mask."""
     column, local = view.locate(row)
     is_lenient = isinstance(column, Encoded) and column.unchecked == "mask"
     if is_lenient and not column.are_sound(np.array([local]), 1)[0]:

@@ -150,7 +150,7 @@ class Follow:
 
 
 def with_copies(spec: FieldSpec, copies: int) -> FieldSpec:
-    """The row of a view that has `copies` of `spec`. With 0, there is no view."""
+    """Returns the row of a view that has `copies` of `spec`. With 0, there is no view."""
     return FieldSpec((copies, *spec.shape), spec.dtype) if copies else spec
 
 

@@ -116,7 +116,7 @@ def with_safe_fills(sources: Sequence[Source], ops: Sequence[Placed], context: C
 
 
 def _describes_pixels(source: Source, name: str) -> bool:
-    """Whether a field seems to hold coordinates, or a map of the image."""
+    """Returns whether a field seems to hold coordinates, or a map of the image."""
     views, word = table_of(source).views, name.lower()
     shape, dtype = views[name].spec
     if not is_number(dtype):
@@ -151,7 +151,7 @@ def _could_be_boxes(view: View, rows: np.ndarray) -> bool:
 
 
 def _spread(source: Source) -> np.ndarray:
-    """The numbers of some evenly spaced rows."""
+    """Returns the numbers of some evenly spaced rows."""
     return np.linspace(0, len(source) - 1, min(len(source), _SAMPLED_ROWS), dtype=np.int64)
 
 

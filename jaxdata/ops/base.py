@@ -58,7 +58,7 @@ class Context:
         return (*dict(self.masks), *self.boxes)
 
     def for_field(self, name: str) -> "Context":
-        """The context of an op on this field. Masks and boxes follow no field but `image`."""
+        """Returns the context of an op on this field. Masks and boxes follow only `image`."""
         if name == "image":
             return self
         known = (*self.channels_last, *["image"] * (name in self.channels_last))
@@ -114,7 +114,7 @@ class Op:
     kernel: Kernel
 
     def describe(self, version: int = 2) -> str:
-        """The call, in the form that a stream state of this version hashes or holds.
+        """Returns the call, in the form that a stream state of this version hashes or holds.
 
         Defaults are left out, so that an option that is added later does not outdate saved states.
         """
@@ -217,7 +217,7 @@ def _made_again(make: Callable[..., Op], arguments: dict[str, Any]) -> Op:
 
 
 def _references(value: Any) -> list[Any]:
-    """The functions and other objects among the arguments, which a description only names."""
+    """Finds the functions and other objects among the arguments, which a description only names."""
     if isinstance(value, Op):
         return _references(value.arguments)
     if isinstance(value, dict | list | tuple):
@@ -239,7 +239,7 @@ def _exact(value: Any) -> tuple[Any, ...]:
 
 
 def _show(value: Any, version: int) -> str:
-    """A value in a form that is the same in every process and for every way of writing it."""
+    """Writes a value in a form that is the same in every process, however it was spelled."""
     # Version 1 showed only the type of a range or of another library's tensor.
     is_tensor = hasattr(value, "__array__") and not isinstance(value, type)
     if isinstance(value, np.ndarray | np.generic | jax.Array) or (

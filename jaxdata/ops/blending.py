@@ -84,7 +84,7 @@ class Pairing:
             raise ValueError(f"group must be even, found {group}. Use {self._group + 1}.")
 
     def group_size(self, context: Context) -> int:
-        """The number of adjacent rows among which partners are drawn."""
+        """Returns the number of adjacent rows among which partners are drawn."""
         least = 2 * max(context.repeats)
         size = self._group or 1 << (least - 1).bit_length()
         if size < least:

@@ -47,7 +47,7 @@ class Placed:
     copies: int = 0
 
     def draws(self, root: Draws) -> Draws:
-        """The draws of this op, given those of the whole list."""
+        """Returns the draws of this op, given those of the whole list."""
         for position in self.scope:
             root = root.within(position)
         return root
@@ -152,7 +152,7 @@ def leaves(ops: Sequence[Placed], source: int | None = None) -> Iterator[tuple[P
 
 
 def rows_together(ops: Sequence[Placed], context: Context) -> int | None:
-    """How many adjacent rows the ops must see at once, or None if one needs the whole batch."""
+    """Returns how many adjacent rows the ops must see at once, or None for the whole batch."""
     sizes = [op.kernel.rows_together(context) for op, _ in leaves(ops)]
     return None if None in sizes else math.lcm(*sizes)
 
@@ -247,7 +247,7 @@ def _placed(
 
 
 def _position(op: Op, source: int | Source, sources: Sequence[Source]) -> int:
-    """The place in the mix of the source that `only` names."""
+    """Returns the place in the mix of the source that `only` names."""
     if not sources:
         raise ValueError(f"{op} cannot be within another op here. Put that op within it instead.")
     found = [n for n, other in enumerate(sources) if other is source or n == source]
@@ -282,13 +282,13 @@ _BOOKKEEPING = {
 
 
 def abstract_batch(spec: RowSpec, rows: int) -> Batch:
-    """The shapes and dtypes of a batch of such rows, with its bookkeeping fields."""
+    """Returns the shapes and dtypes of a batch of such rows, with its bookkeeping fields."""
     fields = spec | _BOOKKEEPING
     return {k: jax.ShapeDtypeStruct((rows, *shape), dtype) for k, (shape, dtype) in fields.items()}
 
 
 def instruction_words(op: Placed, image: FieldSpec) -> int:
-    """How many numbers the instructions of a pixel op have for each image."""
+    """Returns how many numbers the instructions of a pixel op have for each image."""
     key, size = abstract_batch({}, 1)["_key"], image.shape[:2]
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         return jax.eval_shape(lambda x: op.kernel.instructions(Draws(JAX, x), *size), key).size

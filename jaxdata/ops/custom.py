@@ -7,11 +7,7 @@ import jax
 
 from jaxdata.errors import whole_or_none
 from jaxdata.ops.base import Batch, Context, Kernel, Op, factory
-from jaxdata.ops.kernels import (
-    InJax,
-    InNumPy,
-    InTensorFlow,
-)
+from jaxdata.ops.kernels import InJax, InNumPy, InTensorFlow
 from jaxdata.plan.draws import Draws
 from jaxdata.plan.schedule import BOOKKEEPING
 

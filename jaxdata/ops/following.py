@@ -79,7 +79,7 @@ def require_none_left_behind(batch: Batch, context: Context) -> None:
 
 
 def is_to_scale(shape: Sequence[Any], size: Sequence[int]) -> bool:
-    """Whether two adjacent axes of `shape` are a whole multiple or fraction of an image's size."""
+    """Tells whether two adjacent axes are a whole multiple or fraction of an image's size."""
     height, width = size
     for rows, columns in itertools.pairwise(shape):
         if rows is None or columns is None:

@@ -172,7 +172,7 @@ def _reflect(image: jax.Array, pad: int) -> jax.Array:
 
 
 def _crop(size: Sequence[int], start: Callable[[Draws, str, Array], Array]) -> Crop:
-    """A crop that begins at `start(draws, edge, margin)` where an image is `margin` larger."""
+    """Makes a crop that begins at `start(draws, edge, margin)` in an image `margin` larger."""
 
     def spans(draws: Draws, height: int, width: int) -> list[Span]:
         if size[0] > height or size[1] > width:

@@ -20,9 +20,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.ops._math import lookup, pixels
-from jaxdata.ops._math.lookup import PIXEL_VALUES
-from jaxdata.ops._math.pixels import shift_hue
+from jaxdata.ops._math import pixels
+from jaxdata.ops._math.pixels import PIXEL_VALUES, shift_hue
 from jaxdata.ops._math.warp import warp, warp_nearest
 from jaxdata.ops.base import per_row
 from jaxdata.plan.backend import Array, Backend
@@ -147,28 +146,28 @@ def _row_by_row(codes: Codes, fill: PixelValues, image: jax.Array, layer: jax.Ar
 
 
 def _warped(image: jax.Array, chosen: Chosen, values: jax.Array, fill: PixelValues) -> jax.Array:
-    """The kernel of the geometric transforms, each of which is an affine matrix."""
+    """Carries out the geometric transforms, each of which is an affine matrix."""
     if Code.NEAREST in chosen:  # No op has this code beside the other two.
         return warp_nearest(image, values, fill)
     return warp(image, values, chosen.get(Code.BICUBIC), fill)
 
 
 def _looked_up(image: jax.Array, chosen: Chosen, values: jax.Array, _: PixelValues) -> jax.Array:
-    """The kernel of the transforms that map each pixel value to another through a table."""
+    """Carries out the transforms that map each pixel value to another through a table."""
     bits, threshold, addend = (values[:, i, None, None].astype(jnp.int32) for i in range(3))
     kept = -(256 >> jnp.clip(bits, 0, 8)) & PIXEL_VALUES
     table = jnp.where(kept < threshold, kept, 255 - kept) + addend * (PIXEL_VALUES < 128)
     makers: dict[Code, Callable[[], jax.Array]] = {
-        Code.AUTO_CONTRAST: lambda: lookup.auto_contrast(image),
-        Code.EQUALIZE: lambda: lookup.equalize(image, chosen[Code.EQUALIZE]),
+        Code.AUTO_CONTRAST: lambda: pixels.auto_contrast(image),
+        Code.EQUALIZE: lambda: pixels.equalize(image, chosen[Code.EQUALIZE]),
     }
     for code in sorted(makers.keys() & chosen.keys()):
         table = jnp.where(per_row(chosen[code], table), makers[code](), table)
-    return lookup.look_up(image, jax.lax.optimization_barrier(table))
+    return pixels.look_up(image, jax.lax.optimization_barrier(table))
 
 
 def _blended(image: jax.Array, chosen: Chosen, values: jax.Array, _: PixelValues) -> jax.Array:
-    """The kernel of the transforms that move an image towards or away from a degraded copy."""
+    """Carries out the transforms that move an image towards or away from a degraded copy."""
     base = per_row(values[:, 1], image).astype(jnp.uint8)
     for code, make in (
         (Code.COLOR, pixels.luma),

@@ -27,7 +27,7 @@ _LEAST_SIDE = 1e-5
 
 
 def valid_field(name: str) -> str:
-    """The name of the bool field `[K]` that goes with a field of boxes."""
+    """Returns the name of the bool field `[K]` that goes with a field of boxes."""
     return f"{name}_valid"
 
 

@@ -98,7 +98,7 @@ def through_warps(masks: jax.Array, fill: int, matrices: jax.Array) -> jax.Array
 
 
 def _nearest(axis: jax.Array, count: int) -> jax.Array:
-    """int32 `[N, count]`: the input pixel of each output pixel along one axis, or -1 for none."""
+    """Finds the input pixel of each output pixel along one axis, or -1, as int32 `[N, count]`."""
     start, length, scaled, offset = axis.T[..., None]
     place = jnp.arange(count, dtype=jnp.int32) + offset
     centre, divisor = 2 * place + 1, 2 * scaled

@@ -76,7 +76,7 @@ def inception_crop(size: int) -> Kernel:
 
 @factory
 def simclr_crop(size: int) -> Kernel:
-    """Is like `inception_crop`, but bicubic, upright, and on at least a tenth of the image.
+    """Crops as `inception_crop` does, but bicubic, upright, and at least a tenth of the image.
 
     SimCLR asks for 8% of the area or more, but also that the box covers a tenth of the image.
     """

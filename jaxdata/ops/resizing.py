@@ -344,6 +344,6 @@ def adm_center_crop(size: int) -> Kernel:
 
 
 def _fitted(xp: Backend, height: Array, width: Array, frame: Sequence[Array]) -> list[Array]:
-    """The largest size with the image's aspect ratio that fits within the size `frame`."""
+    """Returns the largest size with the image's aspect ratio that fits within the size `frame`."""
     free = divide(height * frame[1], width), divide(width * frame[0], height)
     return [xp.maximum(xp.minimum(n, most), 1) for n, most in zip(free, frame, strict=True)]

@@ -105,7 +105,7 @@ def instructions(
 def _matrices(
     xp: Backend, choice: Picks, style: Style, height: int, width: int
 ) -> dict[str, Instruction]:
-    """The affine matrix of each warp."""
+    """Returns the affine matrix of each warp."""
     strength = choice.sign * choice.magnitude / 10
     angle = 30 * strength * (math.pi / 180)
     cos, sin, x, y = xp.cos(angle), xp.sin(angle), width / 2, height / 2
@@ -127,7 +127,7 @@ def _matrices(
 
 
 def _values(xp: Backend, choice: Picks, height: int, width: int) -> dict[str, Instruction]:
-    """The values of each transform that is not a warp."""
+    """Returns the values of each transform that is not a warp."""
 
     def scaled(most: int) -> Array:
         return xp.astype(choice.magnitude * most / 10, np.int32)

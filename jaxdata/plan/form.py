@@ -64,7 +64,7 @@ class Form:
         }
 
     def reads_ahead(self, slots: int) -> bool:
-        """Whether a host with this many slots should read `rows_ahead` from disk early."""
+        """Returns whether a host with this many slots should read `rows_ahead` from disk early."""
         # A host with a part of a lane would read ahead mostly other hosts' rows.
         blocks = self.shuffle
         return isinstance(blocks, BlockShuffle) and slots * blocks.lanes % self.batch_size == 0

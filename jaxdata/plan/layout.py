@@ -101,7 +101,7 @@ class _Slices:
         self.starts[first + 1 : last + 2] = start + copies.cumsum()
 
     def _measure(self, slices: np.ndarray) -> np.ndarray:
-        """For each of the slices, how far past the limit its sources are from their shares."""
+        """Measures for each slice how far past the limit its sources are from their shares."""
         off = self._lead.take(self._end[slices], axis=0)
         off -= self._lead.take(self._begin[slices], axis=0)
         return np.maximum(np.abs(off) - self._limit[slices], 0).sum(axis=1)

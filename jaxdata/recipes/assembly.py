@@ -39,11 +39,16 @@ def placed(augmentation: list[Op], augment_on: str) -> tuple[list[Op], list[Op]]
 def pipeline(
     data: Data,
     train: bool,
+    batch_size: int,
+    seed: int,
+    host: Sequence[Op],
+    device: Sequence[Op],
     following: Following,
     shuffle: bool | BlockShuffle = True,
-    **options: Any,
+    repeat: int = 1,
 ) -> Pipeline:
     """Builds an endless shuffled pipeline for training, or one ordered pass for evaluation."""
-    options |= only_following(following)
+    options: dict[str, Any] = {"batch_size": batch_size, "seed": seed, **only_following(following)}
+    options |= {"shuffle": shuffle, "repeat": repeat} if train else {"shuffle": False, "epochs": 1}
     source = data if isinstance(data, Source | Mix) else load_for(data, train=train)
-    return Pipeline(source, shuffle=train and shuffle, epochs=None if train else 1, **options)
+    return Pipeline(source, host=host, device=device, **options)

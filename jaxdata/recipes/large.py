@@ -1,6 +1,7 @@
 """Recipes for ImageNet and other data sets of large photographs, with labels or with captions."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
@@ -54,9 +55,7 @@ def imagenet(
     """
     host = [ops.random_resized_crop(size), ops.flip()] if train else [ops.resize_center_crop(size)]
     device = [ops.to_float(dtype), ops.normalize(*IMAGENET), *([ops.cutout(16)] if train else [])]
-    return pipeline(
-        data, train, following, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
-    )
+    return pipeline(data, train, batch_size, seed, host, device, following, shuffle)
 
 
 def timm_imagenet(
@@ -146,25 +145,17 @@ def timm_imagenet(
     """
     fill = np.minimum(255, np.rint(255 * np.atleast_1d(stats[0]))).astype(int).tolist()
     fixed = "bilinear" if interpolation == "random" else interpolation
+    centred = functools.partial(ops.resize_center_crop, interpolation=fixed)
     device = [ops.to_float(dtype), ops.normalize(*stats)]
     colour: list[Op] = []
     if not train:
         border = fill if crop_mode == "border" else 0
-        host = [
-            ops.resize_center_crop(
-                size, crop_pct, interpolation=fixed, mode=crop_mode, fill=border, trim=trim
-            )
-        ]
+        host = [centred(size, crop_pct, mode=crop_mode, fill=border, trim=trim)]
     elif not augment:
-        host = [
-            ops.resize_center_crop(
-                size, 1, interpolation=fixed, mode="squash" if np.ndim(size) else "center"
-            )
-        ]
+        host = [centred(size, 1, mode="squash" if np.ndim(size) else "center")]
     else:
-        host = [
-            ops.random_resized_crop(size, scale=scale, ratio=ratio, interpolation=interpolation)
-        ]
+        crop = ops.random_resized_crop(size, scale=scale, ratio=ratio, interpolation=interpolation)
+        host = [crop]
         host += [ops.flip(probability=flip)] if flip else []
         host += [ops.vertical_flip(probability=vertical_flip)] if vertical_flip else []
         colour += [_policy(policy, interpolation, fill)] if policy else []
@@ -182,17 +173,8 @@ def timm_imagenet(
         device += [erasing] if erasing else []
     last, first = placed(colour, augment_on)
     device += [mixup] if mixup and train else []
-    return pipeline(
-        data,
-        train,
-        following,
-        shuffle,
-        batch_size=batch_size,
-        seed=seed,
-        repeat=repeat if train else 1,
-        host=host + last,
-        device=first + device,
-    )
+    host, device = host + last, first + device
+    return pipeline(data, train, batch_size, seed, host, device, following, shuffle, repeat)
 
 
 def _policy(config: str, interpolation: str, fill: list[int]) -> Op:
@@ -263,9 +245,7 @@ def big_vision(
         )
     else:
         host = [resize_small_and_crop(round(size / 0.875), size)]
-    return pipeline(
-        data, train, following, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
-    )
+    return pipeline(data, train, batch_size, seed, host, device, following, shuffle)
 
 
 _STATS = ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
@@ -334,9 +314,7 @@ def clip(
         else ops.resize_center_crop(size, 1, interpolation="bicubic")
     )
     host, device = [crop, ops.numpy(tokens)], [ops.to_float(dtype), ops.normalize(*_STATS)]
-    return pipeline(
-        data, train, following, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
-    )
+    return pipeline(data, train, batch_size, seed, host, device, following, shuffle)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -349,11 +327,8 @@ class _Tokens:
 
     def __call__(self, rng: np.random.Generator, example: Batch) -> Batch:
         ids = np.asarray(given := self.tokenizer(example[self.text]))
-        if (
-            not ids.ndim
-            or ids.shape[:-1] not in ((), (1,))
-            or (ids.size and ids.dtype.kind not in "iu")
-        ):
+        is_one_list = ids.ndim and ids.shape[:-1] in ((), (1,))
+        if not is_one_list or (ids.size and ids.dtype.kind not in "iu"):
             raise ValueError(
                 f"The tokenizer returned {given!r:.60}. Make it return one list of integers, such "
                 'as `lambda text: tokenizer(text)["input_ids"]` does for Hugging Face\'s.'

@@ -87,9 +87,7 @@ def dino(
                 local_crops, local_size, local_scale, pillow_blur(probability=0.5)
             )
         host, device = _as_ops(views, augment_on, device)
-    return pipeline(
-        data, train, following, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
-    )
+    return pipeline(data, train, batch_size, seed, host, device, following, shuffle)
 
 
 def simclr(
@@ -143,9 +141,7 @@ def simclr(
             colour.append(ops.blur(kernel_size=size // 10 | 1, probability=0.5))
         views = {"views": _Crops(2, [simclr_crop(size), ops.flip()], colour)}
         host, device = _as_ops(views, augment_on, device)
-    return pipeline(
-        data, train, following, shuffle, batch_size=batch_size, seed=seed, host=host, device=device
-    )
+    return pipeline(data, train, batch_size, seed, host, device, following, shuffle)
 
 
 class LabelledAndUnlabelled(NamedTuple):
@@ -206,10 +202,8 @@ def fixmatch(
     strong = [*moved, fixmatch_augment(), *scaled, ops.cutout(16)]
     both = ops.views(weak=(1, moved + scaled), strong=(1, strong))
     return LabelledAndUnlabelled(
-        pipeline(
-            labelled, True, following, batch_size=batch_size, seed=seed, device=moved + scaled
-        ),
-        pipeline(unlabelled, True, following, batch_size=rows, seed=seed, device=[both]),
+        pipeline(labelled, True, batch_size, seed, [], moved + scaled, following),
+        pipeline(unlabelled, True, rows, seed, [], [both], following),
     )
 
 

@@ -19,6 +19,7 @@ from jaxdata.pipeline import Pipeline
 from jaxdata.recipes.assembly import Data, Following, only_following, pipeline
 from jaxdata.splits import random_state, stratified
 
+_CROP_AND_FLIP = (ops.pad_crop(4), ops.flip())
 _MOVED = (
     "The first {0} rows do not hold the classes in proportion, so the seed draws the hold-out. "
     "To go on with a run that held those rows out, call recipes.deepmind on "
@@ -52,7 +53,10 @@ def cifar10(
     Returns:
       A pipeline whose `image` is `[batch_size, 32, 32, 3]` of `dtype` on the device.
     """
-    return _small(data, train, following, batch_size, seed, dtype, stats.CIFAR10, augment=train)
+    device = [ops.to_float(dtype), ops.normalize(*stats.CIFAR10)]
+    return pipeline(
+        data, train, batch_size, seed, _CROP_AND_FLIP if train else (), device, following
+    )
 
 
 def cifar100(
@@ -81,7 +85,10 @@ def cifar100(
     Returns:
       A pipeline whose `image` is `[batch_size, 32, 32, 3]` of `dtype` on the device.
     """
-    return _small(data, train, following, batch_size, seed, dtype, stats.CIFAR100, augment=train)
+    device = [ops.to_float(dtype), ops.normalize(*stats.CIFAR100)]
+    return pipeline(
+        data, train, batch_size, seed, _CROP_AND_FLIP if train else (), device, following
+    )
 
 
 def mnist(
@@ -112,7 +119,8 @@ def mnist(
     >>> train.on_device(train.batch_at(0))["image"].shape
     (8, 28, 28, 1)
     """
-    return _small(data, train, following, batch_size, seed, dtype, stats.MNIST, augment=False)
+    device = [ops.to_float(dtype), ops.normalize(*stats.MNIST)]
+    return pipeline(data, train, batch_size, seed, (), device, following)
 
 
 class TrainAndValidation(NamedTuple):
@@ -191,14 +199,14 @@ def deepmind(
         seed=seed,
         repeat=(repeat, 1)[: len(modes)],
         per_host=modes,
-        host=[ops.pad_crop(4), ops.flip()],
+        host=_CROP_AND_FLIP,
         device=[ops.to_float(), labels],
         _advice=advice,
     )
     if not held_out:
         return TrainAndValidation(train, None)
     each_once = replaced(real, weights=None).subset(held)
-    validation = pipeline(each_once, False, {}, batch_size=batch_size, device=[ops.to_float()])
+    validation = pipeline(each_once, False, batch_size, 0, (), [ops.to_float()], {})
     return TrainAndValidation(train, validation)
 
 
@@ -209,7 +217,7 @@ def _classes(source: Source) -> np.ndarray:
 
 
 def _starts_in_proportion(classes: np.ndarray, count: int) -> bool:
-    """Whether the first rows hold the classes about as well in proportion as random rows do.
+    """Tells whether the first rows hold the classes about as evenly as random rows would.
 
     The measure is the divergence of their classes from those of all rows. Its limit comes from
     random rows, since the usual approximations fail where a class is expected less than once.
@@ -231,23 +239,6 @@ def _starts_in_proportion(classes: np.ndarray, count: int) -> bool:
 def _labelled_images(data: Source | PathSpec) -> Source:
     source = data if isinstance(data, Source) else load_for(data, train=True)
     return source.select("image", "label")
-
-
-def _small(
-    data: Data,
-    train: bool,
-    following: Following,
-    batch_size: int,
-    seed: int,
-    dtype: Any,
-    moments: Any,
-    augment: bool,
-) -> Pipeline:
-    host = [ops.pad_crop(4), ops.flip()] if augment else []
-    device = [ops.to_float(dtype), ops.normalize(*moments)]
-    return pipeline(
-        data, train, following, batch_size=batch_size, seed=seed, host=host, device=device
-    )
 
 
 def federated_cifar100(

@@ -80,7 +80,7 @@ def on_decoding(host: HostProgram, plan: Plan, step: int) -> str | None:
 def _boxes(
     decode: Decode, place: int, key: int, height: int, width: int, orientation: int = 1
 ) -> np.ndarray:
-    """int32 `[crops, 9]`: some boxes that the resizes of one source draw for an upright size."""
+    """Draws sample crops of one source's resizes for an upright size, as int32 `[crops, 9]`."""
     tables = []
     for result in decode.results:
         kernel, count = result.resizes[place].kernel, max(result.copies, 1)

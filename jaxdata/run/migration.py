@@ -110,7 +110,7 @@ def _in_integers(state: _State) -> dict[str, Any]:
 
 
 def _content(version: int, entry: Mapping[str, Any], source: Source) -> int:
-    """Today's `content` of the rows that an old state's entry stands for."""
+    """Returns today's `content` of the rows that an old state's entry stands for."""
     count, epoch_rows, saved = (int(entry[name]) for name in ("rows", "epoch_rows", "content"))
     table = table_of(source)
     if not 0 < epoch_rows <= count <= len(source):
@@ -258,7 +258,7 @@ def _as_selections(views: _ViewsByField) -> Iterator[_ViewsByField]:
 
 
 def _groupings(count: int) -> list[list[int]]:
-    """The ways to put `count` things in groups, which are numbered as they first appear."""
+    """Returns the ways to put `count` things in groups, which are numbered as they first appear."""
     found = [[0]] if count <= _MOST_PIECES else [list(range(count))]
     while len(found[0]) < count:
         found = [[*some, group] for some in found for group in range(max(some) + 2)]
@@ -266,7 +266,7 @@ def _groupings(count: int) -> list[list[int]]:
 
 
 def _apart(view: View, groups: np.ndarray, by_load: bool) -> View:
-    """The view with a copy of its columns, or of those of one load, for each group of rows."""
+    """Gives each group of a view's rows its own copy of the columns, or of those of one load."""
     loads = itertools.groupby(view.parts, lambda x: by_load and (x.loaded_by or [x])[0])
     blocks = [View(tuple(parts)) for _, parts in loads]
     starts, rows = np.cumsum([0, *map(len, blocks)]), view.resolve(range(len(view)))

@@ -213,7 +213,7 @@ def _close(stopped: threading.Event, ahead: Background) -> None:
 
 @functools.cache
 def _closed_at_exit() -> weakref.WeakSet[RayBatches]:
-    """The open iterators. Their exit handler is registered after Ray's, so that it runs before."""
+    """Returns the open iterators. Their exit handler comes after Ray's, so that it runs first."""
     iterators: weakref.WeakSet[RayBatches] = weakref.WeakSet()
     atexit.register(lambda: [iterator.close() for iterator in list(iterators)])
     return iterators

@@ -139,7 +139,7 @@ class Runner:
         self.plan(1)
 
     def plan(self, hosts: int | None = None, start: Start = 0) -> Plan:
-        """The plan of a stream from `start` on this many hosts; by default, as many as JAX has."""
+        """Returns the plan of a stream from `start` on this many hosts, by default JAX's count."""
         # One global batch needs no host count, and asking JAX for it would start its backend.
         hosts = 1 if set(self._planning["per_host"]) == {"shard"} else hosts or jax.process_count()
         if hosts not in self._kept:
@@ -188,7 +188,7 @@ class Runner:
             return identity.first_step(start)
 
     def dataset(self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int) -> Any:
-        """The batches of some slots from `step` on, as a dataset for the user."""
+        """Returns the batches of some slots from `step` on, as a dataset for the user."""
         if functions := self.host.steps.functions:
             raise ValueError(
                 f"as_dataset() gives the tf.data graph alone, and {functions[0].name} runs in "
@@ -201,7 +201,7 @@ class Runner:
         return self.host.dataset(plan, slots, dims, step, timed=False)
 
     def stream(self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int) -> Stream:
-        """A stream of the NumPy batches of some slots, from `step` on."""
+        """Returns a stream of the NumPy batches of some slots, from `step` on."""
         batches, tally = self._host_batches(plan, slots, dims, step)
         stream = HostStream(batches, step, self.identity(plan), tally)
         stream.share = Share(plan.batch_size, slots, dims, functools.partial(self.stream, plan))

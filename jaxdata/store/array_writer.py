@@ -51,11 +51,11 @@ class ArrayWriter:
         return not any(map(self.length, self._arrays))
 
     def length(self, name: str) -> int:
-        """How many rows the array has so far."""
+        """Returns how many rows the array has so far."""
         return self._arrays[name].shape[0] if name in self._arrays else 0
 
     def dtype(self, name: str) -> np.dtype | None:
-        """The dtype of an array, or None if nothing has been written to it."""
+        """Returns the dtype of an array, or None if nothing has been written to it."""
         return np.dtype(self._arrays[name].dtype) if name in self._arrays else None
 
     def append(self, name: str, rows: np.ndarray, summary: Callable[[], Any] = tuple) -> Any:
@@ -121,7 +121,7 @@ class ArrayWriter:
         return concurrent.futures.ThreadPoolExecutor(2, "jaxdata-writer")
 
     def _opened(self, name: str, size: int) -> int:
-        """The descriptor of a data file, to which `size` bytes have been written."""
+        """Returns the descriptor of a data file, to which `size` bytes have been written."""
         if name not in self._open:
             if len(self._open) == _MOST_OPEN:
                 _close_all(self._open)
@@ -256,7 +256,7 @@ def refuse_flushed(name: str, meta: dict[str, Any]) -> None:
 
 
 def meta_in(file: Path | bytes) -> dict[str, Any]:
-    """The `meta` of a manifest, even one that fails its checksum. It is empty without one."""
+    """Reads the `meta` of a manifest, even of one that fails its checksum, or else gives `{}`."""
     try:
         return dict(json.loads(file if isinstance(file, bytes) else file.read_bytes())["meta"])
     except (OSError, ValueError, KeyError, TypeError, RecursionError):

@@ -24,7 +24,7 @@ _log = logging.getLogger("jaxdata")
 
 
 def entry_path(kind: str, key: object) -> Path:
-    """Where the entry for `key` lives."""
+    """Returns where the entry for `key` lives."""
     return disk.root() / f"{kind}-{disk.digest(manifest.VERSION, key)}"
 
 
@@ -91,7 +91,7 @@ class EntryOrigin:
     inputs: dict[str, list[int]]
 
     def change(self) -> str | None:
-        """What has happened to the inputs since, if anything has."""
+        """Returns what has happened to the inputs since, if anything has."""
         for path, then in self.inputs.items():
             try:
                 if _stamp(path) != then:
@@ -116,7 +116,7 @@ def add_origin(entries: Iterable[Path], name: str, inputs: Iterable[Path] = ()) 
 
 
 def origins_of(entry: Path) -> list[EntryOrigin]:
-    """Every origin of `entry`. Inputs with equal bytes share one entry, so it can have several."""
+    """Lists an entry's origins. Inputs with equal bytes share an entry, so it can have several."""
     found = []
     for file in sorted(entry.glob("origin-*.json")):
         with contextlib.suppress(OSError, ValueError, TypeError):
@@ -125,7 +125,7 @@ def origins_of(entry: Path) -> list[EntryOrigin]:
 
 
 def _stamp(path: str) -> list[int]:
-    """A file's size and time of change, or a checksum of the names directly in a folder."""
+    """Returns a file's size and time of change, or a checksum of the names directly in a folder."""
     status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
         names = sorted(name for name in os.listdir(os.fsencode(path)) if name[:1] != b".")

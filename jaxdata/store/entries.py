@@ -50,7 +50,7 @@ class CacheEntry:
 
 
 def scan() -> list[CacheEntry]:
-    """The entries, largest first. A folder with anything that jaxdata did not write is not one."""
+    """Lists the entries, largest first, but no folder with files that jaxdata did not write."""
     paths = [path for path in sorted(disk.root().glob("*-*")) if _is_entry(path)]
     entries = []
     for path in paths:
@@ -111,7 +111,7 @@ def _is_entry(path: Path) -> bool:
 
 
 def _fault(path: Path) -> str | None:
-    """Why the entry is outdated, judged by itself and its inputs."""
+    """Returns why the entry is outdated, judged by itself and its inputs."""
     kind, known = _kind(path), cache.origins_of(path)
     if kind in _CONTENTS:
         return _STOPPED if kind == "upload" else None

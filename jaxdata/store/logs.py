@@ -47,7 +47,7 @@ class Commit:
     rows: int
 
     def as_bytes(self) -> bytes:
-        """The content of its file."""
+        """Returns the content of the commit's file."""
         return json.dumps({"version": COMMIT_VERSION, **vars(self)}).encode()
 
     @classmethod
@@ -66,32 +66,32 @@ class Commit:
 
 
 def commit_file(number: int) -> str:
-    """The path of a commit's file within the data set."""
+    """Returns the path of a commit's file within the data set."""
     return f"{COMMIT_LOG}/{number:010}.json"
 
 
 def commit_count(names: list[str]) -> int:
-    """How many commits there are, given the names of the files in `COMMIT_LOG`."""
+    """Returns how many commits there are, given the names of the files in `COMMIT_LOG`."""
     return sum(bool(_FILE.fullmatch(name)) for name in names)
 
 
 def store_name(part: str, first_row: int) -> str:
-    """A fresh name for the store that has a part's rows from `first_row` on."""
+    """Returns a fresh name for the store that has a part's rows from `first_row` on."""
     return f"{part}~{first_row}~{secrets.token_hex(8)}"
 
 
 def part_of(store: str) -> str | None:
-    """The part that a `store_name` is for, or None for a folder of any other name."""
+    """Returns the part that a `store_name` is for, or None for a folder of any other name."""
     return found[1] if (found := _STORE.fullmatch(store)) else None
 
 
 def first_row_of(store: str) -> int:
-    """The `first_row` of a `store_name`."""
+    """Returns the `first_row` of a `store_name`."""
     return int(store.split("~")[1])
 
 
 def read_commits(root: Node) -> list[Commit]:
-    """The commits of a data set, oldest first."""
+    """Returns the commits of a data set, oldest first."""
     names = (
         [child.name for child in (root / COMMIT_LOG).scan()] if (root / COMMIT_LOG).is_dir() else []
     )
@@ -127,14 +127,14 @@ def recorded_flush(root: Path, part: str, rows: int) -> Iterator[None]:
 
 
 def read_flushes(root: Node) -> np.ndarray:
-    """Every `_FLUSH` so far, oldest first."""
+    """Reads the flush log: the part and its earlier rows for every flush, oldest first."""
     log = root / PARTS / FLUSHES
     data = log.read_bytes() if log.is_file() else b""
     return np.frombuffer(data, _FLUSH, len(data) // _FLUSH.itemsize)
 
 
 def flushes_by_part(log: np.ndarray) -> dict[str, np.ndarray]:
-    """For each part's ID, int64 `[F, 2]`: each flush's place in the log, and its first row."""
+    """Maps each part's ID to int64 `[F, 2]`: each flush's place in the log, and its first row."""
     order = np.argsort(log["part"], kind="stable")
     parts, starts = np.unique(log["part"][order], return_index=True)
     pairs = np.stack([order, log["rows"][order].astype(np.int64)], axis=1)

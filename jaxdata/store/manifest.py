@@ -68,18 +68,18 @@ class Manifest:
 
 
 def is_ours(name: str) -> bool:
-    """Whether a store may hold a file of this name."""
+    """Returns whether a store may hold a file of this name."""
     return name in (MANIFEST, JOURNAL, LOCK, SCRATCH) or bool(DATA_FILE.fullmatch(name))
 
 
 def storable(dtype: np.dtype) -> bool:
-    """Whether a store can hold this dtype: booleans, integers and floats."""
+    """Returns whether a store can hold this dtype: booleans, integers and floats."""
     return bool(_DTYPE.fullmatch(dtype_name(dtype)))
 
 
 @functools.cache
 def dtype_name(dtype: np.dtype) -> str:
-    """The manifest's name for the little-endian form of a dtype."""
+    """Returns the manifest's name for the little-endian form of a dtype."""
     return "bfloat16" if dtype.name == "bfloat16" else dtype.newbyteorder("<").str
 
 
@@ -133,20 +133,16 @@ def damaged(path: object, cause: str) -> DamagedError:
 
 
 def _streamed(arrays: dict[str, Entry], meta: dict[str, Any]) -> dict[str, int]:
-    """The arrays that hold the content of rows. `data/storage.py` describes their names."""
+    """Returns the arrays that hold the content of rows. `data/storage.py` describes their names."""
     kinds, found = meta.get("columns", {}), {}
     for name, entry in arrays.items():
         field = name.removeprefix("_items/").removeprefix("_pixels/")
         field = "image" if name == "_bytes" else field  # In version 1, `image` was its index.
         is_dense = len(entry.shape) > 1 and not (name == "image" and "_bytes" in arrays)
+        has_content = name != field or is_dense
         if name == "_items/_copies":  # These are the images that an index of shards holds itself.
             found[name] = NARROW_ROW_BYTES
-        elif (
-            name not in kinds
-            and (name != field or is_dense)
-            and field[:1] != "_"
-            and field in arrays
-        ):
+        elif name not in kinds and has_content and field[:1] != "_" and field in arrays:
             is_image = field == "image" or kinds.get(field, "list") not in ("list", "text", "bytes")
             row_bytes = entry.nbytes // max(*arrays[field].shape[:1], 1, 1)
             found[name] = max(row_bytes, NARROW_ROW_BYTES * is_image)

@@ -210,12 +210,12 @@ def require_source(name: str, saved: Manifest) -> None:
 
 
 def rows_in(arrays: dict[str, Entry]) -> int:
-    """The number of rows in the arrays of a source. Only fields' names lack a leading `_`."""
+    """Counts the rows in the arrays of a source. Only the names of fields lack a leading `_`."""
     return next((entry.shape[0] for name, entry in arrays.items() if name[:1] != "_"), 0)
 
 
 def _folders(root: Path) -> Iterator[Path]:
-    """The folders of a data set, without listing more of thousands than are asked for."""
+    """Yields the folders of a data set, without listing more of thousands than are asked for."""
     yield root
     if (root / PARTS).is_dir():
         with os.scandir(root / PARTS) as entries:
@@ -394,7 +394,7 @@ class BucketPartWriter(PartWriter):
             raise type(error)(str(error).replace(str(copy), name)) from None
 
     def _remove_abandoned(self) -> None:
-        """After a commit, no earlier writer of this part can publish what it has uploaded."""
+        """Deletes the uploads of earlier writers, which they cannot publish after our commit."""
         for store in self._abandoned:
             folder = f"{self._bucket.path}/{PARTS}/{store}"
             with contextlib.suppress(DataError), self._bucket.hurried():  # They only take room.

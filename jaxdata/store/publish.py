@@ -22,7 +22,7 @@ from jaxdata.store import array_writer, cache, manifest
 def destination(
     path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
 ) -> Iterator[Path]:
-    """The local folder in which to write the store for `path`.
+    """Yields the local folder in which to write the store for `path`.
 
     For a URL it is a folder in the cache, which is uploaded and removed when the block ends. It
     is the same folder each time, so that a stopped pack continues.
@@ -46,7 +46,7 @@ def destination(
 def place_of(
     path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
 ) -> Path | Client:
-    """The local folder or the bucket that a user asks to write to."""
+    """Returns the local folder or the bucket that a user asks to write to."""
     text, options = os.fspath(path), urls.checked_options(storage_options)
     urls.refuse_mangled(text)
     if not urls.is_url(text) or text.startswith("file://"):
@@ -60,13 +60,13 @@ def place_of(
 
 
 def largest_file(path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> int:
-    """The most bytes that a file can have at `path`. A store has one file for each field."""
+    """Returns the most bytes that a file can have at `path`. A store has one for each field."""
     place = place_of(path, storage_options)
     return Client.largest_object if isinstance(place, Path) else place.largest_object
 
 
 def too_large(name: object, size: float, most: int) -> DataError:
-    """The error for a field that does not fit in one object."""
+    """Returns the error for a field that does not fit in one object."""
     return DataError(
         f"{name} takes about {size:,.0f} bytes, but an object in the bucket can have {most:,}. "
         "Write the data in several pieces, each to a URL of its own, and load them with a glob."
@@ -76,7 +76,7 @@ def too_large(name: object, size: float, most: int) -> DataError:
 def stored_meta(
     path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
 ) -> dict[str, Any]:
-    """The `meta` of the store that a write to `path` would replace. It is empty without one."""
+    """Reads the `meta` of the store that a write to `path` would replace, or else gives `{}`."""
     place = place_of(path, storage_options)
     if isinstance(place, Path):
         return array_writer.meta_in(place / manifest.MANIFEST)
@@ -86,7 +86,7 @@ def stored_meta(
 
 
 def stored_files(bucket: Client, *, in_parts: bool = False) -> set[str]:
-    """The files at the URL, provided that all of them belong to a store.
+    """Returns the files at the URL, provided that all of them belong to a store.
 
     With `in_parts`, the files of a data set in parts are accepted, whatever lies beside them.
     """

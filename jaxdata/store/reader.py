@@ -26,19 +26,18 @@ class Store:
     arrays: dict[str, Any]
     meta: dict[str, Any]
     version: str
-    format_version: int
     checked_up_to: int
     files: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def is_store(path: Node | Path) -> bool:
-    """Whether `path` is a store, finished or not, or a data set in parts."""
+    """Returns whether `path` is a store, finished or not, or a data set in parts."""
     named = any((path / name).is_file() for name in (MANIFEST, JOURNAL, LOCK))
     return named or (path / PARTS).is_dir()
 
 
 def part_folders(path: Node) -> list[Node]:
-    """The stores that make up the data set in `path`: its own, and then those of its parts.
+    """Returns the stores that make up the data set in `path`: its own, and then those of its parts.
 
     A part without a manifest is left out, since its writer has not published any rows yet.
     """
@@ -53,7 +52,7 @@ def part_folders(path: Node) -> list[Node]:
 
 
 def _is_published(folder: Node) -> bool:
-    """Whether a part has a manifest. One that has rows, and lost its manifest, is an error."""
+    """Tells whether a part has a manifest, and raises if it has rows but has lost that."""
     if (folder / MANIFEST).is_file():
         return True
     # The files of a flush to a bucket are uploaded before its manifest.
@@ -111,4 +110,4 @@ def _opened(path: Node, seen: Manifest, limit: int) -> Store:
     arrays = dict(zip(entries, path.tree.each(array, list(entries)), strict=True))
     version = " ".join(e.file + f":{e.nbytes}" * grows for e in entries.values())
     names = {name: entry.file for name, entry in entries.items()}
-    return Store(path, arrays, seen.meta, version, seen.version, limit, names)
+    return Store(path, arrays, seen.meta, version, limit, names)

@@ -232,7 +232,7 @@ def _spec_of(out: PartWriter, *, own: bool = False) -> RowSpec:
             key: np.zeros([min(n, 1) for n in entry.shape[:1]] + entry.shape[1:], entry.dtype)
             for key, entry in saved_as.arrays.items()
         }
-        store = Store(Node(Tree(), name), arrays, saved_as.meta, "", saved_as.version, 0)
+        store = Store(Node(Tree(), name), arrays, saved_as.meta, "", 0)
         found = batches.spec_of(storage.read_columns(store, name))
         spec = batches.joined_spec(name, found, spec, "other parts")
         if spec and batches.ANY_LIST not in spec.values():

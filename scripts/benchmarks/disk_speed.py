@@ -1,6 +1,6 @@
 """Streams packs that do not stay in memory, and compares that with reading them in sequence.
 
-The script stands in for a memory limit, so that it needs no privileges: each run starts with
+The script imitates a memory limit, so that it needs no privileges: each run starts with
 nothing of the pack in the page cache, and drops each window's pages once its rows are delivered.
 It prints the most of the pack that was ever in memory. It needs Linux.
 

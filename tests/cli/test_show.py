@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from folder_support import pets, put
-from image_support import picture
+from image_support import picture as photo
 from PIL import Image
 
 import jaxdata as jd
@@ -112,7 +112,7 @@ def test_any_caption_stays_text_within_its_cell(drawn):
 
 @pytest.mark.parametrize("views, count", [("3", 3), ("fixmatch", 2)])
 def test_views_are_drawn_side_by_side(drawn, views, count):
-    _, rows = drawn({"image": [picture(28, 28) // 3]}, f"--views={views}", "--size=28")
+    _, rows = drawn({"image": [photo(28, 28) // 3]}, f"--views={views}", "--size=28")
     gaps = (rows[0] == 255).all(axis=(0, 2))
     assert np.count_nonzero(np.diff(gaps.astype(int)) == 1) == count - 1
 

@@ -8,7 +8,7 @@ import pytest
 from pillow_support import FILL, LOOKUPS, NAMES, errors, table_of
 
 from jaxdata.ops import instructions, transforms
-from jaxdata.ops._math import lookup, pixels
+from jaxdata.ops._math import pixels
 from jaxdata.ops.base import JAX
 
 pytestmark = pytest.mark.usefixtures("optimized")
@@ -51,7 +51,7 @@ def test_each_row_gets_its_own_op_or_none(photos):
 def test_auto_contrast_is_exact_for_every_range():
     low, high = np.triu_indices(256, 1)
     ends = np.stack([low, high], axis=1).astype(np.uint8)[:, None, :, None]
-    found = np.asarray(jax.jit(lookup.auto_contrast)(ends))[:, 0]
+    found = np.asarray(jax.jit(pixels.auto_contrast)(ends))[:, 0]
     scale, levels = 255 / (high - low)[:, None], np.arange(256)
     expected = (levels * scale - low[:, None] * scale).astype(int)
     present = (low[:, None] <= levels) & (levels <= high[:, None])

@@ -11,7 +11,7 @@ from support import arrays
 
 from jaxdata import ops
 from jaxdata.ops import chain, moving_masks
-from jaxdata.ops._math import lookup, pixels, warp, window
+from jaxdata.ops._math import pixels, warp, window
 from jaxdata.ops._math.window import Span
 from jaxdata.ops.base import JAX, Context
 from jaxdata.plan.draws import Draws
@@ -88,16 +88,16 @@ def test_lookups(tables):
     random = np.random.default_rng(0)
     values = np.broadcast_to(np.arange(256, dtype=np.uint8)[:, None], (4, 256, 3))
     image = random.permuted(values, axis=1).reshape(4, 8, 32, 3)
-    assert_forms_agree(lookup.look_up, image, random.integers(0, 256, (*tables, 256), np.int32))
+    assert_forms_agree(pixels.look_up, image, random.integers(0, 256, (*tables, 256), np.int32))
 
 
 def test_histograms(photos):
-    assert_forms_agree(lookup.equalize, photos, np.arange(len(photos)) % 4 != 3)
+    assert_forms_agree(pixels.equalize, photos, np.arange(len(photos)) % 4 != 3)
 
 
 def test_auto_contrast():
     ends = np.random.default_rng(0).integers(0, 256, (100, 1, 2, 3), np.uint8)
-    assert_forms_agree(lookup.auto_contrast, ends)
+    assert_forms_agree(pixels.auto_contrast, ends)
 
 
 def test_the_hue_of_every_colour():

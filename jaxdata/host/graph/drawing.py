@@ -27,14 +27,14 @@ _BOX_WORDS = 9
 
 
 def steps_that_draw(work: Work) -> tuple[Drawing, ...]:
-    """The steps that need a table of draws. Those that decode come first."""
+    """Returns the steps that need a table of draws. Those that decode come first."""
     windows = (step.window for step in work.reads if isinstance(step, Gather))
     steps = (*work.reads, *windows, *all_changes(work.changes))
     return tuple(step for step in steps if isinstance(step, Drawing))
 
 
 def words_for_each_row(work: Work) -> int:
-    """The size of a row's instructions and its views' boxes and windows. The rest is small."""
+    """Counts the numbers drawn for a row's instructions and views. The rest are few."""
     steps = steps_that_draw(work)
     views = sum(r.copies for step in steps if isinstance(step, Decode) for r in step.results)
     views += sum(step.op.copies for step in steps if isinstance(step, CopyWindow | Resample))
@@ -70,7 +70,7 @@ def draw(steps: tuple[Drawing, ...], key: Any, source: Any, sizes: tuple[Any, ..
 
 
 def _boxes(result: Resized, root: Draws, source: Any, sizes: Any) -> Any:
-    """The box of each copy of a row, from the resize of the row's own source."""
+    """Returns the box of each copy of a row, from the resize of the row's own source."""
     root, sizes = copy_draws(root, result.copies), sizes[np.zeros(max(result.copies, 1), int)]
     boxes = {}
     for op in dict.fromkeys(result.resizes):

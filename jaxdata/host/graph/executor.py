@@ -57,7 +57,7 @@ class Executor:
         self._decodes = [step for step in work.reads if isinstance(step, Decode)]
 
     def with_tables(self, tables: Mapping[str, Any]) -> "Executor":
-        """The executor for a batch that brings its own address tables for some fields."""
+        """Returns the executor for a batch that brings its own address tables for some fields."""
         return Executor(self.work, {**self._handles, **tables}) if tables else self
 
     def draw(self, rows: Batch) -> tuple[Any, ...]:
@@ -116,7 +116,7 @@ class Executor:
         return shaped(sizes, (math.prod(rows["_index"].shape), 2, 2))
 
     def _upright_sizes(self, step: object, rows: Batch) -> Any:
-        """The sizes `[N, 2]` of the images that a step decodes, or None for any other step."""
+        """Returns the sizes `[N, 2]` of the images that a step decodes, or None if it does not."""
         return self._sizes(step, rows)[:, 0] if isinstance(step, Decode) else None
 
     def _read(self, rows: Batch, drawn: Drawn) -> Batch:

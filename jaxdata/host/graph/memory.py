@@ -91,7 +91,7 @@ class AddressTables:
         return {field: variable.handle for field, variable in self._variables.items()}
 
     def of_batch(self, held: Mapping[Column, Column], owned: Any) -> list[Any]:
-        """The table of each `fetched` field with one batch's held columns, which `owned` holds."""
+        """Makes one batch's `per_batch` tables from its held columns. They keep `owned` alive."""
         tables = []
         for words, places in map(self._words.__getitem__, self.per_batch):
             words = words.copy()
@@ -102,14 +102,14 @@ class AddressTables:
         return tables
 
     def holding(self, held: Mapping[Column, Column], owned: Any) -> "AddressTables":
-        """A copy that has the tables of `of_batch`."""
+        """Returns a copy that has the tables of `of_batch`."""
         tables, own = copy.copy(self), map(_variable, self.of_batch(held, owned))
         tables._variables = self._variables | dict(zip(self.per_batch, own, strict=True))
         return tables
 
 
 def _words(sources: Sequence[Source], field: str) -> tuple[np.ndarray, dict[Column, list[int]]]:
-    """The table of `native/table.h` for one field, and where each fetched column is in it.
+    """Returns the table of `native/table.h` for one field, and where each fetched column is in it.
 
     The entries of those have no address yet.
     """

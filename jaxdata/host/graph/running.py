@@ -74,7 +74,7 @@ def batches(executor: Executor, planned: Any, dims: tuple[int, ...]) -> Any:
 
 
 def piece_count(work: Work, size: int) -> int:
-    """Into how many pieces a batch of `size` rows is cut."""
+    """Decides into how many pieces a batch of `size` rows is cut."""
     changes = list(all_changes(work.changes))
     cost = max(sum(_bytes(spec) for spec in work.spec.values()), 1)
     for step in (*work.reads, *changes):
@@ -275,7 +275,7 @@ def read_batch(
 def from_python(
     generate: Callable[[], Iterator[Batch]], dims: tuple[int, ...], spec: RowSpec
 ) -> Any:
-    """A dataset of the batches `[*dims, ...]` that a Python function yields."""
+    """Returns a dataset of the batches `[*dims, ...]` that a Python function yields."""
     specs = {name: tf.TensorSpec((*dims, *row), dtype) for name, (row, dtype) in spec.items()}
     return tf.data.Dataset.from_generator(generate, output_signature=specs)
 
@@ -333,7 +333,7 @@ class Feed:
             tf.raw_ops.QueueEnqueueV2(handle=self._queue.queue_ref, components=components)
 
     def take(self) -> tuple[Batch, np.ndarray]:
-        """The oldest batch that was put, with the seconds that its stages took."""
+        """Returns the oldest batch that was put, with the seconds that its stages took."""
         made = next(self._batches)
         self._taken += 1
         if self._taken > _KEPT_TABLES:

@@ -55,7 +55,7 @@ class Lookup:
 
 
 def _both_ways(method: Callable[["Words", "Words"], "Words"]) -> tuple[Any, Any]:
-    """An operator and its reflected form, whose other operand may be a number or a table."""
+    """Makes an operator and its reflected form. The other operand may be a number or a table."""
     return (
         lambda self, other: method(*self.tape.alike(self, other)),
         lambda self, other: method(*self.tape.alike(other, self)),

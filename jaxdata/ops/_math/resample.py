@@ -73,7 +73,7 @@ def _weights(
     scaled: jax.Array,
     kind: jax.Array,
 ) -> jax.Array:
-    """int32 `[output pixels, size]`: the weight of each input pixel, out of `_WHOLE`.
+    """Returns the weight of each input pixel, out of `_WHOLE`, as int32 `[output pixels, size]`.
 
     Distances are in units of 1 / (2 * scaled) input pixels. For a long, thin image `scaled` reaches
     2**27, and the products need 42 bits, which JAX does not have by default. So each is computed
