@@ -7,7 +7,7 @@ has a stamp of each file, so that a later load reads only those that are new or 
 import contextlib
 import functools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -115,10 +115,12 @@ def images(
     `part` says which of the folder's images these are. The cache has one entry for each.
     """
     start, count = os.path.join(root.local(names).resolve(), ""), len(names)
+    title = str(root.resolve())
     if masks:
         names = [*names, *map(os.path.abspath, root.tree.local_paths(masks))]
     files = _Files(start, Names.of(names), count, checking, [start, part, bool(masks)])
-    return files.loaded(str(root.resolve()))[:2]
+    files.shown = lambda n: str(masks[n - count]) if masks and n >= count else f"{title}/{names[n]}"
+    return files.loaded(title)[:2]
 
 
 def _existing(argument: str, paths: Any) -> list[str]:
@@ -196,7 +198,8 @@ def stamp_of(path: str | bytes) -> tuple[int, int, int, int]:
 class _Files(Reader):
     """Reads `count` images, and their masks if `names` goes on with those.
 
-    A name counts from the folder `start`, unless it is a whole path.
+    A name counts from the folder `start`, unless it is a whole path. `shown` gives what messages
+    call a file by its number, which for a downloaded one is its URL.
     """
 
     finds_grey = False
@@ -207,6 +210,7 @@ class _Files(Reader):
         self.masks = ["mask"] * (len(names) > count)
         self._start, self._names, self._count = start, names, count
         self._checking, self._part = checking, part
+        self.shown: Callable[[int], str] = names.__getitem__
         self._known: dict[int, tuple[Any, int, int]] = {}
 
     @property
@@ -250,7 +254,7 @@ class _Files(Reader):
                 )
             with open(path, "rb", buffering=0) as file:
                 data = file.read()
-        return ImageFile(path, data, LooseFile(path, stamp[0], stamp[1]))
+        return ImageFile(self.shown(number), data, LooseFile(path, stamp[0], stamp[1]))
 
     def _path(self, name: str) -> str:
         return name if name[:1] == "/" else self._start + name

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.formats import shard_names, shards
+from jaxdata.formats.unknown import NO_LISTING
 from jaxdata.io import urls
 from jaxdata.io.clients import DeniedError
 from jaxdata.io.tree import Node, Tree
@@ -110,6 +111,8 @@ def _on_the_web(node: Node) -> Node:
 
     Once the tree has seen such a file, it knows that the node is a folder.
     """
+    if "*" in str(node):
+        raise DataError(f"{node} is a glob, but {NO_LISTING}")
     if not _FILE_NAME.search(node.name):
         if (node / PARTS / FLUSHES).is_file() or (node / logs.commit_file(0)).is_file():
             raise DataError(

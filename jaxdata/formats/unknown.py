@@ -15,11 +15,15 @@ _WAY_IN = (
     "Read it with its own library, and pass the arrays to jd.from_arrays or the paths of image "
     "files to jd.from_files; or teach jd.load the format with jd.register_format."
 )
+NO_LISTING = (
+    "a web server cannot list files. Name them in a list, or by a range such as part-{0..9}.tar."
+)
 # A download or a clone can leave these under the name of the real file.
 _PLACEHOLDERS = {
-    rb"version https://git-lfs\.": "a Git LFS pointer, not the data. Run `git lfs pull`",
+    rb"version https://git-lfs\.": "a Git LFS pointer, not the data. Run `git lfs pull`.",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html)": (
-        "an HTML page, such as a server's error or sign-in page, not the data. Download it again"
+        "an HTML page, such as a server's error or sign-in page, not the data. Download it again. "
+        f"If it shows a folder: {NO_LISTING}"
     ),
 }
 # The field's own formats, which general libraries do not know.
@@ -40,7 +44,7 @@ def refuse_placeholder(path: Node) -> None:
     for pattern, what in _PLACEHOLDERS.items():
         if re.match(pattern, head):
             raise DataError(
-                f"{path} is {what}. (jd.from_arrays and jd.from_files take data of other kinds.)"
+                f"{path} is {what} (jd.from_arrays and jd.from_files take data of other kinds.)"
             )
 
 

@@ -21,6 +21,7 @@ from jaxdata.codecs import images
 from jaxdata.errors import DataError
 from jaxdata.formats.folder.options import DoubtError, Options, some
 from jaxdata.formats.folder_tree import Folder, is_folder
+from jaxdata.formats.shard_names import shared_folder
 from jaxdata.formats.split_names import WORD_START, split_role
 from jaxdata.io.tree import Node
 
@@ -286,7 +287,7 @@ def paired_masks(root: Folder, folder: Folder, names: Sequence[str], options: Op
     top = dataclasses.replace(top, suffixes=(*images.SUFFIXES, ".npy"))
     every = [f"{top.path}/{path}" for path in top.paths()] if top.node.is_dir() else []
     masks = list(filter(matcher(root, pattern), every))
-    shared = os.path.commonprefix([f"{top.path}/", f"{own}/"]).rfind("/") + 1  # noqa: RUF071
+    shared = len(shared_folder([f"{top.path}/", f"{own}/"]))
     if role := _role(own[shared:]):
         masks = [x for x in masks if _role(os.path.dirname(x[shared:])) in (role, None)]
     if not masks:
@@ -337,7 +338,8 @@ def _role(path: str) -> str | None:
 def _pairs(paths: Sequence[str], masks: Sequence[str]) -> list[tuple[str, str]]:
     """Pairs the files whose paths are the same, but for what marks each list as a whole."""
     both = (paths, masks)
-    places = [[path.rpartition("/")[0] for path in own] for own in both]
+    top = len(shared_folder([*paths, *masks]))  # A folder above the data may be called images too.
+    places = [[path[top:].rpartition("/")[0] for path in own] for own in both]
     ours, theirs = ({step for x in set(own) for step in x.split("/")} for own in places)
     shared = ours & theirs
     short = {x: tuple(s for s in x.split("/") if s in shared) for x in {*places[0], *places[1]}}
