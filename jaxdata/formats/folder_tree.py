@@ -9,7 +9,7 @@ from typing import Any
 from jaxdata.codecs import images
 from jaxdata.errors import DataError
 from jaxdata.io.tree import Node
-from jaxdata.io.zip_tree import MAX_DEPTH, Member
+from jaxdata.io.zip_tree import MAX_DEPTH, ZipNode
 
 _SYSTEM = {
     *("__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "lost+found"),
@@ -65,7 +65,7 @@ class Folder:
     @property
     def is_zipped(self) -> bool:
         """Whether the folder is a zip, or is within one."""
-        return isinstance(self.node, Member)
+        return isinstance(self.node, ZipNode)
 
     @functools.cached_property
     def folders(self) -> dict[str, "Folder"]:

@@ -17,7 +17,7 @@ from jaxdata.formats.folder_tree import Folder
 from jaxdata.formats.protocol import Format
 from jaxdata.io import disk
 from jaxdata.io.tree import Node
-from jaxdata.io.zip_tree import Member, root
+from jaxdata.io.zip_tree import ZipNode, root
 
 
 def recognises(file: Node) -> bool:
@@ -79,7 +79,7 @@ class _Members(indexing.Reader):
             yield {"image": row["image"], "member": number} | row
 
 
-def _image_file(member: Member) -> indexing.ImageFile:
+def _image_file(member: ZipNode) -> indexing.ImageFile:
     title = f"{member.archive.node}: {member.inner!r}"
     if member.size > MAX_FILE_BYTES:
         raise DataError(f"{title} is over the limit of {MAX_FILE_BYTES >> 20} MiB. Remove it.")

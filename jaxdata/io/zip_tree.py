@@ -16,12 +16,12 @@ MAX_DEPTH = 32
 # Beyond its first MAX_MEMBER_BYTES, a zip or a tar may unpack to MAX_RATIO times its size.
 MAX_MEMBER_BYTES, MAX_RATIO = 1 << 30, 100
 # RuntimeError is for an encrypted member, or a method of compression that Python lacks.
-_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError)
+ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError)
 
 
-def root(file: Node) -> "Member":
+def root(file: Node) -> "ZipNode":
     """Opens a zip, and returns its top folder. The zip stays open while a member is in use."""
-    return Member(_Archive(file), "")
+    return ZipNode(_Archive(file), "")
 
 
 def plain(name: str) -> str:
@@ -61,14 +61,14 @@ class _Archive:
         """Turns the errors of a zip that cannot be read into a `DataError`."""
         try:
             yield
-        except _FAULTS as error:
+        except ZIP_FAULTS as error:
             raise DataError(
                 f"{self.node} is a zip that is cut off, damaged or encrypted ({error}). Fetch it "
                 "again, or unpack it and load the folder."
             ) from None
 
 
-class Member(Node):
+class ZipNode(Node):
     """A file or folder in a zip. Its path starts with the zip's, and `inner` is the rest."""
 
     def __init__(self, archive: _Archive, inner: str, top: Node | None = None) -> None:
@@ -76,15 +76,15 @@ class Member(Node):
         self.tree, self.path = self._top.tree, f"{self._top}/{inner}".rstrip("/")
 
     def __truediv__(self, name: str) -> Any:
-        return Member(self.archive, plain(f"{self.inner}/{name}"), self._top)
+        return ZipNode(self.archive, plain(f"{self.inner}/{name}"), self._top)
 
     @property
     def parent(self) -> Any:
         inner = self.inner.rpartition("/")[0]
-        return Member(self.archive, inner, self._top) if self.inner else self._top.parent
+        return ZipNode(self.archive, inner, self._top) if self.inner else self._top.parent
 
     def absolute(self) -> Any:
-        return Member(self.archive, self.inner, self._top.absolute())
+        return ZipNode(self.archive, self.inner, self._top.absolute())
 
     resolve = absolute
 
@@ -100,7 +100,7 @@ class Member(Node):
     def is_symlink(self) -> bool:
         return False
 
-    def scan(self) -> list["Member"]:
+    def scan(self) -> list["ZipNode"]:
         return [self / name for name in self.archive.folders.get(self.inner, ())]
 
     @functools.cached_property

@@ -375,3 +375,10 @@ def test_kmnist_has_its_labels_in_a_second_npz(tmp_path):
     images, labels = (path / f"kmnist-train-{name}.npz" for name in ("imgs", "labels"))
     assert_same(jd.load(images, labels=labels)[:], DATA)
     assert_same(jd.load(path, labels=False)[:], {"image": IMAGE})
+
+
+def test_a_folder_that_is_named_for_labels_may_hold_images_too(tmp_path):
+    (folder := tmp_path / "pseudo_labels").mkdir()
+    np.save(folder / "X_train.npy", IMAGE)
+    np.save(folder / "y_train.npy", LABEL)
+    assert_same(jd.load(folder)[:], {"image": IMAGE, "label": LABEL})

@@ -290,3 +290,10 @@ def test_tables_stream(tmp_path, scale):
         assert sorted(index) == list(range(21))
         np.testing.assert_array_equal(rows["features"][rows["_mask"]], table[index, 1:])
         np.testing.assert_array_equal(rows["label"][rows["_mask"]], table[index, 0])
+
+
+def test_average_is_a_class_unless_it_occurs_once(load):
+    table = load(HEADER + "good,0,1,1\naverage,1,0,0\naverage,1,1,0\n")
+    assert table.class_names == ("average", "good") and table["label"].tolist() == [1, 0, 0]
+    with pytest.raises(jd.DataError, match="line 4.*Remove this summary"):
+        load(HEADER + "cat,0,1,1\ndog,1,1,1\nAverage,0.5,1,1\n")

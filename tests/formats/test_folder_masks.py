@@ -148,3 +148,9 @@ def test_boxes_in_metadata_turn_with_their_images(made, caplog, counts):
         lit = np.argwhere(image[..., 0])
         corners = np.concatenate([lit.min(0), lit.max(0) + 1]) / np.tile(image.shape[:2], 2)
         np.testing.assert_allclose(found, np.tile(corners, (count, 1)), atol=1e-6)
+
+
+@pytest.mark.parametrize("above", ["a", "b", "a/b"])
+def test_the_names_of_the_folders_above_the_data_do_not_matter(tmp_path, caplog, above):
+    path = put(tmp_path / above / "data", masked("a/{}.png", "b/{}.png"))
+    assert_masks(refused(caplog, "seem to be masks", path)[0], range(3))

@@ -9,12 +9,14 @@ import struct
 import tarfile
 import zipfile
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from image_support import assert_images, encode, picture, pillow
 from PIL import Image, PngImagePlugin
+from servers import no_pauses, web
 from support import needs_tensorflow
 
 import jaxdata as jd
@@ -177,3 +179,30 @@ def test_an_unknown_folder_is_named_by_its_files(tmp_path):
     (tmp_path / "train-00000-of-01024").write_bytes(database())
     with pytest.raises(jd.DataError, match="1 with no extension.*SQLite.*register_format"):
         jd.load(tmp_path)
+
+
+def test_a_damaged_image_in_a_remote_folder_is_named_by_its_url(tmp_path):
+    url = f"memory://{tmp_path.name}"
+    fsspec.filesystem("memory").pipe({f"{url}/a.jpg": JPEGS[0], f"{url}/b.jpg": JPEGS[1][:200]})
+    with pytest.raises(jd.DataError, match=f"^memory://.*{tmp_path.name}/b.jpg is cut off"):
+        jd.load(url)
+
+
+@pytest.mark.parametrize("spec", ["data", "data/*.tar"])
+def test_a_folder_or_a_glob_on_a_web_server_points_to_a_range(tmp_path, web, spec):
+    web.files["/data"] = b"<!DOCTYPE html><title>Index of /data</title>"
+    for n in range(2):
+        web.files[f"/data/{n}.tar"] = write_tar(tmp_path / "a.tar", samples([n])).read_bytes()
+    with pytest.raises(jd.DataError, match="cannot list files.*by a range"):
+        jd.load(f"{web.url}/{spec}")
+    assert jd.load(f"{web.url}/data/{{0..1}}.tar")["label"].tolist() == [0, 1]
+
+
+def test_small_masks_of_8_and_16_bits_keep_the_form_that_saved_states_know(tmp_path):
+    ids = [np.full((6, 6), 7, np.uint8), np.full((6, 6), 700, np.uint16)]
+    members = {}
+    for n, mask in enumerate(ids):
+        members |= {f"{n}.png": encode(picture(6, 6, n), "PNG"), f"{n}.m.png": encode(mask, "PNG")}
+    source = jd.load(write_tar(tmp_path / "a.tar", members), label_key=None, masks=["m.png"])
+    assert source.spec["m.png"] == ((None, None), np.uint16)
+    np.testing.assert_array_equal([source[n]["m.png"] for n in range(2)], ids)

@@ -19,7 +19,7 @@ from jaxdata.formats.arrays.named import KEY, NamedArrays
 from jaxdata.formats.arrays.parts import ArrayOptions, Part, in_memory, joined
 from jaxdata.formats.meaning import Origin
 from jaxdata.formats.options import is_array
-from jaxdata.formats.shard_names import form_of, words_of
+from jaxdata.formats.shard_names import form_of, shared_folder, words_of
 from jaxdata.formats.split_names import split_role
 from jaxdata.io.tree import Node, title_of
 
@@ -212,8 +212,9 @@ def _chosen_samples(title: str, files: list[Node], request: ArrayOptions) -> tup
 def _label_files(files: Sequence[Node]) -> dict[Node, None]:
     """The files that hold the labels of the others, going by their names and their shapes."""
     named, data = collections.defaultdict(list), []
+    top = len(shared_folder(files))  # The name of a folder that holds them all tells none apart.
     for file in files:
-        if samples.LABEL.search(file.stem) or str(file.parent).lower().endswith("labels"):
+        if samples.LABEL.search(file.stem) or str(file.parent)[top:].lower().endswith("labels"):
             named[file.parent, form_of(file.name)].append(file)
         else:
             data.append(file)

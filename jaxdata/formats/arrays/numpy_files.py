@@ -6,13 +6,11 @@ Each is opened in two ways: in place, and from bytes in memory if the file is on
 import contextlib
 import io
 import json
-import lzma
 import math
 import re
 import struct
 import tokenize
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
@@ -28,8 +26,8 @@ from jaxdata.formats.arrays.parts import ArrayOptions, Part
 from jaxdata.io.fetched import with_crc
 from jaxdata.io.progress import progress
 from jaxdata.io.tree import Node
+from jaxdata.io.zip_tree import ZIP_FAULTS
 
-_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError)
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _MAX_JSON_BYTES = 100_000_000  # The limit that safetensors sets for its header.
 _TENSOR_TYPES = {
@@ -58,7 +56,7 @@ class Header(NamedTuple):
             shape, fortran, dtype = read(file)
         except DataError:
             raise
-        except (ValueError, TypeError, SyntaxError, tokenize.TokenError, *_ZIP_FAULTS) as error:
+        except (ValueError, TypeError, SyntaxError, tokenize.TokenError, *ZIP_FAULTS) as error:
             raise damaged(name, "NumPy data", error) from None
         return cls(shape, stored_dtype(dtype), file.tell(), fortran)
 
@@ -249,7 +247,7 @@ def _zip(name: object, stream: IO[bytes]) -> Iterator[zipfile.ZipFile]:
     try:
         with stream, zipfile.ZipFile(stream) as archive:
             yield archive
-    except _ZIP_FAULTS as error:
+    except ZIP_FAULTS as error:
         raise damaged(name, "an npz file", error) from None
 
 

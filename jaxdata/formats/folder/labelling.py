@@ -24,7 +24,7 @@ from jaxdata.formats.folder.matching import ImageNames
 from jaxdata.formats.folder.options import Options
 from jaxdata.formats.table import headings, sheets
 from jaxdata.io.tree import Node
-from jaxdata.io.zip_tree import Member
+from jaxdata.io.zip_tree import ZipNode
 
 _MASK = re.compile(r"(.+_)?(mask|segmentation|annotation)")
 # The usual extensions of a file that describes the image of the same name.
@@ -312,7 +312,7 @@ class _Labelling:
         names, heading = [sheet.values[place][row] for row in rows], sheet.headings[place]
         for row, name in zip(rows, names, strict=True):
             is_file = isinstance(name, str) and (file.home / name).is_file()
-            if not is_file or isinstance(file.home, Member):
+            if not is_file or isinstance(file.home, ZipNode):
                 raise DataError(
                     f"{file.node}, {sheet.where(row)}: {heading!r} holds {name!r:.80}, and a field "
                     "takes one unpacked image file in each row. Correct it or, for the names "

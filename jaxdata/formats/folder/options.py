@@ -18,7 +18,7 @@ from jaxdata.formats.options import is_array
 from jaxdata.formats.protocol import checked_fields
 from jaxdata.formats.table.delimited import ColumnKey, checked_column
 from jaxdata.io.tree import Node
-from jaxdata.io.zip_tree import Member
+from jaxdata.io.zip_tree import ZipNode
 
 _SHOWN_FOLDERS = (6, 3, 0)  # On each level of a tree.
 
@@ -150,7 +150,7 @@ def _drawn(folder: Folder, depth: int = 0) -> list[str]:
 def _located(root: Node, location: str) -> Node:
     """Returns the file that an option names, which may lie in the zip that is being loaded."""
     path, top = str((node := root.tree.at(location)).absolute()), f"{root.absolute()}/"
-    return root / path[len(top) :] if isinstance(root, Member) and path.startswith(top) else node
+    return root / path[len(top) :] if isinstance(root, ZipNode) and path.startswith(top) else node
 
 
 def _path(name: str, value: Any) -> str:

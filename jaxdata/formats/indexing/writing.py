@@ -135,11 +135,17 @@ class IndexWriter:
         """Keeps the pixels of small images for as long as all have one shape."""
         name, shapes = PIXELS + field, self._out.meta.setdefault("pixels", {})
         shape = shapes.setdefault(field, rows[0] is not None and rows[0].shape)
-        if any(row is None or row.shape != shape for row in rows):
+        earlier = self._out.dtype(name)
+        types = {row.dtype for row in rows if row is not None}
+        types |= set() if earlier is None else {earlier}
+        # In shards, masks of both 8 and 16 bits stay encoded. Saved states depend on that form.
+        if any(row is None or row.shape != shape for row in rows) or (
+            self._shards and len(types) > 1
+        ):
             shapes[field] = False
             self._drop(name, CHECKSUMS + name)
             return
-        pixels, earlier = np.array(rows), self._out.dtype(name)
+        pixels = np.array(rows)
         if earlier is not None and earlier.itemsize < pixels.itemsize:  # A first mask of 16 bits.
             self._rewrite_pixels(name, lambda some: some.astype(pixels.dtype))
         if field not in self._coloured and (pixels.ndim < 4 or (pixels != pixels[..., :1]).any()):

@@ -3,7 +3,6 @@
 import bisect
 import collections
 import json
-import re
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -15,7 +14,7 @@ from jaxdata.data.columns import chunks
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
 from jaxdata.formats.meaning import NUMBER
-from jaxdata.formats.table import delimited
+from jaxdata.formats.table import delimited, headings
 from jaxdata.formats.table.numeric_plan import LabelColumn, TablePlan
 from jaxdata.io.progress import progress
 from jaxdata.store.array_writer import ArrayWriter
@@ -140,8 +139,11 @@ class Parser:
         is_first, column = not self._places, column.dictionary_encode()
         codes = column.indices.to_numpy()
         cells = [cell.strip().strip('"') for cell in column.dictionary.to_pylist()]
-        for cell, row in zip(cells, np.unique(codes, return_index=True)[1], strict=True):
-            if "\ufffd" in cell or re.fullmatch(r"(grand |sub)?total|sum|mean|average", cell, re.I):
+        _, rows, counts = np.unique(codes, return_index=True, return_counts=True)
+        for cell, row, count in zip(cells, rows, counts, strict=True):
+            # "average" is a class if it comes again, as it does beside "good" and "poor".
+            is_mean = cell.lower() in ("mean", "average") and count < 2 and cell not in self._places
+            if "\ufffd" in cell or is_mean or headings.is_sum(cell):
                 fix = "Check encoding=" if "\ufffd" in cell else "Remove this summary of the rows"
                 raise self._bad_cell(numbers[row], self._plan.label or 0, repr(cell[:40]), fix)
             if cell not in self._places:
