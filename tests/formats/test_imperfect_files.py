@@ -23,6 +23,8 @@ import jaxdata as jd
 from jaxdata import ops
 from jaxdata.codecs import images
 
+__all__ = ["no_pauses", "web"]
+
 JPEGS = [encode(picture(30 + n, 50, n)) for n in range(4)]
 
 
