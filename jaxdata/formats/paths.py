@@ -102,7 +102,7 @@ def _named(node: Any) -> Node:
     except DeniedError:
         if not (node / MANIFEST).is_file():
             raise
-    node.client.lists = False
+    node.client.lists, node.site.failure = False, None
     return _on_the_web(node)
 
 
