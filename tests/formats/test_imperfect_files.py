@@ -183,10 +183,10 @@ def test_an_unknown_folder_is_named_by_its_files(tmp_path):
         jd.load(tmp_path)
 
 
-def test_a_damaged_image_in_a_remote_folder_is_named_by_its_url(tmp_path):
-    url = f"memory://{tmp_path.name}"
+def test_a_damaged_image_in_a_remote_folder_is_named_by_its_url():
+    url = "memory://damaged-photos"
     fsspec.filesystem("memory").pipe({f"{url}/a.jpg": JPEGS[0], f"{url}/b.jpg": JPEGS[1][:200]})
-    with pytest.raises(jd.DataError, match=f"^memory://.*{tmp_path.name}/b.jpg is cut off"):
+    with pytest.raises(jd.DataError, match=f"^{url}/b.jpg is cut off"):
         jd.load(url)
 
 
