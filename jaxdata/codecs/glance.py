@@ -9,13 +9,14 @@ from zlib_ng import zlib_ng
 from jaxdata.codecs import images, native
 from jaxdata.codecs.records import JPEG, MAX_PIXELS, Record
 
-PNG_START = b"\x89PNG\r\n\x1a\n"
+_PNG_START = b"\x89PNG\r\n\x1a\n"
 
 
 def jpeg_records(files: Sequence[bytes | memoryview]) -> np.ndarray:
     """Returns the `Record` of each ordinary JPEG as int64 `[N, 8]`. Others get the height 0.
 
     A JPEG that is cut off, or that has stray markers or blank bytes in its data, is not ordinary.
+    The orientation is 0 for those, and also where only Pillow can tell it.
     """
     sizes, found = np.array(list(map(len, files)), np.int64), np.zeros((len(files), 3), np.int32)
     pointers = np.array([np.frombuffer(x, np.uint8).ctypes.data for x in files], np.uintp)
@@ -30,15 +31,17 @@ def jpeg_records(files: Sequence[bytes | memoryview]) -> np.ndarray:
     return records
 
 
-def is_whole_webp(data: bytes) -> bool:
-    """Returns whether a file is a WebP of the length that its header gives."""
-    return data[8:12] == b"WEBP" and int.from_bytes(data[4:8], "little") == len(data) - 8
+def is_intact(data: bytes) -> bool:
+    """Tells whether a file is an ordinary JPEG, a WebP of its stated length, or a whole PNG."""
+    if data[8:12] == b"WEBP":
+        return int.from_bytes(data[4:8], "little") == len(data) - 8
+    return _is_intact_png(data) or bool(jpeg_records([data])[0, 2])
 
 
-def is_intact_png(data: bytes | memoryview) -> bool:
+def _is_intact_png(data: bytes) -> bool:
     """Tells whether a file is a whole PNG in which every chunk matches its checksum."""
-    view, at = memoryview(data), len(PNG_START)
-    while view[:8] == PNG_START and at + 12 <= len(data):
+    view, at = memoryview(data), len(_PNG_START)
+    while view[:8] == _PNG_START and at + 12 <= len(data):
         end = at + 8 + int.from_bytes(view[at : at + 4], "big")
         if zlib_ng.crc32(view[at + 4 : end]).to_bytes(4, "big") != view[end : end + 4]:
             return False

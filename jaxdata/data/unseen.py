@@ -63,10 +63,10 @@ class Unseen(Encoded):
         index, verdicts = glance.jpeg_records(files), self._verdicts
         if beside is not None or self.is_thorough:
             index[:] = 0
-        is_ordinary = index[:, 2] > 0
-        if self.unchecked == "raise":  # To mask a row, its verdict must not depend on the crop.
-            verdicts[rows[is_ordinary & (verdicts[rows] == 0)]] = PLAUSIBLE
-        others = np.flatnonzero(~is_ordinary).tolist()
+        is_settled = index[:, 5] > 0
+        if self.unchecked == "raise":
+            verdicts[rows[is_settled & (verdicts[rows] == 0)]] = PLAUSIBLE
+        others = np.flatnonzero(~is_settled | ~np.isin(verdicts[rows], (SOUND, PLAUSIBLE))).tolist()
         examined = ordered_map(
             lambda n: self._examined(int(rows[n]), bytes(files[n]), beside), others, 4
         )
@@ -88,14 +88,19 @@ class Unseen(Encoded):
         return held
 
     def _examined(self, row: int, data: bytes, beside: Encoded | None) -> Examined:
-        """Examines any file but an ordinary JPEG, and notes the verdict if that is known."""
+        """Examines a file for which a glance is not enough, and notes the verdict."""
         name = f"{self.name}, row {row}"
+        examine = self._image if beside is None else functools.partial(self._mask, beside)
+        if self._verdicts[row] == DAMAGED:
+            return _LOST
         try:
             if not data:
                 raise images.BadImageError(f"{name} holds no image")
-            if beside is None:
-                return self._image(name, row, data)
-            return self._mask(name, row, data, beside)
+            try:
+                return examine(name, row, data)
+            except images.BadImageError:  # The damage may have happened on the way.
+                store: Any = self.fetched
+                return examine(name, row, store.read(self.numbers.values[row], len(data)))
         except images.BadImageError as error:
             if self.unchecked != "mask":
                 raise
@@ -104,16 +109,18 @@ class Unseen(Encoded):
             return _LOST
 
     def _image(self, name: str, row: int, data: bytes) -> Examined:
-        is_intact = not self.is_thorough and (
-            glance.is_intact_png(data) or glance.is_whole_webp(data)
-        )
-        if is_intact or self.headers_only:
-            found = images.examine_header(name, data, self.conversion)
-            if is_intact and self.unchecked == "raise":
-                self._verdicts[row] = self._verdicts[row] or PLAUSIBLE
-        else:
+        is_intact = not self.is_thorough and glance.is_intact(data)
+        if not (is_intact or self.headers_only):
             found = images.examine(name, data, self.conversion, 0)
             self._verdicts[row] = SOUND
+        else:
+            found = images.examine_header(name, data, self.conversion)
+            # To mask a row, its verdict must not depend on the crop, so it is decoded in full.
+            if is_intact and self.unchecked == "raise":
+                self._verdicts[row] = self._verdicts[row] or PLAUSIBLE
+            elif self._verdicts[row] != SOUND:
+                images.examine_rest(name, found.data, found.record, with_pixels=False)
+                self._verdicts[row] = SOUND
         if isinstance(found.seen, int) and 0 < found.seen < _BRIGHT:
             raise DataError(
                 f"{name} is a 16-bit image with no value above {found.seen:,}, and without an "
@@ -122,7 +129,7 @@ class Unseen(Encoded):
             )
         return found
 
-    def _mask(self, name: str, row: int, data: bytes, beside: Encoded) -> Examined:
+    def _mask(self, beside: Encoded, name: str, row: int, data: bytes) -> Examined:
         if not beside.are_sound(np.array([row]), 1)[0]:
             self._verdicts[row] = DAMAGED
             return _LOST

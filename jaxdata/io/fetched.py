@@ -67,10 +67,6 @@ class FetchedBytes:
         """The row at `offset`, given its unpacked extent."""
         return unpacked
 
-    def looks_sound(self, content: Any) -> bool:
-        """Whether a row that has no checksum shows no damage. Otherwise it is fetched again."""
-        return True
-
     def read(self, offset: int, length: int) -> bytes:
         """Fetches one row now."""
         (start,), (size,) = self.extents(np.array([offset]), np.array([length]))

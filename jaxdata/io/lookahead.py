@@ -124,7 +124,7 @@ class Lookahead:
                     found = self._contents(extent, data, [rows[n] for n in own], step)
                     for n, content in zip(own, found, strict=True):
                         contents[n] = content
-                    is_sound = all(self._is_sound(contents[n], sums[n]) for n in own)
+                    is_sound = all(_is_sound(contents[n], sums[n]) for n in own)
                 except DataError:
                     if attempt == _SECOND_TRIES:
                         raise
@@ -171,11 +171,6 @@ class Lookahead:
     def _forget(self, extent: _ByteRange) -> None:
         if self._kept.pop(extent, None) is not None:
             self._room += extent[1]
-
-    def _is_sound(self, content: Any, checksum: int) -> bool:
-        if checksum < 0:
-            return self._store.looks_sound(content)
-        return google_crc32c.value(np.frombuffer(content, np.uint8)) == checksum
 
     def _again(self, start: int, length: int) -> Request | None:
         """Starts a request for an extent that came damaged. A local file needs none."""
@@ -230,6 +225,10 @@ class Lookahead:
 def row_cache_of(store: FetchedBytes) -> Any:
     """The `RowCache` of the load that made a store, or None if its files are local."""
     return getattr(store.files[0], "rows", None)
+
+
+def _is_sound(content: Any, checksum: int) -> bool:
+    return checksum < 0 or google_crc32c.value(np.frombuffer(content, np.uint8)) == checksum
 
 
 def _pairs(firsts: np.ndarray, seconds: np.ndarray) -> Iterator[tuple[int, int]]:

@@ -76,21 +76,22 @@ static bool glance(const uint8_t *at, int64_t length, Glance *found) {
       if (has_scan || found->height || !is_ordinary(body, size)) return false;
       found->height = number(body + 1, 2, true), found->width = number(body + 3, 2, true);
     } else if (marker == 0xE1 && size >= 6 && !memcmp(body, "Exif\0", 6)) {
-      if (has_exif || has_scan || !(found->orientation = orientation_in(body + 6, size - 6)))
-        return false;
+      if (has_exif || has_scan) return false;
       has_exif = true;
+      if (found->orientation) found->orientation = orientation_in(body + 6, size - 6);
     } else if (marker == 0xDB) {
       has_quantizers = true;
     } else if (marker != 0xC4 && marker != 0xDD) {
       // Only metadata may stand here, and XMP can hold an orientation of its own.
       if (has_scan || (marker != 0xFE && (marker & 0xF0) != 0xE0)) return false;
-      if (marker == 0xE1 && memmem(body, size, "tiff:Orientation", 16)) return false;
+      if (marker == 0xE1 && memmem(body, size, "tiff:Orientation", 16)) found->orientation = 0;
     }
   }
   return false;
 }
 
-// Fills in `found` for each file. It is all zeros for any file but an ordinary JPEG.
+// Fills in `found` for each file. It is all zeros for any file but an ordinary JPEG, and the
+// orientation alone is 0 where the metadata needs a closer look.
 __attribute__((visibility("default"))) void glance_at_jpegs(int64_t count, const uint8_t **files,
                                                             const int64_t *sizes, Glance *found) {
   for (int64_t i = 0; i < count; i++)

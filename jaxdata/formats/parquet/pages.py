@@ -17,7 +17,6 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from jaxdata import lazy
-from jaxdata.codecs import glance
 from jaxdata.errors import DataError
 from jaxdata.io.fetched import FetchedBytes
 
@@ -224,9 +223,6 @@ class PagedBytes(FetchedBytes):
     def content(self, offset: int, length: int, unpacked: Any) -> bytes | memoryview:
         first, values = unpacked
         return value.data if (value := values[offset - first]) else b""
-
-    def looks_sound(self, content: Any) -> bool:
-        return content[:8] != glance.PNG_START or glance.is_intact_png(content)
 
 
 @contextlib.contextmanager
