@@ -59,7 +59,8 @@ class Unseen(Encoded):
     def holding(self, rows: np.ndarray, contents: Sequence[Any], beside: Any = None) -> Encoded:
         """Examines the rows. Masks need the held column of their images as `beside`."""
         rows, firsts = np.unique(rows, return_index=True)
-        files = [contents[first] for first in firsts.tolist()]
+        pairs = zip(rows.tolist(), firsts.tolist(), strict=True)
+        files = [self._refetched.get(row, contents[first]) for row, first in pairs]
         index, verdicts = glance.jpeg_records(files), self._verdicts
         if beside is not None or self.is_thorough:
             index[:] = 0
@@ -100,7 +101,9 @@ class Unseen(Encoded):
                 return examine(name, row, data)
             except images.BadImageError:  # The damage may have happened on the way.
                 store: Any = self.fetched
-                return examine(name, row, store.read(self.numbers.values[row], len(data)))
+                data = store.read(self.numbers.values[row], len(data))
+                found, self._refetched[row] = examine(name, row, data), data
+                return found
         except images.BadImageError as error:
             if self.unchecked != "mask":
                 raise
@@ -140,6 +143,11 @@ class Unseen(Encoded):
             self._survey.add("mask", found.seen)
         self._verdicts[row] = SOUND
         return found
+
+    @functools.cached_property
+    def _refetched(self) -> dict[int, bytes]:
+        """The rows that were sound only when fetched again. The cache may have the damaged copy."""
+        return {}
 
     @functools.cached_property
     def _survey(self) -> Survey:

@@ -104,10 +104,10 @@ def _patterns(data_files: Any) -> dict[str, list[str]]:
 def _matches(folder: Node, globs: list[str], title: str) -> list[Node]:
     """The files that some globs match, in the order that `datasets` gives them."""
     every = {x.relative_to(folder).as_posix(): x for x in folder.glob("**/*") if x.is_file()}
-    found: dict[str, Node] = {}
+    found, in_order = dict[str, Node](), sorted(every)
     for glob in globs:
         is_match = re.compile(fsspec.utils.glob_translate(glob)).match
-        names = [x for x in sorted(every) if is_match(x) and (x == glob or not _NO_DATA.search(x))]
+        names = [x for x in in_order if is_match(x) and (x == glob or not _NO_DATA.search(x))]
         counted = (shard_names.Name.of(every[x]) for x in names if "-of-" in x)
         for like in shard_names.like_sets(counted):
             where = posixpath.dirname(str(like[0]).removeprefix(f"{folder}/"))

@@ -221,19 +221,22 @@ def check_rates(bench: Bench) -> None:
 
 
 def check_parquet(bench: Bench) -> None:
-    """Parquet as `datasets` writes it now and as it once did, with no shared index."""
+    """Parquet as `datasets` writes it now and as it once did. Only the disk's has an index."""
     epoch = {"host": {}, "limits": {"seconds": 1e9}}
     forms = [("disk", "long lanes", epoch), ("bucket", "long lanes", epoch)]
     forms += [("disk", "global", {}), ("bucket", "global", {})]
     runs: dict[str, Any] = {}
     for name in ("new_parquet", "old_parquet"):
+        # The upload comes first, so the bucket has no index. It saves each local run a scan.
+        if not ((folder := bench.data(name)) / ".jaxdata-index").exists():
+            _index(folder, {})
         for where, shuffle, more in forms:
             runs[f"{name} from the {where}, {shuffle}"] = (bench.ours, (name, where, shuffle), more)
-        files = [
-            f"s3://{seaweed.BUCKET}/{name}/{x.name}" for x in sorted(bench.data(name).iterdir())
-        ]
+        files = [f"s3://{seaweed.BUCKET}/{name}/{x.name}" for x in sorted(folder.glob("*.parquet"))]
         given = {"files": files, "server": seaweed.options(bench.proxy.port)}
-        runs[f"{name} with datasets"] = (bench.run, ("with_datasets", "streamed"), given)
+        for workers in (0, max(len(CORES), 2)):  # That is two for each of its cores.
+            call = (bench.run, ("with_datasets", "streamed"), given | {"workers": workers})
+            runs[f"{name} with datasets, {workers} workers"] = call
     _race(runs)
 
 

@@ -294,6 +294,7 @@ DAMAGED = {
     "cut": JPEGS[9][:5000],
     "blank": spoiled(JPEGS[9], bytes(4096)),
     "marker": spoiled(JPEGS[9], b"\xff\xd3"),
+    "webp": encoded(noise(9), "WEBP")[:-100],
     "png": spoiled(encoded(noise(9), "PNG"), b"flip"),
 }
 
@@ -311,16 +312,50 @@ def test_a_damaged_image_is_named_or_masked_when_it_arrives(web, tmp_path, kind)
     assert not batch["image"][1].any()
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
-def test_a_flipped_byte_is_fetched_again_where_a_checksum_shows_it(web, tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "patch", "has_checksums", "skips"),
+    [
+        ("PNG", b"flip", False, False),
+        ("JPEG", b"flip", True, False),
+        ("JPEG", b"\xff\xd3", False, False),
+        ("JPEG", b"\xff\xd3", False, True),
+        ("JPEG", b"\xff\0" * 4000, False, True),  # Only decoding shows this one.
+    ],
+    ids=["png", "page", "marker", "marker-skipping", "data-skipping"],
+)
+def test_damage_on_the_way_is_fetched_again_where_it_shows(
+    web, tmp_path, kind, patch, has_checksums, skips
+):
     files = [encoded(noise(row), kind) for row in range(8)]
-    url = served(web, tmp_path / "a.parquet", table(files), write_page_checksum=kind == "JPEG")
+    url = served(web, tmp_path / "a.parquet", table(files), write_page_checksum=has_checksums)
+    source = jd.load(url, cache_bytes=ROOMY, skip_damaged=skips)
+    web.faults.append(lambda handler, body: handler.wfile.write(spoiled(body, patch)))
+    web.sent.clear()
+    assert_rows(source["image"], decoded(files))
+    assert_rows(source["image"], decoded(files))  # This is from the cache.
+    assert len(web.sent) == 2
+
+
+def test_webp_and_jpegs_with_odd_metadata_stream_without_a_full_check(web, tmp_path, monkeypatch):
+    files = [encoded(noise(row), "WEBP", lossless=row % 2 == 1) for row in range(5)]
+    files += [encoded(noise(5), "WEBP", orientation=6), encoded(noise(6), orientation=9)]
+    files += [encoded(noise(7), xmp=b'<x tiff:Orientation="6"/>')]
+    url = served(web, tmp_path / "a.parquet", table(files))
+    expected, _ = batches(jd.load(tmp_path / "a.parquet"), 2, host=CROP)
     source = jd.load(url, cache_bytes=ROOMY)
-    web.faults.append(lambda handler, body: handler.wfile.write(spoiled(body, b"flip")))
-    for requests in (2, 0):
-        web.sent.clear()
-        assert_rows(source["image"], decoded(files))
-        assert len(web.sent) == requests
+    assert_same_batches(batches(source, 2, host=CROP)[0], expected)
+    monkeypatch.setattr(images, "examine", None)
+    assert source.sizes[5:].tolist() == [[150, 135], [136, 150], [150, 130]]
+
+
+def test_a_first_crop_needs_an_index(web, tmp_path):
+    url, host = served(web, tmp_path / "a.parquet", table(JPEGS[:8])), [jd.ops.center_crop(100)]
+    with pytest.raises(jd.DataError, match="size of every image.*jaxdata index"):
+        jd.Pipeline(jd.load(url, cache_bytes=ROOMY), batch_size=8, host=host)
+    main(["index", url, f"--out={tmp_path / 'index'}"])
+    source = jd.load(url, cache_bytes=ROOMY, index=tmp_path / "index")
+    batch = jd.Pipeline(source, batch_size=8, shuffle=False, host=host).batch_at(0)
+    np.testing.assert_array_equal(batch["image"][0], decoded(JPEGS[:1])[0][15:115, 25:125])
 
 
 def test_what_only_a_scan_can_settle_is_refused_with_a_fix(web, tmp_path):
@@ -358,7 +393,8 @@ def test_a_glance_agrees_with_the_full_check_or_gives_no_answer():
     seeds += [encoded(noise(0, 24, 40), orientation=n, progressive=n > 4) for n in range(1, 9)]
     xmp = encoded(noise(0, 24, 40), xmp=b'<x tiff:Orientation="6"/>')
     assert glance.jpeg_records(seeds)[:, 5].tolist() == [1, 8, *range(1, 9)]
-    assert not glance.jpeg_records([xmp, ODD[0], ODD[1], plain[:-1], b"", b"\xff\xd8"])[:, 2].any()
+    assert glance.jpeg_records([xmp])[0, [2, 3, 5]].tolist() == [24, 40, 0]
+    assert not glance.jpeg_records([ODD[0], ODD[1], plain[:-1], b"", b"\xff\xd8"])[:, 2].any()
     random, files = np.random.default_rng(0), list(seeds)
     for seed in seeds * 40:
         changed = bytearray(seed)
@@ -367,7 +403,7 @@ def test_a_glance_agrees_with_the_full_check_or_gives_no_answer():
     compared = 0
     for data, record in zip(files, glance.jpeg_records(files).tolist(), strict=True):
         try:
-            expected = images.examine_header("a", data).record if record[2] else None
+            expected = images.examine_header("a", data).record if record[5] else None
         except images.BadImageError:  # The decoder refuses such a file in the graph.
             continue
         assert expected is None or record[2:4] + record[5:6] == [*expected[2:4], expected[5]]

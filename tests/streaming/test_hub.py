@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import re
+import zipfile
 
 import numpy as np
 import pytest
@@ -131,6 +132,16 @@ def test_loose_images_load_as_their_folder(hub, tmp_path, limit):
     assert_has(jd.load(url, cache_bytes=limit), [0, 3, 1, 4, 2, 5], tmp_path)
     with pytest.raises(DataError, match="some of the images.*3.jpg"):
         jd.load(url, "test", cache_bytes=limit)
+
+
+def test_a_repository_of_zips_says_how_to_load_them(hub, tmp_path):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for row in range(3):
+            archive.writestr(f"{NAMES[row]}/{row}.jpg", FILES[row])
+    url, _ = hub.push("me/zipped", {"data/train.zip": file.getvalue()})
+    with pytest.raises(DataError, match="path of a zip"):
+        jd.load(url)
+    assert_has(jd.load(f"{url}/data/train.zip"), range(3), tmp_path)
 
 
 def test_a_script_is_never_run_and_the_advice_loads(hub, tmp_path):

@@ -136,6 +136,7 @@ class _Reading:
                 + (f" besides {some(hidden)}." if hidden else ".")
                 + f" Its files are of other types: {company.counted(other_types)}."
                 * bool(other_types)
+                + " Give the path of a zip to load the images in it." * (".zip" in other_types)
             )
         # For each split, these are the folder that has its classes, and the names in that folder.
         self.levels = splits.levels_of(top, self.siblings or [], top is root)

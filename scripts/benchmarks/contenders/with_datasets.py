@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import multiprocessing
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -28,13 +29,36 @@ def _cropped(image: Image.Image) -> np.ndarray:
     return pixels[:, ::-1] if random.random() < 0.5 else pixels
 
 
-def streamed(files: list[str], server: dict, batch_size: int) -> Iterator[dict[str, Any]]:
-    """Shuffles the files, and the rows in a buffer of 1,000, as the library does by default."""
+def _batches(
+    files: list[str], server: dict, batch_size: int, worker: int = 0, workers: int = 1
+) -> Iterator[dict[str, Any]]:
+    """Shuffles a worker's files, and the rows in a buffer of 1,000, as is the library's default."""
+    own = files[worker % len(files) :: workers]
     rows = datasets.load_dataset(
-        "parquet", data_files=files, split="train", streaming=True, storage_options=server
-    ).shuffle(seed=0)
+        "parquet", data_files=own, split="train", streaming=True, storage_options=server
+    ).shuffle(seed=worker)
     endless = itertools.chain.from_iterable(itertools.repeat(rows))
     examples = ((_cropped(row["image"]), row["label"]) for row in endless)
     while True:
         images, labels = zip(*itertools.islice(examples, batch_size), strict=True)
         yield {"image": np.stack(images), "label": np.array(labels)}
+
+
+def streamed(files: list[str], server: dict, batch_size: int, workers: int) -> Iterator[Any]:
+    """Streams in this process, or in `workers` that share out the files as a DataLoader's do.
+
+    Workers let one decode while another waits for the server.
+    """
+    if not workers:
+        yield from _batches(files, server, batch_size)
+    forking = multiprocessing.get_context("fork")
+    ready = forking.Queue(2 * workers)
+
+    def work(worker: int) -> None:
+        for batch in _batches(files, server, batch_size, worker, workers):
+            ready.put(batch)
+
+    for worker in range(workers):
+        forking.Process(target=work, args=(worker,), daemon=True).start()
+    while True:
+        yield ready.get(timeout=300)
