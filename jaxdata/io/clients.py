@@ -106,13 +106,14 @@ class Client:
         key: A digest of the URL without its signature, and of the settings that choose a server.
         server: Names the server or the bucket, whose limits all of its clients share.
         lists: Whether folders can be listed.
+        has_ranges: Whether files can be read by range.
         attempts: How often a request may fail in a row.
         threads: How many files may be read or written at once.
         timeout: The seconds of silence after which a request fails.
         largest_object: The most bytes that one object can have.
     """
 
-    lists, attempts, threads, largest_object = True, 5, THREADS, 1 << 63
+    lists, has_ranges, attempts, threads, largest_object = True, True, 5, THREADS, 1 << 63
     path: str
     timeout: float | None = None
 
@@ -156,9 +157,6 @@ class Client:
     def spelled(self, path: str) -> str:
         """A path as the server is asked for it. The user's own URL keeps any slash at its end."""
         return self.path if path == self.path.rstrip("/") else path
-
-    def require_ranges(self) -> None:
-        """Raises unless files can be read by range."""
 
     def stat(self, path: str) -> RemoteFile:
         """What the server says of a file. Raises `MissingFileError` if there is none."""

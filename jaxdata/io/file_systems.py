@@ -22,7 +22,7 @@ _DENIED = re.compile(r"Credentials|PermissionError|Forbidden|Authentication|, 40
 class FileSystemClient(Client):
     """Adapts a file system of fsspec. Those try requests again by themselves, too."""
 
-    attempts = 2
+    attempts, has_ranges = 2, False
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url, options)
@@ -46,12 +46,6 @@ class FileSystemClient(Client):
         if not own or own not in self.name:
             return self.name
         return path.strip("/").join(self.name.rstrip("/").rsplit(own, 1))
-
-    def require_ranges(self) -> None:
-        raise DataError(
-            f"{self.name}: cache_bytes streams from s3://, gs://, hf://, http:// and https:// "
-            "URLs. Leave it out, and the data is downloaded."
-        )
 
     def stat(self, path: str) -> RemoteFile:
         info = self._ask(path, "GET", lambda: self._system.info(path))

@@ -88,8 +88,11 @@ class RemoteTree(Tree):
         if not (isinstance(location, str) and urls.is_url(location)):
             return super().at(location)
         client = clients.client_for(location, self.storage_options)
-        if self.cache_bytes:
-            client.require_ranges()
+        if self.cache_bytes and not client.has_ranges:
+            raise DataError(
+                f"{client.name}: cache_bytes streams from s3://, gs://, hf://, http:// and "
+                "https:// URLs. Leave it out, and the data is downloaded."
+            )
         client.pin(node := self._node(client, client.path.rstrip("/") or "/"))
         return node
 
@@ -400,18 +403,12 @@ class RemoteNode(Node):
 
         def ask() -> str:
             is_there = self.copies.intact(self.copy_name, version)
-            if is_there or not (self.client.lists and self.listed.size and self._has_ranges()):
+            if is_there or not (self.client.lists and self.listed.size and self.client.has_ranges):
                 return Node.head(self).hex()
             return self.tree.object_of(self).read(0, min(self.size, HEAD_BYTES)).hex()
 
         version = self.listed.version
         return bytes.fromhex(self.site.answer(self.client, ("head", self.path, version), ask))
-
-    def _has_ranges(self) -> bool:
-        with contextlib.suppress(DataError):
-            self.client.require_ranges()
-            return True
-        return False
 
     def parsed(self, parse: Callable[[Node], _T]) -> _T:
         def attempt() -> _T:

@@ -23,7 +23,7 @@ from jaxdata.io.requests import UnreachableError
 
 ANSWERS = "answers"
 # These name one version for good: of an object in S3 or GCS, or of a file at a Git commit.
-_FIXED = re.compile(r"[?&](versionId|generation)=(?!null|&|$)|(@|/resolve/|/raw/)[0-9a-f]{40}/")
+_FIXED = re.compile(r"[?&](versionId|generation)=(?!null|&|$)|(@|/resolve/|/raw/)[0-9a-f]{40}(/|$)")
 
 
 class Site:

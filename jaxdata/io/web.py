@@ -45,7 +45,7 @@ _ADVICE = {
     "NotImplemented": "Use a server with this part of S3's API, or write to a local folder.",
 }
 _URL_CHARACTERS = "%/:?@!$&'()*+,;=[]#"
-_LONGEST_REFUSAL = 1 << 16
+_LONGEST_REFUSAL, _SHORT_BODY = 1 << 16, 1 << 20
 _NO_TIMEOUT = aiohttp.ClientTimeout(None)
 _SLOWEST_UPLOAD = 10_000  # In bytes a second. aiohttp has no timeout for a stalled write.
 
@@ -371,7 +371,9 @@ class WebClient(Client):
         return self.unreachable(call.path, cause, call.method)
 
     def _timeout(self, sent_bytes: int) -> aiohttp.ClientTimeout:
-        total = self.timeout + sent_bytes / _SLOWEST_UPLOAD if self.timeout and sent_bytes else None
+        # A short request has no deadline: S3 may take minutes to join an upload's parts.
+        is_long = sent_bytes > _SHORT_BODY
+        total = self.timeout + sent_bytes / _SLOWEST_UPLOAD if self.timeout and is_long else None
         return aiohttp.ClientTimeout(
             total, sock_connect=self.connect_timeout, sock_read=self.timeout
         )

@@ -22,6 +22,7 @@ import jaxdata as jd
 from jaxdata.io import buckets, requests, s3
 from jaxdata.io.clients import client_for
 from jaxdata.io.objects import RemoteObject
+from jaxdata.io.web import WebCall
 
 DATA = arrays(64, (16, 16, 3))
 KEYS = {"key": "hush-id", "secret": "di-hsuh"}
@@ -372,6 +373,19 @@ def test_saves_and_writers_publish_to_gcs(start, monkeypatch):
         out.append(**DATA)
     for name in ("saved", "written"):
         assert_same(jd.load(f"gs://data/{name}", **given)[:], DATA)
+
+
+def test_a_server_may_take_long_over_a_short_request_while_it_keeps_answering(web):
+    def trickle(handler, body):
+        handler.rfile.read(5)
+        for byte in body:
+            handler.wfile.write(bytes([byte]))
+            time.sleep(0.1)
+
+    web.files["/join"], web.faults = b"12345678", [trickle]
+    client = client_for(f"{web.url}/join", {"timeout": 0.5})
+    assert client.ask(WebCall("GET", "/join", body=b"parts")).body == b"12345678"
+    assert len(web.gets) == 1
 
 
 def test_a_client_pickles_after_it_was_used(start):

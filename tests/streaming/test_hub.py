@@ -217,6 +217,14 @@ def test_the_hubs_token_is_not_sent_to_gcs(hub, web, monkeypatch):
     assert not web.gets and not hub.asked
 
 
+def test_a_download_of_a_named_commit_serves_when_the_hub_is_down(hub, tmp_path):
+    url = "@".join(hub.push("me/pets", usual(), CONFIGS))
+    jd.load(url)
+    hub.busy += ["revision"] * 50
+    assert_has(jd.load(url), range(16), tmp_path)
+    assert len(hub.busy) == 48
+
+
 def test_a_download_serves_offline_and_nothing_is_written(hub, tmp_path, monkeypatch):
     url, _ = hub.push("me/pets", usual(), CONFIGS)
     with pytest.raises(DataError, match="cannot be written.*hf upload"):
