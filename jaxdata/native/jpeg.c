@@ -61,36 +61,62 @@ INLINE void read_block(int16_t *values, uint64_t last, Reader *reader, const Pla
     *failed |= values[DISCARDED] != 0;
 }
 
-// The compressed data between two markers, without stuffing. MCU_BYTES more can be read.
+// Which coefficients of an MCU are decoded: none, the lowest for a reduced image, or all.
+enum { SKIPPED, LOWEST, FULL };
+
+// Reads the MCU in the planes' column `x`. The loop is unrolled, since among the unpredictable
+// branches of the codes the processor would also mispredict the loop's own.
+INLINE void read_mcu(Planes *p, const Header *header, int64_t x, int mode, Reader *reader,
+                     int16_t *dc, bool *failed) {
+  int lumas = header->down * header->across;  // Blocks 0 to 3 are luma, and 4 and 5 chroma.
+#pragma GCC unroll 6
+  for (int block = 0; block < 6; block++) {
+    int c = block < 4 ? 0 : block - 3;
+    if (c ? header->components == 1 : block >= lumas) continue;
+    int16_t *values = mode == SKIPPED ? NULL : block_in(p, lumas, c ? lumas + c - 1 : block, x);
+    int last = mode == SKIPPED ? 0 : mode == FULL ? 63 : p->last[c];
+    read_block(values, last, reader, p, header, c, dc, failed);
+  }
+}
+
+// The compressed data between two markers. It is unstuffed into a window, PIECE_BYTES at a time, so
+// it stays in the cache and nothing below the crop is touched.
 typedef struct {
-  const uint8_t *data;
+  const uint8_t *data;  // The part that is ready, after which MCU_BYTES more can be read.
   int64_t size;
+  const uint8_t *rest, *marker;  // The part that is not.
+  uint8_t *window;
   int32_t row, column, count;  // Its first MCU, and how many to read.
   bool is_whole;               // Whether those are all that it has.
 } Segment;
+enum { PIECE_BYTES = 1 << 13 };
 
-VECTORIZED(read_segment, (Planes * p, const Header *header, const Segment *segment, bool *sound),
+// Moves the last ready bytes, which start at `kept`, to the window's start, and adds a piece.
+static const uint8_t *slide(Segment *s, const uint8_t *kept) {
+  s->size -= kept - s->data;
+  s->data = memmove(s->window, kept, s->size);
+  s->size += unstuff(s->window + s->size, &s->rest, s->marker, PIECE_BYTES);
+  return s->data;
+}
+
+VECTORIZED(read_segment, (Planes * p, const Header *header, Segment *segment, bool *sound),
            (p, header, segment, sound)) {
   Reader reader = reader_at(segment->data);
-  int lumas = header->down * header->across, blocks = lumas + header->components - 1;
   int64_t row = segment->row, column = segment->column, used = 0;
   int16_t dc[3] = {0};
   bool failed = false;
   for (int left = segment->count; left && !failed; left--) {
+    if (segment->rest < segment->marker && segment->data + segment->size - reader.at < MCU_BYTES)
+      reader.at = slide(segment, reader.at);
     int64_t x = column - p->columns.first;
-    if (row < p->rows.first || x < 0 || column >= p->columns.end) {
-      for (int block = 0; block < blocks; block++)
-        read_block(NULL, 0, &reader, p, header, block < lumas ? 0 : block - lumas + 1, dc, &failed);
-    } else {
-      for (int block = 0; block < blocks; block++) {
-        int c = block < lumas ? 0 : block - lumas + 1;
-        if (p->side == 8)
-          read_block(block_in(p, lumas, block, x), 63, &reader, p, header, c, dc, &failed);
-        else
-          read_block(block_in(p, lumas, block, x), p->last[c], &reader, p, header, c, dc, &failed);
-      }
-      transform_mcu(p, header, row, x);
-    }
+    bool is_outside = row < p->rows.first || x < 0 || column >= p->columns.end;
+    if (is_outside)
+      read_mcu(p, header, x, SKIPPED, &reader, dc, &failed);
+    else if (p->side == 8)
+      read_mcu(p, header, x, FULL, &reader, dc, &failed);
+    else
+      read_mcu(p, header, x, LOWEST, &reader, dc, &failed);
+    if (!is_outside) transform_mcu(p, header, row, x);
     used = bytes_used(&reader, segment->data);
     failed |= used > segment->size;
     if (++column == p->per_row) column = 0, row++;
@@ -98,24 +124,27 @@ VECTORIZED(read_segment, (Planes * p, const Header *header, const Segment *segme
   *sound = !failed && (!segment->is_whole || used == segment->size);
 }
 
-// `copy` has room for the compressed data and MCU_BYTES more.
-static bool read_segments(Planes *p, const Header *header, const uint8_t *end, uint8_t *copy) {
+static bool read_segments(Planes *p, const Header *header, const uint8_t *end) {
+  uint8_t window[MCU_BYTES + PIECE_BYTES + MCU_BYTES];
   int32_t first = p->rows.first * p->per_row + p->columns.first;
   int32_t last = (p->rows.end - 1) * p->per_row + p->columns.end;
   int32_t interval = header->scan.interval ? header->scan.interval : INT32_MAX;
   const uint8_t *at = header->scan.data;
+  // Without restart markers, the only marker is known without a search if it ends the file.
+  bool is_known = !header->scan.interval && end - at > 1 && end[-2] == 0xFF && end[-1] == END;
   for (int32_t mcu = 0, number = 0, count; mcu < last; mcu += count, number++) {
-    bool is_stuffed = false, sound;
-    const uint8_t *data = at, *marker = next_marker(at, end, &is_stuffed);
+    bool is_stuffed = is_known, sound;
+    const uint8_t *data = at, *marker = is_known ? end - 2 : next_marker(at, end, &is_stuffed);
     if (!marker || (marker[1] != RESTART + number % 8 && marker[1] != END)) return false;
     at = marker + 2, count = last - mcu < interval ? last - mcu : interval;
     if (marker[1] == END && mcu + count < last) return false;
     if (mcu + count <= first) continue;
-    Segment s = {data, marker - data, mcu / p->per_row, mcu % p->per_row, count, count == interval};
+    Segment s = {data, marker - data, marker, marker, window,
+                 mcu / p->per_row, mcu % p->per_row, count, count == interval};
     if (s.column + count <= p->columns.first ||
         (s.column >= p->columns.end && s.column + count <= p->per_row + p->columns.first))
       continue;
-    if (is_stuffed || end - marker < MCU_BYTES) s.size = unstuff(copy, data, marker), s.data = copy;
+    if (is_stuffed || end - marker < MCU_BYTES) s.size = 0, s.rest = data, slide(&s, data);
     read_segment(p, header, &s, &sound);
     if (!sound) return false;
   }
@@ -133,11 +162,7 @@ static const char *read_baseline(Planes *p, const Header *header, const uint8_t 
     if (!is_shared && p->leap_bits == LEAP_BITS) fill_leaps(leaps[c], header->ac[c], LEAP_BITS);
     p->leaps[c] = is_shared ? p->leaps[c - 1] : leaps[c];
   }
-  uint8_t *copy = malloc(end - header->scan.data + MCU_BYTES);
-  if (!copy) return OUT_OF_MEMORY;
-  bool sound = read_segments(p, header, end, copy);
-  free(copy);
-  return sound ? NULL : DAMAGED;
+  return read_segments(p, header, end) ? NULL : DAMAGED;
 }
 
 // The last chroma sample along one axis that is both within the image and in the planes.

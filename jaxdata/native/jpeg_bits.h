@@ -82,11 +82,18 @@ static inline const uint8_t *next_marker(const uint8_t *at, const uint8_t *end, 
   return NULL;
 }
 
-// Copies compressed data without the zero after each 0xFF, and returns the size of the copy.
-static inline int64_t unstuff(uint8_t *to, const uint8_t *at, const uint8_t *end) {
+// Copies about `most` bytes of compressed data without the zero after each 0xFF, and returns the
+// size of the copy. `from` moves on, and goes to the marker at `end` once any marker is met.
+static inline int64_t unstuff(uint8_t *to, const uint8_t **from, const uint8_t *end, int64_t most) {
+  const uint8_t *at = *from, *stop = end - at > most ? at + most : end;
   int64_t size = 0;
-  for (const uint8_t *last; (last = memchr(at, 0xFF, end - at)); at = last + 2)
-    memcpy(to + size, at, last + 1 - at), size += last + 1 - at;
-  memcpy(to + size, at, end - at);
-  return size + (end - at);
+  while (at < stop) {
+    const uint8_t *found = memchr(at, 0xFF, stop - at), *until = found ? found : stop;
+    memcpy(to + size, at, until - at), size += until - at;
+    if (found && !found[1])
+      to[size++] = 0xFF, at = found + 2;
+    else
+      at = found ? end : stop;
+  }
+  return *from = at, size;
 }

@@ -181,7 +181,7 @@ static bool begin_segment(Progress *s) {
   bool is_stuffed;
   const uint8_t *marker = next_marker(s->scan.data, s->end, &is_stuffed);
   if (!marker || (marker + 2 < s->end && marker[1] != RESTART + s->segments++ % 8)) return false;
-  s->size = unstuff(s->copy, s->scan.data, marker), s->scan.data = marker + 2;
+  s->size = unstuff(s->copy, &s->scan.data, marker, INT64_MAX), s->scan.data = marker + 2;
   s->reader = reader_at(s->copy), s->left = s->scan.interval ? s->scan.interval : INT64_MAX;
   s->ended = s->dc[0] = s->dc[1] = s->dc[2] = 0;
   return true;
