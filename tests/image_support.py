@@ -4,12 +4,17 @@ import io
 import itertools
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
 import jaxdata as jd
 from jaxdata import ops
+
+# Progressive JPEGs with scans that Pillow does not write, made of `picture(37, 53)` by libjpeg's
+# `cjpeg -scans`. They have a DC scan for each component, as mozjpeg's do, and unusual bands.
+OTHER_SCANS = sorted(Path(__file__).with_name("scans").glob("*.jpg"))
 
 
 def picture(height, width, seed=0):

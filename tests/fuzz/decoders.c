@@ -70,7 +70,8 @@ static ResizeAxis axis_of(const Choices *c, int crop, int axis, int whole, int s
   return (ResizeAxis){chosen.start * (whole - length) / 255, length, scaled, chosen.offset / 4};
 }
 
-// The calls that check PNGs while they are loaded.
+// The calls that check files while they are loaded.
+void glance_at_jpegs(int64_t, const uint8_t **, const int64_t *, void *);
 void decode_pngs(int64_t, const uint8_t **, const int64_t *, uint8_t *, bool *);
 bool png_is_complete(const uint8_t *, size_t);
 
@@ -137,6 +138,7 @@ __attribute__((visibility("default"))) bool try_input(const uint8_t *data, size_
     is_made |= run(read_masks_kernel, (Context){masks, 7, 1, {item}});
   }
   if (kind == PNG) check_png(file, length);
+  if (kind == JPEG) glance_at_jpegs(1, (const uint8_t *[]){file}, &length, (int32_t[3]){0});
   if (kind == JPEG) reduce_jpeg(&c, file, length, stored);
   free(file);
   return is_made;

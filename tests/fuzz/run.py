@@ -58,7 +58,7 @@ def build(folder):
 def files_of(target):
     """Yields small sound files of every kind that a target's decoder takes."""
     sys.path.insert(0, str(HERE.parent))
-    from image_support import any_png, encode, every_png, np, picture
+    from image_support import OTHER_SCANS, Image, any_png, encode, every_png, np, picture
 
     from jaxdata.codecs.tiles import encode_tiles
 
@@ -79,6 +79,10 @@ def files_of(target):
                     yield encode(
                         pixels, subsampling=subsampling, progressive=progressive, **options
                     )
+        (exif := Image.Exif()).update({0x010F: "A camera's maker", 0x0112: 6})
+        yield encode(pictures[1], exif=exif, xmp=b"<x/>", comment="A comment")
+        yield from (path.read_bytes() for path in OTHER_SCANS)
+        yield encode(picture(64, 96), quality=100, subsampling=0)  # This takes two windows.
         yield from (encode_tiles(pixels, None, 80).stored for pixels in pictures[:2])
 
 
@@ -90,11 +94,13 @@ def write_seeds(target, folder):
     random = np.random.default_rng(0)
     for number, data in enumerate(files_of(target)):
         width, height = Image.open(io.BytesIO(data)).size
-        crops = [n for _ in range(4) for n in (random.integers(256), 200, number % 4 * 8, 0)]
-        head = struct.pack(
-            "<2H22B", height - 1, width - 1, b"\xff\xdd" in data, *[number] * 3, 15, 15, *crops
-        )
-        (folder / str(number)).write_bytes(head + data)
+        # A large JPEG is reduced only under the first filters, by how far its crops are scaled.
+        is_large = width * height > 3e6
+        choices = b"\xff\xdd" in data, number, 0 if is_large else number, number // 2, 15, 15
+        for scaled in (24, 170, 255) if is_large else [number % 4 * 8]:
+            crops = [n for _ in range(4) for n in (random.integers(256), 200, scaled, 0)]
+            head = struct.pack("<2H22B", height - 1, width - 1, *choices, *crops)
+            (folder / f"{number}-{scaled}").write_bytes(head + data)
 
 
 def fuzz(target, folder, seconds):

@@ -4,7 +4,7 @@ import io
 
 import numpy as np
 import pytest
-from image_support import picture
+from image_support import OTHER_SCANS, picture
 from PIL import Image
 from support import needs_tensorflow
 
@@ -106,6 +106,22 @@ def test_any_box_of_a_progressive_photograph_equals_pillows(
         photo = np.asarray(Image.open(path).convert("RGB"))[:333, :333]
         encoded = plain(photo, quality=quality, subsampling=chroma, progressive=True)
         assert_boxes_equal_pillows(in_every_form, *encoded, boxes=3)
+
+
+@pytest.mark.parametrize("path", OTHER_SCANS, ids=lambda path: path.stem)
+def test_any_box_of_other_scan_scripts_equals_pillows(in_every_form, path):
+    assert_boxes_equal_pillows(in_every_form, Record(0, 0, 37, 53, JPEG, 1), path.read_bytes())
+
+
+@pytest.mark.parametrize("restarts", [0, 20])
+def test_long_segments_and_data_after_the_end_equal_pillows(in_every_form, restarts):
+    """These segments take several windows, and phones append further images to a file."""
+    options = {"quality": 100, "subsampling": 2, "restart_marker_blocks": restarts}
+    record, data = plain(noise((100, 150)), **options)
+    for tail in (b"", b"\0\0", plain(picture(8, 8))[1]):
+        assert_boxes_equal_pillows(in_every_form, record, data + tail, boxes=2)
+    for at in range(len(data) // 8, len(data) - 100, len(data) // 8):
+        assert decoder(record, data[:at] + data[-2:] + data[at:])(0, 0, 100, 150) is None
 
 
 def test_a_progressive_jpeg_without_some_scans_is_left_for_tensorflow():
