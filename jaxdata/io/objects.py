@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-from collections.abc import Sequence
 from typing import IO, Any
 
 from jaxdata.errors import DataError
