@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+from collections.abc import Sequence
 from typing import IO, Any
 
 from jaxdata.errors import DataError
