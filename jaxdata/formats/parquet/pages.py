@@ -174,11 +174,6 @@ class PackedBytes(FetchedBytes):
         super().__init__(files)
         self._places, self._offsets = places, np.ascontiguousarray(places[:, 0])
 
-    def page_sizes(self) -> list[tuple[int, np.ndarray]]:
-        """Each file's first row, and the rows and bytes of its pages, which tell files apart."""
-        ends = np.flatnonzero(np.diff(self.places_of(self._pages[:, 2]))) + 1
-        return [(int(own[0, 0]), own[:, [1, 3]]) for own in np.split(self._pages, ends)]
-
     def extents(self, offsets: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         _, starts, sizes, _, _ = self._places[self._offsets.searchsorted(offsets)].T
         return starts, np.where(sizes > 0, sizes, lengths)
@@ -209,6 +204,11 @@ class PagedBytes(FetchedBytes):
     def __init__(self, files: Sequence[Any], pages: np.ndarray) -> None:
         super().__init__(files)
         self._pages, self._firsts = pages, np.ascontiguousarray(pages[:, 0])
+
+    def page_sizes(self) -> list[tuple[int, np.ndarray]]:
+        """Each file's first row, and the rows and bytes of its pages, which tell files apart."""
+        ends = np.flatnonzero(np.diff(self.places_of(self._pages[:, 2]))) + 1
+        return [(int(own[0, 0]), own[:, [1, 3]]) for own in np.split(self._pages, ends)]
 
     def extents(self, offsets: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         pages = self._pages[self._firsts.searchsorted(offsets, "right") - 1]
