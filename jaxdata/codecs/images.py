@@ -9,6 +9,7 @@ import io
 import struct
 import threading
 from collections.abc import Iterator
+from tokenize import TokenError
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,10 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _FAULTS = (
     *(OSError, SyntaxError, ValueError, EOFError, IndexError, KeyError, struct.error),
     *(RuntimeError, AssertionError),  # From the AVIF decoder, and for a missing palette.
+)
+_ARRAY_FAULTS = (
+    *(ValueError, EOFError, MemoryError, OverflowError, RecursionError),
+    *(SyntaxError, TokenError, TypeError),  # The header is a Python literal.
 )
 _ORIENTATION = 0x0112
 _ONE_HUGE_IMAGE = threading.Lock()
@@ -79,7 +84,7 @@ def examine(
         kind, pixels, peak = _plain_kind(image, data), None, 0
         if kind == records.JPEG and is_kept:
             pixels = records.clean_jpeg(data)
-        if pixels is None and not _is_clean(image, data):
+        if pixels is None and not is_clean(image, data):
             kind = None
         if image.mode == "F":
             raise BadImageError(f"{name} has float pixels of unknown scale, not 8 or 16 bits")
@@ -152,6 +157,14 @@ def opened(name: str, data: bytes, how: Conversion | None = None) -> Iterator[Im
         raise BadImageError(f"{name} is cut off or damaged ({error})") from None
 
 
+def array_in(name: str, data: bytes) -> np.ndarray:
+    """Returns the array in a .npy file, and reports a failure to read it as damage."""
+    try:
+        return np.load(io.BytesIO(data), allow_pickle=False)
+    except _ARRAY_FAULTS as error:
+        raise BadImageError(f"{name} is not a sound array of numbers ({error})") from None
+
+
 def _open(data: bytes) -> Image.Image:
     """Does what `Image.open` does, but leaves the limit on the size to the caller."""
     # The first imports only the usual formats. Importing all would delay a first batch by 30 ms.
@@ -184,7 +197,7 @@ def _shrunk(image: Image.Image, data: bytes, max_side: int) -> Examined:
     """Shrinks a huge JPEG or PNG. A JPEG is decoded at a half to an eighth of its size."""
     height, width = tiles.shrunk_size(image.height, image.width, max_side)
     with _ONE_HUGE_IMAGE:
-        _is_clean(image, data)
+        is_clean(image, data)
         orientation = orientation_of(image)
         _, box = image.draft(None, (2 * width, 2 * height)) or (None, None)
         data = as_png(np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, box)))
@@ -203,7 +216,7 @@ def _plain_kind(image: Image.Image, data: bytes) -> int | None:
     return records.PNG if is_plain and without_large_metadata(data) is data else None
 
 
-def _is_clean(image: Image.Image, data: bytes) -> bool:
+def is_clean(image: Image.Image, data: bytes) -> bool:
     """Decodes all of an image, and raises if it is damaged. A harmless fault gives False."""
     if image.format in ("JPEG", "MPO"):
         return jpeg_faults.is_clean(data, "GRAY" if image.mode in ("RGB", "L") else "CMYK")

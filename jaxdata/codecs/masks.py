@@ -3,7 +3,6 @@
 import functools
 import io
 from collections.abc import Callable
-from tokenize import TokenError
 
 import numpy as np
 from PIL import Image
@@ -22,10 +21,6 @@ from jaxdata.codecs.records import (
 from jaxdata.errors import DataError
 
 _FIX = "Save the class ids as a grey or palette PNG."
-_ARRAY_FAULTS = (
-    *(ValueError, EOFError, MemoryError, OverflowError, RecursionError),
-    *(SyntaxError, TokenError, TypeError),  # The header is a Python literal.
-)
 _GREYS = bytes(value for value in range(256) for _ in "RGB")
 _BLACK_AND_WHITE = bytes([0, 0, 0, 255, 255, 255])
 
@@ -90,10 +85,7 @@ def used_ids(ids: np.ndarray) -> list[int]:
 
 def _array_of(name: str, data: bytes) -> np.ndarray:
     """Returns the class ids in a .npy file, in the smallest dtype that holds them."""
-    try:
-        ids = np.load(io.BytesIO(data), allow_pickle=False)
-    except _ARRAY_FAULTS as error:
-        raise images.BadImageError(f"{name} is not a sound array of numbers ({error})") from None
+    ids = images.array_in(name, data)
     if ids.ndim == 3 and 1 in ids.shape[::2]:
         ids = ids[..., 0] if ids.shape[2] == 1 else ids[0]
     if ids.ndim != 2 or not ids.size or ids.dtype.kind not in "biuf":

@@ -14,7 +14,8 @@ from jaxdata.errors import DataError
 
 # The kinds of record. The kernels also present a row of plain pixels as a record, of kind RAW.
 RAW, JPEG, TILED_JPEG, PNG, WEBP = 0, 1, 2, 3, 5
-PNG_16 = 4  # Only masks have this kind.
+PNG_16 = 4  # Only masks and maps have this kind.
+FLOATS = (6, 7, 8, 9)  # Maps of 1 to 4 channels: .npy files, which end with their float32 values.
 
 MAX_PIXELS = 80_000_000
 LARGE_PIXELS = 3_000_000  # A larger JPEG may be decoded at a reduced size, as in `decode.c`.
@@ -91,8 +92,13 @@ def row_checksum(data: bytes | np.ndarray) -> int:
 
 
 def decode(record: Record, data: bytes, name: str, *, as_mask: bool = False) -> np.ndarray:
-    """Decodes a whole image to upright uint8 `[H, W, 3]`, or a mask to its class ids `[H, W]`."""
+    """Decodes a whole image to upright uint8 `[H, W, 3]`, or a mask or a map to its values."""
     try:
+        if record.kind in FLOATS:
+            channels = FLOATS.index(record.kind) + 1
+            start = len(data) - 4 * record.height * record.width * channels
+            shape = (record.height, record.width, channels)[: 2 + (channels > 1)]
+            return np.frombuffer(data, "<f4", offset=start).reshape(shape).copy()
         if (pixels := clean_jpeg(data) if record.kind in (JPEG, TILED_JPEG) else None) is None:
             file = io.BytesIO(without_large_metadata(data))
             image = Image.open(file, formats=["WEBP"] if record.kind == WEBP else ["JPEG", "PNG"])

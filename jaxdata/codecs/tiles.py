@@ -13,12 +13,14 @@ from jaxdata.codecs.records import TILED_JPEG, EncodedImage, Record
 TILE = 16  # The side of JPEG's coding unit, with chroma at half the resolution.
 
 
-def encode_tiles(pixels: np.ndarray, max_side: int | None, quality: int) -> EncodedImage:
+def encode_tiles(
+    pixels: np.ndarray, max_side: int | None, quality: int, scale: int = 1
+) -> EncodedImage:
     """Encodes RGB `[H, W, 3]` as a JPEG that has a restart marker after every tile.
 
-    The width is padded to whole tiles. An image is first shrunk if a side is above `max_side`.
+    The width is padded to whole tiles. An image is first shrunk to its `shrunk_size`.
     """
-    height, width = shrunk_size(pixels.shape[0], pixels.shape[1], max_side)
+    height, width = shrunk_size(pixels.shape[0], pixels.shape[1], max_side, scale)
     padded = shrunk_and_padded(pixels, height, width)
     image = Image.frombuffer("RGBX", padded.shape[1::-1], padded, "raw", "RGBX", 0, 1)
     # Huffman codes that are made for the image would save 4% of the bytes, in thrice the time.
@@ -29,11 +31,12 @@ def encode_tiles(pixels: np.ndarray, max_side: int | None, quality: int) -> Enco
     return EncodedImage.of(Record(0, len(data), height, width, TILED_JPEG), data)
 
 
-def shrunk_size(height: int, width: int, max_side: int | None) -> tuple[int, int]:
-    """Returns the size that a pack gives an image, and so its masks."""
-    if not max_side or (longer := max(height, width)) <= max_side:
+def shrunk_size(height: int, width: int, max_side: int | None, scale: int = 1) -> tuple[int, int]:
+    """Returns the size that a pack gives an image, or a field of `scale` times an image's size."""
+    if not max_side or (longer := max(height, width)) <= scale * max_side:
         return height, width
-    return max(1, round(height * max_side / longer)), max(1, round(width * max_side / longer))
+    height, width = (scale * max(1, round(side * max_side / longer)) for side in (height, width))
+    return height, width
 
 
 def shrunk_jpeg(record: Record, data: bytes, max_side: int) -> np.ndarray | None:

@@ -102,7 +102,8 @@ class Column(abc.ABC):
         among those of all parts, and its first row. A column that continues a part has one entry,
         with the part's first row as a negative number. See `data/growth.py`.
       role: "mask" or "boxes" if the load knows that the column holds those. It then follows the
-        image through a pipeline without being named, and a save keeps the role.
+        image through a pipeline without being named, and a save keeps the role. A "map" holds
+        measurements, such as depth, and is never taken for a mask.
     """
 
     BY_ROW: ClassVar[tuple[str, ...]]

@@ -1,4 +1,4 @@
-"""Defines `Encoded`, a column of images or masks that stay compressed and may vary in size."""
+"""Defines `Encoded`, a column of images, masks or maps that stay files and may vary in size."""
 
 import dataclasses
 import functools
@@ -20,6 +20,9 @@ KINDS = {
     "image": ENCODED_IMAGE,
     "mask8": FieldSpec((None, None), np.dtype(np.uint8)),
     "mask16": FieldSpec((None, None), np.dtype(np.uint16)),
+    "map16": FieldSpec((None, None), np.dtype(np.uint16)),
+    "float1": FieldSpec((None, None), np.dtype(np.float32)),
+    **{f"float{n}": FieldSpec((None, None, n), np.dtype(np.float32)) for n in (2, 3, 4)},
 }
 # What the check of a row has found. A plausible row has had only its markers or checksums checked.
 SOUND, DAMAGED, PLAUSIBLE = 1, 2, 3
@@ -53,6 +56,11 @@ class Encoded(Column):
     @property
     def spec(self) -> FieldSpec:
         return KINDS[self.kind]
+
+    @property
+    def own_role(self) -> str | None:
+        """What the kind tells of the values: "mask", "map", or None for RGB images."""
+        return None if self.kind == "image" else "mask" if self.kind[:4] == "mask" else "map"
 
     @property
     def records(self) -> Any:

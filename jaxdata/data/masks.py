@@ -10,7 +10,7 @@ import numpy as np
 from jaxdata.codecs import masks
 from jaxdata.data.encoded import KINDS, Encoded
 from jaxdata.data.fingerprints import summaries
-from jaxdata.data.source import Source, table_of
+from jaxdata.data.source import Source, roles_of, table_of
 from jaxdata.data.views import View
 
 MASK_KINDS = {KINDS[kind]: kind for kind in ("mask8", "mask16")}
@@ -26,7 +26,8 @@ def mask_fields(source: Source) -> list[str]:
         is_plane = len(shape) >= 2 and shape[2:] in ((), (1,)) and dtype.kind in "iub"
         return view.spec in MASK_KINDS or (is_plane and has_sizes(view, source.sizes))
 
-    return [k for k, view in table_of(source).views.items() if k != "image" and is_mask(view)]
+    others = {"image", *(k for k, role in roles_of(source).items() if role == "map")}
+    return [k for k, view in table_of(source).views.items() if k not in others and is_mask(view)]
 
 
 def uses_as_class(source: Source, field: str, value: int) -> bool:

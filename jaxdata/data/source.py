@@ -267,11 +267,11 @@ def with_roles(source: Source, roles: Mapping[str, str]) -> Source:
 
 
 def roles_of(source: Source) -> dict[str, str]:
-    """Returns the role of each field that is known to be a "mask", "boxes" or a "latent"."""
+    """Returns the role of each field that is known to be a "mask", "map", "boxes" or "latent"."""
 
     def role(column: Column) -> str | None:
         encoded = column.decoded_from or column
-        return "mask" if isinstance(encoded, Encoded) and encoded.kind != "image" else column.role
+        return (isinstance(encoded, Encoded) and encoded.own_role) or column.role
 
     views = source._table.views.items()
     return {field: found for field, view in views for found in map(role, view.parts) if found}

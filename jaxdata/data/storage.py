@@ -7,7 +7,7 @@ of each row, where there is one, is in `_checksums/FIELD`. Only in the cache, im
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -53,6 +53,13 @@ def append_column(out: ArrayWriter, field: str, column: Column, *, checksums: bo
         if checksums:
             summary = column.summary(np.arange(len(column)))
             out.append(_CHECKSUMS + field, summary.view("<u4").ravel())
+
+
+def taken_back(out: ArrayWriter, field: str) -> Iterator[np.ndarray]:
+    """Removes a field of lists of numbers that has no checksums, and yields its rows."""
+    if out.meta.get("columns", {}).pop(field, None):
+        extents, items = out.take_back(field), out.take_back(_ITEMS + field)
+        yield from (items[offset : offset + length] for offset, length in extents)
 
 
 def declare_items(out: ArrayWriter, field: str, column: Column) -> None:

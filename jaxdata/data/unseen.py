@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.codecs import glance, images, masks
+from jaxdata.codecs import glance, images, maps, masks
 from jaxdata.codecs.images import Conversion
 from jaxdata.codecs.records import PNG, PNG_16, EncodedImage, Examined, Record
 from jaxdata.codecs.survey import Survey
@@ -38,7 +38,7 @@ class Unseen(Encoded):
       conversion: How pixels become 8-bit RGB.
       headers_only: Whether the load has `check="headers"`, which keeps a JPEG with a harmless
         fault as it is.
-      images: For masks, their images, which decide their size and perhaps their orientation.
+      images: For masks and maps, their images, which may decide their size and orientation.
       coordinates: The fields that would be wrong beside an image that is turned upright.
       is_thorough: Whether every image is examined in full, as a scan does.
     """
@@ -136,7 +136,14 @@ class Unseen(Encoded):
         if not beside.are_sound(np.array([row]), 1)[0]:
             self._verdicts[row] = DAMAGED
             return _LOST
-        found = masks.examiner(beside.entry(row).record, "in that row")(name, data)
+        image = beside.entry(row).record
+        if self.own_role == "map":
+            own = maps.examine(name, data, image)
+            if own is None or maps.KINDS.get(own.record.kind) != self.kind:
+                raise DataError(f"{name} is not {self.spec} like the first maps. Save all alike.")
+            self._verdicts[row] = SOUND
+            return own
+        found = masks.examiner(image, "in that row")(name, data)
         if found.record.kind == PNG_16 and self.kind == "mask8":
             raise DataError(f"{name} is a 16-bit mask, but the first ones have 8. {_INDEX_IT}.")
         with _SURVEYING:

@@ -7,7 +7,7 @@ has a stamp of each file, so that a later load reads only those that are new or 
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 from jaxdata.codecs import small_pngs
 from jaxdata.codecs.images import MAX_FILE_BYTES, BadImageError
 from jaxdata.codecs.records import SMALL_PIXELS, Record
-from jaxdata.data.fields import make_column
+from jaxdata.data.fields import LABELS, make_column
 from jaxdata.data.load_calls import Columns, LoadCall
 from jaxdata.data.source import Source, columns_of, make_source, pickling_as, replaced, table_of
 from jaxdata.errors import DataError, MissingFileError
@@ -42,6 +42,7 @@ PathList = Iterable[str | os.PathLike[str]]
 def from_files(
     paths: PathList,
     *,
+    images: Mapping[str, PathList] | None = None,
     masks: PathList | None = None,
     check: str = "full",
     skip_damaged: bool = False,
@@ -56,10 +57,12 @@ def from_files(
 
     Args:
       paths: N local image files, in the order of the rows. They become the field `image`.
+      images: Further image fields, such as `{"target": paths}`, with N files each. Grey files of
+        16 bits or of floats, and .npy files, keep their values. Any other file is read as RGB.
       masks: N images or .npy files of class ids, each of the size of its image. They become the
         field `mask`, `[H, W]`, as uint8, or as uint16 if a file needs 16 bits.
       check: "full" decodes every image now. "headers" checks each one when it is first used,
-        as docs/formats.md describes. Masks are always decoded now.
+        as docs/formats.md describes. Masks and maps are always decoded now.
       skip_damaged: Whether to leave out the row of a file that is found damaged now, and to mask
         one that a stream finds damaged.
       bits: How many bits of 16-bit images are in use, such as 12. The high 8 of them are kept.
@@ -84,6 +87,14 @@ def from_files(
     checking = Checking.of(check, skip_damaged, bits, background)
     lists = {"image": _existing("paths", paths)}
     lists |= {} if masks is None else {"mask": _existing("masks", masks)}
+    if not isinstance(images, Mapping | None):
+        raise TypeError(
+            f"from_files: images must be a dict such as {{'target': paths}}, found {images!r:.60}."
+        )
+    for field, own in (images or {}).items():
+        if not isinstance(field, str) or field[:1] in "_" or field in (*lists, *LABELS):
+            raise DataError(f"from_files: images= cannot name a field {field!r}. Rename it.")
+        lists[field] = _existing(f"images[{field!r}]", own)
     count = len(lists["image"])
     if twice := lists.keys() & fields.keys():
         raise DataError(f"from_files: the field {min(twice)!r} comes from the files. Rename yours.")
@@ -95,7 +106,8 @@ def from_files(
                 f"from_files: field {field!r} has {len(values)} entries for {count} paths. "
                 "Give one for each path."
             )
-    source, kept = _of_list(Names.of([x for own in lists.values() for x in own]), count, checking)
+    names = Names.of([x for own in lists.values() for x in own])
+    source, kept = _of_list(names, count, checking, tuple(images or ()))
     warn_of_omissions(source)
     if len(kept) == count or not columns:
         return source.with_fields(**columns)
@@ -109,16 +121,19 @@ def images(
     checking: Checking,
     masks: Sequence[Node] | None = None,
     part: object = None,
+    field: str | None = None,
 ) -> tuple[Source, np.ndarray]:
     """Returns the sound ones of the images `names` below `root`, and their places in `names`.
 
-    `part` says which of the folder's images these are. The cache has one entry for each.
+    `part` says which of the folder's images these are. The cache has one entry for each. With
+    `field`, the files in `masks` are not masks, but the further images of that name.
     """
     start, count = os.path.join(root.local(names).resolve(), ""), len(names)
     title = str(root.resolve())
     if masks:
         names = [*names, *map(os.path.abspath, root.tree.local_paths(masks))]
-    files = _Files(start, Names.of(names), count, checking, [start, part, bool(masks)])
+    further = (field,) if field else ()
+    files = _Files(start, Names.of(names), count, checking, [start, part, bool(masks)], further)
     files.shown = lambda n: str(masks[n - count]) if masks and n >= count else f"{title}/{names[n]}"
     return files.loaded(title)[:2]
 
@@ -143,21 +158,25 @@ def _existing(argument: str, paths: Any) -> list[str]:
     return found
 
 
-def _of_list(paths: "Names", count: int, checking: Checking) -> tuple[Source, np.ndarray]:
-    """Opens `count` images by their whole paths, which those of any masks follow."""
+def _of_list(
+    paths: "Names", count: int, checking: Checking, further: tuple[str, ...]
+) -> tuple[Source, np.ndarray]:
+    """Opens `count` images by their whole paths, which those of other fields follow."""
     title = paths[0] + f" and {count - 1} more" * (count > 1)
     key = [count, disk.digest(os.fsdecode(paths.joined.tobytes()))]
-    source, kept, entry = _Files("", paths, count, checking, key).loaded(title)
-    return pickling_as(source, LoadCall(title, _open_again, (entry, count, checking))), kept
+    source, kept, entry = _Files("", paths, count, checking, key, further).loaded(title)
+    call = LoadCall(title, _open_again, (entry, count, checking, further))
+    return pickling_as(source, call), kept
 
 
-def _open_again(entry: Path, count: int, checking: Checking) -> Columns:
+def _open_again(entry: Path, count: int, checking: Checking, further: Any = ()) -> Columns:
     """Unpickles. The paths are read from the cache, since they would make the pickle large."""
     try:
         arrays = open_store(entry).arrays
     except OSError:
         raise DataError(f"the list of its files in {entry} is gone") from None
-    return columns_of(_of_list(Names(arrays["_paths"], len(arrays["_stamps"])), count, checking)[0])
+    paths = Names(arrays["_paths"], len(arrays["_stamps"]))
+    return columns_of(_of_list(paths, count, checking, further)[0])
 
 
 class Names(Sequence[str]):
@@ -196,7 +215,7 @@ def stamp_of(path: str | bytes) -> tuple[int, int, int, int]:
 
 
 class _Files(Reader):
-    """Reads `count` images, and their masks if `names` goes on with those.
+    """Reads `count` images. `names` goes on with any masks, and then each of the `further` fields.
 
     A name counts from the folder `start`, unless it is a whole path. `shown` gives what messages
     call a file by its number, which for a downloaded one is its URL.
@@ -205,9 +224,10 @@ class _Files(Reader):
     finds_grey = False
 
     def __init__(
-        self, start: str, names: Names, count: int, checking: Checking, part: object
+        self, start: str, names: Names, count: int, checking: Checking, part: object, further: Any
     ) -> None:
-        self.masks = ["mask"] * (len(names) > count)
+        self.masks = ["mask"] * (len(names) > count * (1 + len(further)))
+        self._others, self._further = [*self.masks, *further], further
         self._start, self._names, self._count = start, names, count
         self._checking, self._part = checking, part
         self.shown: Callable[[int], str] = names.__getitem__
@@ -215,7 +235,7 @@ class _Files(Reader):
 
     @property
     def key(self) -> object:
-        return ["files", RULES, self._part, self._checking.key]
+        return ["files", RULES, self._part, self._checking.key, *self._further]
 
     def loaded(self, title: str) -> tuple[Source, np.ndarray, Path]:
         """The source, each row's place among the names, and the index's folder in the cache."""
@@ -235,7 +255,8 @@ class _Files(Reader):
         for number in some:
             try:
                 row = {"image": self._file(number, *read.get(number, ((), b"")))}
-                yield row | {field: self._file(self._count + number) for field in self.masks}
+                others = enumerate(self._others, 1)
+                yield row | {field: self._file(n * self._count + number) for n, field in others}
             except BadImageError as error:
                 yield error
 
@@ -266,7 +287,7 @@ class _Files(Reader):
         self._stamps, peaks = np.zeros((len(self._names), 4), np.int64), []
         with contextlib.suppress(OSError, DataError):
             self._recall(open_store(out.path))
-        if self._start and not self.masks and self._count > WATCHED_FILES:
+        if self._start and not self._others and self._count > WATCHED_FILES:
             folders: dict[str, int] = {}
             places = [folders.setdefault(x.rpartition("/")[0], len(folders)) for x in self._names]
             out.meta["folders"] = list(folders)

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxdata.codecs import maps
 from jaxdata.codecs.images import SUFFIXES, BadImageError
 from jaxdata.data.source import Source, noted
 from jaxdata.errors import DataError
@@ -130,6 +131,7 @@ class _Tars(indexing.KeyedReader):
     unread: Sequence[str] = ()
     has_class_tars: bool = False
     json_keys: Sequence[str] = ()
+    images: Sequence[str] = ()  # The fields that hold image files, whatever their extension.
 
     def settled(self, shards: Sequence[Node]) -> Self:
         reader = dataclasses.replace(self)
@@ -197,6 +199,8 @@ class _Tars(indexing.KeyedReader):
             self.fields = [name for name in first.members if name not in taken]
         elif self.fields is None:
             self.unread = [name for name in names if name not in (*taken, "json")]
+        beside = (self.fields or ()) if self.image_key is not None else ()
+        self.images = [x for x in beside if maps.is_image_file(first.members.get(x.lower()))]
         keys = {"image": self.image_key, "label": self.label_key}
         with_further(
             first.shard, {k: x for k, x in keys.items() if x is not None}, self.fields or ()
@@ -258,7 +262,8 @@ class _Tars(indexing.KeyedReader):
                 value = sample.value(field)
                 # A mask is an image whatever its extension, unless that is one of text or numbers.
                 is_mask = field in self.masks and isinstance(value, bytes | np.ndarray)
-                row[field] = sample.image(field.lower()) if is_mask else value
+                is_image = is_mask or field in self.images
+                row[field] = sample.image(field.lower()) if is_image else value
         return row
 
     def _incomplete(self, sample: _Sample, key: str | None, places: Any) -> DataError:

@@ -18,8 +18,8 @@ from jaxdata.io.fetched import NARROW_ROW_BYTES
 from jaxdata.io.tree import Node
 
 VERSION = 2
-# A store with this key in `meta` has records of WebP images. It is written as version 3, so that an
-# earlier release asks for an upgrade, and does not call those images damaged.
+# A store with this key in `meta` has records of WebP images. Like one with maps, it is written as
+# version 3, so that an earlier release asks for an upgrade, and does not call those rows damaged.
 HAS_WEBP, _NEWEST = "has_webp", 3
 MANIFEST = "jaxdata.json"
 JOURNAL = "jaxdata.partial.json"
@@ -92,7 +92,8 @@ def draft(folder: Path, manifest: Manifest) -> Path:
     """Writes the manifest to a scratch file, and returns that file for the caller to rename."""
     meta = manifest.meta | {_STREAMED: _streamed(manifest.arrays, manifest.meta)}
     body = {"arrays": {k: vars(e) for k, e in manifest.arrays.items()}, "meta": meta}
-    version = _NEWEST if HAS_WEBP in manifest.meta else VERSION
+    has_maps = any(kind.startswith(("map", "float")) for kind in meta.get("columns", {}).values())
+    version = _NEWEST if HAS_WEBP in meta or has_maps else VERSION
     document = {"format": "jaxdata", "version": version, "crc32": _checksum(body), **body}
     with open(folder / SCRATCH, "w", encoding="utf-8") as file:
         json.dump(document, file, indent=1)

@@ -1,30 +1,19 @@
-"""Encodes the masks of a batch that is written, and shrinks those of a pack with their images."""
+"""Encodes the masks of a batch that is written."""
 
 import dataclasses
-import functools
-import json
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from jaxdata.codecs import images, masks, tiles
+from jaxdata.codecs import images, masks
 from jaxdata.codecs.records import PNG_16, EncodedImage, Seen
 from jaxdata.codecs.survey import Survey
-from jaxdata.data.columns import Column, FieldSpec
-from jaxdata.data.encoded import KINDS, Encoded
+from jaxdata.data.columns import FieldSpec
+from jaxdata.data.encoded import KINDS
 from jaxdata.data.fields import is_scalar
-from jaxdata.data.masks import MASK_KINDS, has_sizes, mask_fields
-from jaxdata.data.source import Source, table_of
+from jaxdata.data.masks import MASK_KINDS
 from jaxdata.errors import DataError
 from jaxdata.parallel import ordered_map
-
-
-class FieldEncoder(NamedTuple):
-    """How a pack stores a field: its kind of encoded column, and what makes a row's file."""
-
-    kind: str
-    encode: Callable[[Column, int], EncodedImage]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,31 +25,6 @@ class MaskRows:
 
     def __len__(self) -> int:
         return len(self.rows)
-
-
-def shrinking(
-    source: Source, max_side: int | None, encode: Callable[[Column, int], EncodedImage]
-) -> dict[str, FieldEncoder]:
-    """For each field that lies on the image, what shrinks a row as `encode` shrinks the image."""
-    if max_side is None or source.sizes.max(initial=0) <= max_side:
-        return {}
-    table, found, planes = table_of(source), {}, mask_fields(source)
-    for field, view in table.views.items():
-        if field in planes:
-            shrink = functools.partial(_shrunk_row, f"{field!r} of {table.name}", max_side)
-            found[field] = FieldEncoder(f"mask{min(view.spec.dtype.itemsize, 2) * 8}", shrink)
-        elif field != "image" and has_sizes(view, source.sizes):
-            if view.spec.shape[2:] != (3,) or view.spec.dtype != np.uint8:
-                others = json.dumps(
-                    {"fields": [k for k in table.views if k not in ("image", field)]}
-                )
-                raise DataError(
-                    f"{table.name}: {field!r} has the size of the image, but is {view.spec}, and a "
-                    "pack shrinks only RGB images and masks. Leave out --max_side, or leave out "
-                    f"the field with --options='{others}'"
-                )
-            found[field] = FieldEncoder("image", encode)
-    return found
 
 
 def are_masks(field: str, values: Any, earlier: FieldSpec | None) -> bool:
@@ -102,19 +66,3 @@ def checked_rows(
 
 def _is_file(value: Any) -> bool:
     return isinstance(value, bytes | bytearray | memoryview)
-
-
-def _shrunk_row(name: str, max_side: int, column: Column, row: int) -> EncodedImage:
-    if isinstance(column, Encoded):
-        record = column.entry(row).record
-        if max(record.height, record.width) <= max_side:
-            return column.read(row)
-    ids = column.take(np.array([row]))[0]
-    ids = ids.reshape(ids.shape[:2])
-    size = tiles.shrunk_size(len(ids), ids.shape[1], max_side)
-    # Each new pixel takes the class of the old one beneath its centre.
-    rows, columns = (
-        (2 * np.arange(new) + 1) * old // (2 * new)
-        for old, new in zip(ids.shape, size, strict=True)
-    )
-    return masks.encode(f"{name}, row {row},", ids[rows][:, columns])

@@ -66,13 +66,21 @@ def _is_finished(path: Path, job: str, receipt: Path) -> bool:
     return True
 
 
-def in_tiles(max_side: int | None, quality: int, column: Column, row: int) -> EncodedImage:
-    """One image as a pack with these options stores it."""
+def in_tiles(
+    max_side: int | None, quality: int, column: Column, row: int, scale: int = 1
+) -> EncodedImage:
+    """One image as a pack with these options stores it. A further image may have a `scale`."""
     if not isinstance(column, Encoded):
-        return tiles.encode_tiles(column.take(np.array([row]))[0], max_side, quality)
+        return tiles.encode_tiles(column.take(np.array([row]))[0], max_side, quality, scale)
     record, pixels = Record(*column.index.values[row].tolist()), None
-    if max_side and record.kind == JPEG and record.height * record.width > LARGE_PIXELS:
+    if (
+        max_side
+        and scale == 1
+        and record.kind == JPEG
+        and record.height * record.width > LARGE_PIXELS
+    ):
         # This decoding checks all of the file, so an unchecked one need not be checked first.
         data = dataclasses.replace(column, unchecked=None).read(row).stored
         pixels = tiles.shrunk_jpeg(record, data, max_side)
-    return tiles.encode_tiles(column.decode(row) if pixels is None else pixels, max_side, quality)
+    pixels = column.decode(row) if pixels is None else pixels
+    return tiles.encode_tiles(pixels, max_side, quality, scale)

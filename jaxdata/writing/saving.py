@@ -22,7 +22,7 @@ from jaxdata.errors import DataError
 from jaxdata.io.progress import progress
 from jaxdata.store.array_writer import ArrayWriter, new_store
 from jaxdata.store.publish import destination, largest_file, too_large
-from jaxdata.writing import batches, masks
+from jaxdata.writing import batches, shrinking
 
 _TASK_ROWS = 32  # Enough to outweigh the cost of a request to a bucket, or of a Ray task.
 _WEIGHED_ROWS = 1 << 15
@@ -132,7 +132,7 @@ def write_source(
         field: Encoded.read for field, view in views.items() if isinstance(view.parts[0], Encoded)
     }
     encoders |= {"image": encode} if encode else {}
-    shrunk = masks.shrinking(source, max_side, encode) if encode else {}
+    shrunk = shrinking.followers(source, max_side, encode) if encode else {}
     encoders |= {field: mask.encode for field, mask in shrunk.items()}
     todo = range(out.length(next(iter(views))), len(source))
     encoded = {field: views[field] for field in encoders}

@@ -30,13 +30,24 @@ DRAWINGS[:, :, :4, 3] = 255
 BOXES = [[[1.0, 2.0, 3.0, 4.0]], [], [[0.5, 1.0, 2.0, 2.5], [0.0, 0.0, 6.0, 8.0]]]
 
 
+FILES = ("image", "mask", "target")
+
+
+def beside(dtype, *channels, sizes=((12, 16),) * 3):
+    """A further image or a map for each photo."""
+    rng = np.random.default_rng(3)
+    most = 256 if dtype == np.uint8 else 3000
+    return [(rng.random((*size, *channels)) * most).astype(dtype) for size in sizes]
+
+
 def png(pixels):
-    return encode(pixels, "PNG")
+    """An image file, which is a TIFF for floats."""
+    return encode(pixels, "TIFF" if pixels.dtype == np.float32 else "PNG")
 
 
 def records(columns):
     """The values of each row, without its image files."""
-    plain = {key: x for key, x in columns.items() if key not in ("image", "mask")}
+    plain = {key: x for key, x in columns.items() if key not in FILES}
     return [{key: values[n] for key, values in plain.items()} for n in range(3)]
 
 
@@ -44,8 +55,9 @@ def files_with(columns, name, write):
     """Images, and a metadata file as Hugging Face's image folders have it."""
     files = {f"{n}.png": png(image) for n, image in enumerate(columns["image"])}
     rows = [{"file_name": f"{n}.png"} | row for n, row in enumerate(records(columns))]
-    for n, mask in enumerate(columns.get("mask", ())):
-        files[f"{n}_mask.png"], rows[n]["mask_file_name"] = png(mask), f"{n}_mask.png"
+    for key in FILES[1:]:
+        for n, pixels in enumerate(columns.get(key, ())):
+            files[f"{n}_{key}.png"], rows[n][f"{key}_file_name"] = png(pixels), f"{n}_{key}.png"
     return files | {name: write(rows)}
 
 
@@ -87,7 +99,7 @@ def tar(path, columns):
     members = []
     for n, row in enumerate(records(columns)):
         members += [(f"{n}.png", png(columns["image"][n])), (f"{n}.json", json.dumps(row).encode())]
-        members += [(f"{n}.mask", png(columns["mask"][n]))] if "mask" in columns else []
+        members += [(f"{n}.{key}", png(columns[key][n])) for key in FILES[1:] if key in columns]
     (path := path.with_suffix(".tar")).write_bytes(tar_bytes(members))
     return path, {"label_key": "label"}
 
@@ -98,7 +110,7 @@ def tfrecord(path, columns):
 
     with tf.io.TFRecordWriter(str(path := path.with_suffix(".tfrecord"))) as out:
         for n, row in enumerate(records(columns)):
-            row |= {key: png(columns[key][n]) for key in ("image", "mask") if key in columns}
+            row |= {key: png(columns[key][n]) for key in FILES if key in columns}
             row |= {f"about/{key}": x for key, x in row.pop("about", {}).items()}
             example = tf.train.Example()
             for key, value in row.items():
@@ -115,11 +127,18 @@ def arrow_table(columns):
     def embedded(images):
         return [{"bytes": png(image), "path": None} for image in images]
 
-    return pa.table({k: embedded(x) if k in ("image", "mask") else x for k, x in columns.items()})
+    return pa.table({k: embedded(x) if k in FILES else x for k, x in columns.items()})
 
 
 def parquet(path, columns):
     pq.write_table(arrow_table(columns), path := path.with_suffix(".parquet"), row_group_size=1)
+    return path, {}
+
+
+def plain_parquet(path, columns):
+    """Image files are plain bytes here, and not Hugging Face's structs."""
+    table = pa.table({k: list(map(png, x)) if k in FILES else x for k, x in columns.items()})
+    pq.write_table(table, path := path.with_suffix(".parquet"))
     return path, {}
 
 
@@ -163,6 +182,7 @@ FORMATS = {
     "tar": tar,
     "tfrecord": tfrecord,
     "parquet": parquet,
+    "plain parquet": plain_parquet,
     "arrow": arrow,
     "npz": npz,
     "hdf5": hdf5,
@@ -194,10 +214,16 @@ def field(found, expected=None, key="x", **more):
     return Case(columns, {key: expected}, {"fields": [key]}, **more)
 
 
+def target(*arguments, **sizes):
+    rows = beside(*arguments, **sizes)
+    return field(rows, key="target", cannot_hold=["zip", *["npz", "hdf5"] * bool(sizes)])
+
+
 def on_ground(colour):
     return np.where(DRAWINGS[..., 3:], PHOTOS, np.uint8(colour))
 
 
+UNLIKE = ((6, 8), (12, 16), (18, 24))
 SOFT = [[0.5, 0.5], [0.25, 0.75], [1.0, 0.0]]
 CASES = {
     "names": label(["otter", "heron", "otter"], [1, 0, 1], "heron", "otter"),
@@ -240,6 +266,12 @@ CASES = {
         cannot_hold=[*RECTANGULAR, "tfrecord"],
     ),
     "masks": Case({"mask": MASKS}, {"mask": MASKS}, {"masks": ["mask"]}),
+    "a second image": target(np.uint8, 3),
+    "second images of any size": target(np.uint8, 3, sizes=UNLIKE),
+    "16-bit maps": target(np.uint16),
+    "16-bit maps of any size": target(np.uint16, sizes=UNLIKE),
+    "float maps": target(np.float32),
+    "float maps of any size": target(np.float32, sizes=UNLIKE),
     "12 bits": Case({"image": TWELVE_BITS}, {"image": TWELVE_BITS >> 4}, error="bits=12"),
     "transparency": Case({"image": DRAWINGS}, {"image": on_ground(255)}),
     "another background": Case({"image": DRAWINGS}, {"image": on_ground(9)}, {"background": 9}),
@@ -282,7 +314,9 @@ def test_the_same_rows_mean_the_same(tmp_path, case, write, caplog):
             rows = np.broadcast_to(rows[..., None], found.shape)
         assert plain(found) == plain(rows), key
     assert source.class_names == case.class_names
-    assert roles_of(source) == ({"mask": "mask"} if "mask" in columns else {})
+    is_map = "target" in columns and columns["target"][0].ndim == 2 and write not in (npz, hdf5)
+    roles = {"mask": "mask"} if "mask" in columns else {"target": "map"} if is_map else {}
+    assert roles_of(source) == roles
     assert not caplog.records
 
 

@@ -319,12 +319,11 @@ class _Labelling:
                     f"alone, pass fields={[heading]}."
                 )
         checking = self.options.checking._replace(skip_damaged=False)  # The rows are settled.
-        root, masks, part = file.home, None, [field, str(self.images.folder)]
-        if field == self.options.masks or _MASK.fullmatch(field):
-            root, masks = self.images.folder, [file.home / name for name in names]
-            names = [self.images.names[image] for image in places.tolist()]
-        source, _ = files.images(root, names, checking, masks, part)
-        return table_of(source).views["mask" if masks else "image"].parts[0]
+        own, part = [file.home / name for name in names], [field, str(self.images.folder)]
+        further = None if field == self.options.masks or _MASK.fullmatch(field) else field
+        names = [self.images.names[image] for image in places.tolist()]
+        source, _ = files.images(self.images.folder, names, checking, own, part, further)
+        return table_of(source).views[further or "mask"].parts[0]
 
     def _unread(self) -> tuple[str, ...]:
         """Returns the fields that could have been loaded, unless the user has chosen some."""

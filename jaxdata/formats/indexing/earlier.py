@@ -65,7 +65,8 @@ def _fault(index: Index, checking: Checking) -> str | None:
         value.checksum
         for row in surveyed(index.title, rows)
         for value in (() if isinstance(row, str) else row.values())
-        if isinstance(value, scanning.Checked) and value.place is None
+        if isinstance(value, scanning.Checked)
+        and (value.place is None or value.record.kind == records.PNG_16)
     ]
     known = np.concatenate([x.checksums.values for x in encoded.values() if x.checksums])
     return None if np.isin(found, known).all() else _PIXELS

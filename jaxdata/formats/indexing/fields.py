@@ -5,30 +5,75 @@ writers hold back what they cannot decide yet.
 """
 
 import pickle
+from collections.abc import Iterable, Sequence
 from typing import IO, Any
 
 import numpy as np
 
+from jaxdata.codecs import maps
+from jaxdata.codecs.records import EncodedImage
 from jaxdata.data import storage
 from jaxdata.data.columns import Column, Dense, chunks
+from jaxdata.data.encoded import KINDS
 from jaxdata.errors import DataError
 from jaxdata.formats import further_fields, meaning
-from jaxdata.formats.indexing.scanning import ClassName
+from jaxdata.formats.indexing.scanning import Checked, ClassName
 from jaxdata.store.array_writer import ArrayWriter
 
 _MOST_NAMES = 1 << 18  # The names are kept in the manifest, whose size has a limit.
 
 
+def one_kind(origin: meaning.Origin, first: int, kinds: Sequence[int], earlier: str | None) -> str:
+    """Returns the kind of column for these kinds of record, which start at the row `first`."""
+    expected = earlier or maps.KINDS.get(kinds[0], "image")
+    for row, kind in enumerate(kinds, first):
+        if (found := maps.KINDS.get(kind, "image")) != expected:
+            origin.refuse(
+                row,
+                f"is {KINDS[found]}, but the rows before it are {KINDS[expected]}, so their values "
+                "are on different scales. Save all as 8-bit images, all as 16-bit grey images, or "
+                "all as floats with one number of channels.",
+            )
+    return expected
+
+
 class FieldWriter:
-    """Writes a further field. Its values wait in a temporary file until their type is known."""
+    """Writes a further field. Its values wait in a temporary file until their type is known.
+
+    Arrays that lie on their images are written as maps, once they turn out to differ in width.
+    """
 
     def __init__(self, out: ArrayWriter, origin: meaning.Origin, waiting: IO[bytes]) -> None:
         self._out, self._field, self._waiting = out, further_fields.Field(origin), waiting
         self._pieces = 0
         self._last: Column | None = None
+        self._widths: set[int] = set()
+        self._may_be_maps = True
+
+    def compare(self, values: list[Any], images: Iterable[Any]) -> None:
+        """Notes whether the next values could be maps of these images, which may be unknown."""
+        if not self._may_be_maps or len(self._widths) > 1:
+            return
+        sizes = iter(images)
+        for value in values:
+            fits = isinstance(value, np.ndarray) and value.size and value.ndim in (2, 3)
+            if fits and (image := next(sizes, False)) is not False:
+                fits = type(image) is Checked and maps.scale_of(value.shape, image.record[2:4])
+            if not fits or value.dtype.kind not in "biuf":
+                self._may_be_maps = False
+                return
+            self._widths.add(value.shape[1])
+            if len(self._widths) > 1:
+                for row in storage.taken_back(self._out, self._field.origin.key):
+                    self._append_maps([row])
+                self._last = None
+                return
 
     def append(self, values: list[Any]) -> None:
         """Adds the values of the next rows."""
+        if len(self._widths) > 1:
+            self._append_maps(values)
+            return
         self._field.see(values)
         if self._field.kind != "list":
             pickle.dump(values, self._waiting)
@@ -42,6 +87,14 @@ class FieldWriter:
         self._write_waiting()
         if self._last is not None and self._last.spec.shape == (None, 4):
             storage.declare_items(self._out, self._field.origin.key, self._last)
+
+    def _append_maps(self, arrays: list[Any]) -> None:
+        out, origin = self._out, self._field.origin
+        rows = enumerate(map(np.asarray, arrays), first := out.length(origin.key))
+        made = [maps.encode(f"{origin.title}, row {n}: {origin.key!r}", x) for n, x in rows]
+        earlier = out.meta.get("columns", {}).get(origin.key)
+        kind = one_kind(origin, first, [x.record.kind for x in made], earlier)
+        storage.append_images(out, origin.key, [EncodedImage.of(*x[:2]) for x in made], kind)
 
     def _write_waiting(self) -> None:
         self._waiting.seek(0)

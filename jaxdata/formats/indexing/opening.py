@@ -82,7 +82,7 @@ class Index(NamedTuple):
             return _Blob(title, data, 0, 1, (size,), np.dtype(np.uint8), shard_count=len(shards))
 
         def with_bytes(field: str, column: Column) -> Column:
-            if not isinstance(column, Encoded):
+            if not isinstance(column, Encoded) or len(column.blob):  # Arrays bring their own.
                 return column
             pixels: Any = column.pixels and storage.read_column(store, title, PIXELS + field)
             return dataclasses.replace(column, blob=blob_of(field, column), pixels=pixels)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from jaxdata.codecs import images, masks
+from jaxdata.codecs import images, maps, masks
 from jaxdata.codecs.records import RAW, Examined, Record, Seen, row_checksum
 from jaxdata.data.columns import Column, Dense, Ragged
 from jaxdata.errors import DataError
@@ -200,10 +200,15 @@ def _checked_row(
     if isinstance(example, images.BadImageError):
         raise example
     row, is_whole = dict(example), not checking.headers_only
-    for field, file in example.items():
+    for field, file in example.items():  # The image comes first.
         if type(file) is ImageFile and field not in reader.masks:
-            found = small[id(file)] or checking.examine(file.name, file.data)
-            row[field] = _checked(number, file, found, is_whole)
+            found = small[id(file)]
+            beside = getattr(row.get("image"), "record", None)
+            if field != "image" and not found and (own := maps.examine(*file[:2], beside)):
+                row[field] = _checked(number, file, own, True)
+            else:
+                found = found or checking.examine(file.name, file.data)
+                row[field] = _checked(number, file, found, is_whole)
     for field in reader.masks:
         image, mask = row.get("image"), example[field]
         if image is None or type(mask) is not ImageFile:

@@ -15,7 +15,7 @@ from jaxdata.data.columns import CHECKSUMMED_ROW_BYTES, chunks
 from jaxdata.data.fields import make_columns
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
-from jaxdata.formats.indexing.fields import FieldWriter, LabelWriter
+from jaxdata.formats.indexing.fields import FieldWriter, LabelWriter, one_kind
 from jaxdata.formats.indexing.scanning import Checked, Reader, Scanned, bytes_in
 from jaxdata.io.byte_stores import starts_of
 from jaxdata.io.progress import progress
@@ -40,7 +40,6 @@ class IndexWriter:
         self._end = self._count = 0
         self._values: dict[str, FieldWriter | LabelWriter] = {}
         self._closing = contextlib.ExitStack()
-        self._kinds: dict[str, set[int]] = {}  # The kinds of record in each field of images.
         self._dropped: list[str] = []
         self._coloured: set[str] = set()
         self._chunked = False
@@ -60,7 +59,7 @@ class IndexWriter:
                     if isinstance(values[0], Checked):
                         self._append_images(field, values, "mask" if skip_damaged else "raise")
                     elif field not in self._dropped:
-                        self._append_values(field, values)
+                        self._append_values(field, values, (row.get("image") for row in kept))
                 self._count += len(kept)
                 bar.update(len(some))
             self._finish()
@@ -84,7 +83,8 @@ class IndexWriter:
                     bar.update(len(columns[fields[0]]))
             self._finish()
 
-    def _append_values(self, field: str, values: list[Any]) -> None:
+    def _append_values(self, field: str, values: list[Any], beside: Iterable[Any] = ()) -> None:
+        """Adds values that are not image files. `beside` has their rows' images, if known."""
         out = self._out
         if field in self._reader.optional and _overflows(np.asarray(values)):
             self._dropped.append(field)
@@ -104,13 +104,15 @@ class IndexWriter:
         elif field not in self._values:
             file = self._closing.enter_context(tempfile.TemporaryFile(dir=out.path))  # noqa: SIM115
             self._values[field] = FieldWriter(out, meaning.Origin(self._title, field), file)
-        self._values[field].append(values)
+        if isinstance(writer := self._values[field], FieldWriter):
+            writer.compare(values, beside)
+        writer.append(values)
 
     def _append_images(self, field: str, images: list[Checked], on_damage: str) -> None:
         out = self._out
         numbers = itertools.chain.from_iterable(image.record for image in images)
         records = np.fromiter(numbers, np.int64).reshape(len(images), -1)
-        self._kinds.setdefault(field, set()).update(records[:, 4].tolist())
+        self._note_kinds(field, records[:, 4].tolist())
         # The copies come after the last shard, whose end is not known yet. Until it is, their
         # offsets count down from -1.
         lengths = np.array([len(image.stored) for image in images])
@@ -131,6 +133,16 @@ class IndexWriter:
         if names := [image.name for image in images if image.name is not None]:
             storage.append_unchecked(out, field, names, on_damage)
 
+    def _note_kinds(self, field: str, kinds: list[int]) -> None:
+        """Settles a field's kind of column by the kinds of its next records."""
+        columns = self._out.meta.setdefault("columns", {})
+        if field in self._reader.masks:
+            is_wide = PNG_16 in kinds or columns.get(field) == "mask16"
+            columns[field] = "mask16" if is_wide else "mask8"
+        else:
+            origin = meaning.Origin(self._title, field)
+            columns[field] = one_kind(origin, self._count, kinds, columns.get(field))
+
     def _append_pixels(self, field: str, rows: list[Any]) -> None:
         """Keeps the pixels of small images for as long as all have one shape."""
         name, shapes = PIXELS + field, self._out.meta.setdefault("pixels", {})
@@ -148,7 +160,8 @@ class IndexWriter:
         pixels = np.array(rows)
         if earlier is not None and earlier.itemsize < pixels.itemsize:  # A first mask of 16 bits.
             self._rewrite_pixels(name, lambda some: some.astype(pixels.dtype))
-        if field not in self._coloured and (pixels.ndim < 4 or (pixels != pixels[..., :1]).any()):
+        is_rgb = pixels.ndim == 4 and pixels.dtype == np.uint8
+        if field not in self._coloured and (not is_rgb or (pixels != pixels[..., :1]).any()):
             self._coloured.add(field)
         self._write_pixels(name, pixels.astype(self._out.dtype(name) or pixels.dtype, copy=False))
 
@@ -184,9 +197,7 @@ class IndexWriter:
         meta["unread_fields"] = [*meta.get("unread_fields", ()), *self._dropped]
         for writer in self._values.values():
             writer.finish()
-        for field, kinds in self._kinds.items():
-            mask = "mask16" if PNG_16 in kinds else "mask8"
-            meta.setdefault("columns", {})[field] = mask if field in self._reader.masks else "image"
+        for field in meta.get("pixels", ()):  # That has an entry for each field of image files.
             self._finish_offsets(field)
             if meta["pixels"][field] and self._reader.finds_grey and field not in self._coloured:
                 self._rewrite_pixels(PIXELS + field, lambda some: some[..., :1])

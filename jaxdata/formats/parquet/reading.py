@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from jaxdata import lazy
+from jaxdata.codecs import maps
 from jaxdata.data.combining import require_labels_below
 from jaxdata.data.source import Source, noted
 from jaxdata.errors import DataError
@@ -102,6 +103,15 @@ class Selection(indexing.KeyedReader):
             self.unread = protocol.unread(types, keys, self.fields)
             named = {*self.masks, *self._main.keys() & {"image"}}
             self.images = [k for k in keys if k in named or cells.is_image(types[keys[k]])]
+        plain = [
+            k for k, x in self.keys.items() if k not in self.images and cells.is_bytes(types[x])
+        ]
+        # Beside an image, plain bytes are further images if the first of them are an image file.
+        with reported(shards[0]):
+            first = next(self.batches(shards[0]), None) if plain and "image" in self._main else None
+            for field in plain if first else ():
+                values = filter(None, cells.values_of(first[0], first[1][field]))  # type: ignore[index]
+                self.images = [*self.images, *[field] * maps.is_image_file(next(values, None))]
 
     def keys_in(self, shard: Node, schema: Any) -> dict[str, str]:
         """The columns to read of one file, whose image may have another of the usual names."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata import lazy
-from jaxdata.codecs import images, masks
+from jaxdata.codecs import images, maps, masks
 from jaxdata.codecs.records import JPEG, PNG_16, SMALL_PIXELS, Record
 from jaxdata.data.columns import Dense
 from jaxdata.data.source import Source, replaced, table_of
@@ -204,7 +204,7 @@ class Parquet(reading.Selection):
         if coordinates is None:
             others = spec.keys() - {name.split("/", 2)[2] for name in tables}
             coordinates = sorted(k for k in others if boxes.may_be_coordinates(k, *spec[k]))
-        for name in sorted(tables):  # The images come before their masks.
+        for name in sorted(tables, key=lambda x: x != f"{_PAGES}image/image"):  # Others need it.
             (_, kind, field), table = name.split("/", 2), tables[name]
             store = pages.PagedBytes([shard.file for shard in index.shards], table)
             guess = Record(0, 1 + table[:, 3].sum() // table[:, 1].sum(), 1, 1, JPEG)
@@ -297,7 +297,7 @@ def _kind(outline: _Outline, field: str, is_mask: bool, checking: Checking) -> s
     array, and of how many channels, depends on all the others.
     """
     _, _, start, length, codec, depth = outline.pages[field][0].tolist()
-    sizes, is_wide = set(), False
+    sizes, kind = set(), "mask8" if is_mask else "image"
     with reading.reported(outline.file.shard):
         page = outline.file.between(start, start + length)
         values = pages.values_in(lambda at, stop: page[at:stop], 0, length, codec, depth)
@@ -310,11 +310,13 @@ def _kind(outline: _Outline, field: str, is_mask: bool, checking: Checking) -> s
                 size = image.size[:: -1 if images.orientation_of(image, False) > 4 else 1]
             if is_mask:
                 found = masks.examiner(Record(0, 0, size[1], size[0], JPEG), "")(field, data)
-                is_wide |= found.record.kind == PNG_16
+                kind = "mask16" if found.record.kind == PNG_16 else kind
+            elif field != "image" and (own := maps.examine(field, data)):
+                kind = maps.KINDS[own.record.kind]
         except DataError:  # The row is reported when it is used.
             continue
         sizes.add(size)
     is_array = len(sizes) == 1 and np.prod(min(sizes)) <= SMALL_PIXELS
-    if not sizes or (is_array and (is_mask or not checking.headers_only)):
+    if not sizes or (is_array and (kind != "image" or not checking.headers_only)):
         return None
-    return "image" if not is_mask else "mask16" if is_wide else "mask8"
+    return kind if kind == "image" or "image" in outline.pages else None
