@@ -395,10 +395,10 @@ def test_a_pack_leaves_no_field_at_the_size_that_its_image_had(tmp_path):
     main([*command, f"--data={pair}", '--options={"fields": ["target.jpg"]}'])
     row = jd.load(tmp_path / "out")[0]
     np.testing.assert_array_equal(row["target.jpg"], row["image"])
-    depth = np.ones((1, 140, 160), np.float32)
+    depth = np.ones((1, 140, 160, 5), np.float32)
     jd.save([{"image": [jpeg], "depth": depth, "score": [0.5]}], tmp_path / "depth")
     command.append(f"--data={tmp_path / 'depth'}")
-    with pytest.raises(SystemExit, match="'depth' has the size of the image") as caught:
+    with pytest.raises(SystemExit, match="'depth' lies on the image") as caught:
         main(command)
     main([*command, "--options=" + re.search("--options='(.*)'", str(caught.value))[1]])
     assert list(jd.load(tmp_path / "out").spec) == ["image", "score"]

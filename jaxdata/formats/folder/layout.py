@@ -171,6 +171,8 @@ class _Reading:
             found.classes = self._sorted_classes()
         if found.labels is None:
             found.names = folder.paths()
+            if fields:
+                found.names = nearby.without_further(ImageNames(folder.node, found.names), options)
         if not (is_split or given or metadata) and options.labels is None:
             self._refuse_splits_in_names(found)
         if other_types:

@@ -113,6 +113,20 @@ def image_fields(folder: Node, options: Options) -> list[str]:
     return []
 
 
+def without_further(images: ImageNames, options: Options) -> list[str]:
+    """Returns the images but for those that the metadata names only as further images.
+
+    Those may be maps, which would not pass the check of an example's image.
+    """
+    further = set[int | None]()
+    with contextlib.suppress(DataError):  # Reading the labels reports that.
+        if file := metadata(images, options):
+            for place in further_images(file).values():
+                further.update(images.find(x) for y in file.sheet.values[place] for x in listed(y))
+            further -= set(map(images.find, file.sheet.cells[file.file_column or 0]))
+    return [name for place, name in enumerate(images.names) if place not in further]
+
+
 def sidecar(images: ImageNames, name: str, extension: str) -> Node | None:
     """Returns the file with that extension beside an image, if there is one."""
     starts, ends = (name, name.rpartition(".")[0]), (extension.lower(), extension.upper())
