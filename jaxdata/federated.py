@@ -346,4 +346,9 @@ def _by_id(clients: Any) -> dict[Any, Source]:
             "A client is weighted, but cohorts take each client's rows in whole epochs. Keep "
             "the weights in a field with source.with_fields, and use them in the loss."
         )
+    if any(table_of(client).groups for client in sources.values()):
+        raise ValueError(
+            "A client is grouped, but cohorts take each client's rows in whole epochs. Make the "
+            "clients from the source before it is grouped, or give a client its own Pipeline."
+        )
     return sources

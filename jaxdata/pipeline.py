@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxdata.data.combining import Mix
-from jaxdata.data.source import Source
+from jaxdata.data.source import Source, slots_of
 from jaxdata.device.placement import row_sharding, split_over
 from jaxdata.device.resident import Resident
 from jaxdata.errors import checked_seed, one_of, whole_number, whole_or_none
@@ -32,7 +32,8 @@ class Pipeline:
 
     A batch is a dict of the source's fields, with four more: `_index` is each row's number in its
     source, `_source` that source's place in the mix, `_mask` is False on padding, and `_key` is
-    what the row's ops draw from. A pipeline can be pickled, also after it has streamed.
+    what the row's ops draw from. With a grouped source there is also `_group`, the number of the
+    row's group. A pipeline can be pickled, also after it has streamed.
 
     Attributes:
       data: A source, or a `mix` of sources.
@@ -42,7 +43,7 @@ class Pipeline:
       epochs: The number of passes over the first source, or None for no end. The last batch is
         padded to full size.
       repeat: How many adjacent slots of a batch each example fills, each with its own
-        augmentation. One number, or one for each source.
+        augmentation. One number, or one for each source. In a group, each row gets these copies.
       per_host: How hosts divide a source: "shard", "reseed" or "replicate", as docs/hosts.md
         explains. One value, or one for each source.
       host: The ops that run on the host, in the tf.data graph.
@@ -111,9 +112,8 @@ class Pipeline:
             "shuffle": self.shuffle,
         }
         host, device = as_ops("host", self.host), as_ops("device", self.device)
-        context = named_context(
-            planning["batch_size"], repeats, self.masks, self.boxes, self.aligned
-        )
+        slots = tuple(map(slots_of, data.sources, repeats))
+        context = named_context(planning["batch_size"], slots, self.masks, self.boxes, self.aligned)
         runner = Runner(
             data.sources,
             host,
@@ -125,7 +125,7 @@ class Pipeline:
             self._advice,
             weights=data.weights,
             rounding=data.rounding,
-            repeats=repeats,
+            repeats=slots,
             per_host=modes,
             **planning,
         )

@@ -17,7 +17,7 @@ from jaxdata.plan.shuffle import BlockShuffle
 
 VERSION = 3
 Start = int | Mapping[str, Any]
-_ORDER = "the hash of the row weights, and of a mix's weights and batch size,"
+_ORDER = "the hash of the row weights or the groups' take, and of a mix's weights and batch size,"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Identity:
     upgraded: Callable[[Mapping[str, Any], "Identity"], Mapping[str, Any]]
 
     def order(self, with_weights: bool | None = None) -> int:
-        """Hashes the weights that decide the order of the rows, or returns 0 if there are none.
+        """Hashes the weights and takes that decide the rows, or returns 0 if there are none.
 
         A mix's weights count only if its quotas do not already tell them, unless `with_weights`
         says otherwise.
@@ -50,6 +50,7 @@ class Identity:
             with_weights = bool(plan.form.carried or plan.moves_shares)
         further = [(plan.batch_size, plan.shares.weights)] if with_weights else []
         order = [*further, *(self.row_weights if plan.form.weighted else ())]
+        order += [plan.takes] * plan.form.grouped
         return hashed(repr(order)) if order else 0
 
     def state_at(self, step: int) -> dict[str, Any]:
@@ -68,7 +69,7 @@ class Identity:
         }
         sources = []
         for place, cursor in enumerate(plan.cursors(step)):
-            rows, repeat = plan.sizes[place], plan.repeats[place]
+            rows, repeat = plan.rows[place], plan.repeats[place]
             carried = -1 - (cursor.turn_slots * repeat + cursor.copies)
             mode = PER_HOST.index(plan.per_host[place]) if plan.hosts > 1 else 0
             sources.append(
@@ -120,6 +121,8 @@ class Identity:
         saved, now = settings_of(state), settings_of(own)
         found = [f"{k} was {saved[k]} and is {now[k]}" for k in now if saved[k] != now[k]]
         found += state.get("differences", ())
+        if self.plan.form.grouped and saved["data"] != now["data"]:
+            found.append("how the rows are grouped counts as data")
         if state["fingerprint"]["ops"] != own["fingerprint"]["ops"]:
             found.append(f"ops were different, and are now {self.ops}")
         is_same_place = list(map(cursor_of, state["sources"])) == self.plan.cursors(step)

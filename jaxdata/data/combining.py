@@ -31,7 +31,7 @@ def concat(sources: Sequence[Source]) -> Source:
 
     Args:
       sources: One or more sources with the same fields, shapes and class names. Either all are
-        weighted, and keep their weights as given, or none is.
+        weighted, and keep their weights as given, or none is. None may be grouped.
 
     Returns:
       A source with the rows of each in turn.
@@ -45,6 +45,11 @@ def concat(sources: Sequence[Source]) -> Source:
     for source in others:
         require_same_spec(name_of(first), first.spec, name_of(source), source.spec)
     tables = [table_of(source) for source in sources]
+    for table in (table for table in tables if table.groups):
+        raise DataError(
+            f"concat was given {table.name}, which is grouped. Call grouped on the result instead, "
+            "which joins equal values of all sources, or keep the sources apart with jd.mix."
+        )
     views = {field: concat_views([t.views[field] for t in tables]) for field in first.spec}
     more = len({table.name for table in tables}) - 1
     name = name_of(first) + (f" and {more} more" if more else "")

@@ -12,9 +12,10 @@ from jaxdata.data.columns import Column, FieldSpec, describe_spec
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.fields import make_column, make_columns, role_of
 from jaxdata.data.load_calls import CallResult, LoadCall
-from jaxdata.data.table import Notes, Table, row_numbers, row_weights
+from jaxdata.data.table import Notes, Table, group_numbers, row_numbers, row_weights
 from jaxdata.data.views import View, subset_views
-from jaxdata.errors import DataError, true_or_false
+from jaxdata.errors import DataError, true_or_false, whole_number
+from jaxdata.plan.groups import MOST_SLOTS, Groups
 
 
 class Source:
@@ -54,7 +55,10 @@ class Source:
         return len(self._table)
 
     def __repr__(self) -> str:
-        return f"Source({self._table.name}: {len(self)} rows; {describe_spec(self.spec)})"
+        rows = f"{len(self)} rows"
+        if groups := self._table.groups:
+            rows += f" in {groups.count} groups by {groups.field}, take={groups.take}"
+        return f"Source({self._table.name}: {rows}; {describe_spec(self.spec)})"
 
     def __getitem__(self, indices: Any) -> Any:
         """Copies some rows, or one whole field.
@@ -87,7 +91,9 @@ class Source:
         if not isinstance(rows, range) and rows.ndim != 1:
             raise ValueError(f"subset needs a flat list of rows, found shape {rows.shape}.")
         views, weights = subset_views(dict(self._table.views), rows), self._table.weights
-        return replaced(self, views=views, weights=None if weights is None else weights[rows])
+        weights = None if weights is None else weights[rows]
+        groups = self._table.groups and self._table.groups.of_rows(rows)
+        return replaced(self, views=views, weights=weights, groups=groups)
 
     def select(self, *fields: str) -> "Source":
         """Makes a view of some fields, without copying their data.
@@ -186,6 +192,35 @@ class Source:
         """
         return replaced(self, weights=row_weights(name_of(self), weights, len(self)))
 
+    def grouped(self, field: str, *, take: int) -> "Source":
+        """Makes a view whose examples are groups: all rows that have one value of `field`.
+
+        A pipeline delivers every group once in an epoch. A group fills `take` adjacent slots with
+        distinct rows, which are drawn anew each epoch. Only a group of fewer rows repeats some.
+        Batches gain `_group`, the number of each row's group in its source.
+
+        The field is read now. The groups follow `subset`, `select`, `with_fields` and `joined`,
+        also where those drop or replace the field. `len`, indexing and `save` still see plain rows.
+
+        Args:
+          field: The name of a field with one integer or text in each row.
+          take: How many rows of a group to draw.
+
+        Returns:
+          A source of the same rows and fields. Any earlier groups are replaced.
+
+        Raises:
+          DataError: If there is no such field, or if the source is weighted.
+
+        >>> import jaxdata as jd
+        >>> source = jd.from_arrays(caption=["a cat", "a dog", "a cat", "a dog", "a cat"])
+        >>> pairs = jd.Pipeline(source.grouped("caption", take=2), batch_size=4, shuffle=False)
+        >>> pairs.batch_at(0)["caption"].tolist()
+        ['a cat', 'a cat', 'a dog', 'a dog']
+        """
+        take = whole_number("take", take, 1, MOST_SLOTS)
+        return replaced(self, groups=Groups(field, take, group_numbers(self._table, field)))
+
 
 def from_arrays(**fields: Any) -> Source:
     """Makes a source of arrays and lists, with one row for each entry of their first dimension.
@@ -219,6 +254,17 @@ def make_source(
 def table_of(source: Source) -> Table:
     """Returns what a source is made of. This is how the other packages get at its columns."""
     return source._table
+
+
+def slots_of(source: Source, repeat: int) -> int:
+    """Returns how many adjacent slots an example fills, if each of its rows has `repeat` copies."""
+    take = groups.take if (groups := source._table.groups) else 1
+    if take * repeat > MOST_SLOTS:
+        raise ValueError(
+            f"{name_of(source)}: take={take} with repeat={repeat} would fill {take * repeat} slots "
+            f"with one group. Lower one of them, to fill at most {MOST_SLOTS}."
+        )
+    return take * repeat
 
 
 def name_of(source: Source) -> str:

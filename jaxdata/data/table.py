@@ -1,4 +1,4 @@
-"""Defines `Table`, which a `Source` is made of, and checks how users choose and weigh its rows."""
+"""Defines `Table`, which a `Source` is made of, and how users choose, weigh and group its rows."""
 
 import dataclasses
 import functools
@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from jaxdata.data import fingerprints
-from jaxdata.data.columns import RowSpec, is_number
+from jaxdata.data.columns import RowSpec, chunks, is_number
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
+from jaxdata.plan.groups import Groups, numbered
 
 MAX_ROWS = 2**31 - 1
 
@@ -53,7 +54,8 @@ class Notes:
 class Table:
     """Named views of one length, with the name that messages use for them.
 
-    `weights` is float64 `[rows]` if a pipeline is to draw the rows in proportion to it.
+    `weights` is float64 `[rows]` if a pipeline is to draw the rows in proportion to it. With
+    `groups`, it draws groups of rows instead. A table never has both.
     """
 
     name: str
@@ -61,10 +63,16 @@ class Table:
     class_names: tuple[str, ...] | None = None
     notes: Notes = Notes()
     weights: np.ndarray | None = None
+    groups: Groups | None = None
 
     def __post_init__(self) -> None:
         if any(max(view.starts[-1], len(view)) > MAX_ROWS for view in self.views.values()):
             raise DataError(f"{self.name} has over {MAX_ROWS} rows. Mix smaller sources instead.")
+        if self.groups and self.weights is not None:
+            raise DataError(
+                f"{self.name} cannot be both grouped and weighted, since every group comes once in "
+                "an epoch. Use one of the two, or mix grouped subsets with weights."
+            )
 
     def __len__(self) -> int:
         return len(next(iter(self.views.values())))
@@ -92,8 +100,18 @@ class Table:
         if key not in answers:
             others = fingerprints.candidates(self.views, runs, content)
             found = itertools.chain([self.fingerprint_of(runs)], others)
-            answers[key] = any(fingerprints.content_of(x, epoch) == content for x in found)
+            grouping = self.grouping(runs)
+            contents = (fingerprints.content_of(x + grouping, epoch) for x in found)
+            answers[key] = content in contents
         return answers[key]
+
+    def grouping(self, runs: fingerprints.Runs | None = None) -> str:
+        """Returns what a state adds to the fingerprint of these rows, if they are grouped."""
+        return f" in groups {self.groups.of_runs(runs).checksum}" if self.groups else ""
+
+    def examples(self, runs: fingerprints.Runs) -> int:
+        """Counts the groups of these rows, or the rows themselves if they are not grouped."""
+        return self.groups.of_runs(runs).count if self.groups else int(np.diff(runs).sum())
 
     @functools.cached_property
     def weights_hash(self) -> str | None:
@@ -102,7 +120,7 @@ class Table:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The notes can list thousands of skipped images, and matter only where the load was made.
-        return Table, (self.name, self.views, self.class_names, Notes(), self.weights)
+        return Table, (self.name, self.views, self.class_names, Notes(), self.weights, self.groups)
 
 
 def row_numbers(name: str, indices: Any, size: int) -> np.ndarray | range:
@@ -139,6 +157,25 @@ def row_weights(name: str, weights: Any, size: int) -> np.ndarray:
         )
     require_some_weight(name, found)
     return found
+
+
+def group_numbers(table: Table, field: str) -> np.ndarray:
+    """Returns int32 `[N]`, which numbers the distinct values of a field as they first appear."""
+    if not isinstance(field, str) or field not in table.views:
+        raise DataError(
+            f"{table.name} has no field {field!r} to group by. It has {list(table.views)}."
+        )
+    view, rows = table.views[field], range(len(table))
+    if view.spec.shape or view.spec.dtype.kind not in "biuUS":
+        raise DataError(
+            f"{table.name}: field {field!r} is {view.spec}, and rows can be grouped only by one "
+            "integer or text each. Add such a field with source.with_fields."
+        )
+    if view.spec.dtype.kind in "biu":
+        return numbered(view.take(rows))
+    seen: dict[str | bytes, int] = {}
+    texts = (text for piece in chunks(len(rows), 256) for text in view.take(rows[piece]))
+    return np.fromiter((seen.setdefault(text, len(seen)) for text in texts), np.int32, len(rows))
 
 
 def require_some_weight(name: str, weights: np.ndarray) -> None:

@@ -90,7 +90,7 @@ class FetchStage:
         """Returns how many steps to know ahead. Their rows may all be in memory at once."""
         steps, shuffle = _LEAST_BYTES / max(step_bytes, 1), plan.form.shuffle
         if isinstance(shuffle, BlockShuffle):  # A block is one request only if its window is known.
-            window = window_rows(shuffle) * shuffle.lanes / plan.batch_size
+            window = window_rows(shuffle) * shuffle.lanes * max(plan.repeats) / plan.batch_size
             steps = max(steps, min(_WINDOWS * window, self._memory / max(step_bytes, 1)))
         return max(int(min(steps, _MOST_ROWS / slots)), _LEAST_STEPS)
 

@@ -77,7 +77,7 @@ class PythonStage:
         group = max(1, size // (4 * self._threads))
         for _ in parallel.ordered_map(one, real.tolist(), group, threads=self._threads):
             pass
-        return result | {name: batch[name] for name in BOOKKEEPING}
+        return result | {name: batch[name] for name in BOOKKEEPING if name in batch}
 
     @property
     def _names(self) -> str:

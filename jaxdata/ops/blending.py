@@ -89,15 +89,16 @@ class Pairing:
         size = self._group or 1 << (least - 1).bit_length()
         if size < least:
             raise ValueError(
-                f"group={size} would pair copies of one example under repeat={least // 2}. "
-                f"Use a group of at least {least}."
+                f"group={size} would pair copies of one example under repeat={least // 2}, or the "
+                f"rows of a source's group that fills as many slots. Use group={least} or more."
             )
         return size
 
     def partners(self, draws: Draws, batch: Batch, context: Context) -> Partners:
         """Makes as many pairs of different examples as each group allows, leaving out padding."""
         size = self.group_size(context)
-        rows = in_groups([field(batch, name) for name in ("_mask", "_index", "_source")], size)
+        example = "_group" if "_group" in batch else "_index"
+        rows = in_groups([field(batch, name) for name in ("_mask", example, "_source")], size)
         sort_keys = draws.shared_by(draws.slot // size).bits("partners", (size,))[::size]
         positions = jax.vmap(_match)(sort_keys, *rows)
         # The barrier makes XLA compute this once for each row, and not again for each pixel.
@@ -205,8 +206,8 @@ def mixup(
 ) -> Kernel:
     """Blends each image with that of another row, and blends their labels to match.
 
-    Partners are drawn anew at each step. A partner is never padding or a copy of the same example,
-    and a row that is left without one stays as it is.
+    Partners are drawn anew at each step. A partner is never padding, a copy of the same example, or
+    in the same group of a `grouped` source. A row that is left without one stays as it is.
 
     Args:
       num_classes: The number of classes.
@@ -223,8 +224,8 @@ def mixup(
       smoothing: The share of each label that is spread evenly over all classes. It is one number,
         or one for each source of a mix.
       group: Partners are drawn within groups of this many adjacent rows. It must be even, at least
-        twice the largest `repeat`, and divide each device's share of the batch. The default is the
-        smallest power of two that is large enough.
+        twice the largest `repeat` times `take`, and divide each device's share of the batch. The
+        default is the smallest power of two that is large enough.
 
     Returns:
       An op for `device` that takes uint8 or float `[H, W, C]`, and keeps that shape and dtype. It
@@ -285,8 +286,8 @@ def cutmix(
       smoothing: The share of each label that is spread evenly over all classes. It is one number,
         or one for each source of a mix.
       group: Partners are drawn within groups of this many adjacent rows. It must be even, at least
-        twice the largest `repeat`, and divide each device's share of the batch. The default is the
-        smallest power of two that is large enough.
+        twice the largest `repeat` times `take`, and divide each device's share of the batch. The
+        default is the smallest power of two that is large enough.
       box_fields: The fields with an entry for each box, such as its class. They are joined like
         the boxes, from `[K, ...]` to `[2 * K, ...]`.
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxdata.plan import alias
+from jaxdata.plan import alias, groups
 from jaxdata.plan.backend import Array, Backend, Tables
 from jaxdata.plan.draws import salted_keys
 from jaxdata.plan.hashing import scramble
@@ -23,7 +23,7 @@ from jaxdata.plan.shuffle import (
     window_rows,
 )
 
-PER_SLOT = ("slot", "part", "last_mask", "source", "epoch", "position", "place")
+PER_SLOT = ("slot", "part", "last_mask", "source", "epoch", "position", "place", "copy")
 """The tables that have one entry for each slot."""
 SEEDED = ("key_salt", "salts")
 """The tables that depend on the seed."""
@@ -38,6 +38,7 @@ class Form:
       shuffle: The order of the sources that are not weighted.
       carried: How remainders are carried, or None if every batch has the same sources.
       weighted: Whether any source's rows are drawn by weight.
+      grouped: Whether any source's examples are groups of rows.
       grown: Whether any source has gained rows since its first epoch began.
     """
 
@@ -45,12 +46,13 @@ class Form:
     shuffle: bool | BlockShuffle
     carried: CarriedForm | None = None
     weighted: bool = False
+    grouped: bool = False
     grown: bool = False
 
     def rows(self, xp: Backend, tables: Tables, steps: Array) -> dict[str, Array]:
         """Returns the bookkeeping fields, each `[steps, slots, ...]`, for uint32 `steps`."""
-        source, epoch, position = self.locate(xp, tables, steps)
-        index = self._row(xp, tables, (source, epoch, position), permute_blocks)
+        source, epoch, _, _ = located = self.locate(xp, tables, steps)
+        index, group = self._row(xp, tables, located, permute_blocks)
         step, first, last = steps[:, None], tables["first_step"], tables["last_step"]
         mask = (step >= first) & ((step < last) | ((step <= last) & tables["last_mask"]))
         if self.carried:
@@ -61,6 +63,7 @@ class Form:
             "_source": source + index * 0,
             "_mask": mask,
             "_key": salted_keys(xp, tables["key_salt"], step, tables["slot"]),
+            **({"_group": xp.where(mask, group, -1)} if self.grouped else {}),
         }
 
     def reads_ahead(self, slots: int) -> bool:
@@ -76,21 +79,23 @@ class Form:
         the source that `rows` gives for its step and slot.
         """
         assert isinstance(self.shuffle, BlockShuffle)
-        source, epoch, position = self.locate(xp, tables, steps)
+        source, epoch, position, copy = self.locate(xp, tables, steps)
         size = xp.take(tables["sizes"], source)
         # A multiple of the lanes keeps each slot in its own lane, also past the end of an epoch.
         lanes = self.shuffle.lanes
         lead = xp.minimum(size // lanes, window_rows(self.shuffle)) * lanes
         later = advance(xp, epoch, position, 0, lead, size)
-        return self._row(xp, tables, (source, *later), block_order)
+        return self._row(xp, tables, (source, *later, copy), block_order)[0]
 
     def locate(self, xp: Backend, tables: Tables, steps: Array) -> Located:
-        """Returns each slot's source, its epoch there, and its position in that epoch."""
+        """Returns each slot's source, its example's epoch and position there, and its copy."""
         return (self.carried or Fixed).locate(xp, tables, steps)
 
-    def _row(self, xp: Backend, tables: Tables, located: Located, in_blocks: Callable) -> Array:
-        """Returns the int32 row at each position, where `in_blocks` orders a `BlockShuffle`."""
-        source, epoch, position = located
+    def _row(
+        self, xp: Backend, tables: Tables, located: Located, in_blocks: Callable
+    ) -> tuple[Array, Array]:
+        """Returns each slot's int32 row and group, where `in_blocks` orders a `BlockShuffle`."""
+        source, epoch, position, copy = located
         key = _epoch_key(xp, tables, source, epoch)
         row, size = position, xp.take(tables["sizes"], source)
         rows_now = size
@@ -107,12 +112,17 @@ class Form:
             row = in_blocks(xp, self.shuffle, row, size, key)
         elif self.shuffle:
             row = permute(xp, row, size, key)
+        salt = row  # Growth may give a group another number, which must not change its draw.
         if self.grown:
-            row = xp.where(is_first, _renumbered(xp, tables, source, row + passed), row)
+            salt = row + passed
+            row = xp.where(is_first, _renumbered(xp, tables, source, salt), row)
         if self.weighted:
             first = xp.take(tables["first_cell"], source)
             row = xp.where(first < 0, row, alias.draw(xp, tables, first, position, rows_now, key))
-        return xp.astype(row, np.int32)
+        group = row
+        if self.grouped:
+            row, group = groups.draw(xp, tables, source, row, copy, salt, key)
+        return xp.astype(row, np.int32), xp.astype(group, np.int32)
 
 
 def of_slots(xp: Backend, tables: Tables, slots: Array) -> Tables:

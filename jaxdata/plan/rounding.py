@@ -16,8 +16,12 @@ from jaxdata.plan.backend import Array, Backend, Tables
 
 ROUNDINGS = ("batch", "carry")
 _MOST_MOVED = 0.02  # By default, fixed quotas may move a share by this fraction of itself.
-Located = tuple[Array, Array, Array]
-"""Each slot's source, epoch and position, which broadcast to `[steps, slots]`."""
+_LONGEST_TURN = 2**18  # A state holds a turn's slots times a repeat in 31 bits.
+Located = tuple[Array, Array, Array, Array]
+"""Each slot's source, epoch, position, and place among the slots of its example.
+
+They broadcast to `[steps, slots]`.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Shares:
       parts: The number of such parts in a batch.
       ways: For each source, how many adjacent parts take different examples of it.
       in_lanes: Whether the parts are lanes, which take a source's examples in turn.
+      grouped: The sources whose examples are several rows, which should stay side by side.
     """
 
     weights: tuple[float, ...]
@@ -39,6 +44,12 @@ class Shares:
     parts: int
     ways: tuple[int, ...]
     in_lanes: bool = False
+    grouped: tuple[int, ...] = ()
+
+    @property
+    def whole_groups(self) -> int:
+        """The fewest slots that each grouped source can fill with whole groups."""
+        return math.lcm(*(self.repeats[place] for place in self.grouped))
 
 
 def parts_and_ways(per_host: Sequence[str], hosts: int, lanes: int) -> tuple[int, tuple[int, ...]]:
@@ -72,6 +83,11 @@ class Fixed:
         shares, ways = self._shares, np.array(self._shares.ways)
         arranged = layout.arrange(self._counts, shares.repeats)
         source, rank = (np.tile(table, shares.parts) for table in arranged)
+        # The slots of one example are adjacent, and a source's slots are in the order of its ranks.
+        order, copy = np.argsort(source, kind="stable"), np.empty_like(source)
+        sources = source[order]
+        earlier = np.arange(len(order)) - sources.searchsorted(sources)
+        copy[order] = earlier % np.array(shares.repeats)[sources]
         way = np.arange(len(source)) // shares.slots % ways[source]
         examples = np.array(self._counts) // shares.repeats
         first_epoch, first_position = _divided(offsets, sizes).astype(np.int64)[:, source]
@@ -84,6 +100,7 @@ class Fixed:
             "source": source.astype(np.int32),
             "epoch": (first_epoch + epoch).astype(np.uint32),
             "position": position.astype(np.uint32),
+            "copy": copy.astype(np.uint32),
             "jumps": np.stack(jumps, axis=-1).astype(np.uint32),
         }
 
@@ -96,21 +113,27 @@ class Fixed:
             digit = xp.astype(xp.right_shift(steps[:, None], 8 * byte) & 255, np.int32)
             jump = xp.take(xp.reshape(tables["jumps"][byte], (-1, 2)), digit * sources + source)
             epoch, position = advance(xp, epoch, position, jump[..., 0], jump[..., 1], size)
-        return source, epoch, position
+        return source, epoch, position, tables["copy"]
 
 
 class Carried:
     """Lays the batches end to end, cuts that sequence into turns, and deals those to the sources.
 
-    A turn has as many slots as the largest repeat, and may span the end of a batch. Step `t` starts
-    at slot `t * slots + phase` of the sequence.
+    A turn has as many slots as the largest repeat, rounded up to whole groups, and may span the end
+    of a batch. Step `t` starts at slot `t * slots + phase` of the sequence.
     """
 
     def __init__(self, shares: Shares) -> None:
         self._shares, self._dealer = shares, dealing.Dealer(shares.weights)
-        self._turn, self._phase, self._skews = max(shares.repeats), 0, [0] * len(shares.repeats)
+        self._turn = max(shares.repeats) + -max(shares.repeats) % shares.whole_groups
+        if self._turn > _LONGEST_TURN:
+            raise ValueError(
+                f"Groups of {shares.repeats} slots fit together only in {self._turn} slots, which "
+                'is too many to carry. Use more similar values of take, or rounding="batch".'
+            )
+        self._phase, self._skews = 0, [0] * len(shares.repeats)
         self.quotas = tuple(weight * shares.slots * shares.parts for weight in shares.weights)
-        self.form = CarriedForm(shares.repeats, shares.slots, self._dealer.depth)
+        self.form = CarriedForm(shares.repeats, self._turn, shares.slots, self._dealer.depth)
 
     def align(self, step: int, turn_slots: Sequence[int], copies: Sequence[int]) -> bool:
         """Shifts the sequence so that `step` starts where an earlier stream stopped.
@@ -119,13 +142,17 @@ class Carried:
         some `copies` of each source's current example.
 
         Returns:
-          Whether the unfinished turn belongs to the same source here as in that stream.
+          Whether the unfinished turn belongs to the same source here as in that stream, and going
+          on with it does not cut groups that would otherwise be whole.
         """
         self._phase = (sum(turn_slots) - step * self._shares.slots) % self._turn
         self._skews = [0] * len(copies)
         filled = zip(copies, self.slots_before(step), self._shares.repeats, strict=True)
         self._skews = [(wanted - slots) % repeat for wanted, slots, repeat in filled]
-        return self.turn_slots(step) == list(turn_slots)
+        whole = self._shares.whole_groups
+        cuts = self._phase % whole and not self._shares.slots % whole
+        cuts = cuts or any(self._skews[place] for place in self._shares.grouped)
+        return self.turn_slots(step) == list(turn_slots) and not cuts
 
     def turn_slots(self, step: int) -> list[int]:
         """Returns how many slots of an unfinished turn each source has filled before `step`."""
@@ -158,12 +185,14 @@ class CarriedForm:
     """The settings of a `Carried` that change its compiled code, and that code."""
 
     repeats: tuple[int, ...]
+    turn: int
     slots: int
     depth: int
 
     def locate(self, xp: Backend, tables: Tables, steps: Array) -> Located:
         """Finds each slot's turn, then that turn's source, and then that source's example."""
-        step, length = steps[:, None], np.uint32(max(self.repeats))
+        step, length = steps[:, None], np.uint32(self.turn)
+        within = step * 0
         turn = hashing.add(xp, hashing.product(xp, step, step * 0 + self.slots), tables["place"])
         if length > 1:
             inverse = [step * 0 + word for word in hashing.table([hashing.reciprocal(int(length))])]
@@ -173,20 +202,31 @@ class CarriedForm:
             within += xp.take(tables["skews"], source)
             filled = hashing.add(xp, hashing.times(xp, example, step * 0 + length), within)
             inverse_repeat = hashing.look_up(xp, tables["per_repeat"], source)
-            example = hashing.divide(
-                xp, filled, xp.take(tables["repeats"], source), inverse_repeat
-            )[0]
+            repeat = xp.take(tables["repeats"], source)
+            example, within = hashing.divide(xp, filled, repeat, inverse_repeat)
         ways, size = xp.take(tables["ways"], source), xp.take(tables["sizes"], source)
         first_epoch, first_position = hashing.look_up(xp, tables["first"], source)
         way = xp.astype(tables["part"], np.uint32) % ways
         example = hashing.add(xp, hashing.times(xp, example, ways), first_position + way)
         inverse_size = hashing.look_up(xp, tables["per_size"], source)
         epoch, position = hashing.divide(xp, example, size, inverse_size)
-        return source, first_epoch + epoch[1], position
+        return source, first_epoch + epoch[1], position, within
 
 
 def choose(shares: Shares, rounding: str | None) -> Fixed | Carried:
     """Picks the rounding that `mix` asks for. By default, quotas are fixed if they fit well."""
+    rule = _nearest(shares, rounding)
+    whole = shares.whole_groups
+    if isinstance(rule, Carried) and shares.parts > 1 and shares.slots % whole and not rounding:
+        raise ValueError(
+            f"Each of the batch's {shares.parts} lanes or hosts is filled like a batch of "
+            f"{shares.slots} rows, which would tear groups apart. Make batch_size a multiple of "
+            f"{shares.parts * whole}."
+        )
+    return rule
+
+
+def _nearest(shares: Shares, rounding: str | None) -> Fixed | Carried:
     if rounding == "carry":
         return Carried(shares)
     try:

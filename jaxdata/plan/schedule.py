@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdata.errors import warn_once
-from jaxdata.plan import alias
+from jaxdata.plan import alias, groups
 from jaxdata.plan.backend import NUMPY, Tables
 from jaxdata.plan.draws import key_salt
 from jaxdata.plan.form import Form, of_slots, run_tables
+from jaxdata.plan.groups import Groups
 from jaxdata.plan.hashing import words
 from jaxdata.plan.rounding import Carried, Shares, choose, parts_and_ways
 from jaxdata.plan.shuffle import BlockShuffle, lanes_of
@@ -24,7 +25,7 @@ class Cursor(NamedTuple):
 
     Attributes:
       epoch: The number of its epoch.
-      position: Its place in that epoch.
+      position: Its place in that epoch. In a grouped source it counts groups, and not rows.
       epoch_rows: The number of rows in that epoch. The source may have gained more since.
       copies: Under `rounding="carry"`, how many of its copies have been delivered.
       turn_slots: Likewise, how many slots of the source's turn, if a batch ended within that.
@@ -44,19 +45,23 @@ class Cursor(NamedTuple):
         """Whether any row of the epoch has been delivered."""
         return bool(self.position or self.copies)
 
-    def after_growth(self, ways: int, had: int, has: int, epochs: int | None) -> "Cursor":
+    def after_growth(
+        self, ways: int, had: int, has: int, epochs: int | None, examples: tuple[int, int]
+    ) -> "Cursor":
         """Returns the cursor to go on from, once the source has grown from `had` rows to `has`.
+
+        `examples` are how many the cursor's epoch has, and how many those `had` rows make.
 
         `ways` hosts or lanes deliver the copies of that many examples side by side. If some of
         those examples are of the next epoch, shuffling it anew would deliver them again. So the
         cursor moves past them, and that epoch keeps its order and gets the new rows at its end.
         """
-        beyond = self.position + ways - self.epoch_rows
+        beyond = self.position + ways - examples[0]
         if not self.copies or beyond <= 0 or self.epoch + 1 == epochs:
             return self
         if epochs is not None:
-            beyond = min(beyond, (epochs - self.epoch - 1) * had)
-        whole, last = divmod(beyond - 1, had)
+            beyond = min(beyond, (epochs - self.epoch - 1) * examples[1])
+        whole, last = divmod(beyond - 1, examples[1])
         return Cursor(self.epoch + 1 + whole, last + 1, has, head=had)
 
 
@@ -81,7 +86,8 @@ class Handover(NamedTuple):
 
 STEP_LIMIT = 2**31
 PER_HOST = ("shard", "reseed", "replicate")
-BOOKKEEPING = ("_index", "_source", "_mask", "_key")
+BOOKKEEPING = ("_index", "_source", "_mask", "_key", "_group")
+"""The fields that a plan adds to each row. Only a plan with a grouped source has `_group`."""
 
 
 class Plan:
@@ -90,6 +96,9 @@ class Plan:
     A slot is a position in the global batch. Think of a source as an endless sequence of examples,
     one shuffled epoch after another. The `rule` says which of them fills each slot. A plan with a
     `handover` starts at a later step, and shifts each sequence so that it goes on at its cursor.
+
+    An example is a row, or a group of rows if its source has `row_groups`. `repeats` are the slots
+    that an example fills. The attribute `sizes` counts each source's examples, and `rows` its rows.
 
     `plan.form.rows(xp, plan.tables(slots), steps)` gives the rows in any array library.
     """
@@ -108,9 +117,13 @@ class Plan:
         hosts: int,
         rounding: str | None = None,
         row_weights: Sequence[np.ndarray | None] = (),
+        row_groups: Sequence[Groups | None] = (),
         handover: Handover | None = None,
     ) -> None:
         self.batch_size, self.seed, self.shuffle, self.epochs = batch_size, seed, shuffle, epochs
+        self.rows, row_groups = tuple(sizes), row_groups or [None] * len(sizes)
+        self.takes = tuple(own.take if own else 0 for own in row_groups)
+        sizes = [own.count if own else n for own, n in zip(row_groups, sizes, strict=True)]
         self.sizes, self.repeats, self.per_host = tuple(sizes), tuple(repeats), tuple(per_host)
         # If all sources are sharded, the batch does not depend on the number of hosts. Otherwise
         # each host's share of the batch has the same arrangement of sources.
@@ -123,12 +136,13 @@ class Plan:
             )
         parts, ways = parts_and_ways(per_host, hosts, lanes)
         slots = host_share(batch_size, hosts) * hosts // parts
-        self.shares = Shares(tuple(weights), self.repeats, slots, parts, ways, lanes > 1)
+        grouped = tuple(place for place, take in enumerate(self.takes) if take > 1)
+        self.shares = Shares(tuple(weights), self.repeats, slots, parts, ways, lanes > 1, grouped)
         self.rule = choose(self.shares, rounding)
         self.quotas, self.first_step = self.rule.quotas, handover.step if handover else 0
         self.moves_shares = not isinstance(self.rule, Carried) and self.rule.moves_shares
         self.pads = epochs is not None or self.first_step > 0
-        self._begin(handover)
+        self._begin(handover, row_groups)
 
         is_weighted = [weights is not None for weights in row_weights]
         self.form = Form(
@@ -136,7 +150,8 @@ class Plan:
             False if is_weighted and all(is_weighted) else shuffle,
             self.rule.form if isinstance(self.rule, Carried) else None,
             weighted=any(is_weighted),
-            grown=any(self._added) or any(self._heads),
+            grouped=any(self.takes),
+            grown=any(self._added) or any(self._heads) or any(x is not None for x in self._runs),
         )
         self._tables = {
             "slot": np.arange(batch_size, dtype=np.uint32),
@@ -147,8 +162,11 @@ class Plan:
             **self.rule.tables(sizes, self._offsets),
             **(alias.tables(row_weights) if self.form.weighted else {}),
         }
-        if handover and self.form.grown:
-            self._tables |= run_tables(list(handover.epoch_rows)) | {
+        if self.form.grouped:
+            epoch_rows = handover.epoch_rows if handover else self._runs
+            self._tables |= groups.tables(row_groups, self.repeats, epoch_rows)
+        if self.form.grown:
+            self._tables |= run_tables(self._runs) | {
                 "added": np.array(self._added, np.uint32),
                 "head": np.array(self._heads, np.uint32),
                 "first_epoch": np.array([n % 2**32 for n in self._first_epochs], np.uint32),
@@ -206,30 +224,42 @@ class Plan:
         count, size = examples * self.shares.ways[place] + self._offsets[place], self.sizes[place]
         epoch, position = divmod(count, size)
         if epoch != self._first_epochs[place]:
-            return Cursor(epoch, position, size, copies)
-        added = self._added[place]
-        return Cursor(epoch, position - added, size - added, copies, head=self._heads[place])
+            return Cursor(epoch, position, self.rows[place], copies)
+        rows, head = self._first_rows[place]
+        return Cursor(epoch, position - self._added[place], rows, copies, head=head)
 
-    def _begin(self, handover: Handover | None) -> None:
+    def _begin(self, handover: Handover | None, row_groups: Sequence[Groups | None]) -> None:
         """Finds the offsets that put each source at its cursor in the first step."""
         zeros = [0] * len(self.sizes)
-        groups = tuple(zip(self.repeats, self.shares.ways, strict=True))
+        layouts = tuple(zip(self.repeats, self.shares.ways, strict=True))
         self._offsets, self._added, self._first_epochs = list(zeros), list(zeros), list(zeros)
-        self._heads = [cursor.head for cursor in handover.cursors] if handover else zeros
+        # The first epoch's head and runs of examples, and its size and head in rows, for states.
+        self._heads, self._first_rows = list(zeros), [(rows, 0) for rows in self.rows]
+        self._runs = list(handover.epoch_rows if handover else [None] * len(zeros))
         if handover is None:
             return
         goes_on = False  # Whether the groups that the last batch cut short get their other copies.
         if isinstance(self.rule, Carried):
             _, _, _, copies, turn_slots, _ = zip(*handover.cursors, strict=True)
-            goes_on = handover.groups == groups and self.rule.align(
+            goes_on = handover.groups == layouts and self.rule.align(
                 handover.step, turn_slots, copies
             )
             if not goes_on:
                 self.rule.align(handover.step, zeros, zeros)
         for place, slots in enumerate(self.rule.slots_before(handover.step)):
-            cursor, size, (repeat, ways) = handover.cursors[place], self.sizes[place], groups[place]
-            self._first_epochs[place] = cursor.epoch
-            self._added[place] = size - cursor.epoch_rows if cursor.has_begun else 0
+            cursor, size = handover.cursors[place], self.sizes[place]
+            (repeat, ways), self._first_epochs[place] = layouts[place], cursor.epoch
+            examples, head = (
+                cursor.epoch_rows if cursor.has_begun else self.rows[place],
+                cursor.head,
+            )
+            self._first_rows[place] = examples, head
+            if own := row_groups[place]:
+                earlier = own.of_runs(self._runs[place])
+                examples, head = earlier.count, earlier.count_in_first(head)
+                if self._runs[place] is not None:  # `groups.tables` lists these after today's.
+                    self._runs[place] = np.array([[size, size + examples]])
+            self._added[place], self._heads[place] = size - examples, head
             count = cursor.epoch * size + self._added[place] + cursor.position
             if cursor.copies and not goes_on:
                 count += handover.groups[place][1]
@@ -262,7 +292,7 @@ class Plan:
 
     def _last_step(self, step: int, epochs: int) -> tuple[np.ndarray, list[Cursor]]:
         """Returns the mask of the step in which the first source ends, and the cursors after it."""
-        source, epoch, _ = self.form.locate(NUMPY, self._tables, np.array([step], np.uint32))
+        source, epoch, *_ = self.form.locate(NUMPY, self._tables, np.array([step], np.uint32))
         source = source.reshape(self.shares.parts, -1)
         # The other sources stop where the first does, which keeps the shares of the last batch.
         is_over = (source == 0) & (epoch.reshape(source.shape) >= epochs)
@@ -270,7 +300,7 @@ class Plan:
         if self.lanes > 1:  # They go as far in every lane as in the first, so none skips a row.
             mask = mask[0] & ~is_over
         filled = np.bincount(source[0, mask[0]], minlength=len(self.sizes)).tolist()
-        final = [Cursor(epochs, 0, self.sizes[0])]
+        final = [Cursor(epochs, 0, self.rows[0])]
         for place, before in list(enumerate(self.rule.slots_before(step)))[1:]:
             slots = before + filled[place]
             final.append(self._cursor(place, slots + -slots % self.repeats[place]))

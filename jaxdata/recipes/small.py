@@ -205,7 +205,7 @@ def deepmind(
     )
     if not held_out:
         return TrainAndValidation(train, None)
-    each_once = replaced(real, weights=None).subset(held)
+    each_once = replaced(real, weights=None, groups=None).subset(held)
     validation = pipeline(each_once, False, batch_size, 0, (), [ops.to_float()], {})
     return TrainAndValidation(train, validation)
 

@@ -86,7 +86,7 @@ def annotate(
     settings = {"storage_options": storage_options, "cache_bytes": cache_bytes}
     arguments = {"batch_size": share, "host": host, "device": device}
     arguments |= {"masks": masks, "boxes": boxes, "aligned": aligned}
-    pipeline = _pipeline(replaced(source, weights=None), arguments)
+    pipeline = _pipeline(replaced(source, weights=None, groups=None), arguments)
     field = joining.identity_field(ops := repr([*pipeline.host, *pipeline.device]))
     identities, results = Identities(source), Results.at(path, settings)
     todo = np.array([[0, len(source)]])

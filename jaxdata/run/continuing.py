@@ -51,7 +51,7 @@ def identity_of(
         table, runs = tables[place], epoch_of(place, epoch)
         if saved is not None and table.held(_all_rows(len(table)), runs, saved):
             return saved
-        return fingerprints.content_of(table.fingerprint, runs)
+        return fingerprints.content_of(table.fingerprint + table.grouping(), runs)
 
     def upgraded(state: Mapping[str, Any], identity: states.Identity) -> Mapping[str, Any]:
         state = migration.with_settings_of(state, identity, ops, following)
@@ -112,10 +112,12 @@ def _cursor_in(
         if table_of(source).held(rows, growth.within(rows, epoch), saved["content"]):
             break
     else:
-        _refuse(place, source, f"does not hold the {count} rows that it had, with the same fields")
+        same = "with the same fields and the same groups, if any"
+        _refuse(place, source, f"does not hold the {count} rows that it had, {same}")
     now = _all_rows(len(source))
     if len(source) > count:
-        moved = cursor.after_growth(ways, count, len(source), epochs)
+        examples = table_of(source).examples(epoch), table_of(source).examples(rows)
+        moved = cursor.after_growth(ways, count, len(source), epochs, examples)
         cursor, epoch = moved, epoch if moved == cursor else growth.led_by(rows, now)
     return cursor, growth.within(now, epoch) if cursor.has_begun else None
 

@@ -134,6 +134,7 @@ class Runner:
         self._planning: dict[str, Any] = planning | {
             "sizes": [len(source) for source in sources],
             "row_weights": [_row_weights(source, planning["shuffle"]) for source in sources],
+            "row_groups": [table_of(source).groups for source in sources],
             "handover": self._handover,
         }
         self.plan(1)
@@ -249,12 +250,12 @@ class Runner:
         self.device.check_share(*sharding.shard_shape((plan.batch_size,)))
         mesh: Any = (split_over(jax.local_devices()) if host_local else sharding).mesh
         tables = plan.tables(np.arange(plan.batch_size))
-        tables["offsets"] = np.cumsum([0, *plan.sizes], dtype=np.int32)
+        tables["offsets"] = np.cumsum([0, *plan.rows], dtype=np.int32)
         if seeds:
             tables |= jax.tree.map(lambda *each: np.stack(each), *map(plan.seed_tables, seeds))
         words, contents = pack(tables, sharding.num_devices)
         with jax.set_mesh(None):  # The upload works on one device at a time.
-            data = upload(self.host.read_fields, plan.sizes, steps.read_spec, mesh)
+            data = upload(self.host.read_fields, plan.rows, steps.read_spec, mesh)
             packed = on_every_device(words, mesh)
         ops = (*steps.ops, *self.device.ops)
         shapes = tuple((name, field.shape) for name, field in steps.read_spec.items())

@@ -23,7 +23,7 @@ from jaxdata.host.steps import Decode, DecodeMask, MapExamples, Resample, Work, 
 from jaxdata.ops.base import Batch
 from jaxdata.plan.backend import Tables
 from jaxdata.plan.form import Form, of_slots
-from jaxdata.plan.schedule import BOOKKEEPING, Plan
+from jaxdata.plan.schedule import Plan
 
 _PIECE_BYTES = 640 << 10
 _WHOLE_BATCH_BYTES = 256 << 20
@@ -58,7 +58,7 @@ def batches(executor: Executor, planned: Any, dims: tuple[int, ...]) -> Any:
     count = piece_count(executor.work, size)
 
     def finish(batch: Batch, rows: Batch, seconds: Any) -> tuple[Batch, Any]:
-        batch = batch | {name: rows[name] for name in BOOKKEEPING}
+        batch = batch | rows
         return {k: tf.reshape(x, dims + tuple(x.shape[1:])) for k, x in batch.items()}, seconds
 
     @as_is
