@@ -263,7 +263,7 @@ def test_annotating_sees_every_row_and_functions_keep_the_groups(tmp_path):
     doubled = jd.annotate(data, lambda x: {"twice": 2 * x["row"]}, tmp_path / "out", batch_size=4)
     assert doubled["twice"].tolist() == list(range(0, 24, 2))
     host = [ops.numpy(lambda rng, example: {"key": example["key"]})]
-    device = [ops.per_example(lambda key, example: {"key": example["key"] + 1})]
+    device = [lambda key, example: {"key": example["key"] + 1}]
     pipeline = jd.Pipeline(doubled, batch_size=4, epochs=1, host=host, device=device)
     with pipeline.for_jit(stack=3) as stream:
         (stack,) = jax.device_get(list(stream))

@@ -1,0 +1,91 @@
+"""Times streams of batches with structure beside the plain stream of the same rows and ops.
+
+The streams of a case run in turn, several times, and their medians are compared. The target for
+each is 90% of the plain stream's rate.
+
+Example:
+  python scripts/benchmarks/structure_speed.py --small=cifar10.npz --photos=imagenet/train
+"""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from absl import app, flags
+from contenders import inputs
+
+import jaxdata as jd
+from jaxdata import ops
+from jaxdata.cli import common, measure
+from jaxdata.writing.packing import pack
+
+FLAGS = flags.FLAGS
+flags.DEFINE_string("small", "sample", "Labelled images of one small size, such as CIFAR's.")
+flags.DEFINE_string("photos", None, "Class folders of JPEG photographs. Without them, no pack.")
+flags.DEFINE_integer("rows", 100_000, "How many rows to make of --small.", lower_bound=1000)
+flags.DEFINE_integer("files", 512, "How many files to make of --photos.", lower_bound=64)
+flags.DEFINE_float("seconds", 0.4, "How long each stream runs in each round.", lower_bound=0.01)
+flags.DEFINE_integer("rounds", 7, "Times to run each stream, in turn.", lower_bound=1)
+TARGET = 0.9
+
+Case = tuple[str, dict[str, jd.Pipeline]]
+"""A title, and pipelines by name. The first is the plain one that the others are compared with."""
+
+
+def grouped(source: jd.Source, batch_size: int, host: list[object]) -> dict[str, jd.Pipeline]:
+    """Plain rows, 4 of each caption's 8 rows, which lie anywhere, and 4 rows of each class."""
+    captions = np.random.default_rng(0).permutation(len(source)) // 8
+    sources = {
+        "plain": source,
+        "4 of 8": source.with_fields(caption=captions).grouped("caption", take=4),
+        "4 of a class": source.grouped("label", take=4),
+    }
+    return {
+        name: jd.Pipeline(data.select("image", "label"), batch_size=batch_size, host=host)
+        for name, data in sources.items()
+    }
+
+
+def cases(scratch: Path) -> Iterator[Case]:
+    """Makes the data of each case when its turn comes."""
+    small = jd.load(inputs.tiled_npz(jd.load(FLAGS.small), FLAGS.rows, scratch / "small.npz"))
+    yield "small images", grouped(small, 1024, [ops.pad_crop(4), ops.flip()])
+    if FLAGS.photos:
+        folder = inputs.tiled_folder(Path(FLAGS.photos), FLAGS.files, scratch / "photos")
+        pack(jd.load(folder), scratch / "pack", max_side=500, quality=90)
+        packed = jd.load(scratch / "pack")
+        yield "packed JPEGs", grouped(packed, 64, [ops.random_resized_crop(224), ops.flip()])
+
+
+def median_rates(pipelines: list[jd.Pipeline]) -> np.ndarray:
+    """Returns each pipeline's images per second and per CPU-second, as `[pipelines, 2]`."""
+
+    def rates(stream: jd.Stream, batch_size: int) -> tuple[float, float]:
+        measure.rate(stream, batch_size, FLAGS.seconds / 4)  # This uses up what was prefetched.
+        return measure.rate(stream, batch_size, FLAGS.seconds)
+
+    with contextlib.ExitStack() as stack:
+        streams = [(stack.enter_context(x.as_numpy()), x.batch_size) for x in pipelines]
+        rounds = [[rates(*one) for one in streams] for _ in range(FLAGS.rounds + 1)]
+    return np.median(rounds[1:], axis=0)
+
+
+def main(_: list[str]) -> None:
+    with common.reported("structure_speed"), tempfile.TemporaryDirectory() as scratch:
+        os.environ["JAXDATA_CACHE"] = f"{scratch}/cache"
+        print(f"{'':30}{'images/s':>12}{'of plain':>10}{'per CPU-s':>12}{'of plain':>10}")
+        for title, pipelines in cases(Path(scratch)):
+            medians = median_rates(list(pipelines.values()))
+            for name, (wall, cpu), shares in zip(
+                pipelines, medians, medians / medians[0], strict=True
+            ):
+                verdict = f"  below the target of {TARGET:.0%}" * bool(shares[0] < TARGET)
+                rates = f"{wall:12,.0f}{shares[0]:10.0%}{cpu:12,.0f}{shares[1]:10.0%}"
+                print(f"{title:15}{name:15}{rates}{verdict}", flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)
