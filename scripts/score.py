@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from absl import app, flags
 from training import hosts, model
-from training.checkpoints import Checkpoints
+from training.checkpoints import last_parameters
 
 import jaxdata as jd
 from jaxdata import ops
@@ -40,7 +40,7 @@ def main(_: list[str]) -> None:
         out, workdir = (common.required(FLAGS, name) for name in ("out", "workdir"))
         hosts.join()
         source = common.load_source(FLAGS).select("image")
-        params = Checkpoints(workdir).parameters()
+        params = last_parameters(workdir)
         # The results name their classifier, so that another one's are refused and not continued.
         weights = hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves(params)))
 

@@ -1,11 +1,14 @@
 """`jd.annotate` and `source.joined`. Each image spells its own number, which is the reference."""
 
+import itertools
 import pickle
 import random
 import re
 
 import jax
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from image_support import encode, picture
 from servers import moto, no_pauses, s3, web  # noqa: F401
@@ -148,6 +151,82 @@ def test_files_may_come_between_others_and_be_streamed(tmp_path, web, monkeypatc
     assert set(range(100, 119)) <= set(annotated(jd.load(files, **options), tmp_path / "r"))
 
 
+@pytest.mark.parametrize("limits", [(0, 0), (0, ROOMY), (ROOMY, 0)])
+@pytest.mark.parametrize("change", ["none", "cut", "insert", "fill"])
+@pytest.mark.parametrize("first", [0, 230])
+def test_a_large_array_that_changes_near_its_end_gives_no_row_anothers_result(
+    tmp_path, monkeypatch, limits, change, first
+):
+    """The limit decides if the array counts as too large to read: when annotated, and later."""
+    old = list(range(250))
+    new = {
+        "none": old,
+        "cut": old[:240] + old[241:],
+        "insert": [*old[:240], 999, *old[240:]],
+        "fill": old[:240] + list(range(900, 910)),
+    }[change]
+    for name, numbers in (("old.npy", old), ("new.npy", new)):
+        np.save(tmp_path / name, images(numbers))
+    monkeypatch.setattr(identity, "HASHED_BYTES", limits[0])
+    source = jd.load(tmp_path / "old.npy").subset([*range(first, 249), *[0] * bool(first)])
+    joining.save_results(source, Reader()(source[:] | {"_mask": False}), tmp_path / "r", "")
+    monkeypatch.setattr(identity, "HASHED_BYTES", limits[1])
+    found = jd.load(tmp_path / "new.npy").joined(tmp_path / "r", partial=True)
+    assert_own(found, len(source) if change == "none" else None)
+
+
+def test_streamed_parquet_follows_new_and_replaced_shards(tmp_path, web):
+    def write(shard, numbers):
+        files = [encode(image, "PNG") for image in images(numbers, 130)]
+        table = pa.table({"image": files, "label": [0] * len(files)})
+        pq.write_table(table, tmp_path / "data" / f"train-{shard}.parquet", row_group_size=50)
+
+    def computed():
+        url = web.put_folder(f"data{next(copies)}", tmp_path / "data")
+        files, reader = sorted((tmp_path / "data").iterdir()), Reader()
+        source = jd.load([f"{url}/{x.name}" for x in files], cache_bytes=ROOMY)
+        found = jd.annotate(source, reader, tmp_path / "r", batch_size=64, host=[ops.resize(130)])
+        for joined in (found, local := jd.load(files).joined(tmp_path / "r", partial=True)):
+            assert joined["number"].tolist() == numbers_of(np.stack(joined["image"])).tolist()
+        return reader.seen, len(local)
+
+    copies = itertools.count()
+    (tmp_path / "data").mkdir()
+    for shard, numbers in ((0, range(130)), (2, range(130, 140)), (4, range(140, 150))):
+        write(shard, numbers)
+    assert computed() == (list(range(150)), 150)
+    write(5, range(150, 170))
+    assert computed() == (list(range(150, 170)), 170)
+    write(2, range(70_000, 70_010))  # No row of this shard is among those that a join reads.
+    assert computed()[0] == list(range(70_000, 70_010))
+    write(3, range(200, 203))
+    assert computed()[0] == [*range(200, 203), *range(140, 170)]
+
+
+def test_copies_that_a_folder_gains_do_not_get_the_verdict_on_their_originals(tmp_path):
+    files = [tmp_path / f"{n}.jpg" for n in range(6)]
+    for n, file in enumerate(files):
+        file.write_bytes(encode(picture(140, 150, n % 4)))
+    joining.save_results(jd.from_files(files[:4]), {"keep": np.ones(4, bool)}, tmp_path / "r", "")
+    assert len(jd.from_files(files).joined(tmp_path / "r", partial=True)) == 4
+
+
+def test_results_of_any_dtype_may_come_in_one_buffer(tmp_path):
+    def function(batch):
+        found[:] = numbers_of(batch["image"])
+        result.update(number=found, even=found % 2 == 0, text=np.array([str(n) for n in found]))
+        result.update(half=jax.numpy.array(found, "bfloat16"), raw=[b"%d\0" % n for n in found])
+        return result
+
+    found, result = np.zeros(8, np.int64), {}
+    for count in (20, 30):
+        stored = jd.annotate(rows(range(count)), function, tmp_path, batch_size=8)[:]
+    assert stored["number"].tolist() == stored["half"].tolist() == list(range(30))
+    assert stored["half"].dtype == "bfloat16" and stored["even"].tolist() == [True, False] * 15
+    assert stored["text"].tolist() == [str(n) for n in range(30)]
+    assert stored["raw"].tolist() == [b"%d\0" % n for n in range(30)]
+
+
 def test_data_and_results_in_a_bucket(s3, tmp_path):
     data, results, options = f"{s3.url}/data", f"{s3.url}/r", {"storage_options": s3.options}
     for first in (0, 20):
@@ -251,6 +330,7 @@ def test_other_data_other_ops_and_other_folders_are_refused(tmp_path):
         (lambda good: good | {"number": 1.0}, r"'number' with the shape \[\]"),
         (lambda good: good | {"wide": good["wide"][:, :3]}, r"int32 \[3\].*int32 \[70\]"),
         (lambda good: {"number": good["number"]}, "wide"),
+        (lambda good: good | {"wide": [[0] * n for n in range(8)]}, "'wide' with rows of several"),
         (lambda good: good["number"], "returned ndarray. Return a dict"),
     ],
 )

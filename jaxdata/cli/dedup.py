@@ -13,6 +13,7 @@ Examples:
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from absl import flags
@@ -58,8 +59,9 @@ def run(values: flags.FlagValues) -> None:
         raise ValueError("--nowithin leaves nothing to look for. Give --against too.")
     if not values.against and (values.against_split or values["against_options"].present):
         raise ValueError("--against_split and --against_options need --against, the other data.")
-    source = choosing.chosen(values, common.load_source(values))
-    may_move = _rows_may_move(values)
+    storage_options = common.load_options(values).get("storage_options")
+    source = choosing.chosen(values, common.load_source(values), storage_options)
+    may_move = _rows_may_move(values, storage_options)
     if may_move and values.out.lower().endswith(".npy"):
         raise ValueError(
             f"--out={numbers} would hold row numbers, which would come to mean other images if "
@@ -94,13 +96,13 @@ def run(values: flags.FlagValues) -> None:
     print(f"Wrote {page}")
 
 
-def _rows_may_move(values: flags.FlagValues) -> bool:
+def _rows_may_move(values: flags.FlagValues, storage_options: Any) -> bool:
     """Whether new data could come before old rows. It cannot in one file, or in one store."""
     if values.joined or values.top_k:
         return True
     if loading.is_name(values.data):
         return False
-    node = RemoteTree(common.load_options(values).get("storage_options")).at(values.data)
+    node = RemoteTree(storage_options).at(values.data)
     return not (node.is_file() or (is_store(node) and not (node / PARTS).is_dir()))
 
 

@@ -149,8 +149,8 @@ def _run(pipeline: Pipeline, function: Callable[..., Any], sink: "_Sink", rows: 
         stack.callback(sink.write)
         try:
             for batch in stream:
-                index, mask = batch["_index"], batch["_mask"]  # The function may donate the batch.
-                index, mask = np.asarray(index), np.asarray(mask)
+                # These are read first, since the function may donate the batch.
+                index, mask = jax.device_get([batch["_index"], batch["_mask"]])
                 try:
                     result = function(batch)
                 except Exception as error:
@@ -159,11 +159,12 @@ def _run(pipeline: Pipeline, function: Callable[..., Any], sink: "_Sink", rows: 
                         f"Earlier results are kept in {sink.name}, and the same call goes on."
                     )
                     raise
-                taken, earlier = earlier, (index, mask, result)
+                arrays, taken, earlier = sink.checked(index, result), earlier, None
                 if taken:
                     bar.update(sink.take(*taken))
+                earlier = index, mask, arrays
         finally:
-            if earlier and not sink.has_failed:
+            if earlier:
                 bar.update(sink.take(*earlier))
 
 
@@ -174,16 +175,13 @@ class _Sink:
         self._out, self.name, self._identities, self._field = out, name, identities, field
         self._spec: RowSpec = {}
         self._waiting: list[tuple[np.ndarray, dict[str, np.ndarray]]] = []
-        self._rows = self._bytes = 0
+        self._rows, self._bytes, self._is_new = 0, 0, True
         self._began = self._flushed = time.monotonic()
         self._most = _MOST_SECONDS_IN_A_BUCKET if urls.is_url(name) else _MOST_SECONDS
-        self.has_failed = False
 
-    def take(self, index: np.ndarray, mask: np.ndarray, result: Any) -> int:
-        """Takes what the function made of the rows `index`, and gives how many were no padding."""
-        self.has_failed = True
-        is_first = not self._spec
-        arrays, rows = self._checked(index, result), index[mask]
+    def take(self, index: np.ndarray, mask: np.ndarray, arrays: dict[str, Any]) -> int:
+        """Takes the checked results of the rows `index`, and gives how many were no padding."""
+        arrays, rows = {name: jax.device_get(x) for name, x in arrays.items()}, index[mask]
         self._waiting.append((rows, {name: x[mask] for name, x in arrays.items()}))
         self._rows += len(rows)
         self._bytes += sum(x.nbytes for x in arrays.values())
@@ -191,24 +189,25 @@ class _Sink:
         pause = min(max((now - self._began) / 10, _FIRST_FLUSH_SECONDS), self._most)
         is_due = now > self._flushed + pause
         # The first batch is written at once, so that one which cannot be stored is found early.
-        if is_due or self._rows >= _WAITING_ROWS or self._bytes >= _WAITING_BYTES or is_first:
+        if is_due or self._rows >= _WAITING_ROWS or self._bytes >= _WAITING_BYTES or self._is_new:
             self.write()
         if is_due:
             self._out.flush()
             self._flushed = time.monotonic()
-        self.has_failed = False
         return len(rows)
 
     def write(self) -> None:
         """Hands the waiting results to the writer."""
         waiting, count = self._waiting, self._rows
-        self._waiting, self._rows, self._bytes = [], 0, 0
+        self._waiting, self._rows, self._bytes, self._is_new = [], 0, 0, False
         if count:
             rows = np.concatenate([rows for rows, _ in waiting])
             fields = {k: np.concatenate([one[k] for _, one in waiting]) for k in waiting[0][1]}
             self._out.append(**fields, **{self._field: self._identities.of(rows)})
 
-    def _checked(self, index: np.ndarray, result: Any) -> dict[str, np.ndarray]:
+    def checked(self, index: np.ndarray, result: Any) -> dict[str, Any]:
+        """Checks what the function made of the rows `index`, without waiting for a device."""
+
         def refuse(found: str, fix: str) -> DataError:
             return DataError(
                 f"{self.name}: for the batch from row {index[0]}, the function returned {found}. "
@@ -218,8 +217,12 @@ class _Sink:
         if not isinstance(result, Mapping) or all(str(k).startswith("_") for k in result):
             found = "no field" if isinstance(result, Mapping) else type(result).__name__
             raise refuse(found, "Return a dict of arrays, such as {'score': scores}")
-        arrays = {k: _as_array(x) for k, x in result.items() if not str(k).startswith("_")}
-        for name, values in arrays.items():
+        arrays = {}
+        for name in (name for name in result if not str(name).startswith("_")):
+            try:
+                arrays[name] = values = _own_array(result[name])
+            except ValueError:
+                raise refuse(f"{name!r} with rows of several shapes", "Pad them to one") from None
             if values.shape[:1] != index.shape:
                 fix = f"Give it one entry for each of the {len(index)} rows, padding included"
                 raise refuse(f"{name!r} with the shape {list(values.shape)}", fix)
@@ -231,7 +234,10 @@ class _Sink:
         return arrays
 
 
-def _as_array(values: Any) -> np.ndarray:
+def _own_array(values: Any) -> Any:
+    """Copies values that could change, since a function may use one buffer for every batch."""
+    if isinstance(values, jax.Array):
+        return values
     is_text = isinstance(values, list | tuple) and all(isinstance(x, str | bytes) for x in values)
-    with jax.transfer_guard("allow"):
-        return np.array(values, object) if is_text else np.asarray(values)
+    array = np.array(values, object) if is_text else np.asarray(values)
+    return array.astype(object if array.dtype.kind in "US" else array.dtype)

@@ -4,15 +4,16 @@ A row is known by its main field, which is the image or else the widest one. Its
 words: a hash of its *unit*, its position there, and a check of its content. A unit is a writer's
 part or any other column, so it keeps its positions as it grows, whatever happens to the others.
 
-A check is a checksum of the row wherever that is cheap. Otherwise it is a *mark* of the whole unit,
-and only a few rows, the *probes*, get their checksums. Those tell whether two copies of a unit are
-the same if one has marks and the other checksums.
+A check is a checksum of the row wherever that is cheap. Otherwise only a few rows, the *probes*,
+get their checksums, and the others get a *mark*: a hash of all that is cheap to learn of their file.
+The probes tell whether two copies of a unit are the same if one has marks and the other checksums.
 """
 
 import collections
 import functools
 import math
 from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -21,12 +22,36 @@ from jaxdata.codecs.records import row_checksums
 from jaxdata.data import fingerprints
 from jaxdata.data.columns import Column, Dense
 from jaxdata.data.source import Source, table_of
+from jaxdata.data.unseen import Unseen
 from jaxdata.data.views import View
 from jaxdata.io.byte_stores import HASHED_BYTES
 
 _MARK = 1 << 31  # This bit is set in a mark, and clear in a checksum.
 _PROBES = np.unique([lead << shift for lead in range(8) for shift in range(29)])
 _ROWS_AT_ONCE = 1 << 18
+_SPOT_CHECKS = 8  # For each unit, among that many rows.
+
+
+class _Marks(NamedTuple):
+    """The checks of a column whose rows are too costly to read.
+
+    Attributes:
+      starts: The first row of each of its files.
+      marks: The mark of each of those.
+      probes: The rows that have checksums, ascending.
+      checksums: Their checksums.
+    """
+
+    starts: np.ndarray
+    marks: np.ndarray
+    probes: np.ndarray
+    checksums: np.ndarray
+
+    def at(self, rows: np.ndarray) -> np.ndarray:
+        checks = self.marks[np.searchsorted(self.starts, rows, side="right") - 1]
+        is_probe = np.isin(rows, self.probes)
+        checks[is_probe] = self.checksums[np.searchsorted(self.probes, rows[is_probe])]
+        return checks
 
 
 class Identities:
@@ -54,7 +79,7 @@ class Identities:
             for x, n in zip(heads, firsts, strict=True)
         ]
         self._hashes = (np.array(heads, np.int64) + ranks).astype(np.uint32)
-        self._mark = functools.cache(self._mark_of)
+        self._marks = functools.cache(_marks_of)
 
     def of(self, rows: np.ndarray) -> np.ndarray:
         """uint32 `[N, 3]`: the identities of some of the source's own rows."""
@@ -71,17 +96,39 @@ class Identities:
           row in `stored`, and its length.
         """
         found, doubtful = [np.empty((0, 3), np.int64)], [np.empty((0, 3), np.int64)]
-        differs = np.zeros(len(self._hashes), bool)
+        # For each unit: whether a row differs, and the last row whose checksum agrees.
+        differs, reach = np.zeros(len(self._hashes), bool), np.full(len(self._hashes), -1)
         for places, units, rows, theirs in self._candidates(stored):
-            ours = self._checks(rows)
+            ours = self._comparable(units, rows, theirs)
             is_same, is_open = ours == theirs, (ours ^ theirs) >= _MARK
             differs[units[~(is_same | is_open)]] = True
+            is_read = is_same & (ours < _MARK)
+            np.maximum.at(reach, units[is_read], rows[is_read])
             found.append(runs_of(rows[is_same], places[is_same]))
             doubtful.append(runs_of(rows[is_open], places[is_open], units[is_open]))
         open_runs = np.concatenate(doubtful)
+        open_runs = open_runs[np.argsort(open_runs[:, 0])]
         units = np.searchsorted(self._starts, open_runs[:, 0], side="right") - 1
+        # A row with two results has changed at some time, and nothing tells which one is its own.
+        differs[units[1:][np.diff(open_runs[:, 0]) < open_runs[:-1, 2]]] = True
+        # An agreeing row vouches only for those before it, since later ones may have moved.
+        open_runs[:, 2] = (reach[units] - open_runs[:, 0]).clip(0, open_runs[:, 2])
         runs = _disjoint(np.concatenate([*found, open_runs[~differs[units]]]))
         return _disjoint(np.concatenate([runs, self._moved(runs, stored)]))
+
+    def _comparable(self, units: np.ndarray, rows: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        """The checks of some rows, of the same kind as `theirs` as far as that is affordable."""
+        ours = self._checks(rows)
+        if len(marked := np.flatnonzero((theirs >= _MARK) & (ours < _MARK))):
+            marks = self._all.collect(rows[marked], lambda x, own: self._marks(x).at(own))
+            # A mark that differs proves nothing, since it may be that of a remote copy.
+            ours[marked] = np.where(marks == theirs[marked], marks, ours[marked])
+        unread = np.flatnonzero((theirs < _MARK) & (ours >= _MARK))
+        unread = unread[np.argsort(rows[unread], kind="stable")]
+        for some in filter(len, np.split(unread, np.flatnonzero(np.diff(units[unread])) + 1)):
+            spots = some[np.unique(np.linspace(0, len(some) - 1, _SPOT_CHECKS, dtype=int))]
+            ours[spots] = _checksums(self._all, rows[spots])
+        return ours
 
     def _candidates(self, stored: View) -> Iterator[tuple[np.ndarray, ...]]:
         """Yields the stored rows whose positions exist here, with units, rows and checks."""
@@ -102,6 +149,7 @@ class Identities:
         """The runs of rows that have moved within a column, as when a folder gains images.
 
         One checksum is too short to find a row by, so two neighbours must match, and only once.
+        Results that have their rows are passed over, or a copy would get its original's verdict.
         """
         parts, starts = self._all.parts, self._all.starts
         may_move = np.array([x.flushes is None and _has_checksums(x) for x in parts])
@@ -116,10 +164,12 @@ class Identities:
             return runs[:0]
         pairs, firsts, counts = np.unique(_pairs(self._checks(rows)), True, return_counts=True)
         places, seen = np.zeros(len(pairs), np.int64), np.zeros(len(pairs), np.int64)
+        taken = _disjoint(runs[:, [1, 0, 2]])
         for first, piece in _pieces(stored, overlap=1):
             theirs = _pairs(piece[:, 2])
             at = np.searchsorted(pairs, theirs).clip(max=len(pairs) - 1)
             hits = np.flatnonzero(pairs[at] == theirs)
+            hits = hits[(places_in(taken, first + hits + np.c_[:2]) < 0).all(axis=0)]
             places[at[hits]] = first + hits
             np.add.at(seen, at[hits], 1)
         is_sure = (counts == 1) & (seen == 1)
@@ -143,18 +193,29 @@ class Identities:
         has_crc = not _has_checksums(column) and _file_crc(column) is not None
         if _has_checksums(column) or (self._reads_local and not (has_crc or column.fetched)):
             return _checksums(View((column,)), rows)
-        mark, probed = self._mark(column)
-        checks = np.full(len(rows), mark, np.uint32)
-        is_probe = np.isin(rows, _PROBES[: len(probed)])
-        checks[is_probe] = probed[np.searchsorted(_PROBES, rows[is_probe])]
-        return checks
+        return self._marks(column).at(rows)
 
-    def _mark_of(self, column: Column) -> tuple[int, np.ndarray]:
-        """A column's mark and the checksums of its probes. With a file's CRC it needs none."""
-        if (crc := _file_crc(column)) is not None:
-            return crc | _MARK, np.empty(0, np.uint32)
-        probed = _checksums(View((column,)), _PROBES[len(column) > _PROBES])
-        return crc32(probed.data) | _MARK, probed
+
+def _marks_of(column: Any) -> _Marks:
+    """Reads a column's probes, which include its last row. With a file's CRC it needs none."""
+    starts, probes = (
+        np.zeros(1, int),
+        np.append(_PROBES[len(column) - 1 > _PROBES], len(column) - 1),
+    )
+    if (crc := _file_crc(column)) is not None:
+        return _Marks(starts, np.array([crc | _MARK], np.uint32), probes[:0], probes[:0])
+    checksums = _checksums(View((column,)), probes)
+    if not isinstance(column, Unseen):
+        marks = [crc32(checksums.data, len(column))]
+    else:  # A shard's mark leaves out later shards, so that it stays as more are added.
+        firsts, sizes = zip(*cast(Any, column.fetched).page_sizes(), strict=True)
+        starts = np.searchsorted(column.numbers.values, firsts)
+        ends = np.searchsorted(_PROBES, np.append(starts[1:], len(column)))
+        marks = [
+            crc32(checksums[:end].data, crc32(own.tobytes(), start))
+            for start, end, own in zip(starts.tolist(), ends, sizes, strict=True)
+        ]
+    return _Marks(starts, np.array(marks, np.uint32) | _MARK, probes, checksums)
 
 
 def runs_of(rows: np.ndarray, places: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
@@ -166,6 +227,14 @@ def runs_of(rows: np.ndarray, places: np.ndarray, groups: np.ndarray | None = No
     firsts = np.flatnonzero(is_first)
     lengths = np.diff(firsts, append=len(rows))
     return np.stack([rows[firsts], places[firsts], lengths], axis=1, dtype=np.int64)
+
+
+def places_in(runs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The place that some ascending runs give to each row, or -1 for a row that is in none."""
+    if not len(runs):
+        return np.full(rows.shape, -1)
+    start, place, length = runs.T[:, np.searchsorted(runs[:, 0], rows, side="right") - 1]
+    return np.where((start <= rows) & (rows < start + length), place + rows - start, -1)
 
 
 def gaps_in(runs: np.ndarray, count: int) -> np.ndarray:

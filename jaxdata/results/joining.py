@@ -18,7 +18,7 @@ from jaxdata.data.views import View
 from jaxdata.errors import DataError, NoRowsError
 from jaxdata.formats.loading import load
 from jaxdata.io.remote import RemoteTree
-from jaxdata.results.identity import Identities, gaps_in, runs_of
+from jaxdata.results.identity import Identities, gaps_in, places_in, runs_of
 from jaxdata.state import hashed
 from jaxdata.store.reader import is_store
 from jaxdata.writing.saving import save
@@ -94,7 +94,7 @@ def lacking(view: View, runs: np.ndarray) -> np.ndarray:
         return gaps
     found = [gaps[:0]]
     for first in range(0, len(view), _ROWS_AT_ONCE):
-        rows = first + np.flatnonzero(_places(view.rows[first : first + _ROWS_AT_ONCE], runs) < 0)
+        rows = first + np.flatnonzero(places_in(runs, view.rows[first : first + _ROWS_AT_ONCE]) < 0)
         starts, _, lengths = runs_of(rows, rows).T
         found.append(np.stack([starts, starts + lengths], axis=1))
     return np.concatenate(found)
@@ -121,15 +121,9 @@ def joined(source: Source, path: Location, partial: bool, settings: Mapping[str,
         places = np.empty(len(view), np.int32)
         for first in range(0, len(view), _ROWS_AT_ONCE):
             rows = range(len(view))[first : first + _ROWS_AT_ONCE]
-            places[first : rows.stop] = _places(view.resolve(rows), runs)
+            places[first : rows.stop] = places_in(runs, view.resolve(rows))
         added = {k: View(_cut(x), places) for k, x in results.fields.items()}
     return with_views(source, added)
-
-
-def _places(rows: np.ndarray, runs: np.ndarray) -> np.ndarray:
-    """Where the results of some rows are stored, or -1 for a row that has none."""
-    start, place, length = runs[np.searchsorted(runs[:, 0], rows, side="right") - 1].T
-    return np.where((start <= rows) & (rows < start + length), place + rows - start, -1)
 
 
 def _cut(stored: View, runs: np.ndarray | None = None) -> tuple[Any, ...]:

@@ -8,7 +8,6 @@ import concurrent.futures
 import multiprocessing
 import os
 import shutil
-import statistics
 import tempfile
 import threading
 import time
@@ -45,6 +44,11 @@ def trivial(batch: dict[str, jax.Array]) -> dict[str, jax.Array]:
     return {"corner": batch["image"][:, 0, 0, 0]}
 
 
+def clocks() -> np.ndarray:
+    """Seconds of wall-clock time, and of CPU time in all threads."""
+    return np.array([time.perf_counter(), time.process_time()])
+
+
 def compare(name: str, source: jd.Source, scratch: Path, **ways: Any) -> None:
     """Times whole passes, from building the pipeline to the end. Both sides call the function."""
 
@@ -56,15 +60,16 @@ def compare(name: str, source: jd.Source, scratch: Path, **ways: Any) -> None:
     def annotated() -> None:
         jd.annotate(source, trivial, scratch / "results", **ways)
 
-    seconds: dict[Any, list[float]] = {plain: [], annotated: []}
+    seconds: dict[Any, list[np.ndarray]] = {plain: [], annotated: []}
     for _ in range(FLAGS.rounds + 1):
         for run, taken in seconds.items():
             shutil.rmtree(scratch / "results", ignore_errors=True)
-            began = time.perf_counter()
+            began = clocks()
             run()
-            taken.append(time.perf_counter() - began)
-    base, ours = (len(source) / statistics.median(taken[1:]) for taken in seconds.values())
-    print(f"{name}: annotate {ours:,.0f} rows/s, the plain stream {base:,.0f}: {ours / base:.0%}")
+            taken.append(clocks() - began)
+    base, ours = (len(source) / np.median(taken[1:], axis=0) for taken in seconds.values())
+    for unit, theirs, own in zip(("s", "CPU-s"), base, ours, strict=True):
+        print(f"{name}: annotate {own:,.0f} rows/{unit}, plain {theirs:,.0f}: {own / theirs:.0%}")
 
 
 def make_scored(folder: Path, rows: int) -> None:
@@ -96,11 +101,10 @@ def join_and_stream(folder: Path, top_k: int) -> list[str]:
             peak[0] = max(peak[0], private())
 
     def step(name: str, call: Any) -> Any:
-        peak[0], began = private(), time.perf_counter()
+        peak[0], began = private(), clocks()
         result = call()
-        lines.append(
-            f"{name} {time.perf_counter() - began:.1f} s, {(peak[0] - start) / 1e6:.0f} MB"
-        )
+        (wall, cpu), added = clocks() - began, (peak[0] - start) / 1e6
+        lines.append(f"{name} {wall:.1f} s ({cpu:.1f} of CPU), {added:.0f} MB")
         return result
 
     start = private()

@@ -7,6 +7,18 @@ import jax
 import orbax.checkpoint as ocp
 
 
+def last_parameters(workdir: str) -> Any:
+    """The weights in the last checkpoint, in NumPy. It changes nothing: a run may be going on."""
+    if not (steps := ocp.utils.checkpoint_steps(folder := _absolute(workdir))):
+        raise ValueError(f"{workdir} has no checkpoint. Train a model there with train.py first.")
+    state = ocp.StandardCheckpointer().restore(f"{folder}/{max(steps)}/state")
+    return jax.device_get(state["params"])
+
+
+def _absolute(workdir: str) -> str:
+    return workdir if "://" in workdir else os.path.abspath(workdir)
+
+
 class Checkpoints:
     """The last two checkpoints in `workdir`. Without one, nothing is kept."""
 
@@ -16,9 +28,7 @@ class Checkpoints:
             options = ocp.CheckpointManagerOptions(
                 max_to_keep=2, enable_async_checkpointing=False, cleanup_tmp_directories=True
             )
-            self._manager = ocp.CheckpointManager(
-                workdir if "://" in workdir else os.path.abspath(workdir), options=options
-            )
+            self._manager = ocp.CheckpointManager(_absolute(workdir), options=options)
 
     def restore(self, fresh: Any) -> tuple[Any, dict[str, Any] | None]:
         """The last saved model state, in NumPy, and its stream's state; or `fresh` and None."""
@@ -30,15 +40,6 @@ class Checkpoints:
         )
         saved = self._manager.restore(last, args=wanted)
         return saved["state"], saved["stream"]
-
-    def parameters(self) -> Any:
-        """The weights in the last checkpoint, in NumPy."""
-        if not self._manager or (last := self._manager.latest_step()) is None:
-            raise ValueError(
-                "--workdir has no checkpoint. Train a model there with train.py first."
-            )
-        wanted = ocp.args.Composite(state=ocp.args.StandardRestore())
-        return jax.device_get(self._manager.restore(last, args=wanted)["state"]["params"])
 
     def save(self, step: int, state: Any, stream_state: dict[str, Any]) -> None:
         """Every host calls this, with the same NumPy state."""

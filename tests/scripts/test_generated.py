@@ -39,7 +39,9 @@ def test_flags_alone_generate_score_filter_dedup_and_train_on_cifar(tmp_path, re
     score = "scripts/score.py", f"--data={made}", f"--workdir={tmp_path}/run", f"--out={scores}"
     python(*train, "--steps=150", f"--workdir={tmp_path}/run")
     python("scripts/make_extra.py", f"--data={real}", "--rows=1000", f"--out={made}", "--part=1")
+    (unfinished := tmp_path / "run/200.orbax-checkpoint-tmp").mkdir()  # A run is saving this one.
     python(*score, "--batch_size=250")
+    unfinished.rmdir()
     with jd.writer(made, part=0) as out:  # These leaked images come before the scored ones.
         out.append(**jd.load(test)[:200])
     python(*score, "--batch_size=250")
