@@ -4,6 +4,7 @@ import itertools
 import pickle
 import random
 import re
+import shutil
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from image_support import encode, picture
 from servers import moto, no_pauses, s3, web  # noqa: F401
-from support import assert_same, needs_tensorflow
+from support import ROOT, assert_same, needs_tensorflow
 
 import jaxdata as jd
 from jaxdata import ops
@@ -225,6 +226,14 @@ def test_results_of_any_dtype_may_come_in_one_buffer(tmp_path):
     assert stored["half"].dtype == "bfloat16" and stored["even"].tolist() == [True, False] * 15
     assert stored["text"].tolist() == [str(n) for n in range(30)]
     assert stored["raw"].tolist() == [b"%d\0" % n for n in range(30)]
+
+
+@pytest.mark.parametrize("kind", ["checksums", "marks"])
+def test_results_of_version_1_are_found_and_continued(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(identity, "HASHED_BYTES", ROOMY * (kind == "checksums"))
+    shutil.copytree(ROOT / "tests/stored/results-v1" / kind, tmp_path / "r")
+    source = jd.concat([rows(range(20, 23)), rows(range(12))])
+    assert annotated(source, tmp_path / "r", host=[ops.center_crop(10)]) == [20, 21, 22]
 
 
 def test_data_and_results_in_a_bucket(s3, tmp_path):

@@ -5,7 +5,7 @@ words: a hash of its *unit*, its position there, and a check of its content. A u
 part or any other column, so it keeps its positions as it grows, whatever happens to the others.
 
 A check is a checksum of the row wherever that is cheap. Otherwise only a few rows, the *probes*,
-get their checksums, and the others get a *mark*: a hash of all that is cheap to learn of their file.
+get their checksums, and the others get a *mark*: a hash of what is cheap to learn of their file.
 The probes tell whether two copies of a unit are the same if one has marks and the other checksums.
 """
 
