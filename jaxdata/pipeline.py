@@ -14,7 +14,7 @@ from jaxdata.data.source import Source, slots_of
 from jaxdata.device.placement import row_sharding, split_over
 from jaxdata.device.resident import Resident
 from jaxdata.errors import checked_seed, one_of, whole_number, whole_or_none
-from jaxdata.ops.alignment import named_context
+from jaxdata.ops.alignment import aligned_argument, named_context
 from jaxdata.ops.base import Batch
 from jaxdata.ops.custom import as_ops
 from jaxdata.plan.schedule import PER_HOST, Plan, host_share
@@ -53,8 +53,11 @@ class Pipeline:
       boxes: The float32 fields `[K, 4]` that follow `image` too, as `(ymin, xmin, ymax, xmax)` from
         0 to 1. Each gains a field `<name>_valid`, as docs/masks.md explains. Fields that
         the load knows to be masks or boxes follow without being named.
-      aligned: `[]` says that no further field follows `image`. Without it, a geometric op is
-        refused if another field has the image's size or looks like boxes.
+      aligned: The further images and maps `[H, W]` or `[H, W, C]` that follow `image`, and are
+        resampled as it is. Their size may be a whole multiple of its size, as docs/aligned.md
+        explains. A geometric op is refused if a field that is not named has the image's size or
+        looks like boxes. `[]` says that no further field follows, and a dict from name to True or
+        False says it of single fields.
       threads: How many threads do the host's work. The default is one for each core that this
         process may use, given its affinity and its cgroup's quota. It never changes a batch.
       ray_workers: How many Ray actors make this host's batches for `as_numpy`, `for_jit` and
@@ -81,7 +84,7 @@ class Pipeline:
     device: Sequence[Any] = ()
     masks: Sequence[str] | Mapping[str, int] = ()
     boxes: Sequence[str] = ()
-    aligned: Sequence[str] | None = None
+    aligned: Sequence[str] | Mapping[str, bool] | None = None
     threads: int | None = None
     ray_workers: int | None = None
     _continues: Any = dataclasses.field(default=None, repr=False)
@@ -132,7 +135,7 @@ class Pipeline:
         # The class is frozen, so the checked copies of its arguments are stored through `vars`.
         vars(self).update(planning, host=host, device=device, _runner=runner)
         vars(self).update(masks=dict(context.masks), boxes=context.boxes)
-        vars(self).update(aligned=() if context.others_stay else None)
+        vars(self).update(aligned=None if self.aligned is None else aligned_argument(context))
         vars(self).update(repeat=repeats if np.ndim(self.repeat) else repeats[0])
         vars(self).update(per_host=modes if np.ndim(self.per_host) else modes[0])
 

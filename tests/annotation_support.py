@@ -98,3 +98,80 @@ def _warp(mask, fill, corners, matrix):
     points = np.stack([corners[:, [1, 3, 1, 3]], corners[:, [0, 0, 2, 2]], corners * 0 + 1], -1)
     points = points @ np.linalg.inv(matrix)[1::-1].T
     return warped, _seen(np.hstack([points.min(axis=1), points.max(axis=1)]), mask.shape)
+
+
+def smooth(random, size, channels, dtype):
+    """An image or a map without sharp edges, in which a shift by one pixel still shows."""
+    planes = [Image.fromarray(random.random((5, 5), np.float32)) for _ in range(channels or 1)]
+    size = (int(size[1]), int(size[0]))
+    values = np.stack([x.resize(size, Image.Resampling.BILINEAR) for x in planes], axis=-1)
+    return (values if channels else values[..., 0]).dot(_full_range(dtype)).astype(dtype)
+
+
+def _full_range(dtype):
+    return 10 if np.dtype(dtype).kind == "f" else np.iinfo(dtype).max
+
+
+def assert_follows(batch, source, ops, names):
+    """Holds aligned fields to Pillow, which takes each op's own draws and moves each channel."""
+    for slot in np.flatnonzero(batch["_mask"]):
+        row = source[int(batch["_index"][slot])]
+        for name in names:
+            found, values = batch[name][slot], row[name]
+            scale = len(values) // len(row["image"])
+            expected = _aligned(ops, batch["_key"][slot], values, scale)
+            assert found.dtype == values.dtype and found.shape == expected.shape
+            # Eight bits are rounded after each pass, and warps truncate them.
+            most = 2 * len(ops) if values.dtype == np.uint8 else _full_range(values.dtype) / 2000
+            if not any(isinstance(op.kernel, kernels.Resize | kernels.Pixels) for op in ops):
+                most = 0
+            np.testing.assert_allclose(found, expected, 0, most, err_msg=name)
+
+
+def _aligned(ops, key, values, scale):
+    planes = [Image.fromarray(np.float32(x)) for x in np.moveaxis(np.atleast_3d(values), -1, 0)]
+    for position, op in enumerate(ops):
+        draws, fills = Draws(NUMPY, key[None]).within(position), getattr(op.kernel, "fill", 0)
+        fills = np.broadcast_to(fills if values.shape[2:] == (3,) else 0, len(planes)).tolist()
+        planes = [
+            _moved(op.kernel, draws, x, scale, fill, values.dtype)
+            for x, fill in zip(planes, fills, strict=True)
+        ]
+    return np.stack(planes, axis=-1).reshape(planes[0].size[::-1] + values.shape[2:])
+
+
+def _moved(kernel, draws, plane, scale, fill, dtype):
+    size = (plane.height // scale, plane.width // scale)
+
+    def cut(plane, top, left, out):
+        canvas = Image.new("F", (out[1] * scale, out[0] * scale), fill)
+        canvas.paste(plane, (-left * scale, -top * scale))
+        return canvas
+
+    def clipped(plane):
+        is_float = dtype.kind == "f"
+        return plane if is_float else Image.fromarray(np.clip(plane, 0, np.iinfo(dtype).max))
+
+    if isinstance(kernel, kernels.Window):
+        spans, starts = kernel.spans(draws, *size), []
+        for axis, span in enumerate(spans):
+            starts.append(np.asarray(span.start).item())
+            if np.asarray(span.step).item() < 0:
+                plane = Image.fromarray(np.flip(plane, axis))
+                starts[axis] = size[axis] - 1 - starts[axis]
+        return cut(plane, *starts, [span.size for span in spans])
+    if isinstance(kernel, kernels.Resize):
+        (table,) = kernel.table(draws, *np.uint32(size)[:, None]).tolist()
+        starts, lengths, scaled, offsets = zip(table[:4], table[4:8], strict=True)
+        plane, how = cut(plane, *starts, lengths), _FILTERS[table[8]]
+        plane = clipped(plane.resize((scaled[1] * scale, plane.height), how))
+        plane = clipped(plane.resize((plane.width, scaled[0] * scale), how))
+        return cut(plane, *offsets, kernel.size)
+    for code, *matrix in kernel.instructions(draws, *size)[0].tolist():
+        if how := Image.Resampling.__members__.get(kernels.Code(code).name):
+            matrix = np.multiply(matrix, (1, 1, scale) * 2).tolist()
+            plane = plane.transform(plane.size, Image.AFFINE, matrix, how, fillcolor=fill)
+    return clipped(plane)
+
+
+_FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)

@@ -1,13 +1,13 @@
 """Compiles the host ops of a pipeline to steps, and checks on the way that every op fits.
 
 It first decides how each field is read. Each remaining op then becomes a step that changes the
-batch, followed by the steps that move the masks and boxes with the image.
+batch, followed by the steps of `followers.py`, which move other fields with the image.
 """
 
 import dataclasses
 import importlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,13 @@ from jaxdata.data.combining import require_same_spec
 from jaxdata.data.source import Source, image_sizes, name_of, table_of
 from jaxdata.data.unseen import Unseen
 from jaxdata.errors import DataError, warn_once
+from jaxdata.host import followers
 from jaxdata.host.steps import (
     Change,
     ClipBoxes,
     CopyWindow,
     Decode,
-    DecodeMask,
+    DecodeFollower,
     Follow,
     ForSource,
     Gather,
@@ -42,7 +43,6 @@ from jaxdata.ops.base import Context, field
 from jaxdata.ops.chain import OneSource, Placed, abstract_batch, instruction_words, spec_after
 from jaxdata.ops.geometry import Crop
 from jaxdata.ops.kernels import InNumPy, InTensorFlow, Pixels, Window
-from jaxdata.ops.moving_boxes import valid_field
 from jaxdata.ops.nesting import Views, require_copies
 from jaxdata.ops.padding import PadTo, pad_to
 
@@ -75,14 +75,14 @@ class HostSteps:
         for op, _ in chain.leaves(self.ops):
             if isinstance(op.kernel, InTensorFlow):
                 return op.name
-        decodes = any(isinstance(step, Decode | DecodeMask) for step in self.reads)
+        decodes = any(isinstance(step, Decode | DecodeFollower) for step in self.reads)
         return "decoding images of any size" if decodes else None
 
     @property
     def rounds_unlike_jax(self) -> bool:
-        """Whether JAX would round some results differently: those of pixel ops, and moved boxes."""
+        """Whether JAX would round some results differently: pixel ops, and moved floats."""
         return any(
-            isinstance(step, Transform) or (isinstance(step, Follow) and step.boxes)
+            isinstance(step, Transform) or (isinstance(step, Follow) and step.has_floats)
             for step in all_changes(self.changes)
         )
 
@@ -102,12 +102,19 @@ def compile_host(sources: Sequence[Source], ops: Sequence[Placed], context: Cont
     by_field, ops, whole = _plan_reads(sources, ops, context, has_functions=bool(functions))
     read_spec = {name: spec for name, spec in whole.items() if is_fixed(spec)}
     varying = {name: spec for name, spec in whole.items() if not is_fixed(spec)}
-    kept, spec = _following_reads(by_field.values(), read_spec, context)
+    kept, spec = followers.after_reads(by_field.values(), read_spec, context)
     changes, spec = _changes(ops, spec, varying, context)
     varying = {name: row for name, row in varying.items() if name not in spec}
     for step in changes:
-        if isinstance(step, CopyWindow) and (joined := _joined(step, by_field, kept)):
+        if isinstance(step, CopyWindow) and (
+            joined := _joined(step, by_field.get(step.op.field), kept)
+        ):
             by_field[joined.field] = joined
+        elif isinstance(step, Follow) and (aligned := _joined_followers(step, by_field, kept)):
+            by_field |= aligned
+            left = tuple(pair for pair in step.aligned if pair[0] not in aligned)
+            if left or step.masks or step.boxes:
+                kept.append(dataclasses.replace(step, aligned=left))
         else:
             kept.append(step)
     return HostSteps(
@@ -190,7 +197,7 @@ def _changes(
                 step = Transform(op, words, result)
             else:
                 continue
-            steps += [step, *_following(step, spec, context, clip=custom)]
+            steps += [step, *followers.after(step, spec, context, clip=custom)]
     return steps, spec
 
 
@@ -230,14 +237,28 @@ def _is_cut_first(view: str, steps: Sequence[Change]) -> bool:
     return False
 
 
-def _joined(step: CopyWindow, by_field: dict[str, Read], earlier: Sequence[Change]) -> Read | None:
-    """Folds a window into the read of its field, unless an earlier step has touched that field."""
-    read = by_field.get(step.op.field)
+def _joined(
+    step: CopyWindow, read: Read | None, earlier: Sequence[Change], scale: int = 1
+) -> Read | None:
+    """Folds a window into the read of a field, unless an earlier step has touched that field."""
+    if not isinstance(read, Gather) or read.window:
+        return None
     others = (other for other in earlier if not isinstance(other, ClipBoxes | Follow))
-    untouched = all(isinstance(x, ImageChange) and x.op.field != step.op.field for x in others)
-    if untouched and isinstance(read, Gather) and read.window is None:
-        return dataclasses.replace(read, window=step)
-    return None
+    untouched = all(isinstance(x, ImageChange) and x.op.field != read.field for x in others)
+    return dataclasses.replace(read, window=step, scale=scale) if untouched else None
+
+
+def _joined_followers(
+    step: Follow, by_field: dict[str, Read], earlier: Sequence[Change]
+) -> dict[str, Read]:
+    """Folds the window that the image is read with into the reads of its further images."""
+    image, joined = by_field.get("image"), {}
+    for name, scale in step.aligned:
+        read = by_field.get(name)
+        is_image = isinstance(read, Gather) and read.spec.dtype == np.uint8 and read.spec.shape[2:]
+        if is_image and isinstance(image, Gather) and image.window is step.leader:
+            joined[name] = _joined(image.window, read, earlier, scale)
+    return {name: read for name, read in joined.items() if read}
 
 
 _RESIZES = (
@@ -268,17 +289,16 @@ def _plan_reads(
             length = max(1, *(_longest_row(source, name) for source in sources))
             steps[name] = _pad(chain.place([pad_to(name, length)], ())[0], sources, specs)
     rest = [op for op in ops if not isinstance(op.kernel, PadTo)]
-    for name in list(specs[0]):
+    for name in [name for name in specs[0] if name not in context.aligned]:
         if found := _decode(name, specs, rest, context):
             steps[name], rest = found
             _require_room_for_crops(found[0], sources)
             made = {result.field: result.row for result in found[0].results}
             gone = {name} - made.keys()
             specs = [{k: x for k, x in (spec | made).items() if k not in gone} for spec in specs]
-    for name, fill in context.masks:
-        if mask := _decode_mask(name, fill, specs, steps.get("image")):
-            steps[name] = mask
-            specs = [spec | {name: mask.spec} for spec in specs]
+    for follower in followers.reads(sources, specs, steps.get("image"), context):
+        steps[follower.field] = follower
+        specs = [spec | {follower.field: follower.spec} for spec in specs]
     for source, spec in zip(sources, specs, strict=True):
         if spec.get("image") == ENCODED_IMAGE and not has_functions:
             raise ValueError(
@@ -324,7 +344,9 @@ def _decode(
     """Makes the step that decodes RGB images of any size, if a resize or crop comes first."""
     images = [spec.get(name) for spec in specs]
     is_rgb = all(x and x.dtype == np.uint8 and x.shape[2:] == (3,) for x in images)
-    if not is_rgb or (len(set(images)) == 1 and images[0] != ENCODED_IMAGE):
+    # Beside images that are arrays, this step lets an aligned file be decoded only in part.
+    fields = (name, *context.for_field(name).aligned)
+    if not is_rgb or all(is_fixed(x[k]) and x[k] == specs[0][k] for x in specs for k in fields):
         return None
     first = next((op for op, _ in chain.leaves(ops) if op.field == name or op.kernel.custom), None)
     if not (first and first.field == name and isinstance(first.kernel, Views)):
@@ -366,23 +388,6 @@ def _require_room_for_crops(step: Decode, sources: Sequence[Source]) -> None:
                 f"{len(view):,} images are too small. Leave them out, crop at most "
                 f"{'x'.join(map(str, sizes.min(axis=0)))}, or start with a resize."
             )
-
-
-def _decode_mask(
-    name: str, fill: int, specs: Sequence[RowSpec], images: Read | None
-) -> DecodeMask | None:
-    """Makes the step that decodes a field of masks, or returns None if gathering it will do."""
-    image, masks = specs[0]["image"], [spec[name] for spec in specs]
-    leader = images if isinstance(images, Decode) else None
-    if not is_fixed(image) or (not leader and all(map(is_fixed, masks))):
-        return None
-    made = [FieldSpec((*image.shape[:2], *mask.shape[2:]), mask.dtype) for mask in masks]
-    for place in (place for place, spec in enumerate(made) if spec != made[0]):
-        raise DataError(
-            f"The mask {name!r} is {masks[0]} in source 0, but {masks[place]} in source {place}. "
-            "Give the masks of all sources one dtype, and one number of axes."
-        )
-    return DecodeMask(name, leader, fill, made[0])
 
 
 def _resized(
@@ -440,39 +445,3 @@ def _first_resizes(
         return kept
 
     return found, remaining(ops, set(range(count)))
-
-
-def _following_reads(
-    read_steps: Iterable[Read], spec: RowSpec, context: Context
-) -> tuple[list[Change], RowSpec]:
-    """Makes the steps that clip the boxes and move them through decoding, and the row after."""
-    steps: list[Change] = [ClipBoxes(context.boxes)] if context.boxes else []
-    spec = spec | {
-        valid_field(name): FieldSpec(spec[name].shape[:1], np.dtype(bool)) for name in context.boxes
-    }
-    for step in (step for step in read_steps if isinstance(step, Decode)):
-        boxes = context.for_field(step.field).boxes
-        if size_field := step.results[0].resizes[0].kernel.size_field:
-            if size_field in spec:
-                raise ValueError(
-                    f"{step.results[0].resizes[0].name}: the batch already has a field "
-                    f"{size_field!r}. Give another size_field."
-                )
-            spec[size_field] = FieldSpec((2,), np.dtype(np.int32))
-        steps += [Follow(step, (), boxes, size_field)] if boxes or size_field else []
-    return steps, spec
-
-
-def _following(leader: ImageChange, spec: RowSpec, context: Context, clip: bool) -> list[Change]:
-    """Makes the steps that move a row's masks and boxes as `leader` moves its pixels.
-
-    With `clip`, the boxes are clipped first, since a user's function may have changed them.
-    """
-    kernel, own = leader.op.kernel, context.for_field(leader.op.field)
-    masks = tuple(mask for mask in own.masks if mask[0] in spec)
-    boxes = tuple(name for name in own.boxes if name in spec)
-    size_field = kernel.size_field if isinstance(leader, Resample) else None
-    if not (kernel.moves and (masks or boxes or size_field)):
-        return []
-    clipping: list[Change] = [ClipBoxes(boxes)] if clip and boxes else []
-    return [*clipping, Follow(leader, masks, boxes, size_field)]

@@ -15,6 +15,7 @@ from jaxdata.data.source import Source, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import warn_once
 from jaxdata.io.lookahead import row_cache_of
+from jaxdata.ops.alignment import require_sizes
 from jaxdata.ops.base import Batch
 from jaxdata.plan.schedule import Plan
 from jaxdata.plan.shuffle import BlockShuffle, window_rows
@@ -145,14 +146,23 @@ class Screen:
 
     A decoder stops at the bottom of its crop, so what it notices would depend on the seed. Here
     each image is decoded in full once, and the graph never gets to see a damaged one.
+
+    `scales` has the scale of each aligned field whose sizes are unknown until it is fetched, under
+    its source's place and its name. Those sizes are checked here too.
     """
 
-    def __init__(self, sources: Sequence[Source], threads: int) -> None:
-        self._threads = threads
+    def __init__(
+        self, sources: Sequence[Source], threads: int, scales: Mapping[tuple[int, str], int]
+    ) -> None:
+        self._sources, self._threads, self._scales = sources, threads, scales
         self._views = _views_with(sources, lambda x: isinstance(x, Encoded) and x.unchecked)
 
     def __bool__(self) -> bool:
-        return bool(self._views)
+        return bool(self._views or self._scales)
+
+    def of(self, sources: Sequence[Source]) -> "Screen":
+        """Returns this screen for the same sources, once they hold a batch's fetched rows."""
+        return Screen(sources, self._threads, self._scales)
 
     def check(self, rows: Batch) -> Screened:
         """Checks the images of `[N]` planned rows.
@@ -164,6 +174,9 @@ class Screen:
         for place, view in self._views:
             here = mask & (rows["_source"] == place)
             mask[here] = view.collect(rows["_index"][here], self._are_sound)
+        for (place, name), scale in self._scales.items():
+            if (here := mask & (rows["_source"] == place)).any():
+                require_sizes(self._sources[place], name, rows["_index"][here], scale)
         if (mask == rows["_mask"]).all():
             return Screened(rows, rows)
         rows = rows | {"_mask": mask}

@@ -21,10 +21,11 @@ from jaxdata.errors import DataError
 from jaxdata.host.compiler import compile_host
 from jaxdata.host.preparing import FetchStage, Held, Screen
 from jaxdata.host.python_stage import PythonStage
-from jaxdata.host.steps import Decode, Pad, Work
+from jaxdata.host.steps import Decode, DecodeFollower, Pad, Work
 from jaxdata.io.byte_stores import Mapped
 from jaxdata.io.watch import Poll
 from jaxdata.ops import chain
+from jaxdata.ops.alignment import aligned_scale, is_unseen
 from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.chain import Placed
 from jaxdata.ops.following import with_valid_boxes
@@ -78,7 +79,13 @@ class HostProgram:
 
         self._ops_in_jax = shared(("host", left, context), lambda: jax.jit(in_jax))
         self.python = PythonStage(sources, self.steps, self.threads)
-        self.screen, self.fetch_stage = Screen(sources, self.threads), FetchStage(sources)
+        unseen = {
+            (place, name): aligned_scale(source, name)
+            for place, source in enumerate(sources)
+            for name in context.aligned
+            if is_unseen(source, name)
+        }
+        self.screen, self.fetch_stage = Screen(sources, self.threads, unseen), FetchStage(sources)
         # Whether Python has to fetch or check the rows of each batch before the graph reads them.
         self.prepares = bool(self.screen or self.fetch_stage)
 
@@ -128,7 +135,7 @@ class HostProgram:
         program, sources = copy.copy(self), [_with_held(s, held) for s in self.sources]
         program.sources, program.python = sources, copy.copy(self.python)
         program.python._sources = sources
-        program.screen = Screen(sources, self.threads) if self.screen else self.screen
+        program.screen = self.screen.of(sources) if self.screen else self.screen
         return program
 
     def _read_in_numpy(self, rows: Batch) -> Batch:
@@ -195,7 +202,8 @@ class HostProgram:
         foreign = frozenset(
             step.field
             for step in steps.reads
-            for source in (self.sources if isinstance(step, Decode) else ())
+            if isinstance(step, Decode) or (isinstance(step, DecodeFollower) and step.as_images)
+            for source in self.sources
             for column in columns_of(source)[step.field]
             if isinstance(column, Encoded) and not column.all_tiled
         )

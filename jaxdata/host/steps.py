@@ -74,11 +74,12 @@ class ForSource:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Gather:
-    """Reads a dense field. A `window` is applied in the same copy."""
+    """Reads a dense field. A `window` is applied in the same copy, enlarged by `scale`."""
 
     field: str
     spec: FieldSpec
     window: CopyWindow | None = None
+    scale: int = 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -117,16 +118,23 @@ class Pad:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class DecodeMask:
-    """Reads masks of any size, and resizes them as `leader` does their images.
+class DecodeFollower:
+    """Reads a mask or an aligned field of any size, and resizes it as `leader` does the images.
 
-    Without a leader, the images are arrays of one size, and the masks are only decoded.
+    Without a leader, the images are arrays of one size, and the field is only decoded.
+
+    Attributes:
+      fill: The fill of a mask, or None for an aligned field.
+      scale: How many times as large as the image the field is.
+      as_images: For a field of RGB images, the step that decodes them by the leader's boxes.
     """
 
     field: str
     leader: Decode | None
-    fill: int
     spec: FieldSpec
+    fill: int | None
+    scale: int = 1
+    as_images: Decode | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -138,15 +146,18 @@ class ClipBoxes:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Follow:
-    """Moves masks, each with its fill, and boxes by the table that moves the image in `leader`.
+    """Moves masks, boxes and aligned fields by the table that moves the image in `leader`.
 
-    It also adds the `size_field` of a resize that has one.
+    Each mask comes with its fill, and each aligned field with its scale. It also adds the
+    `size_field` of a resize that has one. `has_floats` says whether it computes any.
     """
 
     leader: Decode | ImageChange
     masks: tuple[tuple[str, int], ...]
     boxes: tuple[str, ...]
     size_field: str | None
+    aligned: tuple[tuple[str, int], ...] = ()
+    has_floats: bool = False
 
 
 def with_copies(spec: FieldSpec, copies: int) -> FieldSpec:
@@ -159,7 +170,7 @@ def one_copy(spec: FieldSpec, copies: int) -> FieldSpec:
     return FieldSpec(spec.shape[1:], spec.dtype) if copies else spec
 
 
-Read = Gather | Decode | DecodeMask | Pad
+Read = Gather | Decode | DecodeFollower | Pad
 Change = ImageChange | MapExamples | Spread | ClipBoxes | Follow | ForSource
 
 

@@ -55,5 +55,6 @@ enum { INSTRUCTION_CODES };
 #define JPEG 1
 #define TILED_JPEG 2
 #define PNG 3
-#define PNG_16 4  // Only masks have this kind.
+#define PNG_16 4  // Only masks and maps have this kind.
 #define WEBP 5
+#define LAST_FLOATS 9  // The kinds after WEBP are maps of floats, of 1 to 4 channels.

@@ -36,7 +36,7 @@ const uint8_t *find_record(Row row, Record *record) {
   *record = (Record){0, part->row_bytes, part->height, part->width, RAW, 1, 0, 0};
   if (!part->blob) return row.address;
   memcpy(record, row.address, sizeof *record);
-  bool sound = is_in_blob(part, *record) && record->kind >= JPEG && record->kind <= WEBP &&
+  bool sound = is_in_blob(part, *record) && record->kind >= JPEG && record->kind <= LAST_FLOATS &&
                record->orientation >= 1 && record->orientation <= 8 && record->height > 0 &&
                record->height < 65536 && record->width > 0 && record->width < 65536 &&
                record->file_size >= 0;

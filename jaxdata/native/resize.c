@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "lines.h"
+#include "filters.h"
 #include "tensorflow.h"
 
 enum { UNIT = 1 << 12 };
@@ -22,9 +22,7 @@ static inline int64_t quotient(int64_t dividend, double reciprocal) {
   return (dividend + 0.5) * reciprocal;
 }
 
-// Makes the weights of `size` output pixels along one axis, with input pixels numbered from
-// `origin`. An output pixel outside the scaled image gets the weights of the nearest one inside.
-static Filter make_filter(ResizeAxis axis, int filter, int size, int64_t origin) {
+Filter make_filter(ResizeAxis axis, int filter, int size, int64_t origin) {
   int64_t r = radius(axis, filter), step = 2L * axis.scaled;
   int taps = (2 * r * (filter & CUBIC ? 2 : 1) + step - 1) / step;
   taps += taps & 1;
@@ -84,13 +82,7 @@ static Filter on_means(Filter fine, int shift) {
   return made;
 }
 
-// Stored pixels, seen upright: pixel (y, x) is at `origin + y * down + x * across`.
-typedef struct {
-  const uint8_t *origin;
-  int64_t height, width, down, across;
-} View;
-
-static View upright(const uint8_t *pixels, int64_t height, int64_t width, int channels, int code) {
+View upright(const uint8_t *pixels, int64_t height, int64_t width, int channels, int code) {
   View v = {pixels, height, width, width * channels, channels};
   if (UPRIGHT[code].transpose) v = (View){pixels, width, height, v.across, v.down};
   if (UPRIGHT[code].rows) v.origin += (v.height - 1) * v.down, v.down = -v.down;

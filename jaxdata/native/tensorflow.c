@@ -178,6 +178,7 @@ static bool add_op(const char *name, void (*compute)(void *, void *), const char
 #define ROWS "<table: int64", "<source: int32", "<index: int32"
 #define CROPS ROWS, "<how: int32", "<shapes: int32", "<fills: int32"
 #define MASKS "<how: int32", "<size: int32", "<fill: dtype", ">result: dtype", "=dtype: type"
+#define MAPS "<how: int32", "<form: int32", ">result: dtype", "=dtype: type"
 #define OPS(X)                                                                                  \
   X(Gather, gather, ROWS, "<window: int32", "<shape: int64", ">rows: dtype", "=dtype: type")    \
   X(Window, window, "<images: uint8", "<window: int32", "<shape: int64", ">result: uint8")      \
@@ -187,6 +188,9 @@ static bool add_op(const char *name, void (*compute)(void *, void *), const char
   X(ReadMasks, read_masks, ROWS, "<sizes: uint32", MASKS)                                       \
   X(MoveMasks, move_masks, "<masks: dtype", MASKS)                                              \
   X(WarpMasks, warp_masks, "<masks: dtype", MASKS)                                              \
+  X(ReadMaps, read_maps, ROWS, "<sizes: uint32", MAPS)                                          \
+  X(ResizeMaps, resize_maps, "<maps: given", MAPS, "=given: type")                              \
+  X(WarpMaps, warp_maps, "<maps: float", "<table: float", ">result: float")                     \
   X(Blank, blank, "!", "<shape: int64", ">batch: dtype", "=dtype: type = DT_UINT8")             \
   X(Place, place, "!", "<batch: dtype", "<first: int32", "<piece: dtype", "=dtype: type")       \
   X(Pad, pad, ROWS, "<fill: dtype", "<shape: int64", ">rows: dtype", ">lengths: int32",         \

@@ -41,3 +41,4 @@ Kernel pad_kernel, layouts_kernel, clock_kernel, sizes_kernel, advise_kernel, re
 Kernel gather_kernel, window_kernel, blank_kernel, place_kernel;
 Kernel resize_kernel, decode_kernel, open_kernel, patch_kernel, transform_kernel;
 Kernel read_masks_kernel, move_masks_kernel, warp_masks_kernel;
+Kernel read_maps_kernel, resize_maps_kernel, warp_maps_kernel;

@@ -20,11 +20,19 @@ from jaxdata.data.masks import uses_as_class
 from jaxdata.data.source import Source, image_sizes, name_of, roles_of, table_of
 from jaxdata.data.unseen import Unseen
 from jaxdata.data.views import View
-from jaxdata.errors import DataError, whole_number
+from jaxdata.errors import DataError, true_or_false, whole_number
 from jaxdata.ops import chain
 from jaxdata.ops.base import Context, field_names
 from jaxdata.ops.chain import Placed
-from jaxdata.ops.following import is_to_scale, left_behind, refuse, require_boxes, require_mask
+from jaxdata.ops.following import (
+    is_to_scale,
+    left_behind,
+    refuse,
+    require_aligned,
+    require_boxes,
+    require_mask,
+)
+from jaxdata.ops.moving_aligned import scale_of
 from jaxdata.ops.moving_boxes import valid_field
 from jaxdata.ops.nesting import Views
 from jaxdata.ops.padding import PadTo
@@ -53,23 +61,35 @@ def named_context(
     names = field_names("masks", list(masks) if isinstance(masks, Mapping) else masks)
     fills = masks if isinstance(masks, Mapping) else dict.fromkeys(names, DEFAULT_FILL)
     box_names = field_names("boxes", boxes)
-    both = [*names, *box_names]
+    is_dict = isinstance(aligned, Mapping)
+    further = () if aligned is None else field_names("aligned", [*aligned] if is_dict else aligned)
+    both = [*names, *box_names, *further]
     if repeated := [name for name in both if both.count(name) > 1]:
-        raise ValueError(f"masks= and boxes= name {repeated[0]!r} twice. Name each field once.")
-    if aligned is not None and field_names("aligned", aligned):
         raise ValueError(
-            f"aligned={list(aligned)} is not supported: only masks and boxes can follow the image. "
-            "Name those in masks= or boxes=. For other fields, give aligned=[], and move them "
-            "together with the image in a function of your own."
+            f"masks=, boxes= and aligned= name {repeated[0]!r} twice. Name each field once."
         )
+    staying = [k for k in further if is_dict and not true_or_false(f"aligned[{k!r}]", aligned[k])]
 
     def fill(name: str) -> int:
         if isinstance(fills[name], DefaultFill):
             return DEFAULT_FILL
         return whole_number(f"The fill of the mask {name!r}", fills[name], -(2**31))
 
-    filled = tuple((name, fill(name)) for name in names)
-    return Context(batch_size, repeats, filled, box_names, others_stay=aligned is not None)
+    return Context(
+        batch_size,
+        repeats,
+        masks=tuple((name, fill(name)) for name in names),
+        boxes=box_names,
+        aligned=tuple(name for name in further if name not in staying),
+        staying=tuple(staying),
+        others_stay=aligned is not None and not further,
+    )
+
+
+def aligned_argument(context: Context) -> tuple[str, ...] | dict[str, bool]:
+    """Returns the checked copy of the `aligned` that a named context was made of."""
+    named = dict.fromkeys(context.aligned, True) | dict.fromkeys(context.staying, False)
+    return named if context.staying else context.aligned
 
 
 def with_followers(sources: Sequence[Source], ops: Sequence[Placed], context: Context) -> Context:
@@ -84,18 +104,22 @@ def with_followers(sources: Sequence[Source], ops: Sequence[Placed], context: Co
         return context
     sources = [source for source in sources if "image" in source.spec and len(source)]
     roles = {name: role for source in sources for name, role in roles_of(source).items()}
-    known = sorted(roles.keys() - {"image", *latents, *context.annotations})
+    known = sorted(roles.keys() - {"image", *latents, *context.annotations, *context.staying})
+    # Whoever aligns some fields, and gives another one a crop of its own, means it to stay apart.
+    apart = {op.field for op in leaves if op.kernel.moves and context.aligned} - images
     masks = [(name, DEFAULT_FILL) for name in known if roles[name] == "mask"]
     context = dataclasses.replace(
         context,
         masks=tuple(sorted([*context.masks, *masks])),
         boxes=tuple(sorted([*context.boxes, *(name for name in known if roles[name] == "boxes")])),
+        staying=tuple(sorted({*context.staying, *apart})),
         unnamed=tuple(known),
     )
+    settled = ("image", *context.annotations, *context.staying)
     for source in () if context.others_stay else sources:
         for name, spec in source.spec.items():
-            if name not in ("image", *context.annotations) and _describes_pixels(source, name):
-                problem = left_behind(name, spec, can_follow=not views)
+            if name not in settled and _describes_pixels(source, name):
+                problem = left_behind(name, spec, context, can_follow=not views)
                 raise DataError(f"{name_of(source)}: {moving.name}: {problem}")
     return context
 
@@ -166,13 +190,15 @@ _BOX_FAULTS = (
 
 
 def check_annotations(sources: Sequence[Source], ops: Sequence[Placed], context: Context) -> None:
-    """Raises if a mask or a field of boxes does not fit its images or the ops."""
+    """Raises if a field that follows does not fit its images or the ops."""
     leaves = [op for op, _ in chain.leaves(ops)]
     padded = {op.field for op in leaves if isinstance(op.kernel, PadTo)} | set(context.unnamed)
     for source in sources if context.annotations else ():
         _check_fields(source, context, padded)
         for name, _ in context.masks:
             _check_sizes(source, name)
+        for name in context.aligned:
+            _check_sizes(source, name, aligned_scale(source, name))
         for name in context.boxes:
             _check_boxes(source, name)
     for op in leaves:
@@ -192,8 +218,10 @@ def _check_fields(source: Source, context: Context, padded: set[str]) -> None:
     try:
         for name in ("image", *context.annotations):
             if name not in spec:
+                is_aligned = name in context.aligned or not (context.masks or context.boxes)
+                asking = "aligned= needs" if is_aligned else "masks= and boxes= need"
                 raise ValueError(
-                    f"masks= and boxes= need the field {name!r}, and it has {list(spec)}. Load "
+                    f"{asking} the field {name!r}, and it has {list(spec)}. Load "
                     "that field with fields=[...], or add it with source.with_fields."
                 )
         for name, fill in context.masks:
@@ -207,6 +235,13 @@ def _check_fields(source: Source, context: Context, padded: set[str]) -> None:
                 raise ValueError(
                     f"the mask {name!r} is a list of lines, {spec[name]}. Give masks that differ "
                     "in size as files, with jd.from_files(paths, masks=...)."
+                )
+        for name in context.aligned:
+            require_aligned(name, spec[name])
+            if spec[name].shape[0] is None and spec[name].shape[1] is not None:
+                raise ValueError(
+                    f"the aligned field {name!r} is a list of lines, {spec[name]}. Give images "
+                    "that differ in size as files, with jd.from_files(paths, images=...)."
                 )
         for name in context.boxes:
             require_boxes(name, spec[name])
@@ -224,19 +259,58 @@ def _check_fields(source: Source, context: Context, padded: set[str]) -> None:
         raise DataError(f"{name_of(source)}: {error}") from None
 
 
-def _check_sizes(source: Source, name: str) -> None:
-    if all(isinstance(part, Unseen) for part in table_of(source).views[name].parts):
+def aligned_scale(source: Source, name: str) -> int:
+    """Returns how many times as large as their images most rows of an aligned field are."""
+    rows = _spread(source)
+    if is_unseen(source, name):  # Each size costs a fetch, so the first sound row decides.
+        rows = np.array([next((n for n in range(len(source)) if _is_sound(source, name, n)), 0)])
+    scales = [scale for scale in map(scale_of, *_sizes(source, name, rows)) if scale]
+    return int(np.bincount(scales or [1]).argmax())
+
+
+def is_unseen(source: Source, name: str) -> bool:
+    """Tells whether the sizes of a field or of its images are known only once they are fetched."""
+    views = table_of(source).views
+    return any(isinstance(part, Unseen) for x in ("image", name) for part in views[x].parts)
+
+
+def _is_sound(source: Source, name: str, row: int) -> bool:
+    places = (table_of(source).views[x].locate(row) for x in ("image", name))
+    return all(x.are_sound(np.array([n]), 1)[0] for x, n in places if isinstance(x, Encoded))
+
+
+def _sizes(source: Source, name: str, rows: np.ndarray | range) -> list[np.ndarray]:
+    """Returns the sizes `[N, 2]` of a field in some rows, and those of their images."""
+    return [table_of(source).views[x].collect(rows, image_sizes) for x in (name, "image")]
+
+
+def _check_sizes(source: Source, name: str, scale: int | None = None) -> None:
+    """Checks every row of a mask, or of an aligned field with this `scale`."""
+    parts = table_of(source).views[name].parts
+    if is_unseen(source, name) if scale else all(isinstance(part, Unseen) for part in parts):
         return  # Each is compared with its image when both are fetched.
-    image, mask = source.spec["image"], source.spec[name]
-    # Where all images and all masks have one size, the first row stands for the rest.
-    rows = range(1 if is_fixed(image) and is_fixed(mask) else len(source))
-    images, masks = (table_of(source).views[x].collect(rows, image_sizes) for x in ("image", name))
-    for row in np.flatnonzero((images != masks).any(axis=1))[:1].tolist():
-        found, wanted = ("x".join(map(str, sizes[row])) for sizes in (masks, images))
+    # Where all images and all rows of the field have one size, the first stands for the rest.
+    is_alike = is_fixed(source.spec["image"]) and is_fixed(source.spec[name])
+    require_sizes(source, name, range(1 if is_alike else len(source)), scale)
+
+
+def require_sizes(source: Source, name: str, rows: np.ndarray | range, scale: int | None) -> None:
+    """Raises unless these rows of a field have their images' size times `scale`, if it has one."""
+    own, images = _sizes(source, name, rows)
+    for place in np.flatnonzero((own != images * (scale or 1)).any(axis=1))[:1].tolist():
+        found, image, wanted = (
+            "x".join(map(str, size))
+            for size in (own[place], images[place], images[place] * (scale or 1))
+        )
+        fix = f"or crop or resize it to {wanted}: all rows need one whole multiple of their image"
+        if scale is None:
+            fix = "or resize the mask by nearest neighbour"
+        elif scale_of(images[place], own[place]):
+            fix = "and that 'image' is the smaller of the two"
         raise DataError(
-            f"{_where(source, name, row)}: the mask {name!r} is {found} pixels, but its image is "
-            f"{wanted}. Check that both are in the same order, or resize the mask by nearest "
-            "neighbour."
+            f"{_where(source, name, int(rows[place]))}: the {'aligned field' if scale else 'mask'} "
+            f"{name!r} is {found} pixels, but its image is {image}. Check that both are in the "
+            f"same order, {fix}."
         )
 
 

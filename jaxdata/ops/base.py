@@ -39,6 +39,8 @@ class Context:
       repeats: How many adjacent slots an example of each source fills.
       masks: The name and the fill of each mask that follows `image`, sorted by name.
       boxes: The names of the fields of boxes that follow `image`, sorted.
+      aligned: The names of the further images and maps that follow `image`, sorted.
+      staying: The fields of which the user has said that they do not follow.
       unnamed: Those of the masks and boxes that follow only because the load knows what they are.
       others_stay: Whether the user has said, with `aligned=[]`, that no further field follows.
       channels_last: The fields that were loaded with a `layout`, whose axes are thus not in doubt.
@@ -48,22 +50,24 @@ class Context:
     repeats: tuple[int, ...]
     masks: tuple[tuple[str, int], ...] = ()
     boxes: tuple[str, ...] = ()
+    aligned: tuple[str, ...] = ()
+    staying: tuple[str, ...] = ()
     unnamed: tuple[str, ...] = ()
     others_stay: bool = False
     channels_last: tuple[str, ...] = ()
 
     @property
     def annotations(self) -> tuple[str, ...]:
-        """The names of all masks and boxes."""
-        return (*dict(self.masks), *self.boxes)
+        """The names of all masks, boxes and aligned fields."""
+        return (*dict(self.masks), *self.boxes, *self.aligned)
 
     def for_field(self, name: str) -> "Context":
-        """Returns the context of an op on this field. Masks and boxes follow only `image`."""
+        """Returns the context of an op on this field. Other fields follow only `image`."""
         if name == "image":
             return self
         known = (*self.channels_last, *["image"] * (name in self.channels_last))
         return dataclasses.replace(
-            self, masks=(), boxes=(), unnamed=(), others_stay=True, channels_last=known
+            self, masks=(), boxes=(), aligned=(), unnamed=(), others_stay=True, channels_last=known
         )
 
 

@@ -146,7 +146,7 @@ def pasted(
 
     Args:
       batch: Fields with one leading dimension.
-      context: Which fields are masks and boxes.
+      context: Which fields follow the image.
       partners: The row that each patch comes from.
       cut: bool `[N]`, the rows that get a patch at all.
       patch: The edges of the patch's rows and of its columns, in pixels.
@@ -156,9 +156,12 @@ def pasted(
     size = jnp.array(batch["image"].shape[-3:-1] * 2, jnp.float32)
     corners = jnp.stack([top, left, bottom, right], axis=-1) / size
 
+    def paste(values: jax.Array, scale: int = 1, *_: Any) -> jax.Array:
+        edges = [(first * scale, end * scale) for first, end in patch]
+        return jnp.where(per_row(cut, values) & in_box(values, *edges), partners.of(values), values)
+
     def paste_masks(masks: jax.Array, _: int) -> jax.Array:
-        inside = per_row(cut, masks) & in_box(masks[..., None], *patch)[..., 0]
-        return jnp.where(inside, partners.of(masks), masks)
+        return paste(masks[..., None])[..., 0]
 
     def join_boxes(boxes: jax.Array) -> jax.Array:
         own = moving_boxes.outside(JAX, boxes, corners)
@@ -175,7 +178,7 @@ def pasted(
                 "box. Name the boxes in the pipeline's boxes=, and pad both to one length."
             )
         joined[name] = jnp.concatenate([values, partners.of(values)], axis=1)
-    return followed(batch, context, paste_masks, join_boxes) | joined
+    return followed(batch, context, paste_masks, join_boxes, paste) | joined
 
 
 SideRange = tuple[float, float]
@@ -269,8 +272,8 @@ def cutmix(
 ) -> Kernel:
     """Fills a box of each image from another row's image, and blends their labels by area.
 
-    Partners are drawn as in `mixup`. The pipeline's masks are pasted like the image. Its boxes `[K,
-    4]` become `[2 * K, 4]`: the row's own and then its partner's, each cut to what stays in sight.
+    Partners are drawn as in `mixup`. Masks and aligned fields are pasted like the image. Boxes
+    `[K, 4]` become `[2 * K, 4]`: the row's own and then its partner's, cut to what stays in sight.
 
     Args:
       num_classes: The number of classes. Leave it out if the data has no `label`.

@@ -1,6 +1,6 @@
-"""Makes the masks and boxes of a batch follow its image in JAX, for the kernels that move pixels.
+"""Makes masks, boxes and aligned fields follow the image in JAX, for the kernels that move pixels.
 
-A pipeline checks that its masks and boxes exist. One that a batch lacks here was dropped by a
+A pipeline checks that all of these exist. One that a batch lacks here was dropped by a
 user's function, or is not part of the row whose shape is being worked out.
 """
 
@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxdata.data.columns import FieldSpec
-from jaxdata.ops import moving_boxes, moving_masks
+from jaxdata.ops import moving_aligned, moving_boxes, moving_masks
 from jaxdata.ops.base import JAX, Batch, Context
 
 
@@ -21,14 +21,18 @@ def followed(
     context: Context,
     move_masks: Callable[[jax.Array, int], jax.Array],
     move_boxes: Callable[[jax.Array], jax.Array],
+    move_aligned: Callable[[jax.Array, int, tuple[Any, ...]], jax.Array],
+    image_fill: tuple[Any, ...] = (0,),
 ) -> Batch:
-    """Returns the batch with its masks and boxes moved. Its image is still as the op found it.
+    """Returns the batch with all that follows its image moved. The image is as the op found it.
 
     Args:
       batch: Fields with one leading dimension.
-      context: Which fields are masks and boxes.
+      context: Which fields follow.
       move_masks: Takes masks `[N, H, W]` and their fill, and returns masks of any size.
       move_boxes: Takes boxes `[N, K, 4]`, and returns boxes of any number.
+      move_aligned: Takes values `[N, H, W, C]`, their scale and their fill, and returns any size.
+      image_fill: What the op pads the image with.
     """
     batch = with_valid_boxes(batch, context)
     for name, fill in context.masks:
@@ -44,6 +48,18 @@ def followed(
     for name in context.boxes:
         if name in batch:
             batch |= moving_boxes.with_validity(name, move_boxes(batch[name]))
+    for name in context.aligned:
+        if (values := batch.get(name)) is not None:
+            require_aligned(name, spec := _spec(values))
+            if not (scale := moving_aligned.scale_of(spec.shape, batch["image"].shape[-3:-1])):
+                raise ValueError(
+                    f"the aligned field {name!r} is {list(spec.shape[:2])}, which is no whole "
+                    f"multiple of the image's {list(batch['image'].shape[-3:-1])}. If a function "
+                    "of yours resizes one, make it resize both."
+                )
+            own = moving_aligned.fill_of(image_fill, spec, batch["image"])
+            moved = move_aligned(values.reshape(*values.shape[:3], -1), scale, own)
+            batch[name] = moved.reshape(moved.shape[:3] + values.shape[3:])
     return batch
 
 
@@ -58,7 +74,7 @@ def with_valid_boxes(batch: Batch, context: Context) -> Batch:
 
 
 def refuse(context: Context, because: str, fix: str) -> None:
-    """Raises if the image has masks or boxes, for an op that cannot carry them."""
+    """Raises if any field follows the image, for an op that cannot carry them."""
     if names := context.annotations:
         raise ValueError(
             f"{' and '.join(map(repr, names))} cannot follow it, since {because}. {fix} Or do "
@@ -73,9 +89,9 @@ def require_none_left_behind(batch: Batch, context: Context) -> None:
     """
     size: Any = batch["image"].shape[-3:-1] if "image" in batch and not context.others_stay else ()
     for name, values in batch.items() if len(size) == 2 else ():
-        is_other = name not in ("image", *context.annotations) and hasattr(values, "shape")
-        if is_other and size in itertools.pairwise(values.shape[1:]):
-            raise ValueError(left_behind(name, _spec(values)))
+        is_other = name not in ("image", *context.annotations, *context.staying)
+        if is_other and size in itertools.pairwise(getattr(values, "shape", ())[1:]):
+            raise ValueError(left_behind(name, _spec(values), context))
 
 
 def is_to_scale(shape: Sequence[Any], size: Sequence[int]) -> bool:
@@ -93,16 +109,23 @@ def is_to_scale(shape: Sequence[Any], size: Sequence[int]) -> bool:
     return False
 
 
-def left_behind(name: str, spec: FieldSpec, can_follow: bool = True) -> str:
+def left_behind(name: str, spec: FieldSpec, context: Context, can_follow: bool = True) -> str:
     """Words the error for an op that would move the image without this field."""
     fix = "Leave it out with source.select"
     if can_follow and spec.shape[1:] == (4,):
         fix = f"If it holds boxes, give boxes=[{name!r}]"
-    elif can_follow and len(spec.shape) >= 2 and spec.shape[2:] in ((), (1,)):
-        fix = f"If it holds class ids, give masks=[{name!r}]" if spec.dtype.kind in "iub" else fix
+    elif can_follow and len(spec.shape) in (2, 3):
+        fixes = []
+        if spec.shape[2:] in ((), (1,)) and spec.dtype.kind in "iub":
+            fixes.append(f"If it holds class ids, give masks=[{name!r}]")
+        if spec.dtype in moving_aligned.DTYPES:
+            fixes.append(f"If it is an image or a map, give aligned={[*context.aligned, name]}")
+        fix = ". ".join(fixes) or fix
+    named = dict.fromkeys(context.aligned, True) | dict.fromkeys((*context.staying, name), False)
     return (
         f"it moves the pixels of 'image', and the field {name!r}, {spec}, would no longer line up "
-        f"with them. {fix}. If it is meant to stay as it is, give aligned=[]."
+        f"with them. {fix}. If it is meant to stay as it is, give "
+        f"aligned={named if context.aligned else []}."
     )
 
 
@@ -139,6 +162,17 @@ def require_mask(name: str, spec: FieldSpec, fill: int) -> None:
         raise ValueError(
             f"the mask {name!r} is {spec.dtype}, which cannot hold its fill, {fill}. Choose "
             "another in masks=, or convert the mask to int32."
+        )
+
+
+def require_aligned(name: str, spec: FieldSpec) -> None:
+    """Raises unless rows of this kind can be resampled as images."""
+    if len(spec.shape) not in (2, 3):
+        raise ValueError(f"the aligned field {name!r} is {spec}. Give it as [H, W] or [H, W, C].")
+    if spec.dtype not in moving_aligned.DTYPES:
+        raise ValueError(
+            f"the aligned field {name!r} is {spec}. Convert it to uint8, to integers of 16 bits or "
+            "to floats. If it holds class ids, name it in masks= instead."
         )
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata.errors import number_between, one_of, whole_number
+from jaxdata.ops import moving_aligned
 from jaxdata.ops._math.resample import BILINEAR, box_table
 from jaxdata.ops.base import JAX, Batch, Context, Kernel, factory, field
 from jaxdata.ops.following import followed, require_channels_last
@@ -154,7 +155,7 @@ def _is_zero(mode: str) -> bool:
 
 
 def _reflected(batch: Batch, context: Context, pad: int) -> Batch:
-    """Mirrors the image and its masks into a border. The mirrored objects get no boxes."""
+    """Mirrors the image and what follows it into a border. Mirrored objects get no boxes."""
     image = field(batch, "image")
     require_channels_last(image, context)
     size = np.array(image.shape[-3:-1] * 2, np.float32)
@@ -163,6 +164,7 @@ def _reflected(batch: Batch, context: Context, pad: int) -> Batch:
         context,
         lambda masks, _: _reflect(masks[..., None], pad)[..., 0],
         lambda boxes: clipped(JAX, (boxes * size + pad) / (size + 2 * pad)),
+        lambda values, scale, _: moving_aligned.reflected(values, scale, pad),
     )
     return {**batch, "image": _reflect(image, pad)}
 

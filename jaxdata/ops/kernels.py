@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.ops import moving_boxes, moving_masks
+from jaxdata.ops import moving_aligned, moving_boxes, moving_masks
 from jaxdata.ops._math import resample, window
 from jaxdata.ops._math.resample import ResizeAxis
 from jaxdata.ops._math.window import Span, WindowAxis, WindowTable
@@ -34,7 +34,7 @@ class InJax(Kernel):
 
 
 class Moving(InJax):
-    """A device kernel whose function moves pixels, and makes masks and boxes follow them."""
+    """A device kernel whose function moves pixels, and makes the other fields follow them."""
 
     moves = True
 
@@ -49,20 +49,20 @@ class Pixels(InJax):
     """Changes an image's pixel values, and keeps its shape. The device runs `function`.
 
     The host carries out `instructions(draws, height, width)`, a table that
-    `ops/instructions.py` describes. Warps and boxes paint with `fill`. If the kernel `warps`,
-    masks and boxes follow those instructions, unless it `blends` images that were warped apart.
+    `ops/instructions.py` describes. Those may have the `codes`. Warps and boxes paint with `fill`.
+    If the kernel `warps`, other fields follow it, unless it blends images that were warped apart.
     """
 
     lists = ("host", "device")
     instructions: Callable[[Draws, int, int], Array]
     fill: tuple[float, ...] = (0,)
-    blends: bool = False
+    codes: frozenset[Code] = frozenset()
 
     def apply(self, draws: Draws, batch: Batch, context: Context) -> Batch:
         made = self.function(draws, batch, context)
         if not (self.warps and context.annotations):
             return made
-        if self.blends:
+        if self.codes & {Code.ADD_CHAIN, Code.BLEND_CHAIN}:
             refuse(context, "it blends copies that are warped apart", "Use ops.rand_augment.")
         if made["image"].ndim > 4:
             refuse(context, "it warps each view apart", "Put it before the views are made.")
@@ -74,6 +74,8 @@ class Pixels(InJax):
             context,
             lambda masks, fill: moving_masks.through_warps(masks, fill, matrices),
             lambda boxes: moving_boxes.through_warps(JAX, boxes, table, size),
+            lambda x, scale, fill: moving_aligned.through_warps(x, scale, table, self.codes, fill),
+            self.fill,
         )
 
 
@@ -104,6 +106,7 @@ class Window(Kernel):
             context,
             lambda masks, fill: moving_masks.through_window(masks, fill, drawn),
             lambda boxes: moving_boxes.through_window(JAX, boxes, drawn.table, size, drawn[:2]),
+            lambda values, scale, _: moving_aligned.through_window(values, scale, drawn),
         )
         return {**batch, "image": window.copy(image, drawn)}
 
@@ -142,7 +145,7 @@ class Resize(Kernel):
         return {self.size_field: xp.astype(xp.stack([heights, widths], axis=-1), np.int32)}
 
     def check(self, channels: int, context: Context) -> None:
-        """Raises unless it can resize images of this many channels, with their masks and boxes."""
+        """Raises unless it can resize images of this many channels, with all that follows them."""
         if self.as_stored:
             refuse(context, "it ignores EXIF rotation", "Use another op that resizes.")
         if len(self.fill) not in (1, channels):
@@ -162,6 +165,8 @@ class Resize(Kernel):
             context,
             lambda masks, fill: moving_masks.through_resize(masks, fill, table, self.size),
             lambda boxes: moving_boxes.through_resize(JAX, boxes, table, sizes, self.size),
+            lambda x, scale, fill: moving_aligned.through_resize(x, scale, table, self.size, fill),
+            self.fill,
         )
         return {**batch, "image": resample.resample(image, self.size, table, self.fill)}
 
@@ -209,8 +214,7 @@ def on_pixels(
         return apply_layers(image, instructions(draws, *image.shape[1:3]), known, fill)
 
     function = on_each_view(in_jax or carry_out).function
-    blends = bool(known & {Code.ADD_CHAIN, Code.BLEND_CHAIN})
-    return Pixels(function, instructions, fill, blends, warps=bool(known & WARPS))
+    return Pixels(function, instructions, fill, known, warps=bool(known & WARPS))
 
 
 def each_view(function: ImageFunction, draws: Draws, image: Array, context: Context) -> Array:

@@ -31,11 +31,13 @@ def identity_of(
 ) -> states.Identity:
     """Gathers all that decides the batches of a plan, to write and check its states.
 
-    `named` has only the masks and boxes that the user named, since the rest depend on the data.
+    `named` has only the following fields that the user named, since the rest depend on the data.
     """
     tables = [table_of(source) for source in sources]
     masks, boxes = dict(named.masks), list(named.boxes)
     following = f" with masks={masks} and boxes={boxes}" if masks or boxes else ""
+    following += f" with aligned={list(named.aligned)}" if named.aligned else ""
+    following += f" without {list(named.staying)}" if named.staying else ""
     # An op's description does not tell two sources apart that were given as objects.
     limits = [only for _, only in chain.leaves(chain.place(ops, sources)) if only is not None]
     names = (", ".join(map(repr, ops)) or "none") + (f" for the sources {limits}" if limits else "")

@@ -78,7 +78,7 @@ def test_masks_follow_in_cohorts():
         return jd.recipes.federated_cifar100(clients, **sizes, **options)
 
     unknown = IMAGES.with_fields(parts=MASK)
-    named, apart = suggestions(lambda: cohorts(unknown), "'parts'")
+    named, _, apart = suggestions(lambda: cohorts(unknown), "'parts'")
     for cohort in (cohorts(known(parts=MASK)).at(0), cohorts(unknown, **named).at(0)):
         np.testing.assert_array_equal(cohort["parts"], cohort["image"][..., 0] % 5)
     assert cohorts(unknown, **apart).at(0)["parts"].shape[-2:] == (12, 16)
@@ -189,15 +189,14 @@ def test_recipes_take_aligned(name):
         small = {} if "cifar" in name else {"size": 16, "train": False}
         return getattr(jd.recipes, name)(data, batch_size=4, **small, **options)
 
-    (stay,) = suggestions(build, "'target'")
+    follow, stay = suggestions(build, "'target'")
+    assert name == "big_vision" or build(**follow).aligned == ("target",)
     assert build(**stay).aligned == ()
     with pytest.raises(TypeError, match="'threads'"):
         build(threads=1)
 
 
-def test_only_an_empty_list_can_be_aligned():
-    with pytest.raises(ValueError, match=r"aligned=\['target'\] is not supported"):
-        ordered(IMAGES.with_fields(target=PIXELS), aligned=["target"])
+def test_aligned_is_a_list():
     with pytest.raises(TypeError, match="list of field names"):
         ordered(IMAGES, aligned=False)
 

@@ -1,6 +1,6 @@
 """Turns each compiled step into TensorFlow ops, most of which call the C kernels.
 
-The steps read and decode fields, change images, move masks and boxes with them, and run users'
+The steps read and decode fields, change images, move the fields that follow them, and run users'
 TensorFlow functions.
 """
 
@@ -21,7 +21,7 @@ from jaxdata.host.steps import (
     ClipBoxes,
     CopyWindow,
     Decode,
-    DecodeMask,
+    DecodeFollower,
     Follow,
     ForSource,
     Gather,
@@ -35,7 +35,7 @@ from jaxdata.host.steps import (
     one_copy,
     with_copies,
 )
-from jaxdata.ops import moving_boxes, moving_masks
+from jaxdata.ops import moving_aligned, moving_boxes, moving_masks
 from jaxdata.ops.base import Batch
 from jaxdata.ops.chain import Placed
 from jaxdata.ops.instructions import WIDTH
@@ -95,12 +95,11 @@ class Executor:
             batch |= made
             seconds.append(spent)
             decoded = time_after(made)
-        for mask in (step for step in self.work.reads if isinstance(step, DecodeMask)):
+        for follower in (step for step in self.work.reads if isinstance(step, DecodeFollower)):
             with tf.control_dependencies([before := decoded]):
-                leading = self._upright_sizes(mask.leader, rows), drawn.get(mask.leader)
-                masks = _read_masks(mask, self._table(mask.field), rows, *leading)
-            batch[mask.field], decoded = masks, time_after(masks)
-            seconds.append(tf.stack([0.0, decoded - before, 0.0]))
+                values, spent = self._read_follower(follower, rows, drawn)
+            batch[follower.field], decoded = values, time_after(values)
+            seconds.append(tf.stack([0.0, decoded - before, 0.0]) if spent is None else spent)
         with tf.control_dependencies([decoded]):
             batch = self._change(self.work.changes, batch, rows, drawn)
         changed = time_after([batch, decoded])
@@ -119,14 +118,37 @@ class Executor:
         """Returns the sizes `[N, 2]` of the images that a step decodes, or None if it does not."""
         return self._sizes(step, rows)[:, 0] if isinstance(step, Decode) else None
 
+    def _read_follower(self, step: DecodeFollower, rows: Batch, drawn: Drawn) -> tuple[Any, Any]:
+        """Reads a field by the boxes that its images have drawn. Only images come with seconds."""
+        table, count, size = self._table(step.field), rows["_index"].shape[0], step.spec.shape[:2]
+        if step.leader:
+            sizes = self._upright_sizes(step.leader, rows) * step.scale
+            boxes = moving_aligned.scaled_boxes(drawn[step.leader], step.scale)
+        else:
+            sizes = np.tile(np.array(size, np.uint32), (count, 1))
+            whole = np.array([0, size[0], size[0], 0, 0, size[1], size[1], 0, 0], np.int32)
+            boxes = np.tile(whole, (count, 1))
+        if step.as_images:
+            is_foreign = step.field in self.work.foreign
+            made, seconds = _decode_images(step.as_images, table, rows, boxes, is_foreign)
+            return made[step.field], seconds
+        inputs = (table, rows["_source"], rows["_index"], sizes, boxes)
+        if step.fill is None:
+            values = _resized_maps(kernels.jaxdata_read_maps, inputs, step.spec)
+        else:
+            values = kernels.jaxdata_read_masks(*inputs, size, np.array(step.fill, step.spec.dtype))
+        return tf.reshape(values, (count, *step.spec.shape)), None
+
     def _read(self, rows: Batch, drawn: Drawn) -> Batch:
         """Reads all fields but those that need decoding."""
         source, index, batch = rows["_source"], rows["_index"], {}
         for step in self.work.reads:
             if isinstance(step, Gather):
-                row, dtype = (step.window or step).spec
+                (row, dtype), window = step.spec, _NO_WINDOW
+                if step.window:
+                    row = (*(step.scale * n for n in step.window.spec.shape[:2]), *row[2:])
+                    window = _scaled_windows(drawn[step.window], step.scale)
                 table, shape = self._table(step.field), (index.shape[0], *row)
-                window = drawn[step.window] if step.window else _NO_WINDOW
                 values = kernels.jaxdata_gather(table, source, index, window, shape, dtype=dtype)
                 batch[step.field] = shaped(values, shape)
             elif isinstance(step, Pad):
@@ -237,21 +259,47 @@ def _decoded(data: Any, decoder: Any, box: Any) -> Any:
     return tf.switch_case(decoder, decoders)
 
 
-def _read_masks(step: DecodeMask, table: Any, rows: Batch, sizes: Any, boxes: Any) -> Any:
-    """Reads masks, and resizes them by the `boxes` that images of these `sizes` have drawn.
+def _scaled_windows(table: Any, scale: int) -> Any:
+    return table if scale == 1 else moving_aligned.scaled_windows(TENSORFLOW, table, scale)
 
-    Without a leader there are neither, and the masks keep their size.
-    """
-    count, size = rows["_index"].shape[0], step.spec.shape[:2]
-    if step.leader is None:
-        sizes = np.tile(np.array(size, np.uint32), (count, 1))
-        whole = np.array([0, size[0], size[0], 0, 0, size[1], size[1], 0, 0], np.int32)
-        boxes = np.tile(whole, (count, 1))
-    fill = np.array(step.fill, step.spec.dtype)
-    masks = kernels.jaxdata_read_masks(
-        table, rows["_source"], rows["_index"], sizes, boxes, size, fill
-    )
-    return tf.reshape(masks, (count, *step.spec.shape))
+
+def _resized_maps(kernel: Any, inputs: Sequence[Any], spec: FieldSpec) -> Any:
+    """Calls a kernel of `native/maps.c` that resizes, for results of `spec`."""
+    form = (*spec.shape[:2], math.prod(spec.shape[2:]), moving_aligned.DTYPES.index(spec.dtype))
+    made = kernel(*inputs, form, dtype=np.uint8 if spec.dtype == np.uint8 else np.float32)
+    return tf.cast(made, spec.dtype)
+
+
+def _moved_aligned(leader: ImageChange, values: Any, table: Any, scale: int) -> Any:
+    """Moves an aligned field as `ops/moving_aligned.py` describes."""
+    count, dtype = values.shape[0], np.dtype(values.dtype.as_numpy_dtype)
+    spec = FieldSpec((*(scale * n for n in leader.spec.shape[:2]), *values.shape[3:]), dtype)
+    values = tf.reshape(values, (*values.shape[:3], -1))
+    channels = values.shape[-1]
+    if isinstance(leader, CopyWindow):  # A pixel of any dtype is copied as its bytes.
+        pixels = tf.reshape(tf.bitcast(values, tf.uint8), (*values.shape[:3], -1))
+        shape = (count, *spec.shape[:2], pixels.shape[-1])
+        made = kernels.jaxdata_window(pixels, _scaled_windows(table, scale), shape)
+        if dtype.itemsize > 1:
+            made = tf.bitcast(tf.reshape(made, (-1, dtype.itemsize)), dtype)
+        return tf.reshape(made, (count, *spec.shape))
+    fill = moving_aligned.fill_of(leader.op.kernel.fill, spec, leader.spec)
+    if isinstance(leader, Resample):
+        boxes = moving_aligned.scaled_boxes(table, scale)
+        if dtype == np.uint8:
+            made = kernels.jaxdata_resize(values, boxes, spec.shape[:2], fill)
+        else:
+            made = _resized_maps(kernels.jaxdata_resize_maps, (values, boxes), spec)
+    else:
+        warps = moving_aligned.scaled_warps(TENSORFLOW, table, scale)
+        if moving_aligned.is_photo(channels, dtype):
+            colour = np.broadcast_to(fill, channels).astype(np.uint8)
+            made = kernels.jaxdata_transform(values, warps, colour)
+        else:
+            made = kernels.jaxdata_warp_maps(tf.cast(values, tf.float32), warps)
+            is_whole = dtype.kind in "iu"
+            made = tf.saturate_cast(tf.round(made), dtype) if is_whole else tf.cast(made, dtype)
+    return tf.reshape(made, (count, *spec.shape))
 
 
 def _with_valid_boxes(batch: Batch, names: tuple[str, ...]) -> Batch:
@@ -264,7 +312,7 @@ def _with_valid_boxes(batch: Batch, names: tuple[str, ...]) -> Batch:
 
 
 def _follow(step: Follow, batch: Batch, table: Any, sizes: Any) -> Batch:
-    """Moves masks and boxes by the leader's `table`. `sizes` are a `Decode`'s, as `[N, 2]`."""
+    """Moves the step's fields by the leader's `table`. `sizes` are a `Decode`'s, as `[N, 2]`."""
     leader, batch, count = step.leader, dict(batch), table.shape[0]
     if isinstance(leader, Decode):
         kernel, out = leader.results[0].resizes[0].kernel, leader.results[0].spec.shape[:2]
@@ -283,6 +331,8 @@ def _follow(step: Follow, batch: Batch, table: Any, sizes: Any) -> Batch:
         else:
             moved = kernels.jaxdata_move_masks(masks, table, out, fill)
         batch[name] = tf.reshape(moved, (count, *out, *masks.shape[3:]))
+    if not isinstance(leader, Decode):
+        batch |= {k: _moved_aligned(leader, batch[k], table, scale) for k, scale in step.aligned}
     for name in step.boxes:
         if isinstance(leader, Transform):
             boxes = moving_boxes.through_warps(TENSORFLOW, batch[name], table, size)

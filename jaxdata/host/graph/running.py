@@ -19,7 +19,7 @@ from jaxdata.host.graph.executor import Executor
 from jaxdata.host.graph.memory import AddressTables, to_numpy
 from jaxdata.host.graph.tape import Tape
 from jaxdata.host.runtime import kernels, shaped, tf, traced
-from jaxdata.host.steps import Decode, DecodeMask, MapExamples, Resample, Work, all_changes
+from jaxdata.host.steps import Decode, DecodeFollower, MapExamples, Resample, Work, all_changes
 from jaxdata.ops.base import Batch
 from jaxdata.plan.backend import Tables
 from jaxdata.plan.form import Form, of_slots
@@ -84,7 +84,7 @@ def piece_count(work: Work, size: int) -> int:
         cost = max(cost, least)
     # A piece is copied once more than a whole batch, which matters if copying is all the work.
     only_copies = not changes and not any(
-        isinstance(step, Decode | DecodeMask) for step in work.reads
+        isinstance(step, Decode | DecodeFollower) for step in work.reads
     )
     most = _WHOLE_BATCH_BYTES // (work.threads + 1) if only_copies else _PIECE_BYTES
     if size * cost <= max(most, _PIECE_BYTES):

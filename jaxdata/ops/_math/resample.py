@@ -34,12 +34,17 @@ class ResizeAxis(NamedTuple):
 
 
 def resample(
-    image: jax.Array, size: tuple[int, int], table: jax.Array, fill: tuple[int, ...]
+    image: jax.Array,
+    size: tuple[int, int],
+    table: jax.Array,
+    fill: tuple[int, ...],
+    as_map: bool = False,
 ) -> jax.Array:
     """Resizes `[N, ..., H, W, C]` to `size`. Float images are filtered without rounding.
 
     `table` is int32 `[N, 9]`: the `ResizeAxis` of the rows, that of the columns, and the filter.
-    Output pixels beyond the scaled image get the pixel value `fill`.
+    Output pixels beyond the scaled image get the pixel value `fill`. With `as_map`, the values are
+    filtered as `_filtered_map` describes.
     """
     rounds = image.dtype == jnp.uint8
     if max(image.shape[-3:-1]) > 2**13:
@@ -53,9 +58,12 @@ def resample(
         ):
             place = jnp.arange(count, dtype=jnp.int32) + spans[3]
             weights = _weights(place, pixels.shape[axis], spans[0], spans[1], spans[2], table[8])
-            # Every partial sum is a whole number below 2**24, so float32 is exact.
-            x = jnp.einsum(formula, weights.astype(jnp.float32), x, precision="highest") / _WHOLE
-            x = jnp.clip(jnp.floor(x + 0.5), 0, 255) if rounds else x
+            if as_map:
+                x = _filtered_map(formula, axis, weights, x, image.dtype)
+            else:
+                # Every partial sum is a whole number below 2**24, so float32 is exact.
+                x = _summed(formula, weights, x) / _WHOLE
+                x = jnp.clip(jnp.floor(x + 0.5), 0, 255) if rounds else x
             inside.append((place >= 0) & (place < spans[2]))
         outside = jnp.array(fill, jnp.float32) / (1 if rounds else 255)
         return jnp.where((inside[1][:, None] & inside[0])[..., None], x, outside).astype(
@@ -63,6 +71,31 @@ def resample(
         )
 
     return jax.vmap(one)(image, table)
+
+
+def _summed(formula: str, weights: jax.Array, x: jax.Array) -> jax.Array:
+    weights, x = weights.astype(jnp.float32), x.astype(jnp.float32)
+    return jnp.einsum(formula, weights, x, precision="highest")
+
+
+def _filtered_map(
+    formula: str, axis: int, weights: jax.Array, x: jax.Array, dtype: np.dtype
+) -> jax.Array:
+    """Filters one axis of a map of `dtype`, whose values are float32 here, as `native/maps.c` does.
+
+    The rounded weights miss `_WHOLE` by a little, which more than 8 bits would show. So the sums
+    are divided by the weights' own total.
+    """
+    total = jnp.expand_dims(jnp.maximum(weights.sum(axis=1), 1), range(1, -axis))
+    if dtype.kind in "iu":  # The sums of each byte are exact in float32.
+        high, low = (_summed(formula, weights, b).astype(jnp.int32) for b in jnp.divmod(x, 256))
+        limits = np.iinfo(dtype)
+        return jnp.clip((256 * high + low + total // 2) // total, limits.min, limits.max)
+    # A weight of 0 times NaN is NaN, so such values would spread along the whole axis.
+    made = _summed(formula, weights / total.reshape(-1, 1), jnp.where(jnp.isfinite(x), x, 0))
+    for end in (np.inf, -np.inf):
+        made += jnp.where(_summed(formula, weights != 0, jnp.isnan(x) | (x == end)) > 0, end, 0)
+    return made
 
 
 def _weights(

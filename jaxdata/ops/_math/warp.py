@@ -1,4 +1,7 @@
-"""Pillow's affine transform in JAX, on uint8 `[N, H, W, C]` with one matrix for each image."""
+"""Pillow's affine transform in JAX, on uint8 `[N, H, W, C]` with one matrix for each image.
+
+It also takes maps of float32, whose values it neither clips nor truncates.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,8 +9,6 @@ from collections.abc import Callable, Sequence
 import chex
 import jax
 import jax.numpy as jnp
-
-from jaxdata.ops._math.pixels import assert_images
 
 PixelsAt = Callable[[jax.Array], jax.Array]
 """Takes the places `y * W + x` of pixels of one image, and returns those as uint8 `[..., C]`."""
@@ -32,8 +33,6 @@ def warp(
     Returns:
       uint8 `[N, H, W, C]`.
     """
-    assert_images(image, *([] if cubic is None else [cubic]))
-    chex.assert_shape(matrix, (len(image), 6))
     height, width = image.shape[1:3]
     taps = (0, 1) if cubic is None else (-1, 0, 1, 2)
 
@@ -45,14 +44,14 @@ def warp(
             start = jnp.clip(top + tap, 0, height - 1) * width
             values = [read(start + column).astype(jnp.float32) for column in columns]
             rows.append(_interpolate(values, dx, is_cubic))
-        return jnp.clip(_interpolate(rows, dy, is_cubic), 0, 255).astype(jnp.uint8)
+        made = _interpolate(rows, dy, is_cubic)
+        return jnp.clip(made, 0, 255).astype(jnp.uint8) if image.dtype == jnp.uint8 else made
 
     return _transform(sample, fill, image, matrix, cubic)
 
 
 def warp_nearest(image: jax.Array, matrix: jax.Array, fill: Sequence[int]) -> jax.Array:
     """Applies an affine transform as `warp` does, but takes the nearest pixel for each result."""
-    assert_images(image)
 
     def sample(read: PixelsAt, x: jax.Array, y: jax.Array, _: jax.Array) -> jax.Array:
         return read(y.astype(jnp.int32) * image.shape[2] + x.astype(jnp.int32))
@@ -68,6 +67,7 @@ def _transform(
     cubic: jax.Array | None,
 ) -> jax.Array:
     """Samples each image at the points that its matrix gives, and fills what lies outside."""
+    chex.assert_shape(matrix, (len(image), 6))
     height, width, channels = image.shape[1:]
 
     def lines(read: PixelsAt, rows: jax.Array, m: jax.Array, is_cubic: jax.Array) -> jax.Array:
@@ -76,7 +76,7 @@ def _transform(
         x, y = m[0] * across + m[1] * down + m[2], m[3] * across + m[4] * down + m[5]
         inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
         return jnp.where(
-            inside[..., None], sample(read, x, y, is_cubic), jnp.array(fill, jnp.uint8)
+            inside[..., None], sample(read, x, y, is_cubic), jnp.array(fill, image.dtype)
         )
 
     def whole(pixels: jax.Array, *settings: jax.Array) -> jax.Array:
@@ -96,6 +96,8 @@ def _transform(
         return _unpack(made.reshape(-1, width)[:height], channels)
 
     cubic = jnp.zeros(len(image), bool) if cubic is None else cubic
+    if image.dtype != jnp.uint8:
+        return jax.vmap(whole)(image, matrix, cubic)
     return jax.lax.platform_dependent(
         image, matrix, cubic, tpu=jax.vmap(in_strips), default=jax.vmap(whole)
     )
