@@ -1,12 +1,14 @@
 """Chooses the files of a config and a split, in a data set of the Hugging Face Hub.
 
 The card of a data set, which is the head of its README, may list configs and say which files make
-each of their splits. Where it does not, the repository is read like any other folder.
+each of their splits. Where it does not, the Hub tells the splits of shards by their names, and so
+does this module. Any other repository is read like a folder.
 """
 
+import collections
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import fsspec.utils
@@ -20,6 +22,17 @@ from jaxdata.io.tree import Node, Tree
 _REPOSITORY = re.compile(r"hf://datasets/[^/]+/[^/@]+(@(refs/(convert|pr)/\w+|[^/]+))?/?")
 # `datasets` takes none of these for data, even where a pattern matches them.
 _NO_DATA = re.compile(r"(^|/)(\.|__[^/]*/|(README\.md|(config|dataset_(infos?|dict))\.json)$)")
+_SHARDS = (".parquet", ".arrow", ".tar")
+# `save_to_disk` and TFDS list their own splits and shards in these.
+_OWN_LISTS = ("state.json", "features.json")
+_KEYWORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
+}
+_NUMBERED = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*")
+# A split's keyword is a word of a folder's name or, failing that, of the file's.
+_KEYWORD_IN = (r"(^|[-._ \d/])({})([-._ \d][^/]*)?/", r"(^|[-._ \d/])({})[-._ \d][^/]*$")
 
 
 class Choice(NamedTuple):
@@ -59,13 +72,20 @@ def chosen(tree: Tree, url: Any, config: Any, split: str | None) -> Choice | Non
             f"{url}: the configs in its README are not as the Hub defines them. Name its files "
             f"instead, as in '{root}/data/train-*'."
         ) from None
-    if not patterns:
-        return Choice(name, [tree.named(folder)], split)
-    split = choose_split(url, split, patterns)
-    files = _matches(tree.named(folder), patterns[split], f"{url}, split {split!r},")
+    every = {x.relative_to(folder).as_posix(): x for x in tree.named(folder).glob("**/*")}
+    every = {x: every[x] for x in sorted(every) if every[x].is_file()}
+    if not (splits := patterns or _usual_splits(every)):
+        return Choice(name, [folder], split)
+    split = choose_split(url, split, splits)
+    title = f"{url}, split {split!r},"
+    if patterns:
+        names = _matches(every, patterns[split], title)
+    else:
+        _require_whole(names := splits[split], title)
+    files = [every[x] for x in _shards_among({x: every[x] for x in names}) or names]
     if any(file.name.lower().endswith(images.SUFFIXES) for file in files):
-        files = [_folder_of(folder, files, f"{url}, split {split!r},")]
-    return Choice(f"{name} ({entry['config_name']}, {split})", files, None)
+        files = [_folder_of(folder, files, title)]
+    return Choice(f"{name} ({entry.get('config_name', 'default')}, {split})", files, None)
 
 
 def _config(url: str, configs: Mapping[str, dict[str, Any]], wanted: str | None) -> dict[str, Any]:
@@ -88,7 +108,8 @@ def _undeclared(tree: Tree, root: Any, wanted: str | None) -> dict[str, Any]:
         )
     if wanted in (None, "default") and not names.get("default"):
         return {}
-    return _config(str(root), {k: {"data_dir": k} for k in sorted(names) if names[k]}, wanted)
+    folders = {k: {"config_name": k, "data_dir": k} for k in sorted(names) if names[k]}
+    return _config(str(root), folders, wanted)
 
 
 def _patterns(data_files: Any) -> dict[str, list[str]]:
@@ -101,26 +122,66 @@ def _patterns(data_files: Any) -> dict[str, list[str]]:
     return {split: list(map(posixpath.normpath, globs)) for split, globs in listed.items()}
 
 
-def _matches(folder: Node, globs: list[str], title: str) -> list[Node]:
-    """The files that some globs match, in the order that `datasets` gives them."""
-    every = {x.relative_to(folder).as_posix(): x for x in folder.glob("**/*") if x.is_file()}
-    found, in_order = dict[str, Node](), sorted(every)
+def _shards_among(files: Mapping[str, Any]) -> list[str]:
+    """The shards of the kind that has the most bytes, or none if loose images have more."""
+    kinds, sizes = collections.defaultdict(list), collections.Counter[str]()
+    for name, file in files.items():
+        suffix = posixpath.splitext(name)[1].lower()
+        if suffix in images.SUFFIXES or (suffix in _SHARDS and file.name != "metadata.parquet"):
+            kinds[kind := suffix if suffix in _SHARDS else ""].append(name)
+            sizes[kind] += file.site.file(file.client, file.path).size
+    return kinds[kind] if (kind := max(sizes, key=sizes.__getitem__, default="")) else []
+
+
+def _usual_splits(every: Mapping[str, Node]) -> dict[str, list[str]]:
+    """The shards of each split by the Hub's rules for names, or nothing to read it as a folder.
+
+    The Hub would also join the shards of several folders, but those are as likely to be configs.
+    Only its own conversion cuts a split into folders, which are `train-part0` and so on.
+    """
+    if any(file.name in _OWN_LISTS for file in every.values()):
+        return {}
+    names = _shards_among({x: file for x, file in every.items() if not _NO_DATA.search(x)})
+    splits: dict[str, list[str]] = {}
+    for found in filter(None, map(_NUMBERED.fullmatch, names)):
+        splits.setdefault(found[1], []).append(found[0])
+    for pattern in _KEYWORD_IN:
+        splits = splits or {
+            split: some
+            for split, words in _KEYWORDS.items()
+            if (some := list(filter(re.compile(pattern.format(words)).search, names)))
+        }
+    splits = splits or {"train": names}
+    folders = ({re.sub(r"(-part\d+/)?[^/]*$", "", x) for x in some} for some in splits.values())
+    return splits if all(len(own) == 1 for own in folders) else {}
+
+
+def _matches(every: Mapping[str, Node], globs: list[str], title: str) -> list[str]:
+    """The names that some globs match, in the order that `datasets` gives them."""
+    found = []
     for glob in globs:
-        is_match = re.compile(fsspec.utils.glob_translate(glob)).match
-        names = [x for x in in_order if is_match(x) and (x == glob or not _NO_DATA.search(x))]
-        counted = (shard_names.Name.of(every[x]) for x in names if "-of-" in x)
-        for like in shard_names.like_sets(counted):
-            where = posixpath.dirname(str(like[0]).removeprefix(f"{folder}/"))
-            lost = (posixpath.join(where, x) for x in shard_names.missing(like))
-            if first := next(filter(is_match, lost), None):
-                raise MissingFileError(
-                    f"{title} lacks the shard {first}. If it is being uploaded, load it later. To "
-                    f"load only the shards that are there, give a list of their URLs."
-                )
+        # Old cards have globs such as `data/**.parquet`, which fsspec no longer takes.
+        valid = re.sub(r"\*\*(?=[^/])", "**/*", re.sub(r"(?<=[^/])\*\*", "*", glob))
+        is_match = re.compile(fsspec.utils.glob_translate(valid)).match
+        names = [x for x in every if is_match(x) and (x == glob or not _NO_DATA.search(x))]
+        _require_whole(names, title, is_match)
         if not names:
             raise MissingFileError(f"{title} has no file that matches {glob!r}, as its card says.")
-        found |= {name: every[name] for name in names}
-    return list(found.values())
+        found += names
+    return list(dict.fromkeys(found))
+
+
+def _require_whole(
+    names: Iterable[str], title: str, is_wanted: Callable[[str], Any] = bool
+) -> None:
+    """Raises if names such as `train-00000-of-00002` show that a wanted shard is missing."""
+    for like in shard_names.like_sets(shard_names.Name.of(x) for x in names if "-of-" in x):
+        lost = (like[0].folder + x for x in shard_names.missing(like))
+        if first := next(filter(is_wanted, lost), None):
+            raise MissingFileError(
+                f"{title} lacks the shard {first}. If it is being uploaded, load it later. To "
+                f"load only the shards that are there, give a list of their URLs."
+            )
 
 
 def _folder_of(top: Node, files: list[Node], title: str) -> Node:

@@ -124,6 +124,47 @@ def test_configs_choose_their_files(hub, tmp_path):
     assert_has(jd.load(url), [3, 4], tmp_path)
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train.parquet test.parquet figures/a.jpg examples/b.jpg",
+        "data/train-00000-of-00001.parquet data/test_ood-00000-of-00001-abcdef01.parquet x.parquet",
+        "my_train_file.parquet dev.parquet eval-0.parquet latest.parquet",
+        "data/v1/en/training/a.parquet data/v1/en/training/test.parquet data/v1/en/val2/a.parquet",
+        "default/train-part0/0.parquet default/train-part1/0.parquet default/test/0.parquet",
+        "data/shard_10.parquet data/shard_2.parquet data/pretrained.parquet .hidden/0.parquet",
+    ],
+)
+def test_without_a_card_the_splits_are_those_that_datasets_finds(hub, tmp_path, names):
+    reference = pytest.importorskip("datasets.data_files")
+    names, root = names.split(), tmp_path / "repository"
+    files = {x: FILES[0] if "jpg" in x else shard([n, n + 8]) for n, x in enumerate(names)}
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(files[name])
+    url, _ = hub.push("me/bare", files)
+    for split, globs in reference.get_data_patterns(str(root)).items():
+        paths = reference.DataFilesList.from_patterns(globs, str(root))
+        places = [names.index(path.removeprefix(f"{root}/")) for path in paths]
+        source = jd.load(url, str(split), cache_bytes=ROOMY)
+        assert_has(source, [row for n in places for row in (n, n + 8)], tmp_path)
+
+
+def test_folders_that_may_be_configs_are_not_joined(hub, tmp_path):
+    files = {"a/train/0000.parquet": shard([0, 1]), "b/train/0000.parquet": shard([2, 3])}
+    url, _ = hub.push("me/two", files)
+    with pytest.raises(DataError, match="several sets of shards"):
+        jd.load(url, cache_bytes=ROOMY)
+    assert_has(jd.load(url, config="b", cache_bytes=ROOMY), [2, 3], tmp_path)
+
+
+@pytest.mark.parametrize("glob", ["data/*", "data/**", "**.parquet"])
+def test_a_cards_glob_gives_the_shards_without_their_company(hub, tmp_path, glob):
+    files = {"data/0.parquet": shard([0, 1]), "data/state.json": b"{}", "data/a.jpg": FILES[5]}
+    url, _ = hub.push("me/mixed", files, [{"config_name": "default", "data_files": glob}])
+    assert_has(jd.load(url, cache_bytes=ROOMY), [0, 1], tmp_path)
+
+
 @BOTH
 def test_loose_images_load_as_their_folder(hub, tmp_path, limit):
     files = {f"{'ab'[x > 5]}/{NAMES[x % 3]}/{x}.jpg": FILES[x] for x in range(9)}
@@ -185,6 +226,7 @@ def test_a_refusal_says_why(hub, tmp_path, cache_dir, monkeypatch, limit, access
         ("s", {}, None, "private or does not exist"),
         ("/nothing.parquet", {}, None, "nothing is there"),
         ("", {"data/train-00000-of-00002.parquet": b"x"}, CONFIGS, "lacks.*00001-of-00002"),
+        ("", {"data/train-00000-of-00002.parquet": b"x"}, None, "lacks.*00001-of-00002"),
         ("", {}, CONFIGS, "no file that matches 'data/train-"),
         ("", {}, [{"config_name": "a", "data_files": [{"path": "*"}]}], "not as the Hub defines"),
         ("", {}, "text", "not as the Hub defines"),
