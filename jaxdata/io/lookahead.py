@@ -115,7 +115,12 @@ class Lookahead:
         contents: list[Any] = [b""] * len(rows)
         users = collections.defaultdict(list)
         for n, extent in enumerate(_pairs(*self._store.extents(offsets, lengths))):
-            users[extent].append(n)
+            # Most rows that share extents need nothing but a look at one that stays in memory.
+            if extent in self._kept and sums[n] < 0 and self._last_uses.get(extent, 0) > step:
+                contents[n] = self._store.content(*rows[n], self._kept[extent])
+                origins.pop(extent, None)
+            else:
+                users[extent].append(n)
         for attempt in range(_SECOND_TRIES + 1):
             again, fresh = {}, {}
             for extent, data in zip(origins, self._bytes_of(origins), strict=True):
