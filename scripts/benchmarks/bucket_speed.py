@@ -3,6 +3,9 @@
 The server and the proxy get half of the cores, and every contender gets the others. Each figure is
 from a new process with an empty cache. It needs Linux, and ten times --gigabytes of free disk.
 
+A rate counts from the first batch, so it flatters whoever has buffered rows by then: `datasets`
+has a row group of up to ten files, and jaxdata up to a window. The whole run's time is shown too.
+
 Example:
   python scripts/benchmarks/bucket_speed.py --jpeg=imagenet/train --weed=weed --peer_python=python
 """
@@ -35,8 +38,9 @@ from jaxdata.writing.packing import pack
 FLAGS = flags.FLAGS
 flags.DEFINE_string("jpeg", None, "Class folders of JPEG files.", required=True)
 flags.DEFINE_string("weed", "weed", "The SeaweedFS program.")
-flags.DEFINE_string("peer_python", None, "A Python with litdata, webdataset and torchvision.")
-flags.DEFINE_string("datasets_python", sys.executable, "A Python with datasets and s3fs.")
+flags.DEFINE_string(
+    "peer_python", None, "A Python with litdata, webdataset, torchvision, datasets and s3fs."
+)
 flags.DEFINE_string("work", None, "A folder that keeps the data for another run.")
 flags.DEFINE_float("gigabytes", 5.2, "The size of the data.", lower_bound=0.01)
 flags.DEFINE_float("latency", 0.03, "Seconds added to each request.", lower_bound=0)
@@ -45,6 +49,7 @@ flags.DEFINE_list("workers", ["1"], "The numbers of worker processes to try for 
 flags.DEFINE_integer("rounds", 3, "Measurements of each rate.", lower_bound=1)
 flags.DEFINE_integer("shards", 10240, "How many shards the check `shards` has.", lower_bound=2)
 flags.DEFINE_list("checks", "host,faults,rates,parquet,records,shards", "What to measure.")
+flags.DEFINE_list("skip", [], "Leaves out the rates whose names have any of these words.")
 
 CORES = sorted(os.sched_getaffinity(0))
 CONTENDERS = Path(__file__).with_name("contenders")
@@ -117,8 +122,8 @@ class Bench:
             "seconds": FLAGS.seconds,
             **(limits or {}),
         }
-        peers = {"with_streamers": FLAGS.peer_python, "with_datasets": FLAGS.datasets_python}
-        python = peers.get(module, sys.executable)
+        is_peer = module in ("with_streamers", "with_datasets")
+        python = FLAGS.peer_python if is_peer else sys.executable
         arguments = map(json.dumps, ({"batch_size": BATCH} | options, limits))
         self.proxy.requests = self.proxy.faults = self.proxy.bytes = 0
         done = subprocess.run(
@@ -234,7 +239,8 @@ def check_parquet(bench: Bench) -> None:
             runs[f"{name} from the {where}, {shuffle}"] = (bench.ours, (name, where, shuffle), more)
         files = [f"s3://{seaweed.BUCKET}/{name}/{x.name}" for x in sorted(folder.glob("*.parquet"))]
         given = {"files": files, "server": seaweed.options(bench.proxy.port)}
-        for workers in (0, max(len(CORES), 2)):  # That is two for each of its cores.
+        # That is none, or two for each of its cores.
+        for workers in (0, max(len(CORES), 2)) if FLAGS.peer_python else ():
             call = (bench.run, ("with_datasets", "streamed"), given | {"workers": workers})
             runs[f"{name} with datasets, {workers} workers"] = call
     _race(runs)
@@ -257,6 +263,7 @@ def check_shards(bench: Bench) -> None:
 
 
 def _race(runs: dict[str, Any]) -> None:
+    runs = {name: run for name, run in runs.items() if not any(x in name for x in FLAGS.skip)}
     rounds: list[dict] = [{} for _ in range(FLAGS.rounds)]
     for found, (name, (call, args, kwargs)) in itertools.product(rounds, runs.items()):
         found[name] = call(*args, **kwargs)
@@ -268,7 +275,8 @@ def _race(runs: dict[str, Any]) -> None:
             f"{name}: {statistics.median(rates):.0f} images/s ({min(rates):.0f} to "
             f"{max(rates):.0f}), {last['requests'] / last['batches'] / BATCH:.3f} requests and "
             f"{last['bytes'] / last['batches'] / BATCH:,.0f} bytes an image; first batch after "
-            f"{last['first_batch_seconds']:.1f} s"
+            f"{last['first_batch_seconds']:.1f} s, and all {last['batches']} after "
+            f"{last['seconds']:.1f} s"
         )
 
 

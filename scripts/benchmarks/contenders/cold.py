@@ -31,6 +31,7 @@ def main() -> None:
             break
     result = {
         "first_batch_seconds": times[0] - began,
+        "seconds": times[-1] - began,
         "per_second": (len(times) - 1) * options["batch_size"] / max(times[-1] - times[0], 1e-9),
         "batches": len(times),
         "digest": digest,
