@@ -26,7 +26,7 @@ class Hub(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.cdn = f"http://127.0.0.1:{self.server_port}", cdn
         self.commits, self.access, self.asked, self.busy, self.epoch = {}, {}, [], [], 0
-        cdn.rule = self.judge
+        self.pause, cdn.rule = 0.01, self.judge
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def judge(self, request):
@@ -65,7 +65,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         hub.asked.append(kind)
         if kind in hub.busy:
             hub.busy.remove(kind)
-            return self.answer(429, {"RateLimit": '"api";r=0;t=0', "Retry-After": "0.01"})
+            return self.answer(429, {"RateLimit": '"api";r=0;t=0', "Retry-After": hub.pause})
         if token not in ("", TOKEN, OTHER_TOKEN):
             return self.answer(
                 401, {"X-Error-Message": "Invalid credentials in Authorization header"}

@@ -1,5 +1,6 @@
 """A web server and an S3 server on 127.0.0.1, for tests of downloads and uploads."""
 
+import asyncio
 import contextlib
 import hashlib
 import http.server
@@ -7,6 +8,7 @@ import io
 import logging
 import os
 import threading
+import types
 import uuid
 from urllib.parse import urlsplit
 
@@ -131,6 +133,22 @@ def web(no_pauses):
     server = Web()
     yield server
     server.stop()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Pauses take no real time. `now` is when the latest of them has ended."""
+    clock, sleep = types.SimpleNamespace(now=0.0, pauses=[]), asyncio.sleep
+
+    async def simulated(seconds):
+        end = clock.now + seconds
+        clock.pauses.append(seconds)
+        await sleep(0.005)
+        clock.now = max(clock.now, end)
+
+    monkeypatch.setattr(asyncio, "sleep", simulated)
+    monkeypatch.setattr(requests, "FIRST_PAUSE_SECONDS", 0.5)
+    return clock
 
 
 class S3:

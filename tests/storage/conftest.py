@@ -1,3 +1,3 @@
-from servers import moto, no_pauses, s3, web
+from servers import clock, moto, no_pauses, s3, web
 
-__all__ = ["moto", "no_pauses", "s3", "web"]
+__all__ = ["clock", "moto", "no_pauses", "s3", "web"]

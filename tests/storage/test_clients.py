@@ -1,14 +1,15 @@
 """Options, policies, throttling and redirects, against imitations of what the vendors document."""
 
 import asyncio
+import base64
 import gzip
 import json
 import os
 import pickle
+import re
 import threading
 import time
 import traceback
-import types
 
 import botocore.session
 import numpy as np
@@ -56,22 +57,6 @@ def certificate(tmp_path_factory):
     return vendors.write_certificate(tmp_path_factory.mktemp("tls") / "server.pem")
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    """Pauses take no real time. `now` is when the latest of them has ended."""
-    clock, sleep = types.SimpleNamespace(now=0.0, pauses=[]), asyncio.sleep
-
-    async def simulated(seconds):
-        end = clock.now + seconds
-        clock.pauses.append(seconds)
-        await sleep(0.005)
-        clock.now = max(clock.now, end)
-
-    monkeypatch.setattr(asyncio, "sleep", simulated)
-    monkeypatch.setattr(requests, "FIRST_PAUSE_SECONDS", 0.5)
-    return clock
-
-
 def loads(url, options, mode):
     assert_same(jd.load(url, storage_options=options, **mode)[:], DATA)
 
@@ -99,6 +84,11 @@ def host(name):
     return lambda request: request.host == name and request.is_proxied
 
 
+def is_signed_for_region(request):
+    return "/us-east-1/" in request.headers["Authorization"]
+
+
+REGION, ELSEWHERE = {"region_name": "us-east-1"}, {"AWS_DEFAULT_REGION": "eu-west-3"}
 VPC = "bucket.vpce-1a-2b.s3.us-east-1.vpce.amazonaws.com"
 CLIENT_KEYS = {"aws_access_key_id": "inner", "aws_secret_access_key": "renni"}
 VIRTUAL = {"config_kwargs": {"s3": {"addressing_style": "virtual"}}}
@@ -111,6 +101,13 @@ S3_OPTIONS = {
     "session": ({"session": session_of("mine")}, {}, signer("mine")),
     "client_kwargs": ({"client_kwargs": CLIENT_KEYS}, {}, signer("inner")),
     "endpoint_url": ({"endpoint_url": "HERE"}, {"AWS_ENDPOINT_URL_S3": "OTHER"}, signer("ambient")),
+    "client_kwargs' endpoint_url": (
+        {"client_kwargs": {"endpoint_url": "HERE"}},
+        {"AWS_ENDPOINT_URL_S3": "OTHER"},
+        signer("ambient"),
+    ),
+    "region_name": ({"client_kwargs": REGION}, ELSEWHERE, is_signed_for_region),
+    "config_kwargs' region_name": ({"config_kwargs": REGION}, ELSEWHERE, is_signed_for_region),
     "endpoint of a profile": ({"profile": "lab"}, {"AWS_ENDPOINT_URL": ""}, signer("lab")),
     "VPC": ({"endpoint_url": f"http://{VPC}"}, {"HTTP_PROXY": "HERE"}, host(VPC)),
     "virtual": (
@@ -206,6 +203,30 @@ def test_the_timeout_applies_to_the_data(start, scheme, mode):
     url, options = located(scheme, server := start(KINDS[scheme]))
     server.rule = lambda x: x.method == "GET" and x.query.get("alt") != "json" and time.sleep(0.5)
     refusal(url, options | {"timeout": 0.04}, mode, "silent for 0.04 s")
+
+
+@both_modes
+def test_botocores_read_timeout_and_retries_apply_to_the_data(start, mode):
+    url, options = located("s3", server := start(vendors.Aws))
+    server.rule = lambda request: request.method == "GET" and time.sleep(0.5)
+    config = {"read_timeout": 0.04, "retries": {"total_max_attempts": 1}}
+    refusal(url, options | {"config_kwargs": config}, mode, "silent for 0.04 s")
+    assert [request.method for request in server.seen].count("GET") <= 1
+
+
+@pytest.mark.usefixtures("start")
+@pytest.mark.parametrize(
+    "options, origin",
+    [
+        ({"config_kwargs": {"use_fips_endpoint": True}}, "https://data.s3-fips.us-east-1"),
+        ({"config_kwargs": {"use_dualstack_endpoint": True}}, "https://data.s3.dualstack.us-"),
+        ({"client_kwargs": {"use_ssl": False}}, "http://data.s3."),
+    ],
+)
+def test_options_choose_among_amazons_addresses(options, origin):
+    (client := client_for("s3://data/a.npz", KEYS | options)).connect()  # This sends nothing.
+    address = asyncio.run(client.prepare(WebCall("GET", client.path), {}))
+    assert address.startswith(origin)
 
 
 @both_modes
@@ -346,6 +367,16 @@ def test_the_key_of_a_service_account_gets_a_token(start, tmp_path, monkeypatch)
         loads("gs://data/set", {"endpoint_url": server.url, "token": token}, {"cache_bytes": 4000})
     sent = {x.headers["Authorization"] for x in server.seen if x.path != "/token"}
     assert sent == {"Bearer granted"}
+
+
+@both_modes
+def test_access_is_the_scope_that_a_token_is_asked_for(start, mode):
+    server = start(vendors.Google)
+    key = {"type": "service_account", "client_email": "a@b.test", "project_id": "ours"}
+    key |= {"private_key": vendors.private_key()[1].decode(), "token_uri": f"{server.url}/token"}
+    loads("gs://data/set", {"endpoint_url": server.url, "token": key, "access": "read_only"}, mode)
+    claims = re.search(rb"assertion=[\w-]+\.([\w-]+)", server.seen[0].body)[1]
+    assert json.loads(base64.urlsafe_b64decode(claims + b"=="))["scope"].endswith(".read_only")
 
 
 def test_a_new_generation_on_gcs_is_an_error(start):

@@ -1,4 +1,4 @@
 from hub_support import hub
-from servers import moto, no_pauses, s3, web
+from servers import clock, moto, no_pauses, s3, web
 
-__all__ = ["hub", "moto", "no_pauses", "s3", "web"]
+__all__ = ["clock", "hub", "moto", "no_pauses", "s3", "web"]

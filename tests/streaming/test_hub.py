@@ -14,6 +14,7 @@ from servers import flipped
 from streaming_support import CROP, ROOMY, assert_same_batches, batches, disk_use
 
 import jaxdata as jd
+from jaxdata.cli.main import main
 from jaxdata.errors import DataError
 
 pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
@@ -25,7 +26,7 @@ CONFIGS = [{"config_name": "default", "data_files": SPLITS}]
 BOTH = pytest.mark.parametrize("limit", [None, ROOMY])
 
 
-def shard(rows):
+def shard(rows, **options):
     features = {"image": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": NAMES}}
     table = pa.table(
         {
@@ -34,7 +35,7 @@ def shard(rows):
         },
         metadata={"huggingface": json.dumps({"info": {"features": features}})},
     )
-    pq.write_table(table, file := io.BytesIO(), row_group_size=4)
+    pq.write_table(table, file := io.BytesIO(), row_group_size=4, **options)
     return file.getvalue()
 
 
@@ -80,6 +81,44 @@ def test_a_stream_asks_the_hub_once_for_each_file_until_its_redirect_expires(hub
         assert hub.asked.count("revision") == 3 and hub.asked.count("resolve") == 3 + renewed
         hub.epoch += 1
     assert not any("Authorization" in headers for headers in web.headers)
+
+
+@pytest.mark.parametrize("has_index", [False, True])
+def test_batches_outlast_five_minutes_of_429s_an_expired_redirect_and_a_flipped_byte(
+    hub, web, clock, tmp_path, has_index
+):
+    """Without an index, it takes the checksums of pages to see a flip within a JPEG."""
+    data = shard(range(16), write_page_checksum=not has_index)
+    url, _ = hub.push("me/pets", {"train.parquet": data})
+    index = {"index": str(tmp_path / "index")} if has_index else {}
+    if has_index:
+        main(["index", url, f"--out={tmp_path / 'index'}"])
+    remote = jd.load(url, cache_bytes=ROOMY, **index)
+    hub.pause, hub.busy, hub.epoch = 30, ["resolve"] * 10, 1
+    faults = iter([flipped(len(FILES[0]) - 200)])
+    web.rule = lambda request: next(faults, 200) if hub.judge(request) == 200 else 403
+    found, _ = batches(remote, host=CROP, epochs=2, shuffle=False)
+    local = assert_has(remote, range(16), tmp_path)
+    assert_same_batches(found, batches(local, host=CROP, epochs=2, shuffle=False)[0])
+    assert clock.now >= 300 and not list(faults)
+
+
+@BOTH
+def test_the_endpoint_is_an_option(hub, monkeypatch, limit):
+    url, _ = hub.push("me/pets", usual(), CONFIGS)
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.cdn.url)
+    assert len(jd.load(url, cache_bytes=limit, storage_options={"endpoint": hub.url})) == 16
+
+
+@BOTH
+def test_a_saved_folder_on_the_hub_keeps_its_own_splits(hub, tmp_path, limit):
+    datasets, saved = pytest.importorskip("datasets"), tmp_path / "saved"
+    rows = datasets.Dataset(pq.read_table(io.BytesIO(shard(range(6)))))
+    datasets.DatasetDict(train=rows, extra=rows.select([4, 2])).save_to_disk(saved)
+    files = {str(x.relative_to(saved)): x.read_bytes() for x in saved.rglob("*.*")}
+    source = jd.load(hub.push("me/saved", files)[0], "extra", cache_bytes=limit)
+    assert_has(source, [4, 2], tmp_path)
+    assert source.class_names == tuple(NAMES)
 
 
 def test_a_load_reads_no_image(hub, web):
