@@ -18,19 +18,25 @@ def define_flags(values: flags.FlagValues, batch_size: str) -> None:
     common.define_data_flags(values)
     flags.DEFINE_string("extra", None, "A second source to mix in.", flag_values=values)
     flags.DEFINE_float("extra_share", 0.7, "Its share of each batch.", flag_values=values)
+    flags.DEFINE_string("grouped", None, "A field to group --data by.", flag_values=values)
     for name, default, purpose in (
         ("batch_size", None, f"Rows in a batch. Default: {batch_size}."),
         ("size", 224, "The crop of images that vary in size."),
         ("pad", 4, "The padding before the crop of other images."),
         ("repeat", 1, "Augmented copies of each --data example."),
+        ("take", 4, "The rows to draw from each group of --grouped."),
         ("seed", 0, "The pipeline's seed."),
     ):
         flags.DEFINE_integer(name, default, purpose, flag_values=values)
 
 
 def load_data(values: flags.FlagValues) -> Mix:
-    """Loads --data, and mixes in --extra if given, keeping the fields that both have."""
+    """Loads and groups --data, and mixes in --extra if given, keeping the fields that both have."""
     source = common.load_source(values)
+    if values.grouped:
+        source = source.grouped(values.grouped, take=values.take)
+    elif values["take"].present:
+        raise ValueError("--take needs --grouped, which names the field to group the rows by.")
     if not values.extra:
         return mix([source], [1])
     share, extra = number_between("--extra_share", values.extra_share), load(values.extra)

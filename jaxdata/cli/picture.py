@@ -96,6 +96,7 @@ _WIDTH = _COLUMNS * (_CELL + _GAP) + _GAP
 _LARGE_CELL = 2 * _CELL + _GAP  # For images with masks, boxes, captions or views.
 _CAPTION_LINES, _CAPTION_LINE = 3, 14
 _SOURCE_COLOURS = ("#0072b2", "#d55e00")
+_GROUP_COLOURS = ("#ffe9a8", "#cfe8cf", "#e6d5f2")
 _LEGEND_CLASSES = 16
 _MARK = ("Software", "jaxdata show")
 
@@ -136,6 +137,9 @@ def draw(
     made = [strip(batch, 0, fields, side, _WIDTH - 2 * _GAP)] if fields.images else []
     cell, height = (max(made[0].width, side), made[0].height) if made else (side, 0)
     across = max(1, (_WIDTH - _GAP) // (cell + _GAP))
+    run = _runs(batch)
+    if (longest := np.bincount(run).max()) <= across:
+        across -= across % longest  # A line then ends with a whole group.
     lines = _MOST_LINES if side == _CELL else _MOST_LARGE_LINES
     shown = min(len(batch["_index"]), across * lines) if made else 0
     made += [strip(batch, row, fields, side, _WIDTH - 2 * _GAP) for row in range(1, shown)]
@@ -156,6 +160,9 @@ def draw(
     for row, drawn in enumerate(made):
         x, top = _GAP + row % across * (cell + _GAP), y + _GAP + row // across * pitch
         colour = _SOURCE_COLOURS[batch["_source"][row]]
+        if "_group" in batch:
+            panel = (x - _GAP // 2, top - 6, x + cell + _GAP // 2 - 1, top + pitch - 15)
+            pen.rectangle(panel, _GROUP_COLOURS[run[row] % len(_GROUP_COLOURS)])
         pen.rectangle((x - 3, top - 3, x + drawn.width + 2, top + height + 2), colour)
         page.paste(drawn, (x, top))
         name = class_name(names, batch["label"][row]) if "label" in batch else ""
@@ -169,6 +176,12 @@ def draw(
     if labels is not None:
         y = _chart(pen, y, labels, names, step)
     return page.crop((0, 0, _WIDTH, y + _GAP))
+
+
+def _runs(batch: Batch) -> np.ndarray:
+    """Numbers the runs of adjacent rows of one group. Without groups, each row is a run."""
+    group = batch.get("_group", np.arange(len(batch["_source"])))
+    return np.cumsum([0, *((np.diff(group) != 0) | (np.diff(batch["_source"]) != 0))])
 
 
 class Pair(NamedTuple):
@@ -247,6 +260,7 @@ def _key(pen: Any, y: int, batch: dict[str, np.ndarray], fields: Shown) -> int:
     views = [f"{name} ({batch[name].shape[1]})" for name in fields.images if name != "image"]
     drawn = {"Views": views, "Boxes": fields.boxes, "Masks": fields.masks}
     drawn["Caption"] = [fields.caption] if fields.caption and fields.images else []
+    drawn["Groups"] = ["adjacent rows on one background"] * ("_group" in batch)
     if text := " ".join(f"{kind}: {', '.join(names)}." for kind, names in drawn.items() if names):
         pen.text((_GAP, y), _fitted(pen, printable(text), width=_WIDTH - 2 * _GAP), "black")
         y += _LINE

@@ -7,6 +7,7 @@ Examples:
   jaxdata show --data=tfds:cifar10 --extra=extra.npz --batch_size=1024 --step=51200 --out=jump.png
   jaxdata show --data='laion/*.tar' --options='{"fields": ["txt"]}'
   jaxdata show --data=imagenet --views=dino
+  jaxdata show --data=sample --grouped=label --take=4
 """
 
 import dataclasses
@@ -62,7 +63,8 @@ def run(values: flags.FlagValues) -> None:
     data = dataclasses.replace(data, sources=tuple(map(_with_hard_labels, data.sources)))
     pipeline, batch, fields = _build(values, data)
     for source in data.sources:
-        lines = [repr(source), *_decisions(source), *_balance(source), *_moments(source)]
+        lines = [repr(source), *_decisions(source), *_group_sizes(source), *_balance(source)]
+        lines += _moments(source)
         print(*map(picture.printable, lines), sep="\n  ")
     for row, text in enumerate(batch[fields.caption][:_LISTED_CAPTIONS] if fields.caption else ()):
         print(picture.printable(f"{fields.caption} of #{batch['_index'][row]}: {text[:200]}"))
@@ -92,6 +94,17 @@ def _decisions(source: Source) -> list[str]:
         lines.append(f"left out: {len(notes.skipped):,} damaged sample(s), starting with")
         lines += [f"  {reason}" for reason in notes.skipped[:_LISTED_DAMAGED]]
     return lines
+
+
+def _group_sizes(source: Source) -> list[str]:
+    """Describes how many rows the groups have, if there are any."""
+    if not (groups := table_of(source).groups):
+        return []
+    sizes = np.bincount(groups.numbers)
+    return [
+        f"{len(sizes):,} groups, with {sizes.min():,} to {sizes.max():,} rows each; "
+        f"{(sizes < groups.take).sum():,} have fewer than {groups.take}, and repeat rows"
+    ]
 
 
 def _with_hard_labels(source: Source) -> Source:

@@ -7,7 +7,6 @@ Example:
   python scripts/benchmarks/structure_speed.py --small=cifar10.npz --photos=imagenet/train
 """
 
-import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
@@ -27,7 +26,7 @@ flags.DEFINE_string("small", "sample", "Labelled images of one small size, such 
 flags.DEFINE_string("photos", None, "Class folders of JPEG photographs. Without them, no pack.")
 flags.DEFINE_integer("rows", 100_000, "How many rows to make of --small.", lower_bound=1000)
 flags.DEFINE_integer("files", 512, "How many files to make of --photos.", lower_bound=64)
-flags.DEFINE_float("seconds", 0.4, "How long each stream runs in each round.", lower_bound=0.01)
+flags.DEFINE_float("seconds", 0.6, "How long each stream runs in each round.", lower_bound=0.01)
 flags.DEFINE_integer("rounds", 7, "Times to run each stream, in turn.", lower_bound=1)
 TARGET = 0.9
 
@@ -57,20 +56,20 @@ def cases(scratch: Path) -> Iterator[Case]:
         folder = inputs.tiled_folder(Path(FLAGS.photos), FLAGS.files, scratch / "photos")
         pack(jd.load(folder), scratch / "pack", max_side=500, quality=90)
         packed = jd.load(scratch / "pack")
-        yield "packed JPEGs", grouped(packed, 64, [ops.random_resized_crop(224), ops.flip()])
+        yield "packed JPEGs", grouped(packed, 32, [ops.random_resized_crop(224), ops.flip()])
 
 
 def median_rates(pipelines: list[jd.Pipeline]) -> np.ndarray:
     """Returns each pipeline's images per second and per CPU-second, as `[pipelines, 2]`."""
 
-    def rates(stream: jd.Stream, batch_size: int) -> tuple[float, float]:
-        measure.rate(stream, batch_size, FLAGS.seconds / 4)  # This uses up what was prefetched.
-        return measure.rate(stream, batch_size, FLAGS.seconds)
+    def rates(pipeline: jd.Pipeline) -> tuple[float, float]:
+        # A stream that stayed open would prefetch during the others' turns.
+        with pipeline.as_numpy() as stream:
+            next(stream)
+            measure.rate(stream, pipeline.batch_size, FLAGS.seconds / 4)
+            return measure.rate(stream, pipeline.batch_size, FLAGS.seconds)
 
-    with contextlib.ExitStack() as stack:
-        streams = [(stack.enter_context(x.as_numpy()), x.batch_size) for x in pipelines]
-        rounds = [[rates(*one) for one in streams] for _ in range(FLAGS.rounds + 1)]
-    return np.median(rounds[1:], axis=0)
+    return np.median([list(map(rates, pipelines)) for _ in range(FLAGS.rounds)], axis=0)
 
 
 def main(_: list[str]) -> None:

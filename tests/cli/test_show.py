@@ -81,6 +81,16 @@ def drawn(show, monkeypatch, tmp_path):
     return drawn
 
 
+def test_the_rows_of_a_group_are_drawn_on_one_background(drawn, capsys):
+    fields = {"image": np.zeros((7, 8, 8, 3), np.uint8), "id": [0, 1, 2, 0, 1, 2, 0]}
+    page, _ = drawn(fields, "--grouped=id", "--take=3", "--batch_size=6")
+    assert "3 groups, with 2 to 3 rows each; 2 have fewer than 3" in capsys.readouterr().out
+    # This line of pixels runs below the text of the first line of images.
+    below = page[np.flatnonzero((page[:, 20] != 255).any(axis=1))[-1], 20:740:122]
+    assert len(np.unique(below[:3], axis=0)) == len(np.unique(below[3:], axis=0)) == 1
+    assert (below[0] != below[3]).any()
+
+
 def test_masks_and_boxes_are_drawn_where_the_crop_has_moved_the_object(drawn):
     image, mask = np.zeros((2, 26, 26, 3), np.uint8), np.zeros((2, 26, 26), np.uint8)
     image[:, 5:12, 4:15], mask[:, 5:12, 4:15] = 100, 7

@@ -45,7 +45,7 @@ def test_a_resumed_share_is_the_same_although_a_worker_is_killed(tmp_path, web):
         lambda rng, example: example | {"noise": rng.random(), "pid": np.int32(os.getpid())}
     )
     local = jd.Pipeline(
-        jd.mix([photos, streamed], [2, 1]),
+        jd.mix([photos, streamed.grouped("label", take=3)], [2, 1]),
         batch_size=18,
         epochs=29,
         per_host=["shard", "reseed"],

@@ -151,3 +151,16 @@ def test_local_data_ignores_the_limit(tmp_path):
     assert_same(jd.load(tmp_path / "a.npz", cache_bytes=1)[:], arrays(5))
     with pytest.raises(TypeError, match="cache_bytes must be a whole number, found '5GB'"):
         jd.load(tmp_path / "a.npz", cache_bytes="5GB")
+
+
+@pytest.mark.parametrize("shuffle", [True, LANES])
+def test_groups_fetch_only_the_rows_that_they_draw(web, tmp_path, shuffle):
+    captions = [f"caption {n // 8} " * 30 for n in range(160)]
+    jd.save(jd.from_arrays(**arrays(160, (64, 64, 3)), caption=captions), tmp_path / "set")
+    remote = jd.load(web.put_folder("set", tmp_path / "set"), cache_bytes=ROOMY)
+    local, remote = (
+        x.grouped("caption", take=2).select("image") for x in (jd.load(tmp_path / "set"), remote)
+    )
+    found, stats = batches(remote, shuffle=shuffle, epochs=1)
+    assert_same_batches(found, batches(local, shuffle=shuffle, epochs=1)[0])
+    assert 40 <= stats["fetched_bytes"] / (64 * 64 * 3) < 160
