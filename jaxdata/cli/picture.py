@@ -1,6 +1,6 @@
 """Draws a batch as a labelled grid above its class balance, and draws pairs of images.
 
-Each row of a batch is a strip of pictures: its image with boxes, its masks and its views.
+Each row of a batch is a strip of pictures: its image with boxes, its masks and other images.
 """
 
 import colorsys
@@ -25,6 +25,7 @@ class Shown(NamedTuple):
     masks: tuple[str, ...] = ()
     boxes: tuple[str, ...] = ()
     caption: str | None = None
+    aligned: tuple[str, ...] = ()
 
 
 def colour_of(number: int) -> tuple[int, ...]:
@@ -53,10 +54,13 @@ def strip(batch: Batch, row: int, fields: Shown, side: int, width: int) -> Image
     """Lays the row's pictures side by side at one scale, within `side` each and `width` in all."""
     images = [x for name in fields.images for x in _copies(batch[name][row])][:_MOST_TILES]
     masks = [batch[name][row] for name in fields.masks]
-    shapes = np.array([x.shape[:2] for x in (*images, *masks)])
+    aligned = [_as_pixels(batch[name][row]) for name in fields.aligned]
+    # An aligned field shows the same scene as the image, so it is drawn at the same size.
+    shapes = np.array([x.shape[:2] for x in (*images, *masks, *images[:1] * len(aligned))])
     scale = min(side / shapes.max(), (width - _STRIP_GAP * (len(shapes) - 1)) / shapes[:, 1].sum())
     tiles = [thumbnail(x, max(1, round(scale * max(x.shape[:2]) - 0.49))) for x in images]
     tiles[1:1] = [_overlaid(tiles[0], mask) for mask in masks]
+    tiles += [thumbnail(x, max(tiles[0].size)) for x in aligned]
     for name in fields.boxes:
         _outline(tiles[0], batch[name][row], batch[f"{name}_valid"][row])
     lefts = np.cumsum([0, *(tile.width + _STRIP_GAP for tile in tiles)]).tolist()
@@ -69,6 +73,23 @@ def strip(batch: Batch, row: int, fields: Shown, side: int, width: int) -> Image
 def _copies(pixels: np.ndarray) -> np.ndarray:
     """Returns the images `[count, H, W, C]` of a field that holds one image, or a view's copies."""
     return pixels.reshape(-1, *pixels.shape[-3:])
+
+
+def _as_pixels(values: np.ndarray) -> np.ndarray:
+    """Turns a map into uint8 `[H, W, 3]`, from black at its least value to white at its greatest.
+
+    A map of two channels is drawn in red and green, and a value that is not finite in magenta.
+    """
+    values = np.atleast_3d(values)[..., :3]
+    if values.dtype != np.uint8:
+        values = values.astype(np.float64)
+        finite = np.isfinite(values).all(axis=-1, keepdims=True)
+        known = values[finite[..., 0]] if finite.any() else np.zeros(1)
+        grey = (np.where(finite, values, known.min()) - known.min()) / (np.ptp(known) or 1)
+        return np.where(finite, _as_pixels(np.uint8(255 * grey)), np.uint8([255, 0, 255]))
+    if values.shape[-1] == 2:
+        return np.pad(values, [(0, 0), (0, 0), (0, 1)])
+    return np.broadcast_to(values, (*values.shape[:2], 3))
 
 
 def _overlaid(image: Image.Image, mask: np.ndarray) -> Image.Image:
@@ -133,7 +154,7 @@ def draw(
       labels: `[steps, batch]`, from `step` on, or None for no chart.
       step: The step of the batch.
     """
-    side = _CELL if fields[1:] == ((), (), None) and fields.images == ("image",) else _LARGE_CELL
+    side = _CELL if fields == Shown(("image",)) else _LARGE_CELL
     made = [strip(batch, 0, fields, side, _WIDTH - 2 * _GAP)] if fields.images else []
     cell, height = (max(made[0].width, side), made[0].height) if made else (side, 0)
     across = max(1, (_WIDTH - _GAP) // (cell + _GAP))
@@ -259,6 +280,7 @@ def _key(pen: Any, y: int, batch: dict[str, np.ndarray], fields: Shown) -> int:
     """Says which fields are drawn, and the masks' colours. Returns the height below."""
     views = [f"{name} ({batch[name].shape[1]})" for name in fields.images if name != "image"]
     drawn = {"Views": views, "Boxes": fields.boxes, "Masks": fields.masks}
+    drawn["Aligned"] = [f"{k} ({'x'.join(map(str, batch[k].shape[1:3]))})" for k in fields.aligned]
     drawn["Caption"] = [fields.caption] if fields.caption and fields.images else []
     drawn["Groups"] = ["adjacent rows on one background"] * ("_group" in batch)
     if text := " ".join(f"{kind}: {', '.join(names)}." for kind, names in drawn.items() if names):

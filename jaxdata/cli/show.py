@@ -1,6 +1,7 @@
 """Prints what a data set holds and how it was read, and draws the augmented batch of one step.
 
-Masks, boxes and captions are drawn too. --views draws several augmented copies of each image.
+Masks, boxes, aligned images and captions are drawn too. --views draws several augmented copies of
+each image.
 
 Examples:
   jaxdata show --data=sample
@@ -11,6 +12,7 @@ Examples:
 """
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -20,11 +22,13 @@ from absl import flags
 from jaxdata import ops, recipes
 from jaxdata.cli import example, picture
 from jaxdata.cli.picture import Shown
+from jaxdata.codecs.maps import scale_of
 from jaxdata.data.columns import TEXT, Column, Ragged, chunks
 from jaxdata.data.combining import Mix
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.masks import mask_fields
-from jaxdata.data.source import Source, name_of, roles_of, table_of
+from jaxdata.data.source import Source, image_sizes, name_of, roles_of, table_of
+from jaxdata.ops import moving_aligned
 from jaxdata.ops.base import Batch
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.schedule import STEP_LIMIT
@@ -42,6 +46,7 @@ def define_flags(values: flags.FlagValues) -> None:
     for name, default in (
         ("masks", "those with an integer for each pixel"),
         ("boxes", "those of floats [K, 4] with 'box' in their name"),
+        ("aligned", "the other images and maps whose size is a whole multiple of the image's"),
     ):
         meaning = f"The fields to draw as {name}. Default: {default}."
         flags.DEFINE_list(name, None, meaning, flag_values=values)
@@ -165,7 +170,9 @@ def _are_sound(column: Column, rows: np.ndarray) -> np.ndarray:
 def _labels(pipeline: Pipeline, data: Mix, first: int) -> np.ndarray:
     """Returns the labels `[steps, batch]` of the steps from `first` on, without reading images."""
     data = dataclasses.replace(data, sources=tuple(s.select("label") for s in data.sources))
-    alone = dataclasses.replace(pipeline, data=data, host=(), device=(), masks=(), boxes=())
+    alone = dataclasses.replace(
+        pipeline, data=data, host=(), device=(), masks=(), boxes=(), aligned=()
+    )
     steps = range(first, min(first + _CHARTED_STEPS, STEP_LIMIT))
     return np.array([alone.batch_at(step)["label"] for step in steps])
 
@@ -183,8 +190,8 @@ def _build(values: flags.FlagValues, data: Mix) -> tuple[Pipeline, Batch, Shown]
     usual = next((name for name in _CAPTIONS if name in texts), next(iter(texts), None))
     caption = (usual if values.caption is None else values.caption) or None
     if values.views is not None:
-        if values.masks or values.boxes:
-            raise ValueError("Masks and boxes do not follow views. Leave out --views to draw them.")
+        if values.masks or values.boxes or values.aligned:
+            raise ValueError("Other fields do not follow views. Leave out --views to draw them.")
         kept = [name for name in ("image", "label", caption) if name in first.spec]
         data = dataclasses.replace(data, sources=tuple(s.select(*kept) for s in data.sources))
         pipeline, batch = _views(values, data)
@@ -195,20 +202,47 @@ def _build(values: flags.FlagValues, data: Mix) -> tuple[Pipeline, Batch, Shown]
         views = tuple(k for k, x in first.spec.items() if len(x.shape) == 4 and x.dtype == np.uint8)
         return pipeline, pipeline.batch_at(values.step), Shown(views, caption=caption)
     masks = mask_fields(first) if values.masks is None else values.masks
+    masks = [name for name in masks if values.masks or name not in (values.aligned or ())]
+    aligned = _aligned_fields(first, masks) if values.aligned is None else values.aligned
     boxes = _box_fields(data) if values.boxes is None else values.boxes
     padding = [ops.pad_to(name, most) for name in boxes if (most := _longest(data, name))]
     try:
-        pipeline = example.make_pipeline(values, data, 64, first=padding, masks=masks, boxes=boxes)
+        following = {"masks": masks, "boxes": boxes, "aligned": aligned}
+        pipeline = example.make_pipeline(values, data, 64, first=padding, **following)
     except ValueError as error:
-        if values.masks or values.boxes:
+        if values.masks or values.boxes or values.aligned:
             raise
-        # Fields that only looked like masks or boxes do not keep the rest from being shown.
+        # Fields that only looked as if they could follow do not keep the rest from being shown.
         rest = tuple(s.select(*(k for k in s.spec if k not in roles_of(s))) for s in data.sources)
         pipeline = example.make_pipeline(values, dataclasses.replace(data, sources=rest), 64)
-        masks, boxes = [], []
-        print(picture.printable(f"Masks and boxes are not drawn. {error}"))
-    fields = Shown(("image",), tuple(masks), tuple(boxes), caption)
+        left = "Masks, boxes and aligned fields" if aligned else "Masks and boxes"
+        masks, boxes, aligned = [], [], []
+        print(picture.printable(f"{left} are not drawn. {error}"))
+    fields = Shown(("image",), tuple(masks), tuple(boxes), caption, tuple(aligned))
     return pipeline, pipeline.batch_at(values.step), fields
+
+
+def _aligned_fields(source: Source, masks: Sequence[str]) -> list[str]:
+    """Lists the further images and maps that have a whole multiple of the first image's size."""
+    views = table_of(source).views
+
+    def size(name: str) -> tuple[int, ...]:
+        return tuple(views[name].collect(range(1), image_sizes)[0])
+
+    def is_picture(name: str) -> bool:
+        shape, dtype = views[name].spec
+        is_plane = len(shape) in (2, 3) and shape[2:] <= (4,) and dtype in moving_aligned.DTYPES
+        return is_plane and not isinstance(views[name].parts[0], Ragged)
+
+    found = []
+    for name in (k for k in views if k not in ("image", *masks) and is_picture(k)):
+        if scale_of(size(name), size("image")):
+            found.append(name)
+        elif None in views[name].spec.shape or scale_of(size("image"), size(name)):
+            print(
+                picture.printable(f"{name} is not drawn: its size is no multiple of the image's.")
+            )
+    return found
 
 
 def _box_fields(data: Mix) -> list[str]:

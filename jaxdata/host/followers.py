@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from jaxdata.codecs.maps import scale_of
 from jaxdata.data.columns import FieldSpec, RowSpec, is_fixed
 from jaxdata.data.source import Source
 from jaxdata.errors import DataError
@@ -21,7 +22,6 @@ from jaxdata.host.steps import (
 from jaxdata.ops import chain, resizing
 from jaxdata.ops.alignment import aligned_scale
 from jaxdata.ops.base import Context
-from jaxdata.ops.moving_aligned import scale_of
 from jaxdata.ops.moving_boxes import valid_field
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata.codecs.maps import scale_of
 from jaxdata.data.columns import ENCODED_IMAGE, Column, Ragged, is_fixed, is_number
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.masks import uses_as_class
@@ -32,7 +33,6 @@ from jaxdata.ops.following import (
     require_boxes,
     require_mask,
 )
-from jaxdata.ops.moving_aligned import scale_of
 from jaxdata.ops.moving_boxes import valid_field
 from jaxdata.ops.nesting import Views
 from jaxdata.ops.padding import PadTo

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxdata.codecs.maps import scale_of
 from jaxdata.data.columns import FieldSpec
 from jaxdata.ops import moving_aligned, moving_boxes, moving_masks
 from jaxdata.ops.base import JAX, Batch, Context
@@ -51,7 +52,7 @@ def followed(
     for name in context.aligned:
         if (values := batch.get(name)) is not None:
             require_aligned(name, spec := _spec(values))
-            if not (scale := moving_aligned.scale_of(spec.shape, batch["image"].shape[-3:-1])):
+            if not (scale := scale_of(spec.shape, batch["image"].shape[-3:-1])):
                 raise ValueError(
                     f"the aligned field {name!r} is {list(spec.shape[:2])}, which is no whole "
                     f"multiple of the image's {list(batch['image'].shape[-3:-1])}. If a function "

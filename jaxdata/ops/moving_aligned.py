@@ -9,7 +9,6 @@ their own, here and in `native/maps.c`, which keep a constant area constant and 
 not finite spoil only the pixels that are made of it.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -25,12 +24,6 @@ from jaxdata.plan.backend import Array, Backend
 
 DTYPES = tuple(map(np.dtype, (np.uint8, np.uint16, np.int16, np.float16, jnp.bfloat16, np.float32)))
 """The dtypes of aligned fields, in the order of the types in `native/maps.c`."""
-
-
-def scale_of(size: Sequence[int], image: Sequence[int]) -> int:
-    """Returns the whole multiple that a height and width are of the image's, or else 0."""
-    scale = size[0] // image[0]
-    return scale * (tuple(size[:2]) == (scale * image[0], scale * image[1]))
 
 
 def fill_of(fill: tuple[Any, ...], field: Any, image: Any) -> tuple[Any, ...]:

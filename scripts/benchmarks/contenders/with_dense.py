@@ -1,4 +1,4 @@
-"""jaxdata's entries for DINO's crops, and for images with masks."""
+"""jaxdata's entries for DINO's crops, for images with masks, and for pairs of images."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -46,3 +46,11 @@ def segmentation(path: str, size: int, scale: list[float], batch_size: int) -> I
     data = jd.from_files(images, masks=[image.with_suffix(".png") for image in images])
     host = [ops.scale_jitter(size, scale=scale, antialias=False), ops.flip()]
     return jd.Pipeline(data, batch_size=batch_size, masks=["mask"], host=host).as_numpy()
+
+
+def pairs(path: str, size: int, batch_size: int) -> Iterable[Any]:
+    """One crop of an input and of its target, at their own resolution, and a flip."""
+    inputs, targets = (sorted(Path(path, folder).iterdir()) for folder in ("input", "target"))
+    data = jd.from_files(inputs, images={"target": targets})
+    host = [ops.random_crop(size), ops.flip()]
+    return jd.Pipeline(data, batch_size=batch_size, aligned=["target"], host=host).as_numpy()
