@@ -48,7 +48,9 @@ class Identity:
         plan = self.plan
         if with_weights is None:
             with_weights = bool(plan.form.carried or plan.moves_shares)
-        further = [(plan.batch_size, plan.shares.weights)] if with_weights else []
+        further: list[tuple] = [(plan.batch_size, plan.shares.weights)] if with_weights else []
+        if plan.form.stepped:
+            further = [("step", plan.shares.weights)]
         order = [*further, *(self.row_weights if plan.form.weighted else ())]
         order += [plan.takes] * plan.form.grouped
         return hashed(repr(order)) if order else 0
@@ -71,12 +73,13 @@ class Identity:
         for place, cursor in enumerate(plan.cursors(step)):
             rows, repeat = plan.rows[place], plan.repeats[place]
             carried = -1 - (cursor.turn_slots * repeat + cursor.copies)
+            quota = plan.batch_size if plan.form.stepped else plan.quotas[place]
             mode = PER_HOST.index(plan.per_host[place]) if plan.hosts > 1 else 0
             sources.append(
                 {
                     "rows": rows,
                     "content": self.content(place, cursor.epoch, None),
-                    "quota": carried if plan.form.carried else plan.quotas[place],
+                    "quota": carried if plan.form.carried else quota,
                     "repeat": repeat,
                     "per_host": mode + cursor.head * len(PER_HOST),
                     "epoch": cursor.epoch,

@@ -43,13 +43,26 @@ class _Subtree(NamedTuple):
 class Dealer:
     """The tree that deals out the turns of one mix. The sources are its first nodes."""
 
-    def __init__(self, weights: Sequence[float]) -> None:
+    def __init__(self, weights: Sequence[float], shape: Shape | None = None) -> None:
         # A leaf is a node that hands every turn on to itself.
         self._children = [(leaf, leaf) for leaf in range(len(weights))]
         self._shares = [0] * len(weights)
         self._weights = [Fraction(weight) for weight in weights]
         self._sources = len(weights)
-        self._root, self.depth = self._add(_best_shape(weights))
+        self._shape = _best_shape(weights) if shape is None else shape
+        self._root, self.depth = self._add(self._shape)
+
+    def among(self, sources: Sequence[int]) -> "Dealer":
+        """Returns the dealer whose tree is this one without the other sources."""
+        kept = set(sources)
+
+        def pruned(shape: Shape) -> Shape | None:
+            if isinstance(shape, int):
+                return shape if shape in kept else None
+            left, right = map(pruned, shape)
+            return right if left is None else left if right is None else (left, right)
+
+        return Dealer(list(map(float, self._weights[: self._sources])), pruned(self._shape))
 
     def _add(self, shape: Shape) -> tuple[int, int]:
         """Numbers the nodes of a subtree, and returns its root and its depth."""

@@ -22,6 +22,7 @@ from jaxdata.plan.shuffle import (
     permute_blocks,
     window_rows,
 )
+from jaxdata.plan.stepping import SteppedForm
 
 PER_SLOT = ("slot", "part", "last_mask", "source", "epoch", "position", "place", "copy")
 """The tables that have one entry for each slot."""
@@ -40,6 +41,7 @@ class Form:
       weighted: Whether any source's rows are drawn by weight.
       grouped: Whether any source's examples are groups of rows.
       grown: Whether any source has gained rows since its first epoch began.
+      stepped: How whole steps are dealt to the sources, if they are.
     """
 
     batch_size: int
@@ -48,6 +50,7 @@ class Form:
     weighted: bool = False
     grouped: bool = False
     grown: bool = False
+    stepped: SteppedForm | None = None
 
     def rows(self, xp: Backend, tables: Tables, steps: Array) -> dict[str, Array]:
         """Returns the bookkeeping fields, each `[steps, slots, ...]`, for uint32 `steps`."""
@@ -58,6 +61,8 @@ class Form:
         if self.carried:
             # Copies can span steps, so some hosts may reach the next epoch before the last step.
             mask = mask & ((source > 0) | (epoch <= tables["last_epoch"]))
+        if self.stepped:  # Each source ends with a padded batch of its own.
+            mask = mask & (epoch <= tables["last_epoch"])
         return {
             "_index": xp.where(mask, index, -1),
             "_source": source + index * 0,
@@ -89,7 +94,7 @@ class Form:
 
     def locate(self, xp: Backend, tables: Tables, steps: Array) -> Located:
         """Returns each slot's source, its example's epoch and position there, and its copy."""
-        return (self.carried or Fixed).locate(xp, tables, steps)
+        return (self.stepped or self.carried or Fixed).locate(xp, tables, steps)
 
     def _row(
         self, xp: Backend, tables: Tables, located: Located, in_blocks: Callable

@@ -14,7 +14,7 @@ import numpy as np
 from jaxdata.plan import dealing, hashing, layout
 from jaxdata.plan.backend import Array, Backend, Tables
 
-ROUNDINGS = ("batch", "carry")
+ROUNDINGS = ("batch", "carry", "step")
 _MOST_MOVED = 0.02  # By default, fixed quotas may move a share by this fraction of itself.
 _LONGEST_TURN = 2**18  # A state holds a turn's slots times a repeat in 31 bits.
 Located = tuple[Array, Array, Array, Array]
@@ -90,18 +90,15 @@ class Fixed:
         copy[order] = earlier % np.array(shares.repeats)[sources]
         way = np.arange(len(source)) // shares.slots % ways[source]
         examples = np.array(self._counts) // shares.repeats
-        first_epoch, first_position = _divided(offsets, sizes).astype(np.int64)[:, source]
+        first_epoch, first_position = divided(offsets, sizes).astype(np.int64)[:, source]
         rank = rank * ways[source] + way if shares.in_lanes else rank + way * examples[source]
         epoch, position = np.divmod(rank + first_position, np.array(sizes)[source])
-        # A step number's 4 bytes each move a source on by some epochs and rows.
-        steps = np.arange(256, dtype=np.int64) << 8 * np.arange(4)[:, None]
-        jumps = np.divmod(steps[..., None] * (examples * ways), sizes)
         return {
             "source": source.astype(np.int32),
             "epoch": (first_epoch + epoch).astype(np.uint32),
             "position": position.astype(np.uint32),
             "copy": copy.astype(np.uint32),
-            "jumps": np.stack(jumps, axis=-1).astype(np.uint32),
+            "jumps": jumps(examples * ways, sizes),
         }
 
     @staticmethod
@@ -176,7 +173,7 @@ class Carried:
             "repeats": np.array(shares.repeats, np.uint32),
             "per_repeat": hashing.table(map(hashing.reciprocal, shares.repeats)),
             "per_size": hashing.table(map(hashing.reciprocal, sizes)),
-            "first": _divided(offsets, sizes),
+            "first": divided(offsets, sizes),
         }
 
 
@@ -254,7 +251,13 @@ def advance(
     return epoch + epochs + xp.astype(over, np.uint32), xp.where(over, position - size, position)
 
 
-def _divided(examples: Sequence[int], sizes: Sequence[int]) -> np.ndarray:
+def jumps(strides: Array, sizes: Sequence[int]) -> np.ndarray:
+    """Returns by how many epochs and rows each of a step number's 4 bytes moves each source on."""
+    steps = np.arange(256, dtype=np.int64) << 8 * np.arange(4)[:, None]
+    return np.stack(np.divmod(steps[..., None] * strides, sizes), axis=-1).astype(np.uint32)
+
+
+def divided(examples: Sequence[int], sizes: Sequence[int]) -> np.ndarray:
     """Returns uint32 `[2, sources]`: whole epochs, modulo 2**32 as everywhere, and the rest."""
     pairs = list(zip(examples, sizes, strict=True))
     return np.array([[n // s % 2**32 for n, s in pairs], [n % s for n, s in pairs]], np.uint32)

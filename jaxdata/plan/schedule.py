@@ -16,8 +16,9 @@ from jaxdata.plan.draws import key_salt
 from jaxdata.plan.form import Form, of_slots, run_tables
 from jaxdata.plan.groups import Groups
 from jaxdata.plan.hashing import words
-from jaxdata.plan.rounding import Carried, Shares, choose, parts_and_ways
+from jaxdata.plan.rounding import Carried, Fixed, Shares, choose, parts_and_ways
 from jaxdata.plan.shuffle import BlockShuffle, lanes_of
+from jaxdata.plan.stepping import Stepped
 
 
 class Cursor(NamedTuple):
@@ -138,11 +139,17 @@ class Plan:
         slots = host_share(batch_size, hosts) * hosts // parts
         grouped = tuple(place for place, take in enumerate(self.takes) if take > 1)
         self.shares = Shares(tuple(weights), self.repeats, slots, parts, ways, lanes > 1, grouped)
-        self.rule = choose(self.shares, rounding)
-        self.quotas, self.first_step = self.rule.quotas, handover.step if handover else 0
-        self.moves_shares = not isinstance(self.rule, Carried) and self.rule.moves_shares
+        self.first_step = first = handover.step if handover else 0
+        by_step = rounding == "step"
+        self.rule = Stepped(self.shares, first) if by_step else choose(self.shares, rounding)
+        self.quotas = self.rule.quotas
+        self.moves_shares = isinstance(self.rule, Fixed) and self.rule.moves_shares
         self.pads = epochs is not None or self.first_step > 0
         self._begin(handover, row_groups)
+        self.steps = STEP_LIMIT
+        if isinstance(self.rule, Stepped) and epochs is not None:
+            left = [epochs * size - done for size, done in zip(sizes, self._offsets, strict=True)]
+            self.steps = _within_limit(self.rule.end_after(left), epochs)
 
         is_weighted = [weights is not None for weights in row_weights]
         self.form = Form(
@@ -152,6 +159,7 @@ class Plan:
             weighted=any(is_weighted),
             grouped=any(self.takes),
             grown=any(self._added) or any(self._heads) or any(x is not None for x in self._runs),
+            stepped=self.rule.form if isinstance(self.rule, Stepped) else None,
         )
         self._tables = {
             "slot": np.arange(batch_size, dtype=np.uint32),
@@ -222,6 +230,8 @@ class Plan:
         """Returns the cursor of a source that has filled this many slots of a part."""
         examples, copies = divmod(slots, self.repeats[place])
         count, size = examples * self.shares.ways[place] + self._offsets[place], self.sizes[place]
+        if self.form.stepped and self.epochs is not None:
+            count = min(count, max(self.epochs * size, self._offsets[place]))
         epoch, position = divmod(count, size)
         if epoch != self._first_epochs[place]:
             return Cursor(epoch, position, self.rows[place], copies)
@@ -267,8 +277,10 @@ class Plan:
 
     def _end(self) -> None:
         """Finds the number of steps, and the last one's mask and cursors."""
-        self.steps, self._final, mask = STEP_LIMIT, list[Cursor](), np.ones(self.batch_size, bool)
-        if (epochs := self.epochs) is not None:
+        self._final, mask, epochs = list[Cursor](), np.ones(self.batch_size, bool), self.epochs
+        if self.form.stepped:
+            self._final = self.cursors(self.steps)
+        elif epochs is not None:
             if not self.shares.weights[0]:
                 raise ValueError(
                     "epochs are counted on the first source of a mix, and its weight is 0."
@@ -279,13 +291,11 @@ class Plan:
                 lo=self.first_step,
                 key=lambda step: self._cursor(0, self.rule.slots_before(step)[0]).epoch,
             )
-            if steps > STEP_LIMIT:
-                raise ValueError(f"epochs={epochs} needs {steps} steps; the limit is 2**31.")
+            self.steps = _within_limit(steps, epochs)
             if steps > self.first_step:
                 mask, self._final = self._last_step(steps - 1, epochs)
             else:
                 self._final = self.cursors(steps)
-            self.steps = steps
         last_step = np.array([max(self.steps - 1, 0)], np.uint32)
         last_epoch = np.array([min(epochs or 2**32, 2**32) - 1], np.uint32)
         self._tables |= {"last_mask": mask, "last_step": last_step, "last_epoch": last_epoch}
@@ -305,6 +315,12 @@ class Plan:
             slots = before + filled[place]
             final.append(self._cursor(place, slots + -slots % self.repeats[place]))
         return mask.ravel(), final
+
+
+def _within_limit(steps: int, epochs: int) -> int:
+    if steps > STEP_LIMIT:
+        raise ValueError(f"epochs={epochs} needs {steps} steps; the limit is 2**31.")
+    return steps
 
 
 def host_share(batch_size: int, hosts: int) -> int:
