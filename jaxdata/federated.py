@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxdata.data.combining import concat
 from jaxdata.data.source import Source, name_of, table_of
-from jaxdata.device.program import DeviceProgram
+from jaxdata.device.program import DeviceBySource
 from jaxdata.errors import DataError, checked_seed, true_or_false, whole_number, whole_or_none
 from jaxdata.formats.arrays import hdf5
 from jaxdata.formats.paths import nodes
@@ -222,7 +222,7 @@ class Cohorts:
     aligned: Sequence[str] | None = None
     _ids: tuple[Any, ...] = dataclasses.field(init=False, repr=False)
     _plan: RoundPlan = dataclasses.field(init=False, repr=False)
-    _programs: tuple[HostProgram, DeviceProgram, Context] = dataclasses.field(
+    _programs: tuple[HostProgram, DeviceBySource, Context] = dataclasses.field(
         init=False, repr=False
     )
 

@@ -41,7 +41,7 @@ class Pipeline:
       seed: Decides the order of the rows and every random draw.
       shuffle: True for a fresh permutation of all rows in each epoch, False, or a `BlockShuffle`.
       epochs: The number of passes over the first source, or None for no end. The last batch is
-        padded to full size.
+        padded to full size. In a mix with `rounding="step"`, every source makes that many passes.
       repeat: How many adjacent slots of a batch each example fills, each with its own
         augmentation. One number, or one for each source. In a group, each row gets these copies.
       per_host: How hosts divide a source: "shard", "reseed" or "replicate", as docs/hosts.md
@@ -144,7 +144,7 @@ class Pipeline:
 
     @property
     def quotas(self) -> tuple[float, ...]:
-        """How many rows each source has in every global batch; on average, if the mix carries."""
+        """How many rows each source has in a global batch; on average, unless they are fixed."""
         return self._runner.plan().quotas
 
     @property

@@ -16,6 +16,8 @@ from jaxdata.data.views import View, concat_views
 from jaxdata.errors import DataError, number_between, one_of
 from jaxdata.plan.rounding import ROUNDINGS
 
+BY_STEP = 'or give each source batches of its own with jd.mix(..., rounding="step")'
+
 
 @dataclasses.dataclass(frozen=True)
 class Mix:
@@ -77,7 +79,9 @@ def mix(sources: Sequence[Source], weights: Sequence[float], *, rounding: str | 
       rounding: "batch" gives a source the same whole number of rows in every batch. "carry"
         carries remainders from step to step, so that any weights and repeats fit any batch size,
         and the shares are exact over time. None means "batch" wherever that moves no share by more
-        than 2% of itself, and else "carry".
+        than 2% of itself, and else "carry". "step" takes each whole batch from one source, in
+        shares of the steps that are exact over time. The sources may then differ in shape, or get
+        their own size through `ops.only`, and a pipeline's `epochs` count for each of them.
 
     Returns:
       Data for a `Pipeline`, with the attributes `sources`, `weights` and `rounding`.
@@ -86,6 +90,10 @@ def mix(sources: Sequence[Source], weights: Sequence[float], *, rounding: str | 
     >>> data = mix([jd.load("sample", "train"), jd.load("sample", "test")], [0.3, 0.7])
     >>> jd.Pipeline(data, batch_size=10).quotas
     (3, 7)
+    >>> sizes = [jd.from_arrays(latent=np.zeros((9, n, 10 - n), np.float32)) for n in (4, 6)]
+    >>> train = jd.Pipeline(mix(sizes, [1, 1], rounding="step"), batch_size=3)
+    >>> [train.batch_at(step)["latent"].shape for step in range(3)]
+    [(3, 6, 4), (3, 4, 6), (3, 6, 4)]
     """
     sources = as_sources("mix", sources)
     common_class_names(sources)
@@ -162,7 +170,8 @@ def require_same_spec(first_name: str, first: RowSpec, name: str, spec: RowSpec)
         )
     for field in first:
         if first[field] != spec[field]:
+            apart = f", {BY_STEP}" * (first[field].dtype == spec[field].dtype)
             raise DataError(
                 f"{name}: field {field!r} is {spec[field]}, but in {first_name} it is "
-                f"{first[field]}. Convert one of them to match the other."
+                f"{first[field]}. Convert one of them to match the other{apart}."
             )

@@ -8,7 +8,7 @@ import itertools
 import json
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -119,14 +119,15 @@ class Placement:
         self,
         starts: dict[Any, int],
         rows: int,
-        on_device: Callable[[Batch], Batch] | None,
+        on_device: Sequence[Callable[[Batch], Batch] | None],
         for_pmap: bool,
         stacked: bool,
     ) -> None:
         """Gives each local device `rows` adjacent slots of the batch, from `starts[device]` on.
 
         Devices with the same start hold replicas, and the host makes those rows only once. The host
-        gives `[blocks, rows, ...]`, or `[blocks, steps, rows, ...]` if `stacked`.
+        gives `[blocks, rows, ...]`, or `[blocks, steps, rows, ...]` if `stacked`. `on_device` has
+        the ops of each source, if any. A batch gets those of the source of its first row.
         """
         blocks = sorted(set(starts.values()))
         self.slots = (np.array(blocks)[:, None] + np.arange(rows)).ravel()
@@ -136,11 +137,14 @@ class Placement:
         self._axis = int(stacked and not for_pmap)  # The axis that is split among the devices.
         spec = P(*[None] * self._axis, "i")
         self._local = split_over(self._devices).update(spec=spec)
-        self._ops: Callable[[Batch], Batch] = dict
-        if on_device:
-            run = functools.partial(each_step, on_device, int(for_pmap)) if stacked else on_device
+
+        @functools.cache
+        def compiled(ops: Callable[[Batch], Batch]) -> Callable[[Batch], Batch]:
+            run = functools.partial(each_step, ops, int(for_pmap)) if stacked else ops
             rows_only = {"in_specs": spec, "out_specs": spec, "check_vma": False}
-            self._ops = jax.jit(jax.shard_map(run, mesh=self._local.mesh, **rows_only))  # type: ignore[call-overload]
+            return jax.jit(jax.shard_map(run, mesh=self._local.mesh, **rows_only))  # type: ignore[call-overload]
+
+        self._ops = [compiled(ops) if ops else dict for ops in on_device]
 
     def deliver(
         self, batches: Iterator[Timed], whole: tuple[NamedSharding, int] | None
@@ -157,26 +161,27 @@ class Placement:
                 batch, seconds = next(batches, (None, None))
             if batch is None or seconds is None:
                 return
+            ops = self._ops[batch["_source"].flat[0]]
             if costs is None:
-                costs = self._time_stages(batch)
+                costs = self._time_stages(ops, batch)
             # Waiting for a device here would also wait for the training steps queued on it.
             with TraceAnnotation("jaxdata/transfer", **dict(zip(STAGES, seconds, strict=False))):
                 batch = self._transfer(batch)
             with TraceAnnotation("jaxdata/augment"):
-                batch = self._ops(batch)
+                batch = ops(batch)
             if whole:
                 batch = {
                     name: _assemble(local, self._axis, *whole) for name, local in batch.items()
                 }
             yield batch, costs + np.append(seconds, 0)
 
-    def _time_stages(self, batch: Batch) -> np.ndarray:
+    def _time_stages(self, ops: Callable[[Batch], Batch], batch: Batch) -> np.ndarray:
         """Times the transfer and the device ops once, before training keeps the devices busy."""
-        jax.block_until_ready(self._ops(self._transfer(batch)))  # This call compiles.
+        jax.block_until_ready(ops(self._transfer(batch)))  # This call compiles.
         began = time.perf_counter()
         batch = jax.block_until_ready(self._transfer(batch))
         sent = time.perf_counter()
-        jax.block_until_ready(self._ops(batch))
+        jax.block_until_ready(ops(batch))
         return np.array([0, 0, time.perf_counter() - sent, sent - began])
 
     def _transfer(self, batch: Batch) -> Batch:

@@ -1,5 +1,6 @@
 """Defines `DeviceProgram`, which checks a pipeline's device ops against its rows and runs them."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -9,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.data.columns import RowSpec, is_fixed, require_fixed
+from jaxdata.data.columns import FieldSpec, RowSpec, is_fixed, require_fixed
 from jaxdata.errors import warn_once
 from jaxdata.ops import chain
-from jaxdata.ops.base import Batch, Context
+from jaxdata.ops.base import Batch, Context, field
 from jaxdata.ops.chain import Placed, abstract_batch
 
 
@@ -25,12 +26,12 @@ class DeviceProgram:
         for op, _ in chain.leaves(ops):
             if op.field in spec and not op.kernel.custom:
                 require_fixed({op.field: spec[op.field]}, op.name)
-        self.check_share(context.batch_size)
+        self.result = self.check_share(context.batch_size)
 
-    def check_share(self, rows: int) -> None:
-        """Raises unless the ops work on this many rows at a time."""
-        fixed = {name: field for name, field in self.spec.items() if is_fixed(field)}
-        jax.eval_shape(self._compiled, abstract_batch(fixed, rows))
+    def check_share(self, rows: int) -> Batch:
+        """Raises unless the ops work on this many rows at a time, and returns their shapes."""
+        fixed = {name: row for name, row in self.spec.items() if is_fixed(row)}
+        return jax.eval_shape(self._compiled, abstract_batch(fixed, rows))
 
     def warn_if_slow_on(self, device: Any) -> None:
         """Warns of an op that suits this device badly, and that the host could run instead."""
@@ -60,6 +61,78 @@ class DeviceProgram:
         if np.ndim(batch.get("_key", 0)) > 2 and _may_be_sharded():
             return _keeping_axes(apply, batch, chain.rows_together(self.ops, self._context))
         return apply(batch)
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceBySource:
+    """Runs the device ops on a batch with the program of its source. `programs` has one for each.
+
+    They are all the same, unless each batch of the mix comes from one source.
+    """
+
+    programs: tuple[DeviceProgram, ...]
+
+    @functools.cached_property
+    def distinct(self) -> list[DeviceProgram]:
+        return list(dict.fromkeys(self.programs))
+
+    def require_one_shape(self, user: str, fix: str) -> None:
+        """Raises unless the batches of all sources have one shape, before and after the ops."""
+        first = self.programs[0]
+        for place, program in enumerate(self.programs):
+            pairs = (first.spec, program.spec), (_row(first.result), _row(program.result))
+            for one, other in pairs:
+                for name in (name for name in one | other if one.get(name) != other.get(name)):
+                    raise ValueError(
+                        f'{user} needs batches of one shape, but in this mix with rounding="step" '
+                        f"{name!r} is {one.get(name, 'missing')} in source 0 and "
+                        f"{other.get(name, 'missing')} in source {place}. {fix}"
+                    )
+
+    def __call__(self, batch: Batch) -> Batch:
+        """Applies the ops. The batch's shape tells which, and where it does not, `_source` does."""
+        if len(self.distinct) == 1 or "_key" not in batch:
+            return self.distinct[0](batch)
+        leading = np.ndim(batch["_key"]) - 1
+        shapes = {name: x.shape[leading:] for name, x in batch.items() if hasattr(x, "shape")}
+        fitting = [program for program in self.distinct if _takes(program, shapes)]
+        if len(fitting) == 1:
+            return fitting[0](batch)
+        source = field(batch, "_source")
+        if not isinstance(source, jax.core.Tracer) and getattr(source, "is_fully_addressable", 1):
+            fitting = list(dict.fromkeys(self.programs[n] for n in np.unique(source)))
+        first, *others = fitting or self.distinct
+        made = first(batch)
+        for program in others:
+            own = np.array([x is program for x in self.programs])
+            made = _replaced(made, program(batch), jnp.asarray(own)[source])
+        return made
+
+
+def _row(batch: Batch) -> RowSpec:
+    leaves = jax.tree.leaves_with_path(batch)
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): FieldSpec(x.shape[1:], x.dtype)
+        for path, x in leaves
+    }
+
+
+def _takes(program: DeviceProgram, shapes: dict[str, tuple[int, ...]]) -> bool:
+    """Tells whether rows of these shapes may be of the program's source."""
+    return all(shapes.get(k, x.shape) == x.shape for k, x in program.spec.items() if is_fixed(x))
+
+
+def _replaced(batch: Batch, other: Batch, rows: Any) -> Batch:
+    """Returns the batch with the other one's values in some rows."""
+    if _row(batch) != _row(other):
+        raise ValueError(
+            "on_device cannot tell the shape of its result: the sources' batches look alike, and "
+            "ops.only in device= gives them different shapes. Call it outside your compiled "
+            "function, use for_jit(), or move those ops to host=."
+        )
+    return jax.tree.map(
+        lambda x, y: jnp.where(jnp.expand_dims(rows, range(rows.ndim, x.ndim)), y, x), batch, other
+    )
 
 
 def _may_be_sharded() -> bool:

@@ -4,7 +4,7 @@ import concurrent.futures
 import contextlib
 import math
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -50,7 +50,10 @@ def batches_as_dataset(
         return (batch for batch, _ in host_batches(host, plan, slots, dims, step)[0])
 
     rows = plan.rows_at(plan.first_step, slots[:1])
-    spec = host.python.spec | {k: FieldSpec(x.shape[1:], x.dtype) for k, x in rows.items()}
+    spec = {k: FieldSpec(x.shape[1:], x.dtype) for k, x in rows.items()}
+    for name, field in host.programs[0].python.spec.items():
+        axes = zip(*(program.python.spec[name].shape for program in host.programs), strict=True)
+        spec[name] = FieldSpec(tuple(n[0] if len(set(n)) == 1 else None for n in axes), field.dtype)
     return graph_module("running").from_python(batches, dims, spec)
 
 
@@ -67,7 +70,7 @@ def _fed(
     def prepared() -> Iterator[tuple[HostProgram, Screened, float]]:
         with contextlib.suppress(concurrent.futures.CancelledError):  # The stream has been closed.
             for rows, held in host.fetch_stage.ahead(plan, slots, first, tally):
-                began, program = time.perf_counter(), host.holding(held)
+                began, program = time.perf_counter(), host.for_rows(rows).holding(held)
                 if (screened := program.screen.check(rows)).readable:
                     feed.put(screened.readable, held, program.sources)
                 yield program, screened, time.perf_counter() - began
@@ -80,7 +83,7 @@ def _fed(
         for step, (program, screened, checking) in enumerate(ready, first):
             batch, seconds = feed.take() if screened.readable else ({}, np.zeros(3))
             began = time.perf_counter()
-            batch = screened.blanked(batch and program.python(batch), host.python.spec)
+            batch = screened.blanked(batch and program.python(batch), program.python.spec)
             if count := damaged_rows(batch):
                 tally.damaged[step] = count
             batch = {k: x.reshape(dims + x.shape[1:]) for k, x in batch.items()}
@@ -93,22 +96,23 @@ def _from_graph(
     def explain(done: int, message: str) -> None:
         host.explain(plan.rows_at(step + done, slots), message)
 
-    needs_python = host.steps.varying or host.steps.functions
+    needs_python = any(x.steps.varying or x.steps.functions for x in host.programs)
     dataset = host.dataset(plan, slots, (math.prod(dims),) if needs_python else dims, step)
     batches = graph_module("running").stream(dataset, explain)
     if not needs_python:
         return _watched(batches, watch)
-    completed = _watched(_completed(batches, host.python, dims), watch)
-    return Background(completed) if host.python.is_slow else completed
+    completed = _watched(_completed(batches, host, dims), watch)
+    return Background(completed) if any(x.python.is_slow for x in host.programs) else completed
 
 
 def _completed(
-    batches: Generator[Timed, None, None], complete: Callable[[Any], Any], dims: tuple[int, ...]
+    batches: Generator[Timed, None, None], host: HostProgram, dims: tuple[int, ...]
 ) -> Iterator[Timed]:
     """Applies the Python stage to flat batches, and gives them their leading dimensions."""
     with contextlib.closing(batches):
         for batch, seconds in batches:
             began = time.perf_counter()
-            batch = {k: x.reshape(dims + x.shape[1:]) for k, x in complete(batch).items()}
+            batch = host.for_rows(batch).python(batch)
+            batch = {k: x.reshape(dims + x.shape[1:]) for k, x in batch.items()}
             seconds[STAGES.index("augment")] += time.perf_counter() - began
             yield batch, seconds

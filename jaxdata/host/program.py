@@ -65,7 +65,9 @@ class HostProgram:
         ops: Sequence[Placed],
         context: Context,
         threads: int | None = None,
+        first: int = 0,
     ) -> None:
+        """Compiles the ops. `first` is the place of the first source whose rows it will get."""
         # A first resize takes decoded and encoded images alike, but a Python function needs the
         # images of all sources in one form.
         has_functions = any(isinstance(op.kernel, InNumPy) for op, _ in chain.leaves(ops))
@@ -78,7 +80,7 @@ class HostProgram:
             return chain.run_ops(left, with_valid_boxes(batch, context), context)
 
         self._ops_in_jax = shared(("host", left, context), lambda: jax.jit(in_jax))
-        self.python = PythonStage(sources, self.steps, self.threads)
+        self.python = PythonStage(sources, self.steps, self.threads, first)
         unseen = {
             (place, name): aligned_scale(source, name)
             for place, source in enumerate(sources)
@@ -88,6 +90,15 @@ class HostProgram:
         self.screen, self.fetch_stage = Screen(sources, self.threads, unseen), FetchStage(sources)
         # Whether Python has to fetch or check the rows of each batch before the graph reads them.
         self.prepares = bool(self.screen or self.fetch_stage)
+
+    @property
+    def programs(self) -> Sequence["HostProgram"]:
+        """The program that makes each source's rows."""
+        return [self] * len(self.sources)
+
+    def for_rows(self, rows: Batch) -> "HostProgram":
+        """Returns the program that makes the batch with these bookkeeping fields."""
+        return self
 
     def dataset(
         self,
@@ -132,7 +143,8 @@ class HostProgram:
         """Returns a program that reads the held columns in place of the fetched ones."""
         if not held:
             return self
-        program, sources = copy.copy(self), [_with_held(s, held) for s in self.sources]
+        changed = {source: _with_held(source, held) for source in set(self.sources)}
+        program, sources = copy.copy(self), [changed[source] for source in self.sources]
         program.sources, program.python = sources, copy.copy(self.python)
         program.python._sources = sources
         program.screen = self.screen.of(sources) if self.screen else self.screen
@@ -211,7 +223,7 @@ class HostProgram:
 
     @functools.cached_property
     def _addresses(self) -> Any:
-        fields = (step.field for step in self.steps.reads)
+        fields = dict.fromkeys(step.field for x in self.programs for step in x.steps.reads)
         return graph_module("memory").AddressTables(self.sources, fields)
 
 

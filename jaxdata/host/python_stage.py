@@ -34,15 +34,18 @@ from jaxdata.plan.schedule import BOOKKEEPING
 class PythonStage:
     """Completes the batches of the graph. `spec` describes a row of its results.
 
-    Building it calls the user's functions on a few rows, to learn which fields they return.
+    Building it calls the user's functions on a few rows of the source `first`, to learn which
+    fields they return.
     """
 
-    def __init__(self, sources: Sequence[Source], steps: HostSteps, threads: int) -> None:
+    def __init__(
+        self, sources: Sequence[Source], steps: HostSteps, threads: int, first: int = 0
+    ) -> None:
         self._sources, self._steps, self._threads = sources, steps, threads
         self._functions = list(chain.leaves(steps.functions))
         self.spec = steps.spec | steps.varying
         if self._functions:
-            self.spec = self._trial(0)
+            self.spec = self._trial(first)
             for place in {source for _, source in self._functions if source}:
                 if (other := self._trial(place)) != self.spec:
                     raise ValueError(

@@ -1,7 +1,8 @@
 """Loads TensorFlow and the C kernels, and lets the ops' arithmetic run in a TensorFlow graph."""
 
 import ctypes
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,15 @@ def traced(function: Callable[..., Any], *, with_xla: bool = False) -> Callable[
     """
     wrapped = tf.function(function, autograph=False, jit_compile=with_xla)
     return lambda *arguments: wrapped.get_concrete_function(*arguments)(*arguments)
+
+
+def one_branch(choice: Any, branches: Sequence[Callable[[], Any]]) -> Any:
+    """Runs one of the branches, whose results may differ in shape.
+
+    `tf.switch_case` would inline them all, and each call would then visit the ops of every branch.
+    """
+    cases = importlib.import_module("tensorflow.python.ops.cond_v2")
+    return cases.indexed_case(choice, branches, lower_using_switch_merge=False)
 
 
 def shaped(tensor: Any, shape: tuple) -> Any:

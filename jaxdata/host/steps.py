@@ -7,7 +7,7 @@ in order. Each step has the `spec` of what it makes. For an op on a view, that i
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from jaxdata.data.columns import FieldSpec, RowSpec
 from jaxdata.ops.chain import Placed
@@ -174,8 +174,23 @@ Read = Gather | Decode | DecodeFollower | Pad
 Change = ImageChange | MapExamples | Spread | ClipBoxes | Follow | ForSource
 
 
+class _Compiling:
+    """A dataclass that keeps the code which has been compiled from it."""
+
+    def compiled(self, make: Callable[..., Any], *arguments: Hashable) -> Any:
+        """Returns `make(self, *arguments)`, which is called only once for equal work."""
+        if (key := (make, arguments)) not in self._own:
+            work = dataclasses.replace(cast(Any, self))  # The result must not keep `_own` alive.
+            self._own[key] = shared((work, key), lambda: make(work, *arguments))
+        return self._own[key]
+
+    @functools.cached_property
+    def _own(self) -> dict[Hashable, Any]:
+        return {}
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class Work:
+class Work(_Compiling):
     """All that decides a tf.data graph. It holds no source, so equal pipelines share one graph.
 
     Attributes:
@@ -195,16 +210,14 @@ class Work:
     threads: int
     idle: bool = False
 
-    def compiled(self, make: Callable[..., Any], *arguments: Hashable) -> Any:
-        """Returns `make(self, *arguments)`, which is called only once for equal work."""
-        if (key := (make, arguments)) not in self._own:
-            work = dataclasses.replace(self)  # The result must not keep `_own` alive.
-            self._own[key] = shared((work, key), lambda: make(work, *arguments))
-        return self._own[key]
 
-    @functools.cached_property
-    def _own(self) -> dict[Hashable, Any]:
-        return {}
+@dataclasses.dataclass(frozen=True, eq=False)
+class WorkBySource(_Compiling):
+    """The graph in which a batch of the source `n` gets the work `works[choices[n]]`."""
+
+    works: tuple[Work, ...]
+    choices: tuple[int, ...]
+    threads: int
 
 
 def all_changes(steps: Sequence[Change]) -> Iterator[Change]:

@@ -151,6 +151,30 @@ def leaves(ops: Sequence[Placed], source: int | None = None) -> Iterator[tuple[P
             yield from leaves(op.kernel.ops, op.kernel.source)
 
 
+def of_source(ops: Sequence[Placed], source: int) -> tuple[Placed, ...]:
+    """Returns the ops for a batch that has only rows of one source. Their draws stay the same."""
+    return tuple(op for op, only in leaves(ops) if only in (None, source))
+
+
+def first_alike(ops: Sequence[Placed], specs: Sequence[RowSpec]) -> list[int]:
+    """Returns for each source the first one that has the same kind of rows and the same ops."""
+    singled_out, firsts = {only for _, only in leaves(ops)}, dict[Any, int]()
+    return [
+        place if place in singled_out else firsts.setdefault(frozenset(spec.items()), place)
+        for place, spec in enumerate(specs)
+    ]
+
+
+@contextlib.contextmanager
+def blaming_source(source: int) -> Iterator[None]:
+    """Says in an error that is raised within for which source the ops were being compiled."""
+    try:
+        yield
+    except ValueError as error:
+        error.args = (f"In source {source} of the mix: {error}",)
+        raise
+
+
 def rows_together(ops: Sequence[Placed], context: Context) -> int | None:
     """Returns how many adjacent rows the ops must see at once, or None for the whole batch."""
     sizes = [op.kernel.rows_together(context) for op, _ in leaves(ops)]

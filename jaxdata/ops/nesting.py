@@ -57,6 +57,7 @@ def only(source: int | Source, *ops: Op | Function) -> Kernel:
     Together the ops must keep the shape and dtype of every field, since the rows share a batch.
     The exception is a resize that comes first on the host, which may give a source the size of
     the others. Mixup and CutMix change only this source's rows, but take their partners from all.
+    In a mix with `rounding="step"`, each batch has one source, so the ops may change any shape.
 
     Args:
       source: The source's place in the mix, from 0, or the source itself.

@@ -116,8 +116,8 @@ class SteppedForm:
     depth: int
     in_lanes: bool
 
-    def deal(self, xp: Backend, tables: Tables, steps: Array) -> tuple[Array, Array]:
-        """Returns the int32 source of each step, and how many batches it has had before."""
+    def deal(self, xp: Backend, tables: Tables, steps: Array) -> Tables:
+        """Returns the int32 `owner` of each step, and how many batches that source has `had`."""
         phases, phase = tables["phase_starts"].shape[0], xp.astype(steps * 0, np.int32)
         for level in range(1, phases.bit_length()):
             later = phase + (phases >> level)
@@ -125,18 +125,15 @@ class SteppedForm:
         tree = tables | {"root": xp.take(tables["root"], phase)}
         leaf, turns = dealing.deal(xp, tree, self.depth, (steps * 0, steps))
         nodes = tables["leads"].shape[0] // phases
-        return leaf - phase * nodes, turns[1] + xp.take(tables["leads"], leaf)
+        return {"owner": leaf - phase * nodes, "had": turns[1] + xp.take(tables["leads"], leaf)}
 
     def locate(self, xp: Backend, tables: Tables, steps: Array) -> Located:
         """Finds each step's source, and then its examples as if it had every step to itself.
 
-        The tables may hold the result of `deal` already, as `dealt_source` and `dealt_batches`.
+        The tables may hold the result of `deal` for these steps already.
         """
-        if "dealt_source" in tables:
-            source, batches = tables["dealt_source"], tables["dealt_batches"]
-        else:
-            source, batches = self.deal(xp, tables, steps)
-        source = source[:, None] + tables["part"] * 0
+        dealt = tables if "owner" in tables else self.deal(xp, tables, steps)
+        source = dealt["owner"][:, None] + tables["part"] * 0
         ways, size = xp.take(tables["ways"], source), xp.take(tables["sizes"], source)
         way = xp.astype(tables["part"], np.uint32) % ways
         repeat = xp.take(tables["repeats"], source)
@@ -148,4 +145,4 @@ class SteppedForm:
         epoch, position = hashing.look_up(xp, tables["first"], source)
         rank = rank + position
         first = {"source": source, "epoch": epoch + rank // size, "position": rank % size}
-        return Fixed.locate(xp, tables | first | {"copy": copy}, batches)
+        return Fixed.locate(xp, tables | first | {"copy": copy}, dealt["had"])

@@ -116,7 +116,9 @@ def _pipeline(source: Source, arguments: Mapping[str, Any]) -> Pipeline:
     """One pass over the rows in order, without the fields that would not reach a device."""
     made = Pipeline(source, shuffle=False, epochs=1, **arguments)
     runner = runner_of(made)
-    loose = {name for name, spec in runner.device.spec.items() if not is_fixed(spec)} - {"image"}
+    loose = {name for name, spec in runner.host.python.spec.items() if not is_fixed(spec)} - {
+        "image"
+    }
     if loose and loose < source.spec.keys() and not runner.host.steps.functions:
         return _pipeline(source.select(*(k for k in source.spec if k not in loose)), arguments)
     return made

@@ -24,10 +24,11 @@ _KINDS = {JPEG: "JPEG", TILED_JPEG: "JPEG in tiles", PNG: "PNG", WEBP: "WebP"}
 
 def on_decoding(host: HostProgram, plan: Plan, step: int) -> str | None:
     """Packs a few images of a step in memory, and times the pipeline's own crops of both forms."""
+    rows = plan.rows_at(step, np.linspace(0, plan.batch_size - 1, _SAMPLED, dtype=int))
+    host = host.for_rows(rows)
     decode = next((read for read in host.steps.reads if isinstance(read, Decode)), None)
     if decode is None:
         return None
-    rows = plan.rows_at(step, np.linspace(0, plan.batch_size - 1, _SAMPLED, dtype=int))
     # A pack should keep a little over twice the result's side, and all pixels for a plain crop.
     side = max(500, 100 * round(0.0225 * max(max(r.spec.shape[:2]) for r in decode.results)))
     probes = np.array([_boxes(decode, n, 0, side, side) for n in range(len(host.sources))])

@@ -25,6 +25,7 @@ from jaxdata.background import Background
 from jaxdata.data.source import Source
 from jaxdata.errors import warn_once
 from jaxdata.host.batches import host_batches
+from jaxdata.host.by_source import host_program
 from jaxdata.host.program import HostProgram
 from jaxdata.io.requests import Traffic
 from jaxdata.ops import chain
@@ -74,7 +75,8 @@ class Worker:
         if self._host is None:
             given = self._assignment = cluster.fetch(sent[0])
             placed = chain.place(given.ops, given.sources)
-            self._host = HostProgram(given.sources, placed, given.context, given.threads)
+            by_step = bool(given.plan.form.stepped)
+            self._host = host_program(given.sources, placed, given.context, given.threads, by_step)
         expected, self._next_step = self._next_step, None
         if step != expected:
             plan, slots = self._assignment.plan, self._assignment.slots[first:stop]

@@ -16,10 +16,11 @@ from jaxdata.data.source import Source, name_of, table_of
 from jaxdata.data.table import require_some_weight
 from jaxdata.device.placement import Placement, require_agreement, split_over, stacked
 from jaxdata.device.prefetch import HostStream, Share
-from jaxdata.device.program import DeviceProgram
+from jaxdata.device.program import DeviceBySource, DeviceProgram
 from jaxdata.device.resident import Resident, ResidentProgram, on_every_device, pack, upload
 from jaxdata.errors import whole_or_none
 from jaxdata.host.batches import batches_as_dataset, host_batches
+from jaxdata.host.by_source import host_program
 from jaxdata.host.program import HostProgram
 from jaxdata.io.watch import require_unchanged
 from jaxdata.ops import chain
@@ -42,10 +43,12 @@ def compile_programs(
     device: Sequence[Op],
     context: Context,
     threads: int | None = None,
-) -> tuple[HostProgram, DeviceProgram, Context]:
+    by_step: bool = False,
+) -> tuple[HostProgram, DeviceBySource, Context]:
     """Checks that every op is in the right list and fits the rows, and compiles both lists.
 
-    The context that it returns also has the masks and boxes that follow without being named.
+    `by_step` says whether each batch comes from one source. The context that it returns also has
+    the masks and boxes that follow without being named.
     """
     on_host = chain.place(host, sources)
     on_device = chain.place(device, sources, len(host), on_host)
@@ -53,13 +56,20 @@ def compile_programs(
     context = with_followers(sources, ops := (*on_host, *on_device), context)
     check_annotations(sources, ops, context)
     context = with_safe_fills(sources, ops, context)
-    host_program = HostProgram(sources, on_host, context, threads)
-    spec = host_program.python.spec
-    device_program = shared(
-        (on_device, spec, context), lambda: DeviceProgram(on_device, spec, context)
-    )
+    reader = host_program(sources, on_host, context, threads, by_step)
+    specs = [program.python.spec for program in reader.programs]
+
+    @functools.cache
+    def device_program(place: int) -> DeviceProgram:
+        own = chain.of_source(on_device, place) if by_step else on_device
+        with chain.blaming_source(place) if by_step else contextlib.nullcontext():
+            given = own, specs[place], context
+            return shared(given, lambda: DeviceProgram(*given))
+
+    leaders = chain.first_alike(on_device, specs) if by_step else [0] * len(sources)
+    programs = DeviceBySource(tuple(map(device_program, leaders)))
     _check_labels(sources, ops)
-    return host_program, device_program, context
+    return reader, programs, context
 
 
 def pickled_as_call(description: Any) -> tuple[Any, ...]:
@@ -120,9 +130,8 @@ class Runner:
         that depend neither on the sources nor on the hosts.
         """
         self._sources, self._ops, self._named = sources, (*host, *device), context
-        self.host, self.device, self._context = compile_programs(
-            sources, host, device, context, threads
-        )
+        self._compile = functools.partial(compile_programs, sources, host, device, context, threads)
+        self.host, self.device, self._context = self._compile(planning["rounding"] == "step")
         self._ray_workers, self._state, self._advice = ray_workers, state, advice
         self._assignment = functools.partial(Assignment, sources, host, self._context, threads)
         self._kept: dict[Any, Any] = {}
@@ -190,12 +199,12 @@ class Runner:
 
     def dataset(self, plan: Plan, slots: np.ndarray, dims: tuple[int, ...], step: int) -> Any:
         """Returns the batches of some slots from `step` on, as a dataset for the user."""
-        if functions := self.host.steps.functions:
+        if functions := [op for x in self.host.programs for op in x.steps.functions]:
             raise ValueError(
                 f"as_dataset() gives the tf.data graph alone, and {functions[0].name} runs in "
                 "Python after it. Use as_numpy(), or write the function for ops.tensorflow."
             )
-        require_fixed(self.host.python.spec, "as_dataset()")
+        require_fixed(self.device.programs[0].spec, "as_dataset()")
         if self.host.prepares:
             return batches_as_dataset(self.host, plan, slots, dims, step)
         require_unchanged(self.host.files)  # A later check would put Python in the user's graph.
@@ -217,15 +226,21 @@ class Runner:
         """
         stack = whole_or_none("stack", stack, 1, 2**16)
         plan, device = self.plan(start=start), self.device
-        require_fixed(device.spec, "A stream to the devices")
+        require_fixed(device.programs[0].spec, "A stream to the devices")
+        if stack:
+            device.require_one_shape(f"stack={stack}", "Leave stack out.")
         together = sharding is None or not sharding.is_fully_addressable
         step = self.begin(plan, start, together, stack=stack)
         plan.warn_of_cut_lanes(np.add.outer(list(starts.values()), np.arange(rows)))
-        device.check_share(rows)
-        device.warn_if_slow_on(next(iter(starts)))
+        for program in device.distinct:
+            program.check_share(rows)
+            program.warn_if_slow_on(next(iter(starts)))
+        ops = [op for program in device.distinct for op in program.ops]
+        # The steps of a stack may be of different sources.
+        each = [(device if stack else x) if ops else None for x in device.programs]
         shape = (sharding is None, stack is not None)
-        make = functools.partial(Placement, starts, rows, device if device.ops else None, *shape)
-        placement = self._shared(device.ops, (device, *starts.items(), rows, shape), make)
+        make = functools.partial(Placement, starts, rows, each, *shape)
+        placement = self._shared(ops, (device.programs, *starts.items(), rows, shape), make)
         batches, tally = self._host_batches(plan, placement.slots, placement.host_dims, step)
         if stack:
             batches = stacked(batches, stack, step, lambda at: plan.rows_at(at, placement.slots))
@@ -235,7 +250,17 @@ class Runner:
 
     def resident(self, sharding: Any, host_local: bool, seeds: Sequence[int] | None) -> Resident:
         """Uploads the data: as global arrays on the sharding's mesh, or as this host's own."""
-        plan, steps = self.plan(), self.host.steps
+        plan, host, device = self.plan(), self.host, self.device.programs[0]
+        if plan.form.stepped:  # The step is traced there, so one program must serve all sources.
+            self.device.require_one_shape("resident()", "Use a stream.")
+            try:
+                host, joint, _ = self._compile()
+            except ValueError as error:
+                raise ValueError(
+                    f"resident() needs sources that could share a batch. Use a stream. ({error})"
+                ) from None
+            device = joint.programs[0]
+        steps = host.steps
         if culprit := steps.needs_tensorflow_for:
             raise ValueError(
                 f"resident() works without TensorFlow, which {culprit} needs. Use a stream."
@@ -245,9 +270,9 @@ class Runner:
                 f"resident() makes batches on the devices, where {steps.functions[0].name} cannot "
                 "run. Use a stream, or store its results with source.with_fields."
             )
-        require_fixed(self.device.spec, "resident()")
+        require_fixed(device.spec, "resident()")
         self.begin(plan, 0, not sharding.is_fully_addressable, seeds=seeds)
-        self.device.check_share(*sharding.shard_shape((plan.batch_size,)))
+        device.check_share(*sharding.shard_shape((plan.batch_size,)))
         mesh: Any = (split_over(jax.local_devices()) if host_local else sharding).mesh
         tables = plan.tables(np.arange(plan.batch_size))
         tables["offsets"] = np.cumsum([0, *plan.rows], dtype=np.int32)
@@ -255,9 +280,9 @@ class Runner:
             tables |= jax.tree.map(lambda *each: np.stack(each), *map(plan.seed_tables, seeds))
         words, contents = pack(tables, sharding.num_devices)
         with jax.set_mesh(None):  # The upload works on one device at a time.
-            data = upload(self.host.read_fields, plan.rows, steps.read_spec, mesh)
+            data = upload(host.read_fields, plan.rows, steps.read_spec, mesh)
             packed = on_every_device(words, mesh)
-        ops = (*steps.ops, *self.device.ops)
+        ops = (*steps.ops, *device.ops)
         shapes = tuple((name, field.shape) for name, field in steps.read_spec.items())
         pads, members = plan.pads or bool(seeds), len(seeds) if seeds else None
         static = (plan.form, pads, members, contents, self._context, shapes, sharding)

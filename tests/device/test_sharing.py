@@ -99,7 +99,7 @@ def test_kept_programs_hold_no_source(with_function):
 
 def test_only_the_most_recent_programs_are_kept():
     def program(number):
-        return jd.Pipeline(source(4), batch_size=1000 + number)._runner.device
+        return jd.Pipeline(source(4), batch_size=1000 + number)._runner.device.programs[0]
 
     first = weakref.ref(program(0))
     gc.collect()

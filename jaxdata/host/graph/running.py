@@ -7,6 +7,7 @@ rows trace it once.
 """
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, NoReturn
@@ -18,12 +19,21 @@ from jaxdata.host.graph import drawing
 from jaxdata.host.graph.executor import Executor
 from jaxdata.host.graph.memory import AddressTables, to_numpy
 from jaxdata.host.graph.tape import Tape
-from jaxdata.host.runtime import kernels, shaped, tf, traced
-from jaxdata.host.steps import Decode, DecodeFollower, MapExamples, Resample, Work, all_changes
+from jaxdata.host.runtime import kernels, one_branch, shaped, tf, traced
+from jaxdata.host.steps import (
+    Decode,
+    DecodeFollower,
+    MapExamples,
+    Resample,
+    Work,
+    WorkBySource,
+    all_changes,
+)
 from jaxdata.ops.base import Batch
 from jaxdata.plan.backend import Tables
 from jaxdata.plan.form import Form, of_slots
 from jaxdata.plan.schedule import Plan
+from jaxdata.plan.stepping import SteppedForm
 
 _PIECE_BYTES = 640 << 10
 _WHOLE_BATCH_BYTES = 256 << 20
@@ -49,28 +59,50 @@ class Planned(NamedTuple):
     tables: Any = ()
 
 
-def batches(executor: Executor, planned: Any, dims: tuple[int, ...]) -> Any:
+def batches(
+    work: Work | WorkBySource, handles: dict[str, Any], planned: Any, dims: tuple[int, ...]
+) -> Any:
     """Turns a dataset of `Planned` into one of `(batch, seconds)`.
 
     `seconds` is the time that it took to read, to decode and to augment the batch.
     """
-    size, threads = math.prod(dims), executor.work.threads
-    count = piece_count(executor.work, size)
+    works, choices = (work.works, work.choices) if isinstance(work, WorkBySource) else ((work,), ())
+    count = max(piece_count(one, math.prod(dims)) for one in works)
+    makers = [_Maker(Executor(one, handles), dims, count, draws=bool(choices)) for one in works]
 
-    def finish(batch: Batch, rows: Batch, seconds: Any) -> tuple[Batch, Any]:
-        batch = batch | rows
-        return {k: tf.reshape(x, dims + tuple(x.shape[1:])) for k, x in batch.items()}, seconds
+    def choice_of(plan: Planned) -> Any:
+        return tf.gather(choices, plan.rows["_source"][0]) if choices else tf.constant(0)
+
+    def chosen(choice: Any, method: Callable[..., Any], *arguments: Any) -> Any:
+        branches = [functools.partial(method, maker, *arguments) for maker in makers]
+        return one_branch(choice, branches) if choices else branches[0]()
 
     @as_is
     def whole(plan: Planned) -> tuple[Batch, Any]:
-        if executor.work.idle:
-            return finish(_blanks(executor.work, size), plan.rows, tf.zeros(3, tf.float64))
-        batch, seconds = executor.with_tables(plan.tables).run(*plan[:3])
-        return finish(batch, plan.rows, seconds)
+        return chosen(choice_of(plan), _Maker.whole, plan)
+
+    @as_is
+    def hand_out(plan: Planned) -> tuple[Any, ...]:
+        handle = chosen(choice := choice_of(plan), _Maker.begin, plan)
+        return tf.fill([count], choice), tf.fill([count], handle), makers[0].firsts
+
+    @as_is
+    def fill(choice: Any, handle: Any, first: Any) -> tuple[Any, ...]:
+        return choice, handle, *chosen(choice, _Maker.fill, handle, first)
+
+    @as_is
+    def collect(choice: Any, handles: Any, filled: Any, seconds: Any) -> tuple[Batch, Any]:
+        # Unless it is fused with `map`, `batch` goes on from the piece after one that failed.
+        is_whole = tf.reduce_all(tf.equal(filled, makers[0].firsts))
+        tf.raw_ops.Assert(condition=is_whole, data=["An earlier row could not be read."])
+        return chosen(choice[0], _Maker.end, handles[0]), tf.reduce_sum(seconds, axis=0)
 
     if count == 1:
-        return planned.map(whole, num_parallel_calls=threads + 1, deterministic=True)
-    return _in_pieces(executor, planned, size, count, finish)
+        return planned.map(whole, num_parallel_calls=work.threads + 1, deterministic=True)
+    # A second batch is under way, so that no thread waits for the last pieces of the first.
+    calls = count + 2 * work.threads
+    done = planned.map(hand_out).unbatch().map(fill, num_parallel_calls=calls, deterministic=True)
+    return done.batch(count, drop_remainder=True).map(collect)
 
 
 def piece_count(work: Work, size: int) -> int:
@@ -93,55 +125,73 @@ def piece_count(work: Work, size: int) -> int:
     return math.ceil(size / max(rows, 1))
 
 
-def _in_pieces(executor: Executor, planned: Any, size: int, count: int, finish: Any) -> Any:
-    """Makes each batch in `count` pieces, which are written straight into the batch's memory.
+class _Maker:
+    """Adds the ops that make a batch of some work: whole, or in `count` pieces.
 
-    tf.data's own `batch` would copy them again. So each piece goes to its thread with a batch
-    handle, which is a scalar that refers to the whole batch, and the handles are batched.
+    Pieces are written straight into the batch's memory, since tf.data's own `batch` would copy them
+    again. So each goes to its thread with a batch handle, which is a scalar that refers to the
+    whole batch, and the handles are batched. With `draws`, a `Planned` comes without its `drawn`.
     """
-    work, length = executor.work, math.ceil(size / count)
-    blanks = {name: tf.TensorSpec((size, *row), dtype) for name, (row, dtype) in work.spec.items()}
-    contents = (planned.element_spec, blanks)
-    firsts = np.arange(count, dtype=np.int32) * length
 
-    def batch_of(handle: Any) -> tuple[Planned, Batch]:
-        types, sizes = zip(*((s.dtype, s.shape) for s in tf.nest.flatten(contents)), strict=True)
-        values = tf.raw_ops.OptionalGetValue(
-            optional=handle, output_types=types, output_shapes=sizes
-        )
-        return tf.nest.pack_sequence_as(contents, values)
+    def __init__(self, executor: Executor, dims: tuple[int, ...], count: int, draws: bool) -> None:
+        self._executor, self._work, self._dims, self._draws = executor, executor.work, dims, draws
+        self._size = math.prod(dims)
+        self._length = math.ceil(self._size / count)
+        self.firsts = np.arange(count, dtype=np.int32) * self._length
 
-    @as_is
-    def hand_out(plan: Planned) -> tuple[Any, ...]:
-        components = tf.nest.flatten((plan, _blanks(work, size)))
-        return tf.fill([count], tf.raw_ops.OptionalFromValue(components=components)), firsts
+    def whole(self, plan: Planned) -> tuple[Batch, Any]:
+        """Returns the batch, and the seconds that it took."""
+        if self._work.idle:
+            batch, seconds = _blanks(self._work, self._size), tf.zeros(3, tf.float64)
+        else:
+            batch, seconds = self._executor.with_tables(plan.tables).run(*self._drawn(plan)[:3])
+        return self._finished(plan, batch), seconds
 
-    @as_is
-    def fill(handle: Any, first: Any) -> tuple[Any, ...]:
-        if work.idle:
-            return handle, first, tf.zeros(3, tf.float64)
-        plan, batch = batch_of(handle)
+    def begin(self, plan: Planned) -> Any:
+        """Allocates a batch, and returns its handle."""
+        contents = self._drawn(plan), _blanks(self._work, self._size)
+        self._contents = tf.nest.map_structure(tf.TensorSpec.from_tensor, contents)
+        return tf.raw_ops.OptionalFromValue(components=tf.nest.flatten(contents))
+
+    def fill(self, handle: Any, first: Any) -> tuple[Any, Any]:
+        """Makes the piece that starts at the row `first`, and then returns that and the seconds."""
+        if self._work.idle:
+            return first, tf.zeros(3, tf.float64)
+        plan, batch = self._opened(handle)
         # The last piece is made as long as the others by repeating the batch's last row.
-        slots = tf.minimum(first + np.arange(length, dtype=np.int32), size - 1)
+        slots = tf.minimum(first + np.arange(self._length, dtype=np.int32), self._size - 1)
         own = tf.nest.map_structure(lambda x: tf.gather(x, slots), plan[:3])
-        piece, seconds = executor.with_tables(plan.tables).run(*own)
+        piece, seconds = self._executor.with_tables(plan.tables).run(*own)
         with tf.control_dependencies(
             [kernels.jaxdata_place(batch[k], first, piece[k]) for k in batch]
         ):
-            return handle, tf.identity(first), seconds
+            return tf.identity(first), seconds
 
-    @as_is
-    def collect(handles: Any, filled: Any, seconds: Any) -> tuple[Batch, Any]:
-        # Unless it is fused with `map`, `batch` goes on from the piece after one that failed.
-        is_whole = tf.reduce_all(tf.equal(filled, firsts))
-        tf.raw_ops.Assert(condition=is_whole, data=["An earlier row could not be read."])
-        plan, batch = batch_of(handles[0])
-        return finish(batch, plan.rows, tf.reduce_sum(seconds, axis=0))
+    def end(self, handle: Any) -> Batch:
+        """Returns the batch, once all of its pieces have been filled."""
+        return self._finished(*self._opened(handle))
 
-    # A second batch is under way, so that no thread waits for the last pieces of the first.
-    calls = count + 2 * work.threads
-    done = planned.map(hand_out).unbatch().map(fill, num_parallel_calls=calls, deterministic=True)
-    return done.batch(count, drop_remainder=True).map(collect)
+    def _drawn(self, plan: Planned) -> Planned:
+        executor = self._executor.with_tables(plan.tables)
+        return plan._replace(drawn=executor.draw(plan.rows)) if self._draws else plan
+
+    def _opened(self, handle: Any) -> tuple[Planned, Batch]:
+        specs = tf.nest.flatten(self._contents)
+        values = tf.raw_ops.OptionalGetValue(
+            optional=handle,
+            output_types=[spec.dtype for spec in specs],
+            output_shapes=[spec.shape for spec in specs],
+        )
+        return tf.nest.pack_sequence_as(self._contents, values)
+
+    def _finished(self, plan: Planned, batch: Batch) -> Batch:
+        batch = batch | plan.rows
+        return {k: tf.reshape(x, self._dims + tuple(x.shape[1:])) for k, x in batch.items()}
+
+
+def _drawn_early(work: Work | WorkBySource, handles: dict[str, Any], rows: Batch) -> tuple:
+    """Draws for the rows of any number of batches, unless each batch has work of its own."""
+    return Executor(work, handles).draw(rows) if isinstance(work, Work) else ()
 
 
 def _blanks(work: Work, size: int) -> Batch:
@@ -163,7 +213,7 @@ _PLANNED_WORDS = 2 << 20
 
 
 def planned_dataset(
-    work: Work,
+    work: Work | WorkBySource,
     addresses: AddressTables,
     plan: Plan,
     slots: np.ndarray,
@@ -190,21 +240,20 @@ def with_threads(dataset: Any, threads: int) -> Any:
     return dataset.with_options(options)
 
 
-def _planned_maker(work: Work, form: Form, dims: tuple[int, ...]) -> Any:
-    rows = min(_PLANNED_ROWS, _PLANNED_WORDS // max(drawing.words_for_each_row(work), 1))
+def _planned_maker(work: Work | WorkBySource, form: Form, dims: tuple[int, ...]) -> Any:
+    words = drawing.words_for_each_row(work) if isinstance(work, Work) else 0
+    rows = min(_PLANNED_ROWS, _PLANNED_WORDS // max(words, 1))
     stride = min(max(rows // math.prod(dims), 1), _PLANNED_STEPS)
 
     def make(handles: dict[str, Any], tables: Tables, start: Any, end: Any) -> Any:
-        executor = Executor(work, handles)
-
         @as_is
         def plan_steps(first: Any) -> Planned:
             rows, ahead = _planned(form, stride, tables, first)
-            return Planned(rows, executor.draw(rows), ahead)
+            return Planned(rows, _drawn_early(work, handles, rows), ahead)
 
         # One call runs ahead. `prefetch` would log warnings whenever a plan waits 10 s for use.
         planned = tf.data.Dataset.range(start, end, stride).map(plan_steps, num_parallel_calls=1)
-        return batches(executor, planned.unbatch().take(tf.maximum(end - start, 0)), dims)
+        return batches(work, handles, planned.unbatch().take(tf.maximum(end - start, 0)), dims)
 
     return traced(make)
 
@@ -215,8 +264,18 @@ def _planned(form: Form, stride: int, tables: Tables, first: Any) -> tuple[Batch
     xp, row = tape.xp, tape.row.astype(np.uint32)
     own = of_slots(xp, {name: tape.table(x) for name, x in tables.items()}, row % slots)
     steps = tape.table(tf.cast(first, tf.uint32)) + row // slots
+    if form.stepped:  # A tape of its own finds each step's source once, and not for every row.
+        dealt = _dealt(form.stepped, stride, tables, first)
+        own |= {name: xp.take(tape.table(x), row // slots) for name, x in dealt.items()}
     ahead = (form.rows_ahead(xp, own, steps),) if form.reads_ahead(slots) else ()
     return tape.replay((form.rows(xp, own, steps), ahead), (stride, slots))
+
+
+def _dealt(form: SteppedForm, stride: int, tables: Tables, first: Any) -> Tables:
+    tape = Tape()
+    steps = tape.table(tf.cast(first, tf.uint32)) + tape.row.astype(np.uint32)
+    own = {name: tape.table(x) for name, x in tables.items()}
+    return tape.replay(form.deal(tape.xp, own, steps), (stride,))
 
 
 def stream(
@@ -282,9 +341,8 @@ def from_python(
 
 def _reader(work: Work) -> Any:
     def read(handles: dict[str, Any], rows: Batch) -> Batch:
-        executor = Executor(work, handles)
-        planned = tf.data.Dataset.from_tensors(Planned(rows, executor.draw(rows)))
-        made = batches(executor, planned, tuple(rows["_index"].shape))
+        planned = tf.data.Dataset.from_tensors(Planned(rows, _drawn_early(work, handles, rows)))
+        made = batches(work, handles, planned, tuple(rows["_index"].shape))
         return with_threads(made, work.threads).get_single_element()[0]
 
     return traced(read)
@@ -306,7 +364,7 @@ class Feed:
 
     def __init__(
         self,
-        work: Work,
+        work: Work | WorkBySource,
         addresses: AddressTables,
         example: Batch,
         explain: Callable[[str], NoReturn],
@@ -351,7 +409,7 @@ def _types(form: _Bookkeeping, per_batch: tuple[str, ...]) -> list[Any]:
     return [tf.as_dtype(dtype) for _, _, dtype in form] + [tf.int64] * len(per_batch)
 
 
-def _fed_maker(work: Work, form: _Bookkeeping, per_batch: tuple[str, ...]) -> Any:
+def _fed_maker(work: Work | WorkBySource, form: _Bookkeeping, per_batch: tuple[str, ...]) -> Any:
     def make(handles: dict[str, Any], queue: Any) -> Any:
         @as_is
         def dequeue(_: Any) -> Planned:
@@ -362,9 +420,9 @@ def _fed_maker(work: Work, form: _Bookkeeping, per_batch: tuple[str, ...]) -> An
                 name: shaped(x, shape) for (name, shape, _), x in zip(form, values, strict=False)
             }
             tables = dict(zip(per_batch, values[len(form) :], strict=True))
-            return Planned(rows, Executor(work, handles | tables).draw(rows), (), tables)
+            return Planned(rows, _drawn_early(work, handles | tables, rows), (), tables)
 
         planned = tf.data.Dataset.range(2**62).map(dequeue)
-        return batches(Executor(work, handles), planned, form[0][1][:1])
+        return batches(work, handles, planned, form[0][1][:1])
 
     return traced(make)
