@@ -44,6 +44,11 @@ def random_pipeline(seed, **arguments):
         jd.from_arrays(value=np.zeros((random.integers(1, 90), n + 1), np.int32))
         for n in range(count)
     ]
+    repeats = random.choice([1, 2, 4], count).tolist()
+    if seed % 5 < 2:
+        groups = random.integers(0, 9, len(sources[0]))
+        sources = [x.with_fields(group=np.resize(groups, len(x))) for x in sources]
+        sources[0], repeats[0] = sources[0].grouped("group", take=repeats[0]), 1
     weights = random.random(count) ** 2 * (random.random(count) > 0.2)
     weights[random.integers(count)] += 0.1
     shuffles = [True, False, *(jd.BlockShuffle(block=4, window=8, lanes=n) for n in (1, 4))]
@@ -51,7 +56,7 @@ def random_pipeline(seed, **arguments):
         "batch_size": 16,
         "seed": seed,
         "shuffle": shuffles[seed % 4],
-        "repeat": random.choice([1, 2, 4], count).tolist(),
+        "repeat": repeats,
     }
     return by_step(sources, weights.tolist(), **(drawn | arguments))
 
@@ -88,9 +93,14 @@ def test_every_source_makes_its_passes_whatever_the_weights(seed):
     ends = []
     for place, data in enumerate(pipeline.data.sources):
         own = (rows["_source"] == place) & rows["_mask"]
-        times = epochs * pipeline.repeat[place] * bool(pipeline.data.weights[place])
-        assert np.bincount(rows["_index"][own], minlength=len(data)).tolist() == [times] * len(data)
-        assert own.any(axis=1).sum() == -(-times * len(data) // 16)
+        is_grouped = "_group" in rows and place == 0
+        examples = data["group"] if is_grouped else np.arange(len(data))
+        slots = pipeline._runner.plan().repeats[place]
+        times = epochs * slots * bool(pipeline.data.weights[place])
+        expected = np.unique(examples).repeat(times)
+        assert np.sort(examples[rows["_index"][own]]).tolist() == expected.tolist()
+        assert (np.ptp(examples[rows["_index"][own]].reshape(-1, slots), axis=1) == 0).all()
+        assert own.any(axis=1).sum() == -(-len(expected) // 16)
         ends += np.flatnonzero(own.any(axis=1))[-1:].tolist()
     endless = planned(dataclasses.replace(pipeline, epochs=None), range(min(ends)))
     assert (endless["_index"] == rows["_index"][: min(ends)]).all()
