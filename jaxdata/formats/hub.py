@@ -123,14 +123,14 @@ def _patterns(data_files: Any) -> dict[str, list[str]]:
 
 
 def _shards_among(files: Mapping[str, Any]) -> list[str]:
-    """The shards of the kind that has the most bytes, or none if loose images have more."""
+    """The files of the kind that has the most bytes if those are shards, and otherwise none."""
     kinds, sizes = collections.defaultdict(list), collections.Counter[str]()
     for name, file in files.items():
-        suffix = posixpath.splitext(name)[1].lower()
-        if suffix in images.SUFFIXES or (suffix in _SHARDS and file.name != "metadata.parquet"):
-            kinds[kind := suffix if suffix in _SHARDS else ""].append(name)
-            sizes[kind] += file.site.file(file.client, file.path).size
-    return kinds[kind] if (kind := max(sizes, key=sizes.__getitem__, default="")) else []
+        is_loose = name.lower().endswith(images.SUFFIXES) or file.name == "metadata.parquet"
+        kinds[kind := "" if is_loose else file.suffix.lower()].append(name)
+        sizes[kind] += file.site.file(file.client, file.path).size
+    kind = max(sizes, key=sizes.__getitem__, default="")
+    return kinds[kind] if kind in _SHARDS else []
 
 
 def _usual_splits(every: Mapping[str, Node]) -> dict[str, list[str]]:

@@ -124,6 +124,18 @@ def test_files_of_the_real_library_give_the_batches_of_a_folder(web, written, ca
     assert_rows(streamed[:10]["image"], folder[:10]["image"])
 
 
+def test_the_pictures_of_a_readme_are_not_taken_for_the_data(tmp_path):
+    root = tmp_path / "snapshot"
+    for name in ("figures", "examples"):
+        (root / name).mkdir(parents=True)
+        (root / name / "a.jpg").write_bytes(JPEGS[9])
+    pq.write_table(table(JPEGS[:3]), root / "train.parquet")
+    assert_rows(jd.load(root)["image"], decoded(JPEGS[:3]))
+    for row in range(40):  # Now they are class folders, with an export beside them.
+        (root / "figures" / f"{row}.jpg").write_bytes(JPEGS[row])
+    assert jd.load(root).class_names == ("examples", "figures")
+
+
 @pytest.mark.programs
 def test_a_folder_of_the_real_library_has_its_splits(written, s3):
     s3.put_folder("saved", written / "saved")

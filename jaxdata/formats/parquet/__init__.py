@@ -8,15 +8,17 @@ from typing import Any
 
 from jaxdata.codecs import images
 from jaxdata.data.source import Source
+from jaxdata.errors import DataError
 from jaxdata.formats import shards
 from jaxdata.formats.checking import Checking
 from jaxdata.formats.meaning import Numbering
-from jaxdata.formats.parquet import reading
+from jaxdata.formats.parquet import cells, reading
 from jaxdata.formats.parquet.row_groups import Parquet
 from jaxdata.formats.protocol import Format, Keys
 from jaxdata.io.tree import Node
 
 _SUFFIXES = (".parquet",)
+_MOST_PICTURES = 32
 
 
 def recognises(path: Node) -> bool:
@@ -30,7 +32,19 @@ def recognises(path: Node) -> bool:
     are_notes = all(Path(file).stem.lower() == "metadata" for file in files)
     if are_notes and any(child.name.lower().endswith(images.SUFFIXES) for child in path.scan()):
         return False
-    return bool(shards.first_in(path, _SUFFIXES))
+    if shards.first_in(path, _SUFFIXES):
+        return True
+    # A few loose images only illustrate files that hold images themselves.
+    return not are_notes and _embeds(path / min(files)) and len(path.glob("*/*")) <= _MOST_PICTURES
+
+
+def _embeds(file: Node) -> bool:
+    """Whether a file has Hugging Face's images."""
+    try:
+        schema = Parquet.of(Keys()).schema_of(file)
+    except (DataError, ImportError):
+        return False
+    return any(cells.is_image(kind) for _, kind in cells.leaves(schema))
 
 
 def load(
