@@ -51,8 +51,8 @@ class Identity:
         further: list[tuple] = [(plan.batch_size, plan.shares.weights)] if with_weights else []
         if plan.form.stepped:
             further = [("step", plan.shares.weights)]
+        further += [plan.takes] * plan.form.grouped
         order = [*further, *(self.row_weights if plan.form.weighted else ())]
-        order += [plan.takes] * plan.form.grouped
         return hashed(repr(order)) if order else 0
 
     def state_at(self, step: int) -> dict[str, Any]:

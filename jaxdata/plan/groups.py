@@ -56,8 +56,9 @@ class Groups:
 
     def of_runs(self, runs: np.ndarray | None) -> "Groups":
         """Does the same for runs `(start, stop)` of rows. None stands for all rows."""
-        is_whole = runs is None or runs.tolist() == [[0, len(self.numbers)]]
-        return self if runs is None or is_whole else self.of_rows(_rows_in(runs))
+        if runs is None or runs.tolist() == [[0, len(self.numbers)]]:
+            return self
+        return self.of_rows(_rows_in(runs))
 
 
 def numbered(values: np.ndarray) -> np.ndarray:
@@ -81,7 +82,8 @@ def tables(
       epoch_rows: For a source that grew within an epoch, the runs of that epoch's rows. Their
         groups are listed too, after today's, so that the epoch ends with the rows that it had.
     """
-    members, sizes, numbers, first = [], [], [], []
+    sizes: list[np.ndarray] = []
+    members, numbers, first = [], [], []
     for own, runs in zip(groups, epoch_rows, strict=True):
         first.append(-1 if own is None else sum(map(len, sizes)))
         if own is None:

@@ -72,7 +72,7 @@ class Handover(NamedTuple):
     Attributes:
       step: The first step of the new plan.
       cursors: The cursor of each source there.
-      groups: For each source under the earlier plan, its repeat, and how many hosts or lanes took
+      layouts: For each source under the earlier plan, its repeat, and how many hosts or lanes took
         different examples of it side by side.
       epoch_rows: For each source, today's numbers of the rows in its cursor's epoch, as int64
         `[R, 2]` runs `(start, stop)`, with those of its head first; or None if those are all its
@@ -81,7 +81,7 @@ class Handover(NamedTuple):
 
     step: int
     cursors: tuple[Cursor, ...]
-    groups: tuple[tuple[int, int], ...]
+    layouts: tuple[tuple[int, int], ...]
     epoch_rows: tuple[np.ndarray | None, ...]
 
 
@@ -248,10 +248,10 @@ class Plan:
         self._runs = list(handover.epoch_rows if handover else [None] * len(zeros))
         if handover is None:
             return
-        goes_on = False  # Whether the groups that the last batch cut short get their other copies.
+        goes_on = False  # Whether the examples that the last batch cut short get their other slots.
         if isinstance(self.rule, Carried):
             _, _, _, copies, turn_slots, _ = zip(*handover.cursors, strict=True)
-            goes_on = handover.groups == layouts and self.rule.align(
+            goes_on = handover.layouts == layouts and self.rule.align(
                 handover.step, turn_slots, copies
             )
             if not goes_on:
@@ -259,11 +259,8 @@ class Plan:
         for place, slots in enumerate(self.rule.slots_before(handover.step)):
             cursor, size = handover.cursors[place], self.sizes[place]
             (repeat, ways), self._first_epochs[place] = layouts[place], cursor.epoch
-            examples, head = (
-                cursor.epoch_rows if cursor.has_begun else self.rows[place],
-                cursor.head,
-            )
-            self._first_rows[place] = examples, head
+            rows = cursor.epoch_rows if cursor.has_begun else self.rows[place]
+            examples, head = self._first_rows[place] = rows, cursor.head
             if own := row_groups[place]:
                 earlier = own.of_runs(self._runs[place])
                 examples, head = earlier.count, earlier.count_in_first(head)
@@ -272,7 +269,7 @@ class Plan:
             self._added[place], self._heads[place] = size - examples, head
             count = cursor.epoch * size + self._added[place] + cursor.position
             if cursor.copies and not goes_on:
-                count += handover.groups[place][1]
+                count += handover.layouts[place][1]
             self._offsets[place] = count - slots // repeat * ways
 
     def _end(self) -> None:

@@ -99,8 +99,8 @@ def handover_of(
         _cursor_in(place, source, saved[place], ways[place], None if place else epochs or None)
         for place, source in enumerate(sources)
     ]
-    groups = tuple(zip((entry["repeat"] for entry in saved), ways, strict=True))
-    return Handover(step, tuple(c for c, _ in found), groups, tuple(runs for _, runs in found))
+    layouts = tuple(zip((entry["repeat"] for entry in saved), ways, strict=True))
+    return Handover(step, tuple(c for c, _ in found), layouts, tuple(runs for _, runs in found))
 
 
 def _cursor_in(

@@ -52,16 +52,16 @@ def assert_drawn_from(drawn, members):
     assert max(counts.values()) - min(counts.values()) <= 1
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(32))
 def test_groups_are_ordered_as_rows_are_and_filled_from_their_own_rows(seed):
     random = np.random.default_rng(seed)
     take, repeat = int(random.integers(1, 6)), int(random.integers(1, 3))
     span, weights = take * repeat, random.uniform(0.3, 1, 2)
-    values = [random_values(random, seed % 2) for _ in range(2)]
+    values = [random_values(random, seed >= 16) for _ in range(2)]
     members = list(map(members_of, values))
-    rounding = [None, "carry", "batch"][seed % 3]
+    rounding = [None, "carry", "batch", "step"][seed // 4 % 4]
     options = {"seed": seed, "shuffle": SHUFFLES[seed % 4], "epochs": 3}
-    options["batch_size"] = int(random.integers(1, 30) if seed % 3 < 2 else 4 * span)
+    options["batch_size"] = int(random.integers(1, 30) if rounding in (None, "carry") else 4 * span)
     grouped = [rows_with(own).grouped("key", take=take) for own in values]
     pipeline = jd.Pipeline(jd.mix(grouped, weights, rounding=rounding), repeat=repeat, **options)
     one_row_each = jd.mix([rows_with(list(own)) for own in members], weights, rounding=rounding)
