@@ -110,6 +110,7 @@ setup(
         "aiohttp>=3.11",
         "certifi>=2024.7.4",
         "chex>=0.1.90",
+        "cloudpickle>=3.0",  # It sends a data set that a script defines to the workers of a save.
         "cramjam>=2.9",  # For the compressed chunks of ArrayRecord files.
         "filelock>=3.13",
         "fsspec>=2024.12",

@@ -13,11 +13,11 @@ from jaxdata.errors import DataError
 from jaxdata.formats.files import from_files
 from jaxdata.formats.loading import load
 from jaxdata.formats.registry import register_format
+from jaxdata.indexable.saving import save
 from jaxdata.pipeline import Pipeline
 from jaxdata.plan.shuffle import BlockShuffle
 from jaxdata.results.annotating import annotate
 from jaxdata.stream import Stream
-from jaxdata.writing.saving import save
 from jaxdata.writing.shelf import Shelf
 from jaxdata.writing.writer import writer
 

@@ -21,7 +21,7 @@ LAYERS = [
     {"data", "state", "stats"},
     {"writing"},
     {"ops", "formats"},
-    {"stream", "splits", "copies"},
+    {"stream", "splits", "copies", "indexable"},
     {"host", "device"},
     {"run"},
     {"pipeline"},

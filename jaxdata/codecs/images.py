@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+from zlib_ng import zlib_ng
 
 from jaxdata.codecs import deep_pixels, jpeg_faults, native, records, small_pngs, tiles
 from jaxdata.codecs.png_metadata import has_late_metadata, without_large_metadata
@@ -310,3 +311,19 @@ def as_png(pixels: np.ndarray) -> bytes:
     out = io.BytesIO()
     Image.fromarray(pixels).save(out, "PNG", compress_level=1)
     return out.getvalue()
+
+
+def as_png_on_any_thread(pixels: np.ndarray) -> bytes:
+    """Does what `as_png` does, with other bytes. Pillow's encoder holds the interpreter lock."""
+    height, width, channels = np.atleast_3d(pixels).shape
+    rows = np.ascontiguousarray(pixels, pixels.dtype.newbyteorder(">")).reshape(height, -1)
+    rows = rows.view(np.uint8)
+    # Each line starts with the number of its filter, and "Up" is the difference to the line above.
+    lines = np.full((height, 1 + rows.shape[1]), 2, np.uint8)
+    lines[:, 1:] = rows
+    lines[1:, 1:] -= rows[:-1]
+    colour = (0, 4, 2, 6)[channels - 1]
+    header = struct.pack(">IIBB3x", width, height, 8 * pixels.itemsize, colour)
+    chunks = (b"IHDR" + header, b"IDAT" + zlib_ng.compress(lines.data, 2), b"IEND")
+    framed = ((len(x) - 4).to_bytes(4) + x + zlib_ng.crc32(x).to_bytes(4) for x in chunks)
+    return b"".join([b"\x89PNG\r\n\x1a\n", *framed])

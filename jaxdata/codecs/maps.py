@@ -64,10 +64,19 @@ def encode(name: str, array: np.ndarray, data: bytes | None = None) -> Examined:
             np.save(file := io.BytesIO(), values)
             data = file.getvalue()
     else:
-        kind, data = PNG if values.ndim == 3 else PNG_16, data or images.as_png(values)
+        kind, data = (
+            PNG if values.ndim == 3 else PNG_16,
+            data or images.as_png_on_any_thread(values),
+        )
     height, width = values.shape[:2]
     kept = values if height * width <= SMALL_PIXELS else None
     return Examined(Record(0, len(data), height, width, kind), data, kept)
+
+
+def of_packed_floats(name: str, data: bytes) -> bytes:
+    """Returns the file for a PNG whose four channels are the bytes of floats, as TFDS writes it."""
+    with images.opened(name, data) as file:
+        return encode(name, np.asarray(file).view("<f4")).data
 
 
 def is_image_file(value: object) -> bool:

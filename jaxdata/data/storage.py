@@ -62,6 +62,13 @@ def taken_back(out: ArrayWriter, field: str) -> Iterator[np.ndarray]:
         yield from (items[offset : offset + length] for offset, length in extents)
 
 
+def remove_images(out: ArrayWriter, field: str) -> None:
+    """Undoes `append_images`, if the field has any."""
+    if out.meta.get("columns", {}).pop(field, None):
+        for name in (field, _ITEMS + field, _CHECKSUMS + field):
+            out.take_back(name)
+
+
 def declare_items(out: ArrayWriter, field: str, column: Column) -> None:
     """Gives a ragged field the item type of `column`, in case all its rows turn out empty."""
     if isinstance(column, Ragged) and out.dtype(_ITEMS + field) is None and not is_untyped(column):

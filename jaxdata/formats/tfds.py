@@ -21,7 +21,7 @@ import filelock
 import numpy as np
 
 from jaxdata import lazy
-from jaxdata.codecs import images, maps
+from jaxdata.codecs import maps
 from jaxdata.codecs.images import BadImageError
 from jaxdata.codecs.records import SMALL_PIXELS
 from jaxdata.data.columns import Column, is_number
@@ -412,10 +412,8 @@ class _FeatureReader(indexing.Reader):
             if not isinstance(values, list) or len(values) != 1:
                 raise BadImageError(f"{record.name} has no image in {key!r}")
             found[key] = record.image(name := f"{record.name}: {key!r}", values[0])
-            if self._dtype(key) == np.float32:  # A PNG's four channels hold each float's bytes.
-                with images.opened(name, values[0]) as file:
-                    floats = np.asarray(file).view("<f4")
-                found[key] = indexing.ImageFile(name, maps.encode(name, floats).data)
+            if self._dtype(key) == np.float32:
+                found[key] = indexing.ImageFile(name, maps.of_packed_floats(name, values[0]))
         return found
 
     def _values(self, records: list[bytes]) -> list[dict[str, Any]]:

@@ -17,11 +17,11 @@ from jaxdata.data.source import Source, name_of, table_of, with_views
 from jaxdata.data.views import View
 from jaxdata.errors import DataError, NoRowsError
 from jaxdata.formats.loading import load
+from jaxdata.indexable.saving import save
 from jaxdata.io.remote import RemoteTree
 from jaxdata.results.identity import Identities, gaps_in, places_in, runs_of
 from jaxdata.state import hashed
 from jaxdata.store.reader import is_store
-from jaxdata.writing.saving import save
 
 VERSION = 1
 _IDENTITY = re.compile(r"jaxdata\.row\.(\d+)\.[0-9a-f]{8}")

@@ -100,11 +100,18 @@ class ArrayWriter:
 
     def take_back(self, name: str) -> np.ndarray:
         """Removes a non-empty array and returns its values, so that it can be written again."""
-        entry = self._arrays.pop(name)
         self._generation = secrets.token_hex(8)
-        return np.memmap(
-            self.path / entry.file, np.dtype(entry.dtype), "r", shape=tuple(entry.shape)
-        )
+        return self._mapped(self._arrays.pop(name))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Maps the arrays as they are now."""
+        return {name: self._mapped(entry) for name, entry in self._arrays.items()}
+
+    def _mapped(self, entry: Entry) -> np.ndarray:
+        shape, dtype = tuple(entry.shape), np.dtype(entry.dtype)
+        if not entry.nbytes:
+            return np.empty(shape, dtype)
+        return np.memmap(self.path / entry.file, dtype, "r", shape=shape)
 
     def checkpoint(self) -> None:
         """Records the arrays and `meta`, so that the same job can continue from here."""

@@ -11,14 +11,14 @@ from jaxdata.codecs.records import EncodedImage, Examined
 from jaxdata.codecs.survey import Survey, require_used_bits
 from jaxdata.data import storage
 from jaxdata.data.columns import ENCODED_IMAGE, Column, Dense, FieldSpec, RowSpec, is_untyped
-from jaxdata.data.encoded import KINDS
+from jaxdata.data.encoded import Encoded
 from jaxdata.data.fields import LABELS, is_scalar, make_column, role_of
 from jaxdata.errors import DataError
 from jaxdata.parallel import ordered_map
 from jaxdata.store.array_writer import ArrayWriter
-from jaxdata.writing import masks
+from jaxdata.writing import beside
 
-Values = Column | list[EncodedImage] | masks.MaskRows
+Values = Column | list[EncodedImage] | beside.FileRows
 CheckedBatch = dict[str, Values]
 # Lists that have all been empty so far. The first filled one decides the type of their items.
 ANY_LIST = FieldSpec((None,), np.dtype(object))
@@ -40,8 +40,8 @@ def checked_batch(
     made: CheckedBatch = {}
     for field in sorted(fields, key=lambda field: field != "image"):
         values, earlier, image = fields[field], spec.get(field), made.get("image")
-        if isinstance(image, list) and masks.are_masks(field, values, earlier):
-            made[field] = masks.checked_rows(name, field, values, image, earlier, survey)
+        if isinstance(image, list) and beside.are_files(field, values, image, earlier):
+            made[field] = beside.checked_rows(name, field, values, image, earlier, survey)
         else:
             made[field] = _converted(name, field, values, rows, earlier, survey)
     return {field: made[field] for field in fields}
@@ -51,8 +51,8 @@ def spec_of(batch: Mapping[str, Values]) -> RowSpec:
     """The shape and dtype of one row of a batch."""
 
     def one(x: Values) -> FieldSpec:
-        if isinstance(x, masks.MaskRows):
-            return KINDS[x.kind]
+        if isinstance(x, beside.FileRows | Encoded):
+            return beside.SPECS[x.kind]
         return ENCODED_IMAGE if isinstance(x, list) else ANY_LIST if is_untyped(x) else x.spec
 
     return {field: one(x) for field, x in batch.items()}
@@ -86,7 +86,7 @@ def append_batch(out: ArrayWriter, batch: CheckedBatch) -> int:
     for field, values in batch.items():
         if isinstance(values, list):
             storage.append_images(out, field, values)
-        elif isinstance(values, masks.MaskRows):
+        elif isinstance(values, beside.FileRows):
             storage.append_images(out, field, values.rows, values.kind)
         else:
             storage.append_column(out, field, values, checksums=True)
@@ -184,4 +184,5 @@ def _is_list(spec: FieldSpec) -> bool:
 
 
 def _in_words(spec: FieldSpec) -> str:
-    return {ENCODED_IMAGE: "encoded images", ANY_LIST: "empty lists"}.get(spec, str(spec))
+    words = {ENCODED_IMAGE: "encoded images", ANY_LIST: "empty lists"}
+    return (words | {beside.SPECS["map16"]: "16-bit maps"}).get(spec, str(spec))

@@ -1,4 +1,4 @@
-"""`save`: copies a source or some batches to a store, in bounded memory. Packs are made so too."""
+"""Copies a source or some batches to a store, in bounded memory. Packs are made so too."""
 
 import functools
 import itertools
@@ -34,32 +34,12 @@ Encoder = Callable[[Any, int], EncodedImage]
 """Gives the image to store, for a column and a row of it."""
 
 
-def save(
+def write(
     source: Source | Iterable[Mapping[str, Any]],
     path: str | os.PathLike[str],
-    *,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
-    """Writes a source to a folder that `load` maps. An earlier save is replaced atomically.
-
-    Args:
-      source: The rows to write, with fields of any kind. Encoded images keep their bytes. It can
-        also be an iterable of batches, each a dict of what `writer`'s `append` takes; they are
-        written in constant memory. A pipeline's batches lose their padding rows and the fields
-        that start with `_`.
-      path: A folder that is new, empty or an earlier save; or such a URL, as in `s3://a/b`. What
-        `writer` has flushed is never replaced.
-      storage_options: For a URL: credentials and other settings of the file system.
-
-    Returns:
-      None.
-
-    >>> import tempfile, jaxdata as jd
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     save(jd.from_arrays(label=[3, 1], caption=["a cat", "a dog"]), folder)
-    ...     jd.load(folder)["caption"].tolist()
-    ['a cat', 'a dog']
-    """
+    """Does what `jd.save` does for a source or for batches."""
     is_iterable = isinstance(source, Iterable) and not isinstance(source, Mapping | str)
     if not (is_iterable or isinstance(source, Source)):
         raise _not_saveable(type(source).__name__)
@@ -73,8 +53,9 @@ def save(
 
 def _not_saveable(found: str) -> TypeError:
     return TypeError(
-        f"save needs one source, or an iterable of dicts of arrays; found {found}. Make a source "
-        "of one batch with jd.from_arrays(**batch), and join several sources with jd.concat."
+        f"save needs one source, an object with __len__ and __getitem__, or an iterable of dicts "
+        f"of arrays; found {found}. Make a source of one batch with jd.from_arrays(**batch), join "
+        "several sources with jd.concat, and save each split of a DatasetDict by itself."
     )
 
 

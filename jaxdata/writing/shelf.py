@@ -17,7 +17,7 @@ from jaxdata.io import urls
 from jaxdata.store import array_writer, manifest
 from jaxdata.store.manifest import LOCK, MANIFEST
 from jaxdata.store.reader import open_store
-from jaxdata.writing.saving import save
+from jaxdata.writing.saving import write
 
 MAX_NAME_BYTES = 200
 _NAME = re.compile(r"\w[\w .,+=@-]*")
@@ -69,7 +69,7 @@ class Shelf:
         path = self._path(name)
         _refuse_foreign(path)
         if isinstance(value, Source):
-            save(value, path)
+            write(value, path)
             return
         several = isinstance(value, Mapping)
         given = value if several else {"values": value}

@@ -111,7 +111,8 @@ class DataWriter:
         Args:
           **batch: For each field, a NumPy or JAX array `[N, ...]`; a list of N strings, bytes or
             lists; or one scalar for all rows. `image` is uint8 `[N, H, W, C]`, or a list of the
-            bytes of N image files. `label` is integers, or a float array `[N, classes]`. The rows
+            bytes of N image files. `label` is integers, or a float array `[N, classes]`. Beside
+            files, masks, further images and maps are lists of files or of arrays. The rows
             of a field may vary in length if its first batch gives them as a Python list, and not
             as one array. A pipeline's batch loses its padding rows, and its fields that start
             with `_`.

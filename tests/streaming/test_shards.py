@@ -4,8 +4,11 @@ import io
 import json
 import pickle
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from image_support import encode, picture
+from image_support import encode, picture, pillow
 from shard_support import (
     bytes_in,
     imagenet_records,
@@ -16,7 +19,7 @@ from shard_support import (
     write_zip,
 )
 from streaming_support import CROP, ROOMY, assert_same_batches, batches, disk_use
-from support import assert_same, needs_tensorflow
+from support import assert_rows, assert_same, needs_tensorflow
 from tfds_support import build_tfds
 
 import jaxdata as jd
@@ -111,3 +114,23 @@ def test_tfds_streams_by_name_and_by_folder(s3, folder, monkeypatch):
     assert_streams_alike(pickle.loads(pickle.dumps(downloaded)), local)
     url = options.pop("data_dir") + "/tiny/3.0.2"
     assert_streams_alike(jd.load(url, "train[2:]", cache_bytes=ROOMY, **options), local)
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.parquet", "saved"])
+def test_further_images_and_maps_come_from_a_bucket(s3, folder, name):
+    planes = [pillow(data)[..., 0] for data in FILES]
+    expected = {
+        "target": list(map(pillow, FILES)),
+        "depth": [plane * np.uint16(9) for plane in planes],
+        "height": [plane / np.float32(9) for plane in planes],
+    }
+    files = {"target": FILES, "depth": [encode(x, "PNG") for x in expected["depth"]]}
+    files["height"] = [encode(x, "TIFF") for x in expected["height"]]
+    tar = write_samples(folder / "a.tar", FILES, **files)
+    pq.write_table(pa.table({"image": FILES, **files}), folder / "a.parquet")
+    jd.save(jd.load(tar, fields=list(files)), folder / "saved")
+    s3.put_folder("data", folder)
+    options = {"storage_options": s3.options, "cache_bytes": ROOMY, "fields": list(files)}
+    remote = jd.load(f"{s3.url}/data/{name}", **options)
+    for field, rows in expected.items():
+        assert_rows(remote[field], rows)

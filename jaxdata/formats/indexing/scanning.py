@@ -250,7 +250,7 @@ def bytes_in(row: Any) -> int:
     return total
 
 
-def pixels_file(name: str, key: str, pixels: Any) -> ImageFile:
+def pixels_file(name: str, key: str, pixels: Any, as_png: Any = images.as_png) -> ImageFile:
     """Raw pixels or class ids as a PNG, so that the rules for image files hold for them too."""
     try:
         array = np.asarray(pixels)
@@ -268,7 +268,7 @@ def pixels_file(name: str, key: str, pixels: Any) -> ImageFile:
             f"image_key=None, fields={[key]}."
         )
     is_deep = is_grey and (array.dtype == np.uint16 or array.max() > 255)
-    return ImageFile(name, images.as_png(array.astype(np.uint16 if is_deep else np.uint8)))
+    return ImageFile(name, as_png(array.astype(np.uint16 if is_deep else np.uint8)))
 
 
 def evened(column: Column) -> Column:
