@@ -93,6 +93,7 @@ def jpegs(scratch: Path) -> Suite:
             "jpeg",
             {**packed, "antialias": True, "checksums": False},
         ),
+        Contender("jaxdata packed, AVX2 alone", "with_jaxdata", "jpeg_with_avx2", packed),
         Contender("jaxdata files", "with_jaxdata", "jpeg", {**files, "antialias": True}),
         Contender("jaxdata bicubic", "with_jaxdata", "augmented", {**packed, "policy": None}),
         Contender("jaxdata RandAugment", "with_jaxdata", "augmented", packed | policy),
@@ -110,6 +111,7 @@ def jpegs(scratch: Path) -> Suite:
         contenders.append(Contender("checkout packed", "with_checkout", "jpeg", files | other))
     return contenders, [
         ("jaxdata packed", "FFCV packed", 2),
+        ("jaxdata packed, AVX2 alone", "FFCV packed", None),
         ("jaxdata packed, no antialias", "FFCV packed", 3),
         ("jaxdata files", "DALI files", 1),
         ("jaxdata packed", "jaxdata packed, no checksums", 0.97),

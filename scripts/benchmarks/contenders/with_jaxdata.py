@@ -1,7 +1,9 @@
 """jaxdata's entries."""
 
+import ctypes
 import dataclasses
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import jaxdata as jd
@@ -33,6 +35,15 @@ def jpeg(path: str, antialias: bool, batch_size: int, checksums: bool = True) ->
         source = make_source(path, columns)
     host = [ops.random_resized_crop(224, antialias=antialias), ops.flip()]
     return jd.Pipeline(source, batch_size=batch_size, host=host).as_numpy()
+
+
+def jpeg_with_avx2(path: str, batch_size: int) -> Iterable[Any]:
+    """Runs the kernels as on a processor that has no AVX-512."""
+    from jaxdata.host import runtime
+
+    kernels = ctypes.CDLL(str(Path(runtime.__file__).with_name("libkernels.so")))
+    ctypes.c_bool.in_dll(kernels, "jaxdata_use_avx512").value = False
+    return jpeg(path, True, batch_size)
 
 
 def augmented(path: str, policy: str | None, batch_size: int) -> Iterable[Any]:
