@@ -199,7 +199,7 @@ class Cohorts:
       device: The ops that `on_device` applies.
       masks: The masks that follow `image` beside those that the load knows, as in `Pipeline`.
       boxes: Likewise, the fields of boxes.
-      aligned: `[]` says that no further field follows `image`, as in `Pipeline`.
+      aligned: The further images and maps that follow `image`, as in `Pipeline`.
 
     >>> import jaxdata as jd
     >>> clients = jd.splits.iid(jd.load("sample"), 50, seed=0)
@@ -219,7 +219,7 @@ class Cohorts:
     device: Sequence[Any] = ()
     masks: Sequence[str] | Mapping[str, int] = ()
     boxes: Sequence[str] = ()
-    aligned: Sequence[str] | None = None
+    aligned: Sequence[str] | Mapping[str, bool] | None = None
     _ids: tuple[Any, ...] = dataclasses.field(init=False, repr=False)
     _plan: RoundPlan = dataclasses.field(init=False, repr=False)
     _programs: tuple[HostProgram, DeviceBySource, Context] = dataclasses.field(

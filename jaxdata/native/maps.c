@@ -51,6 +51,7 @@ static inline void filter_values(float *to, const float *from, int64_t step, int
   while (taps > 1 && !weights[taps - 1]) taps--;
   for (int k = 0; k < taps; k++) total += weights[k];
   from += filter.first[place] * step;
+  if (taps == 1) return (void)memcpy(to, from, count * sizeof *to);
   for (int64_t i = 0; i < count; i++) {
     double sum = 0;
     for (int k = 0; k < taps; k++) sum += weights[k] * (double)from[k * step + i];

@@ -151,6 +151,8 @@ def _describes_pixels(source: Source, name: str) -> bool:
         return True
     if len(shape) < 2:
         return False
+    if any(part.decoded_from or part.role == "map" for part in views[name].parts):
+        return True  # Small files of one size became arrays, but are images all the same.
     if shape[:2] == (None, None) or _MAP.search(word) or ("point" in word and shape[-1] == 2):
         return True
     # The size of an unseen image can cost the fetch of a whole row group.

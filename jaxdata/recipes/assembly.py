@@ -20,7 +20,7 @@ class Following(TypedDict, total=False):
 
     masks: Sequence[str] | Mapping[str, int]
     boxes: Sequence[str]
-    aligned: Sequence[str] | None
+    aligned: Sequence[str] | Mapping[str, bool] | None
 
 
 def only_following(arguments: Following) -> Following:

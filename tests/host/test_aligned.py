@@ -90,6 +90,7 @@ def test_a_row_of_another_size_is_named_and_so_is_a_source_of_another_scale(data
         jd.Pipeline(equal, batch_size=2, host=[ops.resize(8)])
 
 
+@pytest.mark.programs
 def test_from_a_bucket(data, files, s3, tmp_path):
     pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     options = {"aligned": NAMES[:2], "host": [ops.random_resized_crop(12)], "epochs": 1}
@@ -125,3 +126,28 @@ def test_show_draws_them(tmp_path):
 
     assert {(1, 200, 3), (255, 0, 255)} <= colours()
     assert colours("--aligned=depth") & {(1, 200, 3), (255, 0, 255)} == {(255, 0, 255)}
+
+
+def test_each_source_of_a_mix_by_steps_has_its_own_size_and_scale(data, files):
+    equal = jd.from_files(files["image"], images={"target": files["image"]})
+    sources = [data.select("image", "target"), equal]
+    host = [ops.only(0, ops.center_crop(8)), ops.only(1, ops.center_crop((6, 10)))]
+    made, _ = batches(jd.mix(sources, [1, 1], rounding="step"), 2, aligned=["target"], host=host)
+    assert {batch["target"].shape[1:3] for batch in made} == {(32, 32), (6, 10)}
+    for batch in made:
+        place = batch["_source"][0]
+        assert_follows(batch, sources[place], host[place].kernel.ops, ["target"])
+
+
+def test_a_sparse_map_can_be_a_mask_and_small_files_are_not_left_behind(tmp_path):
+    for row, width in enumerate((20, 24)):
+        Image.new("RGB", (width, 9)).save(tmp_path / f"{row}.png")
+        Image.fromarray(np.eye(9, width, dtype=np.uint16) * 5000).save(tmp_path / f"d{row}.png")
+    images, maps = ([tmp_path / f"{kind}{row}.png" for row in range(2)] for kind in ("", "d"))
+    data, host = jd.from_files(images, images={"depth": maps}), [ops.resize(30)]
+    batch = jd.Pipeline(data, batch_size=2, masks={"depth": 0}, host=host).batch_at(0)
+    assert np.unique(batch["depth"]).tolist() == [0, 5000]
+    with pytest.raises(jd.DataError, match=r"'other'.*line up"):
+        jd.Pipeline(
+            jd.from_files(images[:1], images={"other": images[1:]}), batch_size=1, host=host
+        )

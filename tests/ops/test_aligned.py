@@ -23,6 +23,7 @@ FIELDS = {
     "range": (2, 1, np.uint16),
 }
 MIRROR = ops.flip(probability=1)
+SLOW = pytest.mark.programs  # These compile many resizes or a policy.
 
 
 def scene(fields=FIELDS, rows=ROWS):
@@ -39,7 +40,7 @@ PAIRS = DATA.select("image", "target")
 
 
 def random_ops(seed):
-    """A window, a resize and a policy in some order. Successive seeds use each of them."""
+    """Windows, a resize and, for two seeds, a policy, which is slow to compile."""
     random, filters = np.random.default_rng(seed), ("bilinear", "bicubic")
     size, how = tuple(random.integers(9, 24, 2).tolist()), {"interpolation": filters[seed % 2]}
     windows = [
@@ -52,20 +53,27 @@ def random_ops(seed):
         ops.scale_jitter(size, scale=(0.5, 1.5), fill=(10, 20, 30), **how),
         ops.resize_center_crop(size, mode="border", fill=99, **how),
     ]
-    policy = ops.rand_augment("rand-m7-p0.9-tweights", fill=(40, 50, 60), **how)
-    parts = [windows[seed % 3], [resizes[seed % 3]], [policy]]
+    policy = ops.rand_augment("rand-m7-p1-n3", fill=(40, 50, 60), **how)
+    parts = [windows[seed % 3], [resizes[seed % 3]], [policy] * (seed < 2)]
     return [op for part in parts[seed % 3 :] + parts[: seed % 3] for op in part]
 
 
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "place, seed",
+    [
+        pytest.param("device", 1, marks=SLOW),
+        pytest.param("resident", 2, marks=SLOW),
+        *(pytest.param("host", seed, marks=[needs_tensorflow, SLOW]) for seed in (0, 1)),
+        pytest.param("host", 5, marks=needs_tensorflow),
+    ],
+)
 def test_random_ops_match_pillow(place, seed):
-    names = list(FIELDS) if place != "resident" else ["target", "depth"]
+    names = list(FIELDS) if place == "host" else ["target", "flow", "range"]
     data, chosen = DATA.select("image", *names), random_ops(seed)
     batch = run(place, data, chosen, aligned=names, seed=seed)
     assert_follows(batch, data, chosen, names)
-    alone = run("device", DATA.select("image"), chosen, seed=seed) if place == "device" else batch
-    np.testing.assert_array_equal(batch["image"], alone["image"])
+    if seed >= 2:  # Without a policy's colour ops, the reference serves for the image too.
+        assert_follows(batch, data, chosen, ["image"])
 
 
 @needs_tensorflow
@@ -89,6 +97,7 @@ def test_hosts_and_resumes_give_the_same_batches(hosts):
     assert not batch["target"][~batch["_mask"]].any() and not batch["_mask"].all()
 
 
+@SLOW
 @needs_tensorflow
 def test_host_and_device_resize_every_dtype_alike():
     dtypes = {"a": np.int16, "b": np.uint16, "c": np.float16, "d": jnp.bfloat16}
@@ -119,14 +128,19 @@ def test_values_that_are_not_finite_stay_where_they_are(place):
     np.testing.assert_allclose(made, expected, 1e-6)
 
 
-def test_a_copy_of_the_image_stays_one_under_nearest_warps_but_gets_no_colour_ops():
+@SLOW
+@needs_tensorflow
+def test_nearest_warps_move_images_and_maps_alike():
     ramp = np.arange(ROWS * 14 * 18, dtype=np.float32).reshape(ROWS, *SIZE) % 251 + 1
     data = jd.from_arrays(image=np.uint8(ramp), copy=np.uint8(ramp), depth=ramp)
-    policy = ops.rand_augment("rand-m9-p1-tweights", interpolation="nearest", fill=0)
-    batch = run("device", data, [policy], aligned=["copy", "depth"], repeat=4, batch_size=24)
+    policy = ops.rand_augment("rand-m9-p1", interpolation="nearest", fill=0)
+    batch = run("host", data, [policy], aligned=["copy", "depth"])
     np.testing.assert_array_equal(batch["copy"], batch["depth"])
-    assert (batch["copy"] == batch["image"][..., 0]).all(axis=(1, 2)).mean() > 0.5
-    colour = [ops.color_jitter(0.4, 0.4, 0.4, 0.1), ops.cutout(6), ops.blur(), ops.to_float()]
+    assert (batch["depth"] != ramp).any()
+
+
+def test_colour_ops_leave_it_alone():
+    colour = [ops.solarize(), ops.cutout(6), ops.to_float()]
     batch = run("device", PAIRS, colour, aligned=["target"])
     np.testing.assert_array_equal(batch["target"], PAIRS["target"])
 

@@ -69,6 +69,17 @@ def test_pads_crops_and_flips(shape, windows):
     assert_forms_agree(copied, arrays(500, shape)["image"], keys(500))
 
 
+def test_windows_of_an_aligned_field():
+    (fused,) = chain.place([ops.flip(), ops.pad_crop(2), ops.vertical_flip(), ops.pad(1)], [])
+    context = Context(1, (1,), aligned=("large",))
+
+    def copied(large, key):
+        batch = {"image": large[:, ::3, ::3], "large": large}
+        return fused.kernel.apply(Draws(JAX, key), batch, context)["large"]
+
+    assert_forms_agree(copied, arrays(100, (15, 12, 3))["image"], keys(100))
+
+
 @pytest.mark.parametrize("size", [3, 7, 12])
 def test_a_span_that_states_no_range_may_start_anywhere(size):
     start, step = (x.ravel().astype(np.int32) for x in np.meshgrid(range(-20, 30), [1, -1]))
