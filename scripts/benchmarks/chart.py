@@ -33,7 +33,8 @@ def jobs(results: dict[str, Any]) -> Iterator[tuple[str, float, str, float]]:
 def main() -> None:
     results: dict[str, Any] = {}
     for path in sys.argv[1:]:
-        results |= json.loads(Path(path).read_text())
+        for suite, found in json.loads(Path(path).read_text()).items():
+            results[suite] = results.get(suite, {}) | found  # Jobs may be run one at a time.
     heading = "Images for each CPU-second, beside the fastest peer. Files get a random crop of 224."
     shapes, y = [f'<text x="10" y="22" font-weight="bold">{heading}</text>'], 26
     for title, ours, peer, theirs in jobs(results):
