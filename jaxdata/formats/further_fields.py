@@ -72,6 +72,7 @@ class Field:
     _has_fractions: bool = False
     _low: int = 0
     _high: int = 0
+    _item_shape: tuple[int, ...] | None = None
 
     def see(self, values: Sequence[Any]) -> None:
         """Takes note of the next values."""
@@ -90,7 +91,19 @@ class Field:
             elif kind == "number":
                 self._types.add(type(value))
                 self._see_number(value)
+            elif isinstance(value, np.ndarray) and len(value) and value.dtype != object:
+                self._see_array(row, value)
         self._rows += len(values)
+
+    def _see_array(self, row: int, value: np.ndarray) -> None:
+        if self._item_shape not in (None, value.shape[1:]):
+            self.origin.refuse(
+                row,
+                f"has the shape {value.shape} after rows of items {self._item_shape}, so its rows "
+                "differ in more than their length. Only the first dimension of a row may vary, "
+                "unless it lies on the image. Correct it, or leave it out of fields=.",
+            )
+        self._item_shape = value.shape[1:]
 
     def _see_number(self, value: Any) -> None:
         # pandas writes integers with gaps as floats, so a whole float may be an integer too.

@@ -5,6 +5,7 @@ TensorFlow is not used: it is slow to import, and does not tell where in its fil
 
 import contextlib
 import functools
+import importlib
 import io
 import math
 import struct
@@ -17,11 +18,13 @@ import ml_dtypes
 import numpy as np
 
 from jaxdata.codecs.images import BadImageError
+from jaxdata.errors import DataError
 from jaxdata.formats import array_records
 from jaxdata.formats.indexing import ImageFile
 from jaxdata.io.tree import Node
 
 MAX_RECORD_BYTES = 1 << 30
+_PARQUET_ROWS = 256
 _HEAD_BYTES = 1024
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 # The fields of each message by their numbers: the name, whether it repeats, and the type.
@@ -231,3 +234,17 @@ def _message(wanted: str) -> Any:
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName(wanted))
+
+
+def in_parquet(shard: Node) -> Iterator[Stored]:
+    """Yields the records in the first column of a parquet file, where TFDS can keep them."""
+    parquet = importlib.import_module("pyarrow.parquet")  # TFDS requires pyarrow.
+    with shard.open() as file:
+        try:
+            batches = parquet.ParquetFile(file).iter_batches(_PARQUET_ROWS)
+            rows = (data for batch in batches for data in batch.column(0).to_pylist())
+            yield from (Stored(f"{shard}, record {n}", x, None) for n, x in enumerate(rows))
+        except DataError:
+            raise
+        except (ValueError, OSError) as error:
+            raise BadImageError(str(error)) from None

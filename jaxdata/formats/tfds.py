@@ -383,7 +383,7 @@ class _FeatureReader(indexing.Reader):
         return column if self._varies(self.keys[field]) else indexing.evened(column)
 
     def examples(self, shard: Node) -> Iterator[indexing.Example]:
-        read = _parquet_records if self._format == "parquet" else record_files.records
+        read = record_files.in_parquet if self._format == "parquet" else record_files.records
         count, expected = 0, self.lengths[shard.absolute()]
         try:
             for some in batched(read(shard), _CHUNK_ROWS):
@@ -452,19 +452,6 @@ class _FeatureReader(indexing.Reader):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_dataset"}
-
-
-def _parquet_records(shard: Node) -> Iterator[Stored]:
-    parquet = importlib.import_module("pyarrow.parquet")  # TFDS requires pyarrow.
-    with shard.open() as file:
-        try:
-            batches = parquet.ParquetFile(file).iter_batches(_CHUNK_ROWS)
-            rows = (data for batch in batches for data in batch.column(0).to_pylist())
-            yield from (Stored(f"{shard}, record {n}", x, None) for n, x in enumerate(rows))
-        except DataError:
-            raise
-        except (ValueError, OSError) as error:
-            raise BadImageError(str(error)) from None
 
 
 def _as_text(value: Any) -> Any:

@@ -54,7 +54,7 @@ class Rows(indexing.Reader):
 
     def _choose_keys(self, first: dict[str, Any], dataset: Any) -> None:
         """Gives the image and the label the names that a load of the same data would."""
-        names, features = {}, rows.features_of(dataset)
+        names, features = dict[str, str](), rows.features_of(dataset)
         if "image" not in first:
             names |= dict.fromkeys([k for k in _IMAGE_KEYS if _size(first.get(k))][:1], "image")
         if "label" not in first:
@@ -78,6 +78,7 @@ class Rows(indexing.Reader):
     def _find_images(self, first: dict[str, Any]) -> None:
         size = _size(first.get("image"))
         is_planar = _is_planar(first.get("image"))
+        is_scaled = is_planar and first["image"].dtype.kind == "f"
         self.images = {k for k, x in first.items() if k == "image" or _is_image(x)}
         self.planar, self.masks = set[str](), []
         for field, value in first.items() if size else ():
@@ -86,7 +87,9 @@ class Rows(indexing.Reader):
                 if not maps.scale_of(value.shape[planes:], size):
                     continue
                 self.planar.update([field] * planes)
-                is_rgb = value.dtype == np.uint8 and value.shape[0 if planes else 2 :][:1] == (3,)
+                is_rgb = value.shape[0 if planes else 2 :][:1] == (3,) and (
+                    value.dtype == np.uint8 or (is_scaled and planes and _levels(value) is not None)
+                )
                 self.images.update([field] * bool(is_rgb or _MASK.fullmatch(field)))
             self.masks += [field] * bool(field in self.images and _MASK.fullmatch(field))
 
@@ -116,7 +119,7 @@ class Rows(indexing.Reader):
         for field, key in self.keys.items():
             value, where = row.get(key), f"{name}: {key!r}"
             if field in self.planar and _is_planar(value):
-                value = np.moveaxis(value, 0, -1)
+                value = np.moveaxis(np.asarray(value), 0, -1)
             if field in self.images:
                 value = ImageFile(where, self._file(where, field, value))
             elif isinstance(value, Image.Image):
@@ -144,11 +147,15 @@ class Rows(indexing.Reader):
         if field in self.masks and array.dtype != np.uint8 and array.shape[2:] in ((), (1,)):
             np.save(file := io.BytesIO(), array)
             return file.getvalue()
-        if field != "image" and array.dtype != np.uint8:
+        if field != "image" and array.dtype != np.uint8 and array.shape[2:] != (3,):
             return maps.encode(name, array).data
-        if array.dtype.kind == "f":
-            array = _levels(name, array)
-        return indexing.pixels_file(name, field, array, images.as_png_on_any_thread).data
+        if (pixels := _levels(array) if array.dtype.kind == "f" else array) is None:
+            raise DataError(
+                f"{name} holds floats from {array.min():g} to {array.max():g}, which are not 8-bit "
+                "pixels divided by 255. Take away the transform, since ops crop and normalize "
+                "later, or give latents or features another name than 'image'."
+            )
+        return indexing.pixels_file(name, field, pixels, images.as_png_on_any_thread).data
 
 
 def _array(value: Any) -> np.ndarray:
@@ -158,17 +165,11 @@ def _array(value: Any) -> np.ndarray:
         return np.empty(0)
 
 
-def _levels(name: str, floats: np.ndarray) -> np.ndarray:
+def _levels(floats: np.ndarray) -> np.ndarray | None:
     """Undoes torchvision's `ToTensor`. Other floats could be on any scale, and would be rounded."""
     scaled = floats.astype(np.float32) * 255
     levels = np.rint(scaled).clip(0, 255)
-    if not np.abs(scaled - levels).max(initial=0) < 1e-3:
-        raise DataError(
-            f"{name} holds floats from {floats.min():g} to {floats.max():g}, which are not 8-bit "
-            "pixels divided by 255. Take away the transform, since ops crop and normalize later, "
-            "or give latents or features another name than 'image'."
-        )
-    return levels.astype(np.uint8)
+    return levels.astype(np.uint8) if np.abs(scaled - levels).max(initial=0) < 1e-3 else None
 
 
 def _is_empty(value: Any) -> bool:

@@ -97,7 +97,7 @@ def _has_rows(data: Any) -> bool:
     if not isinstance(data, Iterable) or features_of(data):
         return True
     try:
-        first = data[0]
+        first = data[0]  # type: ignore[index]
     except Exception:  # Reading it as a row reports that.
         return not isinstance(data, list | tuple)
     if not isinstance(first, Mapping):
@@ -111,10 +111,11 @@ def _has_rows(data: Any) -> bool:
     if "_mask" in first or (image is not None and len(shape) not in (2, 3)):
         return False
     lists = [x for x in first.values() if hasattr(x, "__len__") and not is_scalar(x)]
-    if not lists or len(shape) == 2 or shape[2:] in ((1,), (3,)):
+    is_float = "float" in str(getattr(image, "dtype", ""))
+    if not lists or is_float or len(shape) == 2 or shape[2:] in ((1,), (3,)):
         return True
     if shape and (shape[0] in (1, 3) or shape[2] == 4) and len(lists) == 1:
-        if "float" in str(getattr(image, "dtype", "")) or not isinstance(data, list | tuple):
+        if not isinstance(data, list | tuple):
             return True
         if "label" in first:
             raise DataError(

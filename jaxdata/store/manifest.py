@@ -90,9 +90,10 @@ def write(path: Path, manifest: Manifest) -> None:
 
 def draft(folder: Path, manifest: Manifest) -> Path:
     """Writes the manifest to a scratch file, and returns that file for the caller to rename."""
+    kinds = manifest.meta.get("columns", {}).values()
     meta = manifest.meta | {_STREAMED: _streamed(manifest.arrays, manifest.meta)}
     body = {"arrays": {k: vars(e) for k, e in manifest.arrays.items()}, "meta": meta}
-    has_maps = any(kind.startswith(("map", "float")) for kind in meta.get("columns", {}).values())
+    has_maps = any(kind.startswith(("map", "float")) for kind in kinds)
     version = _NEWEST if HAS_WEBP in meta or has_maps else VERSION
     document = {"format": "jaxdata", "version": version, "crc32": _checksum(body), **body}
     with open(folder / SCRATCH, "w", encoding="utf-8") as file:

@@ -132,6 +132,18 @@ def test_further_fields_mean_what_they_do_in_a_file(saved):
     assert source["caption"].tolist() == ["", "a heron", "", "a heron", ""]
 
 
+def test_a_pair_that_to_tensor_has_scaled_stays_two_images(saved):
+    rows = [{"image": x, "target": x[::-1]} for x in PHOTOS]
+    source = saved([{k: x.transpose(2, 0, 1) / 255 for k, x in row.items()} for row in rows])
+    assert source.spec["target"] == source.spec["image"]
+    assert_rows(source["target"], [x[::-1] for x in PHOTOS])
+
+
+def test_an_array_of_another_shape_is_named_by_its_row(saved):
+    with pytest.raises(jd.DataError, match=r"row 300: 'x' has the shape \(2, 4\)"):
+        saved(Rows(lambda n: {"x": np.zeros((2, 3 + (n == 300)))}, 400))
+
+
 def test_a_buffer_that_the_object_reuses_is_copied(saved):
     buffer = np.zeros(3, np.int32)
     source = saved(Rows(lambda n: (buffer.fill(n), {"x": buffer})[1], 99))

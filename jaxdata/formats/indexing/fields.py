@@ -56,7 +56,7 @@ class FieldWriter:
             return
         sizes = iter(images)
         for value in values:
-            fits = isinstance(value, np.ndarray) and value.size and value.ndim in (2, 3)
+            fits: Any = isinstance(value, np.ndarray) and value.size and value.ndim in (2, 3)
             if fits and (image := next(sizes, False)) is not False:
                 fits = type(image) is Checked and maps.scale_of(value.shape, image.record[2:4])
             if not fits or value.dtype.kind not in "biuf":
