@@ -14,11 +14,14 @@ import numpy as np
 
 from jaxdata.plan.alias import padded
 from jaxdata.plan.backend import Array, Backend, Tables
-from jaxdata.plan.hashing import GOLDEN, scramble
+from jaxdata.plan.hashing import GOLDEN, scale_to, scramble
 from jaxdata.plan.shuffle import Key, permute
 
 MOST_SLOTS = 4096
 """How many slots one example may fill."""
+# Half of a shuffle's rounds decide which rows come together. A random rotation after them makes
+# all rows equally likely, which would otherwise take the other half.
+_ROUNDS = 16
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -126,7 +129,9 @@ def draw(
     # A group that is too small starts over, so its rows are used as evenly as can be.
     place = copy // xp.take(tables["row_copies"], source) % size
     counter = scramble(xp, scramble(xp, salt + GOLDEN) ^ key[0])
-    place = permute(xp, place, size, (counter, scramble(xp, counter + key[1])))
+    bits = scramble(xp, counter + key[1])
+    place = permute(xp, place, size, (counter, bits), _ROUNDS) + scale_to(xp, bits, size)
+    place = xp.where(place >= size, place - size, place)
     row = xp.take(tables["members"], xp.astype(start + place, np.int32))
     number = xp.take(tables["group_numbers"], at)
     return xp.where(first < 0, example, row), xp.where(first < 0, example, number)

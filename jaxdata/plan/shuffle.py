@@ -13,7 +13,7 @@ Key = tuple[Array, Array]
 ROUNDS = 32
 
 
-def permute(xp: Backend, position: Array, size: Array, key: Key) -> Array:
+def permute(xp: Backend, position: Array, size: Array, key: Key, rounds: int = ROUNDS) -> Array:
     """Returns the element at `position` of the permutation of `range(size)` that `key` selects.
 
     This is the swap-or-not shuffle (Hoang, Morris and Rogaway, 2012). Each round pairs x with
@@ -21,7 +21,7 @@ def permute(xp: Backend, position: Array, size: Array, key: Key) -> Array:
     uint32. `position` and `key[0]` have the same shape, to which the others broadcast.
     """
     if xp.permute:
-        return xp.permute(position, size, *key, rounds=ROUNDS)
+        return xp.permute(position, size, *key, rounds=rounds)
     bit_mask = size - 1
     for distance in (1, 2, 4, 8, 16):
         bit_mask = bit_mask | xp.right_shift(bit_mask, distance)
@@ -36,7 +36,7 @@ def permute(xp: Backend, position: Array, size: Array, key: Key) -> Array:
         coin = scramble(xp, xp.maximum(x, partner) ^ (bits * GOLDEN))
         return xp.where(xp.right_shift(coin, 31) > 0, partner, x), counter + GOLDEN
 
-    return xp.loop(ROUNDS, swap, (position, key[0]))[0]
+    return xp.loop(rounds, swap, (position, key[0]))[0]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
