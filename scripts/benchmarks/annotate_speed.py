@@ -91,7 +91,8 @@ def make_scored(folder: Path, rows: int) -> None:
 def join_and_stream(folder: Path, top_k: int) -> list[str]:
     """The seconds of each step in this new process, and the most private memory that it added."""
     lazy.tensorflow()
-    process, peak, lines = psutil.Process(), [0], []
+    process, peak = psutil.Process(), [0]
+    lines: list[str] = []
 
     def private() -> int:
         return (memory := process.memory_info()).rss - memory.shared
