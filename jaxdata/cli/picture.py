@@ -15,6 +15,7 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 from jaxdata.ops.base import Batch
 
 FILL = 255
+_MAGENTA = np.array([255, 0, 255], np.uint8)
 _STRIP_GAP, _MOST_TILES = 3, 16
 
 
@@ -86,7 +87,7 @@ def _as_pixels(values: np.ndarray) -> np.ndarray:
         finite = np.isfinite(values).all(axis=-1, keepdims=True)
         known = values[finite[..., 0]] if finite.any() else np.zeros(1)
         grey = (np.where(finite, values, known.min()) - known.min()) / (np.ptp(known) or 1)
-        return np.where(finite, _as_pixels(np.uint8(255 * grey)), np.uint8([255, 0, 255]))
+        return np.where(finite, _as_pixels((255 * grey).astype(np.uint8)), _MAGENTA)
     if values.shape[-1] == 2:
         return np.pad(values, [(0, 0), (0, 0), (0, 1)])
     return np.broadcast_to(values, (*values.shape[:2], 3))

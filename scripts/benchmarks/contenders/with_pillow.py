@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 
 def _example(files: tuple[Path, Path], size: int) -> list[np.ndarray]:
@@ -16,8 +16,9 @@ def _example(files: tuple[Path, Path], size: int) -> list[np.ndarray]:
     for image in images:
         scale = image.width // images[0].width
         # Cropping comes before the conversion, which would copy the whole image.
-        cut = image.crop([scale * n for n in (left, top, left + size, top + size)]).convert("RGB")
-        made.append(np.asarray(cut.transpose(Image.FLIP_LEFT_RIGHT) if is_flipped else cut))
+        x, y, side = scale * left, scale * top, scale * size
+        cut = image.crop((x, y, x + side, y + side)).convert("RGB")
+        made.append(np.asarray(ImageOps.mirror(cut) if is_flipped else cut))
     return made
 
 
