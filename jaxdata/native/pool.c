@@ -30,6 +30,8 @@ __attribute__((constructor)) static void guard_forks(void) {
 
 #ifdef __SANITIZE_ADDRESS__
 // AddressSanitizer checks the bounds of heap blocks, but not those of mappings.
+enum { MOST_SIZE_RATIO = 1 };
+
 static void *allocate(size_t bytes) {
   void *data;
   return posix_memalign(&data, 64, bytes) ? NULL : data;
@@ -37,6 +39,9 @@ static void *allocate(size_t bytes) {
 
 static void deallocate(Block block) { free(block.data); }
 #else
+// A block also serves smaller batches, since those of a mix may differ in size from step to step.
+enum { MOST_SIZE_RATIO = 2 };
+
 static void *allocate(size_t bytes) {
   void *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) return NULL;
@@ -57,20 +62,31 @@ static Block remove_spare(int place) {
 
 static void drop_oldest(void) { deallocate(remove_spare(0)); }
 
-void *pool_take(size_t bytes) {
-  hold();
+// Returns the place of the newest spare whose size is within these bounds, or -1.
+static int find_spare(size_t least, size_t most) {
   int place = spare_count - 1;
-  while (place >= 0 && spares[place].bytes != bytes) place--;
-  void *data = place < 0 ? allocate(bytes) : remove_spare(place).data;
-  taken_count += data != NULL;
-  release();
-  return data;
+  while (place >= 0 && (spares[place].bytes < least || spares[place].bytes > most)) place--;
+  return place;
 }
 
-void pool_give(void *data, size_t bytes, void *unused) {
+void *pool_take(size_t bytes, size_t *capacity) {
+  hold();
+  int place = find_spare(bytes, bytes);
+  if (place < 0) place = find_spare(bytes, bytes * MOST_SIZE_RATIO);
+  // A new block replaces a smaller one that it can stand for, so that all soon fit every batch.
+  int outgrown = place < 0 ? find_spare(bytes / MOST_SIZE_RATIO, bytes) : -1;
+  if (outgrown >= 0) deallocate(remove_spare(outgrown));
+  Block block = place < 0 ? (Block){allocate(bytes), bytes} : remove_spare(place);
+  taken_count += block.data != NULL;
+  release();
+  *capacity = block.bytes;
+  return block.data;
+}
+
+void pool_give(void *data, size_t used, void *capacity) {
   hold();
   if (spare_count == MOST_SPARES) drop_oldest();
-  spares[spare_count++] = (Block){data, bytes};
+  spares[spare_count++] = (Block){data, (size_t)capacity};
   // A running stream always holds a batch. With no block in use, the spares are no longer needed.
   if (!--taken_count)
     while (spare_count) drop_oldest();

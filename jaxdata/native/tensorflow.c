@@ -114,8 +114,9 @@ Tensor output(Context *context, int index, const int64_t *dims, int rank) {
   if (bytes < POOLED_BYTES) {
     handle = AllocateOutput(context->op, index, type, dims, rank, bytes, context->status);
   } else {
-    void *data = pool_take(bytes);
-    handle = data ? NewTensor(type, dims, rank, data, bytes, pool_give, NULL) : NULL;
+    size_t capacity;
+    void *data = pool_take(bytes, &capacity);
+    handle = data ? NewTensor(type, dims, rank, data, bytes, pool_give, (void *)capacity) : NULL;
     if (handle) SetOutput(context->op, index, handle, context->status);
   }
   Tensor tensor = handle ? unwrap(handle) : (Tensor){0};
