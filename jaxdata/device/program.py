@@ -99,7 +99,8 @@ class DeviceBySource:
         if len(fitting) == 1:
             return fitting[0](batch)
         source = field(batch, "_source")
-        if not isinstance(source, jax.core.Tracer) and getattr(source, "is_fully_addressable", 1):
+        is_traced = isinstance(source, jax.core.Tracer)
+        if not is_traced and getattr(source, "is_fully_addressable", True):
             fitting = list(dict.fromkeys(self.programs[n] for n in np.unique(source)))
         first, *others = fitting or self.distinct
         made = first(batch)

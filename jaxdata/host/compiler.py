@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.data.columns import ENCODED_IMAGE, FieldSpec, Ragged, RowSpec, is_fixed
-from jaxdata.data.combining import require_same_spec
+from jaxdata.data.combining import BY_STEP, require_same_spec
 from jaxdata.data.source import Source, image_sizes, name_of, table_of
 from jaxdata.data.unseen import Unseen
 from jaxdata.errors import DataError, warn_once
@@ -286,7 +286,7 @@ def _plan_reads(
             steps[op.field] = _pad(op, sources, specs)
     for name in context.boxes:
         if name not in steps and not is_fixed(specs[0][name]):
-            length = max(1, *(_longest_row(source, name) for source in sources))
+            length = max(1, *(_longest_row(source, name) for source in set(sources)))
             steps[name] = _pad(chain.place([pad_to(name, length)], ())[0], sources, specs)
     rest = [op for op in ops if not isinstance(op.kernel, PadTo)]
     for name in [name for name in specs[0] if name not in context.aligned]:
@@ -321,7 +321,7 @@ def _longest_row(source: Source, name: str) -> int:
 def _pad(op: Placed, sources: Sequence[Source], specs: list[RowSpec]) -> Pad:
     """Returns the step of a `pad_to`. It also changes `specs` to what the step makes."""
     kernel: PadTo = op.kernel
-    for source, spec in zip(sources, specs, strict=True):
+    for spec in specs:
         with op.blamed():
             made = kernel.result_spec(field(spec, op.field))
             if kernel.length_field in spec:
@@ -330,6 +330,7 @@ def _pad(op: Placed, sources: Sequence[Source], specs: list[RowSpec]) -> Pad:
                     "and leave a field of that name out with source.select."
                 )
         spec.update(made)
+    for source in dict.fromkeys(sources):
         if (longest := _longest_row(source, op.field)) > kernel.length:
             warn_once(
                 f"{op.name} cuts longer rows: {name_of(source)} has up to {longest} items in "
@@ -369,7 +370,8 @@ def _decode(
 
 def _require_room_for_crops(step: Decode, sources: Sequence[Source]) -> None:
     """Raises if an image is smaller than a crop that comes first on it."""
-    for op, source in (x for made in step.results for x in zip(made.resizes, sources, strict=True)):
+    pairs = (x for made in step.results for x in zip(made.resizes, sources, strict=True))
+    for op, source in dict.fromkeys(pairs):
         if not (op.op and isinstance(op.op.kernel, Crop)):
             continue
         view, (height, width) = table_of(source).views[step.field], op.kernel.size
@@ -408,7 +410,8 @@ def _resized(
         if image != result:
             raise ValueError(
                 f"In source {place}, {name!r} is {image} after its first op, but in another source "
-                f"it is resized to {result}. Resize the rows of every source to one size."
+                f"it is resized to {result}. Resize the rows of every source to one size, "
+                f"{BY_STEP}."
             )
     (as_it_is,) = chain.place([resizing.resize(size)], ())
     chosen = tuple(resizes.get(place, as_it_is) for place in range(len(images)))

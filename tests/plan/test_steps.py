@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import pickle
+import resource
 
 import jax
 import numpy as np
@@ -274,6 +275,26 @@ def test_more_shapes_take_no_more_threads():
             return psutil.Process().num_threads()
 
     assert threads(2) + 4 > threads(12)
+
+
+@needs_tensorflow
+def test_batches_of_unlike_sizes_use_the_same_memory_again():
+    sources = [source(4, (64, 100 + n, 3)) for n in range(8)]
+    with by_step(sources, batch_size=64, threads=1).as_numpy() as stream:
+        faults = [
+            resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            for _ in itertools.islice(stream, 200)
+        ]
+    assert np.median(np.diff(faults[::10])) < 300  # A single new batch has 300 pages.
+
+
+def test_an_aligned_field_follows_each_source_to_its_own_size():
+    sources = [x.with_fields(target=x["image"].repeat(2, 1).repeat(2, 2)) for x in buckets()]
+    host = [ops.only(n, ops.random_crop(2 + n)) for n in range(3)]
+    pipeline = by_step(sources, [1, 1, 1], host=[*host, ops.flip()], aligned=["target"])
+    for batch in map(pipeline.batch_at, range(3)):
+        assert batch["image"].shape[1] == 2 + batch["_source"][0]
+        assert (batch["target"][:, ::2, ::2] == batch["image"]).all()
 
 
 def test_what_needs_one_shape_is_refused_by_name():

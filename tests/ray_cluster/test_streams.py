@@ -163,3 +163,11 @@ def test_without_a_cluster_only_streams_are_refused(monkeypatch):
 def test_the_example_in_the_manual():
     names = run_examples(ROOT / "docs/ray.md")
     assert_same(names["batch"], names["train"].batch_at(0))
+
+
+def test_workers_make_the_shapes_of_a_mix_by_step():
+    data = jd.mix([source(9, (4, 8, 3)), source(20, (8, 4, 3))], [1, 1], rounding="step")
+    local = jd.Pipeline(data, batch_size=8, epochs=1, threads=1)
+    with dataclasses.replace(local, ray_workers=1).as_numpy() as stream:
+        for step, batch in zip(range(5), stream, strict=True):
+            assert_same(batch, local.batch_at(step))

@@ -1,6 +1,8 @@
 """Streamed data gives the batches of the same data on the local disk."""
 
+import itertools
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -29,6 +31,32 @@ def test_a_pack_on_a_web_server(web, tmp_path, shuffle, quality):
     state = jd.Pipeline(local, batch_size=8, seed=3, **options).state_at(7)
     assert_same_batches(batches(remote, stream={"start": state}, **options)[0], expected[7:])
     assert repr(remote).startswith(f"Source({web.url}/pack: 45 rows")
+
+
+def test_fetching_runs_ahead_across_the_shapes_of_a_mix_by_step(web, tmp_path):
+    pack(photos(tmp_path / "photos", 90), tmp_path / "pack", max_side=None, quality=None)
+    remote = jd.load(web.put_folder("pack", tmp_path / "pack"), cache_bytes=ROOMY)
+    local = jd.load(tmp_path / "pack")
+    sizes = [ops.only(n, ops.random_resized_crop((8 + n, 12 - n))) for n in range(3)]
+
+    def by_step(*sources):
+        buckets = [data.subset(slice(n, None, 3)) for n, data in enumerate(sources)]
+        data = jd.mix(buckets, [1, 2, 1], rounding="step")
+        return jd.Pipeline(data, batch_size=4, epochs=1, host=sizes)
+
+    with by_step(local, local, local).as_numpy() as stream:
+        expected = list(stream)
+    pipeline = by_step(remote, local, remote)
+    rows = np.concatenate([3 * x["_index"] + x["_source"] for x in expected[:20]])
+    files = [tmp_path / "photos" / f"{row}.jpg" for row in rows if row >= 0 and row % 3 != 1]
+    with pipeline.as_numpy() as stream:
+        found, deadline = list(itertools.islice(stream, 6)), time.monotonic() + 60
+        while stream.stats()["fetched_bytes"] < sum(file.stat().st_size for file in files):
+            assert time.monotonic() < deadline, "The rows of later steps were not fetched."
+            time.sleep(0.01)
+        assert_same_batches([*found, *stream], expected)
+    assert_same(pipeline.batch_at(23), expected[23])
+    assert_same(list(pipeline.as_dataset(start=22))[1], expected[23])
 
 
 def test_a_pack_on_s3_reaches_the_devices_and_a_dataset(s3, tmp_path):
