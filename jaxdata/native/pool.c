@@ -71,12 +71,14 @@ static int find_spare(size_t least, size_t most) {
 
 void *pool_take(size_t bytes, size_t *capacity) {
   hold();
-  int place = find_spare(bytes, bytes);
+  // A new block has room for a slightly larger batch. Pages that are never written cost nothing.
+  size_t roomy = bytes + bytes * (MOST_SIZE_RATIO - 1) / 8;
+  int place = find_spare(bytes, roomy);
   if (place < 0) place = find_spare(bytes, bytes * MOST_SIZE_RATIO);
   // A new block replaces a smaller one that it can stand for, so that all soon fit every batch.
   int outgrown = place < 0 ? find_spare(bytes / MOST_SIZE_RATIO, bytes) : -1;
   if (outgrown >= 0) deallocate(remove_spare(outgrown));
-  Block block = place < 0 ? (Block){allocate(bytes), bytes} : remove_spare(place);
+  Block block = place < 0 ? (Block){allocate(roomy), roomy} : remove_spare(place);
   taken_count += block.data != NULL;
   release();
   *capacity = block.bytes;
