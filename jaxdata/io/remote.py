@@ -10,7 +10,6 @@ import contextlib
 import errno
 import functools
 import hashlib
-import json
 import math
 import os
 import posixpath
@@ -25,6 +24,7 @@ import numpy as np
 
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.io import clients, copies, disk, row_cache, urls
+from jaxdata.io.budget import Budget
 from jaxdata.io.byte_stores import DataFile, LocalFile, MappedFile
 from jaxdata.io.clients import Client, RemoteFile
 from jaxdata.io.copies import Copies, Copy
@@ -34,11 +34,9 @@ from jaxdata.io.progress import progress
 from jaxdata.io.sites import Site
 from jaxdata.io.tree import HEAD_BYTES, Child, Node, Tree, title_of
 
-VERSIONS = "versions.json"
 _THREADS = 32
 _PIECE_BYTES = 64 << 20
 _PREVIEWED_FILES, _PREVIEWED_BYTES = 16, 16 << 10
-_ORIGIN_BYTES = 512  # Room for the note of what an entry was made from.
 _MD5, _DOT_STEP = re.compile(r"[0-9a-f]{32}"), re.compile(r"/\.\.?(/|$)")
 _T = TypeVar("_T")
 
@@ -77,7 +75,7 @@ class RemoteTree(Tree):
         self._named: dict[RemoteNode, bool] = {}
         self._used: dict[RemoteNode, RemoteFile] = {}
         self._objects: dict[RemoteNode, RemoteObject] = {}
-        self._promised, self._promised_bytes = set[str](), 0
+        self._budget = Budget(cache_bytes or 0)
         self._rows, self._threads = row_cache.RowCache(cache_bytes or 0), 1
         self._lock = threading.Lock()
 
@@ -149,30 +147,15 @@ class RemoteTree(Tree):
 
     def require_room(self, name: object, size: int, verb: str = "unpacks to") -> None:
         if self._sites:
-            self._require_limit(name, size)
+            self._budget.require(name, size)
         super().require_room(name, size, verb)
-
-    def _require_limit(self, name: object, size: int, fix: str = "") -> None:
-        if self.cache_bytes and (total := self._promised_bytes + size) > self.cache_bytes:
-            raise disk.OverLimitError(
-                f"{name} needs at least {total:,} bytes on the local disk, for its index and for "
-                "anything that is compressed or cannot be read by range, but "
-                f"cache_bytes={self.cache_bytes:,}. Raise cache_bytes{fix}."
-            )
-
-    def _promise(self, name: str, sizes: Mapping[str, int], fix: str = "") -> None:
-        """Counts copies against `cache_bytes`. The caller holds the lock."""
-        if size := sum(size for copy, size in sizes.items() if copy not in self._promised):
-            self._require_limit(name, size, fix)
-        self._promised.update(sizes)
-        self._promised_bytes += size
 
     def download(self, files: Sequence["RemoteNode"]) -> None:
         """Copies whole files into the cache, several at a time and under one progress bar."""
         if self.cache_bytes and files:
-            with self._lock:
-                sizes = {node.copy_name: node.size for node in files}
-                self._promise(title_of(files), sizes, ", or make a pack of it with `jaxdata pack`")
+            sizes = {node.copy_name: node.size for node in files}
+            fix = ", or make a pack of it with `jaxdata pack`"
+            self._budget.reserve(title_of(files), sizes, fix)
         missing = [x for x in files if not x.copies.intact(x.copy_name, x.listed.version)]
         if not missing:
             return
@@ -198,11 +181,8 @@ class RemoteTree(Tree):
     def copy_range(self, node: "RemoteNode", start: int, stop: int, *, needed: bool) -> Copy | None:
         """Copies a part of a file. Unless it is `needed`, it must fit in half of the limit."""
         name, version = node.range_name(start, stop), node.listed.version
-        with self._lock:
-            room = (self.cache_bytes or 0) // 2 - self._promised_bytes
-            if not (needed or name in self._promised or stop - start <= room):
-                return None
-            self._promise(self._first.name, {name: stop - start})
+        if not self._budget.reserve(self._first.name, {name: stop - start}, needed=needed):
+            return None
 
         def complete(partial: Path) -> None:
             disk.require_disk(node, stop - start, "needs")
@@ -261,32 +241,9 @@ class RemoteTree(Tree):
             site.keep_answers()
         if not (self.cache_bytes and self._sites):
             return
-        site, kept = self._first, self._first.copies
-        elsewhere = sum(x for path, x in mapped.items() if not path.is_relative_to(kept.entry))
-        self._require_limit(site.name, elsewhere)
-        # With a read-only cache, rows are streamed and not kept.
-        with contextlib.suppress(OSError), _locked(kept.entry):
-            has_changed, room = self._has_changed(kept.entry), self.cache_bytes - elsewhere
-            if has_changed or disk.size_of(kept.path("")) > room:
-                kept.keep_only("", self._promised.__contains__)
-            copies.stopped_downloads(kept.entry, remove=True)
-            rows = [kept.entry / name for name in (row_cache.ROWS, row_cache.KEYS)]
-            used = disk.size_of(kept.entry) - sum(x.stat().st_size for x in rows if x.exists())
-            used -= sum(x.stat().st_size for x in kept.entry.glob("origin-*"))
-            self._rows.open(kept.entry, room - used - _ORIGIN_BYTES, afresh=has_changed)
-
-    def _has_changed(self, entry: Path) -> bool:
-        """Whether a file that the entry's last load used is gone or different. Notes this one's."""
-
-        def marks(files: Iterable[tuple[str, RemoteFile]]) -> set[str]:
-            return {disk.digest(path, file.version)[:12] for path, file in files}
-
-        now, earlier = marks((node.path, file) for node, file in self._used.items()), set()
-        with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-            earlier = set(json.loads((entry / VERSIONS).read_bytes()))
-        disk.write_if_possible(entry / VERSIONS, json.dumps(sorted(now)))
+        used = [(node.path, file) for node, file in self._used.items()]
         known = (pair for site in self._sites.values() for pair in site.files.items())
-        return not (earlier <= now or earlier <= marks(known))
+        self._budget.give_rest_to(self._rows, self._first, mapped, used, known)
 
 
 class RemoteNode(Node):
@@ -504,14 +461,3 @@ def downloading(
     """A tree for a caller other than `load`. It leaves what a later call needs offline."""
     yield (tree := RemoteTree(storage_options, offline=offline))
     tree.finish({})
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with disk.flocked(descriptor):
-            yield
-    finally:
-        os.close(descriptor)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import filelock
 
-from jaxdata.io import copies, disk, remote, row_cache, sites
+from jaxdata.io import budget, copies, disk, row_cache, sites
 from jaxdata.store import cache, manifest
 
 _NAME = re.compile(r"([a-z0-9]+)-([0-9a-f]{32})(-[0-9a-f]{16})?")
@@ -19,7 +19,7 @@ _NAME = re.compile(r"([a-z0-9]+)-([0-9a-f]{32})(-[0-9a-f]{16})?")
 _CONTENTS = {
     copies.KIND: (
         *(copies.DATA, copies.NOTES, copies.PARTIAL),
-        *(sites.ANSWERS, remote.VERSIONS, row_cache.ROWS, row_cache.KEYS),
+        *(sites.ANSWERS, budget.VERSIONS, row_cache.ROWS, row_cache.KEYS),
     ),
     "upload": (copies.DATA,),
 }
