@@ -50,7 +50,7 @@ def flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _holds_structs(items: list[Any]) -> bool:
-    first = next((item for item in items if item is not None and item != []), None)
+    first = next((x for x in items if (x if isinstance(x, list) else x is not None)), None)
     return isinstance(first, dict) or (isinstance(first, list) and _holds_structs(first))
 
 

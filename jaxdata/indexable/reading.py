@@ -17,7 +17,7 @@ from jaxdata.formats import indexing
 from jaxdata.formats.further_fields import flattened
 from jaxdata.formats.indexing import ImageFile
 from jaxdata.indexable import rows
-from jaxdata.indexable.workers import RowWorkers
+from jaxdata.indexable.workers import NUMBER, RowWorkers
 from jaxdata.io.tree import Node
 
 _MASK = re.compile(r"(.+[_/])?(mask|segmentation|annotation)")
@@ -60,7 +60,7 @@ class Rows(indexing.Reader):
         if "label" not in first:
             classes = [key for key in _LABEL_KEYS if hasattr(features.get(key), "names")]
             names |= dict.fromkeys(classes[:1], "label")
-        elif _is_image(first["label"]):
+        elif min(_size(first["label"]), default=0) > 1:
             if "mask" in first or not _has_palette(first["label"]):
                 raise DataError(
                     f"{self._title}, row 0: 'label' is an image, and not a class. Give dicts in "
@@ -82,7 +82,9 @@ class Rows(indexing.Reader):
         self.images = {k for k, x in first.items() if k == "image" or _is_image(x)}
         self.planar, self.masks = set[str](), []
         for field, value in first.items() if size else ():
-            if field != "image" and type(value) is np.ndarray and value.ndim in (2, 3):
+            # "masks" is the usual name for [objects, H, W], whose planes are no channels.
+            is_array = type(value) is np.ndarray and value.ndim in (2, 3)
+            if is_array and field != "image" and not field.endswith("masks"):
                 planes = (is_planar or len(value) == 1) and _is_planar(value)
                 if not maps.scale_of(value.shape[planes:], size):
                     continue
@@ -97,11 +99,12 @@ class Rows(indexing.Reader):
         return {"class_names": self.class_names}
 
     def examples(self, shard: Node) -> Iterator[Any]:
-        return self.workers.numbered()
+        return map(flattened, self.workers.numbered())
 
     def completed(self, some: list[Any]) -> Iterator[indexing.Example]:
-        for number, row in some:
-            values = flattened(row or self.workers.row(number))
+        for row in some:
+            number = row.pop(NUMBER)
+            values = row or flattened(self.workers.row(number))
             yield self._example(f"{self._title}, row {number}", values)
 
     def _example(self, name: str, row: dict[str, Any]) -> dict[str, Any]:
@@ -131,13 +134,8 @@ class Rows(indexing.Reader):
         """Returns the file that holds an image, a mask or a map without loss."""
         if isinstance(value, bytes):
             return value
-        if isinstance(value, Image.Image):
-            if value.mode in ("1", "P") or "transparency" in value.info:
-                value.save(file := io.BytesIO(), "PNG", compress_level=1)
-                return file.getvalue()
-            if value.mode not in ("L", "LA", "RGB", "RGBA") and value.mode[0] not in "IF":
-                value = value.convert("RGBA" if value.has_transparency_data else "RGB")
-            value = np.asarray(value)
+        has_mode = isinstance(value, Image.Image)
+        value = np.asarray(value) if has_mode else value
         if not isinstance(value, np.ndarray | list) or (array := _array(value)).ndim not in (2, 3):
             shape = f"an array {list(value.shape)}" if isinstance(value, np.ndarray) else None
             raise DataError(
@@ -149,11 +147,26 @@ class Rows(indexing.Reader):
             return file.getvalue()
         if field != "image" and array.dtype != np.uint8 and array.shape[2:] != (3,):
             return maps.encode(name, array).data
+        if (
+            not has_mode
+            and array.ndim == 3
+            and array.shape[0 if _is_planar(array) else 2] in (2, 4)
+        ):
+            raise DataError(
+                f"{name} is an array {list(array.shape)}, whose last channel may be alpha or data. "
+                "Give a PIL image if it is alpha, and else give the array another name."
+            )
         if (pixels := _levels(array) if array.dtype.kind == "f" else array) is None:
             raise DataError(
                 f"{name} holds floats from {array.min():g} to {array.max():g}, which are not 8-bit "
                 "pixels divided by 255. Take away the transform, since ops crop and normalize "
                 "later, or give latents or features another name than 'image'."
+            )
+        # Each row would otherwise get the scale that its own largest value suggests.
+        if pixels.dtype.kind in "iu" and pixels.dtype.name != "uint16" and np.any(pixels > 255):
+            raise DataError(
+                f"{name} holds {pixels.dtype} up to {pixels.max():,}, so its scale is unknown. "
+                "Give every row as uint8 or as uint16, or give the array another name."
             )
         return indexing.pixels_file(name, field, pixels, images.as_png_on_any_thread).data
 
@@ -201,7 +214,7 @@ def _size(value: Any) -> tuple[int, ...]:
 
 
 def _has_palette(value: Any) -> bool:
-    if isinstance(value, Image.Image):
-        return value.mode == "P"
+    if not isinstance(value, bytes):
+        return False
     with images.opened("", value) as file:
         return file.mode == "P"

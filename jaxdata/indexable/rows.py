@@ -6,6 +6,7 @@ This module imports nothing of the package, so that a worker can run it without 
 import contextlib
 import copy
 import datetime
+import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -58,17 +59,31 @@ def _plain(value: Any) -> Any:
 
 
 def _of_pillow(image: Any) -> bytes | Image.Image:
-    """Returns the file of an image that has only been opened, and else a copy of its pixels."""
+    """Returns a file that shows what the image does, or else a copy with only its pixels."""
     if image.format in ("JPEG", "MPO", "PNG") and image.tile and not image.decoderconfig:
         with contextlib.suppress(Exception):  # Decoding reports what is wrong with it.
+            image.fp.seek(0)
+            file = Image.open(io.BytesIO(data := image.fp.read()))
             # A file would be turned by its EXIF orientation, and the object's pixels are not.
-            if Image.Image.getexif(image).get(_ORIENTATION, 1) == 1 and not image.tell():
-                image.fp.seek(0)
-                return image.fp.read()
+            is_upright = Image.Image.getexif(file).get(_ORIENTATION, 1) == 1
+            may_turn_late = file.format == "PNG" and b"eXIf" in data
+            if is_upright and not may_turn_late and _header(file) == _header(image):
+                return data
     image = image.copy()
     image.info = {key: image.info[key] for key in image.info.keys() & {"transparency"}}
+    if image.mode in ("1", "P") or image.info:  # A pickle would lose a palette's alpha.
+        image.save(out := io.BytesIO(), "PNG", compress_level=1)
+        return out.getvalue()
+    if image.mode not in ("L", "LA", "RGB", "RGBA") and image.mode[0] not in "IF":
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     image.nbytes = 4 * image.width * image.height  # The rows in flight are limited by this.
     return image
+
+
+def _header(image: Image.Image) -> tuple[Any, ...]:
+    """Returns what a program can change in an image without Pillow decoding it."""
+    palette = image.palette and image.palette.getdata()
+    return image.mode, image.tell(), image.info.get("transparency"), palette
 
 
 def features_of(dataset: Any) -> Mapping[str, Any]:
@@ -88,6 +103,8 @@ def with_files(dataset: Any) -> Any:
 
 def class_names(dataset: Any, label_key: str) -> list[str] | None:
     """Returns the names that Hugging Face or torchvision keep, also through `Subset` and such."""
+    if getattr(dataset, "target_transform", None):  # The labels may no longer follow the names.
+        return None
     found = [getattr(features_of(dataset).get(label_key), "names", None)]
     found += [getattr(dataset, name, None) for name in ("class_names", "classes", "wnids")]
     for names in (x.tolist() if isinstance(x, np.ndarray) else x for x in found):

@@ -92,12 +92,20 @@ def save(
 def _has_rows(data: Any) -> bool:
     """Tells whether an object gives rows by their number. A list of batches could do so too."""
     is_indexable = hasattr(type(data), "__len__") and hasattr(type(data), "__getitem__")
+    is_streamed = hasattr(type(data), "cast_column") and not is_indexable  # By Hugging Face.
+    if is_streamed and not all(map(_is_list, next(iter(data), {}).values())):
+        raise DataError(
+            "save: this IterableDataset gives single rows, and an iterable must give batches. "
+            "Load it without streaming=True, or read it with jd.load('hf://datasets/...')."
+        )
     if not is_indexable or isinstance(data, Source | Mapping | str | bytes | np.ndarray):
         return False
     if not isinstance(data, Iterable) or features_of(data):
         return True
     try:
         first = data[0]  # type: ignore[index]
+    except NotImplementedError:  # torch's IterableDataset inherits a method that only raises this.
+        return False
     except Exception:  # Reading it as a row reports that.
         return not isinstance(data, list | tuple)
     if not isinstance(first, Mapping):
@@ -110,20 +118,24 @@ def _has_rows(data: Any) -> bool:
     shape = tuple(getattr(image, "shape", ()))
     if "_mask" in first or (image is not None and len(shape) not in (2, 3)):
         return False
-    lists = [x for x in first.values() if hasattr(x, "__len__") and not is_scalar(x)]
+    lists = list(filter(_is_list, first.values()))
     is_float = "float" in str(getattr(image, "dtype", ""))
     if not lists or is_float or len(shape) == 2 or shape[2:] in ((1,), (3,)):
         return True
     if shape and (shape[0] in (1, 3) or shape[2] == 4) and len(lists) == 1:
         if not isinstance(data, list | tuple):
             return True
-        if "label" in first:
+        if len(first) > 1 or hasattr(image, "detach"):
             raise DataError(
-                f"save: 'image' has shape {shape} beside one label, so it may be one image or a "
-                "batch of grey ones. Give rows as (image, label), or batches as [N, H, W, 1]."
+                f"save: 'image' has shape {shape}, so it may be one image or a batch of grey ones. "
+                "Give rows as (image, label) or with PIL images, or batches as [N, H, W, 1]."
             )
     is_batch = len(lists) == len(first) and len(set(map(len, lists))) == 1
     return not (is_batch or isinstance(data, list | tuple))
+
+
+def _is_list(value: Any) -> bool:
+    return hasattr(value, "__len__") and not is_scalar(value)
 
 
 def _write_rows(out: ArrayWriter, dataset: Any) -> None:

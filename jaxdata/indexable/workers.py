@@ -6,6 +6,7 @@ Python that is sent the pickled object. Whatever a worker cannot do is done by t
 row at a time, since nothing says that `__getitem__` is safe to call from several threads.
 """
 
+import concurrent.futures
 import contextlib
 import functools
 import io
@@ -27,6 +28,7 @@ from jaxdata.indexable import rows
 
 # Workers pay off if a row takes longer than sending it, and the rest longer than starting them.
 ROW_SECONDS, START_SECONDS = 3e-4, 1.0
+NUMBER = 0  # A key that no field can have.
 _WARNED_SECONDS = 30
 _PROBED_ROWS = 4
 _MOST_PICKLED, _MOST_IN_ARRAYS = 256 << 20, 32 << 20
@@ -58,13 +60,13 @@ class RowWorkers:
         self._has_workers, self._own_turn = threading.Event(), threading.Lock()
         self._is_closed, self._seconds_left = False, 0.0
 
-    def numbered(self) -> Iterator[tuple[int, dict[str, Any] | None]]:
-        """Yields each row's number and the row, or None where `row` is to have a worker get it."""
+    def numbered(self) -> Iterator[dict[Any, Any]]:
+        """Yields each row with its NUMBER, or only that where `row` is to have a worker get it."""
         probes: dict[int, Any] = {}
         spent, may_start = 0.0, parallel.CPUS > 1
         for number in range(self._count):
             if self._has_workers.is_set():
-                yield number, None
+                yield {NUMBER: number}
                 continue
             start = time.perf_counter()
             row = self.own_row(number)
@@ -76,7 +78,7 @@ class RowWorkers:
                 if self._seconds_left > START_SECONDS:
                     may_start = False
                     self._start(probes)
-            yield number, row
+            yield {NUMBER: number, **row}
 
     def own_row(self, number: int) -> dict[str, Any]:
         """Gets a row in this process."""
@@ -97,6 +99,8 @@ class RowWorkers:
             self._idle.put(worker)
         if row is not None:
             return row
+        if self._is_closed:
+            raise concurrent.futures.CancelledError
         with self._own_turn:  # A bad row ends its worker, and raises its error here.
             return self.own_row(number)
 

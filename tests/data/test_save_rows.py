@@ -15,6 +15,7 @@ from support import ROOT, assert_rows, python
 
 import jaxdata as jd
 from jaxdata import parallel
+from jaxdata.codecs import images
 from jaxdata.data.source import columns_of, roles_of
 from jaxdata.indexable import workers
 
@@ -90,6 +91,59 @@ def test_files_keep_their_bytes_unless_their_pixels_have_changed(saved):
     assert source[1]["image"][0, 0].tolist() == [1, 2, 3]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda image: image.putpalette(bytes(range(256)) * 3),
+        lambda image: image.info.update(transparency=5),
+        lambda image: image.getexif().clear(),
+    ],
+)
+@pytest.mark.parametrize("orientation", [None, 3])
+def test_a_change_that_decodes_nothing_is_kept(saved, change, orientation):
+    def opened(number):
+        image = Image.open(io.BytesIO(file.getvalue()))
+        change(image)
+        return image
+
+    (exif := Image.Exif())[0x0112] = orientation or 1
+    indices = Image.fromarray(PHOTOS[0]).quantize(9)
+    indices.save(file := io.BytesIO(), "PNG", **{"exif": exif} if orientation else {})
+    assert_rows(saved(Rows(opened, 1))["image"], [on_white(opened(0))])
+
+
+def on_white(image):
+    white = Image.new("RGBA", image.size, "white")
+    return np.asarray(Image.alpha_composite(white, image.convert("RGBA")))[..., :3]
+
+
+def test_names_do_not_outlive_a_transform_of_the_labels(saved):
+    data = Rows(lambda n: (JPEGS[n], 1 - n % 2), classes=["a", "b"], target_transform=abs)
+    assert saved(data).class_names is None
+
+
+def test_the_masks_of_three_objects_are_no_colour_image(saved):
+    masks = [np.full((count, 20, 30), count, np.uint8) for count in (3, 1, 2)]
+    source = saved(Rows(lambda n: {"image": PHOTOS[0].transpose(2, 0, 1), "masks": masks[n]}, 3))
+    assert_rows(source["masks"], masks)
+
+
+def test_a_field_may_be_a_list_of_tensors(saved):
+    source = saved(Rows(lambda n: {"boxes": [Tensor([0, 0, 1, n])] * n, "ids": [Tensor(n)] * n}))
+    assert source[2]["boxes"].tolist() == [[0, 0, 1, 2]] * 2 and source[1]["ids"].tolist() == [1]
+
+
+def test_an_iterable_with_a_length_gives_batches(saved):
+    class Batches(Rows):
+        def __getitem__(self, number):
+            raise NotImplementedError
+
+        def __iter__(self):
+            yield {"x": [1, 2, 3]}
+
+    assert saved(Batches(None))["x"].tolist() == [1, 2, 3]
+
+
 def test_an_opened_image_is_not_turned_but_a_file_is(saved):
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -100,8 +154,8 @@ def test_an_opened_image_is_not_turned_but_a_file_is(saved):
 
 @pytest.mark.parametrize("mode", ["1", "L", "P", "LA", "RGBA", "CMYK", "YCbCr"])
 def test_every_mode_of_pillow_is_saved_as_it_looks(saved, mode):
-    images = [Image.fromarray(photo).convert(mode) for photo in PHOTOS]
-    assert_rows(saved(images)["image"], [np.asarray(x.convert("RGB")) for x in images])
+    given = [Image.fromarray(photo).convert(mode) for photo in PHOTOS]
+    assert_rows(saved(given)["image"], [np.asarray(x.convert("RGB")) for x in given])
 
 
 def test_further_fields_mean_what_they_do_in_a_file(saved):
@@ -163,6 +217,10 @@ def test_a_hugging_face_data_set_keeps_its_files_and_class_names(saved, kind):
     assert_rows(saved(turned)["image"], [pillow(x)[::-1, ::-1] for x in JPEGS])
     tokens = datasets.Dataset.from_dict({"a": [[1, 2], [3, 4]], "b": [[5, 6], [7, 8]]})
     assert saved(tokens)["a"].tolist() == [[1, 2], [3, 4]]
+    streamed = tokens.add_column("label", [0, 1]).to_iterable_dataset()
+    assert len(saved(streamed.batch(2))) == 2
+    with pytest.raises(jd.DataError, match="gives single rows"):
+        saved(streamed)
 
 
 def test_a_list_may_hold_rows_or_batches(saved):
@@ -172,8 +230,9 @@ def test_a_list_may_hold_rows_or_batches(saved):
     assert len(saved([{"image": JPEGS, "label": 1}] * 3)) == 15
     assert len(saved([{"image": pixels[0], "label": 1}] * 3)) == 3
     assert len(saved([{"image": JPEGS[0], "tokens": [1, 2]}] * 3)) == 3
-    with pytest.raises(jd.DataError, match="may be one image or a batch"):
-        saved([{"image": pixels[0].transpose(2, 0, 1), "label": 1}])
+    for beside in ({"label": 1}, {"caption": "a wren"}):
+        with pytest.raises(jd.DataError, match="may be one image or a batch"):
+            saved([{"image": pixels[0].transpose(2, 0, 1), **beside}])
 
 
 def fail():
@@ -188,6 +247,9 @@ def fail():
         (lambda: (None, 0), "is None"),
         (lambda: ("a.jpg", 0), "jd.from_files"),
         (lambda: (PHOTOS[0] / 100 - 1, 0), "Take away the transform"),
+        (lambda: (np.zeros((9, 9, 4), np.uint8), 0), "may be alpha or data"),
+        (lambda: (np.zeros((2, 9, 9), np.float32), 0), "may be alpha or data"),
+        (lambda: (Image.new("I", (9, 9), 60_000), 0), "its scale is unknown"),
         (lambda: (JPEGS[0], 0, 0), "is 3 values"),
         (lambda: {"image": JPEGS[0]}, "Give every row the same fields"),
         (lambda: {"image": JPEGS[0], "label": 0, "x": 1}, "Give every row the same fields"),
@@ -217,6 +279,18 @@ def test_memory_does_not_grow_with_the_rows(saved, monkeypatch):
     assert len(source) == 300 and peak < 300 * 2 * noise.nbytes / 4
 
 
+def test_few_large_images_are_held_at_once_even_if_their_files_are_small(saved, monkeypatch):
+    def row(number):
+        held.append(number - len(encoded))
+        return {"image": np.zeros((400, 400, 3), np.uint8)}
+
+    held, encoded, as_png = [], [], images.as_png_on_any_thread
+    monkeypatch.setattr(images, "as_png_on_any_thread", lambda x: encoded.append(0) or as_png(x))
+    monkeypatch.setattr(parallel, "CPUS", 1)
+    monkeypatch.setattr(parallel, "TASK_BYTES", 1 << 19)
+    assert len(saved(Rows(row, 100))) == 100 and max(held) < 10
+
+
 @pytest.fixture
 def eager(monkeypatch):
     """Starts workers at once, and waits until they are ready or have failed."""
@@ -238,20 +312,20 @@ def eager(monkeypatch):
 
 @pytest.mark.programs
 def test_workers_read_the_rows_and_this_process_makes_up_for_one_that_dies(saved, eager):
-    parent, data = os.getpid(), JPEGS[0]
+    parent = os.getpid()
 
     def row(number):
         print("This must not end up among the rows.")
         if number == 30 and os.getpid() != parent:
             os._exit(1)
         return {
-            "image": Image.open(io.BytesIO(data)).convert("P"),
+            "image": Image.new("RGBA", (9, 9), (9, 0, 0, 0)).quantize(),
             "n": number,
             "is_own": number < 8 or os.getpid() == parent,
         }
 
     source = saved(Rows(row, 40))
-    assert source["n"].tolist() == list(range(40))
+    assert source["n"].tolist() == list(range(40)) and (source["image"] == 255).all()
     assert source["is_own"][30] and not source["is_own"][8:29].any()
     with pytest.raises(jd.DataError, match="row 20 cannot be read.*ZeroDivisionError"):
         saved(Rows(lambda n: {"x": 1 / (n - 20)}, 40))
