@@ -83,7 +83,8 @@ SANITIZER_CC := gcc -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno
 SANITIZE_TESTS ?= tests/host/test_jpegs.py tests/host/test_transforms.py tests/host/test_decoding.py \
 	tests/host/test_pngs.py tests/host/test_masks.py tests/host/test_views.py tests/host/test_tape.py \
 	tests/host/test_batches.py tests/host/test_runtime.py tests/formats/test_first_load.py tests/test_fuzz.py \
-	tests/host/test_large_jpegs.py tests/host/test_webp.py tests/ops/test_geometry.py tests/ops/test_resizing.py
+	tests/host/test_large_jpegs.py tests/host/test_webp.py tests/ops/test_geometry.py tests/ops/test_resizing.py \
+	tests/host/test_maps.py
 # These tests measure or limit the process's memory, which AddressSanitizer changes.
 MEMORY_TESTS := spare_memory or memory_cap
 # These spend their time in JAX's compiler or in other processes, on kernels that the rest cover.

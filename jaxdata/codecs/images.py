@@ -243,6 +243,11 @@ def orientation_of(image: Image.Image, decoding: bool = True) -> int:
     return int(value) if value in range(1, 9) else 1  # type: ignore[arg-type]
 
 
+def turns_itself(image: Image.Image) -> bool:
+    """Tells whether a file is a turned TIFF. Decoding makes that upright, and drops its tag."""
+    return image.format == "TIFF" and orientation_of(image) != 1
+
+
 def _converted(
     name: str, image: Image.Image, data: bytes, how: Conversion
 ) -> tuple[np.ndarray, int]:

@@ -5,6 +5,7 @@ bits or of floats, or an array. It is kept upright, as a 16-bit PNG or as a .npy
 """
 
 import io
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,7 @@ def scale_of(size: tuple[int, ...], image_size: tuple[int, ...]) -> int:
 
 def examine(name: str, data: bytes, image: Record | None = None) -> Examined | None:
     """Checks a file that lies beside `image`. Gives None for an image file that is not a map."""
-    orientation = 1
+    orientation, is_upright = 1, False
     if data.startswith(np.lib.format.MAGIC_PREFIX):
         found = images.array_in(name, data)
         values = _values(name, found)
@@ -37,8 +38,8 @@ def examine(name: str, data: bytes, image: Record | None = None) -> Examined | N
         with images.opened(name, data) as file:
             if file.mode[0] not in "IF":
                 return None
-            images.is_clean(file, data)
-            found = np.asarray(file)
+            is_upright = images.turns_itself(file)
+            found = _stored_values(file, data)
             # Only a TIFF has signed or wide integers. Pillow may widen the 16 bits of the others.
             is_16 = file.mode == "I" and file.format != "TIFF"
             values = _values(name, found.astype(np.uint16) if is_16 else found)
@@ -46,13 +47,29 @@ def examine(name: str, data: bytes, image: Record | None = None) -> Examined | N
             is_plain = file.format == "PNG" and without_large_metadata(data) is data
     else:
         return None
-    # As with a mask, a map without an orientation of its own lies on the image's stored pixels,
-    # unless only the upright image has its shape.
-    if orientation == 1 and image and image.orientation != 1:
-        stored = (image.height, image.width)[:: -1 if image.orientation > 4 else 1]
-        orientation = image.orientation if scale_of(values.shape, stored) else 1
+    if orientation == 1 and image and not is_upright:
+        orientation = _orientation_beside(image, values.shape)
     values = records.upright(values, orientation)
     return encode(name, values, data if is_plain and orientation == 1 else None)
+
+
+def turned_with(image: Record, array: np.ndarray) -> np.ndarray:
+    """Turns the array of a .npy file with its image, if it lies on that as a map does."""
+    orientation = _orientation_beside(image, array.shape) if array.ndim in (2, 3) else 1
+    return array if orientation == 1 else records.upright(array, orientation)
+
+
+def _orientation_beside(image: Record, shape: tuple[int, ...]) -> int:
+    """Like a mask, a map lies on the stored pixels, unless only the upright ones have its shape."""
+    stored = (image.height, image.width)[:: -1 if image.orientation > 4 else 1]
+    return image.orientation if scale_of(shape, stored) else 1
+
+
+def _stored_values(file: Any, data: bytes) -> np.ndarray:
+    """Checks and decodes a file. Pillow stretches a PGM's range to 16 bits, which is undone."""
+    top = file.tile[0].args[-1] if file.tile[0].codec_name.startswith("ppm") else None
+    images.is_clean(file, data)
+    return np.rint(np.asarray(file) * (top / 65535)) if top else np.asarray(file)
 
 
 def encode(name: str, array: np.ndarray, data: bytes | None = None) -> Examined:

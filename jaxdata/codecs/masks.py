@@ -49,10 +49,12 @@ def require_size(name: str, size: tuple[int, ...], image: Record, image_name: st
 
 def _examine(image: Record, image_name: str, name: str, data: bytes) -> Examined:
     orientation, is_plain, table, is_palette = 1, False, _GREYS, False
+    is_upright = False
     if data.startswith(np.lib.format.MAGIC_PREFIX):
         ids = _array_of(name, data)
     else:
         with images.opened(name, data) as file:
+            is_upright = images.turns_itself(file)
             ids = _class_ids(name, file, without_large_metadata(data))
             orientation = images.orientation_of(file)
             is_plain = file.format == "PNG" and file.mode in ("L", "P", "I;16")
@@ -67,7 +69,7 @@ def _examine(image: Record, image_name: str, name: str, data: bytes) -> Examined
 
     # A mask without an orientation of its own was drawn on the image's stored pixels, unless only
     # the upright image has its size.
-    if orientation == 1 and size_under(image.orientation) == upright:
+    if orientation == 1 and not is_upright and size_under(image.orientation) == upright:
         orientation = image.orientation
     require_size(name, size_under(orientation), image, image_name)
     data = data if is_plain and without_large_metadata(data) is data else images.as_png(ids)

@@ -127,6 +127,7 @@ class _Tars(indexing.KeyedReader):
     """Picks the fields out of samples. The first sample settles what the options leave open."""
 
     NAME = "tar"
+    turns_arrays = True
 
     unread: Sequence[str] = ()
     has_class_tars: bool = False

@@ -399,13 +399,16 @@ def _resized(
     resizes, rest = _first_resizes(name, len(images), ops)
     if not resizes:
         return None, rest
+    if context.for_field(name).annotations:
+        own = {op: dataclasses.replace(op, kernel=op.kernel.upright()) for op in resizes.values()}
+        resizes = {place: own[op] for place, op in resizes.items()}
     size = next(iter(resizes.values())).kernel.size
     result = FieldSpec((*size, 3), np.dtype(np.uint8))
     for place, image in enumerate(images):
         # The result of a resize does not depend on the size of its input.
         if op := resizes.get(place):
             with op.blamed():
-                op.kernel.check(3, context.for_field(name))
+                op.kernel.check(3)
             image = FieldSpec((*op.kernel.size, 3), result.dtype)
         if image != result:
             raise ValueError(

@@ -18,6 +18,7 @@ from jaxdata.codecs.maps import scale_of
 from jaxdata.data.columns import ENCODED_IMAGE, Column, Ragged, is_fixed, is_number
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.masks import uses_as_class
+from jaxdata.data.orientations import require_turned_alike
 from jaxdata.data.source import Source, image_sizes, name_of, roles_of, table_of
 from jaxdata.data.unseen import Unseen
 from jaxdata.data.views import View
@@ -119,7 +120,7 @@ def with_followers(sources: Sequence[Source], ops: Sequence[Placed], context: Co
     for source in () if context.others_stay else sources:
         for name, spec in source.spec.items():
             if name not in settled and _describes_pixels(source, name):
-                problem = left_behind(name, spec, context, can_follow=not views)
+                problem = left_behind(name, spec, context, can_follow=not _moving_views(leaves))
                 raise DataError(f"{name_of(source)}: {moving.name}: {problem}")
     return context
 
@@ -200,19 +201,26 @@ def check_annotations(sources: Sequence[Source], ops: Sequence[Placed], context:
         for name, _ in context.masks:
             _check_sizes(source, name)
         for name in context.aligned:
+            require_turned_alike(source, name)
             _check_sizes(source, name, aligned_scale(source, name))
         for name in context.boxes:
             _check_boxes(source, name)
+    for op in _moving_views(leaves):
+        with op.blamed():
+            fix = "Crop and flip before the views, or draw several rows of an example with repeat=."
+            refuse(context.for_field(op.field), "each copy moves on its own", fix)
     for op in leaves:
-        if isinstance(op.kernel, Views):
-            with op.blamed():
-                fix = "Draw several rows of each example with repeat=."
-                refuse(context.for_field(op.field), "each copy moves on its own", fix)
         if op.kernel.moves and op.field in context.annotations:
             raise ValueError(
                 f"{op.name} would move {op.field!r} apart from the image, which it already "
                 "follows. Take the op out of ops.on."
             )
+
+
+def _moving_views(ops: Sequence[Placed]) -> list[Placed]:
+    """Lists the ops that make views whose pixels are then moved, or may be by a user's function."""
+    moved = {op.field for op in ops if op.copies and (op.kernel.moves or op.kernel.custom)}
+    return [op for op in ops if isinstance(op.kernel, Views) and moved & op.kernel.counts.keys()]
 
 
 def _check_fields(source: Source, context: Context, padded: set[str]) -> None:

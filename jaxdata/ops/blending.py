@@ -4,6 +4,7 @@ A row's partner depends on the step and on its group of adjacent rows, and never
 of devices.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxdata.errors import number_between, one_of, true_or_false, whole_number, whole_or_none
+from jaxdata.errors import number_between, one_of, true_or_false, whole_or_none
 from jaxdata.ops import moving_boxes
 from jaxdata.ops._math.pixels import Edges, in_box
 from jaxdata.ops._math.sampling import beta, concentration
@@ -196,7 +197,7 @@ class _Methods(NamedTuple):
 @factory
 def mixup(
     *,
-    num_classes: int,
+    num_classes: int | None = None,
     alpha: float = 1.0,
     cutmix_alpha: float = 0.0,
     cutmix_minmax: Sequence[float] | None = None,
@@ -211,9 +212,10 @@ def mixup(
 
     Partners are drawn anew at each step. A partner is never padding, a copy of the same example, or
     in the same group of a `grouped` source. A row that is left without one stays as it is.
+    Aligned fields are blended like the image.
 
     Args:
-      num_classes: The number of classes.
+      num_classes: The number of classes. Leave it out if the data has no `label`.
       alpha: A row keeps a share lambda ~ Beta(alpha, alpha) of itself. 0 turns blending off, and
         leaves only CutMix.
       cutmix_alpha: If above 0, CutMix is used too, with this as its `alpha`.
@@ -249,7 +251,7 @@ def mixup(
     switch = number_between("switch_probability", switch_probability)
     return _blending(
         Pairing(mode, group),
-        whole_number("num_classes", num_classes, 1),
+        whole_or_none("num_classes", num_classes, 1),
         smoothing,
         probability,
         correct_lambda,
@@ -332,15 +334,20 @@ def _blending(
         cut = applied & draws.chance("cut", switch if alpha and cuts else float(cuts))
         kept = jnp.ones(len(image), jnp.float32)
         if alpha:
-            refuse(context, "it blends two images in each pixel", "Use ops.cutmix.")
+            others = dataclasses.replace(context, aligned=())
+            refuse(others, "it blends two images in each pixel", "Use ops.cutmix.")
             kept = jnp.where(applied & ~cut, beta(draws, "lambda", alpha), kept)
-            image = _blend(image, other_image, jax.lax.optimization_barrier(kept))
+            share = jax.lax.optimization_barrier(kept)
+            image = _blend(image, other_image, share)
+            theirs = {name: partners.of(batch[name]) for name in context.aligned if name in batch}
         if cuts:
             require_image(image, context)
             box, outside = _box(draws, image.shape[-3:-1], cutmix_alpha, minmax, corrected)
             batch = pasted(batch, context, partners, cut, box, box_fields)
             image = jnp.where(per_row(cut, image) & in_box(image, *box), other_image, image)
             kept = jnp.where(cut, outside, kept)
+        if alpha:  # This comes last, so that no patch is cut from a row that is blended already.
+            batch = batch | {name: _blend(batch[name], x, share) for name, x in theirs.items()}
         labels = {} if label is None else {"label": _blend(label, other_label, kept)}
         return {**batch, "image": image, **labels}
 
@@ -355,7 +362,7 @@ def _blend(own: jax.Array, other: jax.Array, kept: jax.Array) -> jax.Array:
     """Returns `kept * own + (1 - kept) * other` in the dtype of `own`, for `[N]` weights."""
     kept = per_row(kept, own)
     blended = kept * own.astype(jnp.float32) + (1 - kept) * other.astype(jnp.float32)
-    blended = jnp.rint(blended) if own.dtype == jnp.uint8 else blended
+    blended = jnp.rint(blended) if own.dtype.kind in "iu" else blended
     # Padding may have become NaN in an earlier op, and 0 * NaN would spread it.
     return jnp.where(kept < 1, blended.astype(own.dtype), own)
 

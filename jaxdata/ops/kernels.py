@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxdata.ops import moving_aligned, moving_boxes, moving_masks
 from jaxdata.ops._math import resample, window
-from jaxdata.ops._math.resample import ResizeAxis
+from jaxdata.ops._math.resample import AS_STORED, ResizeAxis
 from jaxdata.ops._math.window import Span, WindowAxis, WindowTable
 from jaxdata.ops.base import JAX, Batch, Context, Kernel, field
 from jaxdata.ops.following import followed, refuse, require_channels_last
@@ -144,10 +144,15 @@ class Resize(Kernel):
             return {}
         return {self.size_field: xp.astype(xp.stack([heights, widths], axis=-1), np.int32)}
 
-    def check(self, channels: int, context: Context) -> None:
-        """Raises unless it can resize images of this many channels, with all that follows them."""
-        if self.as_stored:
-            refuse(context, "it ignores EXIF rotation", "Use another op that resizes.")
+    def upright(self) -> "Resize":
+        """Returns the same resize of the upright image, which is what other fields lie on."""
+        if not self.as_stored:
+            return self
+        flag = np.array([[0] * 8 + [AS_STORED]], np.int32)
+        return dataclasses.replace(self, table=lambda *x: self.table(*x) - flag, as_stored=False)
+
+    def check(self, channels: int) -> None:
+        """Raises unless it can resize images of this many channels."""
         if len(self.fill) not in (1, channels):
             raise ValueError(f"fill has {len(self.fill)} values for {channels} channel(s).")
 
@@ -157,7 +162,7 @@ class Resize(Kernel):
             raise ValueError(
                 f"the batch already has a field {self.size_field!r}. Give another size_field."
             )
-        self.check(image.shape[-1], context)
+        self.check(image.shape[-1])
         sizes = [jnp.full(len(image), n, jnp.uint32) for n in image.shape[-3:-1]]
         table = self.table(draws, *sizes)
         batch = self.new_fields(JAX, *sizes) | followed(

@@ -1,6 +1,7 @@
 """The variants of ops that one paper's code uses, and that its recipe is built from.
 
-The crops follow TensorFlow's image ops. Those of big_vision also ignore EXIF rotation, as it does.
+The crops follow TensorFlow's image ops. Those of big_vision also ignore EXIF rotation, as it does,
+unless other fields follow the image.
 """
 
 import numpy as np

@@ -10,6 +10,7 @@ from jaxdata.codecs import tiles
 from jaxdata.codecs.records import JPEG, LARGE_PIXELS, EncodedImage, Record
 from jaxdata.data.columns import Column
 from jaxdata.data.encoded import Encoded
+from jaxdata.data.orientations import require_turned_alike
 from jaxdata.data.source import Source, columns_of, table_of
 from jaxdata.errors import DataError
 from jaxdata.io import disk
@@ -41,6 +42,8 @@ def pack(
             f"{table.name}: tiles need RGB images, found {image}. "
             "Leave out --max_side and --quality."
         )
+    for field in source.spec if tiled else ():  # Tiles are upright, so nothing could tell later.
+        require_turned_alike(source, field)
 
     encode = functools.partial(in_tiles, max_side, quality or 90) if tiled else None
     versions = [[part.version for part in parts] for parts in columns_of(source).values()]

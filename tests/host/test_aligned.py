@@ -46,7 +46,10 @@ def data(files):
     "host",
     [
         [ops.random_crop((20, 33)), ops.flip()],
-        [ops.scale_jitter(40, scale=(0.6, 2), fill=7, interpolation="random"), ops.pad_crop(3)],
+        pytest.param(
+            [ops.scale_jitter(40, scale=(0.6, 2), fill=7, interpolation="random"), ops.pad_crop(3)],
+            marks=pytest.mark.programs,
+        ),
     ],
     ids=["crop", "resize"],
 )
@@ -63,7 +66,9 @@ def test_files_match_pillow_also_after_a_save(data, files, host, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "host", [[ops.random_crop(9)], [ops.flip(), ops.resize(11)]], ids=["crop", "flip"]
+    "host",
+    [[ops.random_crop(9)], pytest.param([ops.flip(), ops.resize(11)], marks=pytest.mark.programs)],
+    ids=["crop", "flip"],
 )
 def test_arrays_and_files_go_together(host, tmp_path):
     random, paths = np.random.default_rng(1), [tmp_path / f"{row}.png" for row in range(3)]
@@ -128,6 +133,7 @@ def test_show_draws_them(tmp_path):
     assert colours("--aligned=depth") & {(1, 200, 3), (255, 0, 255)} == {(255, 0, 255)}
 
 
+@pytest.mark.programs
 def test_each_source_of_a_mix_by_steps_has_its_own_size_and_scale(data, files):
     equal = jd.from_files(files["image"], images={"target": files["image"]})
     sources = [data.select("image", "target"), equal]

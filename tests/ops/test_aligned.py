@@ -151,7 +151,12 @@ def enlarged(images):
 
 @pytest.mark.parametrize(
     "op",
-    [ops.pad(15, mode="reflect"), ops.pad_crop(3, mode="reflect"), ops.cutmix(mode="elem")],
+    [
+        ops.pad(15, mode="reflect"),
+        pytest.param(ops.pad_crop(3, mode="reflect"), marks=SLOW),
+        pytest.param(ops.cutmix(mode="elem"), marks=SLOW),
+        pytest.param(ops.mixup(cutmix_alpha=1, mode="elem"), marks=SLOW),
+    ],
     ids=repr,
 )
 def test_an_enlarged_copy_stays_one(op):
@@ -159,6 +164,24 @@ def test_an_enlarged_copy_stays_one(op):
     batch = run("device", data, [op], aligned=["large"])
     np.testing.assert_array_equal(batch["large"], enlarged(batch["image"]))
     assert not np.array_equal(batch["image"], DATA["image"])
+
+
+@pytest.mark.parametrize("place", ["device", PLACES[2]])
+def test_it_follows_the_ops_before_views_that_only_change_colours(place):
+    views = ops.views(weak=(1, []), strong=(2, [ops.solarize(probability=1)]))
+    batch = run(place, PAIRS, [MIRROR, views], aligned=["target"])
+    np.testing.assert_array_equal(batch["target"], PAIRS["target"][:, :, ::-1])
+    np.testing.assert_array_equal(batch["weak"][:, 0], PAIRS["image"][:, :, ::-1])
+    with pytest.raises(ValueError, match="views.*'target' cannot follow"):
+        run(place, PAIRS, [views, ops.on("weak", MIRROR)], aligned=["target"])
+
+
+def test_mixup_blends_a_map_like_the_image():
+    depth = DATA["image"][..., 0].astype(np.uint16) * 257
+    data = jd.from_arrays(image=DATA["image"], depth=depth)
+    batch = run("device", data, [ops.mixup(mode="elem")], aligned=["depth"])
+    assert batch["depth"].dtype == np.uint16 and (batch["depth"] != depth).mean() > 0.9
+    np.testing.assert_allclose(batch["depth"] / 257, batch["image"][..., 0], 0, 0.51)
 
 
 def test_a_reflected_border_mirrors_the_finer_pixels_too():
@@ -191,13 +214,13 @@ def test_ops_on_the_field_itself_and_functions_that_change_the_scale():
 @pytest.mark.parametrize(
     "op, because",
     [
-        (ops.mixup(num_classes=10), "mixup.*'target' cannot follow.*cutmix"),
-        (ops.augmix(), "augmix.*'target' cannot follow"),
+        (ops.augmix("augmix-w1-d1"), "augmix.*'target' cannot follow"),
         (ops.aug_splits(2, [MIRROR]), "aug_splits.*'target' cannot follow"),
         (ops.views(crops=(2, [MIRROR])), "views.*'target' cannot follow.*repeat="),
+        (ops.views(own=(2, [lambda key, x: x])), "views.*'target' cannot follow"),
         (ops.on("target", MIRROR), "apart from the image"),
     ],
-    ids=["mixup", "augmix", "aug_splits", "views", "on"],
+    ids=["augmix", "aug_splits", "views", "function", "on"],
 )
 def test_ops_that_it_cannot_follow_are_refused_by_name(op, because):
     with pytest.raises(ValueError, match=because):

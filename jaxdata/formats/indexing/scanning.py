@@ -82,6 +82,7 @@ class Reader(abc.ABC):
       knows_boxes: Whether the format declares boxes, which `examples` has turned.
       optional: The fields that are left out, rather than refused, if they do not fit in 32 bits.
       finds_grey: Whether small images of one size get one channel if none has any colour.
+      turns_arrays: Whether its arrays are .npy files, which turn with an image that they lie on.
       has_outline: Whether the shards' metadata tell where the images lie.
     """
 
@@ -90,6 +91,7 @@ class Reader(abc.ABC):
     knows_boxes = False
     optional: Sequence[str] = ()
     finds_grey = True
+    turns_arrays = False
     has_outline = False
 
     @property
@@ -209,6 +211,8 @@ def _checked_row(
             else:
                 found = found or checking.examine(file.name, file.data)
                 row[field] = _checked(number, file, found, is_whole)
+        elif reader.turns_arrays and type(file) is np.ndarray and type(row.get("image")) is Checked:
+            row[field] = maps.turned_with(row["image"].record, file)
     for field in reader.masks:
         image, mask = row.get("image"), example[field]
         if image is None or type(mask) is not ImageFile:
