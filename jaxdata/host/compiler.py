@@ -279,7 +279,7 @@ def _plan_reads(
     for source in sources:
         if not len(source):
             raise DataError(f"{name_of(source)} is empty: it has 0 rows. Give it at least one.")
-    specs = [source.spec for source in sources]
+    specs, views = [source.spec for source in sources], [table_of(x).views for x in sources]
     steps: dict[str, Read] = {}
     for op in ops:
         if isinstance(op.kernel, PadTo):
@@ -292,10 +292,14 @@ def _plan_reads(
     for name in [name for name in specs[0] if name not in context.aligned]:
         if found := _decode(name, specs, rest, context):
             steps[name], rest = found
-            _require_room_for_crops(found[0], sources)
+            firsts = [x for made in found[0].results for x in enumerate(made.resizes)]
+            _require_room_for_crops(name, firsts, sources)
             made = {result.field: result.row for result in found[0].results}
             gone = {name} - made.keys()
             specs = [{k: x for k, x in (spec | made).items() if k not in gone} for spec in specs]
+        elif all(name in x and x[name].parts[0].decoded_from for x in views):  # Small, of one size.
+            firsts = list(_first_resizes(name, len(sources), rest)[0].items())
+            _require_room_for_crops(name, firsts, sources)
     for follower in followers.reads(sources, specs, steps.get("image"), context):
         steps[follower.field] = follower
         specs = [spec | {follower.field: follower.spec} for spec in specs]
@@ -368,13 +372,14 @@ def _decode(
     return Decode(name, tuple(results)), [*ops[:place], *rest]
 
 
-def _require_room_for_crops(step: Decode, sources: Sequence[Source]) -> None:
-    """Raises if an image is smaller than a crop that comes first on it."""
-    pairs = (x for made in step.results for x in zip(made.resizes, sources, strict=True))
-    for op, source in dict.fromkeys(pairs):
+def _require_room_for_crops(
+    name: str, firsts: Sequence[tuple[int, Placed]], sources: Sequence[Source]
+) -> None:
+    """Raises if an image is smaller than a crop in `firsts`, which has each source's first ops."""
+    for op, source in dict.fromkeys((op, sources[place]) for place, op in firsts):
         if not (op.op and isinstance(op.op.kernel, Crop)):
             continue
-        view, (height, width) = table_of(source).views[step.field], op.kernel.size
+        view, (height, width) = table_of(source).views[name], op.kernel.size
         if any(isinstance(part, Unseen) for part in view.parts):
             raise DataError(
                 f"{op.name} needs the size of every image, and {name_of(source)} is streamed "
@@ -383,6 +388,7 @@ def _require_room_for_crops(step: Decode, sources: Sequence[Source]) -> None:
         sizes = view.collect(range(len(view)), image_sizes)
         if len(small := np.flatnonzero((sizes < (height, width)).any(axis=1))):
             column, row = view.locate(small[0])
+            column = column.decoded_from or column
             file = column.name_of(row) if column.spec == ENCODED_IMAGE else column.name
             raise DataError(
                 f"{op.name} cannot cut {height}x{width} from {file} (row {small[0]} of the "

@@ -97,6 +97,15 @@ def test_an_image_that_is_too_small_for_a_first_crop_is_named(tmp_path):
         jd.Pipeline(source.subset([0, 2]), batch_size=2, host=host)
 
 
+@pytest.mark.parametrize("side", [9, 130])
+def test_images_of_one_size_that_is_too_small_for_a_first_crop_are_named(tmp_path, side):
+    source = put(tmp_path, [encode(picture(side, side), "PNG")] * 3).subset([2, 0])
+    for crop in (ops.random_crop(side + 1), ops.center_crop(side + 1)):
+        with pytest.raises(jd.DataError, match=r"from .*002\.png .* 2 of 2 images"):
+            jd.Pipeline(source, batch_size=2, host=[crop, ops.flip()])
+    jd.Pipeline(source.subset([0]), batch_size=1, host=[ops.center_crop(side)])
+
+
 def test_a_streamed_record_must_lie_within_one_buffer(tmp_path):
     from jaxdata.data.source import make_source
     from jaxdata.host.graph.memory import AddressTables
