@@ -4,6 +4,7 @@ The steps read and decode fields, change images, move the fields that follow the
 TensorFlow functions.
 """
 
+import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from jaxdata.data.columns import FieldSpec, RowSpec, is_number
 from jaxdata.data.source import Source
 from jaxdata.host.graph import drawing
 from jaxdata.host.graph.memory import AddressTables
-from jaxdata.host.runtime import TENSORFLOW, kernels, shaped, tf, time_after, traced
+from jaxdata.host.runtime import TENSORFLOW, kernels, one_branch, shaped, tf, time_after, traced
 from jaxdata.host.steps import (
     Change,
     ClipBoxes,
@@ -214,9 +215,23 @@ def _decode_images(
     fills = [[np.broadcast_to(op.kernel.fill, 3) for op in r.resizes] for r in results]
     inputs = (table, rows["_source"], rows["_index"], boxes, shapes, np.array(fills, np.int32))
     seconds, left, made = kernels.jaxdata_decode(*inputs, results=len(results))
-    inputs = (*inputs[:2], left, *inputs[3:])
+    if is_foreign:  # Hardly any piece has such an image, so the others skip all of those ops.
+        patch = functools.partial(_patch, (*inputs[:2], left, *inputs[3:]), made, count)
+        choice = tf.cast(tf.reduce_max(left) >= 0, tf.int32)
+        seconds += one_branch(choice, [lambda: tf.zeros(3, tf.float64), patch])
+    with tf.control_dependencies([seconds]):
+        fields = {
+            result.field: tf.reshape(x, (count, *result.row.shape))
+            for result, x in zip(results, made, strict=True)
+        }
+    return fields, shaped(seconds, (3,))
+
+
+def _patch(inputs: Sequence[Any], made: Sequence[Any], count: int) -> Any:
+    """Has TensorFlow decode the images that the kernel has left, and returns the three times."""
+    seconds = tf.zeros(3, tf.float64)
     # A piece that decodes has only a few rows, so this loop is unrolled.
-    for slot in range(count if is_foreign else 0):
+    for slot in range(count):
         times = [time_after(seconds)]
         with tf.control_dependencies(times):
             data, decoder, box = kernels.jaxdata_open(*inputs, slot)
@@ -227,12 +242,7 @@ def _decode_images(
         with tf.control_dependencies(times):
             times.append(time_after(kernels.jaxdata_patch(*inputs, slot, pixels, made)))
         seconds += tf.subtract(times[1:], times[:-1])
-    with tf.control_dependencies([seconds]):
-        fields = {
-            result.field: tf.reshape(x, (count, *result.row.shape))
-            for result, x in zip(results, made, strict=True)
-        }
-    return fields, shaped(seconds, (3,))
+    return seconds
 
 
 def seconds_for_each(step: Decode, source: Source, boxes: list[np.ndarray]) -> np.ndarray:
