@@ -103,11 +103,12 @@ def map_in_tasks(
     items: Iterable[Any],
     size: int,
     bytes_of: Callable[[Any], int],
+    failed: threading.Event | None = None,
 ) -> Iterator[Any]:
     """Yields a result for each item, from a `function` that takes up to `size` items at once.
 
     Memory is bounded in bytes. `bytes_of` weighs both items and results, and an item is expected
-    to give a result as large as a recent one.
+    to give a result as large as a recent one. `failed` is that of `ordered_map`.
     """
     expected = TASK_BYTES
 
@@ -120,6 +121,7 @@ def map_in_tasks(
         function,
         tasks,
         1,
+        failed=failed,
         bytes_of=lambda some: weight(some[0]) * (len(some) - 1) + weight(some[-1]),
     ):
         expected = max(bytes_of(results[-1]), expected // 2)

@@ -141,7 +141,7 @@ def _is_list(value: Any) -> bool:
 def _write_rows(out: ArrayWriter, dataset: Any) -> None:
     title = type(dataset).__name__
     reader = Rows(title, dataset)
-    checked: Any = scanning.rows_of(reader, Checking(), [(0, Node.of(title))])
+    checked: Any = scanning.rows_of(reader, Checking(), [(0, Node.of(title))], reader.workers.ended)
     # No manifest names this writer's files, so they are removed with the store's other leftovers.
     index = ArrayWriter(out.path, None)
     with contextlib.closing(reader.workers), contextlib.closing(checked):

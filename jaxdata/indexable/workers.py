@@ -51,14 +51,18 @@ _ONE_CORE = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS"
 
 
 class RowWorkers:
-    """Gets the rows of an object, as `rows.row_of` makes them. It must be closed."""
+    """Gets the rows of an object, as `rows.row_of` makes them. It must be closed.
+
+    Attributes:
+      ended: Once this is set, as after Ctrl-C, no worker is asked for another row.
+    """
 
     def __init__(self, title: str, dataset: Any) -> None:
         self._title, self._dataset, self._count = title, dataset, len(dataset)
         self._started: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
         self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
         self._has_workers, self._own_turn = threading.Event(), threading.Lock()
-        self._is_closed, self._seconds_left = False, 0.0
+        self.ended, self._seconds_left = threading.Event(), 0.0
 
     def numbered(self) -> Iterator[dict[Any, Any]]:
         """Yields each row with its NUMBER, or only that where `row` is to have a worker get it."""
@@ -92,6 +96,8 @@ class RowWorkers:
 
     def row(self, number: int) -> dict[str, Any]:
         """Has a worker get a row. Any thread may call this."""
+        if self.ended.is_set():
+            raise concurrent.futures.CancelledError
         worker = self._idle.get()
         try:
             row = _ask(worker, number)
@@ -99,14 +105,12 @@ class RowWorkers:
             self._idle.put(worker)
         if row is not None:
             return row
-        if self._is_closed:
-            raise concurrent.futures.CancelledError
         with self._own_turn:  # A bad row ends its worker, and raises its error here.
             return self.own_row(number)
 
     def close(self) -> None:
         """Ends the workers."""
-        self._is_closed = True
+        self.ended.set()
         for worker, thread in self._started:
             worker.kill()
             thread.join()
@@ -145,7 +149,7 @@ class RowWorkers:
             self._warn(f"it cannot be sent to other processes ({error})")
 
     def _warn(self, cause: str) -> None:
-        if self._seconds_left > _WARNED_SECONDS and not self._is_closed:
+        if self._seconds_left > _WARNED_SECONDS and not self.ended.is_set():
             warn_once(f"The rows of {self._title} are read on one core, since {cause}.")
 
 

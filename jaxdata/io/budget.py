@@ -16,7 +16,7 @@ from jaxdata.io.sites import Site
 
 VERSIONS = "versions.json"
 _ORIGIN_BYTES = 512  # Room for the note of what an entry was made from.
-_Files = Iterable[tuple[str, RemoteFile]]
+_Listed = Iterable[tuple[str, RemoteFile]]
 
 
 class Budget:
@@ -53,8 +53,8 @@ class Budget:
         rows: row_cache.RowCache,
         site: Site,
         mapped: Mapping[Path, int],
-        used: _Files,
-        known: _Files,
+        used: _Listed,
+        known: _Listed,
     ) -> None:
         """Clears the load's cache entry of what is stale, and opens the cache of rows in it.
 
@@ -80,10 +80,10 @@ class Budget:
             rows.open(kept.entry, room - taken - _ORIGIN_BYTES, afresh=has_changed)
 
 
-def _has_changed(entry: Path, used: _Files, known: _Files) -> bool:
+def _has_changed(entry: Path, used: _Listed, known: _Listed) -> bool:
     """Whether a file that the entry's last load used is gone or different. Notes this one's."""
 
-    def marks(files: _Files) -> set[str]:
+    def marks(files: _Listed) -> set[str]:
         return {disk.digest(path, file.version)[:12] for path, file in files}
 
     now, earlier = marks(used), set()

@@ -1,9 +1,11 @@
 """`jd.save` takes any object with `__len__` and `__getitem__`."""
 
+import concurrent.futures
 import io
 import os
 import sqlite3
 import threading
+import time
 import tracemalloc
 
 import numpy as np
@@ -329,6 +331,28 @@ def test_workers_read_the_rows_and_this_process_makes_up_for_one_that_dies(saved
     assert source["is_own"][30] and not source["is_own"][8:29].any()
     with pytest.raises(jd.DataError, match="row 20 cannot be read.*ZeroDivisionError"):
         saved(Rows(lambda n: {"x": 1 / (n - 20)}, 40))
+
+
+@pytest.mark.programs
+def test_ctrl_c_does_not_wait_for_the_rest_of_a_task(saved, eager, monkeypatch):
+    def interrupted(future):
+        if len(results) == 8:  # The tasks are long by now.
+            raise KeyboardInterrupt
+        results.append(found := result(future))
+        return found
+
+    def slow_ask(worker, request, answered=True):
+        if len(results) == 8:
+            late.append(time.sleep(0.1))
+        return ask(worker, request, answered)
+
+    results, late, result, ask = [], [], concurrent.futures.Future.result, workers._ask
+    monkeypatch.setattr(parallel, "TASK_BYTES", 32)
+    monkeypatch.setattr(concurrent.futures.Future, "result", interrupted)
+    monkeypatch.setattr(workers, "_ask", slow_ask)
+    with pytest.raises(KeyboardInterrupt):
+        saved(Rows(lambda n: {"x": n}, 9999))
+    assert len(late) < 10
 
 
 @pytest.mark.programs

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import os
 import re
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -164,7 +165,10 @@ class KeyedReader(Reader):
 
 
 def rows_of(
-    reader: Reader, checking: Checking, shards: Iterable[tuple[int, Node]]
+    reader: Reader,
+    checking: Checking,
+    shards: Iterable[tuple[int, Node]],
+    failed: threading.Event | None = None,
 ) -> Iterator[Scanned]:
     """Yields the checked rows of some numbered shards in order, working on all cores."""
 
@@ -187,7 +191,7 @@ def rows_of(
         return rows
 
     items = ((n, shard, example) for n, shard in shards for example in reader.examples(shard))
-    return map_in_tasks(task, items, _ROWS_PER_TASK, bytes_in)
+    return map_in_tasks(task, items, _ROWS_PER_TASK, bytes_in, failed)
 
 
 def _checked_row(
