@@ -28,6 +28,7 @@ _LEAST_STEPS = 4
 # Enough rows to keep the requests busy while a stalled one times out.
 _LEAST_BYTES, _MOST_ROWS = 512 << 20, 1 << 18
 _WINDOWS = 2.5
+_SLACK = 1.25  # By this factor a horizon may prove too far, and still be kept.
 _WASTEFUL, _LARGE_EXTENT = 3, 256 << 10
 
 
@@ -69,13 +70,18 @@ class FetchStage:
             for step in range(first, end):
                 span = min(4 * (step - first) + 1, most)
                 if asked <= step + span // 3:
-                    horizon = min(max(step + (most if step > first else 1), known), end)
-                    rows = plan.rows_between(known, horizon, slots)
-                    wanted = self.wanted(rows, np.arange(known, horizon)[:, None])
+                    while True:
+                        horizon = min(max(step + (most if step > first else 1), known), end)
+                        rows = plan.rows_between(known, horizon, slots)
+                        wanted = self.wanted(rows, np.arange(known, horizon)[:, None])
+                        if horizon > known:
+                            cost = sum(_cost(one, plan.form.shuffle) for one in wanted)
+                            most = self._horizon(plan, len(slots), cost / (horizon - known))
+                        # The steps of a mix may cost far more than those that set the horizon.
+                        if horizon <= max(step + most * _SLACK, known):
+                            break
+                        span = min(span, most)
                     fetcher.expect(wanted)
-                    if horizon > known:
-                        cost = sum(_cost(one, plan.form.shuffle) for one in wanted)
-                        most = self._horizon(plan, len(slots), cost / (horizon - known))
                     for n in range(horizon - known):
                         planned[known + n] = {name: x[n] for name, x in rows.items()}
                     known, asked = horizon, step + (span + 1) // 2

@@ -10,6 +10,7 @@ from support import arrays, assert_same, python
 
 import jaxdata as jd
 from jaxdata.errors import DataError
+from jaxdata.host import preparing
 from jaxdata.io import lookahead, requests, row_cache
 from jaxdata.store import entries
 
@@ -165,3 +166,18 @@ def test_runs_cover_their_rows_and_waste_little(monkeypatch):
         assert all(len(set(places[run])) == 1 for run in runs)
         assert max(spans) < 59_000 and sum(spans) < 1.07 * lengths.sum()
         assert len(runs) < 150
+
+
+def test_a_step_that_fetches_little_does_not_lift_the_limit_on_memory(web, url, monkeypatch):
+    """The first step of this mix is of a local source, and so tells nothing about the others."""
+    monkeypatch.setattr(preparing, "_LEAST_BYTES", limit := 128 * ROW_BYTES)
+    sources = [jd.load(url, cache_bytes=100_000), jd.from_arrays(**arrays(9, (8, 8, 3)))]
+    pipeline = jd.Pipeline(jd.mix(sources, [1, 1], rounding="step"), batch_size=8, epochs=1)
+    web.sent.clear()
+    with pipeline.as_numpy() as stream:
+        assert next(stream)["_source"][0] == 1
+        ahead, used = [], 0
+        for batch in stream:
+            used += ROW_BYTES * (batch["_mask"] & (batch["_source"] == 0)).sum()
+            ahead.append(sum(web.sent) - used)
+    assert max(ahead) < 2 * limit and ahead[-1] == 0
