@@ -21,7 +21,48 @@ def check_shards(batch, expected):
             np.testing.assert_array_equal(shard.data, expected[name][shard.index])
 
 
+def check_groups_and_buckets(me):
+    """Every host takes the same shape at each step, through a pass, a resume and growth."""
+
+    def buckets(rows, **arguments):
+        wide, tall = source(21, (4, 8, 3)), source(50, (8, 4, 3), seed=1).subset(slice(rows))
+        tall = tall.with_fields(label=np.arange(rows) // 5).grouped("label", take=4)
+        data = jd.mix([wide, tall], [1, 1], rounding="step")
+        device = [ops.only(1, ops.random_crop(3)), ops.flip()]
+        return jd.Pipeline(data, batch_size=16, device=device, **arguments)
+
+    def expected(pipeline, step):
+        return jax.device_get(pipeline.on_device(pipeline.batch_at(step)))
+
+    once, count = buckets(30, epochs=1), jax.jit(lambda batch: batch["_mask"].sum())
+    with once.for_jit() as stream, once.for_pmap() as mapped:
+        counts, states = [], []
+        for step, (batch, own) in enumerate(zip(stream, mapped, strict=True)):
+            check_shards(batch, whole := expected(once, step))
+            assert_same(own, {k: x.reshape(2, 2, 4, *x.shape[1:])[me] for k, x in whole.items()})
+            counts.append(int(count(batch)))
+            states.append(stream.state())
+    assert sorted(counts) == [5, 8, 16, 16]
+    with once.for_jit(start=states[1]) as stream:
+        check_shards(next(stream), expected(once, 2))
+    grown = buckets(50).continued(states[0])
+    with grown.for_jit() as stream:
+        for step in range(1, 6):
+            check_shards(next(stream), expected(grown, step))
+
+    classes = source(40).with_fields(label=np.arange(40) % 8)
+    groups = jd.Pipeline(classes.grouped("label", take=4), batch_size=16)
+    check_shards(jax.jit(lambda r: r.batch_at(3))(groups.resident()), groups.batch_at(3))
+    for data in (
+        classes.with_fields(label=np.arange(40) // (5 + me)).grouped("label", take=4),
+        jd.mix([classes, source(9)], [1, 1 + me], rounding="step"),
+    ):
+        with pytest.raises(ValueError, match="disagrees"):
+            jd.Pipeline(data, batch_size=16).for_jit()
+
+
 def main(me):
+    check_groups_and_buckets(me)
     data = jd.mix([source(50), source(70, seed=1)], [0.3, 0.7])
     on_host = jd.Pipeline(data, batch_size=16, repeat=(2, 1), host=[ops.pad_crop(2), ops.flip()])
     pipeline = dataclasses.replace(on_host, host=on_host.host[:1], device=on_host.host[1:])
