@@ -61,10 +61,10 @@ def make_pipeline(
 ) -> Pipeline:
     """Builds a shuffled pipeline, which also crops and flips if the data has images.
 
-    `batch_size` is used unless --batch_size is given. `device` has further ops for the images, and
-    `first` host ops for before the crop. `masks` follow the image beside the known ones, and are
-    padded with the background. Of the other fields, only the `aligned` ones follow. `options` go
-    to the pipeline.
+    `batch_size` is used, rounded up to whole groups, unless --batch_size is given. `device` has
+    further ops for the images, and `first` host ops for before the crop. `masks` follow the image
+    beside the known ones, and are padded with the background. Of the other fields, only the
+    `aligned` ones follow. `options` go to the pipeline.
     """
     any_size = any(map(varies, data.sources))
     crop = ops.random_resized_crop(values.size) if any_size else ops.pad_crop(values.pad)
@@ -72,6 +72,8 @@ def make_pipeline(
     known = [k for source in data.sources for k, role in roles_of(source).items() if role == "mask"]
     settled = ("image", *masks, *known, *options.get("boxes", ()))
     further = [name for name in data.sources[0].spec if name not in settled]
+    if values.grouped:
+        batch_size += -batch_size % (values.take * values.repeat)
     return Pipeline(
         data,
         batch_size=batch_size if values.batch_size is None else values.batch_size,

@@ -197,7 +197,7 @@ class Source:
 
         A pipeline delivers every group once in an epoch. A group fills `take` adjacent slots with
         distinct rows, which are drawn anew each epoch. Only a group of fewer rows repeats some.
-        Batches gain `_group`, the number of each row's group in its source.
+        `batch_size` must hold whole groups. Batches gain `_group`, each row's group in its source.
 
         The field is read now. The groups follow `subset`, `select`, `with_fields` and `joined`,
         also where those drop or replace the field. `len`, indexing and `save` still see plain rows.

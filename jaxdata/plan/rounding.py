@@ -212,13 +212,13 @@ class CarriedForm:
 
 def choose(shares: Shares, rounding: str | None) -> Fixed | Carried:
     """Picks the rounding that `mix` asks for. By default, quotas are fixed if they fit well."""
-    rule = _nearest(shares, rounding)
-    whole = shares.whole_groups
-    if isinstance(rule, Carried) and shares.parts > 1 and shares.slots % whole and not rounding:
+    rule, whole = _nearest(shares, rounding), shares.whole_groups
+    if isinstance(rule, Carried) and shares.slots % whole and not rounding:
+        parts = f" in each of its {shares.parts} lanes or hosts" * (shares.parts > 1)
+        slots = " or ".join(map(str, sorted({shares.repeats[n] for n in shares.grouped})))
         raise ValueError(
-            f"Each of the batch's {shares.parts} lanes or hosts is filled like a batch of "
-            f"{shares.slots} rows, which would tear groups apart. Make batch_size a multiple of "
-            f"{shares.parts * whole}."
+            f"A group fills {slots} slots, and a batch has {shares.slots}{parts}, so groups would "
+            f"be torn between two batches. Make batch_size a multiple of {shares.parts * whole}."
         )
     return rule
 
@@ -232,7 +232,8 @@ def _nearest(shares: Shares, rounding: str | None) -> Fixed | Carried:
         if not rounding:
             return Carried(shares)
         lanes = f" Each of the {shares.parts} lanes is filled like a batch." * shares.in_lanes
-        raise ValueError(f'{error}{lanes} With rounding="carry", any batch size fits.') from None
+        carry = ' With rounding="carry", any batch size fits.' * (not shares.grouped)
+        raise ValueError(f"{error}{lanes}{carry}") from None
     if fixed.moves_shares and not rounding:
         return Carried(shares)
     if shares.in_lanes and not rounding:

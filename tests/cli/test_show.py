@@ -91,6 +91,13 @@ def test_the_rows_of_a_group_are_drawn_on_one_background(drawn, capsys):
     assert (below[0] != below[3]).any()
 
 
+def test_the_default_batch_holds_whole_groups(tmp_path):
+    assert (
+        main(["show", "--data=sample", "--grouped=label", "--take=7", f"--out={tmp_path}/a.png"])
+        == 0
+    )
+
+
 def test_masks_and_boxes_are_drawn_where_the_crop_has_moved_the_object(drawn):
     image, mask = np.zeros((2, 26, 26, 3), np.uint8), np.zeros((2, 26, 26), np.uint8)
     image[:, 5:12, 4:15], mask[:, 5:12, 4:15] = 100, 7

@@ -14,12 +14,18 @@ from support import assert_same, needs_tensorflow, source
 import jaxdata as jd
 from jaxdata import ops
 
+PROGRAMS = pytest.mark.programs
 SHUFFLES = [True, False, jd.BlockShuffle(block=2, window=2), True]
 
 
 def rows_with(values):
     """Each row has its own number, and the value that it is grouped by."""
     return jd.from_arrays(row=np.arange(len(values)), key=values)
+
+
+def carried(values, take):
+    """Groups that may go on in the next batch."""
+    return jd.mix([rows_with(values).grouped("key", take=take)], [1], rounding="carry")
 
 
 def members_of(values):
@@ -61,7 +67,7 @@ def test_groups_are_ordered_as_rows_are_and_filled_from_their_own_rows(seed):
     members = list(map(members_of, values))
     rounding = [None, "carry", "batch", "step"][seed // 4 % 4]
     options = {"seed": seed, "shuffle": SHUFFLES[seed % 4], "epochs": 3}
-    options["batch_size"] = int(random.integers(1, 30) if rounding in (None, "carry") else 4 * span)
+    options["batch_size"] = int(random.integers(1, 30) if rounding == "carry" else 4 * span)
     grouped = [rows_with(own).grouped("key", take=take) for own in values]
     pipeline = jd.Pipeline(jd.mix(grouped, weights, rounding=rounding), repeat=repeat, **options)
     one_row_each = jd.mix([rows_with(list(own)) for own in members], weights, rounding=rounding)
@@ -110,7 +116,7 @@ def test_groups_of_unlike_sizes_stay_whole_beside_plain_and_weighted_rows(roundi
 
 
 @needs_tensorflow
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=PROGRAMS) for n in (1, 2, 3))])
 def test_streams_on_any_host_count_resume_to_the_same_batches(seed):
     random = np.random.default_rng(seed)
     sources = [rows_with(random_values(random)).grouped("key", take=3), rows_with(range(9))]
@@ -169,8 +175,7 @@ def test_an_epoch_ends_with_the_groups_and_rows_that_it_began_with(seed, tmp_pat
 @pytest.mark.parametrize("added", [[], [0, 1, 2], [7, 0, 8]])
 def test_growth_leaves_the_rest_of_the_epoch_as_it_was_also_within_a_group(added):
     values = [n % 6 for n in range(30)]
-    old = jd.Pipeline(rows_with(values).grouped("key", take=4), batch_size=3)
-    new = dataclasses.replace(old, data=rows_with(values + added).grouped("key", take=4))
+    old, new = (jd.Pipeline(carried(own, 4), batch_size=3) for own in (values, values + added))
     new = new.continued(saved(old, 2))
     for step in range(2, 8):
         assert_same(new.batch_at(step), old.batch_at(step))
@@ -178,7 +183,7 @@ def test_growth_leaves_the_rest_of_the_epoch_as_it_was_also_within_a_group(added
 
 
 def test_a_group_that_a_batch_cut_does_not_shift_those_of_a_batch_size_that_fits():
-    data = jd.mix([rows_with(np.arange(40) // 4).grouped("key", take=4)], [1], rounding="carry")
+    data = carried(np.arange(40) // 4, 4)
     state = saved(jd.Pipeline(data, batch_size=6, shuffle=False), 1)
     later = jd.Pipeline(data, batch_size=8, shuffle=False).continued(state)
     assert later.batch_at(1)["key"].tolist() == [2] * 4 + [3] * 4
@@ -186,8 +191,8 @@ def test_a_group_that_a_batch_cut_does_not_shift_those_of_a_batch_size_that_fits
 
 def test_growth_while_lanes_are_within_groups_of_two_epochs_repeats_no_group():
     def lanes(values):
-        data = jd.mix([rows_with(values).grouped("key", take=2)], [1], rounding="carry")
-        return jd.Pipeline(data, batch_size=4, shuffle=jd.BlockShuffle(block=1, lanes=4))
+        shuffle = jd.BlockShuffle(block=1, lanes=4)
+        return jd.Pipeline(carried(values, 2), batch_size=4, shuffle=shuffle)
 
     values = [n % 6 for n in range(18)]
     old = lanes(values)
@@ -217,6 +222,7 @@ def test_a_state_is_refused_by_any_other_grouping():
             pipeline(data.grouped("b", take=4)).continued(saved(other, 1))
 
 
+@pytest.mark.programs
 def test_resident_batches_are_the_hosts_also_after_growth_and_for_other_seeds():
     def grown(rows, seed=0):
         values = [*np.arange(21) % 7, *range(rows)]
@@ -286,6 +292,9 @@ def test_what_cannot_work_is_refused_by_name():
             [grouped], clients_per_round=1, batch_size=2, steps=1
         ),
         "take=4 with repeat=2000": lambda: jd.Pipeline(grouped, batch_size=8, repeat=2000),
+        "fills 4 slots, and a batch has 10, .* of 4": lambda: jd.Pipeline(grouped, batch_size=10),
+        "multiple of 12": lambda: jd.Pipeline(grouped, batch_size=8, repeat=3),
+        "torn between": lambda: jd.Pipeline(jd.mix([data, grouped], [1, 1]), batch_size=10),
         "multiple of 16": lambda: jd.Pipeline(grouped, batch_size=8, shuffle=lanes),
     }.items():
         with pytest.raises((ValueError, jd.DataError), match=message):

@@ -174,7 +174,7 @@ def test_a_state_keeps_its_structure_and_its_checks():
 
 
 @needs_tensorflow
-@pytest.mark.parametrize("epochs", [None, 2])
+@pytest.mark.parametrize("epochs", [pytest.param(None, marks=pytest.mark.programs), 2])
 def test_streams_resume_on_any_host_count(epochs):
     sources = buckets()
     pipeline = by_step(sources, [3, 1, 2], epochs=epochs, host=[ops.flip()])
@@ -195,6 +195,7 @@ def test_streams_resume_on_any_host_count(epochs):
     assert step == state["step"] == (6 + 10 + 3 if epochs else 16)
 
 
+@pytest.mark.programs
 @needs_tensorflow
 def test_photos_get_their_own_sizes_and_the_pixels_of_a_plain_pipeline():
     photos = jd.from_files(sorted((ROOT / "tests/photos").glob("*.jpg")))
@@ -225,6 +226,7 @@ def test_a_source_may_have_python_functions_and_lengths_of_its_own():
     assert shapes == {(SHAPES[0], 2), (SHAPES[1], 3), ((3, 4, 3), 4)}
 
 
+@pytest.mark.programs
 @needs_tensorflow
 def test_the_devices_get_each_shape_with_its_own_ops():
     sources = [*buckets(), source(12, SHAPES[0])]
@@ -244,6 +246,7 @@ def test_the_devices_get_each_shape_with_its_own_ops():
                 jax.jit(pipeline.on_device)(raw)
 
 
+@pytest.mark.programs
 @needs_tensorflow
 def test_one_shape_works_in_stacks_and_resident():
     host, device = [ops.only(0, ops.flip())], [ops.only(1, ops.pad_crop(1))]
@@ -265,6 +268,7 @@ def test_a_dataset_leaves_the_lengths_that_vary_open():
         assert_same(batch, pipeline.batch_at(step))
 
 
+@pytest.mark.programs
 @needs_tensorflow
 def test_more_shapes_take_no_more_threads():
     def threads(count):
@@ -277,6 +281,7 @@ def test_more_shapes_take_no_more_threads():
     assert threads(2) + 4 > threads(12)
 
 
+@pytest.mark.programs
 @needs_tensorflow
 def test_batches_of_unlike_sizes_use_the_same_memory_again():
     sources = [source(4, (64, 100 + n, 3)) for n in range(8)]
@@ -288,6 +293,7 @@ def test_batches_of_unlike_sizes_use_the_same_memory_again():
     assert np.median(np.diff(faults[::10])) < 300  # A single new batch has 300 pages.
 
 
+@pytest.mark.programs
 def test_an_aligned_field_follows_each_source_to_its_own_size():
     sources = [x.with_fields(target=x["image"].repeat(2, 1).repeat(2, 2)) for x in buckets()]
     host = [ops.only(n, ops.random_crop(2 + n)) for n in range(3)]
