@@ -22,6 +22,7 @@ from jaxdata.data.encoded import Encoded
 from jaxdata.data.fields import is_scalar
 from jaxdata.data.source import Source, columns_of
 from jaxdata.errors import DataError
+from jaxdata.formats import boxes
 from jaxdata.formats.checking import Checking
 from jaxdata.formats.indexing import Index, scanning
 from jaxdata.formats.indexing.writing import IndexWriter
@@ -42,6 +43,7 @@ _ADVICE = {
     r"(?<=[Pp]ass )classes=|(?<=in )classes=": "dataset.classes=",
     r"[Pp]ass (?=dataset\.)": "set ",
     r"Pass bits=.*": "Give their pixels in 8 bits, or save jd.from_files(paths, bits=...).",
+    r"(For \(ymin|If they are on the upright).*": "Give PIL images, turned as the coordinates are.",
     r"If -1 means no label, pass first_label=0": "If -1 means no label, give None in its place",
 }
 
@@ -148,6 +150,8 @@ def _write_rows(out: ArrayWriter, dataset: Any) -> None:
         IndexWriter(index, title, reader, ()).write(_diverted(out, checked), False, len(dataset))
     store = Store(Node.of(out.path), index.arrays(), index.meta, "", sys.maxsize)
     source = Index(title, store, (), reader).source()
+    if not features_of(dataset):  # Hugging Face turns its images too, so its rows stay as they are.
+        boxes.judged(source, (), None)
     if source.class_names:
         require_labels_below(source, len(source.class_names), "its class names list")
     rest = []

@@ -152,6 +152,9 @@ def test_an_opened_image_is_not_turned_but_a_file_is(saved):
     data = encode(PHOTOS[0], exif=exif)
     source = saved([(Image.open(io.BytesIO(data)), 0), (data, 1)])
     assert source.sizes.tolist() == [[20, 30], [30, 20]]
+    with pytest.raises(jd.DataError, match=r"coordinates.*EXIF orientation\. Give PIL images"):
+        saved([{"image": data, "boxes": [[0, 0, 0.5, 1]]}])
+    assert len(saved([{"image": Image.open(io.BytesIO(data)), "boxes": [[0, 0, 0.5, 1]]}])) == 1
 
 
 @pytest.mark.parametrize("mode", ["1", "L", "P", "LA", "RGBA", "CMYK", "YCbCr"])
