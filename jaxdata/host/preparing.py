@@ -98,6 +98,8 @@ class FetchStage:
         steps, shuffle = _LEAST_BYTES / max(step_bytes, 1), plan.form.shuffle
         if isinstance(shuffle, BlockShuffle):  # A block is one request only if its window is known.
             window = window_rows(shuffle) * shuffle.lanes * max(plan.repeats) / plan.batch_size
+            # In a mix, a source goes through its window only as fast as its share lets it.
+            window /= max(plan.shares.weights[place] for place, _ in self._views) or 1
             steps = max(steps, min(_WINDOWS * window, self._memory / max(step_bytes, 1)))
         return max(int(min(steps, _MOST_ROWS / slots)), _LEAST_STEPS)
 

@@ -72,6 +72,7 @@ def one_branch(choice: Any, branches: Sequence[Callable[[], Any]]) -> Any:
     """Runs one of the branches, whose results may differ in shape.
 
     `tf.switch_case` would inline them all, and each call would then visit the ops of every branch.
+    The function behind it is not public, but is the same in TensorFlow 2.20 and 2.22.
     """
     cases = importlib.import_module("tensorflow.python.ops.cond_v2")
     return cases.indexed_case(choice, branches, lower_using_switch_merge=False)

@@ -181,3 +181,12 @@ def test_a_step_that_fetches_little_does_not_lift_the_limit_on_memory(web, url, 
             used += ROW_BYTES * (batch["_mask"] & (batch["_source"] == 0)).sum()
             ahead.append(sum(web.sent) - used)
     assert max(ahead) < 2 * limit and ahead[-1] == 0
+
+
+def test_the_buckets_of_a_mix_are_fetched_by_whole_blocks(web, url, monkeypatch):
+    monkeypatch.setattr(preparing, "_LEAST_BYTES", 1)
+    remote = jd.load(url, cache_bytes=ROOMY)
+    buckets = [remote.subset(slice(n, n + 128)) for n in range(0, ROWS, 128)]
+    data = jd.mix(buckets, [1] * len(buckets), rounding="step")
+    _, stats = batches(data, shuffle=jd.BlockShuffle(block=8, window=4), epochs=1)
+    assert stats["fetched_bytes"] == ROWS * ROW_BYTES and stats["requests"] < 1.2 * ROWS / 8
