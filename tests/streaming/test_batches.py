@@ -33,6 +33,7 @@ def test_a_pack_on_a_web_server(web, tmp_path, shuffle, quality):
     assert repr(remote).startswith(f"Source({web.url}/pack: 45 rows")
 
 
+@pytest.mark.programs
 def test_fetching_runs_ahead_across_the_shapes_of_a_mix_by_step(web, tmp_path):
     pack(photos(tmp_path / "photos", 90), tmp_path / "pack", max_side=None, quality=None)
     remote = jd.load(web.put_folder("pack", tmp_path / "pack"), cache_bytes=ROOMY)

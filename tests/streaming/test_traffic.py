@@ -168,6 +168,7 @@ def test_runs_cover_their_rows_and_waste_little(monkeypatch):
         assert len(runs) < 150
 
 
+@pytest.mark.programs
 def test_a_step_that_fetches_little_does_not_lift_the_limit_on_memory(web, url, monkeypatch):
     """The first step of this mix is of a local source, and so tells nothing about the others."""
     monkeypatch.setattr(preparing, "_LEAST_BYTES", limit := 128 * ROW_BYTES)
