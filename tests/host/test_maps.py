@@ -116,6 +116,7 @@ def test_big_visions_crops_are_upright_where_a_field_follows(data, op):
 
 
 @needs_tensorflow
+@pytest.mark.programs
 def test_arrays_of_every_dtype_are_resized_and_warped():
     random = np.random.default_rng(0)
     whole = np.stack([smooth(random, (9, 7), 2, np.uint8) for _ in range(12)]) // 2
