@@ -31,7 +31,7 @@ from jaxdata.store.reader import Store, open_store
 
 VERSION = 1
 # This rises when a scan comes to give other values for the same files. It is in the cache's key.
-RULES = 2
+RULES = 3
 FOLDER = ".jaxdata-index"
 _NOTICEABLE_BYTES = 1 << 16
 _AGAIN = "Run `jaxdata index` again, with the options of this load"
