@@ -134,6 +134,7 @@ setup(
         "dev": [
             *("mypy", "packaging", "pytest", "pytest-xdist", "ruff", "setuptools>=77", "uv"),
             "datasets>=5.2",  # It writes the parquet and Arrow files of the tests.
+            "aiobotocore",  # Its sessions are accepted in `storage_options`.
             *("flask", "flask-cors", "moto[s3]>=5.1"),  # An S3 server.
         ],
     },

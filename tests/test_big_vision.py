@@ -73,7 +73,7 @@ def transformed(image, name, magnitude, sign=1):
 
     values = (np.float32([x]) for x in (magnitude, sign, 0, 0, 0.1, 0.7))
     choice, style = (
-        transforms.Choice(np.zeros(1, int), *values),
+        transforms.Picks(np.zeros(1, int), *values),
         transforms.Style("nearest", (128,)),
     )
     table = transforms.instructions(NUMPY, [name], choice, style, image.shape[:2])

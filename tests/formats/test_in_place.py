@@ -165,7 +165,11 @@ def test_masks_in_tars_are_class_ids(tmp_path, cache_dir, wide, check):
     assert source.spec["seg.png"] == ((None, None), np.uint16 if wide else np.uint8)
     assert_rows(source["seg.png"], ids)
     assert bytes_in(cache_dir) < 3000
-    assert jd.load(path, fields=["seg.png"]).spec["seg.png"].shape == (None, None, 3)
+    if wide:
+        with pytest.raises(jd.DataError, match=r"row 3: 'seg.png' is uint16.*different scales"):
+            jd.load(path, fields=["seg.png"])
+    else:
+        assert jd.load(path, fields=["seg.png"]).spec["seg.png"].shape == (None, None, 3)
 
 
 def test_small_masks_of_one_size_are_dense_and_boxes_are_lists(tmp_path):

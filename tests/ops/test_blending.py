@@ -206,7 +206,7 @@ def test_labels_may_be_one_hot_already(through):
         (lambda: [ops.cutmix(num_classes=10, alpha=0)], "ops.cutmix: alpha must be"),
         (lambda: [ops.cutmix(num_classes=10, minmax=(0.8, 0.2))], r"minmax must be \(least"),
         (lambda: [ops.cutmix(num_classes=10, group=5)], "must be even"),
-        (lambda: [ops.cutmix(num_classes=10, group=2)], "at least 4"),
+        (lambda: [ops.cutmix(num_classes=10, group=2)], "Use group=4 or more"),
         (lambda: [ops.cutmix(num_classes=10, group=8)], "groups of 8 rows"),
         (lambda: [ops.one_hot(10, smoothing=(0, 0.1))], "2 entries for 1 source"),
         (lambda: [ops.one_hot(10), ops.one_hot(10)], "only once"),

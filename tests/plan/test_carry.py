@@ -147,7 +147,7 @@ def test_three_repeats_in_1024_rows_never_mix_with_their_own_copies():
 
 
 def test_an_unknown_rounding_is_refused():
-    with pytest.raises(ValueError, match="'batch', 'carry'; found 'up'"):
+    with pytest.raises(ValueError, match="'batch', 'carry', 'step'; found 'up'"):
         jd.mix([source(4)], [1], rounding="up")
 
 

@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 
+import aiobotocore.session
 import botocore.session
 import numpy as np
 import pytest
@@ -249,7 +250,7 @@ def test_an_option_that_cannot_be_honoured_is_refused(start, url, options, said,
 
 
 def test_a_session_of_aiobotocore_signs_as_its_own_user(start):
-    session = session_of("mine", pytest.importorskip("aiobotocore.session").AioSession)
+    session = session_of("mine", aiobotocore.session.AioSession)
     server = start(vendors.Aws)
     loads("s3://data/set/a.npz", {"endpoint_url": server.url, "session": session}, {})
     assert {request.signer for request in server.seen} == {"mine"}
