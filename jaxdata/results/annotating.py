@@ -152,7 +152,7 @@ def _run(pipeline: Pipeline, function: Callable[..., Any], sink: "_Sink", rows: 
         try:
             for batch in stream:
                 # These are read first, since the function may donate the batch.
-                index, mask = jax.device_get([batch["_index"], batch["_mask"]])
+                index, mask = np.asarray(batch["_index"]), np.asarray(batch["_mask"])
                 try:
                     result = function(batch)
                 except Exception as error:
@@ -176,16 +176,19 @@ class _Sink:
     def __init__(self, out: Any, name: str, identities: Identities, field: str) -> None:
         self._out, self.name, self._identities, self._field = out, name, identities, field
         self._spec: RowSpec = {}
-        self._waiting: list[tuple[np.ndarray, dict[str, np.ndarray]]] = []
+        self._waiting: list[dict[str, np.ndarray]] = []
         self._rows, self._bytes, self._is_new = 0, 0, True
         self._began = self._flushed = time.monotonic()
         self._most = _MOST_SECONDS_IN_A_BUCKET if urls.is_url(name) else _MOST_SECONDS
 
     def take(self, index: np.ndarray, mask: np.ndarray, arrays: dict[str, Any]) -> int:
         """Takes the checked results of the rows `index`, and gives how many were no padding."""
-        arrays, rows = {name: jax.device_get(x) for name, x in arrays.items()}, index[mask]
-        self._waiting.append((rows, {name: x[mask] for name, x in arrays.items()}))
-        self._rows += len(rows)
+        # These are copies, since a view could keep all of its batch's memory in use.
+        arrays = {
+            name: np.array(x) for name, x in (arrays | {"_index": index, "_mask": mask}).items()
+        }
+        self._waiting.append(arrays)
+        self._rows += (count := int(np.count_nonzero(mask)))
         self._bytes += sum(x.nbytes for x in arrays.values())
         now = time.monotonic()
         pause = min(max((now - self._began) / 10, _FIRST_FLUSH_SECONDS), self._most)
@@ -196,15 +199,17 @@ class _Sink:
         if is_due:
             self._out.flush()
             self._flushed = time.monotonic()
-        return len(rows)
+        return count
 
     def write(self) -> None:
         """Hands the waiting results to the writer."""
         waiting, count = self._waiting, self._rows
         self._waiting, self._rows, self._bytes, self._is_new = [], 0, 0, False
         if count:
-            rows = np.concatenate([rows for rows, _ in waiting])
-            fields = {k: np.concatenate([one[k] for _, one in waiting]) for k in waiting[0][1]}
+            fields = {k: np.concatenate([one[k] for one in waiting]) for k in waiting[0]}
+            mask = fields.pop("_mask")
+            fields = fields if mask.all() else {k: x[mask] for k, x in fields.items()}
+            rows = fields.pop("_index")
             self._out.append(**fields, **{self._field: self._identities.of(rows)})
 
     def checked(self, index: np.ndarray, result: Any) -> dict[str, Any]:
