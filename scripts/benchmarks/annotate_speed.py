@@ -123,21 +123,22 @@ def main(_: list[str]) -> None:
         os.environ["JAXDATA_CACHE"] = str(scratch / "cache")
         if FLAGS.cifar:
             source = jd.load(inputs.tiled_npz(jd.load(FLAGS.cifar), FLAGS.rows, scratch / "a.npz"))
-            compare("CIFAR rows in an npz", source, scratch, batch_size=1024)
             jd.save(source, scratch / "saved")
-            compare("CIFAR rows, saved", jd.load(scratch / "saved"), scratch, batch_size=1024)
+            for form, rows in ("npz", source), ("save", jd.load(scratch / "saved")):
+                for size in (1024, 4096):
+                    compare(f"CIFAR, {form}, batches of {size}", rows, scratch, batch_size=size)
         if FLAGS.jpeg:
             files = jd.load(inputs.tiled_folder(Path(FLAGS.jpeg), 256, scratch / "files"))
             pack(files, scratch / "few", max_side=500, quality=90)
             jd.save(jd.load(scratch / "few").subset(np.arange(FLAGS.files) % 256), scratch / "pack")
             crop = [ops.resize_center_crop(224)]
             compare("Packed JPEG", jd.load(scratch / "pack"), scratch, batch_size=128, host=crop)
-        for rows in map(int, filter(None, FLAGS.sizes)):
-            make_scored(scratch / "sparse", rows)
+        for count in map(int, filter(None, FLAGS.sizes)):
+            make_scored(scratch / "sparse", count)
             context = multiprocessing.get_context("spawn")
             with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
                 lines = pool.submit(join_and_stream, scratch / "sparse", FLAGS.top_k).result()
-            print(f"{rows:,} rows: {'; '.join(lines)}")
+            print(f"{count:,} rows: {'; '.join(lines)}")
             shutil.rmtree(scratch / "sparse")
 
 

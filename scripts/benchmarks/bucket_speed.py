@@ -56,7 +56,8 @@ CONTENDERS = Path(__file__).with_name("contenders")
 SHARD_ROWS, PARQUET_ROWS, BATCH = 1000, 4000, 128
 SHUFFLES = {"global": None, "lanes": {"block": 32, "window": 64, "lanes": 32}}
 # A block has to span some pages or row groups where no index tells the rows' own places.
-SHUFFLES["long lanes"] = {"block": 500, "window": 8, "lanes": 8}
+SHUFFLES["lanes of pages"] = {"block": 80, "window": 16, "lanes": 16}
+SHUFFLES["lanes of row groups"] = {"block": 500, "window": 4, "lanes": 4}
 RECORDS = {"image_key": "image/encoded", "label_key": "image/class/label", "first_label": 1}
 # No client may look for a metadata server or for a newer version of itself.
 OFFLINE = {"AWS_EC2_METADATA_DISABLED": "true", "LITDATA_DISABLE_VERSION_CHECK": "1"}
@@ -228,10 +229,10 @@ def check_rates(bench: Bench) -> None:
 def check_parquet(bench: Bench) -> None:
     """Parquet as `datasets` writes it now and as it once did. Only the disk's has an index."""
     epoch = {"host": {}, "limits": {"seconds": 1e9}}
-    forms = [("disk", "long lanes", epoch), ("bucket", "long lanes", epoch)]
-    forms += [("disk", "global", {}), ("bucket", "global", {})]
     runs: dict[str, Any] = {}
-    for name in ("new_parquet", "old_parquet"):
+    for name, lanes in ("new_parquet", "lanes of pages"), ("old_parquet", "lanes of row groups"):
+        forms = [("disk", lanes, epoch), ("bucket", lanes, epoch)]
+        forms += [("disk", "global", {}), ("bucket", "global", {})]
         # The upload comes first, so the bucket has no index. It saves each local run a scan.
         if not ((folder := bench.data(name)) / ".jaxdata-index").exists():
             _index(folder, {})
