@@ -120,7 +120,7 @@ fuzz: $(READY)
 FLOORS := $(SCRATCH)/floors
 FLOORS_TESTS ?= tests/test_requirements.py tests/host/test_decoding.py tests/host/test_big_hosts.py \
 	tests/host/test_pngs.py tests/host/test_jpegs.py tests/formats tests/storage tests/data/test_writer.py tests/test_datasets.py \
-	tests/test_state.py \
+	tests/test_state.py tests/streaming/test_hub.py \
 	tests/scripts/test_training.py::test_generated_data_has_each_classs_mean_and_trains_a_resident_model
 
 # These tests of killed writers take long, and are about jaxdata's own logic.
