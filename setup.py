@@ -82,7 +82,7 @@ EXTRAS = {
     "hdf5": ["h5py>=3.11"],
     "tables": ["pyarrow>=17"],
     "kmeans": ["scikit-learn>=1.5"],
-    "remote": ["botocore>=1.35", "google-auth[requests]>=2.30"],
+    "remote": ["botocore>=1.36", "google-auth[requests]>=2.30"],
     "hub": ["huggingface_hub>=0.34"],
     "ray": ["ray>=2.61"],
 }
