@@ -492,17 +492,20 @@ def test_a_busy_server_gets_fewer_requests_at_a_time(start, clock):
     server, lock, at_once, counts = start(vendors.Imitation), threading.Lock(), [], []
 
     def busy(request):
+        if request.method != "GET":
+            return None
         with lock:
-            at_once.append(now := clock.now)
-            counts.append((now, len(at_once)))
+            at_once.append(None)
+            counts.append(len(at_once))
+            is_refused = len(counts) <= 70
         time.sleep(0.002)
         at_once.pop()
-        return request.method == "GET" and now < 300 and (429, {"Retry-After": "10"}, b"")
+        return is_refused and (429, {"Retry-After": "10"}, b"")
 
     server.rule = busy
     ranges_of(server, 40)
-    assert max(count for now, count in counts if 100 < now < 300) == 1
-    assert sum(now < 300 for now, _ in counts) < 40 + 2 * 30
+    # The first 40 were sent before any answer came. Each later one waits for a pause of its own.
+    assert counts[40:70] == [1] * 30 and clock.now >= 300
 
 
 @pytest.mark.parametrize(
