@@ -64,6 +64,7 @@ def assert_alike(found, expected):
 
 
 @needs_tensorflow
+@pytest.mark.programs
 def test_dinos_views_are_distributed_as_the_papers():
     random = np.random.default_rng(0)
     train = recipes.dino(copies(), batch_size=ROWS, size=28, local_size=12)
@@ -91,6 +92,7 @@ def test_dinos_views_are_distributed_as_the_papers():
 
 
 @needs_tensorflow
+@pytest.mark.programs
 def test_simclrs_colours_are_distributed_as_the_papers():
     random = np.random.default_rng(0)
     train = recipes.simclr(copies(), batch_size=ROWS, size=50, augment_on="device")

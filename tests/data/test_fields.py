@@ -13,6 +13,7 @@ FIELDS = varied(12)
 
 
 @needs_tensorflow
+@pytest.mark.programs
 def test_a_score_on_a_million_mapped_rows_is_cheap_and_follows_its_image(tmp_path):
     rows = 1_000_000
     image = np.zeros((rows, 4, 4, 3), np.uint8)  # Each image starts with its own row number.

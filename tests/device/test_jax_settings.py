@@ -82,6 +82,7 @@ def test_a_stream_gives_the_same_batches_with_64_bits(expected):
         assert_same(next(stream), expected)
 
 
+@pytest.mark.programs
 def test_every_op_runs_under_strict_promotion():
     device = [
         *(ops.pad(1), ops.pad_crop(1, mode="reflect"), ops.random_crop(9), ops.center_crop(8)),

@@ -153,6 +153,7 @@ def test_misuse_inside_transforms_is_refused(pipeline):
 
 
 @pytest.mark.four_devices
+@pytest.mark.programs
 def test_under_a_context_mesh_with_explicit_axes_and_strict_ranks():
     expected = (pipeline := make("augmented")).on_device(pipeline.batch_at(3))
     mesh = jax.make_mesh((4,), ("x",))

@@ -53,6 +53,7 @@ def test_ops_that_combine_rows_need_no_communication(leading, spec):
     assert not re.search(COMMUNICATION, run_sharded(device, leading, spec))
 
 
+@pytest.mark.programs
 def test_policies_and_views_need_no_communication():
     device = [
         ops.resize(6),

@@ -25,6 +25,7 @@ def photos(tmp_path):
 
 
 @pytest.mark.parametrize("encoded", [False, True])
+@pytest.mark.programs
 def test_kept_batches_never_change_and_reused_memory_never_shows(photos, encoded):
     data, first = (photos, [LARGE]) if encoded else (source(10, (320, 320, 3)), [])
     pipeline = jd.Pipeline(data, batch_size=4, epochs=9, host=[*first, ops.pad_crop(40)])

@@ -44,6 +44,7 @@ def brighter(seed, example):
 
 
 @needs_tensorflow
+@pytest.mark.programs
 def test_batches_are_the_same_in_any_number_of_pieces():
     from jaxdata.host.graph.running import piece_count
 

@@ -59,6 +59,7 @@ def test_exif_orientation_is_applied(tmp_path, kind):
     assert crop_errors(jd.load(tmp_path), [pillow(file) for file in files], repeat=3).max() <= 2
 
 
+@pytest.mark.programs
 def test_tiled_decoding_equals_whole_decoding(tmp_path):
     for seed, size in enumerate([(1, 1), (16, 32), (17, 33), (200, 31), (5, 300), (333, 500)]):
         Image.fromarray(picture(*size, seed)).save(tmp_path / f"{seed}.png")
@@ -85,6 +86,7 @@ def test_the_last_column_of_a_tiled_image_equals_whole_decoding(tmp_path, width)
     np.testing.assert_array_equal(pipeline.batch_at(0)["image"][0], packed[0]["image"])
 
 
+@pytest.mark.programs
 def test_encoded_images_mix_resume_and_shard_like_any_others(folder):
     generated = jd.from_arrays(image=[picture(20, 20, s) for s in range(5)], label=[1] * 5)
     host = [ops.random_resized_crop(16), ops.pad_crop(2), ops.flip()]

@@ -79,6 +79,7 @@ def test_any_box_of_noise_equals_pillows(in_every_form, size, quality):
     assert_boxes_equal_pillows(in_every_form, *tiled(noise(size), quality))
 
 
+@pytest.mark.programs
 def test_any_box_of_an_original_file_equals_pillows(photo_files, in_every_form):
     for path in photo_files:
         record = Record(0, 0, *Image.open(path).size[::-1], JPEG, 1)

@@ -59,6 +59,7 @@ def test_crops_stay_within_half_a_level_of_the_full_decoding(files, in_every_for
     assert errors.min() > 0 and errors.mean() < 0.5, errors
 
 
+@pytest.mark.programs
 def test_the_exact_filter_and_smaller_images_get_the_full_decoding(files, tmp_path):
     Image.open(files[0]).crop((0, 0, 1800, 1600)).save(smaller := tmp_path / "smaller.jpg")
     for path, op in [

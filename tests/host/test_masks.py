@@ -71,6 +71,7 @@ def annotated(size, seed, rows=4):
     )
 
 
+@pytest.mark.programs
 def test_the_host_gives_the_bits_of_jax_and_batch_at_gives_the_streams():
     data = jd.mix([annotated((30, 44), 0), annotated((30, 44), 1)], [1, 1])
     policy = ops.rand_augment("rand-n2-p1-tbigvision", interpolation="nearest")

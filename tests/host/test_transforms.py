@@ -117,6 +117,7 @@ SMALL = jd.from_arrays(image=[picture(24, 31, seed) for seed in range(64)])
     ],
     ids=lambda value: repr(value[0]) if isinstance(value, list) else "",
 )
+@pytest.mark.programs
 def test_the_host_takes_the_devices_draws(chosen, share):
     host, device = (jd.Pipeline(SMALL, batch_size=64, **{k: chosen}) for k in ("host", "device"))
     before = device.batch_at(3)
@@ -125,6 +126,7 @@ def test_the_host_takes_the_devices_draws(chosen, share):
     assert (found != before["image"]).any(axis=(1, 2, 3)).mean() > 0.5
 
 
+@pytest.mark.programs
 def test_streams_hosts_and_resident_data_agree_on_a_policy():
     pipeline = jd.Pipeline(SMALL, batch_size=16, host=[ops.rand_augment("rand-m9-mstd0.5-n1")])
     batch = pipeline.batch_at(5)

@@ -65,6 +65,7 @@ def test_each_crop_is_pillows_crop_of_the_whole_image(files, tmp_path, packed):
                 assert np.abs(found.astype(int) - expected).max() <= 2
 
 
+@pytest.mark.programs
 def test_host_device_and_resident_agree_on_arrays():
     views = ops.views(
         plain=(2, []),

@@ -51,6 +51,7 @@ def test_random_crops_are_uniform(op, pad, shape, places):
 
 @needs_tensorflow
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.programs
 def test_moving_the_border_between_host_and_device_changes_no_pixel(seed):
     random = np.random.default_rng(seed)
     choices = [

@@ -35,6 +35,7 @@ def test_only_changes_the_rows_of_that_source_alone():
 
 
 @needs_tensorflow
+@pytest.mark.programs
 def test_random_ops_give_the_same_pixels_wherever_they_run():
     steps = [
         ops.on("other", ops.pad_crop(2), ops.flip()),

@@ -76,6 +76,7 @@ def test_damage_in_the_cache_is_fetched_again(url, cache_dir):
 
 
 @pytest.mark.parametrize("limit", [ROOMY, 200_000])
+@pytest.mark.programs
 def test_a_damaged_cached_row_is_counted_and_replaced(web, url, cache_dir, limit):
     remote, options = jd.load(url, cache_bytes=limit), {"batch_size": 256, "epochs": 1}
     expected, _ = batches(remote, **options)
@@ -168,6 +169,7 @@ def test_runs_cover_their_rows_and_waste_little(monkeypatch):
         assert len(runs) < 150
 
 
+@pytest.mark.programs
 @pytest.mark.programs
 def test_a_step_that_fetches_little_does_not_lift_the_limit_on_memory(web, url, monkeypatch):
     """The first step of this mix is of a local source, and so tells nothing about the others."""
