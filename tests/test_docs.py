@@ -6,7 +6,6 @@ bucket `s3://bucket` is on a local server.
 
 import re
 
-import fsspec
 import pytest
 from servers import moto, no_pauses, s3
 from support import ROOT, blocks, needs_tensorflow, run_examples
@@ -26,7 +25,6 @@ def test_examples_run(page, tmp_path, monkeypatch, request):
         request.getfixturevalue("s3").client.create_bucket(Bucket="bucket")
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy-key")
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy-secret")
-        fsspec.get_filesystem_class("s3").clear_instance_cache()  # One may have other settings.
     run_examples(page)
 
 

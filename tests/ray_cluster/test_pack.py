@@ -88,7 +88,7 @@ def test_a_pack_continues_after_the_command_and_then_a_worker_is_killed(
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     done = manifest.read(out / manifest.JOURNAL).arrays["label"].shape[0]
     assert 0 < done < 200
-    marker, in_tiles = tmp_path / "killed", packing._in_tiles
+    marker, in_tiles = tmp_path / "killed", packing.in_tiles
 
     def fragile(max_side, quality, column, row):
         assert row >= done
@@ -96,7 +96,7 @@ def test_a_pack_continues_after_the_command_and_then_a_worker_is_killed(
             die_once(marker)
         return in_tiles(max_side, quality, column, row)
 
-    monkeypatch.setattr(packing, "_in_tiles", fragile)
+    monkeypatch.setattr(packing, "in_tiles", fragile)
     assert packed(data, out, *flags) == expected
     assert marker.exists()
 
