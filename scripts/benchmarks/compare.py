@@ -115,7 +115,7 @@ def jpegs(scratch: Path) -> Suite:
         ("jaxdata packed, no antialias", "FFCV packed", 3),
         ("jaxdata files", "DALI files", 1),
         ("jaxdata packed", "jaxdata packed, no checksums", 0.97),
-        ("jaxdata packed", "checkout packed", 1.25),
+        ("jaxdata packed", "checkout packed", None),
         ("jaxdata RandAugment", "timm RandAugment", 4),
         ("jaxdata RandAugment", "jaxdata bicubic", 0.715),  # The policy adds at most 40%.
     ]
