@@ -116,8 +116,8 @@ def _pipeline(source: Source, arguments: Mapping[str, Any]) -> Pipeline:
     """One pass over the rows in order, without the fields that would not reach a device."""
     made = Pipeline(source, shuffle=False, epochs=1, **arguments)
     runner = runner_of(made)
-    loose = {name for name, spec in runner.host.python.spec.items() if not is_fixed(spec)} - {
-        "image"
+    loose = {
+        k for k, spec in runner.host.python.spec.items() if k != "image" and not is_fixed(spec)
     }
     if loose and loose < source.spec.keys() and not runner.host.steps.functions:
         return _pipeline(source.select(*(k for k in source.spec if k not in loose)), arguments)
@@ -152,7 +152,7 @@ def _run(pipeline: Pipeline, function: Callable[..., Any], sink: "_Sink", rows: 
         try:
             for batch in stream:
                 # These are read first, since the function may donate the batch.
-                index, mask = np.asarray(batch["_index"]), np.asarray(batch["_mask"])
+                index, mask = _on_host(batch["_index"]), _on_host(batch["_mask"])
                 try:
                     result = function(batch)
                 except Exception as error:
@@ -183,9 +183,9 @@ class _Sink:
 
     def take(self, index: np.ndarray, mask: np.ndarray, arrays: dict[str, Any]) -> int:
         """Takes the checked results of the rows `index`, and gives how many were no padding."""
-        # These are copies, since a view could keep all of its batch's memory in use.
-        arrays = {
-            name: np.array(x) for name, x in (arrays | {"_index": index, "_mask": mask}).items()
+        arrays = {name: _on_host(x) for name, x in arrays.items()} | {
+            "_index": index,
+            "_mask": mask,
         }
         self._waiting.append(arrays)
         self._rows += (count := int(np.count_nonzero(mask)))
@@ -239,6 +239,12 @@ class _Sink:
             found = f"{describe_spec(spec)}, where earlier rows have {describe_spec(self._spec)}"
             raise refuse(found, "Return the same fields, shapes and dtypes for every batch")
         return arrays
+
+
+def _on_host(values: Any) -> np.ndarray:
+    """Copies an array, also under a transfer guard. A view could keep a whole batch in memory."""
+    with jax.transfer_guard_device_to_host("allow"):
+        return np.array(values)
 
 
 def _own_array(values: Any) -> Any:
