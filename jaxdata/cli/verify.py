@@ -12,7 +12,7 @@ from absl import flags
 from jaxdata.cli import common
 from jaxdata.errors import DataError
 from jaxdata.formats import loading
-from jaxdata.formats.arrays.numpy_files import is_npz, verify_npz
+from jaxdata.formats.arrays.numpy_files import Npz, verify_npz
 from jaxdata.formats.paths import data_nodes, items
 from jaxdata.io import copies, disk, remote, urls
 from jaxdata.store import manifest
@@ -39,7 +39,7 @@ def run(values: flags.FlagValues) -> None:
         )
     tree = remote.RemoteTree(common.load_options(values).get("storage_options"))
     paths = [] if loading.is_name(spec) else data_nodes(spec, tree)
-    if not paths or not all(is_store(path) or is_npz(path) for path in paths):
+    if not paths or not all(is_store(path) or Npz.recognises(path) for path in paths):
         options = {k: x for k, x in common.load_options(values).items() if k != "check"}
         source = loading.load(spec, values.split, **options)
         print(f"{urls.shown(spec)} has no checksums of its own. It loads: {source}")

@@ -4,15 +4,17 @@ import gzip
 import lzma
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from jaxdata.errors import DataError
+from jaxdata.formats.damage import reported
 from jaxdata.io.tree import Node
 from jaxdata.io.zip_tree import MAX_MEMBER_BYTES, MAX_RATIO
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_HEADER_BYTES = 1 << 20
+_FAULTS = (tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, ValueError)
 
 
 class TarMember(NamedTuple):
@@ -35,14 +37,8 @@ class TarMember(NamedTuple):
 
     def read(self) -> bytes:
         """All of the member's bytes."""
-        return _guard(self.archive, self.file.read)
-
-
-class CutOffError(DataError):
-    """An archive that cannot be read past some point."""
-
-    def __str__(self) -> str:
-        return f"{self.args[0]}. Fetch it again."
+        with reported(self.archive, *_FAULTS):
+            return self.file.read()
 
 
 def is_tar(path: Node) -> bool:
@@ -69,9 +65,12 @@ def members_within(name: object, tar: TarMember) -> Iterator[TarMember]:
 
 def _members(name: object, file: IO[bytes], size: int, start: int | None) -> Iterator[TarMember]:
     budget = MAX_MEMBER_BYTES + MAX_RATIO * size
-    with _guard(name, lambda: tarfile.open(fileobj=file, tarinfo=_StrictInfo)) as tar:
+    with (
+        reported(name, *_FAULTS, RecursionError),
+        tarfile.open(fileobj=file, tarinfo=_StrictInfo) as tar,
+    ):
         start = start if tar.fileobj is file else None
-        while info := _guard(name, tar.next):
+        while info := tar.next():
             tar.members.clear()  # Otherwise `tarfile` keeps every header in memory.
             budget -= info.size + tarfile.BLOCKSIZE
             if info.size > MAX_MEMBER_BYTES or budget < 0:
@@ -84,7 +83,7 @@ def _members(name: object, file: IO[bytes], size: int, start: int | None) -> Ite
                 offset = None if start is None or info.issparse() else start + info.offset_data
                 yield TarMember(name, info.name, info.size, offset, tar, info)
         # Reading on to the end of the file makes gzip verify its checksum.
-        _guard(name, lambda: tar.fileobj.read(MAX_HEADER_BYTES))
+        tar.fileobj.read(MAX_HEADER_BYTES)
 
 
 class _StrictInfo(tarfile.TarInfo):
@@ -104,14 +103,3 @@ class _StrictInfo(tarfile.TarInfo):
         if self.size < 0 or (not self.isreg() and self.size > MAX_HEADER_BYTES):
             raise tarfile.ReadError(f"a header of {self.size} bytes at byte {self.offset}")
         return super()._proc_member(tar)  # type: ignore[misc]
-
-
-def _guard(name: object, call: Callable[[], Any]) -> Any:
-    faults = (tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, ValueError)
-    try:
-        return call()
-    except DataError:
-        raise
-    except (*faults, RecursionError) as error:
-        cause = str(error).splitlines()[-1].lstrip("- ")
-        raise CutOffError(f"{name} is cut off or damaged ({cause})") from None

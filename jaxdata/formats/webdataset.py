@@ -20,6 +20,7 @@ from jaxdata.errors import DataError
 from jaxdata.formats import boxes, further_fields, indexing, shards, tars
 from jaxdata.formats.arrays.numpy_files import parse_npy
 from jaxdata.formats.checking import Checking
+from jaxdata.formats.damage import CutOffError
 from jaxdata.formats.folder_tree import is_hidden
 from jaxdata.formats.indexing import Example, ImageFile
 from jaxdata.formats.meaning import Numbering
@@ -138,7 +139,7 @@ class _Tars(indexing.KeyedReader):
         reader = dataclasses.replace(self)
         is_plain = self.image_key == USUAL and self.label_key in (USUAL, None) and not self.fields
         for shard in shards:
-            with contextlib.suppress(tars.CutOffError):  # The scan reports that.
+            with contextlib.suppress(CutOffError):  # The scan reports that.
                 if is_plain and _starts_with_tars(shard):
                     return dataclasses.replace(self, has_class_tars=True)
                 for first in _samples(shard, lambda _: True):
@@ -159,7 +160,7 @@ class _Tars(indexing.KeyedReader):
         def places() -> collections.Counter[str]:
             """In how many places of the shard each key has members."""
             counts: collections.Counter[str] = collections.Counter()
-            with contextlib.suppress(tars.CutOffError):  # The scan reports that when it gets there.
+            with contextlib.suppress(CutOffError):  # The scan reports that when it gets there.
                 counts.update(sample.key for sample in _samples(shard, lambda _: False))
             return counts
 
@@ -172,8 +173,8 @@ class _Tars(indexing.KeyedReader):
                     yield self._example(sample, places)
                 except BadImageError as error:
                     yield error
-        except tars.CutOffError as error:
-            yield BadImageError(f"{error.args[0]}, so the samples from there on are lost")
+        except CutOffError as error:
+            yield BadImageError(f"{error.problem}, so the samples from there on are lost")
 
     def _wants(self, extension: str) -> bool:
         named = [self.image_key, self.label_key, "json", *(self.fields or ())]
@@ -210,7 +211,7 @@ class _Tars(indexing.KeyedReader):
     def _find_json_keys(self, shard: Node) -> None:
         """Finds the fields that are keys of the `.json`. A sample may lack those, as a null."""
         sought = {key for key in (self.label_key, *(self.fields or ())) if key}
-        with contextlib.suppress(tars.CutOffError):
+        with contextlib.suppress(CutOffError):
             for sample in itertools.islice(_samples(shard, "json".__eq__), _SAMPLES_SEARCHED):
                 if not (sought := {key for key in sought if key.lower() not in sample.members}):
                     return
@@ -307,8 +308,8 @@ def _in_class_tars(shard: Node, labelled: bool) -> Iterator[Example]:
             for member in _visible(tars.members_within(name, tar)):
                 place = None if member.offset is None else (member.offset,)
                 yield {"image": ImageFile(f"{name}: {member.name}", member.read(), place), **label}
-        except tars.CutOffError as error:
-            yield BadImageError(f"{error.args[0]}, so the rest of that class is lost")
+        except CutOffError as error:
+            yield BadImageError(f"{error.problem}, so the rest of that class is lost")
 
 
 def _visible(members: Iterator[tars.TarMember], *more: str) -> Iterator[tars.TarMember]:

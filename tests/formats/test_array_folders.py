@@ -344,7 +344,7 @@ def test_each_split_folder_has_its_own_labels(tmp_path):
 
 @pytest.mark.parametrize(
     "odd, message",
-    [(IMAGE[0, :, :5], r"3.npy: .* has shape \(6, 5, 3\)"), (LATENTS[0], "3.npy has float32")],
+    [(IMAGE[0, :, :5], r"3.npy has uint8 \[6, 5, 3\]"), (LATENTS[0], "3.npy has float32")],
 )
 def test_an_unlike_sample_is_named(path, odd, message):
     write_tree(path, {f"{n}.npy": IMAGE[n] for n in range(3)} | {"3.npy": odd})

@@ -77,7 +77,7 @@ def test_a_tensor_of_another_type_can_be_left_out(tmp_path):
 )
 def test_damaged_safetensors_are_named(tmp_path, damage):
     (path := tmp_path / "a.safetensors").write_bytes(damage(safetensors_bytes(**DATA)))
-    with pytest.raises(jd.DataError, match="a.safetensors is cut off, damaged"):
+    with pytest.raises(jd.DataError, match="a.safetensors is cut off or damaged"):
         jd.load(path)
 
 

@@ -125,7 +125,7 @@ def test_idx(tmp_path, suffix):
     assert_same(jd.load(tmp_path, "test")[:], data)
     assert_same(jd.load(images)[:], data)
     write_idx(labels, data["label"][:4])
-    with pytest.raises(jd.DataError, match="5 images, but .* 4 labels"):
+    with pytest.raises(jd.DataError, match="idx1-ubyte.*'image': 5, 'label': 4"):
         jd.load(images)
     os.truncate(images, 100)
     with pytest.raises(jd.DataError, match="idx3-ubyte.* is cut off"):
@@ -178,3 +178,10 @@ def test_idx_takes_masks_and_bits(tmp_path):
     write_idx(masks, grey % 3)
     twelve, _ = advised(images, "Pass bits=12", labels=labels, masks=masks)
     assert_same(twelve[:], data | {"mask": grey % 3})
+
+
+@pytest.mark.parametrize("name", ["labels-idx1-ubyte", "y.gz"])
+def test_any_array_file_takes_its_labels_from_an_idx_file(tmp_path, name):
+    np.save(tmp_path / "x.npy", TEST["image"])
+    write_idx(tmp_path / name, TEST["label"])
+    assert_same(jd.load(tmp_path / "x.npy", labels=tmp_path / name)[:], TEST)

@@ -244,7 +244,7 @@ def test_a_mat_file_that_crashes_scipy_is_an_error(tmp_path):
     scipy.io.savemat(path := tmp_path / "a.mat", DATA)
     # A variable's name is padded to 8 bytes, and the type code of its numbers follows.
     path.write_bytes(path.read_bytes().replace(b"image\0\0\0\2\0", b"image\0\0\0\0\0"))
-    with pytest.raises(jd.DataError, match="a.mat is cut off, damaged"):
+    with pytest.raises(jd.DataError, match="a.mat is cut off or damaged"):
         jd.load(path)
 
 

@@ -1,27 +1,22 @@
 """CIFAR's archives and the idx files of MNIST and its kin, as their authors publish them."""
 
 import contextlib
-import gzip
 import itertools
-import math
 import posixpath
 import re
-import struct
-import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata.data.columns import chunks
 from jaxdata.data.source import Source, may_reach, replaced, table_of
 from jaxdata.errors import DataError
-from jaxdata.formats import meaning, paths, tars
-from jaxdata.formats.arrays import loading, pickles
-from jaxdata.formats.arrays.named import KEY, Copied, bare_part
-from jaxdata.formats.arrays.numpy_files import damaged
-from jaxdata.formats.arrays.parts import ArrayOptions, in_memory, joined
-from jaxdata.formats.options import is_array
+from jaxdata.formats import meaning, tars
+from jaxdata.formats.arrays import gathering, pickles
+from jaxdata.formats.arrays.named import Copied
+from jaxdata.formats.arrays.numpy_files import Idx
+from jaxdata.formats.arrays.parts import ArrayOptions, in_memory
+from jaxdata.formats.damage import CutOffError, cut_off
 from jaxdata.formats.split_names import choose_split, refuse_split
 from jaxdata.io.tree import Node
 
@@ -51,15 +46,13 @@ _EDITIONS = (
 _EDITION_OF = {name: edition for edition in _EDITIONS for name in (*edition.train, edition.test)}
 _CIFAR_FILES = {*_EDITION_OF, *(edition.names for edition in _EDITIONS)}
 
-_MAX_ROW_BYTES = 1 << 28
 _IDX_IMAGES = re.compile(r"(?:([^.].*)-)?(train|t10k|test)-images[-.]idx3-ubyte(\.gz)?")
-_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
 def is_cifar(node: Node) -> bool:
     if not tars.is_tar(node):
         return _cifar_folder(node) is not None or _is_lone_batch(node)
-    with contextlib.suppress(tars.CutOffError):  # The format that takes it reports that.
+    with contextlib.suppress(CutOffError):  # The format that takes it reports that.
         first = itertools.islice(tars.members(node), 16)
         return any(posixpath.basename(member.name) in _EDITION_OF for member in first)
     return False
@@ -83,7 +76,7 @@ def _cifar_folder(node: Node, depth: int = 2) -> Node | None:
 
 def load_cifar(node: Node, request: ArrayOptions) -> Source:
     """Loads a split of CIFAR-10 or CIFAR-100: python or binary, packed or unpacked."""
-    loading.refuse_samples(node, request)
+    files = gathering.Gathered(Copied, [node], request).labels
     if _is_lone_batch(node):
         raise DataError(
             f"{node} is one batch of CIFAR. Load its folder, {node.parent}, and choose with split=."
@@ -101,16 +94,14 @@ def load_cifar(node: Node, request: ArrayOptions) -> Source:
 
     version = [node.tree.identity(inputs), [file.name for file in inputs if folder], split]
     arrays = Copied("cifar", node, version, find, inputs)
-    files = _named_files(node, request.labels)
-    part = arrays.part(loading.beside(files, request).but(split=None))
+    part = arrays.part(gathering.beside(files, request).but(split=None))
     part.notes["split"], numbering = split, request.numbering
-    names = in_memory(arrays.read("_names")).tolist() if "_names" in arrays.keys else []
+    names = in_memory(arrays.read("_names")).tolist() if "_names" in arrays.specs else []
     if part.origin and part.origin.key == "label" and set(numbering.classes or ()) & set(names):
         # The user's `classes` are matched by name, so that another order renumbers the labels.
         own = meaning.labels(part.origin, part.labels, classes=names, first_label=0).numbers
         part.labels = np.array([*names, ""])[own]
-    loading.add_labels([part], [(x, loading.single_array(x, "labels")) for x in files], request)
-    source = joined([part], request)
+    source = gathering.source_of([part], request, gathering.arrays_in(files))
     labels = table_of(source).views.get("label") if request.label_key != "coarse_label" else None
     fits = names and labels and not source.class_names and not may_reach(labels, len(names))
     return replaced(source, class_names=tuple(names)) if fits else source
@@ -140,14 +131,14 @@ def _cifar_rows(node: Node, files: dict[str, bytes], split: str) -> Iterator[tup
             keys = [*edition.labels.values(), "data"]
             *labels, pixels = (pickles.rows_of(name, batch.get(key)) for key in keys)
         elif len(files[file]) % (count + _PIXELS):
-            raise damaged(name, "CIFAR", f"it is not whole records of {count + _PIXELS} bytes")
+            raise cut_off(name, f"it is not whole CIFAR records of {count + _PIXELS} bytes")
         else:
             records = np.frombuffer(files[file], np.uint8).reshape(-1, count + _PIXELS)
             labels, pixels = list(records.T[:count]), records[:, count:]
         shapes = [getattr(values, "shape", None) for values in (pixels, *labels)]
         rows = (shapes[0] or (0,))[0]
         if shapes != [(rows, _PIXELS), *[(rows,)] * count]:
-            raise damaged(name, "CIFAR", f"its data and its labels have the shapes {shapes}")
+            raise cut_off(name, f"its data and its labels have the shapes {shapes}")
         node.tree.require_room(name, pixels.nbytes)
         yield "image", pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
         yield from zip(edition.labels, labels, strict=True)
@@ -172,7 +163,6 @@ def _idx_splits(folder: Node) -> dict[str, dict[str, Node]]:
 
 def load_idx(file: Node, request: ArrayOptions) -> Source:
     """Loads a file of images, or a split of a folder, with the labels that lie beside it."""
-    loading.refuse_samples(file, request)
     split = request.split
     if splits := _idx_splits(file):
         split = choose_split(file, split, splits)
@@ -185,25 +175,12 @@ def load_idx(file: Node, request: ArrayOptions) -> Source:
     else:
         refuse_split(file, split)
     _require_emnist_options(file, request)
+    found = gathering.Gathered(Idx, [file], request)
     seeks_labels = request.labels is None and request.label_key is not None
-    labels = [_labels_beside(file)] if seeks_labels else _named_files(file, request.labels)
-    part = bare_part(file, _idx_array(file), request)
+    labels = gathering.arrays_in([_labels_beside(file)] if seeks_labels else found.labels)
+    part = Idx(file).part(request)
     part.notes["split"] = split
-    found = [(x, _idx_array(x, "labels")) for x in labels]
-    if len(found) == 1 and len(found[0][1]) != len(part):
-        raise DataError(
-            f"{file} has {len(part)} images, but {labels[0]} has {len(found[0][1])} labels. Use "
-            "the two files of one split."
-        )
-    masks = _named_files(file, request.masks)
-    loading.add_masks([part], [(x, _idx_array(x, "masks")) for x in masks])
-    loading.add_labels([part], found, request)
-    return joined([part], request)
-
-
-def _named_files(beside: Node, option: Any) -> list[Node]:
-    """The files that `labels=` or `masks=` names, if it names any."""
-    return [] if is_array(option) or not option else paths.nodes(option, beside.tree)
+    return gathering.source_of([part], request, labels, gathering.arrays_in(found.masks, "masks"))
 
 
 def _require_emnist_options(file: Node, request: ArrayOptions) -> None:
@@ -229,33 +206,3 @@ def _labels_beside(images: Node) -> Node:
     raise DataError(
         f"{images} has no {name} beside it. Name the label file with labels=, or pass labels=False."
     )
-
-
-def _idx_array(file: Node, option: str | None = None) -> Any:
-    """The array of an idx file, gzipped or not. A file that an option names may be of any kind."""
-    is_packed = file.head().startswith(b"\x1f\x8b")
-    if option and file.suffix.lower() in (".npy", ".npz", ".safetensors"):
-        return loading.single_array(file, option)
-
-    def find() -> Iterator[tuple[str, np.ndarray]]:
-        try:
-            with file.open() as raw, gzip.open(raw) if is_packed else raw as stream:
-                zeros, kind, rank = struct.unpack(">HBB", stream.read(4))
-                if zeros or kind not in _IDX_TYPES or not 0 < rank < 5:
-                    raise EOFError(f"it starts with the numbers {zeros}, {kind} and {rank}")
-                count, *row = struct.unpack(f">{rank}I", stream.read(4 * rank))
-                dtype = np.dtype(_IDX_TYPES[kind])
-                if not 0 < (row_bytes := math.prod(row) * dtype.itemsize) <= _MAX_ROW_BYTES:
-                    raise EOFError(f"its rows have the shape {row}")
-                file.tree.require_room(file, count * row_bytes)
-                for rows in chunks(count, row_bytes):
-                    size = (rows.stop - rows.start) * row_bytes
-                    if len(data := stream.read(size)) < size:
-                        raise EOFError(f"{rows.start + len(data) // row_bytes} of {count} rows")
-                    yield KEY, np.frombuffer(data, dtype).reshape(-1, *row)
-                if stream.read(1):
-                    raise EOFError(f"more bytes than its {count} rows")
-        except (EOFError, struct.error, gzip.BadGzipFile, zlib.error) as error:
-            raise damaged(file, "an idx file", error) from None
-
-    return Copied("idx", file, file.tree.identity([file]), find, [file]).read(KEY)

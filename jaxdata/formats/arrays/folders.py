@@ -24,10 +24,18 @@ from jaxdata.data.columns import Dense
 from jaxdata.data.source import Source, make_source, noted, replaced, table_of
 from jaxdata.errors import DataError
 from jaxdata.formats import zips
-from jaxdata.formats.arrays import loading, samples
+from jaxdata.formats.arrays import gathering
 from jaxdata.formats.arrays.named import bare_part
-from jaxdata.formats.arrays.numpy_files import Header, data_start
-from jaxdata.formats.arrays.parts import ArrayOptions, Part, joined
+from jaxdata.formats.arrays.numpy_files import (
+    Header,
+    Npy,
+    Npz,
+    Safetensors,
+    Stacked,
+    data_start,
+    version_of,
+)
+from jaxdata.formats.arrays.parts import ArrayOptions, Part
 from jaxdata.formats.folder import labelling, layout, nearby
 from jaxdata.formats.folder.options import Options, some
 from jaxdata.formats.folder_tree import Folder
@@ -48,7 +56,7 @@ OPTIONS = (
     *("skip_unlisted", "skip_types"),
 )
 """The options of image folders that samples take too."""
-_CONTAINERS = {".npy": loading.NPY, ".npz": loading.NPZ, ".safetensors": loading.SAFETENSORS}
+_CONTAINERS = {".npy": Npy, ".npz": Npz, ".safetensors": Safetensors}
 _SUFFIXES = tuple(_CONTAINERS)
 _TAIL_BYTES = 1 << 14
 _PLACE = "place among the files"
@@ -82,7 +90,7 @@ def _zip_holds(file: Node) -> dict[str, bool]:
         root = zip_tree.root(file)
         keys = [name[:-4] for name in Folder.of(root, (".npy",)).paths()]
         are_keys = all(re.fullmatch(r"arr_\d|[^\d/]+", key) for key in keys)
-        out.meta["keys"] = are_keys and any(map(samples.LABEL.search, keys))
+        out.meta["keys"] = are_keys and any(map(gathering.LABEL.search, keys))
         out.meta["arrays"] = _has_arrays(root)
 
     return cache.cached("zip-contents", [_version(file), 2], build, inputs=[file]).meta
@@ -94,12 +102,10 @@ def _version(file: Node) -> object:
 
 def load(node: Node, request: ArrayOptions, **given: Any) -> Source:
     """Loads a folder or a zip. `given` has those of the `OPTIONS` that the user passed."""
-    reading = _SampleLoad(node, request, given)
-    if node.is_dir():
-        return reading.of_samples(reading.plan) if reading.are_samples() else reading.of_parts()
-    if _zip_holds(node)["keys"] and not request.sample_per_file:
-        return loading.NPZ.load([node], request)
-    return reading.of_samples(reading.cached_plan() if reading.is_alone else reading.plan)
+    tree = _ArrayTree(node, request, given)
+    if tree.is_zip and _zip_holds(node)["keys"] and not request.sample_per_file:
+        return gathering.load(Npz, [node], request)
+    return tree.of_samples() if tree.is_zip or tree.are_samples() else tree.of_parts()
 
 
 class _SampleLayout(NamedTuple):
@@ -116,7 +122,7 @@ class _SampleLayout(NamedTuple):
     versions: dict[str, str]
 
 
-class _SampleLoad:
+class _ArrayTree:
     """One load of a folder or a zip.
 
     Listing a zip of a million samples takes a minute. So its plan is cached, and it is listed only
@@ -131,12 +137,8 @@ class _SampleLoad:
         self.has_table = not os.fspath(name).lower().endswith(_SUFFIXES)
 
     @functools.cached_property
-    def root(self) -> Node:
-        return zip_tree.root(self.node) if self.is_zip else self.node
-
-    @functools.cached_property
     def folder(self) -> Folder:
-        return Folder.of(self.root, _SUFFIXES)
+        return Folder.of(zip_tree.root(self.node) if self.is_zip else self.node, _SUFFIXES)
 
     @functools.cached_property
     def suffix(self) -> str:
@@ -145,12 +147,12 @@ class _SampleLoad:
         return max(_SUFFIXES, key=lambda end: sum(x.lower().endswith(end) for x in names))
 
     @functools.cached_property
-    def company(self) -> loading.Company:
+    def company(self) -> gathering.Gathered:
         """Which files hold data, and which hold labels. The rules of folders find any masks."""
         names = (name for name in self.folder.paths() if name.lower().endswith(self.suffix))
-        files = [self.root / name for name in sorted(names, key=natural)]
+        files = [self.folder.node / name for name in sorted(names, key=natural)]
         request = self.request.but(labels=False if self.has_table else self.request.labels)
-        return _CONTAINERS[self.suffix].company(files, request.but(masks=None))
+        return gathering.Gathered(_CONTAINERS[self.suffix], files, request.but(masks=None))
 
     @functools.cached_property
     def is_listed(self) -> bool:
@@ -162,24 +164,8 @@ class _SampleLoad:
 
     def are_samples(self) -> bool:
         """Whether each file is one sample. Raises if that is in doubt."""
-        if self.request.sample_per_file is not None or self.is_listed:
-            return self.request.sample_per_file is not False
-        files = self.company.data
-        names = [str(file).removeprefix(f"{self.root}/") for file in files]
-        homes = {name.rpartition("/")[0] for name in names}
-        last = {home.rpartition("/")[2] for home in homes}
-        classes = [x for x in last if x and not (split_role(x) or samples.PART.search(x))]
-        is_counted = len(classes) < 2 and len(files) > 1
-        if is_counted and (by_labels := self.company.labels_each_file()) is not None:
-            return by_labels
-        guessed = samples.guess(files, self.request, in_folder=True)
-        if len(classes) > 1 and not guessed and not all(map(samples.PART.search, names)):
-            # Files in class folders are samples, unless each may have a whole class or many rows.
-            guessed = (guessed is None and len(homes) < len(files)) or None
-        elif len(set(map(split_role, names))) == len(names):
-            # The only file of a split holds all of its rows, unless it looks like one image.
-            guessed = None if guessed else False
-        return samples.settled(self.node, files, guessed)
+        is_said = self.request.sample_per_file is None and self.is_listed
+        return is_said or self.company.are_samples(self.node, self.folder.node)
 
     def of_parts(self) -> Source:
         """Joins the files along their first axis."""
@@ -188,14 +174,16 @@ class _SampleLoad:
                 f"{self.node} is read as parts with many rows each, and {unused[0]}= is for "
                 "samples. Leave it out, or pass sample_per_file=True."
             )
-        container, files = _CONTAINERS[self.suffix], [*self.company.data, *self.company.met]
-        return container.of_parts([self.node], container.company(files, self.request), self.request)
+        files = [*self.company.data, *self.company.met]
+        return gathering.Gathered(_CONTAINERS[self.suffix], files, self.request).of_parts(
+            [self.node]
+        )
 
     def _options(self) -> Options:
         """The options for the rules of folders. Their messages repeat the whole call."""
         request, company, is_bare = self.request, self.company, self.suffix == ".npy"
         first, given = company.data[0], self.given | {"labels": request.labels}
-        keys = {} if is_bare else samples.specs(first)
+        keys = {} if is_bare else gathering.specs_of(first)
         fields = [] if request.fields is None else checked_fields(self.node, request.fields, None)
         # The first field names the array of an npy file, unless it is a kind of file such as "txt".
         if fields and is_bare and request.image_key is None:
@@ -210,7 +198,7 @@ class _SampleLoad:
             given |= {"classes": numbering.classes, "first_label": numbering.first_label}
         given["fields"] = [field for field in fields if field not in keys] or None
         given["masks"] = request.masks if is_bare else False
-        options = Options.checked(self.root, request.split, **given)
+        options = Options.checked(self.folder.node, request.split, **given)
         names = ("image_key", "label_key", "layout", "bits", "background", "sample_per_file")
         shown = {k: x for k in names if (x := getattr(request, k)) is not getattr(ArrayOptions, k)}
         return dataclasses.replace(options, call=options.call.using(**shown))
@@ -231,20 +219,20 @@ class _SampleLoad:
         rows = make_source(str(self.node), {_PLACE: np.arange(len(places))})
         rows = labelling.applied(rows, found, np.array(places), options)
         is_tied = found.labels is not None or self.is_listed
-        if problem := not is_tied and samples.unlike_names(files["data"], self.request):
+        if problem := not is_tied and gathering.unlike_names(files["data"], self.request):
             fix = options.call.using(sample_per_file=True)
             raise options.error(f"{self.node}: {problem}", {"If each is one sample": fix})
-        versions = {kind: samples.version_of(nodes) for kind, nodes in files.items()}
+        versions = {kind: version_of(nodes) for kind, nodes in files.items()}
         return _SampleLayout(rows, options.fields or [], versions), files
-
-    @property
-    def plan(self) -> _SampleLayout:
-        return self.listing[0]
 
     def _chosen(self, options: Options) -> tuple[layout.ImageSet, Sequence[int]]:
         """The layout, and the places in it of the split's samples, in the order of the rows."""
         split, company = self.request.split, self.company
-        root = Folder.of(self.root, _SUFFIXES, hidden=company.met) if company.met else self.folder
+        root = (
+            Folder.of(self.folder.node, _SUFFIXES, hidden=company.met)
+            if company.met
+            else self.folder
+        )
         roles = {split_role(file.name) for file in company.data} - {None}
         by_name = len(roles) > 1 or (split is not None and not root.folders)
         call = dataclasses.replace(options.call, split=None) if by_name else options.call
@@ -258,18 +246,20 @@ class _SampleLoad:
         places: Sequence[int] = range(len(found.names))
         if by_name:
             names = [name.rpartition("/")[2] for name in found.names]
-            split, places = samples.of_split(self.node, names, split)
+            split, places = gathering.of_split(self.node, names, split)
             found.split = split or found.split
-        by_order = company.labels or is_array(company.given)
+        by_order = company.labels or is_array(self.request.labels)
         if by_order or not (found.labels is not None or self.is_listed):
             places = sorted(places, key=lambda place: natural(found.names[place]))
         return found, places
 
-    def cached_plan(self) -> _SampleLayout:
-        """The plan of a zip, which is made only once."""
+    def _plan(self) -> _SampleLayout:
+        """The plan, which is made only once for a zip."""
+        if not self.is_alone:
+            return self.listing[0]
 
         def build(out: ArrayWriter) -> None:
-            rows, *rest = self.plan
+            rows, *rest = self.listing[0]
             write_source(out, rows)
             out.meta.update(plan=rest, notes=dataclasses.asdict(table_of(rows).notes))
 
@@ -281,17 +271,18 @@ class _SampleLoad:
             noted(storage.from_store(store, str(self.node)), **notes), *store.meta["plan"]
         )
 
-    def of_samples(self, plan: _SampleLayout) -> Source:
+    def of_samples(self) -> Source:
         """Makes one row of each file, and adds what the plan says of it."""
-        request, files = self.request, []
-        if not self.is_alone:
-            files = self.company.labels_of(self.node, self.listing[1]["data"])
+        request, plan = self.request, self._plan()
+        files = [] if self.is_alone else self.company.labels_of(self.node, self.listing[1]["data"])
         own = request.fields and [field for field in request.fields if field not in plan.further]
-        part = self._part(plan, loading.beside(files, request).but(fields=own))
-        loading.add_labels([part], loading.of_samples(files), request)
-        source = joined(
-            [part], request.but(numbering=Numbering()) if part.labels is None else request
+        part = self._part(plan, gathering.beside(files, request).but(fields=own, split=None))
+        if part.labels is None and not (files or is_array(request.labels)):
+            request = request.but(numbering=Numbering())  # The plan has numbered any labels.
+        masks = (
+            [(self.node, self._stacked(plan, "mask").first())] if "mask" in plan.versions else []
         )
+        source = gathering.source_of([part], request, gathering.of_samples(files), masks)
         if len(plan.rows) < len(source):
             source = source.subset(plan.rows[_PLACE])
         read, added = table_of(source), table_of(plan.rows)
@@ -301,19 +292,15 @@ class _SampleLoad:
         unread = read.notes.unread_fields + added.notes.unread_fields
         return noted(source, labels=labelled.notes.labels, unread_fields=unread)
 
-    def _part(self, plan: _SampleLayout, request: ArrayOptions) -> Part:
-        def stacked(kind: str) -> samples.Stacked:
-            return samples.Stacked(self.node, plan.versions[kind], lambda: self.listing[1][kind])
+    def _stacked(self, plan: _SampleLayout, kind: str) -> Stacked:
+        return Stacked(self.node, lambda: self.listing[1][kind], plan.versions[kind])
 
+    def _part(self, plan: _SampleLayout, request: ArrayOptions) -> Part:
         if self.is_zip and request.image_key is None and (rows := self._in_place(plan)):
-            part = bare_part(self.node, rows if request.layout is None else rows.values, request)
-        else:
-            arrays = stacked("data")
-            is_optional = request.label_key == USUAL and "label" not in arrays.keys
-            part = arrays.part(request.but(label_key=None) if is_optional else request)
-        if "mask" in plan.versions:
-            loading.add_masks([part], [(self.node, (masks := stacked("mask")).read(masks.keys[0]))])
-        return part
+            return bare_part(self.node, rows if request.layout is None else rows.values, request)
+        arrays = self._stacked(plan, "data")
+        is_optional = request.label_key == USUAL and "label" not in arrays.specs
+        return arrays.part(request.but(label_key=None) if is_optional else request)
 
     def _in_place(self, plan: _SampleLayout) -> Dense | None:
         """Like floats that lie evenly spaced and uncompressed in a zip, as EDM2's do."""

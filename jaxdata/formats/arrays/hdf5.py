@@ -5,6 +5,7 @@ parts in its own folder or below.
 """
 
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -23,7 +24,16 @@ from jaxdata.errors import DataError, MissingFileError
 from jaxdata.formats import meaning
 from jaxdata.formats.arrays.named import FEDML, KEY, NAMINGS, NO_ARRAY, Copied, NamedArrays
 from jaxdata.formats.arrays.numpy_files import Header, has_suffix, stored_dtype
-from jaxdata.formats.arrays.parts import ArrayOptions, Part, Pieces, cut, in_memory, joined
+from jaxdata.formats.arrays.parts import (
+    ArrayOptions,
+    Part,
+    Pieces,
+    cut,
+    in_memory,
+    joined,
+    shape_of,
+)
+from jaxdata.formats.damage import reported
 from jaxdata.formats.protocol import USUAL
 from jaxdata.io.progress import progress
 from jaxdata.io.tree import Node
@@ -55,17 +65,13 @@ def _flushed(file: Node) -> Node:
 @contextlib.contextmanager
 def _opened(name: object, local: Node) -> Iterator[Any]:
     """Opens an `h5py.File` for reading, even if h5py has it open elsewhere in any mode."""
-    try:
-        # Through a file object, HDF5 neither takes a lock nor minds how others opened the file.
-        with local.open() as stream, _h5py().File(stream, "r") as root:
-            yield root
-    except (OSError, KeyError, RuntimeError) as error:
-        if getattr(error, "errno", None) or isinstance(error, DataError):  # As for a full disk.
-            raise
-        raise DataError(
-            f"{name} is cut off or damaged, or not an HDF5 file ({error}). If a program is still "
-            "writing it, let that finish. If it is an archive, unpack it. Otherwise copy it again."
-        ) from None
+    # Through a file object, HDF5 neither takes a lock nor minds how others opened the file.
+    with (
+        reported(name, OSError, KeyError, RuntimeError, kind="an HDF5 file"),
+        local.open() as stream,
+        _h5py().File(stream, "r") as root,
+    ):
+        yield root
 
 
 def _is_link(group: Any, key: str) -> bool:
@@ -95,24 +101,24 @@ class Datasets(NamedArrays):
     brings_numbers = False
 
     def __init__(self, file: Node) -> None:
-        self._file, self._local, self._version = file, _flushed(file), list[object]()
+        self.name, self._file, self._local = str(file), file, _flushed(file)
         with _opened(file, self._local) as root:
-            self._specs = dict.fromkeys(root, NO_ARRAY)
+            self.specs: dict[str, FieldSpec] = dict.fromkeys(root, NO_ARRAY)
             for key in (key for key in root if not _is_link(root, key)):
                 if isinstance(dataset := root.get(key), _h5py().Dataset):
-                    self._specs[key] = FieldSpec(dataset.shape or (), stored_dtype(dataset.dtype))
-        super().__init__(file, self._specs)
+                    self.specs[key] = FieldSpec(dataset.shape or (), stored_dtype(dataset.dtype))
 
-    def describe(self, key: str) -> FieldSpec:
-        return self._specs.get(key, NO_ARRAY)
+    @functools.cached_property
+    def _version(self) -> object:
+        return self._local.tree.identity([self._local])
 
     def part(self, request: ArrayOptions) -> Part:
         asked = [request.image_key, request.label_key]
         for keys in (request.fields, request.masks):
             asked += keys if isinstance(keys, list | tuple) else []
-        self.keys += [key for key in asked if isinstance(key, str) and "/" in key]
-        usual = [key for key in self.keys if key == "image" or FEDML.split_of(key)]
-        if "examples" in self.keys and not usual and not any(key in self.keys for key in asked):
+        self.specs |= {key: NO_ARRAY for key in asked if isinstance(key, str) and "/" in key}
+        usual = [key for key in self.specs if key == "image" or FEDML.split_of(key)]
+        if "examples" in self.specs and not usual and not any(key in self.specs for key in asked):
             raise DataError(f"{self.name} holds clients. Use jd.federated.load_clients.")
         # In this format, image_key=None on its own asks for the usual images, if there are any.
         has_pixels = not all(map(self.holds_floats, usual))
@@ -135,7 +141,7 @@ class Datasets(NamedArrays):
             # A dataset that was never written can have an offset, and no bytes there.
             is_plain = dataset.id.get_storage_size() == dataset.nbytes and not varies
             if is_plain and (offset := dataset.id.get_offset()) is not None:
-                Header(shape, dtype, offset).check(name, self._local.size)
+                Header(shape, dtype, offset).checked(name, self._local.size)
                 return self._local.array(offset, shape, dtype)
 
             def copy() -> Iterator[tuple[str, Any]]:
@@ -147,12 +153,11 @@ class Datasets(NamedArrays):
                         yield KEY, make_column(name, KEY, values) if varies else values.view(dtype)
                         bar.update(len(values))
 
-            self._version = self._version or self._local.tree.identity([self._local])
             return Copied("hdf5", name, [self._version, dataset.name], copy, [self._file]).read(KEY)
 
     def _joined(self, name: str, dataset: Any) -> Pieces:
         """The parts of a virtual dataset. HDF5 itself would give fill values for a missing one."""
-        row, pieces, end = dataset.shape[1:], [], 0
+        row, pieces, end = dataset.shape[1:], {}, 0
         refusal = DataError(
             f"{name} is virtual, and its parts do not fill it with whole rows of {dataset.dtype} "
             f"{row}, each row once. Load the parts, or copy the values into a plain dataset."
@@ -164,7 +169,7 @@ class Datasets(NamedArrays):
                 raise refusal
             file = self._file_of(name, source.file_name)
             values = Datasets(file).read(source.dset_name, is_part=True)
-            taken = _block(source.src_space, getattr(values, "shape", (len(values),)))
+            taken = _block(source.src_space, shape_of(values))
             shape, end = (block[0].stop - end, *row), block[0].stop
             if not taken or homes.setdefault(file, source.file_name) != source.file_name:
                 raise refusal
@@ -176,7 +181,7 @@ class Datasets(NamedArrays):
                 fits = fits and values.dtype == stored_dtype(dataset.dtype)
             if not fits:
                 raise refusal
-            pieces.append(values if isinstance(values, Column) else values.reshape(shape))
+            pieces[block[0].start] = values if isinstance(values, Column) else values.reshape(shape)
         if end != len(dataset):
             raise refusal
         return Pieces(pieces, dataset.shape)
@@ -219,7 +224,7 @@ def load_clients(file: Node) -> tuple[Source, dict[str, int]]:
     local = _flushed(file)
     version = local.tree.identity([local])
     arrays = Copied("clients", file, version, lambda: _client_rows(file, local), [file])
-    fields = {key: arrays.read(key) for key in arrays.keys}
+    fields = {key: arrays.read(key) for key in arrays.specs}
     sizes = zip(in_memory(fields.pop("/ids")).tolist(), fields.pop("/sizes").tolist(), strict=True)
     twin = file.with_name(file.name.replace("test", "train"))
 

@@ -14,8 +14,8 @@ from jaxdata.data.columns import FieldSpec
 from jaxdata.errors import DataError
 from jaxdata.formats.arrays import hdf5
 from jaxdata.formats.arrays.named import NAMINGS, Copied, NamedArrays, Naming
-from jaxdata.formats.arrays.numpy_files import damaged
 from jaxdata.formats.arrays.parts import ArrayOptions, Part
+from jaxdata.formats.damage import cut_off
 from jaxdata.formats.folder_tree import visible
 from jaxdata.formats.protocol import USUAL
 from jaxdata.io import disk
@@ -35,13 +35,9 @@ def is_mat(node: Node) -> bool:
     if not node.is_dir():
         return node.suffix.lower() == ".mat" or node.head().startswith(b"MATLAB ")
     # A folder that also has images, or folders of them, is read as one of images.
-    return bool(svhn_files(node)) and not any(
+    return bool(Variables.files_in(node)) and not any(
         x.is_dir() or x.suffix.lower() in images.SUFFIXES for x in visible(node)
     )
-
-
-def svhn_files(folder: Node) -> list[Node]:
-    return sorted(folder / x.name for x in folder.scan() if _SVHN_FILE.fullmatch(x.name))
 
 
 class Variables(NamedArrays):
@@ -56,20 +52,20 @@ class Variables(NamedArrays):
         else:
             version = file.tree.identity([file])
             self._stored = Copied("mat", file, version, lambda: _read_all(file), [file])
-        super().__init__(file, sorted(key for key in self._stored.keys if key[:1] != "#"))
-        shape = self.describe("X").shape if self.keys == ["X", "y"] else ()
+        stored = sorted(self._stored.specs.items())
+        self.name, self.specs = str(file), {k: _reversed(*x) for k, x in stored if k[:1] != "#"}
+        shape = self.specs["X"].shape if list(self.specs) == ["X", "y"] else ()
         self._looks_like_svhn = len(shape) == 4 and shape[:3] == (32, 32, 3)
         self._is_named_svhn = bool(_SVHN_FILE.fullmatch(file.name))
         self.namings = (Naming("X", "y"), *NAMINGS) if self._looks_like_svhn else NAMINGS
 
-    def describe(self, key: str) -> FieldSpec:
-        shape, dtype = self._stored.describe(key)
-        # MATLAB has no arrays of one dimension, only matrices of one row or one column.
-        return FieldSpec((max(shape),) if len(shape) == 2 and 1 in shape else shape[::-1], dtype)
+    @staticmethod
+    def files_in(folder: Node) -> list[Node]:
+        return sorted(folder / x.name for x in folder.scan() if _SVHN_FILE.fullmatch(x.name))
 
     def read(self, key: str) -> Any:
         value = self._stored.read(key)
-        return value.T.reshape(self.describe(key).shape) if isinstance(value, np.ndarray) else value
+        return value.T.reshape(self.specs[key].shape) if isinstance(value, np.ndarray) else value
 
     def part(self, request: ArrayOptions) -> Part:
         is_svhn = self._looks_like_svhn and (self._is_named_svhn or request.image_key == USUAL)
@@ -100,6 +96,11 @@ class Variables(NamedArrays):
         return part
 
 
+def _reversed(shape: Any, dtype: np.dtype) -> FieldSpec:
+    """MATLAB has no arrays of one dimension, only matrices of one row or one column."""
+    return FieldSpec((max(shape),) if len(shape) == 2 and 1 in shape else shape[::-1], dtype)
+
+
 def _may_have_rows_last(shape: tuple[int, ...]) -> bool:
     """Whether a shape is as likely `[H, W, C, N]` or `[H, W, N]` as it is to have N first."""
     if len(shape) == 4:
@@ -113,7 +114,7 @@ def _read_all(file: Node) -> Iterator[tuple[str, Any]]:
         command = [sys.executable, "-P", "-c", _TO_NPZ, str(file.local()), copy.name]
         if (run := subprocess.run(command, capture_output=True, text=True)).returncode:
             cause = run.stderr.strip().rpartition("\n")[2] or f"status {run.returncode}"
-            raise damaged(file, "a MATLAB file", f"SciPy's reader ended with {cause}")
+            raise cut_off(file, f"SciPy's reader of MATLAB files ended with {cause}")
         with np.load(copy.name) as arrays:
             names, *values = arrays.values()
     file.tree.require_room(file, sum(value.nbytes for value in values))

@@ -6,8 +6,10 @@ labels, and of which split, is decided here for all.
 """
 
 import abc
+import contextlib
+import functools
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,16 +18,15 @@ from jaxdata.data import storage
 from jaxdata.data.columns import Column, Dense, FieldSpec, chunks, is_number
 from jaxdata.errors import DataError, UnsplitError
 from jaxdata.formats import further_fields, meaning, protocol
-from jaxdata.formats.arrays.conversion import rows_in
-from jaxdata.formats.arrays.parts import ArrayOptions, Part, shape_of
+from jaxdata.formats.arrays.parts import ArrayOptions, Part, rows_in, shape_of
 from jaxdata.formats.protocol import USUAL
 from jaxdata.formats.split_names import choose_split, is_split, refuse_split
 from jaxdata.io.tree import Node
 from jaxdata.store import cache
 from jaxdata.store.array_writer import ArrayWriter
 
-KEY = "array"
-"""What messages call the one array of a file that does not name it."""
+KEY = "unnamed array"
+"""The key of the one array of a file that does not name it."""
 NO_ARRAY = FieldSpec((), np.dtype(object))
 """How a key is described whose value is no array."""
 
@@ -68,62 +69,68 @@ NAMINGS = (
 
 
 class NamedArrays(abc.ABC):
-    """An open file of arrays. A container implements `describe` and `read`.
+    """An open file of arrays. A container is a subclass that is made from a `Node`.
 
     Attributes:
       name: What messages call the file.
-      keys: The names of its arrays.
+      specs: The shape and dtype of each whole array, by its key.
       noun: What messages call a key.
       namings: The customary names of images and labels, in the order in which they are tried.
       brings_numbers: Whether other numbers with one entry per row come along with the key "image".
+      holds_samples: Whether a file of this kind may be one sample, or the labels of another file.
+      is_bare: Whether such a file has only `KEY`, so that `masks=` names files and not keys.
     """
 
+    name: str
+    specs: Mapping[str, FieldSpec]
     noun = "key"
     namings: Sequence[Naming] = NAMINGS
     brings_numbers = True
+    holds_samples = is_bare = False
 
-    def __init__(self, name: object, keys: Iterable[str]) -> None:
-        self.name, self.keys = str(name), list(keys)
-
-    @abc.abstractmethod
-    def describe(self, key: str) -> FieldSpec:
-        """The shape and dtype of a whole array, without reading it."""
+    @staticmethod
+    def files_in(folder: Node) -> list[Node]:
+        """The files of a folder that the format has recognised."""
+        return []
 
     @abc.abstractmethod
     def read(self, key: str) -> Any:
         """An array, in place if possible, or a column if its rows are text or vary in length."""
 
+    def first(self) -> Any:
+        """The array of a file that should have only one."""
+        return self.read(next(iter(self.specs), KEY))
+
     @property
     def splits(self) -> list[str]:
         """The splits that the keys name, as `x_train` does."""
-        return [split for naming in self.namings for split in naming.splits(self.keys) if split]
+        return [split for naming in self.namings for split in naming.splits(self.specs) if split]
 
     def holds_floats(self, key: str) -> bool:
         """Whether the file has an array of floats, which cannot be pixels, under this key."""
-        dtype = (self.describe(key) if key in self.keys else NO_ARRAY).dtype
+        dtype = self.specs.get(key, NO_ARRAY).dtype
         return is_number(dtype) and dtype.kind not in "iub"
 
     def part(self, request: ArrayOptions) -> Part:
         """Reads the arrays that the options choose."""
-        masks = protocol.checked_fields(self.name, request.masks or [], self.keys, "masks")
+        if list(self.specs) == [KEY]:
+            return bare_part(self.name, self.read(KEY), request)
+        masks = protocol.checked_fields(self.name, request.masks or [], self.specs, "masks")
         split, image, label = (self._beside if request.image_key else self._usual)(request)
-        if request.label_key != USUAL:
-            label = request.label_key
-        elif protocol.label_is_optional(request.image_key, request.fields or masks, self.keys):
-            label = label if label in self.keys and label not in masks else None
-        has_image = request.image_key is not None
-        keys = {k: key for k, key in (("image", has_image and image), ("label", label)) if key}
-        for field, key in keys.items():
-            protocol.require_key(self.name, field, key, self.keys, self.noun)
+        label_key = request.label_key or (None if label in (None, *masks) else request.label_key)
+        asked = protocol.Keys(request.image_key, label_key, request.fields or masks)
+        usual = {"image": [image], "label": [label or ""]}
+        keys = protocol.main_keys(self.name, asked, usual, self.specs, self.noun)
+        has_image, label = "image" in keys, keys.get("label")
         values = {field: self.read(key) for field, key in keys.items()}
         latents = image if not has_image and self.holds_floats(image) else None
         if request.fields is None:
             others = self._of_each_row(values, keys.values(), split, latents, request.layout)
             brings = not has_image or (image == "image" and self.brings_numbers)
-            numbers = (key for key in others if brings and is_number(self.describe(key).dtype))
+            numbers = (key for key in others if brings and is_number(self.specs[key].dtype))
             further = [key for key in numbers if key == latents or key not in ("image", "label")]
         else:  # The options image_key and label_key settle their fields, whatever `fields` says.
-            named = protocol.checked_fields(self.name, request.fields, self.keys)
+            named = protocol.checked_fields(self.name, request.fields, self.specs)
             others, further = [], [key for key in named if key not in keys]
         if latents in further and (latents == "image" or request.fields is None):
             # The field `image` is always pixels, so floats in its place get another name.
@@ -149,15 +156,15 @@ class NamedArrays(abc.ABC):
             if request.image_key is None and split is None and "{}" in naming.image:
                 # Without images to read, a key such as "x_mean" must not be taken for a split.
                 naming = naming._replace(needs_label=True)
-            splits = naming.splits(self.keys)
+            splits = naming.splits(self.specs)
             # With more than two unnamed arrays, nothing tells which are images and which labels.
-            if not splits or (naming is _UNNAMED and "arr_2" in self.keys):
+            if not splits or (naming is _UNNAMED and "arr_2" in self.specs):
                 continue
             if splits == [""]:
                 refuse_split(self.name, split)
             else:
                 split = choose_split(self.name, split, splits)
-            is_unlabelled = naming is _UNNAMED and naming.label not in self.keys
+            is_unlabelled = naming is _UNNAMED and naming.label not in self.specs
             label = None if is_unlabelled else naming.label.format(split)
             return split, naming.image.format(split), label
         refuse_split(self.name, split)
@@ -177,7 +184,7 @@ class NamedArrays(abc.ABC):
         for naming in self.namings:
             if (stem := naming.split_of(key)) is None and naming is FEDML:
                 stem = key
-            if (stem is not None or naming is _PLAIN) and naming.label.format(stem) in self.keys:
+            if (stem is not None or naming is _PLAIN) and naming.label.format(stem) in self.specs:
                 return own, key, naming.label.format(stem)
         return own, key, None if key == _UNNAMED.image else _PLAIN.label
 
@@ -186,10 +193,10 @@ class NamedArrays(abc.ABC):
     ) -> list[str]:
         """The keys that are not taken, and have one entry for each row of the main arrays."""
         # The arrays of other splits can have as many rows by chance.
-        splits = [(n, s) for n in self.namings for s in n.splits(self.keys) if s and split]
+        splits = [(n, s) for n in self.namings for s in n.splits(self.specs) if s and split]
         taken = {*taken, *(key.format(s) for n, s in splits for key in (n.image, n.label))}
-        free = (k for k in sorted(self.keys) if k[:1] != "_" and (k not in taken or k == latents))
-        shapes = {key: self.describe(key).shape for key in free}
+        free = (k for k in sorted(self.specs) if k[:1] != "_" and (k not in taken or k == latents))
+        shapes = {key: self.specs[key].shape for key in free}
         # With neither images nor labels, the largest array sets the number of rows.
         first = [*map(shape_of, main.values()), max(shapes.values(), key=np.prod, default=())][0]
         rows = rows_in(self.name, first, layout if "image" in main else None)
@@ -239,16 +246,17 @@ class Copied(NamedArrays):
                     faults.setdefault(key, str(fault))
             out.meta.update(slots=list(slots.items()), faults=faults)
 
-        self._store = cache.cached(kind, [version, 3], build, inputs=inputs)
-        self._slots = dict(self._store.meta["slots"])
-        super().__init__(name, self._slots)
+        self._store = cache.cached(kind, [version, 4], build, inputs=inputs)
+        self.name, self._slots = str(name), dict(self._store.meta["slots"])
 
-    def describe(self, key: str) -> FieldSpec:
-        try:
-            values = self.read(key)
-        except DataError:
-            return NO_ARRAY
-        return FieldSpec(shape_of(values), getattr(values, "dtype", NO_ARRAY.dtype))
+    @functools.cached_property
+    def specs(self) -> dict[str, FieldSpec]:  # type: ignore[override]
+        found = dict.fromkeys(self._slots, NO_ARRAY)
+        for key in found:
+            with contextlib.suppress(DataError):
+                values = self.read(key)
+                found[key] = FieldSpec(shape_of(values), getattr(values, "dtype", NO_ARRAY.dtype))
+        return found
 
     def read(self, key: str) -> Any:
         if fault := self._store.meta["faults"].get(key):

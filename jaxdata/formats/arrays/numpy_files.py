@@ -1,9 +1,11 @@
-"""The containers npy, npz and safetensors, whose arrays are plain ranges of bytes.
+"""The containers npy, npz, safetensors and idx, in which samples, labels and masks come too.
 
-Each is opened in two ways: in place, and from bytes in memory if the file is one small sample.
+Their arrays are plain ranges of bytes. The first three are read in place, or parsed in memory if
+each file is one small sample. Such samples are stacked in the cache.
 """
 
 import contextlib
+import gzip
 import io
 import json
 import math
@@ -11,7 +13,8 @@ import re
 import struct
 import tokenize
 import zipfile
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import ml_dtypes
@@ -19,10 +22,13 @@ import numpy as np
 
 from jaxdata.codecs import images
 from jaxdata.data import columns
-from jaxdata.data.columns import FieldSpec, is_number
+from jaxdata.data.columns import FieldSpec, Ragged, is_number
+from jaxdata.data.fields import plain_column
 from jaxdata.errors import DataError
-from jaxdata.formats.arrays.named import KEY, Copied, NamedArrays, bare_part
-from jaxdata.formats.arrays.parts import ArrayOptions, Part
+from jaxdata.formats import further_fields, meaning
+from jaxdata.formats.arrays.named import KEY, Copied, NamedArrays
+from jaxdata.formats.damage import reported
+from jaxdata.io import disk
 from jaxdata.io.fetched import with_crc
 from jaxdata.io.progress import progress
 from jaxdata.io.tree import Node
@@ -36,50 +42,51 @@ _TENSOR_TYPES = {
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
     **{f"{k.upper()}{8 * size}": np.dtype(f"<{k}{size}") for k in "iu" for size in (1, 2, 4, 8)},
 }
+_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_MAX_ROW_BYTES = 1 << 28
+_LENGTHS = "_lengths/"  # It starts the keys that have the first axis of each stacked sample.
 
 
 class Header(NamedTuple):
-    """What a file says of an array whose values begin at the byte `start`."""
+    """What a file says of an array whose values begin at the byte `start`.
+
+    `foreign` is the file's name for a type that is not read. The `dtype` is then `object`.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     start: int
     fortran: bool = False
+    foreign: str = ""
 
     @classmethod
     def of_npy(cls, name: object, file: IO[bytes]) -> "Header":
         """Reads from the start of an npy file up to its values."""
         npy = np.lib.format
-        try:
+        with reported(name, ValueError, TypeError, SyntaxError, tokenize.TokenError, *ZIP_FAULTS):
             is_short = npy.read_magic(file) == (1, 0)
             read = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
             shape, fortran, dtype = read(file)
-        except DataError:
-            raise
-        except (ValueError, TypeError, SyntaxError, tokenize.TokenError, *ZIP_FAULTS) as error:
-            raise damaged(name, "NumPy data", error) from None
         return cls(shape, stored_dtype(dtype), file.tell(), fortran)
-
-    @property
-    def spec(self) -> FieldSpec:
-        return FieldSpec(self.shape, self.dtype)
 
     @property
     def end(self) -> int:
         return self.start + math.prod(self.shape) * self.dtype.itemsize
 
-    def check(self, name: object, size: int) -> None:
+    def checked(self, name: object, size: int) -> "Header":
         """Raises unless the values are plain ones, and lie within `size` bytes."""
         if not (is_number(self.dtype) or (self.dtype.kind in "US" and self.dtype.itemsize)):
             raise DataError(
-                f"{name} has dtype {self.dtype}, and only arrays of numbers or strings are read "
-                "(never pickled objects). Save it again as one such array."
+                f"{name} has dtype {self.foreign or self.dtype}, and only strings and NumPy's own "
+                "numbers or bfloat16 are read (never pickled objects). Save it again as one such "
+                "array, or name the others in fields=."
             )
         if min(self.shape, default=0) < 0 or size < self.end:
             raise DataError(
                 f"{name} is cut off: shape {self.shape} needs {self.end} bytes, found {size}. "
                 "Copy or write the file again."
             )
+        return self
 
     def within(self, data: Any) -> np.ndarray:
         """The array in some bytes that are at hand."""
@@ -89,7 +96,7 @@ class Header(NamedTuple):
 
     def in_place(self, file: Node, offset: int = 0) -> Any:
         """The array in a file, from `offset` on. Its rows may be fetched when they are used."""
-        shape, dtype, start, fortran = self
+        shape, dtype, start, fortran, _ = self
         row_bytes: float | None = None
         if len(shape) > 1 and is_number(dtype) and not fortran:
             # Images stay on a server even if they are small, since they may be very many.
@@ -98,40 +105,9 @@ class Header(NamedTuple):
         return array.T if fortran else array
 
 
-def damaged(name: object, kind: str, cause: object) -> DataError:
-    """The error for a file that cannot be parsed as its `kind`."""
-    return DataError(
-        f"{name} is cut off, damaged or not {kind} ({cause!s:.200}). Copy or write it again."
-    )
-
-
 def stored_dtype(dtype: np.dtype) -> np.dtype:
     """Files have no name for bfloat16, so NumPy and h5py write it as two untyped bytes."""
     return np.dtype(ml_dtypes.bfloat16) if dtype == np.dtype("V2") else dtype
-
-
-def require_sample_size(name: object, size: int) -> None:
-    """Refuses to read more into memory than a sample can be."""
-    if size > images.MAX_FILE_BYTES:
-        raise DataError(
-            f"{name} has {size:,} bytes, and the limit for one sample is "
-            f"{images.MAX_FILE_BYTES:,}. If it holds many rows, pass sample_per_file=False."
-        )
-
-
-def is_npy(file: Node) -> bool:
-    return has_suffix(file, ".npy") or file.head().startswith(b"\x93NUMPY")
-
-
-def is_npz(file: Node) -> bool:
-    if file.suffix.lower() in (".npz", ".zip"):  # A zip is a tree of files, as a folder is.
-        return has_suffix(file, ".npz")
-    return file.head().startswith(b"PK") and b".npy" in file.head()
-
-
-def is_safetensors(file: Node) -> bool:
-    start = rb'(?s).{4}\0{4}\{\s*".*"dtype"'
-    return has_suffix(file, ".safetensors") or bool(re.match(start, file.head()))
 
 
 def has_suffix(file: Node, *suffixes: str) -> bool:
@@ -139,92 +115,146 @@ def has_suffix(file: Node, *suffixes: str) -> bool:
     return file.suffix.lower() in suffixes and file.is_file()
 
 
-class Npy(NamedArrays):
-    """The one array of an npy file."""
+class _Ranges(NamedArrays):
+    """A file with a header for each array. A subclass recognises it and reads those headers."""
+
+    holds_samples = True
 
     def __init__(self, file: Node) -> None:
-        super().__init__(file, [KEY])
-        with file.open() as opened:
-            self._file, self._header = file, Header.of_npy(file, opened)
+        with file.open() as stream:
+            self._file, self._headers = file, self.headers(file, stream, file.size)
+        self.name, self.specs = str(file), {k: FieldSpec(*x[:2]) for k, x in self._headers.items()}
 
-    def describe(self, key: str) -> FieldSpec:
-        return self._header.spec
+    @classmethod
+    def headers(cls, name: object, file: IO[bytes], size: int) -> dict[str, Header]:
+        """The header of each array, by its key."""
+        raise NotImplementedError
+
+    @classmethod
+    def parse(cls, name: object, data: bytes) -> dict[str, np.ndarray]:
+        """The arrays of a file that is in memory, but for tensors of types that are not read."""
+        headers = cls.headers(name, io.BytesIO(data), len(data)).items()
+        return {k: x.checked(name, len(data)).within(data) for k, x in headers if not x.foreign}
 
     def read(self, key: str) -> Any:
-        self._header.check(self.name, self._file.size)
-        return self._header.in_place(self._file)
+        name = self.name if self.is_bare else f"{self.name}: {self.noun} {key!r}"
+        return self._headers[key].checked(name, self._file.size).in_place(self._file)
 
-    def part(self, request: ArrayOptions) -> Part:
-        return bare_part(self.name, self.read(KEY), request)
+
+class Npy(_Ranges):
+    """The one array of an npy file."""
+
+    is_bare = True
+
+    @staticmethod
+    def recognises(file: Node) -> bool:
+        return has_suffix(file, ".npy") or file.head().startswith(b"\x93NUMPY")
+
+    @classmethod
+    def headers(cls, name: object, file: IO[bytes], size: int) -> dict[str, Header]:
+        return {KEY: Header.of_npy(name, file)}
 
 
 def parse_npy(name: object, data: bytes) -> np.ndarray:
     """The array of an npy file that is in memory."""
-    header = Header.of_npy(name, io.BytesIO(data))
-    header.check(name, len(data))
-    return header.within(data)
+    return Npy.parse(name, data)[KEY]
+
+
+class Safetensors(_Ranges):
+    """The tensors of a file that has its header's size in 8 bytes, that JSON, and their bytes."""
+
+    noun = "tensor"
+
+    @staticmethod
+    def recognises(file: Node) -> bool:
+        start = rb'(?s).{4}\0{4}\{\s*".*"dtype"'
+        return has_suffix(file, ".safetensors") or bool(re.match(start, file.head()))
+
+    @classmethod
+    def headers(cls, name: object, file: IO[bytes], size: int) -> dict[str, Header]:
+        start, found = 8 + int.from_bytes(file.read(8), "little"), {}
+        faults = ValueError, TypeError, KeyError, AttributeError, RecursionError
+        with reported(name, *faults, kind="a safetensors file"):
+            if start > min(size, _MAX_JSON_BYTES):
+                raise ValueError(f"its header would take {start:,} of its {size:,} bytes")
+            for key, entry in json.loads(file.read(start - 8)).items():
+                if key == "__metadata__":
+                    continue
+                kind, shape, (first, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+                dtype = _TENSOR_TYPES.get(kind, np.dtype(object))
+                header = Header(tuple(shape), dtype, start + first, False, kind * dtype.hasobject)
+                is_sound = all(type(n) is int and n >= 0 for n in (*shape, first, end))
+                is_sound = is_sound and (dtype.hasobject or header.end == start + end)
+                if not is_sound or start + end > size:
+                    raise ValueError(f"{key!r} of shape {shape} lies at {first} to {end}")
+                found[key] = header
+        return found
 
 
 class Npz(NamedArrays):
     """The members of an npz file. Compressed ones are unpacked once into the cache."""
 
-    def __init__(self, file: Node) -> None:
-        with _zip(file, file.open()) as archive:
-            self._file, self._members = file, _npy_members(archive, file.size)
-            # Each array's header, and the bytes that it takes.
-            self._headers: dict[str, tuple[Header, bytes]] = {}
-            for key, member in self._members.items():
-                with archive.open(member) as opened:
-                    header = Header.of_npy(f"{file}: key {key!r}", opened)
-                    opened.seek(0)
-                    self._headers[key] = header, opened.read(header.start)
-        super().__init__(file, self._members)
+    holds_samples = True
 
-    def describe(self, key: str) -> FieldSpec:
-        return self._headers[key][0].spec
+    def __init__(self, file: Node) -> None:
+        self.name, self._file = str(file), file
+        # Each array's member and header, and the bytes that the header takes.
+        self._members: dict[str, tuple[zipfile.ZipInfo, Header, bytes]] = {}
+        with _zip(file, file.open(), file.size) as (archive, members):
+            for key, member in members.items():
+                with archive.open(member) as stream:
+                    header = Header.of_npy(f"{file}: key {key!r}", stream)
+                    stream.seek(0)
+                    self._members[key] = member, header, stream.read(header.start)
+        self.specs = {key: FieldSpec(*header[:2]) for key, (_, header, _) in self._members.items()}
+
+    @staticmethod
+    def recognises(file: Node) -> bool:
+        if file.suffix.lower() in (".npz", ".zip"):  # A zip is a tree of files, as a folder is.
+            return has_suffix(file, ".npz")
+        return file.head().startswith(b"PK") and b".npy" in file.head()
+
+    @staticmethod
+    def parse(name: object, data: bytes) -> dict[str, np.ndarray]:
+        """The arrays of a file that is in memory, but for pickled objects."""
+        found = {}
+        with _zip(name, io.BytesIO(data), len(data)) as (archive, members):
+            _require_sample_size(name, sum(member.file_size for member in members.values()))
+            for key, member in members.items():
+                where, content = f"{name}: key {key!r}", archive.read(member)
+                if not (header := Header.of_npy(where, io.BytesIO(content))).dtype.hasobject:
+                    found[key] = header.checked(where, len(content)).within(content)
+        return found
 
     def read(self, key: str) -> Any:
-        file, member, name = self._file, self._members[key], f"{self.name}: key {key!r}"
-        header, leading = self._headers[key]
+        file, name = self._file, f"{self.name}: key {key!r}"
+        member, header, leading = self._members[key]
+        header.checked(name, member.file_size)
 
         def unpack() -> Iterator[tuple[str, np.ndarray]]:
             file.tree.require_room(name, member.file_size)
             with (
-                _zip(file, file.open()) as archive,
-                archive.open(member) as opened,
+                _zip(file, file.open(), file.size) as (archive, _),
+                archive.open(member) as stream,
                 progress(f"Unpacking {name}", member.file_size, "B") as bar,
             ):
-                while data := opened.read(columns.CHUNK_BYTES):
+                while data := stream.read(columns.CHUNK_BYTES):
                     yield KEY, np.frombuffer(data, np.uint8)
                     bar.update(len(data))
-                header.check(name, opened.tell())
+                header.checked(name, stream.tell())
 
         if member.compress_type == zipfile.ZIP_STORED:
             start = data_start(file, member)
-            header.check(name, min(member.file_size, file.size - start))
-            return with_crc(header.in_place(file, start), member.CRC, leading)
-        header.check(name, member.file_size)
-        version = [member.CRC, member.file_size, member.compress_size]
-        unpacked = Copied("npz", name, version, unpack, [file]).read(KEY)
-        return with_crc(header.within(unpacked), member.CRC, leading)
-
-
-def parse_npz(name: object, data: bytes) -> dict[str, np.ndarray]:
-    """The arrays of an npz file that is in memory, but for pickled objects."""
-    found = {}
-    with _zip(name, io.BytesIO(data)) as archive:
-        require_sample_size(name, sum(member.file_size for member in archive.infolist()))
-        for key, member in _npy_members(archive, len(data)).items():
-            where, content = f"{name}: key {key!r}", archive.read(member)
-            if not Header.of_npy(where, io.BytesIO(content)).dtype.hasobject:
-                found[key] = parse_npy(where, content)
-    return found
+            array = header.checked(name, file.size - start).in_place(file, start)
+        else:
+            version = [member.CRC, member.file_size, member.compress_size]
+            array = header.within(Copied("npz", name, version, unpack, [file]).read(KEY))
+        return with_crc(array, member.CRC, leading)
 
 
 def verify_npz(file: Node) -> None:
     """Checks every array against its checksum. Loading does not, since it only maps them."""
-    with _zip(file, file.open()) as archive:
-        _npy_members(archive, file.size)
+    with _zip(file, file.open(), file.size) as (archive, _):
         if bad := archive.testzip():
             raise zipfile.BadZipFile(f"the checksum of {bad} does not match")
 
@@ -235,65 +265,136 @@ def data_start(file: Node, member: zipfile.ZipInfo) -> int:
     return start + sum(_LOCAL_HEADER.unpack(file.read(member.header_offset, start)))
 
 
-def _npy_members(archive: zipfile.ZipFile, size: int) -> dict[str, zipfile.ZipInfo]:
-    if any(not 0 <= member.header_offset < size for member in archive.infolist()):
-        raise zipfile.BadZipFile("a member lies outside the file")
-    return {x.filename[:-4]: x for x in archive.infolist() if x.filename.endswith(".npy")}
-
-
 @contextlib.contextmanager
-def _zip(name: object, stream: IO[bytes]) -> Iterator[zipfile.ZipFile]:
-    """Opens an npz file, and reports the faults that show while it is read."""
-    try:
-        with stream, zipfile.ZipFile(stream) as archive:
-            yield archive
-    except ZIP_FAULTS as error:
-        raise damaged(name, "an npz file", error) from None
+def _zip(name: object, stream: IO[bytes], size: int) -> Iterator[tuple[zipfile.ZipFile, Any]]:
+    """Opens an npz file, and gives its members by key. Faults in reading them are reported."""
+    with stream, reported(name, *ZIP_FAULTS, kind="npz"), zipfile.ZipFile(stream) as archive:
+        members = archive.infolist()
+        if any(not 0 <= member.header_offset < size for member in members):
+            raise zipfile.BadZipFile("a member lies outside the file")
+        yield archive, {x.filename[:-4]: x for x in members if x.filename.endswith(".npy")}
 
 
-class Safetensors(NamedArrays):
-    """The tensors of a file that has its header's size in 8 bytes, that JSON, and their bytes."""
+class Idx(Copied):
+    """The one array of an idx file, gzipped or not."""
 
-    noun = "tensor"
+    is_bare = True
 
     def __init__(self, file: Node) -> None:
-        self._file, self._tensors = file, _tensors(file, file.read, file.size)
-        super().__init__(file, self._tensors)
+        super().__init__("idx", file, file.tree.identity([file]), lambda: _idx_rows(file), [file])
 
-    def describe(self, key: str) -> FieldSpec:
-        return self._tensors[key][1].spec
+    @staticmethod
+    def recognises(file: Node) -> bool:
+        return "-ubyte" in file.name or bool(re.match(rb"\0\0[\x08-\x0e]|\x1f\x8b", file.head()))
+
+
+def _idx_rows(file: Node) -> Iterator[tuple[str, np.ndarray]]:
+    with (
+        reported(file, EOFError, struct.error, gzip.BadGzipFile, zlib.error, kind="an idx file"),
+        file.open() as raw,
+        gzip.open(raw) if file.head().startswith(b"\x1f\x8b") else raw as stream,
+    ):
+        zeros, kind, rank = struct.unpack(">HBB", stream.read(4))
+        if zeros or kind not in _IDX_TYPES or not 0 < rank < 5:
+            raise EOFError(f"it starts with the numbers {zeros}, {kind} and {rank}")
+        count, *row = struct.unpack(f">{rank}I", stream.read(4 * rank))
+        dtype = np.dtype(_IDX_TYPES[kind])
+        if not 0 < (row_bytes := math.prod(row) * dtype.itemsize) <= _MAX_ROW_BYTES:
+            raise EOFError(f"its rows have the shape {row}")
+        file.tree.require_room(file, count * row_bytes)
+        for rows in columns.chunks(count, row_bytes):
+            size = (rows.stop - rows.start) * row_bytes
+            if len(data := stream.read(size)) < size:
+                raise EOFError(f"{rows.start + len(data) // row_bytes} of {count} rows")
+            yield KEY, np.frombuffer(data, dtype).reshape(-1, *row)
+        if stream.read(1):
+            raise EOFError(f"more bytes than its {count} rows")
+
+
+def opened(file: Node) -> NamedArrays | None:
+    """Opens a file if it is in one of these containers."""
+    return next((x(file) for x in (Npy, Npz, Safetensors, Idx) if x.recognises(file)), None)
+
+
+def version_of(files: Sequence[Node]) -> str:
+    """A cache key for samples, which are too many to read for it."""
+    return disk.digest([(str(file.absolute()), file.size, file.version) for file in files])
+
+
+class Stacked(Copied):
+    """The arrays of all samples, stacked by key.
+
+    `listed` returns their files in the order of the rows. Given their `version_of`, it is called
+    only if the cache lacks them.
+    """
+
+    def __init__(
+        self, title: object, listed: Callable[[], Sequence[Node]], version: str = ""
+    ) -> None:
+        version = version or version_of(listed())
+        super().__init__("samples", title, version, lambda: _stack(title, listed()))
+        self.specs = {key: x for key, x in self.specs.items() if not key.startswith(_LENGTHS)}
 
     def read(self, key: str) -> Any:
-        kind, header = self._tensors[key]
-        if kind not in _TENSOR_TYPES:
-            raise DataError(
-                f"{self.name}: the tensor {key!r} has dtype {kind}, which is not read. Save it as "
-                "BF16, F16 or F32, or name the other tensors in fields=."
-            )
-        return header.in_place(self._file)
+        values = super().read(key)
+        if _LENGTHS + key not in self._slots:
+            return values
+        if not np.ptp(lengths := super().read(_LENGTHS + key)):
+            return values.reshape(len(lengths), lengths[0], *values.shape[1:])
+        return Ragged.of_lengths(self.name, "list", lengths, plain_column(self.name, key, values))
 
 
-def parse_safetensors(name: object, data: bytes) -> dict[str, np.ndarray]:
-    """The tensors of a file that is in memory, but for those of types that are not read."""
-    tensors = _tensors(name, lambda start, stop: data[start:stop], len(data)).items()
-    return {key: header.within(data) for key, (kind, header) in tensors if kind in _TENSOR_TYPES}
+def _stack(title: object, files: Sequence[Node]) -> Iterator[tuple[str, Any]]:
+    """Yields the joined values and the lengths of each key, or the reason why it has none."""
+    tree, sizes = files[0].tree, [file.size for file in files]
+    tree.require_room(title, sum(sizes))
+    tree.will_read(files)
+    parse = next((x for x in (Npz, Safetensors) if x.recognises(files[0])), Npy).parse
+
+    def arrays_in(file: Node) -> Mapping[str, np.ndarray]:
+        _require_sample_size(file, file.size)
+        return parse(file, file.read_bytes())
+
+    sound = dict(arrays_in(files[0]))  # The first sample's keys that all others so far have too.
+    scalars: dict[str, list[Any]] = {key: [] for key, array in sound.items() if not _form(array)}
+    yield from ((key, None) for key in sound)
+    with progress(f"Stacking {title}", len(files), " files") as bar:
+        for run in columns.chunks(len(files), 4 * max(sizes)):
+            rows = tree.each(arrays_in, files[run])
+            for key, first in list(sound.items()):
+                arrays: list[Any] = [row.get(key) for row in rows]
+                if odd := [n for n, x in enumerate(arrays) if _form(x) != _form(first)]:
+                    problem = f"{files[run][odd[0]]} has {_shown(arrays[odd[0]])} as {key!r}, but "
+                    fix = "Only the first axis may vary. Save all alike, or images as image files."
+                    yield key, DataError(f"{problem}{files[0]} has {_shown(sound.pop(key))}. {fix}")
+                elif key in scalars:
+                    scalars[key] += (x[()] if is_number(x.dtype) else x.tolist() for x in arrays)
+                else:
+                    yield key, np.concatenate(arrays, dtype=first.dtype)
+                    yield _LENGTHS + key, np.array(list(map(len, arrays)))
+            bar.update(len(rows))
+    for key in (key for key in sound if key in scalars):
+        try:
+            origin = meaning.Origin(title, key, lambda row: str(files[row]))
+            yield key, further_fields.column(origin, scalars[key])
+        except DataError as error:
+            yield key, error
 
 
-def _tensors(name: object, read: Callable[..., bytes], size: int) -> dict[str, tuple[str, Header]]:
-    """The type that each tensor is said to have, and its header."""
-    start, found = 8 + int.from_bytes(read(0, min(size, 8)), "little"), {}
-    text = read(8, start) if start <= min(size, _MAX_JSON_BYTES) else b""
-    try:
-        for key, entry in json.loads(text).items():
-            if key != "__metadata__":
-                kind, shape, (first, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
-                header = Header(tuple(shape), _TENSOR_TYPES.get(kind, np.dtype("O")), start + first)
-                is_sound = all(type(n) is int and n >= 0 for n in (*shape, first, end))
-                is_sound = is_sound and (kind not in _TENSOR_TYPES or header.end == start + end)
-                if not is_sound or start + end > size:
-                    raise ValueError(f"{key!r} of shape {shape} lies at {first} to {end}")
-                found[key] = kind, header
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        cause = error if text else f"its header would take {start:,} of its {size:,} bytes"
-        raise damaged(name, "a safetensors file", cause) from None
-    return found
+def _require_sample_size(name: object, size: int) -> None:
+    if size > images.MAX_FILE_BYTES:
+        raise DataError(
+            f"{name} has {size:,} bytes, and the limit for one sample is "
+            f"{images.MAX_FILE_BYTES:,}. If it holds many rows, pass sample_per_file=False."
+        )
+
+
+def _form(array: np.ndarray | None) -> object:
+    """What arrays of numbers must share to be stacked. It is empty for one number, or for text."""
+    if array is None:
+        return None
+    return (array.shape[1:], array.dtype.name) if array.ndim and is_number(array.dtype) else ()
+
+
+def _shown(array: np.ndarray | None) -> str:
+    return "nothing" if array is None else str(FieldSpec(array.shape, array.dtype))

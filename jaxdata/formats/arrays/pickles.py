@@ -35,15 +35,16 @@ def is_pickle(file: Node) -> bool:
     return has_suffix(file, ".pkl", ".pickle") or bool(_START.match(file.head()))
 
 
-def opened(file: Node) -> Copied:
+class Pickled(Copied):
     """The arrays of a pickled dict, tuple or array."""
 
-    def find() -> Iterator[tuple[str, Any]]:
-        for key, value in sorted(named_values(file, _content(file)).items()):
-            file.tree.require_room(file, _size(rows := rows_of(f"{file}: {key!r}", value)))
-            yield key, rows
+    def __init__(self, file: Node) -> None:
+        def find() -> Iterator[tuple[str, Any]]:
+            for key, value in sorted(named_values(file, _content(file)).items()):
+                file.tree.require_room(file, _size(rows := rows_of(f"{file}: {key!r}", value)))
+                yield key, rows
 
-    return Copied("pickle", file, file.tree.identity([file]), find, [file])
+        super().__init__("pickle", file, file.tree.identity([file]), find, [file])
 
 
 def named_values(name: object, content: Any) -> dict[str, Any]:
