@@ -28,7 +28,7 @@ from jaxdata.io import urls
 from jaxdata.io.clients import Client
 from jaxdata.io.remote import RemoteTree
 from jaxdata.store.array_writer import require_replaceable
-from jaxdata.store.publish import destination, largest_file, place_of, stored_meta
+from jaxdata.store.publish import destination, place_of, stored_meta
 from jaxdata.writing.packing import pack
 
 
@@ -75,7 +75,6 @@ def run(values: flags.FlagValues) -> None:
             quality=values.quality,
             ray=values.ray,
             receipt=folder.with_name("packed") if is_uploaded else None,
-            largest_file=largest_file(out, options.get("storage_options")),
         )
         size = sum(file.stat().st_size for file in folder.iterdir())
     for line in table_of(source).notes.skipped:

@@ -6,7 +6,6 @@ import os
 import re
 import threading
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from jaxdata.errors import DataError, MissingFileError
@@ -24,7 +23,6 @@ CACHE_OPTIONS = {
     ),
     **dict.fromkeys(("version_aware", "asynchronous", "max_concurrency"), ANYTHING),
 }
-PART_BYTES = 16 << 20
 _PIECES_AHEAD = 6
 _SETTINGS = re.compile("AWS_|GOOGLE_|GCLOUD_|CLOUDSDK_|GCE_|HOME$")
 _accounts: dict[tuple[Any, ...], tuple[Any, Any]] = {}
@@ -39,7 +37,7 @@ class BucketClient(WebClient):
         pinned: The query that names the version of the URL's own object, or nothing.
     """
 
-    lists, largest_object = True, 5 << 40
+    lists = True
     url_of, key_of = Client.url_of, Client.key_of
 
     def __init__(self, url: str, options: Mapping[str, Any], pin: str, *aliases: str) -> None:
@@ -108,20 +106,11 @@ class BucketClient(WebClient):
     def create(self, path: str, content: bytes) -> bool:
         return self.ask(self.upload(path, content, only_new=True)).status != 412
 
-    def put(self, path: str, content: bytes | Path) -> None:
-        if isinstance(content, Path) and (size := content.stat().st_size) > PART_BYTES:
-            with open(content, "rb") as file:
-                self.put_parts(path, size, functools.partial(os.pread, file.fileno()))
-        else:
-            body = content.read_bytes() if isinstance(content, Path) else content
-            self.ask(self.upload(path, body))
+    def put(self, path: str, content: bytes) -> None:
+        self.ask(self.upload(path, content))
 
     def upload(self, path: str, body: bytes, *, only_new: bool = False) -> WebCall:
         """The request that writes a small object. With `only_new`, it may get the status 412."""
-        raise NotImplementedError
-
-    def put_parts(self, path: str, size: int, read: Callable[[int, int], bytes]) -> None:
-        """Uploads a large object in parts. `read` takes a length and an offset."""
         raise NotImplementedError
 
     def _append(self, path: str, listed: RemoteFile, out: Any, take: Callable[..., Any]) -> None:

@@ -260,6 +260,26 @@ class MappedFile(_AtAddress):
         )
 
 
+class MappedPieces(MappedFile):
+    """The pieces of one array of a store, mapped side by side so that they read as one file."""
+
+    def __init__(self, pieces: Sequence[MappedFile], checksum: int) -> None:
+        self.path, self._pieces, self._checksum, self.crcs = pieces[0].path, pieces, checksum, {}
+        sizes = [piece.size for piece in pieces]
+        self.size = sum(sizes)
+        self._map(self.size)
+        for piece, start in zip(pieces, starts_of(sizes).tolist(), strict=False):
+            with open(piece.path, "rb") as file:
+                _mmap(piece.size, file, self._address + start)
+
+    @property
+    def mapped(self) -> list[Mapped]:
+        return [file for piece in self._pieces for file in piece.mapped]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MappedPieces, (self._pieces, self._checksum), {"crcs": self.crcs}
+
+
 class JoinedFiles(_AtAddress):
     """Local files that are mapped side by side, so that one column can point into all of them."""
 

@@ -35,6 +35,7 @@ SCHEMES = {
 }
 _OTHER_SCHEMES = "jaxdata.io.file_systems.FileSystemClient"
 THREADS = 8
+PART_BYTES = 16 << 20
 # What servers say about a file's content, and failing that, about when it was written.
 _CONTENT_KEYS = ("ETag", "etag", "generation", "md5Hash", "crc32c", "blob_id")
 _TIME_KEYS = ("mtime", "created", "updated", "LastModified", "last_modified", "modify")
@@ -97,8 +98,8 @@ def client_for(url: str, storage_options: Mapping[str, Any] | None = None) -> "C
 class Client:
     """Reads and writes the files on the server of one URL, by their paths there.
 
-    A subclass has `stat`, `entries` and `fetch` to read, and `put`, `create` and `delete` to write.
-    It keeps whatever cannot be pickled in cached properties.
+    A subclass has `stat`, `entries` and `fetch` to read, and `put`, `put_parts`, `create` and
+    `delete` to write. It keeps whatever cannot be pickled in cached properties.
 
     Attributes:
         name: The URL as it may be shown.
@@ -110,10 +111,9 @@ class Client:
         attempts: How often a request may fail in a row.
         threads: How many files may be read or written at once.
         timeout: The seconds of silence after which a request fails.
-        largest_object: The most bytes that one object can have.
     """
 
-    lists, has_ranges, attempts, threads, largest_object = True, True, 5, THREADS, 1 << 63
+    lists, has_ranges, attempts, threads = True, True, 5, THREADS
     path: str
     timeout: float | None = None
 
@@ -176,8 +176,12 @@ class Client:
         """
         raise NotImplementedError
 
-    def put(self, path: str, content: bytes | Path) -> None:
+    def put(self, path: str, content: bytes) -> None:
         """Makes or replaces a file, which appears whole or not at all."""
+        raise NotImplementedError
+
+    def put_parts(self, path: str, size: int, read: Callable[[int, int], bytes]) -> None:
+        """Uploads a file of over `PART_BYTES` in parts. `read` takes a length and an offset."""
         raise NotImplementedError
 
     def create(self, path: str, content: bytes) -> bool:

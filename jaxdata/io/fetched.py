@@ -70,10 +70,21 @@ class FetchedBytes:
     def read(self, offset: int, length: int) -> bytes:
         """Fetches one row now."""
         (start,), (size,) = self.extents(np.array([offset]), np.array([length]))
-        place = self.places_of(start)
-        start -= self.starts[place]
-        extent = self.files[place].read(int(start), int(start + size))
+        extent = self.span(int(start), int(size))
         return bytes(self.content(offset, length, self.unpacked(offset, memoryview(extent))))
+
+    def span(self, start: int, size: int) -> bytes:
+        """Fetches an extent now. It may go on in the next file, as in the pieces of a store."""
+        if not size:
+            return b""
+        file, begin, end = self.within_file(start, size)
+        return file.read(begin, end) + self.span(start + end - begin, size - (end - begin))
+
+    def within_file(self, start: int, size: int) -> tuple[DataFile, int, int]:
+        """The file in which an extent starts, and where its bytes there start and stop."""
+        place = self.places_of(start)
+        first, end = self.starts[place : place + 2].tolist()
+        return self.files[place], start - first, min(start + size, end) - first
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import fsspec
@@ -88,11 +87,16 @@ class FileSystemClient(Client):
             is_gone = type(error) is MissingFileError and listed.version
             raise self.changed(path, "it is gone") if is_gone else error from None
 
-    def put(self, path: str, content: bytes | Path) -> None:
-        if isinstance(content, Path):
-            self._write(path, lambda: self._system.put_file(str(content), path))
-        else:
-            self._write(path, lambda: self._system.pipe_file(path, content))
+    def put(self, path: str, content: bytes) -> None:
+        self._write(path, lambda: self._system.pipe_file(path, content))
+
+    def put_parts(self, path: str, size: int, read: Callable[[int, int], bytes]) -> None:
+        def write() -> None:
+            with self._system.open(path, "wb") as file:
+                for start in range(0, size, BLOCK_BYTES):
+                    file.write(read(BLOCK_BYTES, start))
+
+        self._write(path, write)
 
     def create(self, path: str, content: bytes) -> bool:
         def create() -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from jaxdata.errors import DataError
-from jaxdata.io import buckets, urls
+from jaxdata.io import clients, urls
 from jaxdata.io.buckets import ANYTHING, CACHE_OPTIONS, FLAG, TEXT, BucketClient
 from jaxdata.io.clients import Entries, RemoteFile
 from jaxdata.io.web import SECONDS, Answer, WebCall
@@ -167,7 +167,7 @@ class GcsClient(BucketClient):
             return int(last) + 1 if answer.status == 308 else size
 
         while stored < size:
-            body = read(buckets.PART_BYTES, stored)
+            body = read(clients.PART_BYTES, stored)
             headers = {"Content-Range": f"bytes {stored}-{stored + len(body) - 1}/{size}"}
             stored = self.ask(WebCall("PUT", path, {}, headers, body, [308], url), stored_after)
 

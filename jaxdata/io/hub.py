@@ -8,7 +8,6 @@ import asyncio
 import functools
 import re
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import quote, unquote
 
@@ -115,7 +114,7 @@ class HubClient(WebClient):
             return DeniedError(f"{name} cannot be read. The Hub says: {said[:300]}")
         return super().refusal(answer, path, method)
 
-    def put(self, path: str, content: bytes | Path) -> NoReturn:
+    def put(self, path: str, content: bytes) -> NoReturn:
         raise DataError(
             f"{self.name} cannot be written. Write to a folder, and upload that with `hf upload`."
         )

@@ -79,10 +79,9 @@ class Lookahead:
         requests, made = np.empty(len(firsts), object), []
         asked = collections.Counter[int]()
         for run in np.flatnonzero(earliest < before).tolist():
-            place, step = places[firsts[run]], int(earliest[run])
-            if isinstance(file := self._store.files[place], RemoteObject):
-                first = self._store.starts[place]
-                start, stop = int(starts[firsts[run]] - first), int(stops[run] - first)
+            first, step = int(starts[firsts[run]]), int(earliest[run])
+            file, start, stop = self._store.within_file(first, int(stops[run]) - first)
+            if isinstance(file, RemoteObject):
                 if self._store.shares_extents and stop - start > LONGEST_REQUEST:
                     asked[step] += stop - start
                     if asked[step] > self._memory * _STEP_SHARE:
@@ -179,12 +178,11 @@ class Lookahead:
 
     def _again(self, start: int, length: int) -> Request | None:
         """Starts a request for an extent that came damaged. A local file needs none."""
-        place = self._store.places_of(start)
-        if not isinstance(file := self._store.files[place], RemoteObject):
+        file, start, stop = self._store.within_file(start, length)
+        if not isinstance(file, RemoteObject):
             return None
-        start -= int(self._store.starts[place])
         self._requests.traffic.retries += 1
-        self._requests.add([request := Request(file, start, start + length)])
+        self._requests.add([request := Request(file, start, stop)])
         return request
 
     def _at_hand(self, expected: np.ndarray) -> np.ndarray:
@@ -204,17 +202,19 @@ class Lookahead:
     def _bytes_of(self, origins: dict[tuple[int, int], Any]) -> Iterator[Any]:
         """Yields the bytes of each extent, or None for one that is kept or damaged in the cache."""
         places = self._store.places_of([start for start, _ in origins])
-        files = _pairs(places, self._store.starts[places])
-        for ((start, length), origin), (place, first) in zip(origins.items(), files, strict=True):
-            is_kept, start = (start, length) in self._kept, start - first
-            if is_kept:
+        firsts = self._store.starts[places].tolist()
+        for ((start, length), origin), first in zip(origins.items(), firsts, strict=True):
+            if (start, length) in self._kept:
                 yield None
             elif isinstance(origin, Request):
-                yield origin.result()[start - origin.start : start - origin.start + length]
+                data = origin.result()[start - first - origin.start :][:length]
+                if rest := length - len(data):  # The extent goes on in the next file.
+                    data = memoryview(bytes(data) + self._store.span(start + len(data), rest))
+                yield data
             elif origin:
                 yield memoryview(cached) if (cached := self._cache.read(*origin)) else None
             else:
-                yield memoryview(self._store.files[place].read(start, start + length))
+                yield memoryview(self._store.span(start, length))
 
     def _keys(self, extents: np.ndarray) -> np.ndarray:
         """uint64 `[N]`: a number for each start and length, which all processes agree on."""

@@ -21,13 +21,12 @@ from urllib.parse import quote, unquote_plus, urlsplit
 from xml.etree import ElementTree
 
 from jaxdata.errors import DataError
-from jaxdata.io import buckets, requests
+from jaxdata.io import clients, requests
 from jaxdata.io.buckets import ANYTHING, CACHE_OPTIONS, FLAG, TEXT, BucketClient
 from jaxdata.io.clients import Entries, RemoteFile, each
 from jaxdata.io.web import SECONDS, Answer, WebCall
 
-MOST_PARTS = 10_000
-_UPLOAD_BYTES_AT_ONCE, _UPLOAD_THREADS = 1 << 30, 4
+_UPLOAD_THREADS = 4
 _KEYS = {
     "key": "aws_access_key_id",
     "secret": "aws_secret_access_key",
@@ -244,7 +243,7 @@ class S3Client(BucketClient):
     def put_parts(self, path: str, size: int, read: Callable[[int, int], bytes]) -> None:
         start = WebCall("POST", path, {"uploads": ""}, self._upload_headers, b"")
         started = self._parsed(start, "InitiateMultipartUploadResult")
-        upload, length = {"uploadId": started.findtext("UploadId", "")}, part_bytes(size)
+        upload, length = {"uploadId": started.findtext("UploadId", "")}, clients.PART_BYTES
 
         def put(number: int) -> str:
             query, body = upload | {"partNumber": str(number)}, read(length, (number - 1) * length)
@@ -252,8 +251,7 @@ class S3Client(BucketClient):
             return f"<Part><PartNumber>{number}</PartNumber><ETag>{tag}</ETag></Part>"
 
         try:
-            threads = min(_UPLOAD_THREADS, _UPLOAD_BYTES_AT_ONCE // length)
-            parts = "".join(each(put, range(1, -(-size // length) + 1), threads))
+            parts = "".join(each(put, range(1, -(-size // length) + 1), _UPLOAD_THREADS))
             body = f"<CompleteMultipartUpload>{parts}</CompleteMultipartUpload>".encode()
             self._parsed(WebCall("POST", path, upload, body=body), "CompleteMultipartUploadResult")
         except BaseException:
@@ -273,11 +271,6 @@ class S3Client(BucketClient):
             raise self.unreachable(call.path, cause, call.method)
 
         return self.ask(call, parsed)
-
-
-def part_bytes(size: int) -> int:
-    """The length of an upload's parts. S3 allows 10,000 of them, each from 5 MiB to 5 GiB."""
-    return max(buckets.PART_BYTES, -(-size // MOST_PARTS))
 
 
 def _hashes(body: bytes) -> dict[str, str]:

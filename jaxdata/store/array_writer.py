@@ -295,7 +295,7 @@ def sweep(path: Path) -> None:
     keep: set[str] = set()
     for name in (MANIFEST, JOURNAL):
         try:
-            keep.update(entry.file for entry in manifest.read(path / name).arrays.values())
+            keep |= manifest.read(path / name).file_names
         except FileNotFoundError:
             continue
         except DataError:

@@ -4,9 +4,11 @@ import dataclasses
 import functools
 import json
 import math
+import operator
 import os
 import re
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,13 @@ import ml_dtypes  # noqa: F401  (It teaches NumPy the name "bfloat16".)
 import numpy as np
 
 from jaxdata.errors import DataError
+from jaxdata.io.byte_stores import starts_of
 from jaxdata.io.fetched import NARROW_ROW_BYTES
 from jaxdata.io.tree import Node
 
 VERSION = 2
-# A store with this key in `meta` has records of WebP images. Like one with maps, it is written as
-# version 3, so that an earlier release asks for an upgrade, and does not call those rows damaged.
+# A store with this key in `meta` has records of WebP images. Like one with maps or pieces, it is
+# written as version 3, so that an earlier release asks for an upgrade instead of misreading it.
 HAS_WEBP, _NEWEST = "has_webp", 3
 MANIFEST = "jaxdata.json"
 JOURNAL = "jaxdata.partial.json"
@@ -29,7 +32,7 @@ PARTS = "jaxdata.parts"
 FLUSHES = "jaxdata.flushes"
 # The key in `meta` of a store that a writer adds rows to.
 PART_ID = "part_id"
-DATA_FILE = re.compile(r"jaxdata-[0-9a-f]{16}-\d+\.bin")
+DATA_FILE = re.compile(r"jaxdata-[0-9a-f]{16}-\d+(\.\d+)?\.bin")
 MAX_BYTES = 64 << 20
 _STREAMED = "streamed"
 _DTYPE = re.compile(r"\|[biu]1|<[iuf][248]|bfloat16")
@@ -41,16 +44,26 @@ class DamagedError(DataError):
 
 @dataclasses.dataclass
 class Entry:
-    """One array of a store: a file that starts with its raw values, in C order."""
+    """One array of a store: a file that starts with its raw values, in C order.
+
+    A large array in a bucket is cut into `pieces` instead. Each has a size and a CRC-32.
+    """
 
     file: str
     dtype: str
     shape: list[int]
     crc32: int = 0
+    pieces: Sequence[list[int]] = ()
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
+    def files(self) -> "list[Entry]":
+        """What each of the array's files holds: all of it, or the bytes of one piece."""
+        stem, pieces = self.file.removesuffix(".bin"), enumerate(self.pieces)
+        return [Entry(f"{stem}.{n}.bin", "|u1", [size], crc) for n, (size, crc) in pieces] or [self]
 
 
 @dataclasses.dataclass
@@ -65,6 +78,29 @@ class Manifest:
     meta: dict[str, Any]
     version: int = VERSION
     streamed: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def file_names(self) -> set[str]:
+        """The names of the store's data files."""
+        return {piece.file for entry in self.arrays.values() for piece in entry.files}
+
+    def as_bytes(self) -> bytes:
+        """Returns the manifest's file, with the earliest version that can describe the store."""
+        arrays = {
+            name: {key: value for key, value in vars(entry).items() if key != "pieces" or value}
+            for name, entry in self.arrays.items()
+        }
+        body = {
+            "arrays": arrays,
+            "meta": self.meta | {_STREAMED: _streamed(self.arrays, self.meta)},
+        }
+        has_maps = any(
+            x.startswith(("map", "float")) for x in self.meta.get("columns", {}).values()
+        )
+        has_pieces = any(entry.pieces for entry in self.arrays.values())
+        version = _NEWEST if HAS_WEBP in self.meta or has_maps or has_pieces else VERSION
+        document = {"format": "jaxdata", "version": version, "crc32": _checksum(body), **body}
+        return json.dumps(document, indent=1).encode()
 
 
 def is_ours(name: str) -> bool:
@@ -90,24 +126,22 @@ def write(path: Path, manifest: Manifest) -> None:
 
 def draft(folder: Path, manifest: Manifest) -> Path:
     """Writes the manifest to a scratch file, and returns that file for the caller to rename."""
-    kinds = manifest.meta.get("columns", {}).values()
-    meta = manifest.meta | {_STREAMED: _streamed(manifest.arrays, manifest.meta)}
-    body = {"arrays": {k: vars(e) for k, e in manifest.arrays.items()}, "meta": meta}
-    has_maps = any(kind.startswith(("map", "float")) for kind in kinds)
-    version = _NEWEST if HAS_WEBP in meta or has_maps else VERSION
-    document = {"format": "jaxdata", "version": version, "crc32": _checksum(body), **body}
-    with open(folder / SCRATCH, "w", encoding="utf-8") as file:
-        json.dump(document, file, indent=1)
+    with open(folder / SCRATCH, "wb") as file:
+        file.write(manifest.as_bytes())
         file.flush()
         os.fsync(file.fileno())
     return folder / SCRATCH
 
 
 def read(file: Node | Path) -> Manifest:
-    """Reads and checks a manifest. The versions differ only in what `meta` holds."""
+    """Reads and checks a manifest."""
     if (path := Node.of(file)).size > MAX_BYTES:
         raise damaged(path, f"it is over the limit of {MAX_BYTES >> 20} MiB")
-    text = path.read_bytes()
+    return parse(path, path.read_bytes())
+
+
+def parse(path: object, text: bytes) -> Manifest:
+    """Checks the content of the manifest that messages call `path`. All versions read alike."""
     try:
         document = json.loads(text)
         newer = document["format"] == "jaxdata" and document["version"] > _NEWEST
@@ -154,6 +188,9 @@ def _streamed(arrays: dict[str, Entry], meta: dict[str, Any]) -> dict[str, int]:
 def _entry(fields: dict[str, Any]) -> Entry:
     entry = Entry(**fields)
     sound = all(type(n) is int and 0 <= n < 2**62 for n in entry.shape) and len(entry.shape) <= 32
+    if entry.pieces:  # They are mapped side by side, which must leave no gaps.
+        sizes = [operator.index(size) for size, _ in entry.pieces]
+        sound &= min(sizes) > 0 and starts_of(sizes)[-2] + sizes[-1] == sum(sizes) == entry.nbytes
     if not (sound and DATA_FILE.fullmatch(entry.file) and _DTYPE.fullmatch(entry.dtype)):
         raise ValueError(f"not a valid array: {fields}")
     return entry

@@ -120,10 +120,7 @@ class FolderPartWriter(PartWriter):
         super().__init__(root if part is None else root / PARTS / part, None)
         self.root, self.name = root, str(self.path)
         if (root / logs.COMMIT_LOG).is_dir():
-            raise DataError(
-                f"{root} is a copy of what jd.writer wrote to a bucket, so no rows can be added "
-                "here. Add them in the bucket, or load the copy and save it to another folder."
-            )
+            raise _copy_of_a_bucket(root)
         # Adding rows deletes nothing of the user's, so a data set may have their files beside it.
         for folder in (root, self.path):
             if not reader.is_store(folder):
@@ -177,6 +174,8 @@ class FolderPartWriter(PartWriter):
             reader.open_store(self.path)  # This checks its files.
             saved = manifest.read(self.path / MANIFEST)
             require_source(self.name, saved)
+            if any(entry.pieces for entry in saved.arrays.values()):
+                raise _copy_of_a_bucket(self.path)
             self._arrays, self.meta = saved.arrays, saved.meta
             (self.path / JOURNAL).unlink(missing_ok=True)
         elif has_journal or not any(map(manifest.DATA_FILE.fullmatch, os.listdir(self.path))):
@@ -198,6 +197,13 @@ class FolderPartWriter(PartWriter):
                 os.replace(copy.name, file)
             if file.stat().st_size > entry.nbytes:
                 os.truncate(file, entry.nbytes)
+
+
+def _copy_of_a_bucket(folder: Path) -> DataError:
+    return DataError(
+        f"{folder} is a copy of what was written to a bucket, so no rows can be added here. Add "
+        "them in the bucket, or load the copy and save it to another folder."
+    )
 
 
 def require_source(name: str, saved: Manifest) -> None:
@@ -341,8 +347,8 @@ class BucketPartWriter(PartWriter):
             self._abandoned.add(store)  # It stays so if the upload fails.
             with disk.explained():
                 self._record(MANIFEST, self.meta)
-            files = [entry.file for entry in self._arrays.values()]
-            publish.send(self.path, [*files, MANIFEST], self._bucket, f"{PARTS}/{store}/")
+            sent = publish.send_arrays(self.path, self._bucket, f"{PARTS}/{store}/")
+            self._bucket.put(f"{self._bucket.path}/{PARTS}/{store}/{MANIFEST}", sent.as_bytes())
             self._abandoned.remove(store)
             self._pending.append(store)
             self._uploaded_rows += rows
@@ -385,13 +391,8 @@ class BucketPartWriter(PartWriter):
             ) from None
 
     def _manifest(self, folder: str) -> Manifest:
-        copy = self._entry / manifest.SCRATCH
-        copy.write_bytes(self._read(folder + MANIFEST))
-        try:
-            return manifest.read(copy)
-        except DataError as error:
-            name = f"{self._bucket.name}/{folder}{MANIFEST}"
-            raise type(error)(str(error).replace(str(copy), name)) from None
+        name = folder + MANIFEST
+        return manifest.parse(f"{self._bucket.name}/{name}", self._read(name))
 
     def _remove_abandoned(self) -> None:
         """Deletes the uploads of earlier writers, which they cannot publish after our commit."""

@@ -8,14 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
+from zlib_ng import zlib_ng
 
 from jaxdata.errors import DataError, MissingFileError
-from jaxdata.io import disk, urls
+from jaxdata.io import clients, disk, urls
 from jaxdata.io.clients import Client, client_for
 from jaxdata.io.copies import DATA
 from jaxdata.io.progress import progress
 from jaxdata.parallel import ordered_map
 from jaxdata.store import array_writer, cache, manifest
+from jaxdata.store.manifest import Entry, Manifest
+
+# A larger array goes up as several objects, since every service limits their size.
+PIECE_BYTES = 4 << 30
 
 
 @contextlib.contextmanager
@@ -59,20 +64,6 @@ def place_of(
     return client_for(text, options)
 
 
-def largest_file(path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> int:
-    """Returns the most bytes that a file can have at `path`. A store has one for each field."""
-    place = place_of(path, storage_options)
-    return Client.largest_object if isinstance(place, Path) else place.largest_object
-
-
-def too_large(name: object, size: float, most: int) -> DataError:
-    """Returns the error for a field that does not fit in one object."""
-    return DataError(
-        f"{name} takes about {size:,.0f} bytes, but an object in the bucket can have {most:,}. "
-        "Write the data in several pieces, each to a URL of its own, and load them with a glob."
-    )
-
-
 def stored_meta(
     path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
 ) -> dict[str, Any]:
@@ -114,19 +105,46 @@ def stored_files(bucket: Client, *, in_parts: bool = False) -> set[str]:
     return names
 
 
-def send(folder: Path, names: list[str], bucket: Client, prefix: str = "") -> None:
-    """Uploads some files of a folder, several at a time, to their names after `prefix`."""
+def send_arrays(folder: Path, bucket: Client, prefix: str) -> Manifest:
+    """Uploads the arrays of a store, several objects at a time, to their names after `prefix`.
 
-    def put(name: str) -> int:
-        bucket.put(f"{bucket.path}/{prefix}{name}", folder / name)
-        return (folder / name).stat().st_size
+    Returns:
+      The manifest that would publish them, in which arrays of over `PIECE_BYTES` are in pieces.
+    """
+    saved, jobs = manifest.read(folder / manifest.MANIFEST), []
+    for entry in saved.arrays.values():
+        if entry.nbytes > PIECE_BYTES:
+            starts = range(0, entry.nbytes, PIECE_BYTES)
+            entry.pieces = [[min(PIECE_BYTES, entry.nbytes - start), 0] for start in starts]
+        jobs += [(entry, number, piece) for number, piece in enumerate(entry.files)]
 
-    sizes = [(folder / name).stat().st_size for name in names]
-    if max(sizes, default=0) > bucket.largest_object:
-        raise too_large(f"A field of {bucket.name}", max(sizes), bucket.largest_object)
-    with progress(f"Uploading to {bucket.name}", sum(sizes), "B") as bar:
-        for size in ordered_map(put, names, 1, threads=bucket.threads):
+    def put(job: tuple[Entry, int, Entry]) -> int:
+        entry, number, piece = job
+        path, size = f"{bucket.path}/{prefix}{piece.file}", piece.nbytes
+        with open(folder / entry.file, "rb") as file:
+
+            def read(length: int, at: int) -> bytes:
+                return os.pread(file.fileno(), min(length, size - at), number * PIECE_BYTES + at)
+
+            for at in range(0, size, 1 << 20) if entry.pieces else ():
+                entry.pieces[number][1] = zlib_ng.crc32(read(1 << 20, at), entry.pieces[number][1])
+            if size > clients.PART_BYTES:
+                bucket.put_parts(path, size, read)
+            else:
+                bucket.put(path, read(size, 0))
+        return size
+
+    with progress(f"Uploading to {bucket.name}", sum(x.nbytes for *_, x in jobs), "B") as bar:
+        for size in ordered_map(put, jobs, 1, threads=bucket.threads):
             bar.update(size)
+    for entry in saved.arrays.values():
+        crc = 0
+        for piece in entry.files:
+            crc = zlib_ng.crc32_combine(crc, piece.crc32, piece.nbytes)
+        if crc != entry.crc32:  # The checksums of the pieces would vouch for the damage.
+            (folder / manifest.MANIFEST).unlink()
+            raise manifest.damaged(folder / entry.file, "it changed before it was uploaded")
+    return saved
 
 
 def _upload(folder: Path, bucket: Client) -> None:
@@ -134,14 +152,13 @@ def _upload(folder: Path, bucket: Client) -> None:
     if manifest.MANIFEST not in replaced:  # This tells a reader that the data files are unfinished.
         bucket.put(f"{bucket.path}/{manifest.JOURNAL}", b"")
         replaced.add(manifest.JOURNAL)
-    data = sorted(name for name in os.listdir(folder) if manifest.DATA_FILE.fullmatch(name))
-    send(folder, data, bucket)
-    if lost := set(data) - stored_files(bucket):
+    sent = send_arrays(folder, bucket, "")
+    if lost := sent.file_names - stored_files(bucket):
         raise DataError(
             f"{bucket.name} lost {min(lost)} during the upload, as it does when another job saves "
             "there. Nothing was published. Let one job write to each URL."
         )
     # Data files have fresh names, so nothing refers to them until the manifest arrives.
-    send(folder, [manifest.MANIFEST], bucket)
-    for name in replaced - {*data, manifest.MANIFEST}:
+    bucket.put(f"{bucket.path}/{manifest.MANIFEST}", sent.as_bytes())
+    for name in replaced - {*sent.file_names, manifest.MANIFEST}:
         bucket.delete(f"{bucket.path}/{name}")

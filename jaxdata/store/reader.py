@@ -5,12 +5,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxdata.errors import MissingFileError, NoRowsError
+from jaxdata.io.byte_stores import MappedPieces, mapped_file_of
 from jaxdata.io.disk import CHECKED_ON_OPEN
+from jaxdata.io.fetched import FetchedArray, FetchedBytes, with_crc
 from jaxdata.io.tree import Node, natural
 from jaxdata.store import manifest
 from jaxdata.store.logs import part_of
-from jaxdata.store.manifest import JOURNAL, LOCK, MANIFEST, PART_ID, PARTS, Manifest
+from jaxdata.store.manifest import JOURNAL, LOCK, MANIFEST, PART_ID, PARTS, Entry, Manifest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +23,7 @@ class Store:
 
     `version` is different for any two writes. The arrays of up to `checked_up_to` bytes have been
     checked whole. In a bucket, the arrays that hold the rows' content are `FetchedArray`s.
-    `files` has the name of each array's file in `path`.
+    `files` has the names of each array's files in `path`.
     """
 
     path: Node
@@ -27,7 +31,7 @@ class Store:
     meta: dict[str, Any]
     version: str
     checked_up_to: int
-    files: dict[str, str] = dataclasses.field(default_factory=dict)
+    files: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
 
 def is_store(path: Node | Path) -> bool:
@@ -92,22 +96,34 @@ def open_store(
 
 def _opened(path: Node, seen: Manifest, limit: int) -> Store:
     grows, entries = PART_ID in seen.meta, seen.arrays
-    files = {name: path / entry.file for name, entry in entries.items()}
+    pieces = [(name, piece) for name, entry in entries.items() for piece in entry.files]
+    files = {piece.file: path / piece.file for _, piece in pieces}
 
-    def array(name: str) -> Any:
-        entry, file = entries[name], files[name]
+    def checked(name: str, piece: Entry) -> Any:
+        file, is_small = files[piece.file], entries[name].nbytes <= limit
         # A file may be longer than its array: a writer adds rows before it updates the manifest.
-        if file.size < entry.nbytes:
-            raise manifest.damaged(file, f"it has {file.size} bytes, not {entry.nbytes}")
-        how: dict[str, Any] = {"row_bytes": seen.streamed.get(name), "check": entry.nbytes <= limit}
-        if (
-            found := file.checked_array(entry.shape, entry.dtype, entry.crc32, grows=grows, **how)
-        ) is None:
+        if file.size < piece.nbytes or (entries[name].pieces and file.size > piece.nbytes):
+            raise manifest.damaged(file, f"it has {file.size} bytes, not {piece.nbytes}")
+        how: dict[str, Any] = {"row_bytes": seen.streamed.get(name), "check": is_small}
+        found = file.checked_array(piece.shape, piece.dtype, piece.crc32, grows=grows, **how)
+        if found is None:
             raise manifest.damaged(file, "its checksum does not match")
         return found
 
+    def array(name: str) -> Any:
+        entry, own = entries[name], [opened[file] for file in names[name]]
+        if not entry.pieces:
+            return own[0]
+        shape, dtype = tuple(entry.shape), np.dtype(entry.dtype)
+        if any(isinstance(piece, FetchedArray) for piece in own):
+            data = FetchedBytes([files[file].file for file in names[name]])
+            return with_crc(FetchedArray(data, 0, shape, dtype), entry.crc32)
+        mapped = MappedPieces(list(filter(None, map(mapped_file_of, own))), entry.crc32)
+        return with_crc(mapped.bytes_from(0).view(dtype).reshape(shape), entry.crc32)
+
     path.tree.will_read(files.values())
-    arrays = dict(zip(entries, path.tree.each(array, list(entries)), strict=True))
+    found = path.tree.each(lambda pair: checked(*pair), pieces)
+    opened = {piece.file: x for (_, piece), x in zip(pieces, found, strict=True)}
+    names = {name: [piece.file for piece in entry.files] for name, entry in entries.items()}
     version = " ".join(e.file + f":{e.nbytes}" * grows for e in entries.values())
-    names = {name: entry.file for name, entry in entries.items()}
-    return Store(path, arrays, seen.meta, version, limit, names)
+    return Store(path, {name: array(name) for name in entries}, seen.meta, version, limit, names)

@@ -28,7 +28,6 @@ def pack(
     quality: int | None,
     ray: str | None = None,
     receipt: Path | None = None,
-    largest_file: int = 1 << 63,
 ) -> None:
     """Writes `source` to `path`, and continues an earlier attempt at the same job.
 
@@ -50,7 +49,6 @@ def pack(
     job = disk.digest(table.fingerprint, source.class_names, versions, max_side, quality)
     if receipt and _is_finished(path, job, receipt):
         return
-    saving.require_fit(source, largest_file, encode)
     with new_store(path, job=job) as out:
         out.meta["skipped"] = list(table.notes.skipped)
         saving.write_source(out, source, encode, ray, max_side)

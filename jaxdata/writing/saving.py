@@ -21,7 +21,7 @@ from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.io.progress import progress
 from jaxdata.store.array_writer import ArrayWriter, new_store
-from jaxdata.store.publish import destination, largest_file, too_large
+from jaxdata.store.publish import destination
 from jaxdata.writing import batches, shrinking
 
 _TASK_ROWS = 32  # Enough to outweigh the cost of a request to a bucket, or of a Ray task.
@@ -45,7 +45,6 @@ def write(
         raise _not_saveable(type(source).__name__)
     with destination(path, storage_options) as folder, new_store(folder) as out:
         if isinstance(source, Source):
-            require_fit(source, largest_file(path, storage_options))
             write_source(out, source)
         else:
             _write_batches(out, source)
@@ -73,23 +72,6 @@ def _write_batches(out: ArrayWriter, given: Iterable[Any]) -> None:
             bar.update(batches.append_batch(out, batch))
     if not spec:
         raise DataError(f"{out.path} was not written: the batches have 0 rows. Give at least one.")
-
-
-def require_fit(source: Source, most_bytes: int, encode: Encoder | None = None) -> None:
-    """Refuses a source if a sample of its rows shows that one field would pass `most_bytes`."""
-    rows = np.random.default_rng(0).integers(len(source) or 1, size=256)
-    for field, view in table_of(source).views.items() if len(source) else ():
-        size = view.collect(rows, _bytes_of).mean() * len(source)
-        made = encode if field == "image" else None
-        made = made or (Encoded.read if isinstance(view.parts[0], Encoded) else None)
-        if made and size > most_bytes / 8:  # That guess is rough, so some images are really made.
-
-            def lengths(column: Column, some: np.ndarray, made: Encoder = made) -> np.ndarray:
-                return np.array([len(made(column, row).stored) for row in some.tolist()], np.int64)
-
-            size = view.collect(rows, lengths).mean() * len(source)
-        if size > most_bytes:
-            raise too_large(f"{table_of(source).name}, field {field!r}", size, most_bytes)
 
 
 def write_source(

@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 from PIL import Image
 from servers import npz
-from streaming_support import photos
 from support import arrays, assert_same
 
 import jaxdata as jd
@@ -267,28 +266,8 @@ def test_a_failed_upload_is_not_packed_again(s3, moto, pets, load, monkeypatch, 
     assert written.call_count == packs and len(load("pack")) == 3
 
 
-@pytest.mark.parametrize("flags", [[], ["--quality=80"]])
-def test_a_field_past_the_largest_object_is_refused_before_the_packing(
-    s3, tmp_path, monkeypatch, flags
-):
-    photos(tmp_path / "photos", 6)
-    command = ["pack", f"--data={tmp_path / 'photos'}", *flags]
-    main([*command, f"--out={tmp_path / 'pack'}"])
-    size = max(file.stat().st_size for file in (tmp_path / "pack").iterdir())
-    command += [f"--out={s3.url}/pack", f"--options={json.dumps({'storage_options': s3.options})}"]
-    monkeypatch.setattr("jaxdata.io.buckets.BucketClient.largest_object", size * 9 // 10)
-    with mock.patch("jaxdata.writing.saving.write_source") as written:
-        with pytest.raises(SystemExit, match="field 'image' takes about.*several pieces"):
-            main(command)
-        with pytest.raises(jd.DataError, match="field 'image' takes about"):
-            jd.save(jd.load(tmp_path / "pack"), f"{s3.url}/pack", storage_options=s3.options)
-    assert not written.called and not s3.keys()
-    monkeypatch.setattr("jaxdata.io.buckets.BucketClient.largest_object", size * 11 // 10)
-    main(command)
-
-
 def test_a_large_file_goes_up_in_parts_and_a_failed_upload_leaves_none(s3, moto, load, monkeypatch):
-    monkeypatch.setattr("jaxdata.io.buckets.PART_BYTES", 4000)
+    monkeypatch.setattr("jaxdata.io.clients.PART_BYTES", 4000)
     monkeypatch.setattr("moto.s3.models.S3_UPLOAD_PART_MIN_SIZE", 4000)
     options = s3.options | {"s3_additional_kwargs": {"StorageClass": "STANDARD_IA"}}
     moto.hook = lambda method, key: method == "PUT" and key.endswith(".bin") and "403 Forbidden"

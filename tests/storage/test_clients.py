@@ -21,7 +21,7 @@ from streaming_support import assert_same_batches, batches
 from support import arrays, assert_same, needs_tensorflow
 
 import jaxdata as jd
-from jaxdata.io import buckets, requests, s3
+from jaxdata.io import clients, requests
 from jaxdata.io.clients import client_for
 from jaxdata.io.objects import RemoteObject
 from jaxdata.io.web import WebCall
@@ -396,7 +396,7 @@ def test_an_object_that_gcs_unpacks_on_the_way(start):
 
 
 def test_saves_and_writers_publish_to_gcs(start, monkeypatch):
-    monkeypatch.setattr(buckets, "PART_BYTES", 10_000)
+    monkeypatch.setattr(clients, "PART_BYTES", 10_000)
     given = {"storage_options": located("gs", server := start(vendors.Google))[1]}
     for rows in (arrays(3), DATA):
         jd.save(jd.from_arrays(**rows), "gs://data/saved", **given)
@@ -424,11 +424,6 @@ def test_a_client_pickles_after_it_was_used(start):
     client = client_for(*located("s3", start(vendors.Aws)))
     file = RemoteObject(client, client.path, client.stat(client.path))
     assert file.read(5, 90) == pickle.loads(pickle.dumps(file)).read(5, 90) == npz(DATA)[5:90]
-
-
-@pytest.mark.parametrize("size", [1, 488 << 30, (1 << 40) + 1, s3.S3Client.largest_object])
-def test_the_parts_of_any_upload_are_within_amazons_limits(size):
-    assert 5 << 20 <= s3.part_bytes(size) <= 5 << 30 and size / s3.part_bytes(size) <= 10_000
 
 
 @needs_tensorflow

@@ -67,7 +67,7 @@ class Index(NamedTuple):
         """The columns as they are stored, with the images still encoded."""
         title, store, arrays = self.title, self.store, self.store.arrays
         shards = [self.shards[number] for number in store.meta["in_place"]]
-        files = shards + ([store.path / store.files[COPIES]] if shards and COPIES in arrays else [])
+        files = shards + [store.path / name for name in store.files.get(COPIES, ()) if shards]
         shared = functools.cache(lambda: shards[0].tree.joined(files))
 
         def blob_of(field: str, column: Encoded) -> Dense:
