@@ -32,7 +32,7 @@ from jaxdata.formats.options import (
     refuse_unknown,
 )
 from jaxdata.formats.paths import PathSpec, items
-from jaxdata.formats.protocol import Format, training_twin
+from jaxdata.formats.protocol import ChoiceError, Format, training_twin
 from jaxdata.formats.split_names import is_split
 from jaxdata.io import disk, urls
 from jaxdata.io.byte_stores import MappedFile
@@ -101,11 +101,13 @@ def load(
         cache_bytes = whole_number("cache_bytes", whole, 1, 2**62)
     options = {name: x for name, x in options.items() if name != "labels" or x is not None}
     settings = {"storage_options": storage_options, "cache_bytes": cache_bytes}
+    given = options | {k: x for k, x in {"class_names": names, **settings}.items() if x is not None}
     try:
         source = _loaded(spec, split, options, settings)
+    except ChoiceError as error:
+        _spell_out(error, spec, split, given)
+        raise
     except shards.ChoiceError as error:
-        more = {"cache_bytes": cache_bytes, "class_names": class_names} | settings
-        given = options | {name: x for name, x in more.items() if x is not None}
         error.add_options({name: _code_of(name, value) for name, value in given.items()})
         raise
     _refuse_moved_names(
@@ -118,15 +120,25 @@ def load(
     return replaced(source, class_names=tuple(names))
 
 
+def _spell_out(error: ChoiceError, spec: PathSpec, split: str | None, given: Keywords) -> None:
+    """Turns an error's choices into lines of its message, each with a whole call of `load`."""
+    arguments, calls = {"spec": spec, "split": split, **given}, dict[str, str]()
+    for meaning, changes in error.choices.items():
+        code = {name: _code_of(name, x) for name, x in arguments.items()}
+        code |= {name: repr(str(x) if isinstance(x, Node) else x) for name, x in changes.items()}
+        gone = {name for name, x in ({"split": split} | changes).items() if x is None}
+        named = (f", {name}={x}" for name, x in code.items() if name not in {"spec", *gone})
+        calls.setdefault(f"jd.load({code['spec']}{''.join(named)})", meaning)
+    lines = (f"\n{meaning}:\n    {call}" for call, meaning in calls.items())
+    error.args, error.choices = (str(error) + "".join(lines),), {}
+
+
 def _code_of(name: str, value: Any) -> str:
     """An option's value as code; or its name, as a variable, if it is large or may be secret."""
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     is_secret = name == "storage_options" or (urls.is_url(value) and urls.shown(value) != value)
-    return (
-        name
-        if is_secret or isinstance(value, np.ndarray) or len(repr(value)) > 500
-        else repr(value)
-    )
+    is_large = isinstance(value, np.ndarray) or len(repr(value)) > 500
+    return name if is_secret or is_large else repr(value)
 
 
 def _refuse_moved_names(source: Source, names: Sequence[str], renumber: Callable[[], Any]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from jaxdata.data.source import Source
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, NoSuchSplitError
 
 USUAL: Any = ""
 """The default of `image_key` and `label_key` in a format that looks under several usual names."""
@@ -35,6 +35,25 @@ class Format:
     rank: int = 50
     joins_paths: bool = False
     has_index: bool = False
+
+
+Choices = dict[str, dict[str, Any]]
+"""For each thing that a load may mean, the arguments of `jd.load` to change. None removes one."""
+
+
+class ChoiceError(DataError):
+    """Data that can be read in several ways, of which the likeliest is first in `choices`.
+
+    `jd.load` knows the user's other arguments, and so adds a whole call for each to the message.
+    """
+
+    def __init__(self, problem: str, choices: Choices | None = None) -> None:
+        super().__init__(problem)
+        self.choices = choices or {}
+
+
+class SplitChoiceError(ChoiceError, NoSuchSplitError):
+    """A split that the data does not have, with the choice among those that it has."""
 
 
 class Keys(NamedTuple):

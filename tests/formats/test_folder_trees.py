@@ -264,6 +264,16 @@ def test_a_suggested_call_spells_out_any_number_of_classes(tmp_path, caplog):
     assert kept["label"].tolist() == list(range(1, 61))
 
 
+def test_a_suggested_call_keeps_every_other_option_and_shows_no_secret(tmp_path):
+    put(tmp_path, PETS | {"z.png": 5})
+    given = {"class_names": ["Katze", "Hund"], "storage_options": {"token": "dummy-secret"}}
+    with pytest.raises(jd.DataError, match="have no class") as error:
+        jd.load(tmp_path, **given)
+    call = next(line for line in str(error.value).splitlines() if "jd.load(" in line)
+    assert "storage_options=storage_options" in call and "dummy-secret" not in str(error.value)
+    assert eval(call, {"jd": jd, **given}).class_names == ("Katze", "Hund")
+
+
 def test_the_url_of_one_split_has_the_classes_of_them_all(tmp_path, caplog):
     fsspec = pytest.importorskip("fsspec")
     put(tmp_path, pets("train") | {"val/dog/0.png": 1})

@@ -98,7 +98,7 @@ def test_an_array_follows_order(tmp_path, caplog):
     folder, labels = put(tmp_path / "d", {f"{n}.png": n for n in (1, 2, 10)}), [1, 2, 10]
     assert_true_labels(quiet_load(caplog, folder, labels=labels, order="numeric"), [1, 10, 2])
     assert quiet_load(caplog, folder, labels=labels, order="text")["label"].tolist() == labels
-    with pytest.raises(jd.DataError, match="labels=labels, order='numeric'"):
+    with pytest.raises(jd.DataError, match="labels=.1, 2, 10., order='numeric'"):
         jd.load(folder, labels=labels)
     put(folder, {"1.png": b"damaged"})
     for given in (labels, labels[1:]):

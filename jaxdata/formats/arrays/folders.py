@@ -23,7 +23,6 @@ from jaxdata.data import storage
 from jaxdata.data.columns import Dense
 from jaxdata.data.source import Source, make_source, noted, replaced, table_of
 from jaxdata.errors import DataError
-from jaxdata.formats import zips
 from jaxdata.formats.arrays import gathering
 from jaxdata.formats.arrays.named import bare_part
 from jaxdata.formats.arrays.numpy_files import (
@@ -36,7 +35,7 @@ from jaxdata.formats.arrays.numpy_files import (
     version_of,
 )
 from jaxdata.formats.arrays.parts import ArrayOptions, Part
-from jaxdata.formats.folder import labelling, layout, nearby
+from jaxdata.formats.folder import is_zip, labelling, layout, nearby
 from jaxdata.formats.folder.options import Options, some
 from jaxdata.formats.folder_tree import Folder
 from jaxdata.formats.meaning import Numbering
@@ -66,7 +65,7 @@ def is_array_tree(node: Node) -> bool:
     """A tree of image files is not one of arrays, even if their masks or labels are arrays."""
     if node.is_dir():
         return _has_arrays(node)
-    if not zips.recognises(node):
+    if not is_zip(node):
         return False
     # A zip ends in its list of names, and parsing all of that takes seconds if it is long.
     tail = node.read(max(node.size - _TAIL_BYTES, 0), node.size).lower()
@@ -180,7 +179,7 @@ class _ArrayTree:
         )
 
     def _options(self) -> Options:
-        """The options for the rules of folders. Their messages repeat the whole call."""
+        """The options for the rules of folders."""
         request, company, is_bare = self.request, self.company, self.suffix == ".npy"
         first, given = company.data[0], self.given | {"labels": request.labels}
         keys = {} if is_bare else gathering.specs_of(first)
@@ -198,10 +197,7 @@ class _ArrayTree:
             given |= {"classes": numbering.classes, "first_label": numbering.first_label}
         given["fields"] = [field for field in fields if field not in keys] or None
         given["masks"] = request.masks if is_bare else False
-        options = Options.checked(self.folder.node, request.split, **given)
-        names = ("image_key", "label_key", "layout", "bits", "background", "sample_per_file")
-        shown = {k: x for k in names if (x := getattr(request, k)) is not getattr(ArrayOptions, k)}
-        return dataclasses.replace(options, call=options.call.using(**shown))
+        return Options.checked(self.folder.node, request.split, **given)
 
     @functools.cached_property
     def listing(self) -> tuple[_SampleLayout, dict[str, list[Node]]]:
@@ -220,7 +216,7 @@ class _ArrayTree:
         rows = labelling.applied(rows, found, np.array(places), options)
         is_tied = found.labels is not None or self.is_listed
         if problem := not is_tied and gathering.unlike_names(files["data"], self.request):
-            fix = options.call.using(sample_per_file=True)
+            fix = {"sample_per_file": True}
             raise options.error(f"{self.node}: {problem}", {"If each is one sample": fix})
         versions = {kind: version_of(nodes) for kind, nodes in files.items()}
         return _SampleLayout(rows, options.fields or [], versions), files
@@ -235,13 +231,12 @@ class _ArrayTree:
         )
         roles = {split_role(file.name) for file in company.data} - {None}
         by_name = len(roles) > 1 or (split is not None and not root.folders)
-        call = dataclasses.replace(options.call, split=None) if by_name else options.call
-        found = layout.of(root, options.of_call(call))
+        found = layout.of(root, options.using(split=None) if by_name else options)
         if odd := [name for name in found.names if not name.lower().endswith(self.suffix)]:
             kinds = sorted({f"*{os.path.splitext(name)[1]}" for name in odd})
             raise options.error(
                 f"{self.node} has {some(odd, 3)} among its {self.suffix} files.",
-                {"To leave them out": options.call.using(skip_types=[*options.skip_types, *kinds])},
+                {"To leave them out": {"skip_types": [*options.skip_types, *kinds]}},
             )
         places: Sequence[int] = range(len(found.names))
         if by_name:

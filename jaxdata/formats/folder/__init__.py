@@ -1,25 +1,28 @@
-"""Folders of image files, with labels from class folders or from a label file.
+"""Folders and zips of image files, with labels from class folders or from a label file.
 
 A load has three steps. `layout` chooses one set of images by the names in the tree, the builder of
-indexes checks those images, and `labelling` adds what folders and files say of them. A zip takes
-the same steps in `formats/zips.py`. docs/folders.md gives the rules.
+indexes checks those images, and `labelling` adds what folders and files say of them.
+docs/folders.md gives the rules.
 """
 
 import contextlib
 import dataclasses
 import functools
+import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from jaxdata.codecs import images
-from jaxdata.data.source import Source
+from jaxdata.codecs.images import MAX_FILE_BYTES, SUFFIXES
+from jaxdata.data.source import Source, with_roles
 from jaxdata.errors import DataError
-from jaxdata.formats import files
+from jaxdata.formats import files, indexing
 from jaxdata.formats.folder import labelling, layout, nearby
 from jaxdata.formats.folder.options import Options, taking_options
 from jaxdata.formats.folder_tree import Children, Folder, is_hidden
 from jaxdata.formats.protocol import Format
+from jaxdata.io import disk, zip_tree
 from jaxdata.io.tree import Node
 from jaxdata.store import cache
 from jaxdata.store.array_writer import ArrayWriter
@@ -28,13 +31,13 @@ from jaxdata.store.reader import Store, is_store, open_store
 _KEPT = ("split", "classes", "other_types", "notes", "unnamed")
 
 
-def recognises(root: Node) -> bool:
+def has_images(root: Node) -> bool:
     shown = (x for x in root.scan() if not is_hidden(x.name)) if root.is_dir() else ()
-    return any(x.is_dir() or x.name.lower().endswith(images.SUFFIXES) for x in shown)
+    return any(x.is_dir() or x.name.lower().endswith(SUFFIXES) for x in shown)
 
 
 @taking_options
-def load(root: Node, split: str | None, **given: Any) -> Source:
+def load_folder(root: Node, split: str | None, **given: Any) -> Source:
     options = Options.checked(root, split, **given)
     if split and is_store(root / split):
         raise DataError(f"{root / split} is saved data. Load that folder itself, with no split.")
@@ -48,7 +51,7 @@ def load(root: Node, split: str | None, **given: Any) -> Source:
 
 def _image_set(top: Folder, options: Options) -> layout.ImageSet:
     """Reads the names in the tree, unless it is large and its folders' times show no change."""
-    key, stamps = [top.path, str(options.call)], dict[str, Any]()
+    key, stamps = [top.path, repr(options.using(label_array=None))], dict[str, Any]()
 
     @functools.cache
     def entries(folder: Node) -> Children:
@@ -83,4 +86,71 @@ def _image_set(top: Folder, options: Options) -> layout.ImageSet:
     return found
 
 
-FORMAT = Format("folder", recognises, load, rank=90)
+def is_zip(file: Node) -> bool:
+    return file.suffix.lower() == ".zip" and file.head().startswith(b"PK")
+
+
+@taking_options
+def load_zip(file: Node, split: str | None, *, index: Any = None, **given: Any) -> Source:
+    top = Folder.of(members := zip_tree.root(file))
+    options = Options.checked(members, split, **given)
+    found = layout.of(top, options)
+    # Loads of some of the classes share the index of them all. StyleGAN sorts whole paths as text.
+    order = None if "dataset.json" in top.files else lambda name: name.split("/")
+    names = sorted(found.names if found.masks else found.folder.paths(), key=order)
+    place_of = {name: place for place, name in enumerate(found.names)}
+    places = np.array([place_of.get(name, -1) for name in names])
+    lists: dict[str, list[Any]] = {"image": [found.folder.node / name for name in names]}
+    lists |= {"mask": [found.masks[place] for place in places]} if found.masks else {}
+    infos = (member.info for own in lists.values() for member in own)
+    in_split = (x for x in top.walk() if found.split in (None, *x.node.relative_to(members).parts))
+    reader = _Members(
+        {field: [member.inner for member in own] for field, own in lists.items()},
+        found.split,
+        is_whole=not found.masks and len(names) == sum(len(x.images) for x in in_split),
+        copied=sum(x.file_size for x in infos if x.compress_type != zipfile.ZIP_STORED),
+    )
+    rows = indexing.index_of([file], reader, options.checking, index, str(file)).source()
+    if not (kept := (places := places[np.asarray(rows["member"])]) >= 0).all():
+        rows, places = rows.subset(kept), places[kept]
+    rows = with_roles(rows.select(*lists), dict.fromkeys(reader.masks, "mask"))
+    return labelling.applied(rows, found, places, options)
+
+
+@dataclasses.dataclass
+class _Members(indexing.Reader):
+    """Reads the files that are named for each field. The field `member` is each row's place."""
+
+    names: dict[str, list[str]]
+    split: str | None
+    is_whole: bool  # Whether the split alone says which members these are.
+    copied: int
+    finds_grey = False
+
+    def __post_init__(self) -> None:
+        self.masks = list(self.names)[1:]
+
+    @property
+    def key(self) -> object:
+        lists = self.names["image"], self.names.get("mask", [])
+        return ["zip", self.split, *([] if self.is_whole else [disk.digest(*lists)])]
+
+    def copied_bytes(self, shard: Node) -> int:
+        return self.copied
+
+    def examples(self, shard: Node) -> Iterator[indexing.Example]:
+        top = zip_tree.root(shard)
+        for number in range(len(self.names["image"])):
+            row = {field: _image_file(top / own[number]) for field, own in self.names.items()}
+            yield {"image": row["image"], "member": number} | row
+
+
+def _image_file(member: zip_tree.ZipNode) -> indexing.ImageFile:
+    title = f"{member.archive.node}: {member.inner!r}"
+    if member.size > MAX_FILE_BYTES:
+        raise DataError(f"{title} is over the limit of {MAX_FILE_BYTES >> 20} MiB. Remove it.")
+    data, start = member.placed()
+    return indexing.ImageFile(title, data, None if start is None else (start,))
+
+
+FORMATS = (Format("zip", is_zip, load_zip, 85), Format("folder", has_images, load_folder, 90))

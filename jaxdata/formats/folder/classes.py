@@ -1,7 +1,6 @@
 """Numbers the classes of a label file, so that all splits of a data set agree on them."""
 
 import contextlib
-import dataclasses
 import itertools
 import re
 from collections.abc import Collection
@@ -19,39 +18,6 @@ from jaxdata.formats.table import delimited, headings, sheets
 from jaxdata.io.tree import Node
 
 _SYNSET = re.compile(r"n\d{8}")
-
-
-def given(options: Options, known: Collection[str] = ()) -> list[str]:
-    """Returns the names that `classes=` gives, if any. `known` are names that the data uses."""
-    names = options.classes or []
-    if isinstance(names, Node):
-        names = in_file(names, known, options.encoding)
-    meaning.Numbering(names)  # This refuses a name that occurs twice.
-    return names
-
-
-def in_file(file: Node, known: Collection[str], encoding: str) -> list[str]:
-    """Takes whole lines, unless their first words are ids, or are among the `known` names."""
-    lines = map(str.strip, sheets.decoded(file, sheets.content(file), encoding).split("\n"))
-    if not (rows := [(line, words) for line in lines if (words := delimited.words(line))]):
-        raise DataError(f"{file} is empty. Give a file with one class on each line.")
-    firsts = [words[0] for _, words in rows]
-    wholes = [line if words[1:] or line in known else words[0] for line, words in rows]
-    longer = {whole: first for whole, first in zip(wholes, firsts, strict=True) if whole != first}
-    if any(whole in known for whole in longer):
-        return [longer[x] if x not in known and longer.get(x) in known else x for x in wholes]
-    ids = all(re.search(r"\d", first) for first in firsts) and len(set(firsts)) == len(firsts)
-    numbered = all(words[1:] == [str(n)] for n, (_, words) in enumerate(rows))  # As in "cat 0".
-    return firsts if ids or numbered or any(x in known for x in longer.values()) else wholes
-
-
-def first(names: list[str], options: Options) -> list[str]:
-    """Returns the class names that `first_classes=` keeps."""
-    if (count := options.first_classes) and names and count > len(names):
-        raise DataError(
-            f"{options.call.root} has {len(names)} classes, fewer than first_classes={count}."
-        )
-    return names[:count]
 
 
 def numbered(file: LabelFile, classes: list[str]) -> meaning.Labels:
@@ -75,7 +41,7 @@ def numbered(file: LabelFile, classes: list[str]) -> meaning.Labels:
                 f"{file.node} has the labels of a held-out split, and no training file with these "
                 "classes was found. If it lacks a class, the splits would number their classes "
                 "differently. Pass the training source's class_names as classes=.",
-                {"If no class is lacking": options.call.using(classes=names)},
+                {"If no class is lacking": {"classes": names}},
             )
         return trained
 
@@ -111,9 +77,7 @@ def _training_labels(file: LabelFile, own: set[str]) -> set[str]:
     same = [None if x is None else file.sheet.key(x) for x in (file.file_column, file.label_column)]
     file.node.tree.will_read(twins := _twins(file))
     for names, label in (same if same[0] is not None else (None, None), (None, None)):
-        alike = dataclasses.replace(
-            file.options, file_column=names, label_column=label, fields=None
-        )
+        alike = file.options.using(file_column=names, label_column=label, fields=None)
         with contextlib.suppress(DataError, OSError):
             if own & (found := {cell for twin in twins for cell in _labels_in(twin, alike)}):
                 return found
@@ -167,5 +131,5 @@ def _is_held_out(file: LabelFile) -> bool:
     own = (file.row_of_image != UNLISTED).sum() + sum(map(len, file.more_rows.values()))
     if sum(value != "" for value in file.labels) > own and not _twins(file):
         return False  # One file for all the splits gives each of them the same classes.
-    call = file.options.call
-    return any(x.is_dir() for x in _trainings(call.root.absolute() / (call.split or "")))
+    loaded = file.options.root.absolute() / (file.options.split or "")
+    return any(x.is_dir() for x in _trainings(loaded))

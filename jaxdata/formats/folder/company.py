@@ -19,8 +19,9 @@ from PIL import Image
 
 from jaxdata.codecs import images
 from jaxdata.errors import DataError
-from jaxdata.formats.folder.options import DoubtError, Options, some
+from jaxdata.formats.folder.options import Options, some
 from jaxdata.formats.folder_tree import Folder, is_folder
+from jaxdata.formats.protocol import ChoiceError, Choices
 from jaxdata.formats.shard_names import shared_folder
 from jaxdata.formats.split_names import WORD_START, split_role
 from jaxdata.io.tree import Node
@@ -77,11 +78,11 @@ def other_types(top: Folder, options: Options) -> dict[str, int]:
         numbered = {_NUMBER.sub("#", name) for name in folder.filled if _NUMBER.search(name)}
         for name in sorted(set(folder.files).difference(folder.images)):
             counts[kind := _type(name)] += 1
-            stem = name.partition(".")[0]
-            is_packed = kind in _ARCHIVES and stem not in folder.filled
-            if kind in _PICTURES or (is_packed and _NUMBER.sub("#", stem) in numbered):
+            start = name.partition(".")[0]
+            is_packed = kind in _ARCHIVES and start not in folder.filled
+            if kind in _PICTURES or (is_packed and _NUMBER.sub("#", start) in numbered):
                 lost[kind].append(folder.node / name)
-            elif stems and not (kind in _COMPANY or stem in stems or _NOTES.search(name)):
+            elif stems and not (kind in _COMPANY or start in stems or _NOTES.search(name)):
                 unknown[kind].append(folder.node / name)
             elif folder.filled and not kind and _is_broken_link(path := folder.node / name):
                 lost[kind].append(path)
@@ -96,10 +97,10 @@ def other_types(top: Folder, options: Options) -> dict[str, int]:
         elif _is_broken_link(first):
             advice = "That one is a broken link, perhaps to a class folder. Mend it."
         skipped = [*options.skip_types, *(kind or "." for kind in kinds)]
-        raise DoubtError(
+        raise ChoiceError(
             f"{top.node} has files of a type that jaxdata does not read, such as {first}: "
             f"{counted({kind: len(lost[kind]) for kind in kinds})}. {advice}",
-            {"To go without them": options.call.using(skip_types=skipped)},
+            {"To go without them": {"skip_types": skipped}},
         )
     return dict(counts)
 
@@ -243,7 +244,7 @@ def _among(folder: Folder, known: Collection[str], is_sampled: bool) -> Iterator
         is_lossless = not ending.lower().endswith(_LOSSY)
         if is_lossless and _are_plain(folder, pairs):
             yield f"*{ending}", True
-        elif not _stem(other) and (_stem(ending) or is_lossless) and pairs[len(rest) // 2 or 1 :]:
+        elif not stem(other) and (stem(ending) or is_lossless) and pairs[len(rest) // 2 or 1 :]:
             yield f"*{ending}", False
 
 
@@ -281,7 +282,7 @@ def hold_class_ids(file: Node) -> bool:
 
 def paired_masks(root: Folder, folder: Folder, names: Sequence[str], options: Options) -> list[Any]:
     """Returns the mask that `masks=` gives each of the images `names` below `folder`, or None."""
-    pattern, call, own = str(options.masks), options.call, folder.path
+    pattern, own = str(options.masks), folder.path
     place, _ = _parts(root, pattern)
     top = root.at(place) if isinstance(place, Node) else root
     top = dataclasses.replace(top, suffixes=(*images.SUFFIXES, ".npy"))
@@ -291,10 +292,9 @@ def paired_masks(root: Folder, folder: Folder, names: Sequence[str], options: Op
     if role := _role(own[shared:]):
         masks = [x for x in masks if _role(os.path.dirname(x[shared:])) in (role, None)]
     if not masks:
-        raise DoubtError(
+        raise ChoiceError(
             f"masks={pattern!r} matches no file for the images of {folder.node}. Give their "
-            "folder, a pattern for their names such as '*_mask.png', or both: 'gt/*_ids.png'.",
-            {},
+            "folder, a pattern for their names such as '*_mask.png', or both: 'gt/*_ids.png'."
         )
     paths = [f"{own}/{name}" for name in names]
     found = collections.defaultdict(list)
@@ -304,29 +304,29 @@ def paired_masks(root: Folder, folder: Folder, names: Sequence[str], options: Op
     endings = {x[0] for mask in masks[:_SAMPLE] if (x := _LAST_WORD.search(mask))}
     ordered = sorted(endings, key=lambda ending: ("label" not in ending.lower(), ending))
     inside = os.path.dirname(pattern) if "*" in pattern else pattern
-    narrower = {
-        f"For the {x} files": call.using(masks=os.path.join(inside, f"*{x}"))
+    narrower: Choices = {
+        f"For the {x} files": {"masks": os.path.join(inside, f"*{x}")}
         for x in (ordered[:_FEW_FOLDERS] if len(ordered) > 1 else ())
     }
     if len(found) != len(counts) or sum(counts.values()) != len(found) or not found:
-        raise DoubtError(
+        raise ChoiceError(
             f"The files of masks={pattern!r}, such as {masks[0]}, do not pair one to one by name "
             f"with the images, such as {paths[0]}. Narrow the pattern to one kind of file, or "
             "pass both lists to jd.from_files.",
             narrower,
         )
     # Other splits' masks may be left over, but not one among the images or named after one of them.
-    places, stems = set(map(os.path.dirname, paths)), set(map(_stem, paths))
+    places, stems = set(map(os.path.dirname, paths)), set(map(stem, paths))
     unused = (mask for mask in masks if mask not in counts)
     spare = [
-        x for x in unused if os.path.dirname(x) in places or _stem(x).rpartition("_")[0] in stems
+        x for x in unused if os.path.dirname(x) in places or stem(x).rpartition("_")[0] in stems
     ]
     absent = [path for path in paths if path not in found]
     if (absent or spare) and not options.skip_unlisted:
         lack = "image(s) have no mask" if absent else "mask(s) are left over"
-        raise DoubtError(
+        raise ChoiceError(
             f"With masks={pattern!r}, {len(absent or spare):,} {lack}: {some(absent or spare, 3)}.",
-            ({} if absent else narrower) | {"To leave those out": call.using(skip_unlisted=True)},
+            ({} if absent else narrower) | {"To leave those out": {"skip_unlisted": True}},
         )
     return [top.file(found[path][0]) if path in found else None for path in paths]
 
@@ -358,12 +358,12 @@ def _pairs(paths: Sequence[str], masks: Sequence[str]) -> list[tuple[str, str]]:
 
 def _ids(paths: Sequence[str]) -> list[list[str]]:
     """Returns the files' stems: whole, without words such as "mask", and without a shared end."""
-    stems = [_stem(path) for path in paths]
-    shared = os.path.commonprefix([stem[::-1] for stem in stems])[::-1]  # noqa: RUF071
+    stems = [stem(path) for path in paths]
+    shared = os.path.commonprefix([x[::-1] for x in stems])[::-1]  # noqa: RUF071
     end = re.search(r"[\W_]+[A-Za-z].*", shared)
-    cut = [stem.removesuffix(end[0] if end else "") for stem in stems]
-    return [stems, [_EITHER.sub("", stem).strip("-_. ") for stem in stems], cut]
+    cut = [x.removesuffix(end[0] if end else "") for x in stems]
+    return [stems, [_EITHER.sub("", x).strip("-_. ") for x in stems], cut]
 
 
-def _stem(path: str) -> str:
+def stem(path: str) -> str:
     return path.rpartition("/")[2].rpartition(".")[0]

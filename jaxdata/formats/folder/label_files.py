@@ -4,6 +4,7 @@ What the values mean is for `formats/meaning.py` to say.
 """
 
 import dataclasses
+import functools
 import importlib
 import io
 import re
@@ -17,6 +18,7 @@ from jaxdata.formats import meaning
 from jaxdata.formats.folder.matching import ImageNames, stem
 from jaxdata.formats.folder.options import Options, some
 from jaxdata.formats.meaning import NUMBER
+from jaxdata.formats.protocol import ChoiceError, Choices
 from jaxdata.formats.table import headings, sheets
 from jaxdata.formats.table.delimited import SAMPLED_ROWS
 from jaxdata.formats.table.headings import has_image_suffix, label_rank
@@ -31,7 +33,7 @@ class UnrelatedError(DataError):
     """A label file that has no row for any of the images."""
 
 
-class SeveralImagesError(DataError):
+class SeveralImagesError(ChoiceError):
     """A label file with several images in each row, none of which is the main one."""
 
 
@@ -98,9 +100,30 @@ class LabelFile:
         rows = zip(self.images.names, self.row_of_image.tolist(), strict=True)
         return {name: sheets.cell(self.labels[row]) for name, row in rows if row != UNLISTED}
 
+    @functools.cached_property
+    def further(self) -> dict[str, int]:
+        """The columns such as `mask_file_name`, by the name of the field that each would be."""
+        places, sheet, own = {}, self.sheet, self.file_column
+        for place, heading in enumerate(sheet.headings):
+            if own not in (None, place) and (named := headings.HUB_FILES.fullmatch(heading)):
+                rows = zip(sheet.cells[own or 0], sheet.values[place], strict=True)
+                if any(
+                    (self.home / x).is_file() for main, y in rows for x in listed(y) if x != main
+                ):
+                    name = named[1] or "images"
+                    places[{"label": "mask", "image": "other_image"}.get(name, name)] = place
+        return places
+
+    def further_only(self) -> set[int]:
+        """Returns the images that only those columns name, and that are therefore no rows."""
+        values = (x for place in self.further.values() for x in self.sheet.values[place])
+        named = {self.images.find(name) for value in values for name in listed(value)}
+        rows = map(self.images.find, self.sheet.cells[self.file_column or 0] if named else ())
+        return {image for image in named.difference(rows) if image is not None}
+
     def _likeliest_file_column(self) -> int | None:
         """Returns the column that names most images. Headings and extensions settle a tie."""
-        sheet, find, call = self.sheet, self.images.find, self.options.call
+        sheet, find = self.sheet, self.images.find
         if sheet.headings == [""]:
             return None
         hub = list(filter(headings.HUB_FILES.fullmatch, sheet.headings))
@@ -109,7 +132,7 @@ class LabelFile:
         if hub[1:] or (hub and isinstance(sheet.values[sheet.find(hub[0])][0], list)):
             raise self.options.error(
                 f"{self.node} names several images in a row, under {hub}, and an example has one.",
-                {f"For an example of each image in {x!r}": call.using(file_column=x) for x in hub},
+                {f"For an example of each image in {x!r}": {"file_column": x} for x in hub},
                 SeveralImagesError,
             )
         for step in (len(sheet.lines) // SAMPLED_ROWS + 1, 1):
@@ -133,7 +156,7 @@ class LabelFile:
             keys = list(map(sheet.key, best))
             raise self.options.error(
                 f"{self.node}: the columns {keys} all name images.",
-                {f"To go by {key!r}": call.using(file_column=key) for key in keys[:4]},
+                {f"To go by {key!r}": {"file_column": key} for key in keys[:4]},
             )
         return best[0] if best else None
 
@@ -142,7 +165,7 @@ class LabelFile:
 
         `classes` are the class names that are known already.
         """
-        file = dataclasses.replace(self, options=dataclasses.replace(self.options, **options))
+        file = dataclasses.replace(self, options=self.options.using(**options))
         if self.file_column is None:
             file._tie_by_order(classes)
         else:
@@ -192,7 +215,7 @@ class LabelFile:
 
     def _images_named(self, names: Sequence[str]) -> list[int | None]:
         """Returns each row's image, or None if the row is not about an image of this folder."""
-        images, roots, foreign = self.images, [self.node.parent, self.options.call.root], []
+        images, roots, foreign = self.images, [self.node.parent, self.options.root], []
         found = list(map(images.find, names))
         for row, (name, image) in enumerate(zip(names, found, strict=True)):
             if image is None:
@@ -260,14 +283,14 @@ class LabelFile:
             cells = {sheet.cells[place][row] for place in others for row in used}
             if cells <= {"0", "0.0", "1", "1.0"} and (self._ones(others)[used].sum(1) == 1).all():
                 return others
-        fixes = {
+        fixes: Choices = {
             f"If the labels are in column {sheet.key(p)!r}, which starts with "
-            f"{sheet.cells[p][used[0]][:40]!r}": options.call.using(label_column=sheet.key(p))
+            f"{sheet.cells[p][used[0]][:40]!r}": {"label_column": sheet.key(p)}
             for p in others[:4]
         }
         further = [name for place, name in enumerate(names) if name and place != self.file_column]
         fields = options.fields or [name for name in further if name[0] != "_" and name != "image"]
-        fixes["If it has no labels"] = options.call.using(label_column=False, fields=fields)
+        fixes["If it has no labels"] = {"label_column": False, "fields": fields}
         count = "several columns that could hold" if others else "no column that holds"
         raise options.error(f"{self.node} has {count} the labels.", fixes)
 
@@ -316,7 +339,7 @@ class LabelFile:
         if headings.is_file(sheet.headings[column]) or any(paths):
             raise options.error(
                 f"{self.node} holds file names, but no labels. Put a class after each name.",
-                {"To load the images without labels": options.call.using(labels=False)},
+                {"To load the images without labels": {"labels": False}},
             )
         # ImageNet's names hold their line numbers, so a part of its folder works too.
         lines = [int(x[1]) - 1 for x in map(_IMAGENET_NAME.fullmatch, map(stem, images.names)) if x]
@@ -341,7 +364,7 @@ class LabelFile:
             raise self.options.error(
                 f"{self.node} holds bare numbers. In ImageNet's devkit those are not the usual "
                 f"class numbers, and need {meta} beside them.",
-                {"If they are class numbers": self.options.call.using(label_column=0)},
+                {"If they are class numbers": {"label_column": 0}},
             )
         scipy, data = importlib.import_module("scipy.io"), io.BytesIO(sheets.content(meta))
         try:
@@ -370,13 +393,13 @@ def places_by_order(title: object, paths: Sequence[str], options: Options) -> np
     by_number = sorted(range(len(paths)), key=lambda image: natural(paths[image]))
     if options.order == "numeric":
         return np.argsort(by_number)
-    fixes = {"If they are sorted as text, with 10 before 2 and Z before a": "text"}
+    fixes = {"If they are sorted as text, with 10 before 2 and Z before a": {"order": "text"}}
     if by_number != as_text.tolist():
-        fixes["If 2 comes before 10"] = "numeric"
+        fixes["If 2 comes before 10"] = {"order": "numeric"}
     if len(fixes) > 1 or (lower := [path.lower() for path in paths]) != sorted(lower):
         raise options.error(
             f"{title} names no images, so its labels go by the order of their paths, and these can "
             "be sorted in more than one way. Put each image's name beside its label, or say how.",
-            {case: options.call.using(order=order) for case, order in fixes.items()},
+            fixes,
         )
     return as_text

@@ -3,7 +3,6 @@
 docs/labels.md gives the rules.
 """
 
-import dataclasses
 import functools
 import itertools
 import re
@@ -21,7 +20,7 @@ from jaxdata.formats.folder import classes, label_files, nearby
 from jaxdata.formats.folder.label_files import UNLISTED, LabelFile
 from jaxdata.formats.folder.layout import ImageSet
 from jaxdata.formats.folder.matching import ImageNames
-from jaxdata.formats.folder.options import Options
+from jaxdata.formats.folder.options import Options, classes_in
 from jaxdata.formats.table import headings, sheets
 from jaxdata.io.tree import Node
 from jaxdata.io.zip_tree import ZipNode
@@ -65,6 +64,7 @@ class _Labelling:
             nearby.standard_files(*nearby.up_to(found.folder.node, options))
         ):
             self._add_metadata()
+        self.further = self.files[0].further if self.files else {}
         self._add_sidecars()
         if self.seeks_labels:
             self._refuse_unused_labels()
@@ -82,7 +82,7 @@ class _Labelling:
         is_asked = options.file_column is not None or options.names_label_column
         is_needed = is_asked or options.fields or (self.seeks_labels and self.by_folder is None)
         if not (self.seeks_labels or options.names_label_column):
-            options = dataclasses.replace(options, label_column=False)
+            options = options.using(label_column=False)
         try:
             if not (file := nearby.metadata(self.images, options)) or file.file_column is None:
                 return
@@ -127,7 +127,7 @@ class _Labelling:
 
     def _refuse_unused_labels(self) -> None:
         """Raises if a file near the images has labels for them that no class folders repeat."""
-        call, is_flat = self.options.call, self.by_folder is None
+        is_flat = self.by_folder is None
         found = nearby.unused_labels(self.images, self.found.other_types, self.options, is_flat)
         found = [
             x for x in found if all(x.file.absolute() != y.node.absolute() for y in self.files)
@@ -136,10 +136,7 @@ class _Labelling:
             raise self.options.error(
                 f"{found[0].file} has labels for the images of {self.images.folder}, but labels= "
                 "does not name it.",
-                {
-                    "To use it": call.using(**found[0].options),
-                    "If no labels are wanted": call.using(labels=False),
-                },
+                {"To use it": found[0].options, "If no labels are wanted": {"labels": False}},
             )
         # A file may have further columns, such as a coarser class, beside one that agrees.
         agreeing = {unused.file for unused in found if self._agrees(unused.labels)}
@@ -162,20 +159,14 @@ class _Labelling:
             return any(all(x == str(label + start) for label, x in pairs) for start in (0, 1))
         return len(pairs) == len(values) == len({label for label, _ in pairs})
 
-    def _contradiction(self, file: Node, needed: Mapping[str, Any]) -> Exception:
-        call = self.options.call
+    def _contradiction(self, file: Node, needed: dict[str, Any]) -> Exception:
         return self.options.error(
             f"{file} gives the images other classes than their folders do.",
             {
-                "To use it": call.using(**needed),
-                "If the folders are the classes": call.using(classes=self.found.classes),
+                "To use it": needed,
+                "If the folders are the classes": {"classes": self.found.classes},
             },
         )
-
-    @functools.cached_property
-    def further(self) -> dict[str, int]:
-        """The columns of the first file that name further images, by field."""
-        return nearby.further_images(self.files[0]) if self.files else {}
 
     def _columns(self, field: str) -> dict[str, tuple[LabelFile, int]]:
         """Returns the column of a field or, for a name such as `objects`, those of its members."""
@@ -192,7 +183,7 @@ class _Labelling:
 
     def applied(self, rows: Source) -> Source:
         """Returns the rows that stay, with their labels and the fields that were asked for."""
-        options, labelled, root = self.options, self.labelled, self.options.call.root
+        options, labelled, root = self.options, self.labelled, self.options.root
         has_label = labelled is not None or self.by_folder is not None
         columns: dict[str, tuple[LabelFile, int]] = {}
         for field in [*(options.fields or ()), *(self.further.keys() & {options.masks})]:
@@ -231,7 +222,7 @@ class _Labelling:
         source = noted(rows.with_fields(**fields), labels=origin, unread_fields=self._unread())
         if names and is_array:
             require_labels_below(source, len(names), "classes has")
-        source = replaced(source, class_names=tuple(classes.first(names, options)) or None)
+        source = replaced(source, class_names=tuple(options.first_of(names)) or None)
         # Of class folders, only the first were listed.
         if not options.first_classes or (labelled is None and self.by_folder is not None):
             return source
@@ -242,7 +233,7 @@ class _Labelling:
     def _refuse_field(self, field: str) -> Any:
         has = [name for file in self.files for name in file.sheet.headings if name]
         raise DataError(
-            f"{self.options.call.root} has no field {field!r}"
+            f"{self.options.root} has no field {field!r}"
             + (f", but only {has[:20]}. " if has else ". ")
             + "A field is a column of the metadata or of the file in labels=, the extension of a "
             "file beside each image, such as 'txt', or a key in a .json beside each image."
@@ -250,12 +241,8 @@ class _Labelling:
 
     def _kept(self, needed: list[LabelFile]) -> np.ndarray:
         """Returns which rows are examples in their own right, with a row in each needed file."""
-        kept, options = np.ones(len(self.places), bool), self.options
-        for place in self.further.values():
-            file = self.files[0]
-            names = itertools.chain(*map(label_files.listed, file.sheet.values[place]))
-            named = [image for image in map(self.images.find, names) if image is not None]
-            kept &= ~np.isin(self.places, named) | (file.row_of_image[self.places] != UNLISTED)
+        further = self.files[0].further_only() if self.further else ()
+        kept, options = ~np.isin(self.places, list(further)), self.options
         for file in needed:
             absent = kept & (file.row_of_image[self.places] == UNLISTED)
             if absent.any() and not options.skip_unlisted:
@@ -264,7 +251,7 @@ class _Labelling:
                     f"{absent.sum():,} of the {kept.sum():,} images, such as "
                     f"{self.images.path(self.places[absent][0])}. Add one for each, with its "
                     "folders if names repeat.",
-                    {"To leave those images out": options.call.using(skip_unlisted=True)},
+                    {"To leave those images out": {"skip_unlisted": True}},
                 )
             kept &= ~absent
         return kept
@@ -275,7 +262,7 @@ class _Labelling:
         if not known or (values := set(map(sheets.cell, file.labels)) - {""}) <= set(known):
             return known
         if isinstance(options.classes, Node):  # The labels may use its lines in another way.
-            other = classes.in_file(options.classes, values, options.encoding)
+            other = classes_in(options.classes, values, options.encoding)
             fits_better = len(values.intersection(other)) > len(values.intersection(known))
             return other if fits_better and len(set(other)) == len(other) else known
         if options.classes is not None or self.images.names[0].partition("/")[0] not in known:
@@ -299,10 +286,10 @@ class _Labelling:
                 "image, in the order of their paths."
             )
         array = np.asarray(array)[label_files.places_by_order("labels=", names, options)[places]]
-        known = classes.given(options)
+        known = options.class_names()
         if array.dtype.kind not in "USO" and not options.first_label:
             return array, known
-        origin = meaning.Origin(options.call.root, "labels", no_label="labels=False")
+        origin = meaning.Origin(options.root, "labels", no_label="labels=False")
         array, found = meaning.labels(origin, array, classes=known, first_label=options.first_label)
         return array, list(found or ())
 
@@ -369,7 +356,7 @@ def _with_boxes(source: Source, options: Options) -> Source:
         view, every = table_of(source).views["image"], range(len(source))
         turns = view.collect(every, lambda x, rows: (x.decoded_from or x).records.orientation[rows])
         rows = zip(source[field], turns.tolist(), source.sizes.tolist(), strict=True)
-        root = options.call.root
+        root = options.root
         turned = [boxes.turned(boxes.checked(root, field, x), turn, size) for x, turn, size in rows]
         source = source.with_fields(**{field: turned})
     return boxes.judged(source, options.boxes or (), options.boxes)

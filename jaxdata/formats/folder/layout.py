@@ -9,18 +9,19 @@ everything, so this comes before the images are fetched. docs/folders.md gives t
 import dataclasses
 import difflib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxdata.codecs import images
 from jaxdata.errors import DataError, NoSuchSplitError
-from jaxdata.formats.folder import classes, company, nearby, splits
+from jaxdata.formats.folder import company, nearby, splits
 from jaxdata.formats.folder.matching import ImageNames
-from jaxdata.formats.folder.options import Call, DoubtError, Options, some
+from jaxdata.formats.folder.options import Options, some
 from jaxdata.formats.folder.splits import FURTHER_SPLIT, STORAGE
 from jaxdata.formats.folder_tree import Folder
+from jaxdata.formats.protocol import ChoiceError, Choices, SplitChoiceError
 from jaxdata.formats.split_names import (
     choose_split,
     is_plain,
@@ -33,8 +34,10 @@ from jaxdata.io.tree import Node, natural
 
 _AS_CLASSES = "If these folders are the classes"
 _MOST_STEPS, _MOST_SETS, _SAMPLED_NAMES = 6, 3, 2000
-
-Fixes = dict[str, Call]
+_SKIPPING: Choices = {"To leave that out": {"skip_unlisted": True}}
+_UNLABELLED: Choices = {
+    "For all the images, without labels": {"first_classes": None, "classes": None, "labels": False}
+}
 
 
 @dataclasses.dataclass
@@ -68,46 +71,51 @@ def of(root: Folder, options: Options) -> ImageSet:
     """Returns the set in a tree, or raises an error whose calls have been tried on the tree."""
     try:
         return _Reading(root, options).image_set()
-    except DoubtError as doubt:
-        tried = {why: _completed(root, call, options) for why, call in doubt.fixes.items()}
-        first = {str(call): why for why, call in reversed(tried.items())}
-        fixes = {why: call for why, call in tried.items() if call and why in first.values()}
-        raise options.error(doubt.problem, fixes, doubt.kind) from None
+    except ChoiceError as doubt:
+        tried = {why: _completed(root, options, changes) for why, changes in doubt.choices.items()}
+        working = {why: changes for why, changes in tried.items() if changes}
+        raise options.error(str(doubt), working, type(doubt)) from None
 
 
-def _completed(root: Folder, call: Call | None, given: Options) -> Call | None:
-    """Adds to a call whatever else it needs in order to load. Returns None if nothing helps."""
+def _completed(root: Folder, given: Options, changes: dict[str, Any]) -> dict[str, Any]:
+    """Adds to a choice whatever else it needs in order to load. Returns {} if nothing helps."""
     for _ in range(_MOST_STEPS):
-        if call is None or (root.is_zipped and call.root != root.node):
+        options = given.using(**changes)
+        if root.is_zipped and options.root != root.node:
             break
         try:
-            found = _Reading(root.at(call.root), options := given.of_call(call)).image_set()
-        except DoubtError as doubt:
-            call = next(iter(doubt.fixes.values()), None)
-        except DataError:
-            break
+            found = _Reading(root.at(options.root), options).image_set()
+        except DataError as error:
+            if not (isinstance(error, ChoiceError) and error.choices):
+                break
+            changes = changes | next(iter(error.choices.values()))
         else:
             if found.masks and not company.hold_class_ids(found.masks[0]):
                 break
             is_bare = options.labels is None and found.labels is None
-            return call.using(**_label_file(found, options)) if is_bare else call
-    return None
+            return changes | _label_file(found, options) if is_bare else changes
+    return {}
 
 
-def _label_file(found: ImageSet, options: Options) -> Mapping[str, Any]:
+def _label_file(found: ImageSet, options: Options) -> dict[str, Any]:
     """Returns the options that load a label file for the folder's images, if one lies near."""
     names = ImageNames(found.folder.node, found.folder.paths())
     return next((x.options for x in nearby.unused_labels(names, found.other_types, options)), {})
 
 
 class _Reading:
-    """One attempt to read a tree under some options. It raises a `DoubtError` where it cannot."""
+    """One attempt to read a tree under some options. It raises a `ChoiceError` where it cannot.
+
+    Attributes:
+      top: The folder of the wanted split, or else the root.
+      siblings: The other splits, or None if the folder above cannot be listed.
+      levels: For each split, the folder that has its classes. The training split comes first.
+      by_split: For each split, the names of the folders in that one.
+    """
 
     def __init__(self, root: Folder, options: Options) -> None:
-        self.root, self.options, self.call = root, options, options.call
+        self.root, self.options = root, options
         self.notes: list[str] = []
-        whole = self.call.using(first_classes=None, classes=None, labels=False)
-        self.unlabelled = {"For all the images, without labels": whole}
 
     def image_set(self) -> ImageSet:
         """Returns the set, with each image's mask if there are masks."""
@@ -126,8 +134,8 @@ class _Reading:
 
     def _without(self, hidden: list[str]) -> ImageSet:
         """Returns the set of the tree as it is without the files that match some patterns."""
-        options, call = self.options, self.call
-        root = self.root.without(company.matcher(self.root, x) for x in hidden)
+        options, root = self.options, self.root
+        root = root.without(company.matcher(root, x) for x in hidden)
         self.top, self.siblings = top, _ = self._split(root)
         other_types = company.other_types(top, options)
         if not top.holds_images:
@@ -138,20 +146,19 @@ class _Reading:
                 * bool(other_types)
                 + " Give the path of a zip to load the images in it." * (".zip" in other_types)
             )
-        # For each split, these are the folder that has its classes, and the names in that folder.
         self.levels = splits.levels_of(top, self.siblings or [], top is root)
         self.by_split = {
             k: [*(x.filled if x.is_zipped else x.folders)] for k, x in self.levels.items()
         }
-        given = classes.given(options, set().union(*self.by_split.values()))
+        given = options.class_names(set().union(*self.by_split.values()))
         folder = splits.level_of(top, {*given, *next(iter(self.by_split.values()), ())})
         inner = next((x for x in folder.walk() if x is not root and splits.splits_in(x)), None)
         if top is root and not inner:
-            refuse_split(root.node, call.split)
+            refuse_split(root.node, options.split)
         metadata = self._metadata(folder)
-        fields = nearby.image_fields(folder.node, options) if metadata else []
+        fields, examples = nearby.image_fields(folder, options) if metadata else ([], [])
         if options.masks in fields:  # The metadata names each image's mask.
-            self.options = dataclasses.replace(options, masks=False)
+            self.options = options.using(masks=False)
             return self._without([x for x in hidden if x != options.masks])
         is_listed = isinstance(options.labels, Node)
         if options.masks is not False and not fields:
@@ -161,7 +168,7 @@ class _Reading:
                 return self._without(hidden + certain)
             if certain or (kinds and not (options.masks or is_listed or metadata)):
                 raise self._masks_found(folder, certain or list(kinds))
-        if inner and ((call.split and top is root) or not (given or is_listed)):
+        if inner and ((options.split and top is root) or not (given or is_listed)):
             raise self._several_sets(folder, f"hold splits of their own, as {inner.node} does", {})
         is_split = top is not root or len(self.by_split) > 1
         found = ImageSet(folder, top.name if is_split else None, given, other_types, self.notes)
@@ -170,9 +177,7 @@ class _Reading:
         elif not given and set(self.by_split) - {top.name}:
             found.classes = self._sorted_classes()
         if found.labels is None:
-            found.names = folder.paths()
-            if fields:
-                found.names = nearby.without_further(ImageNames(folder.node, found.names), options)
+            found.names = examples if fields else folder.paths()
         if not (is_split or given or metadata) and options.labels is None:
             self._refuse_splits_in_names(found)
         if other_types:
@@ -181,14 +186,14 @@ class _Reading:
 
     def _split(self, root: Folder) -> tuple[Folder, list[Folder] | None]:
         """Returns the folder of the wanted split, or else `root`, and the splits beside it."""
-        options, call = self.options, self.call
+        options = self.options
         for folder in splits.wrapped(root):
-            named = classes.given(options, folder.folders)
-            if not call.split and folder.filled and set(folder.filled) <= set(named):
+            named = options.class_names(folder.folders)
+            if not options.split and folder.filled and set(folder.filled) <= set(named):
                 break
-            if names := splits.splits_in(folder, call.split, options.labels is not None):
+            if names := splits.splits_in(folder, options.split, options.labels is not None):
                 top = folder.filled[self._chosen(folder, names)]
-                alone = call.using(split=None, skip_types=[f"{name}/*" for name in names])
+                alone = {"split": None, "skip_types": [f"{name}/*" for name in names]}
                 self._leave_out_images(folder, "beside its splits", {"For those alone": alone})
                 others = [folder.filled[name] for name in names if name != top.name]
                 return top, others or splits.splits_beside(top) or []
@@ -196,11 +201,11 @@ class _Reading:
 
     def _chosen(self, folder: Folder, names: list[str]) -> str:
         """Returns the one of some splits that the load asks for."""
-        split, options = self.call.split, self.options
+        split, options = self.options.split, self.options
         role = split_role(split or "train")
         ordered = sorted(names, key=lambda name: split_role(name) != role)
         shown = ordered[: 1 if isinstance(options.labels, Node) else _MOST_SETS]
-        fixes = {f"To load {name!r}": self.call.using(split=name) for name in shown}
+        fixes = {f"To load {name!r}": {"split": name} for name in shown}
         try:
             # The only split with images is the default, unless a training split has lost its own.
             has_training = "train" in map(split_role, folder.folders)
@@ -210,7 +215,7 @@ class _Reading:
             if len(alike) != 1:
                 if not alike and role in map(split_role, folder.folders):
                     company.other_types(folder, options)  # The split may be all HEIC.
-                raise DoubtError(str(error), fixes, DataError if alike else type(error)) from None
+                raise (ChoiceError if alike else SplitChoiceError)(str(error), fixes) from None
             name = alike[0]
         # With `labels=`, such folders may as well be parts of one set that is meant as a whole.
         is_usual = all(map(is_plain, names)) or (is_plain(name) and folder.filled[name].filled)
@@ -259,62 +264,63 @@ class _Reading:
             if (names and not (lacks_labels and len(folder.filled) < 2)) or options.first_classes:
                 raise self._classless(found, names)
             return
-        for doubt in self._doubts(folder, names) if options.classes is None else ():
-            raise doubt
-        self._leave_out_images(folder, "which have no class", self.unlabelled)
+        if options.classes is None:
+            self._refuse_doubts(folder, names)
+        self._leave_out_images(folder, "which have no class", _UNLABELLED)
         self._leave_out_folders(found, names)
-        found.classes = classes.first(names, options)
+        found.classes = options.first_of(names)
         numbers = {name: number for number, name in enumerate(found.classes)}
         paths = {name: x.paths() for name, x in folder.filled.items() if name in numbers}
         found.names = [f"{name}/{path}" for name in paths for path in paths[name]]
         counts = list(map(len, paths.values()))
         found.labels = np.repeat(np.array([numbers[name] for name in paths], np.int32), counts)
         if not found.names:
-            raise DataError(f"{folder.node} has no image of the classes that {self.call} keeps.")
+            raise DataError(f"{folder.node} has no image of the classes {some(found.classes)}.")
 
-    def _doubts(self, folder: Folder, names: list[str]) -> Iterator[DoubtError]:
-        """Yields each reason why the subfolders may not be the classes, in the order `names`."""
-        call, top, by_split, own = self.call, self.top, self.by_split, list(folder.filled)
-        as_classes, unlabelled = {_AS_CLASSES: call.using(classes=names)}, self.unlabelled
-        by_number = call.using(order="numeric")
+    def _refuse_doubts(self, folder: Folder, names: list[str]) -> None:
+        """Raises if there is a reason why the subfolders may not be the classes `names`."""
+        options, top, by_split, own = self.options, self.top, self.by_split, list(folder.filled)
+        as_classes: Choices = {_AS_CLASSES: {"classes": names}}
         if like := splits.named_like_splits(own):
-            fixes = {f"If {x!r} is a split": call.using(split=x) for x in like[:_MOST_SETS]}
-            fixes = (fixes if top is folder and not call.split else {}) | as_classes
-            yield _about(like, folder, "are named like splits, but stand among others", fixes)
+            fixes: Choices = {f"If {x!r} is a split": {"split": x} for x in like[:_MOST_SETS]}
+            fixes = (fixes if top is folder and not options.split else {}) | as_classes
+            raise _about(like, folder, "are named like splits, but stand among others", fixes)
         stored = list(filter(STORAGE.fullmatch, own))
         if own[2:] and [name.lower() for name in stored] in (["masks"], ["labels"]):
             stored = [x for x in stored if not company.are_photographs(folder.filled[x])]
         if stored:
-            alone = {f"To load {stored[0]!r} alone": call.at(folder.node / stored[0])}
+            fixes = {
+                f"To load {stored[0]!r} alone": {"spec": folder.node / stored[0], "split": None}
+            }
             why = "are named for parts or kinds of data, and may not be classes"
-            yield _about(stored, folder, why, unlabelled | alone | as_classes)
-        if self.options.order is None and splits.are_chunks(names):
+            raise _about(stored, folder, why, _UNLABELLED | fixes | as_classes)
+        if options.order is None and splits.are_chunks(names):
             why = "may be classes, or only numbered chunks of one set of images"
-            yield _about(names, folder, why, unlabelled | {_AS_CLASSES: by_number})
+            raise _about(names, folder, why, _UNLABELLED | {_AS_CLASSES: {"order": "numeric"}})
         for name, inner in folder.filled.items():
             if inner.filled and len(splits.innermost(inner).filled) > 1:
                 why = f"hold several folders of images, as {name!r} does"
-                yield self._several_sets(folder, why, unlabelled)
+                raise self._several_sets(folder, why, _UNLABELLED)
         if twins := splits.twins_in(own):
             why = "seem to be one class under two names. Merge them, or remove the copy"
-            yield _about(twins, folder, why, as_classes)
-        for other in (self.siblings or ()) if self.options.masks else ():
+            raise _about(twins, folder, why, as_classes)
+        for other in (self.siblings or ()) if options.masks else ():
             if is_plain(other.name) and other.name not in by_split and len(other.filled) > 1:
                 why = f"are not in the split {other.name!r}, so they may be places, and not classes"
-                yield _about(names, folder, why, unlabelled | as_classes)
+                raise _about(names, folder, why, _UNLABELLED | as_classes)
         if empty := set(names).difference(*(x.filled for x in self.levels.values())):
-            fixes = {"To leave them out": call.using(classes=[x for x in names if x not in empty])}
+            fixes = {"To leave them out": {"classes": [x for x in names if x not in empty]}}
             why = "hold no images, but would take up labels"
-            yield _about(sorted(empty), folder, why, fixes | as_classes)
+            raise _about(sorted(empty), folder, why, fixes | as_classes)
         training = next((name for name in by_split if split_role(name) == "train"), "")
         trained = set(by_split.get(training, names))
         # The classes that a further split such as val_v2 adds come last, and so shift no label.
         main = (x for x in by_split if is_plain(x) or without_role(x) == without_role(training))
         if extra := sorted({x for split in main for x in by_split[split]} - trained):
-            fix = call.using(classes=[x for x in names if x in trained], skip_unlisted=True)
-            yield DoubtError(
+            fix = {"classes": [x for x in names if x in trained], "skip_unlisted": True}
+            raise ChoiceError(
                 f"The classes {some(extra)} are not in the split {training!r}, so the splits of "
-                f"{call.root} differ in their classes. Give every split the same classes=.",
+                f"{options.root} differ in their classes. Give every split the same classes=.",
                 {"To use the training classes alone": fix} | as_classes,
             )
         if self.siblings is None and split_role(top.name) != "train" and not subject(top.name):
@@ -322,29 +328,29 @@ class _Reading:
                 "would be numbered without the splits beside it, since the folder above cannot be "
                 "listed. Pass the training source's class_names as classes="
             )
-            yield _about(names, folder, why, {"If no class is lacking": call.using(classes=names)})
-        if self.options.order is None and splits.sort_in_two_ways(names):
-            fixes = {"To sort them by number": by_number}
-            fixes["To sort them as text, as torchvision does"] = call.using(order="text")
-            yield _about(names, folder, "sort in one way as text, and in another as numbers", fixes)
+            raise _about(names, folder, why, {"If no class is lacking": {"classes": names}})
+        if options.order is None and splits.sort_in_two_ways(names):
+            fixes = {"To sort them by number": {"order": "numeric"}}
+            fixes["To sort them as text, as torchvision does"] = {"order": "text"}
+            raise _about(names, folder, "sort in one way as text, and in another as numbers", fixes)
 
-    def _several_sets(self, folder: Folder, why: str, more: Fixes) -> DoubtError:
-        call, names = self.call, list(folder.filled)
-        is_chosen = any(map(split_role, folder.node.relative_to(call.root).parts))
-        split = None if is_chosen else call.split
-        fixes = {
-            f"To load {x!r} alone": call.at(folder.node / x, split) for x in names[:_MOST_SETS]
+    def _several_sets(self, folder: Folder, why: str, more: Choices) -> ChoiceError:
+        split, names = self.options.split, list(folder.filled)
+        is_chosen = any(map(split_role, folder.node.relative_to(self.options.root).parts))
+        fixes: Choices = {
+            f"To load {x!r} alone": {"spec": folder.node / x, "split": None if is_chosen else split}
+            for x in names[:_MOST_SETS]
         }
-        whole = call.using(split=call.split if is_chosen else None, classes=names)
+        whole = {"split": split if is_chosen else None, "classes": names}
         why += ", so they may be several sets of images, and not classes"
         why += ". Unpack the zip to load one of them" * folder.is_zipped
         return _about(names, folder, why, fixes | more | {_AS_CLASSES: whole})
 
-    def _classless(self, found: ImageSet, names: list[str]) -> DoubtError:
+    def _classless(self, found: ImageSet, names: list[str]) -> ChoiceError:
         folder, needed = found.folder, _label_file(found, self.options)
-        fixes = {"To use the label file": self.call.using(**needed)} if needed else {}
+        fixes = {"To use the label file": needed} if needed else {}
         if folder.filled:
-            fixes[_AS_CLASSES] = self.call.using(first_classes=None, classes=list(folder.filled))
+            fixes[_AS_CLASSES] = {"first_classes": None, "classes": list(folder.filled)}
         problem = f"{folder.node} has no class folders. Name its label file with labels=."
         if (top := folder if folder.filled else self.top).filled:
             problem = (
@@ -353,17 +359,17 @@ class _Reading:
                 "classes=."
             )
         # The folders of a set with masks are more often places or scenes than classes.
-        first = self.unlabelled if self.options.masks else {}
-        return DoubtError(problem, first | fixes | self.unlabelled)
+        first = _UNLABELLED if self.options.masks else {}
+        return ChoiceError(problem, first | fixes | _UNLABELLED)
 
-    def _masks_found(self, folder: Folder, patterns: list[str]) -> DoubtError:
-        fixes = {
-            f"To load {x!r} as the field 'mask'": self.call.using(masks=x.removesuffix("/*"))
+    def _masks_found(self, folder: Folder, patterns: list[str]) -> ChoiceError:
+        fixes: Choices = {
+            f"To load {x!r} as the field 'mask'": {"masks": x.removesuffix("/*")}
             for x in patterns[:_MOST_SETS]
         }
-        fixes["To leave them out"] = self._skipping(patterns)
-        fixes["If they are images in their own right"] = self.call.using(masks=False)
-        return DoubtError(
+        fixes["To leave them out"] = {"skip_types": [*self.options.skip_types, *patterns]}
+        fixes["If they are images in their own right"] = {"masks": False}
+        return ChoiceError(
             f"The files {some(patterns)} in {folder.node} seem to be masks or other versions of "
             "the images there, and would become rows.",
             fixes,
@@ -372,38 +378,32 @@ class _Reading:
     def _refuse_splits_in_names(self, found: ImageSet) -> None:
         """Raises if files such as train_1.jpg and test_1.jpg would be joined."""
         sample = found.names[:: len(found.names) // _SAMPLED_NAMES + 1]
-        starts = {
-            re.split(r"\d", x.rpartition("/")[2].rpartition(".")[0], maxsplit=1)[0] for x in sample
-        }
+        starts = {re.split(r"\d", company.stem(path), maxsplit=1)[0] for path in sample}
         roles = {x: split_role(x) for x in sorted(starts) if split_role(x) and not subject(x)}
         if len(set(roles.values())) > 1 and self.root.suffixes == images.SUFFIXES:
-            fixes = {
-                f"For the {role} images": self._skipping(
-                    [f"{x}*" for x in roles if roles[x] != role]
-                )
-                for role in sorted(set(roles.values()), key=lambda role: (role != "train", role))
-            }
-            whole = {"classes": found.classes} if found.classes else {"labels": False}
-            raise DoubtError(
+            fixes: Choices = {}
+            for role in sorted(set(roles.values()), key=lambda role: (role != "train", role)):
+                skipped = [*self.options.skip_types, *(f"{x}*" for x in roles if roles[x] != role)]
+                fixes[f"For the {role} images"] = {"skip_types": skipped}
+            fixes["To join them"] = (
+                {"classes": found.classes} if found.classes else {"labels": False}
+            )
+            raise ChoiceError(
                 f"The names of the images in {found.folder.node} start with {some(list(roles))}, "
                 "so they seem to be of several splits.",
-                fixes | {"To join them": self.call.using(**whole)},
+                fixes,
             )
 
-    def _skipping(self, patterns: list[str]) -> Call:
-        return self.call.using(skip_types=[*self.options.skip_types, *patterns])
-
-    def _leave_out_images(self, folder: Folder, why: str, more: Fixes) -> None:
+    def _leave_out_images(self, folder: Folder, why: str, more: Choices) -> None:
         """Raises if there are images directly in `folder`, unless the user lets them go."""
         note = f"{len(folder.images):,} image(s) directly in {folder.node}, {why}"
         if folder.images and not self.options.skip_unlisted:
-            fixes = {"To leave them out": self.call.using(skip_unlisted=True)} | more
-            raise DoubtError(f"There are {note}, such as {folder.images[0]!r}.", fixes)
+            raise ChoiceError(f"There are {note}, such as {folder.images[0]!r}.", _SKIPPING | more)
         self.notes += [note] if folder.images and note not in self.notes else []
 
     def _leave_out_folders(self, found: ImageSet, names: list[str]) -> None:
         """Notes the folders that `classes=` does not name, and raises if it misspells one."""
-        here, call = found.folder.node, self.call
+        here = found.folder.node
         if not (others := sorted(set(found.folder.filled) - set(names))):
             return
         found.unnamed = f"the folders of {here} that classes= does not name: {some(others)}"
@@ -413,16 +413,13 @@ class _Reading:
         for name in () if self.options.skip_unlisted else absent[:20]:
             for close in difflib.get_close_matches(name.lower(), spelled, 1, 0.8):
                 meant = [spelled[close] if x == name else x for x in names]
-                raise DoubtError(
+                raise ChoiceError(
                     f"classes= names {name!r}, which has no folder in {here}, and would leave out "
                     f"the folder {spelled[close]!r}.",
-                    {
-                        "If that folder is the class": call.using(classes=meant),
-                        "To leave it out": call.using(skip_unlisted=True),
-                    },
+                    {"If that folder is the class": {"classes": meant}} | _SKIPPING,
                 )
 
 
-def _about(names: Sequence[str], folder: Folder, why: str, fixes: Fixes) -> DoubtError:
+def _about(names: Sequence[str], folder: Folder, why: str, fixes: Choices) -> ChoiceError:
     """Returns a doubt about some of the folders in `folder`."""
-    return DoubtError(f"The folders {some(names)} of {folder.node} {why}.", fixes)
+    return ChoiceError(f"The folders {some(names)} of {folder.node} {why}.", fixes)

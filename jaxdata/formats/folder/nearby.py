@@ -17,7 +17,7 @@ from jaxdata.formats.folder import classes
 from jaxdata.formats.folder.label_files import UNLISTED, LabelFile, listed
 from jaxdata.formats.folder.matching import ImageNames, stem
 from jaxdata.formats.folder.options import Options
-from jaxdata.formats.folder_tree import entries_near
+from jaxdata.formats.folder_tree import Folder, entries_near
 from jaxdata.formats.split_names import split_role
 from jaxdata.formats.table import delimited, headings, sheets
 from jaxdata.formats.table.sheets import Sheet
@@ -41,7 +41,7 @@ def is_unlabelled(data: bytes) -> bool:
 
 def up_to(folder: Node, options: Options) -> list[Node]:
     """Returns `folder`, and the folders above it as far as the one that is loaded."""
-    return [folder, *folder.parents[: len(folder.relative_to(options.call.root).parts)]]
+    return [folder, *folder.parents[: len(folder.relative_to(options.root).parts)]]
 
 
 def standard_files(*folders: Node) -> list[Node]:
@@ -57,7 +57,7 @@ def metadata(images: ImageNames, options: Options) -> LabelFile | None:
         if len(hub := [file for file in found if file.stem == "metadata"]) > 1:
             raise options.error(
                 f"{place} has the metadata files {[file.name for file in hub]}, which may differ.",
-                {f"To read {file.name}": options.call.using(labels=file) for file in hub},
+                {f"To read {file.name}": {"labels": file} for file in hub},
             )
         if not found or is_unlabelled(data := sheets.content(found[0])):
             return None
@@ -90,41 +90,19 @@ def metadata(images: ImageNames, options: Options) -> LabelFile | None:
     return LabelFile(node, sheet, images, options, column)
 
 
-def further_images(file: LabelFile) -> dict[str, int]:
-    """Returns the columns such as `mask_file_name`, by the name of the field that each would be."""
-    places, sheet = {}, file.sheet
-    for place, heading in enumerate(sheet.headings if file.file_column is not None else ()):
-        if (named := headings.HUB_FILES.fullmatch(heading)) and place != file.file_column:
-            rows = zip(sheet.cells[file.file_column or 0], sheet.values[place], strict=True)
-            if any((file.home / x).is_file() for own, y in rows for x in listed(y) if x != own):
-                name = named[1] or "images"
-                places[{"label": "mask", "image": "other_image"}.get(name, name)] = place
-    return places
+def image_fields(folder: Folder, options: Options) -> tuple[list[str], list[str]]:
+    """Returns the fields that the metadata makes of some of a folder's images, and the others.
 
-
-def image_fields(folder: Node, options: Options) -> list[str]:
-    """Returns the fields that a folder's metadata makes of some of its images, if any."""
-    for file in standard_files(*up_to(folder, options))[:1]:
-        with contextlib.suppress(DataError, OSError, ImportError):
-            if b"_file_name" in (data := sheets.content(file)):
-                return [
-                    *further_images(LabelFile.read(file, data, ImageNames(folder, []), options))
-                ]
-    return []
-
-
-def without_further(images: ImageNames, options: Options) -> list[str]:
-    """Returns the images but for those that the metadata names only as further images.
-
-    Those may be maps, which would not pass the check of an example's image.
+    The images of those fields may be maps, which would not pass the check of an example's image.
     """
-    further = set[int | None]()
-    with contextlib.suppress(DataError):  # Reading the labels reports that.
-        if file := metadata(images, options):
-            for place in further_images(file).values():
-                further.update(images.find(x) for y in file.sheet.values[place] for x in listed(y))
-            further -= set(map(images.find, file.sheet.cells[file.file_column or 0]))
-    return [name for place, name in enumerate(images.names) if place not in further]
+    with contextlib.suppress(DataError, OSError, ImportError):  # Reading the labels reports that.
+        nearest = standard_files(*up_to(folder.node, options))[:1]
+        if nearest and b"_file_name" in sheets.content(nearest[0]):
+            images = ImageNames(folder.node, folder.paths())
+            if file := metadata(images, options):
+                further = file.further_only()
+                return [*file.further], [x for n, x in enumerate(images.names) if n not in further]
+    return [], []
 
 
 def sidecar(images: ImageNames, name: str, extension: str) -> Node | None:
@@ -169,7 +147,7 @@ class Unused(NamedTuple):
     """A column of a label file that fits the images, with the options that would load it."""
 
     file: Node
-    options: dict[str, object]
+    options: dict[str, Any]
     labels: dict[str, str]  # By the image's name.
     is_marked: bool  # Whether it is the only column, or its heading or file is named for labels.
 
@@ -212,7 +190,7 @@ def unused_labels(
 
 def _tried(node: Node, data: bytes, images: ImageNames, options: Options) -> Iterator[Unused]:
     """Yields each column of the file that may hold labels, and gives the images more than one."""
-    asked = dataclasses.replace(options, labels=node, label_column=None, fields=None)
+    asked = options.using(labels=node, label_column=None, fields=None)
     sheet = (file := LabelFile.read(node, data, images, asked)).sheet
     has_label = any(map(headings.label_rank, sheet.headings))
     if file.file_column is None or (node.name in STANDARD_FILES and not has_label):
@@ -226,7 +204,7 @@ def _tried(node: Node, data: bytes, images: ImageNames, options: Options) -> Ite
     for one in tries:
         if not _are_classes(one, list((labels := one.written()).values())):
             continue
-        needed: dict[str, object] = {"labels": node}
+        needed: dict[str, Any] = {"labels": node}
         if one.options.names_label_column:
             needed["label_column"] = one.options.label_column
         if len(labels) < len(images.names):

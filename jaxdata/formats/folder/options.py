@@ -1,22 +1,20 @@
-"""The options of loading a folder or a zip, and errors that answer with other options.
-
-An error shows the problem, the tree, and a whole call of `jd.load` for each thing that may be
-meant. docs/folders.md explains the options.
-"""
+"""The options of loading a folder or a zip, which docs/folders.md explains."""
 
 import dataclasses
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 from jaxdata.data.source import Source
 from jaxdata.errors import DataError, one_of, true_or_false, whole_number
 from jaxdata.formats.checking import Checking
 from jaxdata.formats.folder_tree import Folder
+from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.options import is_array
-from jaxdata.formats.protocol import checked_fields
-from jaxdata.formats.table.delimited import ColumnKey, checked_column
+from jaxdata.formats.protocol import ChoiceError, Choices, checked_fields
+from jaxdata.formats.table import delimited, sheets
 from jaxdata.io.tree import Node
 from jaxdata.io.zip_tree import ZipNode
 
@@ -24,53 +22,16 @@ _SHOWN_FOLDERS = (6, 3, 0)  # On each level of a tree.
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
-    """A call of `jd.load`. It prints as code, and `options` holds only those that were given."""
+class Options:
+    """What the user asked for. `root` is the folder, or the top of the zip."""
 
     root: Node
     split: str | None
-    options: Mapping[str, Any]
-
-    def using(self, **options: Any) -> "Call":
-        """Returns this call with options added or replaced. None takes an option away."""
-        merged = {name: x for name, x in {**self.options, **options}.items() if name != "split"}
-        gone = {name for name in _CHECKS if options.get(name, "") is None}
-        kept = {name: value for name, value in merged.items() if name not in gone}
-        return Call(self.root, options.get("split", self.split), kept)
-
-    def at(self, folder: Node, split: str | None = None) -> "Call":
-        """Returns this call for another folder."""
-        return Call(folder, split, self.options)
-
-    def __str__(self) -> str:
-        arguments = [repr(str(self.root)), *[f"split={self.split!r}"] * bool(self.split)]
-        for name, value in self.options.items():
-            code = repr(str(value) if isinstance(value, Node) else value)
-            arguments.append(f"{name}={name if name == 'labels' and is_array(value) else code}")
-        return f"jd.load({', '.join(arguments)})"
-
-
-class DoubtError(Exception):
-    """A tree that cannot be loaded as it was asked for. It reaches the user as a `kind`.
-
-    `fixes` has a call for each thing that may be meant, with the likeliest first.
-    """
-
-    def __init__(self, problem: str, fixes: Mapping[str, Call], kind: type = DataError) -> None:
-        super().__init__(problem)
-        self.problem, self.fixes, self.kind = problem, fixes, kind
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """What the user asked for, with the `call` that messages repeat."""
-
-    call: Call
     labels: Node | bool | None = None  # False means no labels, and None that folders give them.
     classes: list[str] | Node | None = None
     first_classes: int | None = None
-    file_column: ColumnKey | None = None
-    label_column: ColumnKey | None = None  # False means that no column holds labels.
+    file_column: delimited.ColumnKey | None = None
+    label_column: delimited.ColumnKey | None = None  # False means that no column holds labels.
     fields: list[str] | None = None
     order: str | None = None
     encoding: str = "utf-8"
@@ -83,39 +44,48 @@ class Options:
     label_array: Any = None  # What `labels=` held, if that was an array.
 
     @classmethod
-    def checked(cls, root: Node, split: str | None, **values: Any) -> Self:
-        """Checks the arguments of a load. Those at their defaults are left out of the call."""
-        checking, given = values.pop("checking", Checking()), {}
-        for name, value in values.items():
-            if type(value) is not type(getattr(cls, name)) or value != getattr(cls, name):
-                value = _CHECKS[name](name, value)
+    def checked(cls, root: Node, split: str | None, **given: Any) -> Self:
+        """Checks the arguments of a load."""
+        for name in filter(_CHECKS.__contains__, given):
+            if given[name] is not getattr(cls, name):
+                value = _CHECKS[name](name, given[name])
                 is_file = name in ("labels", "classes") and isinstance(value, str)
                 given[name] = _located(root, value) if is_file else value
-        given |= {"check": "headers"} if checking.headers_only else {}
-        for name in ("skip_damaged", "bits", "background"):
-            if getattr(checking, name) != getattr(Checking(), name):
-                given[name] = getattr(checking, name)
-        call = Call(root, split, given)
-        return cls(call, checking=checking).of_call(call)
-
-    def of_call(self, call: Call) -> Self:
-        """Returns the options of a call that was derived from this load's."""
-        given = {name: value for name, value in call.options.items() if name in _CHECKS}
         if is_array(given.get("labels")):
             given |= {"labels": False, "label_array": given["labels"]}
         if given.get("boxes"):
-            given["fields"] = list(dict.fromkeys([*given.get("fields", ()), *given["boxes"]]))
-        return type(self)(call, checking=self.checking, **given)
+            given["fields"] = list(dict.fromkeys([*(given.get("fields") or ()), *given["boxes"]]))
+        return cls(root, split, **given)
+
+    def using(self, spec: Node | None = None, **changes: Any) -> Self:
+        """Returns the options of this load with some other arguments."""
+        return dataclasses.replace(self, root=spec or self.root, **changes)
 
     @property
     def names_label_column(self) -> bool:
         """Whether `label_column` names a column, which may be column 0."""
         return self.label_column is not None and self.label_column is not False
 
-    def error(self, problem: str, fixes: Mapping[str, Call], kind: type = DataError) -> Exception:
+    def class_names(self, known: Collection[str] = ()) -> list[str]:
+        """Returns the names that `classes=` gives, if any. The data uses the `known` names."""
+        names = self.classes or []
+        names = classes_in(names, known, self.encoding) if isinstance(names, Node) else names
+        Numbering(names)  # This refuses a name that occurs twice.
+        return names
+
+    def first_of(self, names: list[str]) -> list[str]:
+        """Returns the class names that `first_classes=` keeps."""
+        if names and (count := self.first_classes or 0) > len(names):
+            raise DataError(
+                f"{self.root} has {len(names)} classes, fewer than first_classes={count}."
+            )
+        return names[: self.first_classes]
+
+    def error(self, problem: str, choices: Choices, kind: type = ChoiceError) -> Exception:
         """Returns an error that shows the tree, and a call for each thing that may be meant."""
-        calls = (f"{meaning}:\n    {call}" for meaning, call in fixes.items())
-        return kind("\n".join([problem, *_drawn(Folder.of(self.call.root)), *calls]))
+        own = {"spec": self.root, "split": self.split}
+        lines = [problem, *_drawn(Folder.of(self.root))]
+        return kind("\n".join(lines), {why: own | changes for why, changes in choices.items()})
 
 
 def taking_options(load: Callable[..., Source]) -> Callable[..., Source]:
@@ -125,6 +95,21 @@ def taking_options(load: Callable[..., Source]) -> Callable[..., Source]:
     shared = (fields[name].replace(kind=kind) for name in [*_CHECKS, "checking"])
     load.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
     return load
+
+
+def classes_in(file: Node, known: Collection[str], encoding: str) -> list[str]:
+    """Reads whole lines as classes, unless their first words are ids or `known` names."""
+    lines = map(str.strip, sheets.decoded(file, sheets.content(file), encoding).split("\n"))
+    if not (rows := [(line, words) for line in lines if (words := delimited.words(line))]):
+        raise DataError(f"{file} is empty. Give a file with one class on each line.")
+    firsts = [words[0] for _, words in rows]
+    wholes = [line if words[1:] or line in known else words[0] for line, words in rows]
+    longer = {whole: first for whole, first in zip(wholes, firsts, strict=True) if whole != first}
+    if any(whole in known for whole in longer):
+        return [longer[x] if x not in known and longer.get(x) in known else x for x in wholes]
+    ids = all(re.search(r"\d", first) for first in firsts) and len(set(firsts)) == len(firsts)
+    numbered = all(words[1:] == [str(n)] for n, (_, words) in enumerate(rows))  # As in "cat 0".
+    return firsts if ids or numbered or any(x in known for x in longer.values()) else wholes
 
 
 def some(names: Sequence[object], most: int = 10) -> str:
@@ -180,8 +165,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "labels": lambda name, x: x if x is False or is_array(x) else _path(name, x),
     "classes": lambda name, x: (_path if isinstance(x, str | os.PathLike) else _names)(name, x),
     "first_classes": lambda name, x: whole_number(name, x, 1),
-    "file_column": checked_column,
-    "label_column": lambda name, x: x is not False and checked_column(name, x),
+    "file_column": delimited.checked_column,
+    "label_column": lambda name, x: x is not False and delimited.checked_column(name, x),
     "fields": lambda name, x: checked_fields("load", x, None),
     "order": lambda name, x: one_of(name, x, ("text", "numeric")),
     "encoding": lambda name, x: str(x),
