@@ -1,7 +1,6 @@
 """Arrow files, and the folders of Hugging Face's `save_to_disk`. They are read in place."""
 
 import contextlib
-import functools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,13 +9,9 @@ from typing import IO, Any
 import numpy as np
 
 from jaxdata import lazy
-from jaxdata.data.source import Source
 from jaxdata.errors import DataError
 from jaxdata.formats import shards
-from jaxdata.formats.checking import Checking
-from jaxdata.formats.meaning import Numbering
-from jaxdata.formats.parquet import cells, reading
-from jaxdata.formats.protocol import Format, Keys
+from jaxdata.formats.parquet import reading
 from jaxdata.formats.split_names import choose_split
 from jaxdata.io.tree import Node
 
@@ -28,32 +23,7 @@ _SPLITS, _STATE = "dataset_dict.json", "state.json"
 def recognises(path: Node) -> bool:
     if not path.is_dir():
         return path.suffix.lower() in _SUFFIXES or path.head().startswith(_FILE_START)
-    if (path / _SPLITS).is_file():
-        return True
-    return bool(shards.first_in(path, _SUFFIXES))
-
-
-def load(
-    paths: Sequence[Node],
-    split: str | None,
-    *,
-    keys: Keys,
-    numbering: Numbering,
-    checking: Checking,
-    index: Any = None,
-) -> Source:
-    of_split = functools.partial(_of_split, paths)
-    return reading.source_of(_Arrow.of(keys), of_split, split, keys, numbering, checking, index)
-
-
-def _of_split(paths: Sequence[Node], split: str | None) -> tuple[str | None, list[Node]]:
-    """The split's name and files. Beside saved files lie caches of `map`, which are not rows."""
-    if all((path / _SPLITS).is_file() for path in paths):
-        names = [choose_split(path, split, _listed(path / _SPLITS, "splits")) for path in paths]
-        return names[0], [x for p, n in zip(paths, names, strict=True) for x in _saved(p / n)]
-    if split is None and all((path / _STATE).is_file() for path in paths):
-        return None, [file for path in paths for file in _saved(path)]
-    return shards.of_split(paths, split, _SUFFIXES)
+    return (path / _SPLITS).is_file() or bool(shards.first_in(path, _SUFFIXES))
 
 
 def _saved(folder: Node) -> list[Node]:
@@ -111,29 +81,36 @@ class _Recording:
 
 
 class _Arrow(reading.Selection):
-    NAME = "arrow"
+    NAME, ENDINGS = "arrow", _SUFFIXES
+
+    @classmethod
+    def files_of(cls, paths: Sequence[Node], split: str | None) -> tuple[str | None, list[Node]]:
+        """Saved folders list their files, beside which lie caches of `map` that are not rows."""
+        if all((path / _SPLITS).is_file() for path in paths):
+            own = [x / choose_split(x, split, _listed(x / _SPLITS, "splits")) for x in paths]
+            return own[0].name, [file for folder in own for file in _saved(folder)]
+        if split is None and all((path / _STATE).is_file() for path in paths):
+            return None, [file for folder in paths for file in _saved(folder)]
+        return super().files_of(paths, split)
 
     def schema_of(self, shard: Node) -> Any:
         with reading.reported(shard), _opened(shard) as (_, schema, _):
             return schema
 
-    def batches(self, shard: Node) -> Iterator[tuple[Any, dict[str, str], dict[str, Any]]]:
+    def batches(self, shard: Node) -> Iterator[tuple[Any, dict[str, Any]]]:
         with _opened(shard) as (file, schema, batches):
-            keys, types = self.keys_in(shard, schema), dict(cells.leaves(schema))
-            chosen = [
-                x for x in schema.names if any(reading.is_within(k, x) for k in keys.values())
-            ]
+            keys, types, chosen = self.keys, dict(reading.leaves(schema)), self.columns_in(schema)
             for whole in (batch.select(chosen) for batch in batches):
                 whole.validate(full=True)  # Arrow follows a damaged offset without a check.
                 for at in range(0, len(whole), reading.BATCH_ROWS):
                     batch = whole.slice(at, reading.BATCH_ROWS)
                     places = {
-                        field: file.places(cells.files_of(batch, keys[field]))
-                        if cells.is_bytes(types[keys[field]])
+                        field: file.places(reading.files_of(batch, keys[field]))
+                        if reading.is_bytes(types[keys[field]])
                         else [None] * len(batch)
                         for field in self.images
                     }
-                    yield batch, keys, places
+                    yield batch, places
                 file.given.clear()
 
 
@@ -142,10 +119,8 @@ def _opened(shard: Node) -> Iterator[tuple[_Recording, Any, Iterator[Any]]]:
     """Opens a stream or a file of Arrow's. Gives the file, the schema and the record batches."""
     arrow, start = lazy.optional("pyarrow", "tables"), shard.head()
     # A stream that is cut between two batches would otherwise just end early.
-    if (
-        start[:4] == _STREAM_END[:4]
-        and shard.read(max(shard.size - 8, 0), shard.size) != _STREAM_END
-    ):
+    is_stream = start[:4] == _STREAM_END[:4]
+    if is_stream and shard.read(max(shard.size - 8, 0), shard.size) != _STREAM_END:
         raise OSError("it lacks the mark that ends a stream")
     with shard.open() as opened:
         file, options = _Recording(opened, shard.size), arrow.ipc.IpcReadOptions(use_threads=False)
@@ -157,4 +132,4 @@ def _opened(shard: Node) -> Iterator[tuple[_Recording, Any, Iterator[Any]]]:
             yield file, reader.schema, reader
 
 
-FORMAT = Format("arrow", recognises, load, rank=36, joins_paths=True, has_index=True)
+FORMAT = _Arrow.format("arrow", recognises, rank=36)

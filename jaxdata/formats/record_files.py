@@ -1,68 +1,78 @@
-"""Reads the records of TFRecord and ArrayRecord files, and the tf.train.Example in each.
+"""Reads the records of TFRecord and ArrayRecord files, and tells where in its file each lies.
 
-TensorFlow is not used: it is slow to import, and does not tell where in its file a record lies.
+TensorFlow and the ArrayRecord library are not used, since they do not tell that. ArrayRecord has
+Riegeli's layout. Records are grouped in chunks, which may be compressed, and a block header
+interrupts whatever lies at each multiple of 64 KiB. The last block says where the records end.
 """
 
 import contextlib
-import functools
-import importlib
 import io
-import math
+import itertools
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
+import cramjam
 import google_crc32c
-import ml_dtypes
 import numpy as np
 
-from jaxdata.codecs.images import BadImageError
 from jaxdata.errors import DataError
-from jaxdata.formats import array_records
-from jaxdata.formats.indexing import ImageFile
+from jaxdata.formats.damage import reported
+from jaxdata.formats.indexing import ImageFile, PlacedBytes
 from jaxdata.io.tree import Node
 
 MAX_RECORD_BYTES = 1 << 30
-_PARQUET_ROWS = 256
 _HEAD_BYTES = 1024
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-# The fields of each message by their numbers: the name, whether it repeats, and the type.
-_MESSAGES = {
-    "BytesList": {1: ("value", True, "BYTES")},
-    "FloatList": {1: ("value", True, "FLOAT")},
-    "Int64List": {1: ("value", True, "INT64")},
-    "Feature": {
-        1: ("bytes_list", False, "BytesList"),
-        2: ("float_list", False, "FloatList"),
-        3: ("int64_list", False, "Int64List"),
-    },
-    "Entry": {1: ("key", False, "STRING"), 2: ("value", False, "Feature")},
-    "Features": {1: ("feature", True, "Entry")},
-    "Example": {1: ("features", False, "Features")},
-    "Dim": {1: ("size", False, "INT64")},
-    "Shape": {2: ("dim", True, "Dim")},
-    "Tensor": {
-        1: ("dtype", False, "INT32"),
-        2: ("shape", False, "Shape"),
-        4: ("content", False, "BYTES"),
-        8: ("strings", True, "BYTES"),
-    },
+_SIGNATURE = b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f"
+MAX_CHUNK_BYTES = 8 << 30
+# Reading one row unpacks its whole chunk, so the records of a larger compressed group are copied.
+MAX_GROUP_BYTES = 1 << 20
+_BLOCK, _BLOCK_HEADER, _CHUNK_HEADER, _FIRST_CHUNK = 1 << 16, 24, 40, 64
+_MAX_WINDOW_LOG = 27
+_MAGIC = 0x71930E704FDAE05E
+_UNPACK = {
+    ord("b"): cramjam.brotli.decompress_into,
+    ord("z"): cramjam.zstd.decompress_into,
+    ord("s"): cramjam.snappy.decompress_raw_into,
 }
-# TensorFlow's numbers for its dtypes.
-_STRING = 7
-_DTYPES = {
-    1: "f4", 2: "f8", 3: "i4", 4: "u1", 5: "i2", 6: "i1", 9: "i8", 10: "?",
-    14: ml_dtypes.bfloat16, 17: "u2", 19: "f2", 22: "u4", 23: "u8",
-}  # fmt: skip
+_FAULTS = (ValueError, LookupError, struct.error, zlib.error, cramjam.DecompressionError)
+
+
+class _UnreadableError(Exception):
+    """A sound file that the options of its writer put out of reach."""
+
+
+class ChunkRange(NamedTuple):
+    """Where some bytes lie: `skip` bytes into what the range at `start` unpacks to.
+
+    `size` counts the block headers in the range. A `codec` of 0 means no compression.
+    """
+
+    start: int
+    size: int
+    skip: int
+    codec: int
+
+    def part(self, offset: int, length: int) -> "ChunkRange":
+        """The place of `length` of these bytes, from `offset` on."""
+        if self.codec:
+            return self._replace(skip=self.skip + offset)
+        start = _after(self.start, offset)
+        return ChunkRange(start, _after(start, length) - start, 0, 0)
 
 
 class Stored(NamedTuple):
-    """A record, and what messages call it. `place` is None if compression hides it."""
+    """A record, and what messages call it. `place` is None if compression hides it.
+
+    `is_sound` says whether it matches its checksum, where that is checked.
+    """
 
     name: str
     data: bytes
-    place: int | array_records.ChunkRange | None
+    place: int | ChunkRange | None
+    is_sound: bool = True
 
     def image(self, name: str, data: bytes) -> ImageFile:
         """An image whose bytes are among the record's."""
@@ -79,7 +89,7 @@ class Stored(NamedTuple):
 def kind_of(file: Node) -> str | None:
     """Tells "tfrecord", "compressed" (one with GZIP or ZLIB) and "array_record" by content."""
     head = file.read(0, min(file.size, _HEAD_BYTES))
-    if head.startswith(array_records.SIGNATURE):
+    if head.startswith(_SIGNATURE):
         return "array_record"
     if _is_header(head):
         return "tfrecord"
@@ -92,28 +102,25 @@ def kind_of(file: Node) -> str | None:
 
 def copied_bytes(file: Node) -> int:
     """Roughly how much of a file has to be copied, because it is compressed."""
-    kind = kind_of(file)
-    is_copied = kind == "array_record" and array_records.has_large_groups(file)
-    return file.size if is_copied or kind == "compressed" else 0
+    if (kind := kind_of(file)) == "array_record" and file.size > _BLOCK:
+        head = file.read(_FIRST_CHUNK, _FIRST_CHUNK + _CHUNK_HEADER + 1)  # It ends in the codec.
+        return file.size * (_RecordChunk.at(_FIRST_CHUNK, head).is_large_group and head[-1] != 0)
+    return file.size * (kind == "compressed")
 
 
-def records(file: Node) -> Iterator[Stored | BadImageError]:
-    """Yields each record, or the reason why it is unusable."""
+def records(file: Node) -> Iterator[Stored]:
+    """Yields each record. Damage that hides the rest of the file raises a `CutOffError`."""
     kind = kind_of(file)
-    if kind == "array_record":
-        for number, found in enumerate(array_records.records(file)):
-            is_damage = isinstance(found, BadImageError)
-            yield found if is_damage else Stored(f"{file}, record {number}", *found)  # type: ignore[misc]
-        return
-    with file.open() as opened:
-        is_plain = kind != "compressed"
-        unpacked: Any = opened if is_plain else io.BufferedReader(_Inflated(opened), 1 << 16)
+    with file.open() as opened, reported(file, *_FAULTS):
+        found: Iterator[Any] = _tfrecords(opened, True)
+        if kind == "compressed":
+            found = _tfrecords(io.BufferedReader(_Inflated(opened), 1 << 16), False)
+        elif kind == "array_record":
+            found = (x for chunk in _chunks(file, opened) for x in chunk.records(opened))
         try:
-            yield from _tfrecords(file, unpacked, is_plain)
-        except (EOFError, zlib.error) as error:
-            yield BadImageError(
-                f"{file} is cut off or damaged ({error}), so the records from there on are lost"
-            )
+            yield from (Stored(f"{file}, record {n}", *x) for n, x in enumerate(found))
+        except _UnreadableError as error:
+            raise DataError(f"{file} {error}. Write it again with 'group_size:1'.") from None
 
 
 class _Inflated(io.RawIOBase):
@@ -137,25 +144,24 @@ class _Inflated(io.RawIOBase):
                 buffer[: len(unpacked)] = unpacked
                 return len(unpacked)
             if not (data or self._stream.eof):
-                raise EOFError("its compressed data ends too early")
+                raise ValueError("its compressed data ends too early")
 
 
-def _tfrecords(name: object, file: IO[bytes], is_plain: bool) -> Iterator[Stored | BadImageError]:
+def _tfrecords(file: IO[bytes], is_plain: bool) -> Iterator[tuple[bytes, int | None, bool]]:
     """Each record is its length, a checksum of that, its data, and a checksum of the data."""
     start = 0
     for number, header in enumerate(iter(lambda: file.read(12), b"")):
         if not _is_header(header):
-            raise EOFError(f"there is no record at byte {start}")
+            raise ValueError(f"there is no record at byte {start}")
         (length,) = struct.unpack_from("<Q", header)
         if length > MAX_RECORD_BYTES:
-            raise EOFError(f"a record of {length:,} bytes passes the limit of {MAX_RECORD_BYTES:,}")
+            raise ValueError(
+                f"a record of {length:,} bytes passes the limit of {MAX_RECORD_BYTES:,}"
+            )
         data, checksum = file.read(length), file.read(4)
         if len(checksum) < 4:
-            raise EOFError(f"it ends within record {number}")
-        if checksum == _checksum(data):
-            yield Stored(f"{name}, record {number}", data, start + 12 if is_plain else None)
-        else:
-            yield BadImageError(f"{name}, record {number} is damaged (its checksum does not match)")
+            raise ValueError(f"it ends within record {number}")
+        yield data, start + 12 if is_plain else None, checksum == _checksum(data)
         start += length + 16
 
 
@@ -169,82 +175,143 @@ def _checksum(data: bytes) -> bytes:
     return (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
 
 
-def features_of(record: Stored) -> Mapping[str, Any]:
-    """The features of a record by name. `values_of` reads one."""
-    from google.protobuf.message import DecodeError
+class ChunkedBytes(PlacedBytes):
+    """Rows in ArrayRecord files. An entry of the table is an offset and a `ChunkRange`."""
 
-    try:
-        example = _message("Example").FromString(record.data)
-    except DecodeError:
-        raise BadImageError(f"{record.name} is damaged, or is not a tf.train.Example") from None
-    return {entry.key: entry.value for entry in example.features.feature}
-
-
-def values_of(feature: Any) -> list[bytes] | np.ndarray:
-    """A feature's list: of bytes, or as int64 or float32 `[K]`. It is empty for None."""
-    if isinstance(feature, list):
-        return feature
-    if feature is not None and feature.HasField("int64_list"):
-        return np.array(feature.int64_list.value[:], np.int64)
-    if feature is not None and feature.HasField("float_list"):
-        return np.array(feature.float_list.value[:], np.float32)
-    return [] if feature is None else feature.bytes_list.value[:]
-
-
-def is_unset(feature: Any) -> bool:
-    """Whether a feature has no list at all, which is how a null is written."""
-    return not isinstance(feature, list) and not feature.ListFields()
-
-
-def tensor_of(data: bytes) -> np.ndarray | bytes | None:
-    """The array or the one string that `tf.io.serialize_tensor` has written, if `data` is that."""
-    if data[:3:2] != b"\x08\x12":  # The tags of the dtype and of the shape.
-        return None
-    from google.protobuf.message import DecodeError
-
-    try:
-        tensor = _message("Tensor").FromString(data)
-    except DecodeError:
-        return None
-    shape, content = [dim.size for dim in tensor.shape.dim], tensor.content
-    if tensor.dtype == _STRING and len(tensor.strings) == 1:
-        return tensor.strings[0]
-    if tensor.dtype not in _DTYPES or min(shape, default=0) < 0 or len(shape) > 32:
-        return None
-    dtype = np.dtype(_DTYPES[tensor.dtype])  # type: ignore[call-overload]
-    is_whole = math.prod(shape) * dtype.itemsize == len(content) and max(shape, default=0) < 2**31
-    return np.frombuffer(content, dtype).reshape(shape) if is_whole else None
-
-
-@functools.cache
-def _message(wanted: str) -> Any:
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-    kinds = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    for message, fields in _MESSAGES.items():
-        added = file.message_type.add(name=message)
-        for number, (name, repeats, kind) in fields.items():
-            label = kinds.LABEL_REPEATED if repeats else kinds.LABEL_OPTIONAL
-            field = added.field.add(name=name, number=number, label=label)
-            if kind in _MESSAGES:
-                field.type, field.type_name = kinds.TYPE_MESSAGE, f".{kind}"
-            else:
-                field.type = getattr(kinds, f"TYPE_{kind}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName(wanted))
-
-
-def in_parquet(shard: Node) -> Iterator[Stored]:
-    """Yields the records in the first column of a parquet file, where TFDS can keep them."""
-    parquet = importlib.import_module("pyarrow.parquet")  # TFDS requires pyarrow.
-    with shard.open() as file:
+    def content(self, offset: int, length: int, extent: memoryview) -> bytes | memoryview:
+        _, start, size, skip, codec = self.entries(offset).tolist()
+        if not size:
+            return extent
         try:
-            batches = parquet.ParquetFile(file).iter_batches(_PARQUET_ROWS)
-            rows = (data for batch in batches for data in batch.column(0).to_pylist())
-            yield from (Stored(f"{shard}, record {n}", x, None) for n, x in enumerate(rows))
-        except DataError:
-            raise
-        except (ValueError, OSError) as error:
-            raise BadImageError(str(error)) from None
+            return _unpacked(_without_headers(extent, start), codec)[skip : skip + length]
+        except _FAULTS as error:
+            raise self.damaged(start, error) from None
+
+
+class _RecordChunk(NamedTuple):
+    start: int
+    size: int
+    kind: bytes
+    record_count: int
+    unpacked_size: int
+
+    @classmethod
+    def at(cls, start: int, header: bytes | memoryview) -> "_RecordChunk":
+        size, kind, count, unpacked = struct.unpack_from("<8xQ8xc7sQ", header)
+        return cls(start, size, kind, int.from_bytes(count, "little"), unpacked)
+
+    @property
+    def data_start(self) -> int:
+        return _after(self.start, _CHUNK_HEADER)
+
+    @property
+    def end(self) -> int:
+        """A chunk takes at least a byte for each record, and never ends in a block's header."""
+        least = self.start + self.record_count
+        least += max(0, _BLOCK_HEADER + 1 - least % _BLOCK) if least % _BLOCK else 0
+        return max(_after(self.data_start, self.size), least)
+
+    @property
+    def is_large_group(self) -> bool:
+        return self.record_count > 1 and self.unpacked_size > MAX_GROUP_BYTES
+
+    def records(self, file: IO[bytes]) -> Iterator[tuple[bytes, ChunkRange | None]]:
+        data = _read(file, self.data_start, self.size)
+        codec, (size, first) = data[0], varint(data, 1)
+        sizes, values = _unpacked(data[first : first + size], codec), data[first + size :]
+        whole = ChunkRange(self.data_start, 0, 0, 0).part(first + size, len(values))
+        whole, values = whole._replace(codec=codec), _unpacked(values, codec)
+        lengths, at = [], 0
+        while at < len(sizes):
+            length, at = varint(sizes, at)
+            lengths.append(length)
+        if len(lengths) != self.record_count or {sum(lengths), len(values)} != {self.unpacked_size}:
+            raise ValueError(f"the chunk at byte {self.start} does not match its header")
+        for start, length in zip(itertools.accumulate([0, *lengths]), lengths, strict=False):
+            place = None if codec and self.is_large_group else whole.part(start, length)
+            yield bytes(values[start : start + length]), place
+
+
+def _chunks(file: Node, opened: IO[bytes]) -> Iterator[_RecordChunk]:
+    start, end = _FIRST_CHUNK, _end_of_records(file)
+    while start < end:
+        chunk = _RecordChunk.at(start, _read(opened, start, _CHUNK_HEADER))
+        if chunk.kind == b"t":
+            raise _UnreadableError("was written with 'transpose', which scatters each record")
+        if chunk.end > end or chunk.kind not in b"rpm":
+            raise ValueError(f"the chunk at byte {start} has a wrong header")
+        if chunk.kind == b"r":
+            yield chunk
+        start = chunk.end
+
+
+def _end_of_records(file: Node) -> int:
+    """Reads the postscript, a message of two numbers: where the footer starts, and a magic one."""
+    if file.size > _BLOCK and not file.size % _BLOCK:
+        block = io.BytesIO(file.read(file.size - _BLOCK, file.size - _BLOCK + 1024))
+        chunk = _RecordChunk.at(0, _read(block, 0, _CHUNK_HEADER))
+        for message, _ in chunk.records(block) if chunk.size < 900 else ():
+            end, at = varint(message, 1)
+            if varint(message, at + 1)[0] == _MAGIC and end < file.size:
+                return end
+    raise ValueError("it does not end as an ArrayRecord file does")
+
+
+def _after(start: int, length: int) -> int:
+    """The position `length` bytes after `start`, not counting block headers."""
+    usable = _BLOCK - _BLOCK_HEADER
+    return start + length + _BLOCK_HEADER * ((length + (start + usable - 1) % _BLOCK) // usable)
+
+
+def _read(file: IO[bytes], start: int, length: int) -> memoryview:
+    file.seek(start)
+    data = _without_headers(memoryview(file.read(_after(start, length) - start)), start)
+    if len(data) != length:
+        raise ValueError(f"it ends within the chunk at byte {start}")
+    return data
+
+
+def _without_headers(data: memoryview, start: int) -> memoryview:
+    """Removes the block headers from bytes that were read at `start`."""
+    if (first := -start % _BLOCK) >= len(data):
+        return data
+    blocks = (data[at + _BLOCK_HEADER : at + _BLOCK] for at in range(first, len(data), _BLOCK))
+    return memoryview(b"".join([data[:first], *blocks]))
+
+
+def _unpacked(data: memoryview, codec: int) -> memoryview:
+    if not codec:
+        return data
+    size, at = varint(data, 0)
+    if size > MAX_CHUNK_BYTES:
+        raise ValueError(f"a chunk of {size:,} bytes is over the limit of {MAX_CHUNK_BYTES:,}")
+    out = np.empty(size, np.uint8).data
+    packed = _with_fitting_window(data[at:], size) if codec == ord("z") else data[at:]
+    if size and _UNPACK[codec](packed, out) != size:
+        raise ValueError("a chunk is shorter than it says")
+    return out
+
+
+def _with_fitting_window(frame: memoryview, size: int) -> memoryview:
+    """Lowers the window that a zstd frame asks for, if the decoder would refuse it.
+
+    No match reaches further back than the `size` of the content, so that window is enough.
+    """
+    if len(frame) < 6 or frame[4] & 0x20 or frame[5] <= (_MAX_WINDOW_LOG - 10) << 3:
+        return frame  # With that flag, the frame states no window.
+    if (needed := max(17, (size - 1).bit_length())) > _MAX_WINDOW_LOG:
+        raise _UnreadableError(
+            f"was written with a 'window_log' above {_MAX_WINDOW_LOG} and chunks of {size:,} "
+            "bytes, which need more memory than zstd allows"
+        )
+    return memoryview(b"".join([frame[:5], bytes([(needed - 10) << 3]), frame[6:]]))
+
+
+def varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
+    """The number that starts at `at`, with seven bits in each byte, and where it ends."""
+    value = 0
+    for shift in range(0, 70, 7):
+        value, at = value | (data[at] & 127) << shift, at + 1
+        if data[at - 1] < 128:
+            return value, at
+    raise ValueError("a number is too long")

@@ -1,24 +1,27 @@
-"""TFRecord and ArrayRecord files of tf.train.Example records, which are read in place."""
+"""TFRecord and ArrayRecord files of tf.train.Example records, which are read in place.
 
-import contextlib
-import dataclasses
+The records are parsed without TensorFlow, which is slow to import.
+"""
+
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from jaxdata.codecs.images import BadImageError
 from jaxdata.data.columns import Column, Ragged
-from jaxdata.data.source import Source, noted
+from jaxdata.data.source import Source
 from jaxdata.errors import DataError
-from jaxdata.formats import array_records, boxes, indexing, protocol, record_files, shards
-from jaxdata.formats.checking import Checking
+from jaxdata.formats import boxes, indexing, protocol, record_files, shards
 from jaxdata.formats.indexing import Example, ImageFile
+from jaxdata.formats.indexing.scanning import IMAGE_START, attempts
 from jaxdata.formats.meaning import Numbering
-from jaxdata.formats.protocol import Format, Keys
-from jaxdata.formats.record_files import Stored, features_of, is_unset, tensor_of, values_of
+from jaxdata.formats.protocol import Keys
+from jaxdata.formats.record_files import Stored
 from jaxdata.io.tree import Node
 
 _USUAL_KEYS = {
@@ -32,6 +35,34 @@ _SIDES = (("height", "rows"), ("width", "cols", "columns"))
 _DEPTH = ("depth", "channels", "num_channels")
 _NULL = [b""]  # img2dataset writes this for a missing value of any type.
 _RECORDS_SEEN = 16
+# The fields of each message by their numbers: the name, whether it repeats, and the type.
+_MESSAGES = {
+    "BytesList": {1: ("value", True, "BYTES")},
+    "FloatList": {1: ("value", True, "FLOAT")},
+    "Int64List": {1: ("value", True, "INT64")},
+    "Feature": {
+        1: ("bytes_list", False, "BytesList"),
+        2: ("float_list", False, "FloatList"),
+        3: ("int64_list", False, "Int64List"),
+    },
+    "Entry": {1: ("key", False, "STRING"), 2: ("value", False, "Feature")},
+    "Features": {1: ("feature", True, "Entry")},
+    "Example": {1: ("features", False, "Features")},
+    "Dim": {1: ("size", False, "INT64")},
+    "Shape": {2: ("dim", True, "Dim")},
+    "Tensor": {
+        1: ("dtype", False, "INT32"),
+        2: ("shape", False, "Shape"),
+        4: ("content", False, "BYTES"),
+        8: ("strings", True, "BYTES"),
+    },
+}
+# TensorFlow's numbers for its dtypes.
+_STRING = 7
+_DTYPES = {
+    1: "f4", 2: "f8", 3: "i4", 4: "u1", 5: "i2", 6: "i1", 9: "i8", 10: "?",
+    14: ml_dtypes.bfloat16, 17: "u2", 19: "f2", 22: "u4", 23: "u8",
+}  # fmt: skip
 
 Features = Mapping[str, Any]
 
@@ -45,73 +76,46 @@ def recognises(path: Node) -> bool:
     )
 
 
-def load(
-    paths: Sequence[Node],
-    split: str | None,
-    *,
-    keys: Keys,
-    numbering: Numbering,
-    checking: Checking,
-    index: Any = None,
-) -> Source:
-    split, files = shards.of_split(paths, split, shards.RECORDS)
-    if keys.masks is None and keys.image_key is not None and _MASK in (keys.fields or ()):
-        keys = keys._replace(masks=[_MASK])
-    found = indexing.index_of(files, _Examples.of(keys), checking, index)
-    kinds, label_key = found.store.meta.get("kinds", {}), found.store.meta["label_key"]
-    # ImageNet's usual TFRecords have this key, and count from 1.
-    source = found.source(numbering, often_from_one=label_key == "image/class/label")
-    lists = [field for field, spec in source.spec.items() if spec.shape == (None, 4)]
-    turned = [field for field in lists if kinds.get(field) != "tensor"]
-    return noted(boxes.judged(source, [*turned, *(keys.boxes or ())], keys.boxes), split=split)
-
-
-@dataclasses.dataclass
 class _Examples(indexing.KeyedReader):
     """Picks the fields out of records. The files have no schema, so the first records settle it.
 
     Attributes:
-      keys: The feature that each field is read from.
       kinds: What each field holds: "file" or "pixels" for an image; or "label", "boxes", "tensor",
         "text", "bytes" or "numbers".
     """
 
-    NAME = "tfrecord"
+    NAME, ENDINGS = "tfrecord", shards.RECORDS
     knows_boxes = True
+    byte_store = record_files.ChunkedBytes
 
-    keys: dict[str, str] = dataclasses.field(default_factory=dict)
-    kinds: dict[str, str] = dataclasses.field(default_factory=dict)
-    unread: Sequence[str] = ()
+    def __init__(self, asked: Keys) -> None:
+        super().__init__(asked)
+        self.kinds: dict[str, str] = {}
+        if asked.masks is None and asked.image_key is not None and _MASK in (asked.fields or ()):
+            self.masks = [_MASK]
 
-    def settled(self, shards: Sequence[Node]) -> Self:
-        def sound(shard: Node) -> Iterator[tuple[str, Features]]:
-            for record in record_files.records(shard):
-                with contextlib.suppress(BadImageError):  # The scan reports that.
-                    if isinstance(record, Stored):
-                        yield record.name, _features(record)
-
+    def settle(self, shards: Sequence[Node]) -> None:
         for shard in shards:
-            if first := list(itertools.islice(sound(shard), _RECORDS_SEEN)):
-                return self._settled_by(first[0][0], [features for _, features in first])
-        return self
+            found = attempts(_features, record_files.records(shard))  # The scan reports damage.
+            sound = (x for x in found if not isinstance(x, BadImageError))
+            if first := list(itertools.islice(sound, _RECORDS_SEEN)):
+                self._choose(shard, first)
+                return
 
     def copied_bytes(self, shard: Node) -> int:
-        return (
-            shard.size if self.kinds.get("image") == "pixels" else record_files.copied_bytes(shard)
-        )
-
-    @property
-    def why_copied(self) -> str:
         has_pixels = self.kinds.get("image") == "pixels"
-        return "holds pixels and not image files" if has_pixels else "is compressed"
+        return shard.size if has_pixels else record_files.copied_bytes(shard)
 
     def notes(self) -> dict[str, Any]:
-        main = {"image": ("file", "pixels"), "label": ("label",)}
-        keys = {f"{x}_key": self.keys[x] if self.kinds.get(x) in main[x] else None for x in main}
-        return keys | {"unread_fields": list(self.unread), "kinds": self.kinds}
+        return super().notes() | {"kinds": self.kinds}
 
-    def byte_store(self, files: Sequence[Any], places: np.ndarray) -> Any:
-        return array_records.ChunkedBytes(files, places)
+    def source(self, index: indexing.Index, numbering: Numbering, paths: Any) -> Source:
+        kinds, given = index.store.meta.get("kinds", {}), self.asked.boxes
+        # ImageNet's usual TFRecords have this key, and count from 1.
+        source = index.source(numbering, index.store.meta["label_key"] == "image/class/label")
+        lists = [field for field, spec in source.spec.items() if spec.shape == (None, 4)]
+        turned = [field for field in lists if kinds.get(field) != "tensor"]
+        return boxes.judged(source, [*turned, *(given or ())], given)
 
     def opened(self, field: str, column: Column, meta: Mapping[str, Any]) -> Column:
         """Lists of one length are dense. The first indexes also kept single values as lists."""
@@ -123,31 +127,28 @@ class _Examples(indexing.KeyedReader):
         return indexing.evened(column)
 
     def examples(self, shard: Node) -> Iterator[Example]:
-        for record in record_files.records(shard):
-            try:
-                if isinstance(record, BadImageError):
-                    raise record
-                features, row = _features(record), dict[str, Any]()
-                for field in self.keys:
-                    row[field] = self._value(record, features, field, row.get("image"))
-                yield row
-            except BadImageError as error:
-                yield error
+        def example(record: Stored) -> Example:
+            features, row = _features(record), dict[str, Any]()
+            for field in self.keys:
+                row[field] = self._value(record, features, field, row.get("image"))
+            return row
 
-    def _settled_by(self, name: str, first: Sequence[Features]) -> Self:
-        names = sorted({key for features in first for key in features})
-        asked = Keys(self.image_key, self.label_key, self.fields)
-        keys = protocol.main_keys(name, asked, _USUAL_KEYS, names, "feature")
-        kinds = {x: "label" if x == "label" else _image_kind(first, k) for x, k in keys.items()}
-        others = [key for key in names if key not in keys.values()]
-        further = others if self.fields is None and self.image_key is None else self.fields or []
-        keys = protocol.with_further(name, keys, further)
-        kinds = {key: self._kind(name, first, names, key) for key in further} | kinds
-        unread = protocol.unread(names, keys, self.fields)
-        unturned = [field for field in self.boxes if kinds[field] != "boxes"]
-        return dataclasses.replace(self, boxes=unturned, keys=keys, kinds=kinds, unread=unread)
+        return attempts(example, record_files.records(shard))
 
-    def _kind(self, name: str, first: Sequence[Features], names: list[str], key: str) -> str:
+    def _choose(self, shard: Node, first: Sequence[Features]) -> None:
+        names, asked = sorted({key for features in first for key in features}), self.asked
+        self.main = main = protocol.main_keys(shard, asked, _USUAL_KEYS, names, "feature")
+        others = [key for key in names if key not in main.values()]
+        further = others if asked.fields is None and asked.image_key is None else asked.fields or []
+        self.keys = protocol.with_further(shard, main, further)
+        self.kinds = {key: self._kind(shard, first, names, key) for key in further}
+        self.kinds |= {x: "label" if x == "label" else _image_kind(first, main[x]) for x in main}
+        self.unread = protocol.unread(names, self.keys, asked.fields)
+        self.boxes = [field for field in self.boxes if self.kinds[field] != "boxes"]
+        if self.kinds.get("image") == "pixels":
+            self.why_copied = "holds pixels and not image files"
+
+    def _kind(self, name: Node, first: Sequence[Features], names: list[str], key: str) -> str:
         if key not in names and (f"{key}/ymin" in names or key == "image/object/bbox"):
             return "boxes"
         if not _is_of_objects(key):
@@ -161,7 +162,7 @@ class _Examples(indexing.KeyedReader):
         if len(filled[0]) == 1 and not _is_of_objects(key):
             if _is_file(filled[0]):
                 return "file"
-            if isinstance(tensor_of(filled[0][0]), np.ndarray):
+            if isinstance(_tensor_of(filled[0][0]), np.ndarray):
                 return "tensor"
         strings = (value for values in filled if isinstance(values, list) for value in values)
         return "text" if all(map(_is_text, strings)) else "bytes"
@@ -177,10 +178,12 @@ class _Examples(indexing.KeyedReader):
             return _image(record, features, key, values, kind)
         if _is_of_objects(key) and kind != "label":
             return _listed(values, kind)
-        if is_unset(features[key]) or (kind == "numbers" and _is_null(values)):
+        # A feature with no list at all is how a null is written.
+        is_unset = not (isinstance(features[key], list) or features[key].ListFields())
+        if is_unset or (kind == "numbers" and _is_null(values)):
             return None
         if kind in ("label", "tensor") and isinstance(values, list):
-            tensor = tensor_of(values[0]) if len(values) == 1 else None
+            tensor = _tensor_of(values[0]) if len(values) == 1 else None
             if tensor is not None:
                 return tensor[()] if isinstance(tensor, np.ndarray) else tensor
             if kind == "tensor":
@@ -199,7 +202,8 @@ def _listed(values: Any, kind: str) -> Any:
 
 def _features(record: Stored) -> Features:
     """A record that is only a serialized tensor counts as one with the feature `image`."""
-    return features_of(record) if tensor_of(record.data) is None else {"image": [record.data]}
+    is_tensor = record.is_sound and _tensor_of(record.data) is not None
+    return {"image": [record.data]} if is_tensor else features_of(record)
 
 
 def _image_kind(first: Sequence[Features], key: str) -> str:
@@ -245,11 +249,7 @@ def _is_of_objects(key: str) -> bool:
 
 def _is_file(values: Any) -> bool:
     """Whether a feature's list is one file that starts as an image does."""
-    return (
-        isinstance(values, list)
-        and len(values) == 1
-        and bool(indexing.IMAGE_START.match(values[0]))
-    )
+    return isinstance(values, list) and len(values) == 1 and bool(IMAGE_START.match(values[0]))
 
 
 def _stated_size(features: Features) -> tuple[int, ...]:
@@ -265,7 +265,7 @@ def _pixels(name: str, key: str, features: Features) -> np.ndarray | bytes:
         return _shaped(name, key, values, features, f"a list of {len(values):,} numbers")
     if len(values) != 1:
         raise _no_image(name, key, f"a list of {len(values):,} strings")
-    if (tensor := tensor_of(values[0])) is None:
+    if (tensor := _tensor_of(values[0])) is None:
         raw = np.frombuffer(values[0], np.uint8)
         return _shaped(name, key, raw, features, f"{len(raw):,} raw bytes")
     if isinstance(tensor, bytes):
@@ -302,4 +302,69 @@ def _no_image(name: str, key: str, found: str) -> DataError:
     )
 
 
-FORMAT = Format("tfrecord", recognises, load, rank=42, joins_paths=True, has_index=True)
+def features_of(record: Stored) -> Features:
+    """The features of a record by name. `values_of` reads one."""
+    if not record.is_sound:
+        raise BadImageError(f"{record.name} is damaged (its checksum does not match)")
+    if (example := _parsed("Example", record.data)) is None:
+        raise BadImageError(f"{record.name} is damaged, or is not a tf.train.Example")
+    return {entry.key: entry.value for entry in example.features.feature}
+
+
+def values_of(feature: Any) -> list[bytes] | np.ndarray:
+    """A feature's list: of bytes, or as int64 or float32 `[K]`. It is empty for None."""
+    if isinstance(feature, list):
+        return feature
+    if feature is not None and feature.HasField("int64_list"):
+        return np.array(feature.int64_list.value[:], np.int64)
+    if feature is not None and feature.HasField("float_list"):
+        return np.array(feature.float_list.value[:], np.float32)
+    return [] if feature is None else feature.bytes_list.value[:]
+
+
+def _tensor_of(data: bytes) -> np.ndarray | bytes | None:
+    """The array or the one string that `tf.io.serialize_tensor` has written, if `data` is that."""
+    # It starts with the tags of the dtype and of the shape.
+    if data[:3:2] != b"\x08\x12" or (tensor := _parsed("Tensor", data)) is None:
+        return None
+    shape, content = [dim.size for dim in tensor.shape.dim], tensor.content
+    if tensor.dtype == _STRING and len(tensor.strings) == 1:
+        return tensor.strings[0]
+    if tensor.dtype not in _DTYPES or min(shape, default=0) < 0 or len(shape) > 32:
+        return None
+    dtype = np.dtype(_DTYPES[tensor.dtype])  # type: ignore[call-overload]
+    is_whole = math.prod(shape) * dtype.itemsize == len(content) and max(shape, default=0) < 2**31
+    return np.frombuffer(content, dtype).reshape(shape) if is_whole else None
+
+
+def _parsed(kind: str, data: bytes) -> Any:
+    """The message of this kind in some bytes, or None if they are none."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        return _message(kind).FromString(data)
+    except DecodeError:
+        return None
+
+
+@functools.cache
+def _message(wanted: str) -> Any:
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+    kinds = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    for message, fields in _MESSAGES.items():
+        added = file.message_type.add(name=message)
+        for number, (name, repeats, kind) in fields.items():
+            label = kinds.LABEL_REPEATED if repeats else kinds.LABEL_OPTIONAL
+            field = added.field.add(name=name, number=number, label=label)
+            if kind in _MESSAGES:
+                field.type, field.type_name = kinds.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = getattr(kinds, f"TYPE_{kind}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(wanted))
+
+
+FORMAT = _Examples.format("tfrecord", recognises, rank=42)

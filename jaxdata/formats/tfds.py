@@ -10,12 +10,13 @@ import functools
 import importlib
 import json
 import math
+import operator
 import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import numpy as np
@@ -30,8 +31,9 @@ from jaxdata.data.encoded import Encoded
 from jaxdata.data.source import Source, noted, replaced, table_of
 from jaxdata.data.views import View
 from jaxdata.errors import DataError, NoSuchSplitError
-from jaxdata.formats import array_records, boxes, indexing, protocol, record_files
+from jaxdata.formats import boxes, indexing, protocol, record_files, tf_examples
 from jaxdata.formats.checking import Checking
+from jaxdata.formats.damage import cut_off, reported
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.protocol import Format, Keys
 from jaxdata.formats.record_files import Stored
@@ -239,6 +241,68 @@ def _joined(
     return noted(concat(pieces), skipped=tuple(skipped))
 
 
+class _Feature(NamedTuple):
+    """One leaf among a data set's features. `declared` is TFDS's own object for it."""
+
+    path: tuple[str, ...]
+    declared: Any
+    shape: tuple[Any, ...]
+    dtype: np.dtype
+    is_sequence: bool
+
+    def is_a(self, kind: str) -> bool:
+        return isinstance(self.declared, getattr(_tfds().features, kind))
+
+    @property
+    def varies(self) -> bool:
+        return None in self.shape
+
+    @property
+    def is_image(self) -> bool:
+        return self.is_a("Image") and len(self.shape) == 3
+
+    @property
+    def needs_converting(self) -> bool:
+        """Whether it is an image of one size, with alpha or 16 bits."""
+        is_fixed = self.is_image and not self.varies
+        return is_fixed and (self.shape[2] in (2, 4) or self.dtype == np.uint16)
+
+    @property
+    def is_one_class(self) -> bool:
+        """Whether it is one value, or a row of numbers that may be one-hot."""
+        is_list = self.is_sequence or self.is_a("ClassLabel") or self.varies
+        return self.shape in ((), (1,)) or (len(self.shape) == 1 and not is_list)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is numbers of one shape at the top level."""
+        is_fixed = not (self.varies or self.is_sequence or self.path[1:])
+        return self.is_a("Tensor") and is_fixed and is_number(self.dtype)
+
+    @property
+    def is_mask(self) -> bool:
+        """Whether it is declared to hold class ids, or is one channel that is named so."""
+        if not (self.is_image and self.shape[2] == 1 and self.dtype.kind == "u"):
+            return False
+        is_named = re.search(r"(?<![a-z])(segmentation|mask)s?(?![a-z])", str(self.path).lower())
+        is_exact = self.declared.encoding_format != "jpeg"
+        return self.is_a("LabeledImage") or bool(is_named and is_exact)
+
+
+def _leaves(declared: Any, info: Any, path: tuple[str, ...] = ()) -> Iterator[_Feature]:
+    """Walks nested features together with their tensor infos."""
+    while isinstance(declared, _tfds().features.Sequence):
+        declared = declared.feature
+    if not isinstance(info, Mapping):
+        yield _Feature(
+            path, declared, info.shape, np.dtype(info.np_dtype), bool(info.sequence_rank)
+        )
+        return
+    is_dict = isinstance(declared, _tfds().features.FeaturesDict)
+    for name, inner in info.items():
+        yield from _leaves(declared[name] if is_dict else declared, inner, (*path, name))
+
+
 class _FeatureReader(indexing.Reader):
     """Chooses among the features of a data set, with nested ones as `a/b`, and reads those.
 
@@ -248,6 +312,8 @@ class _FeatureReader(indexing.Reader):
       lengths: The number of examples in each shard.
     """
 
+    byte_store = record_files.ChunkedBytes
+
     def __init__(self, title: str, info: Any, keys: Keys) -> None:
         self.lengths: dict[Node, int] = {}
         self._format = getattr(info.file_format, "value", "tfrecord")
@@ -255,188 +321,147 @@ class _FeatureReader(indexing.Reader):
             raise DataError(
                 f"{title} is stored as {self._format}. Prepare it as one of {_FILE_FORMATS}."
             )
-        self._whole, self._infos = info.features, _flattened(info.features.get_tensor_info())
-        self._features = {key: _feature_at(self._whole, key) for key in self._infos}
-        main = protocol.main_keys(title, keys, _USUAL, self._infos, "feature")
+        self._whole, leaves = info.features, _leaves(info.features, info.features.get_tensor_info())
+        self._features = every = {"/".join(feature.path): feature for feature in leaves}
+        main = protocol.main_keys(title, keys, _USUAL, every, "feature")
         self._image, self._label = image, label = main.get("image"), main.get("label")
-        if label and not self._is_one_class(label):
+        if label and not every[label].is_one_class:
             raise DataError(
-                f"{title}: the feature {label!r} is {self._features[label]} of shape "
-                f"{self._infos[label].shape}, a list and not one class for each row. "
+                f"{title}: the feature {label!r} is {every[label].declared} of shape "
+                f"{every[label].shape}, a list and not one class for each row. "
                 f"Pass label_key=None, and fields=[{label!r}] to bring it along."
             )
-        plain = [x for x in self._infos if self._is_plain(x) and x not in (*main, *main.values())]
+        plain = [key for key in every if every[key].is_plain and key not in (*main, *main.values())]
         self.optional = plain if keys.fields is None else []
-        named = protocol.checked_fields(title, keys.fields or self.optional, self._infos)
+        named = protocol.checked_fields(title, keys.fields or self.optional, every)
         self.keys = protocol.with_further(title, main, named)
-        if label is None and "label" in self.keys and self._infos["label"].shape:
+        if label is None and "label" in self.keys and every["label"].shape:
             self.keys["labels"] = self.keys.pop("label")  # `label` is always one class.
-        self.unread = protocol.unread(self._infos, self.keys, keys.fields)
-        self.class_names = (
-            getattr(self._features.get(self.keys.get("label", "")), "names", None) or []
-        )
+        self.unread = protocol.unread(every, self.keys, keys.fields)
+        classes = "label" in self.keys and every[self.keys["label"]].declared
+        self.class_names = getattr(classes, "names", None) or []
         further = [key for field, key in self.keys.items() if image and field == key != image]
-        self.masks = list(filter(self._is_mask, further)) if keys.masks is None else keys.masks
+        self.masks = [x for x in further if every[x].is_mask] if keys.masks is None else keys.masks
         self.declared_boxes = list(filter(self._are_boxes, further))
         self.boxes = [key for key in keys.boxes or () if key not in self.declared_boxes]
         self.knows_boxes = bool(self.declared_boxes)
-        for key in self.masks:
-            if not self._is_image(key):
-                raise DataError(
-                    f"{title}: masks= names {key!r}, which is {self._features[key]} and not one "
-                    "image. Name it with fields= instead."
-                )
-        chosen = dict.fromkeys(self.keys.values())
-        self._encoded = list(filter(self._keeps_bytes, chosen))
-        self._decoded = [key for key in chosen if key not in self._encoded]
-        for key in self._decoded:
-            if self._infos[key].shape.count(None) > 1:
-                raise DataError(
-                    f"{title}: the feature {key!r} has the shape {self._infos[key].shape}, and "
-                    "only a field's first dimension may vary. Leave it out of fields=."
-                )
-        shapes = [self._infos[key].shape for key in self._decoded if self._is_image(key)]
+        self._is_converted = bool(image and every[image].needs_converting)
+        self._encoded, self._decoded = list[str](), dict[str, _Feature]()
+        for key in dict.fromkeys(self.keys.values()):
+            self._add(title, key, every[key])
+        shapes = [feature.shape for feature in self._decoded.values() if feature.is_image]
         self._pixel_bytes = sum(math.prod(x) for x in shapes if x[0] * x[1] > SMALL_PIXELS)
+        if self._pixel_bytes:
+            self.why_copied = "declares one size for its images, which are kept as pixels"
+        elif self._format == "parquet":
+            self.why_copied = "is stored as parquet"
 
-    def _is(self, key: str, kind: str) -> bool:
-        return isinstance(self._features[key], getattr(_tfds().features, kind))
-
-    def _dtype(self, key: str) -> np.dtype:
-        return np.dtype(self._infos[key].np_dtype)
-
-    def _varies(self, key: str) -> bool:
-        return None in self._infos[key].shape
-
-    def _is_image(self, key: str) -> bool:
-        return self._is(key, "Image") and len(self._infos[key].shape) == 3
-
-    def _keeps_bytes(self, key: str) -> bool:
-        """Whether a feature is an image file that TFDS does not decode."""
-        is_kept = self._varies(key) or key in self.masks or self._is_converted(key)
-        return self._is_image(key) and is_kept
-
-    def _is_converted(self, key: str | None) -> bool:
-        """Whether this is the image, of one size, with alpha or 16 bits for the load to convert."""
-        if key is None or key != self._image or not self._is_image(key) or self._varies(key):
-            return False
-        return self._infos[key].shape[2] in (2, 4) or self._dtype(key) == np.uint16
-
-    def _is_one_class(self, key: str) -> bool:
-        """Whether a feature is one value, or a row of numbers that may be one-hot."""
-        info = self._infos[key]
-        is_list = info.sequence_rank or self._is(key, "ClassLabel") or self._varies(key)
-        return info.shape in ((), (1,)) or (len(info.shape) == 1 and not is_list)
-
-    def _is_plain(self, key: str) -> bool:
-        """Whether a feature is numbers of one shape at the top level."""
-        is_fixed = not (self._varies(key) or self._infos[key].sequence_rank)
-        is_tensor = self._is(key, "Tensor") and key in list(self._whole.keys())
-        return is_tensor and is_fixed and is_number(self._dtype(key))
-
-    def _is_mask(self, key: str) -> bool:
-        """Whether a feature is declared to hold class ids, or is one channel that is named so."""
-        if (
-            not self._is_image(key)
-            or self._infos[key].shape[2] != 1
-            or self._dtype(key).kind != "u"
-        ):
-            return False
-        is_named = re.search(r"(?<![a-z])(segmentation|mask)s?(?![a-z])", key.lower())
-        is_exact = self._features[key].encoding_format != "jpeg"
-        return self._is(key, "LabeledImage") or bool(is_named and is_exact)
+    def _add(self, title: str, key: str, feature: _Feature) -> None:
+        """Decides whether a feature stays an image file, or TFDS decodes it."""
+        is_kept = feature.varies or key in self.masks or (key == self._image and self._is_converted)
+        if feature.is_image and is_kept:
+            self._encoded.append(key)
+        elif key in self.masks:
+            raise DataError(
+                f"{title}: masks= names {key!r}, which is {feature.declared} and not one image. "
+                "Name it with fields= instead."
+            )
+        elif feature.shape.count(None) > 1:
+            raise DataError(
+                f"{title}: the feature {key!r} has the shape {feature.shape}, and only a field's "
+                "first dimension may vary. Leave it out of fields=."
+            )
+        else:
+            self._decoded[key] = feature
 
     def _are_boxes(self, key: str) -> bool:
         """Whether a feature has boxes on the image, and not on a photograph nested with it."""
-        order = getattr(getattr(self._features[key], "bbox_format", None), "value", "YXYX")
-        photos = [x for x in self._infos if self._is_image(x) and self._infos[x].shape[2] != 1]
-        beside = [x for x in photos if x.partition("/")[0] == key.partition("/")[0]]
+        feature, top = self._features[key], key.partition("/")[0]
+        order = getattr(getattr(feature.declared, "bbox_format", None), "value", "YXYX")
+        photos = (k for k, x in self._features.items() if x.is_image and x.shape[2] != 1)
+        beside = [photo for photo in photos if photo.partition("/")[0] == top]
         is_on_image = not beside or self._image in beside
-        return self._is(key, "BBoxFeature") and order.endswith("YXYX") and is_on_image
+        return feature.is_a("BBoxFeature") and order.endswith("YXYX") and is_on_image
 
     @property
     def key(self) -> object:
-        types = [f"{self._dtype(key)} {self._infos[key].shape}" for key in self.keys.values()]
-        types += ["converted"] * self._is_converted(self._image)
+        types = [
+            f"{x.dtype} {x.shape}" for x in map(self._features.__getitem__, self.keys.values())
+        ]
+        types += ["converted"] * self._is_converted
         return ["tfds", list(self.keys.items()), self.optional, self.masks, types, *self.boxes]
 
     def notes(self) -> dict[str, Any]:
         return {"image_key": self._image, "label_key": self._label}
 
     def copied_bytes(self, shard: Node) -> int:
-        pixels = self._pixel_bytes * self.lengths[shard.absolute()]
-        if not self._encoded:
-            return pixels
-        return pixels + (
-            shard.size if self._format == "parquet" else record_files.copied_bytes(shard)
-        )
-
-    @property
-    def why_copied(self) -> str:
-        if self._pixel_bytes:
-            return "declares one size for its images, which are kept as pixels"
-        return "is stored as parquet" if self._format == "parquet" else "is compressed"
-
-    def byte_store(self, files: Sequence[Any], places: np.ndarray) -> Any:
-        return array_records.ChunkedBytes(files, places)
+        size = self._pixel_bytes * self.lengths[shard.absolute()]
+        if self._encoded:
+            size += shard.size if self._format == "parquet" else record_files.copied_bytes(shard)
+        return size
 
     def opened(self, field: str, column: Column, meta: Mapping[str, Any]) -> Column:
-        return column if self._varies(self.keys[field]) else indexing.evened(column)
+        return column if self._features[self.keys[field]].varies else indexing.evened(column)
 
     def examples(self, shard: Node) -> Iterator[indexing.Example]:
-        read = record_files.in_parquet if self._format == "parquet" else record_files.records
+        # Slices count rows, so no damage but an image's own can be skipped: rows would shift.
+        read = _in_parquet if self._format == "parquet" else record_files.records
         count, expected = 0, self.lengths[shard.absolute()]
         try:
             for some in batched(read(shard), _CHUNK_ROWS):
-                if damage := next((x for x in some if isinstance(x, BadImageError)), None):
-                    raise damage
-                count += len(some)
-                for record, found in zip(some, self._values([x.data for x in some]), strict=True):
-                    found |= self._images(record)
-                    image = found.get(self._image or "")
+                files, count = list(map(self._images, some)), count + len(some)
+                for found, values in zip(files, self._values([x.data for x in some]), strict=True):
+                    image = (found := found | values).get(self._image or "")
                     found |= {x: boxes.upright(found[x], image) for x in self.declared_boxes}
                     yield {field: found[key] for field, key in self.keys.items()}
             if count != expected:
                 raise BadImageError(f"it has {count} records, not {expected}")
         except (lazy.tensorflow().errors.OpError, BadImageError) as error:
-            # Slices count rows, so skipping a part of a shard would shift all later ones.
             cause = getattr(error, "message", None) or error.args[0]
-            cause = cause.removeprefix(f"{shard} is cut off or damaged (").partition("), so the")[0]
-            raise DataError(
-                f"{shard} is cut off or damaged ({cause}). Restore it, or prepare it again."
+            raise cut_off(
+                shard, " ".join(cause.split()), "Restore it, or prepare it again."
             ) from None
 
     def _images(self, record: Stored) -> dict[str, Any]:
-        features, found = record_files.features_of(record) if self._encoded else {}, {}
+        """The features that stay image files. It also refuses a record that is not sound."""
+        found, is_needed = {}, self._encoded or not record.is_sound
+        features = tf_examples.features_of(record) if is_needed else {}
         for key in self._encoded:
-            values = record_files.values_of(features.get(key))
+            values = tf_examples.values_of(features.get(key))
             if not isinstance(values, list) or len(values) != 1:
                 raise BadImageError(f"{record.name} has no image in {key!r}")
             found[key] = record.image(name := f"{record.name}: {key!r}", values[0])
-            if self._dtype(key) == np.float32:
+            if self._features[key].dtype == np.float32:
                 found[key] = indexing.ImageFile(name, maps.of_packed_floats(name, values[0]))
         return found
 
     def _values(self, records: list[bytes]) -> list[dict[str, Any]]:
         """The values of the features that TFDS decodes, in each record."""
-        if not (keys := self._decoded):
+
+        def flat(tree: Any) -> dict[str, Any]:
+            return {k: functools.reduce(operator.getitem, x.path, tree) for k, x in wanted.items()}
+
+        if not (wanted := self._decoded):
             return [{} for _ in records]
         # TFDS reads TFRecords with TensorFlow and the rest with NumPy, whose JPEG pixels differ.
         if self._format != "tfrecord":
-            rows = [_flattened(self._partial.deserialize_example_np(x)) for x in records]
-        elif any(map(self._varies, keys)):
-            rows = list(map(_flattened, self._dataset(records).as_numpy_iterator()))
+            rows = [flat(self._partial.deserialize_example_np(x)) for x in records]
+        elif any(feature.varies for feature in wanted.values()):
+            rows = list(map(flat, self._dataset(records).as_numpy_iterator()))
         else:
-            (batch,) = map(
-                _flattened, self._dataset(records).batch(len(records)).as_numpy_iterator()
-            )
-            rows = [{key: batch[key][row] for key in keys} for row in range(len(records))]
-        texts = [key for key in keys if self._dtype(key).kind in "OUS"]
+            (batch,) = map(flat, self._dataset(records).batch(len(records)).as_numpy_iterator())
+            rows = [{key: batch[key][row] for key in wanted} for row in range(len(records))]
+        texts = [key for key, feature in wanted.items() if feature.dtype.kind in "OUS"]
         return [row | {key: _as_text(row[key]) for key in texts} for row in rows]
 
     @functools.cached_property
     def _partial(self) -> Any:
         """The data set's features, cut down to those that TFDS is to decode."""
-        wanted = _pruned(self._whole.get_tensor_info(), self._decoded)
+        wanted: dict[str, Any] = {}
+        for *steps, name in (feature.path for feature in self._decoded.values()):
+            functools.reduce(lambda tree, step: tree.setdefault(step, {}), steps, wanted)[name] = (
+                True
+            )
         return _tfds().decode.PartialDecoding(wanted).extract_features(self._whole)
 
     @functools.cached_property
@@ -461,33 +486,13 @@ def _as_text(value: Any) -> Any:
     return [_as_text(item) for item in value]
 
 
-def _flattened(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The leaves of nested dicts, with their keys joined by slashes."""
-    flat: dict[str, Any] = {}
-    for key, x in tree.items():
-        flat |= _flattened(x, f"{prefix}{key}/") if isinstance(x, Mapping) else {prefix + key: x}
-    return flat
-
-
-def _pruned(tree: Mapping[str, Any], keys: Sequence[str], prefix: str = "") -> dict[str, Any]:
-    """Nests `keys`, whose parts are joined by slashes, in the way that `tree` is nested."""
-    kept: dict[str, Any] = {}
-    for key, value in tree.items():
-        if prefix + key in keys:
-            kept[key] = True
-        elif isinstance(value, Mapping) and (inner := _pruned(value, keys, f"{prefix}{key}/")):
-            kept[key] = inner
-    return kept
-
-
-def _feature_at(features: Any, key: str) -> Any:
-    """Walks down to a nested feature. A feature's own name may have a slash in it too."""
-    while isinstance(features, _tfds().features.Sequence):
-        features = features.feature
-    if not key or not isinstance(features, _tfds().features.FeaturesDict):
-        return features
-    name = next(name for name in features if key == name or key.startswith(f"{name}/"))
-    return _feature_at(features[name], key[len(name) + 1 :])
+def _in_parquet(shard: Node) -> Iterator[Stored]:
+    """Yields the records in the first column of a parquet file, where TFDS can keep them."""
+    parquet = importlib.import_module("pyarrow.parquet")  # TFDS requires pyarrow.
+    with shard.open() as file, reported(shard, ValueError, OSError):
+        batches = parquet.ParquetFile(file).iter_batches(_CHUNK_ROWS)
+        rows = (data for batch in batches for data in batch.column(0).to_pylist())
+        yield from (Stored(f"{shard}, record {n}", x, None) for n, x in enumerate(rows))
 
 
 FORMAT = Format("tfds", recognises, load, rank=5)

@@ -9,22 +9,20 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePosixPath
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from jaxdata.codecs import maps
 from jaxdata.codecs.images import SUFFIXES, BadImageError
-from jaxdata.data.source import Source, noted
 from jaxdata.errors import DataError
-from jaxdata.formats import boxes, further_fields, indexing, shards, tars
+from jaxdata.formats import further_fields, indexing, shards, tars
 from jaxdata.formats.arrays.numpy_files import parse_npy
-from jaxdata.formats.checking import Checking
 from jaxdata.formats.damage import CutOffError
 from jaxdata.formats.folder_tree import is_hidden
 from jaxdata.formats.indexing import Example, ImageFile
-from jaxdata.formats.meaning import Numbering
-from jaxdata.formats.protocol import USUAL, Format, Keys, label_is_optional, with_further
+from jaxdata.formats.indexing.scanning import ClassName, attempts
+from jaxdata.formats.protocol import USUAL, label_is_optional, with_further
 from jaxdata.io.tree import Node
 
 _IMAGES = [suffix[1:] for suffix in SUFFIXES]
@@ -36,20 +34,6 @@ _SAMPLES_SEARCHED = 1000
 
 def recognises(path: Node) -> bool:
     return bool(shards.first_in(path, tars.SUFFIXES)) if path.is_dir() else tars.is_tar(path)
-
-
-def load(
-    paths: Sequence[Node],
-    split: str | None,
-    *,
-    keys: Keys,
-    numbering: Numbering,
-    checking: Checking,
-    index: Any = None,
-) -> Source:
-    split, files = shards.of_split(paths, split, tars.SUFFIXES)
-    source = indexing.index_of(files, _Tars.of(keys), checking, index).source(numbering)
-    return noted(boxes.judged(source, keys.boxes or (), keys.boxes), split=split)
 
 
 @dataclasses.dataclass
@@ -123,37 +107,38 @@ def _samples(shard: Node, wanted: Callable[[str], bool]) -> Iterator[_Sample]:
         yield sample
 
 
-@dataclasses.dataclass
 class _Tars(indexing.KeyedReader):
-    """Picks the fields out of samples. The first sample settles what the options leave open."""
+    """Picks the fields out of samples. The first sample settles what the options leave open.
 
-    NAME = "tar"
+    Attributes:
+      further: The members, or the keys of the `.json`, that become further fields.
+      json_keys: The fields that are keys of the `.json`. A sample may lack those, as a null.
+      images: The further fields that hold image files, whatever their extension.
+    """
+
+    NAME, ENDINGS = "tar", tars.SUFFIXES
     turns_arrays = True
-
-    unread: Sequence[str] = ()
-    has_class_tars: bool = False
+    has_class_tars = False
+    further: Sequence[str] = ()
     json_keys: Sequence[str] = ()
-    images: Sequence[str] = ()  # The fields that hold image files, whatever their extension.
+    images: Sequence[str] = ()
 
-    def settled(self, shards: Sequence[Node]) -> Self:
-        reader = dataclasses.replace(self)
-        is_plain = self.image_key == USUAL and self.label_key in (USUAL, None) and not self.fields
+    def settle(self, shards: Sequence[Node]) -> None:
+        image_key, label_key, fields = self.asked[:3]
+        self.main = {"image": USUAL} | ({} if label_key is None else {"label": "cls"})
+        is_plain = image_key == USUAL and not (label_key or fields)
         for shard in shards:
             with contextlib.suppress(CutOffError):  # The scan reports that.
-                if is_plain and _starts_with_tars(shard):
-                    return dataclasses.replace(self, has_class_tars=True)
+                self.has_class_tars = is_plain and _starts_with_tars(shard)
+                if self.has_class_tars:
+                    return
                 for first in _samples(shard, lambda _: True):
-                    reader._settle(first)
-                    reader._find_json_keys(shard)
-                    return reader
-        return reader
+                    self._choose(first)
+                    self._find_json_keys(shard)
+                    return
 
     def copied_bytes(self, shard: Node) -> int:
         return shard.size if tars.is_compressed(shard.head()) else 0
-
-    def notes(self) -> dict[str, Any]:
-        label_key = "cls" if self.label_key == USUAL else self.label_key
-        return {"unread_fields": self.unread, "label_key": label_key, "image_key": self.image_key}
 
     def examples(self, shard: Node) -> Iterator[Example]:
         @functools.cache
@@ -164,53 +149,43 @@ class _Tars(indexing.KeyedReader):
                 counts.update(sample.key for sample in _samples(shard, lambda _: False))
             return counts
 
-        try:
-            if self.has_class_tars:
-                yield from _in_class_tars(shard, labelled=self.label_key is not None)
-                return
-            for sample in _samples(shard, self._wants):
-                try:
-                    yield self._example(sample, places)
-                except BadImageError as error:
-                    yield error
-        except CutOffError as error:
-            yield BadImageError(f"{error.problem}, so the samples from there on are lost")
+        if self.has_class_tars:
+            return attempts(lambda x: x, _in_class_tars(shard, labelled="label" in self.main))
+        return attempts(lambda x: self._example(x, places), _samples(shard, self._wants))
 
     def _wants(self, extension: str) -> bool:
-        named = [self.image_key, self.label_key, "json", *(self.fields or ())]
-        is_image = self.image_key == USUAL and extension in _IMAGES
-        return is_image or extension in [name.lower() for name in named if name]
+        is_image = self.main.get("image") == USUAL and extension in _IMAGES
+        return is_image or extension in ("json", *map(str.lower, self.keys.values()))
 
     def _images(self, sample: _Sample) -> list[str]:
-        if self.image_key:
-            return [name for name in sample.members if name == self.image_key.lower()]
+        if key := self.asked.image_key:
+            return [name for name in sample.members if name == key.lower()]
         usual = [name for name in sample.members if name in _IMAGES]
-        return [name for name in usual if name not in (self.fields or ())] or usual
+        return [name for name in usual if name not in (self.asked.fields or ())] or usual
 
-    def _settle(self, first: _Sample) -> None:
-        if self.image_key is None and self.fields is None and self._images(first):
-            self.image_key = USUAL  # On its own, None asks for the usual image in this format.
+    def _choose(self, first: _Sample) -> None:
+        image_key, label_key, fields = self.asked[:3]
+        if image_key is None and fields is None and self._images(first):
+            image_key = USUAL  # On its own, None asks for the usual image in this format.
         names = list(first.members)
         with contextlib.suppress(BadImageError):
             names += first.metadata
-        if self.label_key == USUAL:
-            optional = label_is_optional(self.image_key, self.fields, names)
-            self.label_key = None if optional and "cls" not in first.members else "cls"
-        taken = [*self._images(first), self.label_key]
-        if self.fields is None and self.image_key is None:
-            self.fields = [name for name in first.members if name not in taken]
-        elif self.fields is None:
+        if label_key == USUAL:
+            is_needed = "cls" in first.members or not label_is_optional(image_key, fields, names)
+            label_key = "cls" if is_needed else None
+        self.main = {k: x for k, x in (("image", image_key), ("label", label_key)) if x is not None}
+        taken = [*self._images(first), label_key]
+        if fields is None and image_key is None:
+            fields = [name for name in first.members if name not in taken]
+        elif fields is None:
             self.unread = [name for name in names if name not in (*taken, "json")]
-        beside = (self.fields or ()) if self.image_key is not None else ()
+        self.keys = with_further(first.shard, self.main, fields or ())
+        self.further = [field for field in self.keys if field not in self.main]
+        beside = self.further if "image" in self.main else ()
         self.images = [x for x in beside if maps.is_image_file(first.members.get(x.lower()))]
-        keys = {"image": self.image_key, "label": self.label_key}
-        with_further(
-            first.shard, {k: x for k, x in keys.items() if x is not None}, self.fields or ()
-        )
 
     def _find_json_keys(self, shard: Node) -> None:
-        """Finds the fields that are keys of the `.json`. A sample may lack those, as a null."""
-        sought = {key for key in (self.label_key, *(self.fields or ())) if key}
+        sought = {self.main.get("label", ""), *self.further} - {""}
         with contextlib.suppress(CutOffError):
             for sample in itertools.islice(_samples(shard, "json".__eq__), _SAMPLES_SEARCHED):
                 if not (sought := {key for key in sought if key.lower() not in sample.members}):
@@ -238,34 +213,31 @@ class _Tars(indexing.KeyedReader):
                 )
 
     def _example(self, sample: _Sample, places: Callable[[], Any]) -> dict[str, Any]:
-        found = [] if self.image_key is None else self._images(sample)
-        if self.image_key == USUAL and "." in "".join(sample.extensions):
+        image_key, label_key = self.main.get("image"), self.main.get("label")
+        found = [] if image_key is None else self._images(sample)
+        if image_key == USUAL and "." in "".join(sample.extensions):
             self._refuse_dots(sample, bool(found))
         if len(found) > 1 or len(sample.members) < len(sample.extensions):
             raise DataError(
                 f"{sample} has the fields {sample.extensions}. It needs each field once, and one "
                 "image; choose it with image_key=."
             )
-        lacks_image = self.image_key is not None and not found
-        lacks = [
-            key
-            for key in filter(None, (self.label_key, *(self.fields or ())))
-            if key.lower() not in sample.members
-            and not ("json" in sample.members and key in (*self.json_keys, *sample.metadata))
-        ]
-        if lacks_image or lacks:
-            raise self._incomplete(sample, None if lacks_image else lacks[0], places())
+        if image_key is not None and not found:
+            raise self._incomplete(sample, None, places())
+        for key in filter(None, (label_key, *self.further)):
+            if key.lower() not in sample.members and not (
+                "json" in sample.members and (key in self.json_keys or key in sample.metadata)
+            ):
+                raise self._incomplete(sample, key, places())
         row: dict[str, Any] = {"image": sample.image(found[0])} if found else {}
-        if (key := self.label_key) is not None:
-            is_text = key.lower() in sample.members and not key.lower().endswith("npy")
-            row["label"] = sample.members[key.lower()] if is_text else sample.value(key)
-        for field in self.fields or ():
-            if field not in row:
-                value = sample.value(field)
-                # A mask is an image whatever its extension, unless that is one of text or numbers.
-                is_mask = field in self.masks and isinstance(value, bytes | np.ndarray)
-                is_image = is_mask or field in self.images
-                row[field] = sample.image(field.lower()) if is_image else value
+        if label_key is not None:
+            is_text = (member := label_key.lower()) in sample.members and not member.endswith("npy")
+            row["label"] = sample.members[member] if is_text else sample.value(label_key)
+        for field in self.further:
+            value = sample.value(field)
+            # A mask is an image whatever its extension, unless that is one of text or numbers.
+            is_mask = field in self.masks and isinstance(value, bytes | np.ndarray)
+            row[field] = sample.image(field.lower()) if is_mask or field in self.images else value
         return row
 
     def _incomplete(self, sample: _Sample, key: str | None, places: Any) -> DataError:
@@ -281,7 +253,7 @@ class _Tars(indexing.KeyedReader):
                 "image_key=, or pass None)"
             )
         names = [*sample.members, *sample.metadata]
-        if key != self.label_key:
+        if key != self.main.get("label"):
             return BadImageError(f"{sample} has no field {key!r} (fields= can name {names})")
         return DataError(
             f"{sample}: field {key!r}, its label, is not among {names}. Name the right one with "
@@ -303,13 +275,13 @@ def _in_class_tars(shard: Node, labelled: bool) -> Iterator[Example]:
         name = f"{shard}: {tar.name}"
         if not tar.name.lower().endswith(".tar"):
             raise DataError(f"{name} lies outside the tars of the classes. Move it into one.")
-        label = {"label": indexing.ClassName(PurePosixPath(tar.name).stem)} if labelled else {}
-        try:
-            for member in _visible(tars.members_within(name, tar)):
-                place = None if member.offset is None else (member.offset,)
-                yield {"image": ImageFile(f"{name}: {member.name}", member.read(), place), **label}
-        except CutOffError as error:
-            yield BadImageError(f"{error.problem}, so the rest of that class is lost")
+        label = {"label": ClassName(PurePosixPath(tar.name).stem)} if labelled else {}
+
+        def example(member: tars.TarMember, name: str = name, label: Any = label) -> Example:
+            place = None if member.offset is None else (member.offset,)
+            return {"image": ImageFile(f"{name}: {member.name}", member.read(), place), **label}
+
+        yield from attempts(example, _visible(tars.members_within(name, tar)))
 
 
 def _visible(members: Iterator[tars.TarMember], *more: str) -> Iterator[tars.TarMember]:
@@ -320,4 +292,4 @@ def _visible(members: Iterator[tars.TarMember], *more: str) -> Iterator[tars.Tar
             yield member
 
 
-FORMAT = Format("webdataset", recognises, load, rank=40, joins_paths=True, has_index=True)
+FORMAT = _Tars.format("webdataset", recognises, rank=40)

@@ -213,7 +213,7 @@ def test_unfinished_and_transposed_array_records_are_refused(tmp_path):
 
 
 def test_a_zstd_window_that_is_too_large_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxdata.formats.array_records._MAX_WINDOW_LOG", 17)
+    monkeypatch.setattr("jaxdata.formats.record_files._MAX_WINDOW_LOG", 17)
     path = write_array_record(tmp_path / "a", imagenet_records(FILES), "zstd,window_log:30")
     with pytest.raises(jd.DataError, match="'window_log' above 17.*Write it again"):
         jd.load(path, skip_damaged=True)

@@ -143,7 +143,7 @@ def test_a_writer_adds_pieces_to_pieces_on_any_file_system(tmp_path, monkeypatch
 
 @both_modes
 def test_the_images_that_an_index_holds_may_be_in_pieces(bucket, tmp_path, monkeypatch, mode):
-    monkeypatch.setattr("jaxdata.formats.array_records.MAX_GROUP_BYTES", PIECE)
+    monkeypatch.setattr("jaxdata.formats.record_files.MAX_GROUP_BYTES", PIECE)
     photos(tmp_path / "photos", 40)
     records = imagenet_records([x.read_bytes() for x in (tmp_path / "photos").iterdir()])
     (shards := tmp_path / "shards").mkdir()

@@ -2,23 +2,15 @@
 
 Its result is an index: a store with everything but the images' bytes. A format supplies a `Reader`,
 which walks one shard. `index_of` finds the index of some shards or has them scanned, and
-`Index.source` opens it. `formats/files.py` builds the same kind of index for loose image files.
+`Index.source` opens it. `KeyedReader.format` does all that for a format whose rows have keys.
+`formats/files.py` builds the same kind of index for loose image files.
 """
 
-from jaxdata.formats.indexing.finding import Sharing, index_of
-from jaxdata.formats.indexing.opening import Index
-from jaxdata.formats.indexing.scanning import (
-    IMAGE_START,
-    ClassName,
-    Example,
-    ImageFile,
-    KeyedReader,
-    Reader,
-    evened,
-    pixels_file,
-)
+from jaxdata.formats.indexing.finding import KeyedReader, Sharing, index_of
+from jaxdata.formats.indexing.opening import Index, PlacedBytes
+from jaxdata.formats.indexing.scanning import Example, ImageFile, Reader, evened, pixels_file
 
 __all__ = [
-    "IMAGE_START", "ClassName", "Example", "ImageFile", "Index", "KeyedReader", "Reader",
-    "Sharing", "evened", "index_of", "pixels_file",
+    "Example", "ImageFile", "Index", "KeyedReader", "PlacedBytes", "Reader", "Sharing", "evened",
+    "index_of", "pixels_file",
 ]  # fmt: skip

@@ -10,15 +10,20 @@ import functools
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
+from jaxdata.data.source import Source, noted
 from jaxdata.errors import DataError, MissingFileError, warn_once
-from jaxdata.formats import shard_names
+from jaxdata.formats import boxes, shard_names
 from jaxdata.formats.checking import Checking
-from jaxdata.formats.indexing import earlier, scanning
-from jaxdata.formats.indexing.opening import Index
+from jaxdata.formats.indexing import scanning
+from jaxdata.formats.indexing.opening import Index, outdated
 from jaxdata.formats.indexing.scanning import Reader, Scanned
 from jaxdata.formats.indexing.writing import IndexWriter
+from jaxdata.formats.meaning import Numbering
+from jaxdata.formats.protocol import Format, Keys
+from jaxdata.formats.shards import of_split
+from jaxdata.formats.split_names import is_split
 from jaxdata.io import disk, urls
 from jaxdata.io.progress import progress
 from jaxdata.io.tree import Node, title_of
@@ -67,7 +72,66 @@ def index_of(
         store = search.found()
     else:
         raise TypeError(f"index must be the path or URL of an index, found {index!r:.80}.")
-    return Index(search.title, store, shards, reader)
+    return Index(search.title, store, shards, reader, checking)
+
+
+class KeyedReader(Reader):
+    """A format of shards whose rows have keys. An instance reads under the options of one load.
+
+    Attributes:
+      NAME: The format's part of the name of a shared index.
+      ENDINGS: How the names of its shards end.
+      asked: The options that choose among the keys.
+      main: The keys of the image and the label, once `settle` has found them.
+      keys: The key of every field.
+      unread: The keys that `fields=` could name.
+    """
+
+    NAME: ClassVar[str]
+    ENDINGS: ClassVar[Any]
+
+    def __init__(self, asked: Keys) -> None:
+        self.asked, self.masks, self.boxes = asked, asked.masks or [], asked.boxes or []
+        self.main, self.keys = dict[str, str](), dict[str, str]()
+        self.unread: Sequence[str] = ()
+
+    @classmethod
+    def format(cls, name: str, recognises: Callable[[Node], bool], rank: int) -> Format:
+        """The `FORMAT` of this reader's module."""
+
+        def load(
+            paths: Sequence[Node],
+            split: str | None,
+            *,
+            keys: Keys,
+            numbering: Numbering,
+            checking: Checking,
+            index: Any = None,
+        ) -> Source:
+            split, files = cls.files_of(paths, split)
+            found = index_of(files, reader := cls(keys), checking, index)
+            others = None if is_split(split or "", "train") else paths
+            return noted(reader.source(found, numbering, others), split=split)
+
+        return Format(name, recognises, load, rank, joins_paths=True, has_index=True)
+
+    @classmethod
+    def files_of(cls, paths: Sequence[Node], split: str | None) -> tuple[str | None, list[Node]]:
+        """The name of a split, and its shards."""
+        return of_split(paths, split, cls.ENDINGS)
+
+    @property
+    def key(self) -> object:
+        # The shared indexes of earlier releases have no entry for boxes.
+        return [self.NAME, *self.asked[:3], self.masks, *(self.asked.boxes or ())]
+
+    def notes(self) -> dict[str, Any]:
+        keys = {f"{field}_key": self.main.get(field) for field in ("image", "label")}
+        return keys | {"unread_fields": list(self.unread)}
+
+    def source(self, index: Index, numbering: Numbering, paths: Sequence[Node] | None) -> Source:
+        """The source of an index. Unless this is the training split, that may be among `paths`."""
+        return boxes.judged(index.source(numbering), self.boxes, self.asked.boxes)
 
 
 class _Search:
@@ -148,9 +212,8 @@ class _Search:
         return self._cached()
 
     def _cached(self) -> Store:
-        files = [(str(shard.absolute()), shard.size, shard.version) for shard in self.shards]
-        key = [VERSION, RULES, files, self.options, self.checking.key]
-        if self.reader.has_outline and self.tree.is_costly(self.shards):
+        key = [VERSION, RULES, _versions(self.shards), self.options, self.checking.key]
+        if self.reader.outline and self.tree.is_costly(self.shards):
             return cache.cached("index", [*key, "outline"], self._outline, inputs=self.shards)
         return cache.cached("index", key, self._build, inputs=self.shards)
 
@@ -162,8 +225,13 @@ class _Search:
             IndexWriter(out, self.title, self.reader, self.shards).write_columns(pieces)
 
     def _outdated(self, store: Store) -> str | None:
-        index = Index(self.title, store, self.shards, self.reader)
-        return None if "rules" in store.meta else earlier.fault(index, self.checking)
+        """What `outdated` says of a shared index. The verdict is cached."""
+        if "rules" in store.meta:
+            return None
+        index = Index(self.title, store, self.shards, self.reader, self.checking)
+        key = [store.meta["shards"], store.meta["options"], self.checking.key]
+        verdict = cache.cached("verdict", key, lambda out: out.meta.update(fault=outdated(index)))
+        return verdict.meta["fault"]
 
     def _misfit(self, store: Store) -> str | None:
         """Why an index is not one of these shards and options, if it is not."""
@@ -197,7 +265,7 @@ class _Search:
                     out.meta.setdefault("md5s", []).append(md5)
                     bar.update()
 
-        key = [(str(x.absolute()), x.size, x.version) for x in shards]
+        key = _versions(shards)
         # A load that streams gets none, and must not keep a later download from trying.
         return cache.cached("md5", key, build, lambda x: all(x.meta["md5s"]), shards).meta["md5s"]
 
@@ -206,16 +274,16 @@ class _Search:
         shards, md5s = self.shards, list[str | None]()
         listed = [[name, x.size, x.version] for name, x in zip(self.names, shards, strict=True)]
         self.tree.will_read(shards)
-        reader = self.reader.settled(shards)
+        self.reader.settle(shards)
         if not request and self.tree.is_costly(shards):
             warn_once(
                 f"{self.title} has no shared index for these options, so this host reads all its "
                 f"{sum(shard.size for shard in shards):,} bytes once to make one. Run "
                 "`jaxdata index` on the data first, and no host has to.",
             )
-        self._require_room(out, reader)
-        rows = self._rows(reader, request, md5s)
-        IndexWriter(out, self.title, reader, shards).write(rows, self.checking.skip_damaged)
+        self._require_room(out)
+        rows = self._rows(request, md5s)
+        IndexWriter(out, self.title, self.reader, shards).write(rows, self.checking.skip_damaged)
         for shard in shards:
             now = shard.with_name(shard.name)  # A new node takes a new look at the file.
             if not (now.is_file() and now.version == shard.version):
@@ -229,12 +297,12 @@ class _Search:
             shards=[[*entry, md5s[n] if md5s else None] for n, entry in enumerate(listed)],
         )
 
-    def _rows(self, reader: Reader, request: Sharing | None, md5s: list[Any]) -> Iterator[Scanned]:
+    def _rows(self, request: Sharing | None, md5s: list[Any]) -> Iterator[Scanned]:
         """Yields the rows of all shards. For a shared index, it adds their MD5s to `md5s`."""
         # Other machines scan or use a shared index, so its messages name shards by whole paths.
         numbered = list(enumerate(x.absolute() if request else x for x in self.shards))
         if request and request.map_shards:
-            task = functools.partial(_scan, reader, self.checking)
+            task = functools.partial(_scan, self.reader, self.checking)
             for rows, md5 in request.map_shards(task, numbered):
                 md5s.append(md5)
                 yield from rows
@@ -246,13 +314,13 @@ class _Search:
                 md5s.append(md5)
                 yield shard
 
-        yield from scanning.rows_of(reader, self.checking, hashed() if request else numbered)
+        yield from scanning.rows_of(self.reader, self.checking, hashed() if request else numbered)
 
-    def _require_room(self, out: ArrayWriter, reader: Reader) -> None:
+    def _require_room(self, out: ArrayWriter) -> None:
         """Says so if the index has to copy images, and refuses a copy that cannot fit."""
-        if not (size := sum(self.tree.each(reader.copied_bytes, self.shards))):
+        if not (size := sum(self.tree.each(self.reader.copied_bytes, self.shards))):
             return
-        name = f"{self.title} {reader.why_copied}"
+        name = f"{self.title} {self.reader.why_copied}"
         if out.path.is_relative_to(disk.root()):
             self.tree.require_room(f"{name}, and its copy", size, "needs about")
         elif size > (free := shutil.disk_usage(out.path).free):
@@ -265,6 +333,10 @@ class _Search:
                 f"{name}, so it cannot be read in place: about {size:,} bytes are copied once, "
                 f"into {out.path}. docs/shards.md says which shards need no copy."
             )
+
+
+def _versions(shards: Sequence[Node]) -> list[tuple[str, int, str]]:
+    return [(str(shard.absolute()), shard.size, shard.version) for shard in shards]
 
 
 def _scan(

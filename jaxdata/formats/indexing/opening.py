@@ -1,12 +1,14 @@
-"""Turns an index into a source whose images point into the shards. No shard is read."""
+"""Turns an index into a source whose images point into the shards."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdata.codecs import masks, records
+from jaxdata.codecs.survey import surveyed
 from jaxdata.data import storage
 from jaxdata.data.columns import Column, Dense
 from jaxdata.data.encoded import Encoded
@@ -16,12 +18,48 @@ from jaxdata.data.table import Notes, Table
 from jaxdata.data.views import View
 from jaxdata.errors import DataError
 from jaxdata.formats import meaning
-from jaxdata.formats.indexing.scanning import Reader
+from jaxdata.formats.checking import Checking
+from jaxdata.formats.indexing import scanning
+from jaxdata.formats.indexing.scanning import Checked, Reader
 from jaxdata.formats.indexing.writing import COPIES, PIXELS, PLACES
+from jaxdata.io.byte_stores import DataFile, starts_of
+from jaxdata.io.fetched import FetchedBytes
 from jaxdata.io.tree import Node
 from jaxdata.store.reader import Store
 
 _AS_FOUND = meaning.Numbering()
+_SAMPLE, _FETCHED_SAMPLE = 1024, 64
+_PIXELS = (
+    "it was made by a release that read every image as background=None and bits=16 do, which gives "
+    "other pixels for some of these"
+)
+
+
+class PlacedBytes(FetchedBytes):
+    """Rows that lie within larger or packed ranges of their files, as a table of `places` says.
+
+    The table is int64, with an entry for each row or run of rows. That starts with its offset, and
+    has the start and the size of its range in the columns `RANGE`. A size of 0 means a plain row.
+    """
+
+    RANGE = slice(1, 3)
+
+    def __init__(self, files: Sequence[DataFile], places: np.ndarray) -> None:
+        super().__init__(files)
+        self.places, self._offsets = places, np.ascontiguousarray(places[:, 0])
+
+    def entries(self, offsets: Any) -> np.ndarray:
+        """The entries of the table for one offset, or for an array of them."""
+        return self.places[self._offsets.searchsorted(offsets, "right") - 1]
+
+    def extents(self, offsets: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        starts, sizes = self.entries(offsets)[:, self.RANGE].T
+        return starts, np.where(sizes > 0, sizes, lengths)
+
+    def damaged(self, start: int, cause: Exception) -> DataError:
+        """The error for the range at `start`, which does not unpack."""
+        name = self.files[self.places_of(start)].name
+        return DataError(f"{name} is damaged ({cause}). Restore it.")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,12 +75,13 @@ class _Blob(Dense):
 
 
 class Index(NamedTuple):
-    """An opened index, with what messages call it, its shards and their reader."""
+    """An opened index, with what messages call it, and the shards and options of its load."""
 
     title: str
     store: Store
     shards: Sequence[Node]
     reader: Reader
+    checking: Checking = Checking()
 
     def source(
         self, numbering: meaning.Numbering = _AS_FOUND, often_from_one: bool = False
@@ -113,3 +152,68 @@ class Index(NamedTuple):
         if not np.array_equal(table, np.arange(len(table))):
             column = make_column(self.title, "label", np.append(table, -1).astype(np.int32)[found])
         return column, names
+
+
+def outdated(index: Index) -> str | None:
+    """Why a shared index from before `finding.RULES` lacks the rows that a scan would give, if so.
+
+    Those releases dropped alpha, kept the high 8 of any 16 bits, left boxes unturned under EXIF,
+    and did not compare the palettes of masks. Most data has none of this, and its index serves.
+    """
+    columns, checking = index.columns(), index.checking
+    encoded = {field: x for field, x in columns.items() if isinstance(x, Encoded)}
+    has_boxes = any(column.spec.shape in ((4,), (None, 4)) for column in columns.values())
+    is_turned = "image" in encoded and (encoded["image"].records.orientation != 1).any()
+    if index.reader.knows_boxes and has_boxes and is_turned:
+        return "it was made before boxes turned with their images, and some of these are turned"
+    doubtful: set[int] = set()
+    for field, column in encoded.items():
+        if not len(pngs := np.flatnonzero(column.records.kind == records.PNG)):
+            continue
+        sample = pngs[:: 1 + len(pngs) // (_FETCHED_SAMPLE if column.fetched else _SAMPLE)]
+        if column.kind != "image":
+            list(surveyed(index.title, ({field: _mask(column, row)} for row in sample)))
+            continue
+        if checking.background and any(_has_colour_key(column, row) for row in sample):
+            return _PIXELS
+        doubtful.update(_shards_of_copies(index, field, pngs))
+    if not doubtful:
+        return None
+    # Whatever had alpha or 16 bits was copied as a PNG. A scan of just those shards shows
+    # whether it would still be that PNG.
+    shards = [(number, index.shards[number]) for number in sorted(doubtful)]
+    index.reader.settle(index.shards)
+    found = [
+        value.checksum
+        for row in surveyed(index.title, scanning.rows_of(index.reader, checking, shards))
+        for value in (() if isinstance(row, str) else row.values())
+        if isinstance(value, Checked)
+        and (value.place is None or value.record.kind == records.PNG_16)
+    ]
+    known = np.concatenate([x.checksums.values for x in encoded.values() if x.checksums])
+    return None if np.isin(found, known).all() else _PIXELS
+
+
+def _mask(column: Encoded, row: int) -> Any:
+    record, data, _ = column.entry(row)
+    return masks.examiner(record, "")(f"row {row}", data)
+
+
+def _has_colour_key(column: Encoded, row: int) -> bool:
+    """A PNG of plain RGB or grey can call one colour transparent, and it was not copied."""
+    return b"tRNS" in column.entry(row).stored.partition(b"IDAT")[0]
+
+
+def _shards_of_copies(index: Index, field: str, rows: np.ndarray) -> Iterator[int]:
+    """The shards that the copies among some rows may be from, going by the rows around them."""
+    store = index.store
+    places = store.arrays.get(PLACES + field)
+    offsets = store.arrays[field][:, 0] if places is None else places[:, 1]
+    in_place = store.meta["in_place"]
+    ends = starts_of([index.shards[number].size for number in in_place])[1:]
+    numbers = np.array([*in_place, -1], np.int32)[ends.searchsorted(offsets, "right")]
+    copies, last = rows[numbers[rows] < 0], len(index.shards) - 1
+    before = np.maximum.accumulate(numbers.clip(0))[copies]
+    after = np.minimum.accumulate(np.where(numbers < 0, last, numbers)[::-1])[::-1][copies]
+    for first, final in set(zip(before.tolist(), after.tolist(), strict=True)):
+        yield from range(first, final + 1)

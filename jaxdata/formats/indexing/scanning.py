@@ -1,12 +1,11 @@
 """What a format's reader yields, and the scan that checks those images on all cores."""
 
 import abc
-import dataclasses
 import os
 import re
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from jaxdata.data.columns import Column, Dense, Ragged
 from jaxdata.errors import DataError
 from jaxdata.formats import boxes
 from jaxdata.formats.checking import Checking
-from jaxdata.formats.protocol import Keys
+from jaxdata.formats.damage import CutOffError
 from jaxdata.io.byte_stores import LooseFile
 from jaxdata.io.tree import Node
 from jaxdata.parallel import batched, map_in_tasks
@@ -84,7 +83,10 @@ class Reader(abc.ABC):
       optional: The fields that are left out, rather than refused, if they do not fit in 32 bits.
       finds_grey: Whether small images of one size get one channel if none has any colour.
       turns_arrays: Whether its arrays are .npy files, which turn with an image that they lie on.
-      has_outline: Whether the shards' metadata tell where the images lie.
+      why_copied: What forces the `copied_bytes`, as words that follow the data's name.
+      byte_store: The class that reads the images whose places are four numbers.
+      outline: In a format whose metadata tell where the images lie, `outline(shards, checking)`
+        spares remote shards the scan. It gives what `IndexWriter.write_columns` takes, or None.
     """
 
     masks: Sequence[str] = ()
@@ -93,7 +95,9 @@ class Reader(abc.ABC):
     optional: Sequence[str] = ()
     finds_grey = True
     turns_arrays = False
-    has_outline = False
+    why_copied = "is compressed"
+    byte_store: Any = None
+    outline: Any = None
 
     @property
     @abc.abstractmethod
@@ -108,60 +112,32 @@ class Reader(abc.ABC):
         """Does the part of reading some examples that can run on any core."""
         return some
 
-    def settled(self, shards: Sequence[Node]) -> Self:
-        """The reader that scans, once the first example has settled what the options leave open."""
-        return self
+    def settle(self, shards: Sequence[Node]) -> None:  # noqa: B027
+        """Has the first examples settle what the options leave open. It comes before a scan."""
 
     def copied_bytes(self, shard: Node) -> int:
         """Roughly how many bytes the index has to copy."""
         return 0
 
-    @property
-    def why_copied(self) -> str:
-        """What forces that copy, as words that follow the data's name."""
-        return "is compressed"
-
     def notes(self) -> dict[str, Any]:
         """What the index keeps beside the rows, such as `unread_fields`. The scan is over."""
         return {}
-
-    def outline(self, shards: Sequence[Node], checking: Checking) -> Iterable[Any] | None:
-        """Makes do without a scan of remote shards, in a format that `has_outline`.
-
-        It gives what `IndexWriter.write_columns` takes, or None if these shards need a scan.
-        """
-        raise NotImplementedError
-
-    def byte_store(self, files: Sequence[Any], places: np.ndarray) -> Any:
-        """The byte store of images whose places are four numbers. See docs/storage.md."""
-        raise NotImplementedError
 
     def opened(self, field: str, column: Column, meta: Mapping[str, Any]) -> Column:
         """The final form of a column of the index."""
         return evened(column)
 
 
-@dataclasses.dataclass
-class KeyedReader(Reader):
-    """The reader of a format whose rows have keys, with the options that choose among them."""
-
-    NAME: ClassVar[str]
-
-    image_key: str | None
-    label_key: str | None
-    fields: list[str] | None
-    masks: Sequence[str]
-    boxes: Sequence[str]
-
-    @classmethod
-    def of(cls, keys: Keys, **more: Any) -> Self:
-        """The reader for the options of a load."""
-        return cls(*keys[:3], keys.masks or [], keys.boxes or [], **more)
-
-    @property
-    def key(self) -> object:
-        # The shared indexes of earlier releases have no entry for boxes.
-        return [self.NAME, self.image_key, self.label_key, self.fields, self.masks, *self.boxes]
+def attempts(make: Callable[[Any], Example], items: Iterable[Any]) -> Iterator[Example]:
+    """Makes an example of each item of a shard. Damage costs one row, or the rest of the shard."""
+    try:
+        for item in items:
+            try:
+                yield make(item)
+            except images.BadImageError as error:
+                yield error
+    except CutOffError as error:
+        yield images.BadImageError(f"{error.problem}, so the rows from there on are lost")
 
 
 def rows_of(
@@ -180,10 +156,9 @@ def rows_of(
             found = checking.examine_small([file.data for file in files])
             small = dict(zip(map(id, files), found, strict=True))
             for example in some:
+                number, shard, _ = items[len(rows)]
                 try:
-                    rows.append(
-                        _checked_row(reader, checking, *items[len(rows)][:2], example, small)
-                    )
+                    rows.append(_checked_row(reader, checking, number, shard, example, small))
                 except images.BadImageError as error:
                     if not checking.skip_damaged:
                         raise
@@ -244,9 +219,8 @@ def _checked(shard: int, file: ImageFile, found: Examined, is_whole: bool) -> Ch
         stored, name, place = os.fsencode(place.path), "", None
     elif place:
         stored, place = b"", (shard, *place)
-    if is_whole:
-        return Checked(record, stored, row_checksum(data), pixels, seen, None, place)
-    return Checked(record, stored, row_checksum(data), None, seen, name, place)
+    pixels, unchecked = (pixels, None) if is_whole else (None, name)
+    return Checked(record, stored, row_checksum(data), pixels, seen, unchecked, place)
 
 
 def bytes_in(row: Any) -> int:

@@ -1,22 +1,28 @@
-"""Writes the rows of a scan as an index. docs/storage.md describes its arrays."""
+"""Writes the rows of a scan as an index, in flat memory. docs/storage.md describes its arrays.
+
+What a value means depends on its whole column, which a scan meets a few rows at a time. So the
+writers of labels and of further fields hold back what they cannot decide yet.
+"""
 
 import contextlib
 import itertools
+import pickle
 import tempfile
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any
 
 import numpy as np
 
-from jaxdata.codecs.records import PNG_16, row_checksums
+from jaxdata.codecs import maps
+from jaxdata.codecs.records import PNG_16, EncodedImage, row_checksums
 from jaxdata.codecs.survey import surveyed
 from jaxdata.data import storage
-from jaxdata.data.columns import CHECKSUMMED_ROW_BYTES, chunks
+from jaxdata.data.columns import CHECKSUMMED_ROW_BYTES, Column, Dense, chunks
+from jaxdata.data.encoded import KINDS
 from jaxdata.data.fields import make_columns
 from jaxdata.errors import DataError
-from jaxdata.formats import meaning
-from jaxdata.formats.indexing.fields import FieldWriter, LabelWriter, one_kind
-from jaxdata.formats.indexing.scanning import Checked, Reader, Scanned, bytes_in
+from jaxdata.formats import further_fields, meaning
+from jaxdata.formats.indexing.scanning import Checked, ClassName, Reader, Scanned, bytes_in
 from jaxdata.io.byte_stores import starts_of
 from jaxdata.io.progress import progress
 from jaxdata.io.tree import Node
@@ -26,6 +32,7 @@ from jaxdata.store.array_writer import ArrayWriter
 COPIES = "_items/_copies"
 PLACES, PIXELS, CHECKSUMS = "_places/", "_pixels/", "_checksums/"
 _ROWS_PER_WRITE = 256
+_MOST_NAMES = 1 << 18  # The names are kept in the manifest, whose size has a limit.
 
 
 class IndexWriter:
@@ -38,7 +45,7 @@ class IndexWriter:
         self._keys = reader.notes()
         self._starts: dict[int, int] = {}
         self._end = self._count = 0
-        self._values: dict[str, FieldWriter | LabelWriter] = {}
+        self._values: dict[str, _FieldWriter | _LabelWriter] = {}
         self._closing = contextlib.ExitStack()
         self._dropped: list[str] = []
         self._coloured: set[str] = set()
@@ -47,44 +54,41 @@ class IndexWriter:
     def write(self, rows: Iterable[Scanned], skip_damaged: bool, total: int | None = None) -> None:
         """Writes all rows, of which there are `total` if that is known."""
         meta = self._out.meta
-        meta.update(skipped=[], skipped_rows=[])
-        with progress(f"Indexing {self._title}", total) as bar, self._closing:
+
+        def pieces() -> Iterator[dict[str, Any]]:
             for some in batched(enumerate(surveyed(self._title, rows)), _ROWS_PER_WRITE, bytes_in):
                 meta["skipped"] += [row for _, row in some if isinstance(row, str)]
                 meta["skipped_rows"] += [number for number, row in some if isinstance(row, str)]
-                kept = [row for _, row in some if not isinstance(row, str)]
-                for field in kept[0] if kept else ():
-                    meta.setdefault("fields", list(kept[0]))
-                    values = [row[field] for row in kept]
-                    if isinstance(values[0], Checked):
-                        self._append_images(field, values, "mask" if skip_damaged else "raise")
-                    elif field not in self._dropped:
-                        self._append_values(field, values, (row.get("image") for row in kept))
-                self._count += len(kept)
-                bar.update(len(some))
-            self._finish()
+                if kept := [row for _, row in some if not isinstance(row, str)]:
+                    yield {field: [row[field] for row in kept] for field in kept[0]}
 
-    def write_columns(self, pieces: Iterable[dict[str, Any]]) -> None:
-        """Writes rows that come as columns, some at a time.
+        self.write_columns(pieces(), "mask" if skip_damaged else "raise", total)
+
+    def write_columns(self, pieces: Iterable[Any], on_damage: str = "", total: Any = None) -> None:
+        """Writes rows that come as a dict of columns, some at a time.
 
         A list has values as a scan finds them. An array is stored as it is, and is no field if its
-        name starts with `_`.
+        name starts with `_`. `on_damage` is for the images that have not been checked in full.
         """
-        self._out.meta.update(skipped=[], skipped_rows=[])
-        with progress(f"Indexing {self._title}", None) as bar, self._closing:
+        meta = self._out.meta
+        meta.update(skipped=[], skipped_rows=[])
+        with progress(f"Indexing {self._title}", total) as bar, self._closing:
             for columns in pieces:
                 for name, values in columns.items():
-                    (self._append_values if type(values) is list else self._out.append)(
-                        name, values
-                    )
-                if fields := [name for name in columns if name[0] != "_"]:
-                    self._out.meta["fields"] = fields
+                    if type(values) is not list:
+                        self._out.append(name, values)
+                    elif isinstance(values[0], Checked):
+                        self._append_images(name, values, on_damage)
+                    elif name not in self._dropped:
+                        self._append_values(name, values, columns.get("image"))
+                if fields := [k for k, x in columns.items() if k[0] != "_" or type(x) is list]:
+                    meta.setdefault("fields", fields)
                     self._count += len(columns[fields[0]])
                     bar.update(len(columns[fields[0]]))
             self._finish()
 
-    def _append_values(self, field: str, values: list[Any], beside: Iterable[Any] = ()) -> None:
-        """Adds values that are not image files. `beside` has their rows' images, if known."""
+    def _append_values(self, field: str, values: list[Any], beside: Any) -> None:
+        """Adds values that are not image files. `beside` has their rows' images, if any."""
         out = self._out
         if field in self._reader.optional and _overflows(np.asarray(values)):
             self._dropped.append(field)
@@ -100,12 +104,12 @@ class IndexWriter:
             storage.append_column(out, field, column, checksums=True)
             return
         if field not in self._values and field == "label" and key is not None:
-            self._values[field] = LabelWriter(out, meaning.Origin(self._title, key))
+            self._values[field] = _LabelWriter(out, meaning.Origin(self._title, key))
         elif field not in self._values:
             file = self._closing.enter_context(tempfile.TemporaryFile(dir=out.path))  # noqa: SIM115
-            self._values[field] = FieldWriter(out, meaning.Origin(self._title, field), file)
-        if isinstance(writer := self._values[field], FieldWriter):
-            writer.compare(values, beside)
+            self._values[field] = _FieldWriter(out, meaning.Origin(self._title, field), file)
+        if isinstance(writer := self._values[field], _FieldWriter):
+            writer.compare(values, () if isinstance(beside, np.ndarray) else beside or [None])
         writer.append(values)
 
     def _append_images(self, field: str, images: list[Checked], on_damage: str) -> None:
@@ -141,7 +145,7 @@ class IndexWriter:
             columns[field] = "mask16" if is_wide else "mask8"
         else:
             origin = meaning.Origin(self._title, field)
-            columns[field] = one_kind(origin, self._count, kinds, columns.get(field))
+            columns[field] = _one_kind(origin, self._count, kinds, columns.get(field))
 
     def _append_pixels(self, field: str, rows: list[Any]) -> None:
         """Keeps the pixels of small images for as long as all have one shape."""
@@ -223,3 +227,151 @@ class IndexWriter:
 def _overflows(values: np.ndarray) -> bool:
     is_wide = values.dtype.kind in "iu" and values.itemsize > 4
     return is_wide and bool((values != values.astype(np.int32)).any())
+
+
+def _one_kind(origin: meaning.Origin, first: int, kinds: Sequence[int], earlier: str | None) -> str:
+    """Returns the kind of column for these kinds of record, which start at the row `first`."""
+    expected = earlier or maps.KINDS.get(kinds[0], "image")
+    for row, kind in enumerate(kinds, first):
+        if (found := maps.KINDS.get(kind, "image")) != expected:
+            origin.refuse(
+                row,
+                f"is {KINDS[found]}, but the rows before it are {KINDS[expected]}, so their values "
+                "are on different scales. Save all as 8-bit images, all as 16-bit grey images, or "
+                "all as floats with one number of channels.",
+            )
+    return expected
+
+
+class _FieldWriter:
+    """Writes a further field. Its values wait in a temporary file until their type is known.
+
+    Arrays that lie on their images are written as maps, once they turn out to differ in width.
+    """
+
+    def __init__(self, out: ArrayWriter, origin: meaning.Origin, waiting: IO[bytes]) -> None:
+        self._out, self._field, self._waiting = out, further_fields.Field(origin), waiting
+        self._pieces = 0
+        self._last: Column | None = None
+        self._widths: set[int] = set()
+        self._may_be_maps = True
+
+    def compare(self, values: list[Any], images: Iterable[Any]) -> None:
+        """Notes whether the next values could be maps of these images, which may be unknown."""
+        if not self._may_be_maps or len(self._widths) > 1:
+            return
+        sizes = iter(images)
+        for value in values:
+            fits: Any = isinstance(value, np.ndarray) and value.size and value.ndim in (2, 3)
+            if fits and (image := next(sizes, False)) is not False:
+                fits = type(image) is Checked and maps.scale_of(value.shape, image.record[2:4])
+            if not fits or value.dtype.kind not in "biuf":
+                self._may_be_maps = False
+                return
+            self._widths.add(value.shape[1])
+            if len(self._widths) > 1:
+                for row in storage.taken_back(self._out, self._field.origin.key):
+                    self._append_maps([row])
+                self._last = None
+                return
+
+    def append(self, values: list[Any]) -> None:
+        """Adds the values of the next rows."""
+        if len(self._widths) > 1:
+            self._append_maps(values)
+            return
+        self._field.see(values)
+        if self._field.kind != "list":
+            pickle.dump(values, self._waiting)
+            self._pieces += 1
+        else:
+            self._write_waiting()
+            self._write(values)
+
+    def finish(self) -> None:
+        """Writes what is left."""
+        self._write_waiting()
+        if self._last is not None and self._last.spec.shape == (None, 4):
+            storage.declare_items(self._out, self._field.origin.key, self._last)
+
+    def _append_maps(self, arrays: list[Any]) -> None:
+        out, origin = self._out, self._field.origin
+        rows = enumerate(map(np.asarray, arrays), first := out.length(origin.key))
+        made = [maps.encode(f"{origin.title}, row {n}: {origin.key!r}", x) for n, x in rows]
+        earlier = out.meta.get("columns", {}).get(origin.key)
+        kind = _one_kind(origin, first, [x.record.kind for x in made], earlier)
+        storage.append_images(out, origin.key, [EncodedImage.of(*x[:2]) for x in made], kind)
+
+    def _write_waiting(self) -> None:
+        self._waiting.seek(0)
+        for _ in range(self._pieces):
+            self._write(pickle.load(self._waiting))  # Only this object has written the file.
+        self._pieces = 0
+
+    def _write(self, values: list[Any]) -> None:
+        self._last = column = self._field.column(values)
+        key = self._field.origin.key
+        storage.append_column(self._out, key, column, checksums=isinstance(column, Dense))
+
+
+class _LabelWriter:
+    """Writes the labels as class numbers if that is what they are.
+
+    Otherwise, each is written as its place in `meta["label_cells"]`, the sorted values that were
+    found, and `opening.py` numbers those under the options of each load.
+    """
+
+    def __init__(self, out: ArrayWriter, origin: meaning.Origin) -> None:
+        self._out, self._origin = out, origin
+        # Until the end, anything but a class number is stored as -2 minus its place here.
+        self._cells: dict[str, int] = {}
+        self._cell = meaning.label_reader(origin)
+        self._are_classes = False
+
+    def append(self, values: list[Any]) -> None:
+        """Adds the labels of the next rows."""
+        self._are_classes = isinstance(values[0], ClassName)
+        if set(map(type, values)) <= {int, np.int64} and min(values) >= -1 and max(values) < 2**31:
+            self._out.append("label", np.array(values, np.int32))
+            return
+        rows = enumerate(values, self._out.length("label"))
+        self._out.append("label", np.array([self._code(*row) for row in rows], np.int32))
+
+    def _code(self, row: int, value: Any) -> int:
+        if isinstance(value, bytes) and len(value) < 10 and value.strip().isdigit():
+            return int(value)
+        if isinstance(value, int | np.integer) and -1 <= value < 2**31:
+            return int(value)
+        if not (cell := self._cell(row, value)):
+            return -1
+        if len(self._cells) > _MOST_NAMES:
+            self._origin.refuse(
+                row,
+                f"holds over {_MOST_NAMES:,} different names, too many for classes. To load the "
+                f"column as it is, pass {self._origin.as_field}.",
+            )
+        return -2 - self._cells.setdefault(cell, len(self._cells))
+
+    def finish(self) -> None:
+        """Gives the rows that were no plain numbers their final form."""
+        if not self._cells:
+            return
+        codes = self._out.take_back("label")
+        pieces = list(chunks(len(codes), codes.itemsize))
+        used = np.unique(np.concatenate([np.unique(codes[rows]) for rows in pieces]))
+        found = list(self._cells)
+        cells = [found[-2 - code] if code < -1 else str(code) for code in used.tolist()]
+        if self._are_classes or (table := self._as_numbers(cells)) is None:
+            names = sorted(set(cells) - {"-1"})
+            self._out.meta["class_names" if self._are_classes else "label_cells"] = names
+            places = {cell: place for place, cell in enumerate(names)}
+            table = np.array([places.get(cell, -1) for cell in cells])
+        for rows in pieces:
+            self._out.append("label", table[used.searchsorted(codes[rows])].astype(np.int32))
+
+    def _as_numbers(self, cells: list[str]) -> np.ndarray | None:
+        try:
+            numbers, names = meaning.labels(self._origin, cells)
+        except DataError:  # A load's options may yet settle it.
+            return None
+        return numbers if names is None and numbers.min() >= -1 else None

@@ -6,7 +6,6 @@ which marks the nulls, and then the values: each after its length, or as its num
 dictionary page. An offset index, if there is one, lists the data pages of a chunk.
 """
 
-import contextlib
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -17,14 +16,8 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from jaxdata import lazy
-from jaxdata.errors import DataError
-from jaxdata.io.fetched import FetchedBytes
-
-FAULTS = (
-    *(ValueError, LookupError, TypeError, OSError, OverflowError, RecursionError, MemoryError),
-    *(struct.error, cramjam.DecompressionError),
-)
-"""What damaged bytes can raise here, beside pyarrow's own errors."""
+from jaxdata.formats.indexing import PlacedBytes
+from jaxdata.formats.record_files import varint
 
 _CODECS = {0: None, 1: "snappy", 2: "gzip", 4: "brotli", 6: "zstd", 7: "lz4_raw"}
 _SNAPPY, _SNAPPY_BLOCK = 1, 1 << 16
@@ -35,6 +28,13 @@ _LENGTH = struct.Struct("<I")
 
 ReadRange = Callable[[int, int], memoryview]
 """Gives the bytes from a start to a stop."""
+
+
+def faults() -> tuple[type[Exception], ...]:
+    """What damaged bytes can raise, here or in pyarrow."""
+    plain = ValueError, LookupError, TypeError, OSError, OverflowError, RecursionError, MemoryError
+    arrow = lazy.optional("pyarrow", "tables")
+    return *plain, struct.error, cramjam.DecompressionError, arrow.ArrowException
 
 
 class Chunk(NamedTuple):
@@ -105,7 +105,7 @@ class _Page:
             self._cuts = _snappy_cuts(self.packed, len(self.data)) if self.codec == _SNAPPY else []
         start, stop, size = 0, len(self.packed), len(self.data)
         if self.codec == _SNAPPY:
-            start = _varint(self.packed, 0)[1]
+            start = varint(self.packed, 0)[1]
         if self._cuts and length:
             first, last = skip // _SNAPPY_BLOCK, -(-(skip + length) // _SNAPPY_BLOCK)
             start, stop, skip = self._cuts[first], self._cuts[last], skip % _SNAPPY_BLOCK
@@ -160,67 +160,54 @@ def values_in(
         yield from (next(values) if there else None for there in is_there)
 
 
-class PackedBytes(FetchedBytes):
+class PackedBytes(PlacedBytes):
     """The rows that a scan has placed in compressed pages.
 
-    `places` is int64 `[N, 5]`: a row's offset; the start and the size of its compressed bytes; how
-    far into the result it lies; and the result's size times 256, plus the codec. A row with the
-    size 0 is a plain range.
+    An entry of the table has a row's offset; the start and the size of its compressed bytes; how
+    far into the result it lies; and the result's size times 256, plus the codec.
     """
 
     shares_extents = True
 
-    def __init__(self, files: Sequence[Any], places: np.ndarray) -> None:
-        super().__init__(files)
-        self._places, self._offsets = places, np.ascontiguousarray(places[:, 0])
-
-    def extents(self, offsets: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        _, starts, sizes, _, _ = self._places[self._offsets.searchsorted(offsets)].T
-        return starts, np.where(sizes > 0, sizes, lengths)
-
     def unpacked(self, offset: int, extent: memoryview) -> memoryview:
-        _, start, _, _, code = self._places[self._offsets.searchsorted(offset)].tolist()
+        _, start, _, _, code = self.entries(offset).tolist()
         size, codec = divmod(code, 256)
         if codec == _SNAPPY:  # It starts with the size of the result, seven bits to a byte.
             digits = [size >> shift & 127 for shift in range(0, size.bit_length() or 1, 7)]
             extent = memoryview(bytes([*(x | 128 for x in digits[:-1]), digits[-1]]) + extent)
-        with _reported(self, start):
+        try:
             return _unpacked(extent, codec, size)
+        except faults() as error:
+            raise self.damaged(start, error) from None
 
     def content(self, offset: int, length: int, unpacked: memoryview) -> bytes | memoryview:
-        skip = self._places[self._offsets.searchsorted(offset), 3]
+        skip = self.entries(offset)[3]
         return unpacked[skip : skip + length]
 
 
-class PagedBytes(FetchedBytes):
+class PagedBytes(PlacedBytes):
     """The rows of one column in files that no scan has read. An offset is the number of a row.
 
-    `pages` is int64 `[P, 6]`: for each page or row group, its first row, its number of rows, its
-    start, its size, and the `codec` and the `depth` of its `Chunk`.
+    The table has an entry for each page or row group: its first row, its number of rows, its start,
+    its size, and the `codec` and the `depth` of its `Chunk`.
     """
 
     shares_extents = True
-
-    def __init__(self, files: Sequence[Any], pages: np.ndarray) -> None:
-        super().__init__(files)
-        self._pages, self._firsts = pages, np.ascontiguousarray(pages[:, 0])
+    RANGE = slice(2, 4)
 
     def page_sizes(self) -> list[tuple[int, np.ndarray]]:
         """Each file's first row, and the rows and bytes of its pages, which tell files apart."""
-        ends = np.flatnonzero(np.diff(self.places_of(self._pages[:, 2]))) + 1
-        return [(int(own[0, 0]), own[:, [1, 3]]) for own in np.split(self._pages, ends)]
-
-    def extents(self, offsets: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        pages = self._pages[self._firsts.searchsorted(offsets, "right") - 1]
-        return pages[:, 2], pages[:, 3]
+        ends = np.flatnonzero(np.diff(self.places_of(self.places[:, 2]))) + 1
+        return [(int(own[0, 0]), own[:, [1, 3]]) for own in np.split(self.places, ends)]
 
     def unpacked(self, offset: int, extent: memoryview) -> tuple[int, list[Value | None]]:
-        page = self._pages[self._firsts.searchsorted(offset, "right") - 1]
-        first, count, start, size, codec, depth = page.tolist()
-        with _reported(self, start):
+        first, count, start, size, codec, depth = self.entries(offset).tolist()
+        try:
             found = values_in(lambda at, stop: extent[at:stop], 0, size, codec, depth)
             if len(values := list(itertools.islice(found, count + 1))) != count:
                 raise ValueError("a page has other rows than the footer says")
+        except faults() as error:
+            raise self.damaged(start, error) from None
         for value in filter(None, values):
             value.page.packed = memoryview(b"")  # Only a scan needs those.
         return first, values
@@ -228,15 +215,6 @@ class PagedBytes(FetchedBytes):
     def content(self, offset: int, length: int, unpacked: Any) -> bytes | memoryview:
         first, values = unpacked
         return value.data if (value := values[offset - first]) else b""
-
-
-@contextlib.contextmanager
-def _reported(store: FetchedBytes, start: int) -> Iterator[None]:
-    try:
-        yield
-    except (*FAULTS, lazy.optional("pyarrow", "tables").ArrowException) as error:
-        name = store.files[store.places_of(start)].name
-        raise DataError(f"{name} is damaged ({error}). Restore it.") from None
 
 
 def _unpacked(data: memoryview, codec: int, size: int) -> memoryview:
@@ -258,7 +236,7 @@ def _snappy_cuts(data: memoryview, size: int) -> list[int]:
     page. The format does not promise that, so this walks the literals and the copies to make sure.
     Image files have few of either. Where there are many, the walk is given up.
     """
-    at, done, cuts = _varint(data, 0)[1], 0, list[int]()
+    at, done, cuts = varint(data, 0)[1], 0, list[int]()
     for _ in range(size // 64 + 64):
         if at == len(data):
             return [*cuts, at]
@@ -284,7 +262,7 @@ def _runs(data: memoryview, width: int, count: int) -> list[int]:
     """Decodes numbers of `width` bits, which come as runs of one value or packed groups of 8."""
     found, at = [0] * count * (not width), 0
     while len(found) < count:
-        header, at = _varint(data, at)
+        header, at = varint(data, at)
         size = (header >> 1) * width if header & 1 else (width + 7) // 8
         some, at = data[at : at + size], at + size
         if header & 1:
@@ -320,27 +298,17 @@ def _struct(data: memoryview, at: int) -> tuple[dict[int, Any], int]:
 def _value(data: memoryview, at: int, kind: int) -> tuple[Any, int]:
     """Reads an integer, a struct or a list, and steps over any other value."""
     if kind in (4, 5, 6):
-        number, at = _varint(data, at)
+        number, at = varint(data, at)
         return number >> 1 ^ -(number & 1), at
     if kind == 12:
         return _struct(data, at)
     if kind == 8:  # Bytes, after their length.
-        return None, sum(_varint(data, at))
+        return None, sum(varint(data, at))
     if kind not in (9, 10):
         return None, at + {1: 1, 2: 1, 3: 1, 7: 8, 13: 16}[kind]
     items, (count, kind), at = [], divmod(data[at], 16), at + 1
-    count, at = _varint(data, at) if count == 15 else (count, at)
+    count, at = varint(data, at) if count == 15 else (count, at)
     for _ in range(min(count, len(data))):
         item, at = _value(data, at, kind)
         items.append(item)
     return items, at
-
-
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
-    """The number that starts at `at`, and where it ends."""
-    value = 0
-    for shift in range(0, 70, 7):
-        value, at = value | (data[at] & 127) << shift, at + 1
-        if data[at - 1] < 128:
-            return value, at
-    raise ValueError("a number is too long")
