@@ -12,12 +12,13 @@ import fnmatch
 import functools
 import itertools
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from jaxdata.codecs import images
 from jaxdata.errors import DataError, NoSuchSplitError
 from jaxdata.formats import shard_names
 from jaxdata.formats.folder_tree import has_images_below, is_hidden
+from jaxdata.formats.protocol import ChoiceError, SplitChoiceError
 from jaxdata.formats.shard_names import Name, form_of, like_sets, shared_folder, template, words_of
 from jaxdata.formats.split_names import is_split, refuse_split
 from jaxdata.io.tree import Node, title_of
@@ -50,20 +51,7 @@ Sets = list[list[Name]]
 Endings = tuple[str, ...] | re.Pattern[str]
 
 
-class ChoiceError(DataError):
-    """Shards that a load cannot take as they are. The message has calls that work."""
-
-    def add_options(self, options: Mapping[str, str]) -> None:
-        """Adds arguments, each given as its code, to those calls."""
-        more = "".join(f", {name}={code}" for name, code in options.items())
-        self.args = (re.sub(r"(?m)^(    jd\.load\(.*)\)$", lambda x: f"{x[1]}{more})", str(self)),)
-
-
-class NoSuchSetError(ChoiceError, NoSuchSplitError):
-    """None of several sets of shards is the split that was asked for."""
-
-
-def matches(pattern: str, found: Sequence[Node]) -> Sequence[Node]:
+def matches(found: Sequence[Node]) -> Sequence[Node]:
     """What a glob has matched. If that is shards, their company is left out."""
     if len({(_kind(x.name), x.name == "metadata.parquet") for x in found}) == 1:
         return found
@@ -73,7 +61,7 @@ def matches(pattern: str, found: Sequence[Node]) -> Sequence[Node]:
     if len({_kind(x.name) for x in found} - {None}) > 1:
         groups = ([Name.of(x) for x in found if _kind(x.name) is kind] for kind in _KINDS)
         sets = [some for names in groups for some in like_sets(names)]
-        raise _several(f"{pattern} matches shards in several formats", sets)
+        raise _Item(None, found).several("matches shards in several formats", sets)
     return found
 
 
@@ -87,11 +75,6 @@ def names_in(folder: Node, endings: Endings) -> list[str]:
         found = [x for x in files if endings.search(x.rpartition("/")[2].lower())]
     known = _sidecars(entries) if any(x.endswith(_TABLES) for x in found) else ()
     return [x for x in found if x not in known]
-
-
-def find(folder: Node, endings: Endings) -> list[Node]:
-    """The shards of `names_in`, in numeric order."""
-    return [folder / name for name in shard_names.in_order(names_in(folder, endings))]
 
 
 def first_in(folder: Node, endings: Endings) -> Node | None:
@@ -117,19 +100,20 @@ def of_split(
       holds_splits: Whether each file may hold several splits, so that its name need show none.
       company: Files beside the shards that the format reads itself, such as labels.
     """
-    listed = inside if callable(inside) else functools.partial(find, endings=inside)
+
+    def listed(folder: Node) -> list[Node]:
+        if callable(inside):
+            return inside(folder)
+        return [folder / name for name in shard_names.in_order(names_in(folder, inside))]
+
     taken: list[Node] = []
     shown, lacking = None, []
     for spec, group in itertools.groupby(paths, _spec_of):
-        given = list(group)
-        item = _Item(spec, given, {x: listed(x) for x in given if spec and x.is_dir()})
         try:
-            shown, files = item.chosen(split, holds_splits, company)
+            shown, files = _Item(spec, list(group), listed).chosen(split, holds_splits, company)
             taken += files
-        except DataError as error:
-            if item.inner_split and isinstance(error, ChoiceError):
-                error.add_options({"split": repr(split)})
-            if split is None or not isinstance(error, NoSuchSplitError):
+        except NoSuchSplitError as error:
+            if split is None:
                 raise
             lacking.append(error)
     if lacking and not taken:
@@ -137,10 +121,11 @@ def of_split(
     # A failed copy leaves a file without bytes.
     if len(taken) > 1 and (empty := [file for file in taken if not file.size]):
         rest = like_sets(Name.of(file) for file in taken if file.size)
-        others = f" If they are meant to have no rows, name the others:\n{_call(rest)}"
+        call = _naming(rest, None if shown else split)
         raise ChoiceError(
             f"{len(empty):,} of the {len(taken):,} shards are empty, such as {empty[0]}, which "
-            f"has no bytes. Write or copy them again.{others if rest else ''}"
+            "has no bytes. Write or copy them again.",
+            {"If they are meant to have no rows, name the others": call} if rest else {},
         )
     return shown, taken
 
@@ -154,17 +139,16 @@ class _Item:
     """The shards of one folder or glob. Without a `spec`, they were named one by one.
 
     Attributes:
-      folders: The shards in each of the `given` paths that is a folder.
-      every: All like sets.
-      inner_split: Whether the split that was asked for lies within each file.
+      folders: The shards that `listed` finds in each of the `given` paths that is a folder.
+      inner_split: The split that was asked for, if it lies within each file.
     """
 
-    def __init__(
-        self, spec: str | None, given: list[Node], folders: dict[Node, list[Node]]
-    ) -> None:
-        self.spec, self.folders, self.title = spec, folders, spec or title_of(given)
-        self.pattern, self.inner_split = given[0].pattern, False
-        self.files = [x for path in given for x in folders.get(path, [path])] if folders else given
+    def __init__(self, spec: str | None, given: Sequence[Node], listed: Any = None) -> None:
+        self.spec, self.pattern = spec, given[0].pattern
+        self.title = spec or self.pattern or title_of(given)
+        self.folders = {x: listed(x) for x in given if spec and listed and x.is_dir()}
+        self.files = [file for path in given for file in self.folders.get(path, [path])]
+        self.inner_split: str | None = None
 
     @functools.cached_property
     def names(self) -> list[Name]:
@@ -172,6 +156,7 @@ class _Item:
 
     @functools.cached_property
     def every(self) -> Sets:
+        """All like sets."""
         return like_sets(self.names)
 
     @functools.cached_property
@@ -191,10 +176,11 @@ class _Item:
         shown, sets = self._named(split or "train")
         if not sets:
             usual, has_usual = self._usual(every[0][0]), any(self._usual(x[0]) for x in every)
-            self.inner_split = holds_splits and _is_usual(split or "") and not has_usual
+            if holds_splits and _is_usual(split or "") and not has_usual:
+                self.inner_split = split
             if (self.spec or has_usual) and not self._is_one(every):
-                problem = f"{self.title} has no split {split or 'train'!r}, among sets of shards"
-                raise _several(problem, every, self._call_for, NoSuchSetError)
+                problem = f"has no split {split or 'train'!r}, among its sets of shards"
+                raise self.several(problem, every, SplitChoiceError)
             if split and usual and not holds_splits:
                 raise NoSuchSplitError(
                     f"{self.title} has no split {split!r}. Choose one of {sorted(usual)}."
@@ -203,10 +189,9 @@ class _Item:
                 refuse_split(self.title, split)
             shown, sets = None if split else min(usual, default=None), every
         elif not split and len(sets) < len(every) and not self.folders:
-            raise _several(f"{self.title} matches shards of several splits", every, self._call_for)
+            raise self.several("matches shards of several splits", every)
         if self.spec:
-            self._require_one(sets)
-            self._require_whole(sets)
+            self._require_one_whole(sets)
             self._refuse_strays(sets, company)
         kept = {id(name) for some in sets for name in some}
         return shown, list(itertools.compress(self.files, (id(x) in kept for x in self.names)))
@@ -276,34 +261,33 @@ class _Item:
             return len({tuple(_without_numbers(name.form)) for name in firsts}) == 1
         return len({(form_of(name.folder), name.form) for name in firsts}) == 1
 
-    def _require_one(self, sets: Sets) -> None:
+    def _require_one_whole(self, sets: Sets) -> None:
         if not self._is_one(sets):
             homes = sorted({self._below(names[0]).rpartition("/")[0] or "." for names in sets})
             where = f", in the folders {homes[:_MOST_SHOWN]}" if homes[1:] else ""
-            raise _several(
-                f"{self.title} has several sets of shards{where}. They may be splits, configs or "
-                "exports of one data set",
-                sets,
-                self._call_for,
-            )
-        # Shards whose names lack only the split's word, as 0.tar beside train-0.tar, are in none.
-        words = set(self._words(sets[0][0]))
-        others = ((x, set(self._words(x[0]))) for x in self.every if x not in sets)
-        if rest := [names for names, own in others if own < words and not any(map(_is_usual, own))]:
-            raise _several(f"{self.title} has shards whose names show no split", sets + rest)
-
-    def _require_whole(self, sets: Sets) -> None:
-        """A shard is missing only if the folder or glob would have taken it."""
-        pattern = "*" if self.folders else f"{self.pattern}".rpartition("/")[2]
+            kinds = "They may be splits, configs or exports of one data set"
+            raise self.several(f"has several sets of shards{where}. {kinds}", sets)
+        if rest := self._without_split(sets):
+            raise self.several("has shards whose names show no split", sets + rest)
         for names in sets:
-            absent = itertools.islice(shard_names.missing(names), _MOST_COUNTED)
-            if lost := fnmatch.filter(absent, pattern):
+            if lost := self._lost(names):
                 raise ChoiceError(
                     f"{self.title} has {len(names):,} of {len(names) + len(lost):,} shards: "
                     f"{names[0].folder}{lost[0]} is missing"
-                    f"{f', and {len(lost) - 1:,} more' if lost[1:] else ''}. Write or copy the "
-                    f"missing shards. To load only those that are there, name them:\n{_call(sets)}"
+                    f"{f', and {len(lost) - 1:,} more' if lost[1:] else ''}. Write or copy them.",
+                    {"To load only the others, name them": _naming(sets, self.inner_split)},
                 )
+
+    def _without_split(self, sets: Sets) -> Sets:
+        """The other sets whose names lack only the split's word, as 0.tar beside train-0.tar."""
+        words = set(self._words(sets[0][0]))
+        others = ((x, set(self._words(x[0]))) for x in self.every if x not in sets)
+        return [names for names, own in others if own < words and not any(map(_is_usual, own))]
+
+    def _lost(self, names: list[Name]) -> list[str]:
+        """The shards that a set lacks, and that the folder or glob would have taken."""
+        pattern = "*" if self.folders else f"{self.pattern}".rpartition("/")[2]
+        return fnmatch.filter(itertools.islice(shard_names.missing(names), _MOST_COUNTED), pattern)
 
     def _refuse_strays(self, sets: Sets, company: Collection[Node]) -> None:
         """Looks at the files beside the chosen shards, and at other formats' shards anywhere."""
@@ -323,49 +307,34 @@ class _Item:
                 raise ChoiceError(
                     f"{self.title} has {len(listed):,} file(s) that are neither among its shards "
                     f"nor known to describe them: {listed[:_MOST_SHOWN]}. If they are unfinished "
-                    "shards or other data, finish or move them. To load only the shards, name "
-                    f"them:\n{_call(sets)}"
+                    "shards or other data, finish or move them.",
+                    {"To load only the shards, name them": _naming(sets, self.inner_split)},
                 )
 
-    def _call_for(self, names: list[Name]) -> str:
-        """The call for one set: by the name of its split if that works, and else by its files."""
+    def several(self, problem: str, sets: Sets, kind: type[ChoiceError] = ChoiceError) -> DataError:
+        """The error that shows the sets that were found, each with a call that loads it."""
+        shown, advice = sets[:_MOST_SHOWN], "Delete any that are stale, or load one."
+        choices = {f"For {title_of(names)}": self._call_for(names) for names in shown}
+        usual = [set(filter(_is_usual, self._words(names[0]))) for names in shown]
+        if len(sets) > _MOST_SHOWN:
+            advice += f" If all {len(sets):,} are one split, pass sorted(glob.glob(pattern))."
+        elif not any(_is_other_split(*pair) for pair in itertools.combinations(usual, 2)):
+            choices["If they are parts of one split, name them"] = _naming(sets, self.inner_split)
+        return kind(f"{self.title} {problem}. {advice}", choices)
+
+    def _call_for(self, names: list[Name]) -> dict[str, Any]:
+        """The arguments for one set: the name of its split if that works, and else its files."""
         split = "_".join(self._own_words(names[0]))
-        if self.spec and split and not self.inner_split and self._named(split)[1] == [names]:
-            with contextlib.suppress(DataError):
-                self._require_one([names])
-                self._require_whole([names])
-                return f"    jd.load({self.spec!r}, split={split!r})"
-        return _call([names])
+        is_its = self.spec and split and not self.inner_split and self._named(split)[1] == [names]
+        if is_its and not (self._without_split([names]) or self._lost(names)):
+            return {"spec": self.spec, "split": split}
+        return _naming([names], self.inner_split)
 
 
-def _several(
-    problem: str,
-    sets: Sets,
-    call: Callable[[list[Name]], str] = lambda names: _call([names]),
-    kind: type[ChoiceError] = ChoiceError,
-) -> DataError:
-    """The error that shows the sets that were found, each with a call that loads it."""
-    shown = sets[:_MOST_SHOWN]
-    found = [f"{x[0]}" + (f" and {len(x) - 1:,} more" if x[1:] else "") for x in shown]
-    joined = "\nIf they are parts of one split, "
-    if len(sets) > _MOST_SHOWN:
-        found.append(f"{len(sets) - _MOST_SHOWN:,} more sets")
-        joined += "pass a list of their paths, such as sorted(glob.glob(pattern))."
-    else:
-        joined += f"name them:\n{_call(sets)}"
-    root = shared_folder(names[0] for names in shown)
-    usual = [set(filter(_is_usual, words_of(str(x[0]).removeprefix(root)))) for x in shown]
-    if any(_is_other_split(*pair) for pair in itertools.combinations(usual, 2)):
-        joined = ""
-    calls = "\n".join(map(call, shown))
-    return kind(
-        f"{problem}: {'; '.join(found)}. Delete any that are stale, or load one:\n{calls}{joined}"
-    )
-
-
-def _call(sets: Sets) -> str:
+def _naming(sets: Sets, split: str | None) -> dict[str, Any]:
+    """The arguments of a load that names some shards one by one."""
     items = [item for names in sets for item in shard_names.spec_of(names)]
-    return f"    jd.load({items[0] if len(items) == 1 else items!r})"
+    return {"spec": items[0] if len(items) == 1 else items, "split": split}
 
 
 def _entries(folder: Node) -> list[str]:

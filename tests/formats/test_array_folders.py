@@ -164,7 +164,7 @@ def test_a_preview_and_statistics_do_not_hide_parts(tmp_path):
     path = write_tree(tmp_path / "data", files)
     assert len(jd.load(path)) == 8
     write_tree(path, {"fid.npz": {"mu": LATENTS[0, 0, 0]}})
-    with pytest.raises(jd.DataError, match="fid.npz; .*samples_0.npz and 1 more"):
+    with pytest.raises(jd.DataError, match="(?s)fid.npz.*samples_0.npz and 1 more"):
         jd.load(path)
 
 
@@ -222,7 +222,7 @@ def test_unrelated_arrays_are_not_joined(tmp_path):
     files = {"photos.npy": IMAGE, "targets_hd.npy": IMAGE[::-1], "labels.npy": LABEL}
     path = write_tree(tmp_path / "data", files)
     for spec in (path, path / "*.npy"):
-        photos, targets, _ = advised(spec, "photos.npy; .*targets_hd.npy")
+        photos, targets, _ = advised(spec, "(?s)photos.npy.*targets_hd.npy")
         np.testing.assert_array_equal(photos["image"], IMAGE)
         np.testing.assert_array_equal(targets["image"], IMAGE[::-1])
 

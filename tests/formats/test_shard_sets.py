@@ -121,6 +121,13 @@ def test_the_calls_keep_a_split_that_lies_within_the_files(tmp_path, names):
     assert found[-1] == [1, 1] and set(found[0]) == {1}
 
 
+def test_the_call_without_an_empty_part_keeps_a_split_that_lies_within_the_files(tmp_path):
+    image = np.zeros((1, 4, 4, 3), np.uint8)
+    np.savez(tmp_path / "part-0", x_train=image, y_train=[0], x_test=image, y_test=[1])
+    (tmp_path / "part-1.npz").touch()
+    assert suggested("are empty", tmp_path / "*.npz", "test") == [[1]]
+
+
 def test_one_shard_under_two_hashes_is_two_exports(tmp_path):
     names = [f"train-00000-of-00001-{x}" for x in ("0a1b2c3d4e5f6a7b", "9f8e7d6c5b4a3f2e")]
     assert suggested("exports", write(tmp_path, names, "parquet"))[:2] == [[0], [1]]
