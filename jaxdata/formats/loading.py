@@ -23,7 +23,7 @@ from jaxdata.errors import (
     warn_once,
     whole_number,
 )
-from jaxdata.formats import hub, indexing, paths, registry, sample, shards, tfds
+from jaxdata.formats import hub, indexing, paths, registry, sample, tfds
 from jaxdata.formats.options import (
     is_array,
     options_of,
@@ -106,9 +106,6 @@ def load(
         source = _loaded(spec, split, options, settings)
     except ChoiceError as error:
         _spell_out(error, spec, split, given)
-        raise
-    except shards.ChoiceError as error:
-        error.add_options({name: _code_of(name, value) for name, value in given.items()})
         raise
     _refuse_moved_names(
         source, names or (), lambda: _loaded(spec, split, options | {"classes": names}, settings)

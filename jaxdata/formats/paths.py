@@ -39,7 +39,7 @@ def nodes(spec: PathSpec, tree: Tree) -> list[Node]:
 def data_nodes(spec: PathSpec, tree: Tree) -> list[Node]:
     """`nodes` for the data of a load, without the company of the shards that a glob has matched."""
     found = ((some[0].pattern, some) for some in _found(spec, tree))
-    return [x for text, some in found for x in (shards.matches(text, some) if text else some)]
+    return [x for text, some in found for x in (shards.matches(some) if text else some)]
 
 
 def items(spec: PathSpec) -> Iterator[str]:

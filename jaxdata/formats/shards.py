@@ -13,6 +13,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from jaxdata.codecs import images
 from jaxdata.errors import DataError, NoSuchSplitError

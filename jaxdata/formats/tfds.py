@@ -4,11 +4,9 @@ TFDS finds the data set, resolves slices, and decodes every feature but the imag
 encoded. It reads only the description, of which it gets a local copy, and never the shards.
 """
 
-import contextlib
 import dataclasses
 import functools
 import importlib
-import json
 import math
 import operator
 import os
@@ -91,7 +89,7 @@ def load(
     source = noted(source, split=split, unread_fields=(*reader.unread, *dropped))
     source = boxes.judged(source, [*reader.declared_boxes, *reader.boxes], keys.boxes)
     # TFDS's names go by the numbers in the file.
-    names = source.class_names or reader.class_names[max(numbering.first_label or 0, 0) :]
+    names = source.class_names or reader.class_names(folder)[max(numbering.first_label or 0, 0) :]
     return replaced(source, class_names=tuple(names) or None)
 
 
@@ -102,23 +100,8 @@ def _tfds(part: str = "") -> Any:
 
 def _described(folder: Node) -> Path:
     """A real folder with the files below `folder` that describe data, and perhaps no shards."""
-    found = {file for file in folder.glob("**/*") if file.name.endswith(_DESCRIBING)}
-    if (features := folder / "features.json").is_file():  # A web server lists no other files.
-        with contextlib.suppress(json.JSONDecodeError, UnicodeError):
-            names = _class_files(json.loads(features.read_bytes()))
-            found.update(file for name in names if (file := folder / name).is_file())
+    found = (file for file in folder.glob("**/*") if file.name.endswith(_DESCRIBING))
     return folder.local(file.relative_to(folder).as_posix() for file in found)
-
-
-def _class_files(described: Any, keys: tuple[str, ...] = ()) -> Iterator[str]:
-    """Yields the name of the file with the class names of each `ClassLabel` in features.json."""
-    for key, value in described.items() if isinstance(described, dict) else ():
-        if key == "classLabel":
-            yield f"{'-'.join(keys)}.labels.txt"
-        elif key == "features" and isinstance(value, dict):
-            yield from (x for name in value for x in _class_files(value[name], (*keys, name)))
-        else:
-            yield from _class_files(value, keys)
 
 
 def _builder(folder: Node) -> Any:
@@ -338,8 +321,6 @@ class _FeatureReader(indexing.Reader):
         if label is None and "label" in self.keys and every["label"].shape:
             self.keys["labels"] = self.keys.pop("label")  # `label` is always one class.
         self.unread = protocol.unread(every, self.keys, keys.fields)
-        classes = "label" in self.keys and every[self.keys["label"]].declared
-        self.class_names = getattr(classes, "names", None) or []
         further = [key for field, key in self.keys.items() if image and field == key != image]
         self.masks = [x for x in further if every[x].is_mask] if keys.masks is None else keys.masks
         self.declared_boxes = list(filter(self._are_boxes, further))
@@ -373,6 +354,15 @@ class _FeatureReader(indexing.Reader):
             )
         else:
             self._decoded[key] = feature
+
+    def class_names(self, folder: Node) -> list[str]:
+        """The names of the label's classes. On a web server, TFDS has not seen their file."""
+        if not (feature := self._features.get(self.keys.get("label", ""))):
+            return []
+        file = folder / f"{'-'.join(feature.path).replace('/', '.')}.labels.txt"
+        if feature.is_a("ClassLabel") and file.is_file():
+            return [line.strip() for line in file.read_bytes().decode().split("\n") if line.strip()]
+        return getattr(feature.declared, "names", None) or []
 
     def _are_boxes(self, key: str) -> bool:
         """Whether a feature has boxes on the image, and not on a photograph nested with it."""

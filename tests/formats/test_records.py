@@ -188,7 +188,7 @@ def test_further_features_masks_and_boxes(tmp_path):
     ],
 )
 def test_bad_records_are_named(tmp_path, features, options, message):
-    with pytest.raises(jd.DataError, match=f"a.tfrecord, record 0.*{message}"):
+    with pytest.raises(jd.DataError, match=f"a.tfrecord(, record 0| has).*{message}"):
         jd.load(write_tfrecord(tmp_path / "a.tfrecord", [example(features)]), **options)
 
 

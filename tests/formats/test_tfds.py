@@ -10,12 +10,15 @@ import numpy as np
 import pytest
 from image_support import assert_images, encode, picture
 from PIL import Image
+from servers import no_pauses, web
 from shard_support import bytes_in, noise
 from support import arrays, assert_rows, assert_same, needs_tensorflow
 from tfds_support import build_tfds, examples
 
 import jaxdata as jd
 from jaxdata.data.source import roles_of
+
+__all__ = ["no_pauses", "web"]
 
 pytestmark = [needs_tensorflow, pytest.mark.usefixtures("offline_tfds")]
 
@@ -272,3 +275,14 @@ def test_images_of_one_size_take_background_and_bits(tmp_path):
     with pytest.raises(jd.DataError, match="bits=12"):
         load(image_key="scan")
     assert (load(image_key="scan", bits=12)["image"] == 255).all()
+
+
+@pytest.mark.parametrize("key", ["label", "image/class"])
+def test_a_folder_on_a_web_server_has_its_class_names(tmp_path, web, key):
+    import tensorflow_datasets as tfds
+
+    rows = [{"image": picture(4, 4), "label": 0, key: 1}] * 2
+    classes = {key: tfds.features.ClassLabel(names=["heron", "otter"])}
+    build_tfds(tmp_path, "tiny", {"train": rows}, (4, 4, 3), **classes)
+    web.files |= {f"/tiny/{x.name}": x.read_bytes() for x in tmp_path.glob("tiny/3.0.2/*")}
+    assert jd.load(f"{web.url}/tiny", label_key=key).class_names == ("heron", "otter")

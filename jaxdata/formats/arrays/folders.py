@@ -173,10 +173,8 @@ class _ArrayTree:
                 f"{self.node} is read as parts with many rows each, and {unused[0]}= is for "
                 "samples. Leave it out, or pass sample_per_file=True."
             )
-        files = [*self.company.data, *self.company.met]
-        return gathering.Gathered(_CONTAINERS[self.suffix], files, self.request).of_parts(
-            [self.node]
-        )
+        container, files = self.company.container, [*self.company.data, *self.company.met]
+        return gathering.Gathered(container, files, self.request).of_parts([self.node])
 
     def _options(self) -> Options:
         """The options for the rules of folders."""
@@ -223,12 +221,8 @@ class _ArrayTree:
 
     def _chosen(self, options: Options) -> tuple[layout.ImageSet, Sequence[int]]:
         """The layout, and the places in it of the split's samples, in the order of the rows."""
-        split, company = self.request.split, self.company
-        root = (
-            Folder.of(self.folder.node, _SUFFIXES, hidden=company.met)
-            if company.met
-            else self.folder
-        )
+        split, company, root = self.request.split, self.company, self.folder
+        root = Folder.of(root.node, _SUFFIXES, hidden=company.met) if company.met else root
         roles = {split_role(file.name) for file in company.data} - {None}
         by_name = len(roles) > 1 or (split is not None and not root.folders)
         found = layout.of(root, options.using(split=None) if by_name else options)
@@ -262,9 +256,8 @@ class _ArrayTree:
         key = [_version(self.node), repr((self.request.but(numbering=numbering), self.given)), 2]
         store = cache.cached("zip-plan", key, build, inputs=[self.node])
         notes = {k: tuple(x) if isinstance(x, list) else x for k, x in store.meta["notes"].items()}
-        return _SampleLayout(
-            noted(storage.from_store(store, str(self.node)), **notes), *store.meta["plan"]
-        )
+        rows = noted(storage.from_store(store, str(self.node)), **notes)
+        return _SampleLayout(rows, *store.meta["plan"])
 
     def of_samples(self) -> Source:
         """Makes one row of each file, and adds what the plan says of it."""
@@ -274,9 +267,7 @@ class _ArrayTree:
         part = self._part(plan, gathering.beside(files, request).but(fields=own, split=None))
         if part.labels is None and not (files or is_array(request.labels)):
             request = request.but(numbering=Numbering())  # The plan has numbered any labels.
-        masks = (
-            [(self.node, self._stacked(plan, "mask").first())] if "mask" in plan.versions else []
-        )
+        masks = [(self.node, self._stacked(plan, k).first()) for k in plan.versions if k == "mask"]
         source = gathering.source_of([part], request, gathering.of_samples(files), masks)
         if len(plan.rows) < len(source):
             source = source.subset(plan.rows[_PLACE])

@@ -156,7 +156,7 @@ class Gathered:
         masks = _twins([file for file in self.data if file not in named], named)
         others = self.met | set(masks.values())
         data, given = ([file for file in some if file not in others] for some in (self.data, given))
-        self.data = data
+        self.data = data  # Files of masks have no labels of their own.
         is_named = request.labels is not None and len(self.labels) == 1 and given == data
         may_share = (
             (is_named or any(_CORRUPTION.fullmatch(file.stem) for file in data))
