@@ -6,10 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from zlib_ng import zlib_ng
 
-from jaxdata.codecs import images, native
+from jaxdata.codecs import images, native, png_metadata
 from jaxdata.codecs.records import JPEG, MAX_PIXELS, Record
-
-_PNG_START = b"\x89PNG\r\n\x1a\n"
 
 
 def jpeg_records(files: Sequence[bytes | memoryview]) -> np.ndarray:
@@ -35,17 +33,12 @@ def is_intact(data: bytes) -> bool:
     """Tells whether a file is an ordinary JPEG, a WebP of its stated length, or a whole PNG."""
     if data[8:12] == b"WEBP":
         return int.from_bytes(data[4:8], "little") == len(data) - 8
-    return _is_intact_png(data) or bool(jpeg_records([data])[0, 2])
-
-
-def _is_intact_png(data: bytes) -> bool:
-    """Tells whether a file is a whole PNG in which every chunk matches its checksum."""
-    view, at = memoryview(data), len(_PNG_START)
-    while view[:8] == _PNG_START and at + 12 <= len(data):
-        end = at + 8 + int.from_bytes(view[at : at + 4], "big")
-        if zlib_ng.crc32(view[at + 4 : end]).to_bytes(4, "big") != view[end : end + 4]:
+    if not data.startswith(png_metadata.SIGNATURE):
+        return bool(jpeg_records([data])[0, 2])
+    view = memoryview(data)
+    for kind, at, _, end in png_metadata.chunks(data):
+        if zlib_ng.crc32(view[at + 4 : end - 4]).to_bytes(4, "big") != view[end - 4 : end]:
             return False
-        if view[at + 4 : at + 8] == b"IEND":
+        if kind == b"IEND":
             return True
-        at = end + 4
     return False

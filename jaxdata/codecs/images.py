@@ -6,17 +6,19 @@ with transparent pixels, becomes a PNG of Pillow's pixels.
 
 import contextlib
 import io
+import re
 import struct
+import sys
 import threading
 from collections.abc import Iterator
 from tokenize import TokenError
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 from zlib_ng import zlib_ng
 
-from jaxdata.codecs import deep_pixels, jpeg_faults, native, records, small_pngs, tiles
+from jaxdata.codecs import jpeg_faults, native, records, small_pngs, tiles
 from jaxdata.codecs.png_metadata import has_late_metadata, without_large_metadata
 from jaxdata.codecs.records import MAX_PIXELS, SMALL_PIXELS, Examined, Record
 from jaxdata.errors import DataError
@@ -39,6 +41,9 @@ _ARRAY_FAULTS = (
     *(SyntaxError, TokenError, TypeError),  # The header is a Python literal.
 )
 _ORIENTATION = 0x0112
+# Pillow's name for 16-bit colour ends in its byte order: big-endian, little-endian or native.
+_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
+_REVERSED = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _ONE_HUGE_IMAGE = threading.Lock()
 
 
@@ -252,7 +257,7 @@ def _converted(
     name: str, image: Image.Image, data: bytes, how: Conversion
 ) -> tuple[np.ndarray, int]:
     """Returns 8-bit grey or RGB pixels, and for `survey.py` the largest of any 16-bit values."""
-    deep, peak = deep_pixels.read(image, without_large_metadata(data)), 0
+    deep, peak = deep_values(image, without_large_metadata(data)), 0
     alpha = _alpha(image, data, deep) if how.background else None
     if deep is None:
         pixels = _rgb(image)
@@ -265,6 +270,32 @@ def _converted(
     if alpha is not None:
         pixels = blended(np.dstack([pixels, np.asarray(alpha)]), how.background)
     return pixels, 0 if how.bits else peak
+
+
+def deep_values(image: Image.Image, data: bytes) -> np.ndarray | None:
+    """Returns the values `[H, W, C]` of a 16-bit image, or None for any other image.
+
+    Pillow alone keeps only 8 bits of colour. `image` is the opened file, and `data` is its content.
+    Of 2 or 4 channels, the last is alpha.
+    """
+    if image.mode.startswith("I"):
+        return np.asarray(image)[..., None]
+    if image.format not in ("PNG", "TIFF", "PPM"):
+        return None
+    again: Any = Image.open(io.BytesIO(data), formats=[image.format])
+    first, (width, height) = again.tile[0], image.size
+    if first.codec_name == "ppm" and first.args == ("RGB", 65535):
+        return np.frombuffer(data, ">u2", height * width * 3, first.offset).reshape(height, -1, 3)
+    if first.args == "LA;16B":  # These four bytes of a pixel can pass for four channels.
+        again.tile = [first._replace(args="RGBA")]
+        return np.asarray(again).view(">u2")
+    # Pillow keeps each value's high byte. Told the opposite byte order, it keeps the low one.
+    for place, tile in enumerate(again.tile):
+        mode, *rest = tile.args if isinstance(tile.args, tuple) else [tile.args]
+        if not (colour := _COLOUR.fullmatch(str(mode))):
+            return None
+        again.tile[place] = tile._replace(args=(colour[1] + _REVERSED[colour[2]], *rest))
+    return np.asarray(image).astype(np.uint16) << 8 | np.asarray(again)
 
 
 def blended(pixels: np.ndarray, background: tuple[int, int, int] | None) -> np.ndarray:

@@ -48,19 +48,19 @@ def examine(name: str, data: bytes, image: Record | None = None) -> Examined | N
     else:
         return None
     if orientation == 1 and image and not is_upright:
-        orientation = _orientation_beside(image, values.shape)
+        orientation = orientation_beside(image, values.shape)
     values = records.upright(values, orientation)
     return encode(name, values, data if is_plain and orientation == 1 else None)
 
 
 def turned_with(image: Record, array: np.ndarray) -> np.ndarray:
     """Turns the array of a .npy file with its image, if it lies on that as a map does."""
-    orientation = _orientation_beside(image, array.shape) if array.ndim in (2, 3) else 1
+    orientation = orientation_beside(image, array.shape) if array.ndim in (2, 3) else 1
     return array if orientation == 1 else records.upright(array, orientation)
 
 
-def _orientation_beside(image: Record, shape: tuple[int, ...]) -> int:
-    """Like a mask, a map lies on the stored pixels, unless only the upright ones have its shape."""
+def orientation_beside(image: Record, shape: tuple[int, ...]) -> int:
+    """A mask or a map lies on the stored pixels, unless only the upright ones have its shape."""
     stored = (image.height, image.width)[:: -1 if image.orientation > 4 else 1]
     return image.orientation if scale_of(shape, stored) else 1
 
@@ -81,10 +81,8 @@ def encode(name: str, array: np.ndarray, data: bytes | None = None) -> Examined:
             np.save(file := io.BytesIO(), values)
             data = file.getvalue()
     else:
-        kind, data = (
-            PNG if values.ndim == 3 else PNG_16,
-            data or images.as_png_on_any_thread(values),
-        )
+        kind = PNG if values.ndim == 3 else PNG_16
+        data = data or images.as_png_on_any_thread(values)
     height, width = values.shape[:2]
     kept = values if height * width <= SMALL_PIXELS else None
     return Examined(Record(0, len(data), height, width, kind), data, kept)

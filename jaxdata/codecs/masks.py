@@ -1,13 +1,9 @@
 """Checks a segmentation mask once, so that it can be read as class ids later, and encodes masks."""
 
-import functools
-import io
-from collections.abc import Callable
-
 import numpy as np
 from PIL import Image
 
-from jaxdata.codecs import deep_pixels, images, records
+from jaxdata.codecs import images, maps, records
 from jaxdata.codecs.png_metadata import without_large_metadata
 from jaxdata.codecs.records import (
     PNG,
@@ -23,11 +19,6 @@ from jaxdata.errors import DataError
 _FIX = "Save the class ids as a grey or palette PNG."
 _GREYS = bytes(value for value in range(256) for _ in "RGB")
 _BLACK_AND_WHITE = bytes([0, 0, 0, 255, 255, 255])
-
-
-def examiner(image: Record, image_name: str) -> Callable[[str, bytes], Examined]:
-    """Returns a function like `images.examine`, for the mask of one image."""
-    return functools.partial(_examine, image, image_name)
 
 
 def encode(name: str, ids: np.ndarray) -> EncodedImage:
@@ -47,7 +38,8 @@ def require_size(name: str, size: tuple[int, ...], image: Record, image_name: st
         )
 
 
-def _examine(image: Record, image_name: str, name: str, data: bytes) -> Examined:
+def examine(name: str, data: bytes, image: Record, image_name: str = "in that row") -> Examined:
+    """Does what `images.examine` does, for the mask of `image`."""
     orientation, is_plain, table, is_palette = 1, False, _GREYS, False
     is_upright = False
     if data.startswith(np.lib.format.MAGIC_PREFIX):
@@ -62,20 +54,15 @@ def _examine(image: Record, image_name: str, name: str, data: bytes) -> Examined
                 table = bytes(file.getpalette() or ()).ljust(len(_GREYS), b"\0")
             elif file.mode == "1":
                 table = _BLACK_AND_WHITE
-    upright = (image.height, image.width)
-
-    def size_under(code: int) -> tuple[int, ...]:
-        return ids.shape[::-1] if code > 4 else ids.shape
-
-    # A mask without an orientation of its own was drawn on the image's stored pixels, unless only
-    # the upright image has its size.
-    if orientation == 1 and not is_upright and size_under(image.orientation) == upright:
-        orientation = image.orientation
-    require_size(name, size_under(orientation), image, image_name)
+    if orientation == 1 and not is_upright:
+        orientation = maps.orientation_beside(image, ids.shape)
+    require_size(name, size := ids.shape[:: -1 if orientation > 4 else 1], image, image_name)
     data = data if is_plain and without_large_metadata(data) is data else images.as_png(ids)
     kept = records.upright(ids, orientation) if ids.size <= SMALL_PIXELS else None
     seen = Colours(name, bytes(used_ids(ids)), table, is_palette) if ids.itemsize == 1 else 0
-    return Examined(Record(0, len(data), *upright, _kind(ids), orientation), data, kept, seen)
+    return Examined(
+        Record(0, len(data), size[0], size[1], _kind(ids), orientation), data, kept, seen
+    )
 
 
 def used_ids(ids: np.ndarray) -> list[int]:
@@ -105,13 +92,12 @@ def _class_ids(name: str, file: Image.Image, data: bytes) -> np.ndarray:
     """Returns the palette indices or grey values, as uint8 or uint16 `[H, W]`."""
     if lossy := _lossy_kind(file, data):
         raise DataError(f"The mask {name} is {lossy}, whose compression changes class ids. {_FIX}")
-    if file.format == "PNG":  # Decoding alone does not compare a PNG with its checksums.
-        Image.open(io.BytesIO(data)).verify()
+    images.is_clean(file, data)
     ids = np.asarray(file)
     if ids.ndim == 3:
         if file.mode.endswith("A") and np.ptp(ids[..., -1]) and not np.ptp(ids[..., 0]):
             raise DataError(f"The mask {name} differs only in its transparency. {_FIX}")
-        deep = deep_pixels.read(file, data)
+        deep = images.deep_values(file, data)
         colours = ids if deep is None else deep
         colours = colours[..., : 1 if colours.shape[2] == 2 else 3]
         if (colours != colours[..., :1]).any():

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from PIL import PngImagePlugin
 
-_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _CHUNK_HEAD = struct.Struct(">I4s")
 _EXIF_KEYWORDS = (b"exif", b"Raw profile type exif", b"XML:com.adobe.xmp", b"xmp")
 
@@ -18,10 +18,10 @@ def without_large_metadata(data: bytes) -> bytes:
     Pillow's limits are global, so raising them would change the user's own program. Small chunks
     stay, since text can hold the EXIF orientation.
     """
-    if not data.startswith(_SIGNATURE):
+    if not data.startswith(SIGNATURE):
         return data
     kept, start, total = [], 0, 0
-    for kind, at, length, end in _chunks(data):
+    for kind, at, length, end in chunks(data):
         if kind in (b"iCCP", b"zTXt", b"iTXt", b"tEXt"):
             is_full = total > PngImagePlugin.MAX_TEXT_MEMORY
             unpacked = 0 if is_full else _unpacked_size(kind, data[at + _CHUNK_HEAD.size : end - 4])
@@ -35,7 +35,7 @@ def without_large_metadata(data: bytes) -> bytes:
 def has_late_metadata(data: bytes) -> bool:
     """Tells whether a chunk that can hold orientation or transparency comes after the pixels."""
     has_pixels = False
-    for kind, at, *_ in _chunks(data):
+    for kind, at, *_ in chunks(data):
         has_pixels |= kind == b"IDAT"
         is_text = kind in (b"zTXt", b"iTXt", b"tEXt") and data.startswith(
             _EXIF_KEYWORDS, at + _CHUNK_HEAD.size
@@ -45,9 +45,9 @@ def has_late_metadata(data: bytes) -> bool:
     return False
 
 
-def _chunks(data: bytes) -> Iterator[tuple[bytes, int, int, int]]:
+def chunks(data: bytes) -> Iterator[tuple[bytes, int, int, int]]:
     """Yields each chunk's kind, where it starts, the length of its body, and where it ends."""
-    at = len(_SIGNATURE)
+    at = len(SIGNATURE)
     while at + _CHUNK_HEAD.size <= len(data):
         length, kind = _CHUNK_HEAD.unpack_from(data, at)
         end = at + _CHUNK_HEAD.size + length + 4  # A checksum follows the body.

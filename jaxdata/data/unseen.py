@@ -143,7 +143,7 @@ class Unseen(Encoded):
                 raise DataError(f"{name} is not {self.spec} like the first maps. Save all alike.")
             self._verdicts[row] = SOUND
             return own
-        found = masks.examiner(image, "in that row")(name, data)
+        found = masks.examine(name, data, image)
         if found.record.kind == PNG_16 and self.kind == "mask8":
             raise DataError(f"{name} is a 16-bit mask, but the first ones have 8. {_INDEX_IT}.")
         with _SURVEYING:

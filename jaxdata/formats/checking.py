@@ -9,8 +9,6 @@ from jaxdata.codecs import images, small_pngs
 from jaxdata.codecs.records import Examined
 from jaxdata.errors import one_of, whole_number
 
-OPTIONS = ("check", "skip_damaged", "bits", "background")
-
 
 class Shrinking(str):
     """A value of `check` with which a pack has the load shrink images that it would refuse."""
@@ -34,9 +32,9 @@ class Checking(NamedTuple):
     def of(
         cls, check: Any = "full", skip_damaged: Any = False, bits: Any = None, background: Any = 255
     ) -> Self:
-        """Checks the user's values, which have the names in `OPTIONS`."""
+        """Checks the user's values."""
         return cls(
-            checked_depth("check", check) == "headers",
+            one_of("check", check, ("full", "headers")) == "headers",
             bool(skip_damaged),
             None if bits is None else whole_number("bits", bits, 8, 16),
             None if background is None else _colour(background),
@@ -73,8 +71,3 @@ def _colour(background: Any) -> Any:
             f"blue, or None to drop alpha; found {background!r}."
         )
     return tuple(whole_number("background", value, 0, 255) for value in values)
-
-
-def checked_depth(name: str, value: Any) -> str:
-    """Returns the value of the option `check`, or lists the choices."""
-    return one_of(name, value, ("full", "headers"))

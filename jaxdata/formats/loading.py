@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +24,7 @@ from jaxdata.errors import (
     whole_number,
 )
 from jaxdata.formats import hub, indexing, paths, registry, sample, tfds
-from jaxdata.formats.options import (
-    is_array,
-    options_of,
-    parameters_of,
-    read_with,
-    refuse_unknown,
-)
+from jaxdata.formats.options import is_array, options_of, parameters_of, read_with, refuse_unknown
 from jaxdata.formats.paths import PathSpec, items
 from jaxdata.formats.protocol import ChoiceError, Format, training_twin
 from jaxdata.formats.split_names import is_split
@@ -394,14 +388,11 @@ def _record_origins(tree: RemoteTree, source: Source, nodes: list[Node]) -> None
 
 def _in_cache(source: Source) -> dict[Path, int]:
     """The size of each file in the cache that the source has mapped."""
-    root = f"{disk.root()}/"
-    return {x.path: x.size for x in _mapped_files(source) if str(x.path).startswith(root)}
-
-
-def _mapped_files(source: Source) -> Iterator[MappedFile]:
     columns = [part for view in table_of(source).views.values() for part in view.parts]
+    sizes = {}
     while columns:
         column = columns.pop()
         columns += [x for x in vars(column).values() if isinstance(x, Column)]
         if isinstance(column, Dense) and isinstance(column.store, MappedFile):
-            yield column.store
+            sizes[column.store.path] = column.store.size
+    return {path: size for path, size in sizes.items() if path.is_relative_to(disk.root())}

@@ -36,6 +36,8 @@ _DRESSING = re.compile(
     r"""[\s\u200b-\u200f\ufeff]|(?<=[a-z])[-_](?=[a-z])|</?[a-z]+>|&\w+;|^["'*_.]+|["'*_.]+$"""
 )
 
+_Refuse = Callable[[str, str], NoReturn]  # Raises the error about a cell, given what is wrong.
+
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
@@ -45,13 +47,13 @@ class Origin:
       title: The file or files.
       key: The column's name there.
       row: Gives the words for a row's place, such as "line 7".
-      no_label: The option that loads this format without a label.
+      instead: The options that load the column as it is, and not as classes. `{}` is a list of it.
     """
 
     title: object
     key: str
     row: Callable[[int], str] | None = "row {}".format
-    no_label: str = "label_key=None"
+    instead: str = "label_key=None, fields={}"
 
     def refuse(self, row: int | None, problem: str) -> NoReturn:
         """Raises the error about a row, or about the whole column."""
@@ -60,8 +62,8 @@ class Origin:
 
     @property
     def as_field(self) -> str:
-        """The options that load the column as it is, and not as classes."""
-        return f"{self.no_label}, fields={[self.key]}"
+        """`instead`, for this column."""
+        return self.instead.format([self.key])
 
 
 class Labels(NamedTuple):
@@ -116,9 +118,7 @@ def labels(
     places = {_composed(name): place for place, name in enumerate(names or ())}
     are_names = bool(names) and not first and all(_composed(cell) in places for cell in used)
     if not are_names and all(map(NUMBER.fullmatch, used)):
-        numbers = _numbers(
-            origin, used, names if first is None else None, min(first or 0, -1), refuse
-        )
+        numbers = _numbers(origin, used, names, first, refuse)
         table = np.array([numbers.get(cell, -1) for cell in cells], np.int64)
         return Labels(_counted_from_0(origin, table[codes], names, first, often_from_one), names)
     if first:
@@ -156,9 +156,6 @@ class Numbering:
     def labels(self, origin: Origin, found: Any, often_from_one: bool = False) -> Labels:
         """Decides on a whole column, as the function `labels` does."""
         return labels(origin, found, **vars(self), often_from_one=often_from_one)
-
-
-NUMBERING_OPTIONS = ("classes", "first_label")
 
 
 def label_cell(origin: Origin, row: int | None, value: Any) -> str:
@@ -249,23 +246,21 @@ def _counted_from_0(
 
 
 def _numbers(
-    origin: Origin,
-    used: Collection[str],
-    names: Any,
-    least: int,
-    refuse: Callable[[str, str], NoReturn],
+    origin: Origin, used: Collection[str], names: Any, first: int | None, refuse: _Refuse
 ) -> dict[str, int]:
     """The label that each number means: the class of that name, or else the number itself."""
     whole = {}
     for cell in used:
-        if (number := _whole(cell)) is None or not least <= number < 2**31:
+        if (number := _whole(cell)) is None or not min(first or 0, -1) <= number < 2**31:
             refuse(
                 cell,
                 f"which is not a class number. For scores or ids, pass {origin.as_field}. If such "
                 "values are class names, list them in classes=.",
             )
         whole[cell] = number
-    plain = [str(int(name)) if re.fullmatch("[0-9]{1,18}", name) else name for name in names or ()]
+    if first is not None or not names:
+        return whole
+    plain = [str(int(name)) if re.fullmatch("[0-9]{1,18}", name) else name for name in names]
     places = {name: n for n, name in enumerate(plain if len(set(plain)) == len(plain) else names)}
     if not all(str(number) in places for number in whole.values()):
         return whole
@@ -283,11 +278,7 @@ def _numbers(
 
 
 def _class_names(
-    origin: Origin,
-    cells: list[str],
-    used: Collection[str],
-    training: Callable[[], Iterable[Any]],
-    refuse: Callable[[str, str], NoReturn],
+    origin: Origin, cells: list[str], used: Collection[str], training: Callable, refuse: _Refuse
 ) -> tuple[str, ...]:
     """The sorted names. What looks like a slip is refused, since it would shift other classes."""
     names = sorted(set(map(_composed, used)))

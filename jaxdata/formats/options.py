@@ -1,8 +1,9 @@
 """Passes `load`'s options to a format, and applies the common ones that the format lacks."""
 
+import functools
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,23 +11,17 @@ import numpy as np
 from jaxdata.data.source import Source, name_of, replaced, table_of
 from jaxdata.errors import DataError
 from jaxdata.formats import registry
-from jaxdata.formats.checking import OPTIONS, Checking, checked_depth
-from jaxdata.formats.meaning import NUMBERING_OPTIONS, Numbering
+from jaxdata.formats.checking import Checking
+from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.protocol import Keys, checked_fields
 from jaxdata.formats.split_names import refuse_split
 from jaxdata.io.tree import Tree, title_of
 
 # The fields that `fields=` never leaves out.
 _MAIN_FIELDS = ("image", "label", "features")
-_COMMON = (
-    "cache_bytes",
-    "check",
-    "class_names",
-    "fields",
-    "image_key",
-    "labels",
-    "storage_options",
-)
+# The options that every format takes, since `load` applies them itself if the format does not.
+_COMMON = ("check", "class_names", "fields", "image_key", "labels")
+_FOR_URLS = ("cache_bytes", "storage_options")
 _FORMAT_OF_SUFFIX = {
     **{f".{name}": name for name in ("npz", "npy", "hdf5", "parquet", "arrow")},
     **{".h5": "hdf5", ".csv": "table", ".tsv": "table"},
@@ -34,8 +29,8 @@ _FORMAT_OF_SUFFIX = {
 # The parameters through which a format takes several options as one value.
 _GROUPS = {
     "keys": (Keys, Keys._fields),
-    "checking": (Checking, OPTIONS),
-    "numbering": (Numbering, NUMBERING_OPTIONS),
+    "checking": (Checking, ("check", "skip_damaged", "bits", "background")),
+    "numbering": (Numbering, ("classes", "first_label")),
 }
 
 
@@ -52,37 +47,23 @@ def read_with(
     `training` loads the class names of the training split, if this is another split. A built-in
     format that is given a name declares the parameter `tree`, to find its files in.
     """
-    parameters = parameters_of(read)
     title = title_of(target) if isinstance(target, list) else target
-    own, fields, drops_image = dict(options), None, False
-    known = options_of(read)
-    if "fields" not in known:
-        fields = own.pop("fields", None)
-    if "image_key" not in known and own.get("image_key", "") is None:
-        drops_image = own.pop("image_key") is None
-    kinds = {parameter.kind for parameter in parameters.values()}
-    if "check" not in known and inspect.Parameter.VAR_KEYWORD not in kinds:
-        # A format that has no encoded images to check loads the same with either value.
-        checked_depth("check", own.pop("check", "full"))
-    unknown = [name for name in own if name not in known]
-    if unknown and inspect.Parameter.VAR_KEYWORD not in kinds:
-        if unknown[0] == "labels":
-            raise DataError(
-                f"{title}: in this format, labels= takes the labels themselves and not a file. "
-                "Read the file first, as with np.load(file)[key], and pass that array."
-            )
-        known = list(dict.fromkeys([*known, "class_names", "fields", "labels"]))
-        raise DataError(f"{title}: this format has no option {unknown[0]!r}. It has {known}.")
-    if _declares(parameters, "keys"):
-        own["keys"] = Keys.of(
-            title, **{name: own.pop(name) for name in Keys._fields if name in own}
-        )
-    if _declares(parameters, "checking"):
-        own["checking"] = Checking.of(**{name: own.pop(name) for name in OPTIONS if name in own})
-    if _declares(parameters, "numbering"):
-        given = {name: own.pop(name) for name in NUMBERING_OPTIONS if name in own}
-        own["numbering"] = Numbering(**given, training=training)
-    if tree and "tree" in parameters:
+    own, known = dict(options), options_of(read)
+    fields = None if "fields" in known else own.pop("fields", None)
+    if drops_image := "image_key" not in known and own.get("image_key", "") is None:
+        del own["image_key"]
+    if not _takes_any(read):
+        if "check" not in known:  # With no encoded images to check, either value loads the same.
+            Checking.of(own.pop("check", "full"))
+        _require_known(title, own, known)
+    makers: dict[str, Callable[..., Any]] = {
+        "keys": functools.partial(Keys.of, title),
+        "checking": Checking.of,
+        "numbering": functools.partial(Numbering, training=training),
+    }
+    for group, names in _groups_of(read).items():
+        own[group] = makers[group](**{name: own.pop(name) for name in names if name in own})
+    if tree and "tree" in parameters_of(read):
         own["tree"] = tree
     source = _call(read, target, split, own, title)
     if not isinstance(source, Source):
@@ -96,8 +77,7 @@ def read_with(
 
 def options_of(read: Callable[..., Source]) -> list[str]:
     """The names of the options that a format's `load` function takes."""
-    parameters = parameters_of(read)
-    groups = {name: _GROUPS[name][1] for name in _GROUPS if _declares(parameters, name)}
+    parameters, groups = parameters_of(read), _groups_of(read)
     names = [x for x in parameters if x != "split" and parameters[x].annotation is not Tree]
     return [option for name in names for option in groups.get(name, [name])]
 
@@ -105,16 +85,32 @@ def options_of(read: Callable[..., Source]) -> list[str]:
 def refuse_unknown(url: str, options: Mapping[str, Any]) -> None:
     """Refuses, before a URL is fetched, an option that none of its possible formats has."""
     formats = registry.candidates(_FORMAT_OF_SUFFIX.get(os.path.splitext(url)[1].lower()))
-    parameters = [p for found in formats for p in parameters_of(found.load).values()]
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        return
-    known = sorted({*_COMMON, *(x for found in formats for x in options_of(found.load))})
-    if unknown := [option for option in options if option not in known]:
-        raise DataError(f"{url}: there is no option {unknown[0]!r}. Choose from {known}.")
+    if not any(_takes_any(found.load) for found in formats):
+        _require_known(url, options, [*_COMMON, *(x for f in formats for x in options_of(f.load))])
 
 
-def _declares(parameters: Mapping[str, inspect.Parameter], group: str) -> bool:
-    return group in parameters and parameters[group].annotation is _GROUPS[group][0]
+def _require_known(title: object, options: Collection[str], known: Sequence[str]) -> None:
+    for name in (name for name in options if name not in known):
+        if name == "labels":
+            raise DataError(
+                f"{title}: in this format, labels= takes the labels themselves and not a file. "
+                "Read the file first, as with np.load(file)[key], and pass that array."
+            )
+        every = sorted({*known, *_COMMON, *_FOR_URLS})
+        raise DataError(f"{title}: this format has no option {name!r}. Choose from {every}.")
+
+
+def _takes_any(read: Callable[..., Source]) -> bool:
+    """Whether a user's `load` function has `**options`."""
+    return any(
+        parameter.kind is parameter.VAR_KEYWORD for parameter in parameters_of(read).values()
+    )
+
+
+def _groups_of(read: Callable[..., Source]) -> dict[str, Sequence[str]]:
+    """The groups that a `load` function declares, each with the names of its options."""
+    kinds = {name: parameter.annotation for name, parameter in parameters_of(read).items()}
+    return {group: names for group, (kind, names) in _GROUPS.items() if kinds.get(group) is kind}
 
 
 def _named_for_what_they_are(source: Source) -> Source:
@@ -134,9 +130,8 @@ def _named_for_what_they_are(source: Source) -> Source:
             f"{name_of(source)}: the field {taken[0][0]!r} would load as {taken[0][1]!r}, which is "
             "another field's name. Leave one of the two out of fields=."
         )
-    return (
-        replaced(source, views={names.get(k, k): x for k, x in views.items()}) if names else source
-    )
+    renamed = {names.get(field, field): view for field, view in views.items()}
+    return replaced(source, views=renamed) if names else source
 
 
 def parameters_of(read: Callable[..., Source]) -> Mapping[str, inspect.Parameter]:
@@ -164,7 +159,7 @@ def _call(
         return read(target, **given, **options)
     if second and second.default is second.empty and second.kind <= second.VAR_POSITIONAL:
         return read(target, split, **options)
-    if split is not None and any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+    if split is not None and _takes_any(read):
         return read(target, split=split, **options)
     refuse_split(title, split)
     return read(target, **options)

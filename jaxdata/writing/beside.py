@@ -85,7 +85,7 @@ def _mask(name: str, value: Any, image: Record) -> tuple[EncodedImage, Seen]:
     if not _is_file(value):
         masks.require_size(name, np.shape(value), image, "in that row")
         return masks.encode(name, np.asarray(value)), 0
-    found = masks.examiner(image, "in that row")(name, bytes(value))
+    found = masks.examine(name, bytes(value), image)
     return EncodedImage.of(found.record, found.data), found.seen
 
 

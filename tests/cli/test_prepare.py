@@ -2,7 +2,7 @@ import pytest
 
 import jaxdata as jd
 from jaxdata.cli.main import main
-from jaxdata.formats.table.parsing import Parser
+from jaxdata.formats.table import Parser
 
 
 @pytest.fixture(autouse=True)

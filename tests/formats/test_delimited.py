@@ -8,7 +8,8 @@ from label_support import advised
 from support import assert_same, needs_tensorflow
 
 import jaxdata as jd
-from jaxdata.formats.table import numeric_plan, parsing
+from jaxdata.formats import table as tables
+from jaxdata.formats.table import numeric_plan
 
 pytest.importorskip("pyarrow")
 
@@ -31,7 +32,7 @@ def load(tmp_path):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(parsing, "BLOCK", 64)
+    monkeypatch.setattr(tables, "BLOCK", 64)
 
 
 FORMS = {
@@ -236,12 +237,12 @@ def test_the_cache_follows_the_file_and_the_options(load, monkeypatch):
     assert load("1,0\n")["label"].tolist() == [1]
     assert load("2,0\n")["label"].tolist() == [2]
     assert load("2,0\n", first_label=1)["label"].tolist() == [1]
-    monkeypatch.delattr(parsing.Parser, "write")
+    monkeypatch.delattr(tables.Parser, "write")
     assert load("1,0\n")["label"].tolist() == [1]
 
 
 def test_memory_is_bounded_and_a_cell_takes_a_byte(load, tmp_path, cache_dir, monkeypatch):
-    monkeypatch.setattr(parsing, "BLOCK", 1 << 16)
+    monkeypatch.setattr(tables, "BLOCK", 1 << 16)
     load(ROWS)
     peaks = []
     # The peak is the whole process's, so one of the loads may include another allocation.

@@ -76,6 +76,12 @@ def test_what_is_unusual_or_damaged_is_left_to_pillow():
     assert last is not None and others == [None] * len(files)
 
 
+def test_a_mask_whose_last_lines_are_missing_is_damaged_and_not_class_0(tmp_path):
+    put(tmp_path, [png(noise(5, 12), 4), png(noise(3, 4), 4, colour=0, height=5)])
+    with pytest.raises(jd.DataError, match=r"001\.png is cut off or damaged"):
+        jd.from_files([tmp_path / "000.png"], masks=[tmp_path / "001.png"])
+
+
 def test_files_are_read_with_the_stamps_that_python_gives(tmp_path):
     put(tmp_path, [b"small", bytes(1 << 16)])
     os.mkfifo(tmp_path / "pipe")

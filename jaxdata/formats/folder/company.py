@@ -7,7 +7,6 @@ they are told by being named after other images, and that name also pairs each w
 import collections
 import contextlib
 import dataclasses
-import io
 import itertools
 import os
 import re
@@ -15,9 +14,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from jaxdata.codecs import images
+from jaxdata.codecs.maps import is_image_file
 from jaxdata.errors import DataError
 from jaxdata.formats.folder.options import Options, some
 from jaxdata.formats.folder_tree import Folder, is_folder
@@ -121,12 +120,8 @@ def _is_broken_link(file: Node) -> bool:
 
 
 def _is_picture(file: Node) -> bool:
-    with contextlib.suppress(OSError, ValueError, Image.DecompressionBombError):
-        if file.is_file() and file.size <= _LARGEST_SNIFFED:
-            Image.open(
-                io.BytesIO(file.read_bytes()), formats=["JPEG", "PNG", "WEBP", "GIF", "TIFF"]
-            )
-            return True
+    with contextlib.suppress(OSError):
+        return file.is_file() and file.size <= _LARGEST_SNIFFED and is_image_file(file.read_bytes())
     return False
 
 

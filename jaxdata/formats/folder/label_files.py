@@ -93,7 +93,9 @@ class LabelFile:
         """Describes a column for messages about all of its values, or about those in `rows`."""
         key, where = self.sheet.headings[place] or f"column {place}", self.sheet.where
         at = range(len(self.sheet.lines)) if rows is None else rows
-        return meaning.Origin(self.node, key, lambda n: where(at[n]), "label_column=False")
+        return meaning.Origin(
+            self.node, key, lambda n: where(at[n]), "label_column=False, fields={}"
+        )
 
     def written(self) -> dict[str, str]:
         """Returns the label of each image that has a row, as text and by the image's name."""

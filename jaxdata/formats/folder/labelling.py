@@ -6,7 +6,7 @@ docs/labels.md gives the rules.
 import functools
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from jaxdata.data.combining import require_labels_below
 from jaxdata.data.source import Source, noted, replaced, table_of
 from jaxdata.errors import DataError, warn_once
 from jaxdata.formats import boxes, files, further_fields, indexing, meaning
-from jaxdata.formats.folder import classes, label_files, nearby
+from jaxdata.formats.folder import label_files, nearby
 from jaxdata.formats.folder.label_files import UNLISTED, LabelFile
 from jaxdata.formats.folder.layout import ImageSet
 from jaxdata.formats.folder.matching import ImageNames
@@ -26,6 +26,7 @@ from jaxdata.io.tree import Node
 from jaxdata.io.zip_tree import ZipNode
 
 _MASK = re.compile(r"(.+_)?(mask|segmentation|annotation)")
+_SYNSET = re.compile(r"n\d{8}")
 # The usual extensions of a file that describes the image of the same name.
 _SIDECARS = ("txt", "text", "caption", "tags", "json", "xml", "cls")
 
@@ -56,10 +57,8 @@ class _Labelling:
         self.labelled: LabelFile | None = None  # The one of `files` that gives the labels.
         if isinstance(options.labels, Node):
             if not nearby.is_unlabelled(data := sheets.content(options.labels)):
-                file = LabelFile.read(options.labels, data, self.images, options).tied(
-                    found.classes
-                )
-                self.files, self.labelled = [file], None if file.label_column is None else file
+                file = LabelFile.read(options.labels, data, self.images, options)
+                self._add(file.tied(found.classes))
         elif {".csv", ".jsonl", ".parquet", ".json"} & set(found.other_types) or (
             nearby.standard_files(*nearby.up_to(found.folder.node, options))
         ):
@@ -114,24 +113,22 @@ class _Labelling:
             self._add(file)
 
     def _add(self, file: LabelFile) -> None:
-        """Adds a file that the user did not name. Class folders keep their labels."""
+        """Adds a file. Class folders keep their labels, unless the user has named a column."""
         self.files.append(file)
         if file.label_column is None:
             return
         if self.by_folder is None or self.options.names_label_column:
             self.labelled = file
         elif not self._agrees(file.written()):
-            raise self._contradiction(
-                file.node, {"label_column": file.sheet.key(file.label_column)}
-            )
+            key = file.sheet.key(file.label_column)
+            raise self._contradiction(file.node, {"label_column": key})
 
     def _refuse_unused_labels(self) -> None:
         """Raises if a file near the images has labels for them that no class folders repeat."""
         is_flat = self.by_folder is None
         found = nearby.unused_labels(self.images, self.found.other_types, self.options, is_flat)
-        found = [
-            x for x in found if all(x.file.absolute() != y.node.absolute() for y in self.files)
-        ]
+        used = {file.node.absolute() for file in self.files}
+        found = [unused for unused in found if unused.file.absolute() not in used]
         if found and is_flat:
             raise self.options.error(
                 f"{found[0].file} has labels for the images of {self.images.folder}, but labels= "
@@ -202,7 +199,7 @@ class _Labelling:
         places, fields = self.places[kept], dict[str, Any]()
         names, origin = list[str](), None
         if labelled is not None:
-            numbers, found = classes.numbered(labelled, self._classes(labelled))
+            numbers, found = _numbered(labelled, self._classes(labelled))
             fields["label"], names = numbers[places].astype(np.int32), list(found or ())
             key = list(labelled.one_hot) or labelled.sheet.key(labelled.label_column or 0)
             origin = f"{labelled.node}, column {key!r}"
@@ -289,7 +286,9 @@ class _Labelling:
         known = options.class_names()
         if array.dtype.kind not in "USO" and not options.first_label:
             return array, known
-        origin = meaning.Origin(options.root, "labels", no_label="labels=False")
+        origin = meaning.Origin(
+            options.root, "labels", instead="labels=False, and add it with with_fields"
+        )
         array, found = meaning.labels(origin, array, classes=known, first_label=options.first_label)
         return array, list(found or ())
 
@@ -325,6 +324,50 @@ class _Labelling:
                 is_used = place in (file.file_column, file.label_column) or name in file.one_hot
                 unread += [] if is_used or headings.is_index(name) else [renamed.get(name, name)]
         return tuple(unread)
+
+
+def _numbered(file: LabelFile, classes: list[str]) -> meaning.Labels:
+    """Returns the label of each image, or -1. `classes` are the names that are known already."""
+    firsts, options, cells = file.row_of_image, file.options, file.labels
+    origin, classes = file.origin(file.label_column or 0), classes or list(file.one_hot)
+    if file.sheet.is_typed or any(cell.startswith("[") for cell in set(cells)):
+        cells = list(itertools.starmap(meaning.label_reader(origin), enumerate(cells)))
+    if classes:  # Rows for absent images need no class. Their numbers still show how they count.
+        own = {*firsts.tolist(), *itertools.chain(*file.more_rows.values())}
+        by_name = {cells[row] for row in own} <= {*classes, ""}
+        numbers = set() if by_name else set(map(str, range(len(classes) + 1)))
+        cells = [cell if row in own or cell in numbers else "" for row, cell in enumerate(cells)]
+    written = set(cells) - {""}
+
+    def training_names() -> Collection[str]:
+        trained = nearby.training_labels(file, written)
+        if not trained and nearby.is_held_out(file) and not all(map(_SYNSET.match, written)):
+            names = sorted(written - meaning.MISSING - {"-1"})
+            raise options.error(
+                f"{file.node} has the labels of a held-out split, and no training file with these "
+                "classes was found. If it lacks a class, the splits would number their classes "
+                "differently. Pass the training source's class_names as classes=.",
+                {"If no class is lacking": {"classes": names}},
+            )
+        return trained
+
+    found = meaning.labels(
+        origin,
+        cells,
+        classes=classes,
+        training=training_names,
+        first_label=options.first_label,
+        often_from_one=nearby.may_count_from_one(file, written),
+    )
+    for image, rows in file.more_rows.items():
+        row, where = firsts[image], file.sheet.where
+        for other in (other for other in rows if found.numbers[other] != found.numbers[row]):
+            raise DataError(
+                f"{file.node}, {where(row)} and {where(other)} give one image the labels "
+                f"{cells[row]!r} and {cells[other]!r}. Keep one of them or, for a list of each "
+                f"image's values, pass {origin.as_field}."
+            )
+    return meaning.Labels(np.where(firsts == UNLISTED, -1, found.numbers[firsts]), found.names)
 
 
 def _field(file: LabelFile, place: int, images: np.ndarray) -> Any:

@@ -1,11 +1,13 @@
 """Finds what describes the images although the user did not name it.
 
-That is metadata under a standard name, a file beside each image, or any label file that fits.
+That is metadata under a standard name, a file beside each image, any label file that fits, or the
+training split's label file, by which a held-out split is numbered.
 """
 
 import collections
 import contextlib
 import dataclasses
+import itertools
 import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -13,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata.errors import DataError
-from jaxdata.formats.folder import classes
+from jaxdata.formats import meaning
 from jaxdata.formats.folder.label_files import UNLISTED, LabelFile, listed
 from jaxdata.formats.folder.matching import ImageNames, stem
 from jaxdata.formats.folder.options import Options
 from jaxdata.formats.folder_tree import Folder, entries_near
-from jaxdata.formats.split_names import split_role
+from jaxdata.formats.split_names import split_role, without_role
 from jaxdata.formats.table import delimited, headings, sheets
 from jaxdata.formats.table.sheets import Sheet
 from jaxdata.io.tree import Node
@@ -210,7 +212,7 @@ def _tried(node: Node, data: bytes, images: ImageNames, options: Options) -> Ite
         if len(labels) < len(images.names):
             needed["skip_unlisted"] = True
         written = set(map(sheets.cell, one.labels))
-        if options.first_label is None and classes.may_count_from_one(one, written):
+        if options.first_label is None and may_count_from_one(one, written):
             needed["first_label"] = 1
         is_named = headings.label_rank(sheet.headings[one.label_column or 0])
         is_marked = is_named or _LIKELY.search(node.stem) or len(sheet.headings) == 2
@@ -234,3 +236,74 @@ def _are_classes(file: LabelFile, labels: list[str]) -> bool:
     # Any column of small numbers names images that are numbered, as in a list of the classes.
     is_named = headings.is_file(sheet.headings[own]) or len(values) < len(labels)
     return not sheet.cells[own][-1].isdigit() or (is_named and 2 * len(labels) > len(firsts))
+
+
+def may_count_from_one(file: LabelFile, written: set[str]) -> bool:
+    """Returns whether the labels seem to, here and in training. StyleGAN's never do."""
+    rows = len(file.labels)
+    if file.node.name == "dataset.json" or not delimited.counts_from_one(written, rows):
+        return False
+    return delimited.counts_from_one(written | training_labels(file, written), rows)
+
+
+def training_labels(file: LabelFile, own: set[str]) -> set[str]:
+    """Returns the labels in the training split's twin of a file, as train.csv is of val.csv."""
+    same = [None if x is None else file.sheet.key(x) for x in (file.file_column, file.label_column)]
+    file.node.tree.will_read(twins := _twins(file))
+    for names, label in (same if same[0] is not None else (None, None), (None, None)):
+        alike = file.options.using(file_column=names, label_column=label, fields=None)
+        with contextlib.suppress(DataError, OSError):
+            if own & (found := {cell for twin in twins for cell in _labels_in(twin, alike)}):
+                return found
+    return set()
+
+
+def _twins(file: LabelFile) -> list[Node]:
+    """Returns the training split's files for val.csv, val/metadata.csv or `val/*/NAME`."""
+    node = file.node.absolute()
+    if file.sheet.files:
+        return [x for top in _trainings(file.home.absolute()) for x in top.glob(f"**/{node.name}")]
+    for part, rest in ((node, ""), (node.parent, node.name)):
+        for other in _trainings(part):
+            if without_role(other.name) == without_role(part.name) and (other / rest).is_file():
+                return [other / rest]
+    return []
+
+
+def _trainings(node: Node) -> list[Node]:
+    """Returns what is named for training beside a file or folder of a held-out split."""
+    if split_role(node.name) in (None, "train"):
+        return []
+    names = itertools.chain(*entries_near(node.parent))
+    return [node.with_name(name) for name in names if split_role(name) == "train"]
+
+
+def _labels_in(twin: Node, options: Options) -> list[str]:
+    """Returns the labels in another split's file, whose images are not listed."""
+    # A first reading finds the file's own names, which then serve as the images.
+    data = sheets.content(twin)
+    file = LabelFile.read(twin, data, ImageNames(twin.parent, []), options)
+    names, cells, place = file.sheet.headings, file.sheet.cells, file.file_column
+    if len(names) == 1:
+        return [cell for cell in cells[0] if not headings.label_rank(cell)]
+
+    def likeness(place: int) -> tuple[bool, ...]:
+        has_suffix = any(map(headings.has_image_suffix, cells[place]))
+        return has_suffix, headings.is_file(names[place]), not headings.is_index(names[place])
+
+    own = [*cells[max(range(len(names)), key=likeness) if place is None else place]]
+    own += names if isinstance(options.file_column, int) else []
+    own = [name for name in dict.fromkeys(own) if name and not headings.is_sum(name)]
+    file = LabelFile.read(twin, data, ImageNames(twin.parent, own), options).tied()
+    return [meaning.label_cell(file.origin(0), None, value) for value in file.labels]
+
+
+def is_held_out(file: LabelFile) -> bool:
+    """Returns whether the file describes a validation or test split, and nothing else."""
+    if role := split_role(file.node.stem):
+        return role != "train"
+    own = (file.row_of_image != UNLISTED).sum() + sum(map(len, file.more_rows.values()))
+    if sum(value != "" for value in file.labels) > own and not _twins(file):
+        return False  # One file for all the splits gives each of them the same classes.
+    loaded = file.options.root.absolute() / (file.options.split or "")
+    return any(x.is_dir() for x in _trainings(loaded))

@@ -196,7 +196,7 @@ def outdated(index: Index) -> str | None:
 
 def _mask(column: Encoded, row: int) -> Any:
     record, data, _ = column.entry(row)
-    return masks.examiner(record, "")(f"row {row}", data)
+    return masks.examine(f"row {row}", data, record)
 
 
 def _has_colour_key(column: Encoded, row: int) -> bool:

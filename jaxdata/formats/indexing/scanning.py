@@ -202,8 +202,8 @@ def _checked_row(
         size = (
             image.record if type(image) is Checked else Record(0, 0, len(image), len(image[0]), RAW)
         )
-        examine = masks.examiner(size, getattr(example["image"], "name", None) or "in that row")
-        row[field] = _checked(number, mask, examine(mask.name, mask.data), True)
+        beside = size, getattr(example["image"], "name", None) or "in that row"
+        row[field] = _checked(number, mask, masks.examine(mask.name, mask.data, *beside), True)
     for field in reader.boxes:
         listed = boxes.checked(shard, field, example[field])
         row[field] = boxes.upright(listed, example.get("image"))

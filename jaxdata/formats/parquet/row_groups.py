@@ -243,7 +243,7 @@ class Parquet(reading.Selection):
                 with images.opened(field, data) as image:
                     size = image.size[:: -1 if images.orientation_of(image, False) > 4 else 1]
                 if field in self.masks:
-                    found = masks.examiner(Record(0, 0, size[1], size[0], JPEG), "")(field, data)
+                    found = masks.examine(field, data, Record(0, 0, size[1], size[0], JPEG))
                     kind = "mask16" if found.record.kind == PNG_16 else kind
                 elif field != "image" and (own := maps.examine(field, data)):
                     kind = maps.KINDS[own.record.kind]

@@ -26,17 +26,10 @@ _LABEL = re.compile(r"(?<![a-z])(label|class|categor|target)|^y$", re.I)
 _is_number = NUMBER.fullmatch
 
 
-class LabelColumn(meaning.Origin):
-    """A table's labels, for messages."""
-
-    @property
-    def as_field(self) -> str:
-        return "label_column= for another column, which makes this one a feature"
-
-    @classmethod
-    def of(cls, file: Node, lines: Sequence[int]) -> "LabelColumn":
-        """Describes the different cells of the column, which first occur on `lines`."""
-        return cls(file, "label", lambda place: f"line {lines[place]}")
+def label_origin(file: Node, lines: Sequence[int]) -> meaning.Origin:
+    """Describes the different cells of the label column, which first occur on `lines`."""
+    instead = "label_column= for another column, which makes this one a feature"
+    return meaning.Origin(file, "label", lambda place: f"line {lines[place]}", instead)
 
 
 @dataclasses.dataclass
@@ -73,11 +66,10 @@ class TablePlan:
     def json_cells(self, text: str, line: int) -> dict[str, Any]:
         """Returns one line's values by column. A list `x` gives the columns `x[0]`, `x[1]`, ..."""
         found: dict[str, Any] = {}
-        for key, value in further_fields.flattened(
-            delimited.json_record(self.file, text, line)
-        ).items():
+        record = delimited.json_record(self.file, text, line)
+        for key, value in further_fields.flattened(record).items():
             if isinstance(value, list) and key.lower() in ("label", "labels"):  # A one-hot row.
-                found[key] = meaning.label_cell(LabelColumn.of(self.file, [line]), 0, value)
+                found[key] = meaning.label_cell(label_origin(self.file, [line]), 0, value)
             elif isinstance(value, list):
                 found |= {f"{key}[{place}]": item for place, item in enumerate(value)}
             else:
