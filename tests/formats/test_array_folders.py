@@ -255,6 +255,13 @@ def test_the_only_file_of_a_split_holds_its_rows_unless_it_is_like_a_sample(tmp_
     assert list(map(len, advised(lone, "may be one sample", image_key=None))) == [1, 8]
 
 
+def test_a_folder_of_single_numbers_or_of_labels_alone_is_data(tmp_path):
+    lone = write_tree(tmp_path / "lone", {"score.npy": np.float32(0.5)})
+    assert jd.load(lone, image_key=None)["features"].tolist() == [0.5]
+    path = write_tree(tmp_path / "data", {"train/labels.npy": LABEL, "test/labels.npy": LABEL[:2]})
+    assert jd.load(path, "test", image_key=None)["features"].tolist() == LABEL[:2].tolist()
+
+
 def test_a_missing_part_is_named(tmp_path):
     path = write_tree(tmp_path / "data", {f"part-0{n}.npy": IMAGE[n : n + 1] for n in (0, 1, 3)})
     assert_same(advised(path, "part-02.npy is missing")[0][:], {"image": IMAGE[[0, 1, 3]]})

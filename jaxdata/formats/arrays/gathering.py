@@ -84,6 +84,7 @@ class Gathered:
         names = {x.name for x in labels + self.masks}  # These spare most files the resolving.
         rest = [x for x in files if not (x.name in names and x.resolve() in taken)] or files
         met = _label_files(rest) if container.holds_samples else {}
+        met = met if len(met) < len(rest) else {}  # Labels without any data are the data.
         self.data = [file for file in rest if file not in met]
         self.labels = list(met) if request.labels is None else labels
         self.met = {*files} - {*self.data}
@@ -109,14 +110,13 @@ class Gathered:
         elif folder and len(set(map(split_role, names))) == len(names):
             # The only file of a split holds all of its rows, unless it looks like one image.
             guessed = None if guessed else False
-        if guessed is None:
-            shape = _main_shape(file := _typical(files))
+        if guessed is None and (shape := _main_shape(file := _typical(files))):
             raise DataError(
                 f"{title}: {file.name} has an array of shape {shape}, which may be one sample, or "
                 f"{shape[0]} rows of a larger array. Pass sample_per_file=True for one row for "
                 "each file, or sample_per_file=False to join the files along their first axis."
             )
-        return guessed
+        return guessed is not False  # A single number has no rows.
 
     def _labels_each_file(self) -> bool | None:
         """Whether there is a label for each file, and not for each row. None if both may be so."""
