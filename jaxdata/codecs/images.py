@@ -19,7 +19,7 @@ from PIL import Image
 from zlib_ng import zlib_ng
 
 from jaxdata.codecs import jpeg_faults, native, records, small_pngs, tiles
-from jaxdata.codecs.png_metadata import has_late_metadata, without_large_metadata
+from jaxdata.codecs.png_metadata import has_late_metadata, lacks_lines, without_large_metadata
 from jaxdata.codecs.records import MAX_PIXELS, SMALL_PIXELS, Examined, Record
 from jaxdata.errors import DataError
 
@@ -230,10 +230,17 @@ def is_clean(image: Image.Image, data: bytes) -> bool:
         _open(without_large_metadata(data)).verify()
     if image.format in ("PNG", "WEBP"):
         image.load()
-    is_ours = _plain_kind(image, data) == records.PNG
-    if is_ours and not native.library().png_is_complete(data, len(data)):
-        raise ValueError("its last lines are missing")  # Pillow leaves them black.
+    if image.format == "PNG" and data[12:16] == b"IHDR" and _lacks_lines(image, data):
+        raise ValueError("its last lines are missing")
     return True
+
+
+def _lacks_lines(image: Image.Image, data: bytes) -> bool:
+    """Tells whether a PNG has too few lines. Pillow says nothing, and leaves them black."""
+    if data[24] <= 8:
+        return not native.library().png_is_complete(data, len(data))
+    last = image.crop((0, image.height - 1, image.width, image.height))
+    return not any(last.tobytes()) and lacks_lines(data)
 
 
 def orientation_of(image: Image.Image, decoding: bool = True) -> int:

@@ -45,6 +45,16 @@ def has_late_metadata(data: bytes) -> bool:
     return False
 
 
+def lacks_lines(data: bytes) -> bool:
+    """Tells whether the compressed data of a 16-bit PNG ends before its last line."""
+    width, height, colour = struct.unpack_from(">IIxB", data, 16)
+    size = height * (1 + 2 * width * {0: 1, 4: 2, 2: 3, 6: 4}[colour])
+    packed = b"".join(
+        data[at + 8 : end - 4] for kind, at, _, end in chunks(data) if kind == b"IDAT"
+    )
+    return len(zlib.decompressobj().decompress(packed, size)) < size
+
+
 def chunks(data: bytes) -> Iterator[tuple[bytes, int, int, int]]:
     """Yields each chunk's kind, where it starts, the length of its body, and where it ends."""
     at = len(SIGNATURE)

@@ -85,9 +85,8 @@ def load(
     if not isinstance(split, str | None):
         raise TypeError(f"split must be a name such as 'train', found {split!r}.")
     names = class_names.tolist() if isinstance(class_names, np.ndarray) else class_names
-    if not isinstance(names, list | tuple | None) or any(
-        not isinstance(n, str) for n in names or ()
-    ):
+    is_list = isinstance(names, list | tuple)
+    if names is not None and not (is_list and all(isinstance(name, str) for name in names)):
         raise TypeError(f"class_names must be a list of strings, found {class_names!r:.80}.")
     if cache_bytes is not None:
         is_float = isinstance(cache_bytes, float) and math.isfinite(cache_bytes)  # As 50e9.
@@ -113,9 +112,11 @@ def load(
 
 def _spell_out(error: ChoiceError, spec: PathSpec, split: str | None, given: Keywords) -> None:
     """Turns an error's choices into lines of its message, each with a whole call of `load`."""
-    arguments, calls = {"spec": spec, "split": split, **given}, dict[str, str]()
+    given = {k: x for k, x in given.items() if not isinstance(x, indexing.Sharing)}
+    calls = dict[str, str]()
     for meaning, changes in error.choices.items():
-        code = {name: _code_of(name, x) for name, x in arguments.items()}
+        kept = _for_formats(spec, given) if "spec" in changes else given
+        code = {k: _code_of(k, x) for k, x in {"spec": spec, "split": split, **kept}.items()}
         code |= {name: repr(str(x) if isinstance(x, Node) else x) for name, x in changes.items()}
         gone = {name for name, x in ({"split": split} | changes).items() if x is None}
         named = (f", {name}={x}" for name, x in code.items() if name not in {"spec", *gone})

@@ -129,24 +129,18 @@ def main_keys(
     for field, key in {"image": asked.image_key, "label": asked.label_key}.items():
         if key == USUAL:
             key = next((x for x in usual[field] if x in found), usual[field][0])
-            is_optional = field == "label" and label_is_optional(
-                asked.image_key, asked.fields, found
+            may_lack = field == "label" and label_is_optional(asked.image_key, asked.fields, found)
+            key = None if may_lack and key not in found else key
+        if key is None:
+            continue
+        if key not in found:
+            without = "labels" if field == "label" else "images, such as latents"
+            raise DataError(
+                f"{name} has no {noun} {key!r}; it has {list(found)}. Name the right one with "
+                f"{field}_key=, or pass {field}_key=None for data without {without}."
             )
-            key = None if is_optional and key not in found else key
-        if key is not None:
-            require_key(name, field, key, found, noun)
-            keys[field] = key
+        keys[field] = key
     return keys
-
-
-def require_key(name: object, field: str, key: str, available: Collection[str], noun: str) -> None:
-    """Raises unless the data has the key that `image` or `label` is to be read from."""
-    if key not in available:
-        without = "labels" if field == "label" else "images, such as latents"
-        raise DataError(
-            f"{name} has no {noun} {key!r}; it has {list(available)}. Name the right one with "
-            f"{field}_key=, or pass {field}_key=None for data without {without}."
-        )
 
 
 def with_further(name: object, keys: dict[str, str], further: Sequence[str]) -> dict[str, str]:

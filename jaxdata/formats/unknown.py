@@ -26,16 +26,23 @@ _PLACEHOLDERS = {
         f"If it shows a folder: {NO_LISTING}"
     ),
 }
-# The field's own formats, which general libraries do not know.
+# What general libraries do not know, and what has advice of its own.
 _SIGNATURES = {
-    rb"\xff{4}..\0\0\x10\0\0\0": "an Arrow file whose name does not end in .arrow",
-    rb"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": "a PyTorch checkpoint",
-    rb"PK\x03\x04.{26}[^/]*/data\.pkl": "a PyTorch checkpoint",
-    rb".{16}\xde\xc0\xef\xbe": "an LMDB database",
-    rb"\x0a\x23\xd7\xce": "an MXNet RecordIO file",
-    rb"\0\0\x08\x01": "an idx file of labels, which is read along with its file of images",
+    rb"\Z": ("an empty file", "Copy or download it again. "),
+    rb"\xff{4}..\0\0\x10\0\0\0": ("an Arrow file whose name does not end in .arrow", ""),
+    rb"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46|PK\x03\x04.{26}[^/]*/data\.pkl": (
+        "a PyTorch checkpoint",
+        "",
+    ),
+    rb".{16}\xde\xc0\xef\xbe": ("an LMDB database", ""),
+    rb"\x0a\x23\xd7\xce": ("an MXNet RecordIO file", ""),
+    rb"\0\0\x08\x01": ("an idx file of labels, which is read along with its file of images", ""),
+    rb"PK": ("a zip archive", "Unpack it, and load what is inside. "),
+    rb"(\xef\xbb\xbf)?\s*[{\[]\s*[\"{\[\]}\d-]": (
+        "a JSON file",
+        "If it has the labels of images, pass it as labels= with their folder. ",
+    ),
 }
-_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]\s*[\"{\[\]}\d-]")
 
 
 def refuse_placeholder(path: Node) -> None:
@@ -75,33 +82,21 @@ def _folder(folder: Node, is_readable: Callable[[Node], bool]) -> tuple[str, str
 
 def _file(path: Node) -> tuple[str, str]:
     """Names the kind of a file by its content, with any advice that is particular to that kind."""
-    if not (head := path.head()):
-        return "an empty file", "Copy or download it again. "
-    for pattern, what in _SIGNATURES.items():
+    head = path.head()
+    for pattern, found in _SIGNATURES.items():
         if re.match(pattern, head, re.DOTALL):
-            return what, ""
-    if _JSON.match(head):
-        return (
-            "a JSON file",
-            "If it has the labels of images, pass it as labels= with their folder. ",
-        )
-    if head.startswith(b"PK"):
-        return "a zip archive", "Unpack it, and load what is inside. "
+            return found
     import puremagic  # Importing it parses its table of signatures.
 
-    with contextlib.suppress(puremagic.PureError, IndexError):
+    with contextlib.suppress(puremagic.PureError, IndexError, ValueError):
         # Signatures of one or two bytes match much by chance, so the longest one counts.
-        best = max(
-            puremagic.magic_string(head), key=lambda match: len(match.byte_match), default=None
-        )
-        family = best.mime_type.partition("/")[0] if best else ""
-        if best and (family == "image" or path.suffix.lower() in images.SUFFIXES):
+        best = max(puremagic.magic_string(head), key=lambda match: len(match.byte_match))
+        if best.mime_type.startswith("image") or path.suffix.lower() in images.SUFFIXES:
             return (
                 f"a single image ({best.name})",
                 "Load its folder, or use jd.from_files([path]). ",
             )
-        if best and family == "video":
+        if best.mime_type.startswith("video"):
             return f"a video ({best.name})", "Extract its frames as images first. "
-        if best:
-            return f"a file of the type {best.name!r}", ""
+        return f"a file of the type {best.name!r}", ""
     return f"a file that starts with {head[:16]!r}", ""

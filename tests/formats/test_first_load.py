@@ -19,9 +19,9 @@ def chunk(kind, body):
     return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
 
-def png(lines, width, colour=2, before=b"", between=b"", after=b"", height=None):
+def png(lines, width, colour=2, before=b"", between=b"", after=b"", height=None, depth=8):
     """A PNG of lines that start with their filter, with its data in two chunks."""
-    header = struct.pack(">IIBBBBB", width, height or len(lines), 8, colour, 0, 0, 0)
+    header = struct.pack(">IIBBBBB", width, height or len(lines), depth, colour, 0, 0, 0)
     data = zlib.compress(lines.tobytes())
     body = chunk(b"IDAT", data[:5]) + between + chunk(b"IDAT", data[5:])
     return (
@@ -76,10 +76,16 @@ def test_what_is_unusual_or_damaged_is_left_to_pillow():
     assert last is not None and others == [None] * len(files)
 
 
-def test_a_mask_whose_last_lines_are_missing_is_damaged_and_not_class_0(tmp_path):
-    put(tmp_path, [png(noise(5, 12), 4), png(noise(3, 4), 4, colour=0, height=5)])
-    with pytest.raises(jd.DataError, match=r"001\.png is cut off or damaged"):
-        jd.from_files([tmp_path / "000.png"], masks=[tmp_path / "001.png"])
+@pytest.mark.parametrize("depth", [8, 16])
+@pytest.mark.parametrize("field", ["mask", "depth"])
+def test_a_mask_or_a_map_whose_last_lines_are_missing_is_damaged(tmp_path, field, depth):
+    lines = np.pad(noise(3, depth // 2), [(0, 2), (0, 0)])
+    whole, short = (png(x, 4, 0, height=5, depth=depth) for x in (lines, lines[:3]))
+    image, *files = sorted(put(tmp_path, [png(noise(5, 12), 4), whole, short]).iterdir())
+    given = [{"masks": [x]} if field == "mask" else {"images": {field: [x]}} for x in files]
+    np.testing.assert_array_equal(jd.from_files([image], **given[0])[0][field][3:], 0)
+    with pytest.raises(jd.DataError, match=r"002\.png is cut off or damaged"):
+        jd.from_files([image], **given[1])
 
 
 def test_files_are_read_with_the_stamps_that_python_gives(tmp_path):
