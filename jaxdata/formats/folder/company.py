@@ -18,6 +18,7 @@ import numpy as np
 from jaxdata.codecs import images
 from jaxdata.codecs.maps import is_image_file
 from jaxdata.errors import DataError
+from jaxdata.formats.folder.matching import stem
 from jaxdata.formats.folder.options import Options, some
 from jaxdata.formats.folder_tree import Folder, is_folder
 from jaxdata.formats.protocol import ChoiceError, Choices
@@ -358,7 +359,3 @@ def _ids(paths: Sequence[str]) -> list[list[str]]:
     end = re.search(r"[\W_]+[A-Za-z].*", shared)
     cut = [x.removesuffix(end[0] if end else "") for x in stems]
     return [stems, [_EITHER.sub("", x).strip("-_. ") for x in stems], cut]
-
-
-def stem(path: str) -> str:
-    return path.rpartition("/")[2].rpartition(".")[0]

@@ -17,7 +17,7 @@ import numpy as np
 from jaxdata.codecs import images
 from jaxdata.errors import DataError, NoSuchSplitError
 from jaxdata.formats.folder import company, nearby, splits
-from jaxdata.formats.folder.matching import ImageNames
+from jaxdata.formats.folder.matching import ImageNames, stem
 from jaxdata.formats.folder.options import Options, some
 from jaxdata.formats.folder.splits import FURTHER_SPLIT, STORAGE
 from jaxdata.formats.folder_tree import Folder
@@ -378,7 +378,7 @@ class _Reading:
     def _refuse_splits_in_names(self, found: ImageSet) -> None:
         """Raises if files such as train_1.jpg and test_1.jpg would be joined."""
         sample = found.names[:: len(found.names) // _SAMPLED_NAMES + 1]
-        starts = {re.split(r"\d", company.stem(path), maxsplit=1)[0] for path in sample}
+        starts = {re.split(r"\d", stem(path), maxsplit=1)[0] for path in sample}
         roles = {x: split_role(x) for x in sorted(starts) if split_role(x) and not subject(x)}
         if len(set(roles.values())) > 1 and self.root.suffixes == images.SUFFIXES:
             fixes: Choices = {}
