@@ -71,7 +71,8 @@ def _members(name: object, file: IO[bytes], size: int, start: int | None) -> Ite
     ):
         start = start if tar.fileobj is file else None
         while info := tar.next():
-            tar.members.clear()  # Otherwise `tarfile` keeps every header in memory.
+            # Otherwise `tarfile` keeps every header in memory.
+            tar.members.clear()  # type: ignore[attr-defined]
             budget -= info.size + tarfile.BLOCKSIZE
             if info.size > MAX_MEMBER_BYTES or budget < 0:
                 raise DataError(

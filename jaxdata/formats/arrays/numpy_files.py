@@ -341,7 +341,8 @@ class Stacked(Copied):
             return values
         if not np.ptp(lengths := super().read(_LENGTHS + key)):
             return values.reshape(len(lengths), lengths[0], *values.shape[1:])
-        return Ragged.of_lengths(self.name, "list", lengths, plain_column(self.name, key, values))
+        items: Any = plain_column(self.name, key, values)
+        return Ragged.of_lengths(self.name, "list", lengths, items)
 
 
 def _stack(title: object, files: Sequence[Node]) -> Iterator[tuple[str, Any]]:

@@ -41,7 +41,7 @@ class ArrayOptions:
     split: str | None = dataclasses.field(default=None, kw_only=False)
     image_key: str | None = USUAL
     label_key: str | None = USUAL
-    fields: Sequence[str] | None = None
+    fields: list[str] | None = None
     labels: Any = None
     masks: Any = None
     layout: Layout | None = None
@@ -389,7 +389,7 @@ def _class_ids(part: Part, field: str, image: Any) -> Any:
     return _mapped(masks, "class ids", narrowed)
 
 
-def _require_local(name: str, array: Any, change: str) -> None:
+def _require_local(name: object, array: Any, change: str) -> None:
     if isinstance(array, FetchedArray):
         raise DataError(
             f"{name}: rows that are read by range cannot be {change}. Load it without cache_bytes."

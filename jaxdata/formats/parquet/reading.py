@@ -137,14 +137,15 @@ class Selection(indexing.KeyedReader):
     def source(self, index: indexing.Index, numbering: Numbering, paths: Any) -> Source:
         meta = index.store.meta
         if names := meta["class_names"]:
-            trained = paths and not numbering.classes and self._training_names(paths, index.shards)
-            if added := [name for name in names if trained and name not in trained]:
+            is_free = paths and not numbering.classes
+            trained = (is_free and self._training_names(paths, index.shards)) or names
+            if added := [name for name in names if name not in trained]:
                 raise DataError(
                     f"{index.title} has the class {added[0]!r}, which the training split lacks, so "
                     "the two would number their classes differently. Load both with "
                     f"classes={trained + added!r:.2000}."
                 )
-            if trained and trained != names:
+            if trained != names:
                 numbering = dataclasses.replace(numbering, classes=trained)
             if not (numbering.first_label or "label_cells" in meta):
                 require_labels_below(index.source(), len(names), "its metadata names")

@@ -184,7 +184,7 @@ class Parquet(reading.Selection):
         firsts, starts = np.cumsum([0, *counts]), starts_of([shard.size for shard in shards])
         first = int(np.flatnonzero(counts)[0])
         for field in self.images:
-            own = tree.each(functools.partial(page_table, self.keys[field]), files)
+            own: list[Any] = tree.each(functools.partial(page_table, self.keys[field]), files)
             if any(table is None for table in own):
                 return None
             if not (kind := self._kind(files[first], own[first], field, checking)):
