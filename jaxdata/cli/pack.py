@@ -66,15 +66,13 @@ def run(values: flags.FlagValues) -> None:
         if _is_input(data, out, options.get("storage_options")):
             raise ValueError(f"--out={urls.shown(out)} is the data itself. Choose another folder.")
         source = _load(data, values.split, options, values.max_side)
-        # For a bucket, the folder lies in an entry of the cache that lasts until the upload ends.
-        is_uploaded = isinstance(place_of(out, options.get("storage_options")), Client)
         pack(
             source,
             folder,
             max_side=values.max_side,
             quality=values.quality,
             ray=values.ray,
-            receipt=folder.with_name("packed") if is_uploaded else None,
+            is_staged=isinstance(place_of(out, options.get("storage_options")), Client),
         )
         size = sum(file.stat().st_size for file in folder.iterdir())
     for line in table_of(source).notes.skipped:

@@ -33,7 +33,7 @@ from jaxdata.parallel import batched
 from jaxdata.store.array_writer import ArrayWriter, new_store
 from jaxdata.store.publish import destination
 from jaxdata.store.reader import Store
-from jaxdata.writing import saving
+from jaxdata.writing import batches, saving
 
 _ROWS_PER_WRITE = 256
 # The rules for values advise options of a load. Here, the same fix lies in the object.
@@ -75,20 +75,33 @@ def save(
     ...     jd.load(folder)["caption"].tolist()
     ['a cat', 'a dog']
     """
-    if not _has_rows(source):
-        saving.write(source, path, storage_options)
-        return
-    if not len(source):
+    has_rows = _has_rows(source)
+    is_iterable = isinstance(source, Iterable) and not isinstance(source, Mapping | str)
+    if not (has_rows or is_iterable or isinstance(source, Source)):
+        raise batches.not_saveable(type(source).__name__)
+    if has_rows and not len(source):
         raise DataError(f"{path} was not written: the data has 0 rows. Give at least one.")
     with destination(path, storage_options) as folder, new_store(folder) as out:
-        try:
-            _write_rows(out, source)
-        except BadImageError as error:
-            raise DataError(f"{error.args[0]}. Replace it, or leave its row out.") from None
-        except DataError as error:
-            for pattern, advice in _ADVICE.items() if error.__cause__ is None else ():
-                error.args = (re.sub(pattern, advice, str(error)),)
-            raise
+        if isinstance(source, Source):
+            saving.write_source(out, source)
+        elif has_rows:
+            with _advised():
+                _write_rows(out, source)
+        else:
+            batches.write_batches(out, source)
+
+
+@contextlib.contextmanager
+def _advised() -> Iterator[None]:
+    """Gives the errors of a load the fixes that work for an object."""
+    try:
+        yield
+    except BadImageError as error:
+        raise DataError(f"{error.args[0]}. Replace it, or leave its row out.") from None
+    except DataError as error:
+        for pattern, advice in _ADVICE.items() if error.__cause__ is None else ():
+            error.args = (re.sub(pattern, advice, str(error)),)
+        raise
 
 
 def _has_rows(data: Any) -> bool:

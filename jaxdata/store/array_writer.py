@@ -7,9 +7,10 @@ import functools
 import json
 import os
 import secrets
+import shutil
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +45,6 @@ class ArrayWriter:
         self._generation = secrets.token_hex(8)
         self._open: dict[str, int] = {}  # The descriptors of the files written since the last sync.
         weakref.finalize(self, _close_all, self._open)
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether no array has any rows yet."""
-        return not any(map(self.length, self._arrays))
 
     def length(self, name: str) -> int:
         """Returns how many rows the array has so far."""
@@ -278,16 +274,30 @@ def refuse_foreign(path: Path, but: str | None = None) -> None:
         raise DataError(
             f"{path} is a file, and jaxdata keeps its data in a folder. Choose another path."
         )
-    foreign = sorted(n for n in {*os.listdir(path)} - {but, ".DS_Store"} if not manifest.is_ours(n))
-    if PARTS in foreign:
+    refuse_foreign_names(path, {*os.listdir(path)} - {but, ".DS_Store"})
+
+
+def refuse_foreign_names(place: object, names: Iterable[str]) -> None:
+    """Raises unless all the files of a folder or a prefix, by their paths there, are a store's."""
+    foreign = sorted(name for name in names if not manifest.is_ours(name))
+    if any(name.partition("/")[0] == PARTS for name in foreign):
         raise DataError(
-            f"{path} holds a data set in parts, which is never replaced. Choose another folder."
+            f"{place} holds a data set in parts, which is never replaced. Choose another place."
         )
     if foreign:
         raise DataError(
-            f"{path} holds {foreign[0]!r}, which jaxdata did not write, so it is left alone. "
-            "Choose a new or empty folder."
+            f"{place} holds {foreign[0]!r}, which is not a part of a saved source, so it is left "
+            "alone. Choose a new or empty folder."
         )
+
+
+def remove(path: Path) -> None:
+    """Removes a folder whose lock the caller holds. A reader finds all of its store, or none."""
+    for name in sorted(os.listdir(path), key=lambda name: (name != MANIFEST, name == LOCK)):
+        file = path / name
+        shutil.rmtree(file) if file.is_dir() and not file.is_symlink() else file.unlink()
+    with contextlib.suppress(OSError):  # Another process is writing there already.
+        path.rmdir()
 
 
 def sweep(path: Path) -> None:

@@ -5,14 +5,13 @@ import dataclasses
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
 
 from jaxdata.io import budget, copies, disk, row_cache, sites
-from jaxdata.store import cache, manifest
+from jaxdata.store import array_writer, cache, manifest
 
 _NAME = re.compile(r"([a-z0-9]+)-([0-9a-f]{32})(-[0-9a-f]{16})?")
 # The files and folders in the entries that are not stores.
@@ -79,14 +78,7 @@ def _remove(entry: CacheEntry) -> bool:
     with _held(path) as free:
         if not (free and _is_entry(path) and _written(path) == entry.written):
             return False
-        # The manifest goes first, so that a reader finds all of the entry or none of it.
-        for name in sorted(
-            os.listdir(path), key=lambda n: (n != manifest.MANIFEST, n == manifest.LOCK)
-        ):
-            file = path / name
-            shutil.rmtree(file) if file.is_dir() and not file.is_symlink() else file.unlink()
-    with contextlib.suppress(OSError):  # Another process is building it again already.
-        path.rmdir()
+        array_writer.remove(path)
     return True
 
 

@@ -62,8 +62,12 @@ class Entry:
     @property
     def files(self) -> "list[Entry]":
         """What each of the array's files holds: all of it, or the bytes of one piece."""
-        stem, pieces = self.file.removesuffix(".bin"), enumerate(self.pieces)
-        return [Entry(f"{stem}.{n}.bin", "|u1", [size], crc) for n, (size, crc) in pieces] or [self]
+        pieces = [Entry(self.piece_name(n), "|u1", x[:1], x[1]) for n, x in enumerate(self.pieces)]
+        return pieces or [self]
+
+    def piece_name(self, number: int) -> str:
+        """Returns the name of the file that holds a piece."""
+        return f"{self.file.removesuffix('.bin')}.{number}.bin"
 
 
 @dataclasses.dataclass

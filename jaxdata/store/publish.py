@@ -21,6 +21,7 @@ from jaxdata.store.manifest import Entry, Manifest
 
 # A larger array goes up as several objects, since every service limits their size.
 PIECE_BYTES = 4 << 30
+_CHECKED_BYTES = 1 << 20
 
 
 @contextlib.contextmanager
@@ -91,17 +92,8 @@ def stored_files(bucket: Client, *, in_parts: bool = False) -> set[str]:
         raise DataError(
             f"{bucket.name} is a file, and jaxdata keeps its data in a folder. Choose another URL."
         )
-    if any(name.startswith(f"{manifest.PARTS}/") for name in names):
-        if in_parts:
-            return names
-        raise DataError(
-            f"{bucket.name} holds a data set in parts, which is never replaced. Choose another URL."
-        )
-    if foreign := sorted(name for name in names if not manifest.is_ours(name)):
-        raise DataError(
-            f"{bucket.name} holds {foreign[0]!r}, which is not a part of a saved source, so it is "
-            "left alone. Choose a new or empty prefix."
-        )
+    if not (in_parts and any(name.startswith(f"{manifest.PARTS}/") for name in names)):
+        array_writer.refuse_foreign_names(bucket.name, names)
     return names
 
 
@@ -111,39 +103,40 @@ def send_arrays(folder: Path, bucket: Client, prefix: str) -> Manifest:
     Returns:
       The manifest that would publish them, in which arrays of over `PIECE_BYTES` are in pieces.
     """
-    saved, jobs = manifest.read(folder / manifest.MANIFEST), []
-    for entry in saved.arrays.values():
-        if entry.nbytes > PIECE_BYTES:
-            starts = range(0, entry.nbytes, PIECE_BYTES)
-            entry.pieces = [[min(PIECE_BYTES, entry.nbytes - start), 0] for start in starts]
-        jobs += [(entry, number, piece) for number, piece in enumerate(entry.files)]
+    saved = manifest.read(folder / manifest.MANIFEST)
 
-    def put(job: tuple[Entry, int, Entry]) -> int:
-        entry, number, piece = job
-        path, size = f"{bucket.path}/{prefix}{piece.file}", piece.nbytes
+    def put(job: tuple[Entry, int]) -> list[int]:
+        entry, start = job
+        size, crc = min(PIECE_BYTES, entry.nbytes - start), 0
+        name = entry.piece_name(start // PIECE_BYTES) if size < entry.nbytes else entry.file
         with open(folder / entry.file, "rb") as file:
 
             def read(length: int, at: int) -> bytes:
-                return os.pread(file.fileno(), min(length, size - at), number * PIECE_BYTES + at)
+                return os.pread(file.fileno(), min(length, size - at), start + at)
 
-            for at in range(0, size, 1 << 20) if entry.pieces else ():
-                entry.pieces[number][1] = zlib_ng.crc32(read(1 << 20, at), entry.pieces[number][1])
+            for at in range(0, size, _CHECKED_BYTES):
+                crc = zlib_ng.crc32(read(_CHECKED_BYTES, at), crc)
             if size > clients.PART_BYTES:
-                bucket.put_parts(path, size, read)
+                bucket.put_parts(f"{bucket.path}/{prefix}{name}", size, read)
             else:
-                bucket.put(path, read(size, 0))
-        return size
+                bucket.put(f"{bucket.path}/{prefix}{name}", read(size, 0))
+        return [size, crc]
 
-    with progress(f"Uploading to {bucket.name}", sum(x.nbytes for *_, x in jobs), "B") as bar:
-        for size in ordered_map(put, jobs, 1, threads=bucket.threads):
-            bar.update(size)
-    for entry in saved.arrays.values():
+    entries = saved.arrays.values()
+    jobs = [(entry, at) for entry in entries for at in range(0, entry.nbytes or 1, PIECE_BYTES)]
+    with progress(f"Uploading to {bucket.name}", sum(x.nbytes for x in entries), "B") as bar:
+        sent = ordered_map(put, jobs, 1, threads=bucket.threads)
+        for piece, (entry, _) in zip(sent, jobs, strict=True):
+            entry.pieces = [*entry.pieces, piece]
+            bar.update(piece[0])
+    for entry in entries:
         crc = 0
-        for piece in entry.files:
-            crc = zlib_ng.crc32_combine(crc, piece.crc32, piece.nbytes)
+        for size, own in entry.pieces:
+            crc = zlib_ng.crc32_combine(crc, own, size)
         if crc != entry.crc32:  # The checksums of the pieces would vouch for the damage.
-            (folder / manifest.MANIFEST).unlink()
+            (folder / manifest.JOURNAL).unlink(missing_ok=True)  # A pack must start again.
             raise manifest.damaged(folder / entry.file, "it changed before it was uploaded")
+        entry.pieces = entry.pieces if len(entry.pieces) > 1 else ()
     return saved
 
 

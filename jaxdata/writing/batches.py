@@ -1,28 +1,70 @@
 """Checks the batches that users write, and appends them to a store."""
 
+import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxdata.codecs import images
-from jaxdata.codecs.records import EncodedImage, Examined
+from jaxdata.codecs import images, maps, masks
+from jaxdata.codecs.records import PNG_16, EncodedImage, Record, Seen
 from jaxdata.codecs.survey import Survey, require_used_bits
 from jaxdata.data import storage
 from jaxdata.data.columns import ENCODED_IMAGE, Column, Dense, FieldSpec, RowSpec, is_untyped
-from jaxdata.data.encoded import Encoded
+from jaxdata.data.encoded import KINDS, Encoded
 from jaxdata.data.fields import LABELS, is_scalar, make_column, role_of
+from jaxdata.data.masks import MASK_KINDS
 from jaxdata.errors import DataError
+from jaxdata.io.progress import progress
 from jaxdata.parallel import ordered_map
 from jaxdata.store.array_writer import ArrayWriter
-from jaxdata.writing import beside
 
-Values = Column | list[EncodedImage] | beside.FileRows
-CheckedBatch = dict[str, Values]
+# A writer knows the earlier rows only by their spec, so a 16-bit map must differ from a mask there.
+_SPECS = KINDS | {"map16": FieldSpec((None, None), np.dtype(">u2"))}
 # Lists that have all been empty so far. The first filled one decides the type of their items.
 ANY_LIST = FieldSpec((None,), np.dtype(object))
 _CONVERT = "Give their pixels in 8 bits, or save jd.from_files(paths, bits={bits})."
+
+
+@dataclasses.dataclass(frozen=True)
+class FileRows:
+    """The files of one field of a batch, and the kind of encoded column that they go into."""
+
+    kind: str
+    rows: list[EncodedImage]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+CheckedBatch = dict[str, Column | FileRows]
+
+
+def write_batches(out: ArrayWriter, given: Iterable[Any]) -> None:
+    """Fills a new store with some batches."""
+    storage.mark_as_source(out, None)
+    spec: RowSpec = {}
+    survey = Survey()
+    with progress(f"Writing {out.path}", None) as bar:
+        for number, fields in enumerate(given):
+            if not isinstance(fields, Mapping):
+                raise not_saveable(f"an iterable of {type(fields).__name__}")
+            name = f"{out.path}, batch {number}"
+            batch = checked_batch(name, fields, spec, survey)
+            spec = joined_spec(name, spec_of(batch), spec)
+            bar.update(append_batch(out, batch))
+    if not spec:
+        raise DataError(f"{out.path} was not written: the batches have 0 rows. Give at least one.")
+
+
+def not_saveable(found: str) -> TypeError:
+    """Makes the error for what `jd.save` cannot take."""
+    return TypeError(
+        f"save needs one source, an object with __len__ and __getitem__, or an iterable of dicts "
+        f"of arrays; found {found}. Make a source of one batch with jd.from_arrays(**batch), join "
+        "several sources with jd.concat, and save each split of a DatasetDict by itself."
+    )
 
 
 def checked_batch(
@@ -40,20 +82,20 @@ def checked_batch(
     made: CheckedBatch = {}
     for field in sorted(fields, key=lambda field: field != "image"):
         values, earlier, image = fields[field], spec.get(field), made.get("image")
-        if isinstance(image, list) and beside.are_files(field, values, image, earlier):
-            made[field] = beside.checked_rows(name, field, values, image, earlier, survey)
+        if isinstance(image, FileRows) and _are_files(field, values, image.rows[0].record, earlier):
+            made[field] = _files(name, field, values, image, earlier, survey)
         else:
             made[field] = _converted(name, field, values, rows, earlier, survey)
     return {field: made[field] for field in fields}
 
 
-def spec_of(batch: Mapping[str, Values]) -> RowSpec:
+def spec_of(batch: Mapping[str, Column | FileRows]) -> RowSpec:
     """The shape and dtype of one row of a batch."""
 
-    def one(x: Values) -> FieldSpec:
-        if isinstance(x, beside.FileRows | Encoded):
-            return beside.SPECS[x.kind]
-        return ENCODED_IMAGE if isinstance(x, list) else ANY_LIST if is_untyped(x) else x.spec
+    def one(x: Column | FileRows) -> FieldSpec:
+        if isinstance(x, FileRows | Encoded):
+            return _SPECS[x.kind]
+        return ANY_LIST if is_untyped(x) else x.spec
 
     return {field: one(x) for field, x in batch.items()}
 
@@ -84,9 +126,7 @@ def joined_spec(name: str, found: RowSpec, spec: RowSpec, others: str = "earlier
 def append_batch(out: ArrayWriter, batch: CheckedBatch) -> int:
     """Adds a checked batch to a store, and returns its number of rows."""
     for field, values in batch.items():
-        if isinstance(values, list):
-            storage.append_images(out, field, values)
-        elif isinstance(values, beside.FileRows):
+        if isinstance(values, FileRows):
             storage.append_images(out, field, values.rows, values.kind)
         else:
             storage.append_column(out, field, values, checksums=True)
@@ -135,7 +175,7 @@ def _row_count(name: str, fields: Mapping[str, Any]) -> int:
 
 def _converted(
     name: str, field: str, values: Any, rows: int, earlier: FieldSpec | None, survey: Survey
-) -> Column | list[EncodedImage]:
+) -> Column | FileRows:
     # The usual batch is just like the earlier ones, and then only its labels need a check.
     is_alike = type(values) is np.ndarray and (values.shape[1:], values.dtype) == earlier
     if is_alike and values.ndim and (field not in LABELS or values.min() >= -1):
@@ -150,12 +190,10 @@ def _converted(
         )
     is_python = isinstance(values, list | tuple)
     if field == "image" and (is_python or getattr(values, "dtype", None) == np.dtype(object)):
-        if any(isinstance(value, bytes | bytearray | memoryview) for value in values):
-            found = list(ordered_map(lambda row: _examined(name, *row), enumerate(values)))
-            for image in found:
-                survey.add(field, image.seen)
+        if any(map(_is_file, values)):
+            found = _files(name, field, values, None, earlier, survey)
             require_used_bits(name, field, survey.peaks[field], _CONVERT)
-            return [EncodedImage.of(image.record, image.data) for image in found]
+            return found
         if len({np.shape(value) for value in values}) > 1:
             raise DataError(
                 f"{name}: field 'image' has rows of different shapes. Resize them to one shape, "
@@ -169,14 +207,85 @@ def _converted(
     return make_column(name, role_of(field, values), values)
 
 
-def _examined(name: str, row: int, data: Any) -> Examined:
-    where = f"{name}: the image in row {row} of the batch"
-    if not isinstance(data, bytes | bytearray | memoryview):
-        raise DataError(f"{where} is {type(data).__name__}, and others are bytes. Encode all.")
-    try:
-        return images.examine(where, bytes(data), kept_pixels=0)
-    except images.BadImageError as error:
-        raise DataError(f"{error.args[0]}. Replace it, or leave its row out.") from None
+def _are_files(field: str, values: Any, image: Record, earlier: FieldSpec | None) -> bool:
+    """Tells whether a field is stored as files, like the `image`, so that it may vary in size."""
+    if earlier:
+        return earlier in _SPECS.values() and not is_scalar(values)
+    is_list = isinstance(values, list | tuple) or getattr(values, "dtype", None) == np.dtype(object)
+    if not is_list or field in LABELS:
+        return False
+    if _is_file(first := values[0]):
+        return field == "mask" or maps.is_image_file(bytes(first))
+    if field == "mask":
+        return np.ndim(first) == 2
+    is_plane = isinstance(first, np.ndarray) and first.ndim in (2, 3) and first.shape[2:] <= (4,)
+    return is_plane and bool(maps.scale_of(first.shape, image[2:4]))
+
+
+def _files(
+    name: str,
+    field: str,
+    values: Any,
+    image: FileRows | None,
+    earlier: FieldSpec | None,
+    survey: Survey,
+) -> FileRows:
+    """Encodes the image, or a field beside the `image` whose rows are each a file or an array."""
+    are_masks = earlier in MASK_KINDS if earlier else field == "mask"
+
+    def encoded(row: int) -> tuple[EncodedImage, Seen]:
+        where = f"{field!r} in row {row} of the batch for {name}"
+        try:
+            if image is None:
+                return _image(f"{name}: the image in row {row} of the batch", values[row])
+            return (_mask if are_masks else _further)(where, values[row], image.rows[row].record)
+        except images.BadImageError as error:
+            raise DataError(f"{error.args[0]}. Replace it, or leave its row out.") from None
+
+    rows = []
+    for file, seen in ordered_map(encoded, range(len(values))):
+        survey.add(field, seen)
+        rows.append(file)
+    if image is None:
+        return FileRows("image", rows)
+    if are_masks:
+        is_wide = earlier == KINDS["mask16"] or any(row.record.kind == PNG_16 for row in rows)
+        return FileRows("mask16" if is_wide else "mask8", rows)
+    kinds = [maps.KINDS.get(row.record.kind, "image") for row in rows]
+    for row in (row for row, kind in enumerate(kinds) if kind != kinds[0]):
+        raise DataError(
+            f"{name}: {field!r} is {KINDS[kinds[row]]} in row {row} of the batch, but "
+            f"{KINDS[kinds[0]]} in row 0. Convert it to match."
+        )
+    return FileRows(kinds[0], rows)
+
+
+def _image(name: str, value: Any) -> tuple[EncodedImage, Seen]:
+    if not _is_file(value):
+        raise DataError(f"{name} is {type(value).__name__}, and others are bytes. Encode all.")
+    found = images.examine(name, bytes(value), kept_pixels=0)
+    return EncodedImage.of(found.record, found.data), found.seen
+
+
+def _mask(name: str, value: Any, image: Record) -> tuple[EncodedImage, Seen]:
+    if not _is_file(value):
+        masks.require_size(name, np.shape(value), image, "in that row")
+        return masks.encode(name, np.asarray(value)), 0
+    found = masks.examine(name, bytes(value), image)
+    return EncodedImage.of(found.record, found.data), found.seen
+
+
+def _further(name: str, value: Any, image: Record) -> tuple[EncodedImage, Seen]:
+    if _is_file(value):
+        data = bytes(value)
+        found = maps.examine(name, data, image) or images.examine(name, data, kept_pixels=0)
+    else:
+        found = maps.encode(name, np.asarray(value))
+    return EncodedImage.of(found.record, found.data), found.seen
+
+
+def _is_file(value: Any) -> bool:
+    return isinstance(value, bytes | bytearray | memoryview)
 
 
 def _is_list(spec: FieldSpec) -> bool:
@@ -184,5 +293,9 @@ def _is_list(spec: FieldSpec) -> bool:
 
 
 def _in_words(spec: FieldSpec) -> str:
-    words = {ENCODED_IMAGE: "encoded images", ANY_LIST: "empty lists"}
-    return (words | {beside.SPECS["map16"]: "16-bit maps"}).get(spec, str(spec))
+    words = {
+        ENCODED_IMAGE: "encoded images",
+        ANY_LIST: "empty lists",
+        _SPECS["map16"]: "16-bit maps",
+    }
+    return words.get(spec, str(spec))

@@ -1,28 +1,22 @@
-"""Copies a source or some batches to a store, in bounded memory. Packs are made so too."""
+"""Copies a source to a store, in bounded memory. Packs are made so too."""
 
 import functools
 import itertools
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata import cluster, parallel
 from jaxdata.codecs.records import EncodedImage, Record
-from jaxdata.codecs.survey import Survey
 from jaxdata.data import columns, storage
-from jaxdata.data.columns import Column, Dense, Ragged, RowSpec
+from jaxdata.data.columns import Column, Dense, Ragged
 from jaxdata.data.encoded import Encoded
 from jaxdata.data.holding import fetch_now
 from jaxdata.data.source import Source, roles_of, table_of
-from jaxdata.data.storage import mark_as_source
 from jaxdata.data.views import View
-from jaxdata.errors import DataError
 from jaxdata.io.progress import progress
-from jaxdata.store.array_writer import ArrayWriter, new_store
-from jaxdata.store.publish import destination
-from jaxdata.writing import batches, shrinking
+from jaxdata.store.array_writer import ArrayWriter
 
 _TASK_ROWS = 32  # Enough to outweigh the cost of a request to a bucket, or of a Ray task.
 _WEIGHED_ROWS = 1 << 15
@@ -34,69 +28,34 @@ Encoder = Callable[[Any, int], EncodedImage]
 """Gives the image to store, for a column and a row of it."""
 
 
-def write(
-    source: Source | Iterable[Mapping[str, Any]],
-    path: str | os.PathLike[str],
-    storage_options: Mapping[str, Any] | None = None,
-) -> None:
-    """Does what `jd.save` does for a source or for batches."""
-    is_iterable = isinstance(source, Iterable) and not isinstance(source, Mapping | str)
-    if not (is_iterable or isinstance(source, Source)):
-        raise _not_saveable(type(source).__name__)
-    with destination(path, storage_options) as folder, new_store(folder) as out:
-        if isinstance(source, Source):
-            write_source(out, source)
-        else:
-            _write_batches(out, source)
+class FieldEncoder(NamedTuple):
+    """How a field is stored: its kind of encoded column, and what makes a row's file."""
 
-
-def _not_saveable(found: str) -> TypeError:
-    return TypeError(
-        f"save needs one source, an object with __len__ and __getitem__, or an iterable of dicts "
-        f"of arrays; found {found}. Make a source of one batch with jd.from_arrays(**batch), join "
-        "several sources with jd.concat, and save each split of a DatasetDict by itself."
-    )
-
-
-def _write_batches(out: ArrayWriter, given: Iterable[Any]) -> None:
-    mark_as_source(out, None)
-    spec: RowSpec = {}
-    survey = Survey()
-    with progress(f"Writing {out.path}", None) as bar:
-        for number, fields in enumerate(given):
-            if not isinstance(fields, Mapping):
-                raise _not_saveable(f"an iterable of {type(fields).__name__}")
-            name = f"{out.path}, batch {number}"
-            batch = batches.checked_batch(name, fields, spec, survey)
-            spec = batches.joined_spec(name, batches.spec_of(batch), spec)
-            bar.update(batches.append_batch(out, batch))
-    if not spec:
-        raise DataError(f"{out.path} was not written: the batches have 0 rows. Give at least one.")
+    kind: str
+    encode: Encoder
 
 
 def write_source(
     out: ArrayWriter,
     source: Source,
-    encode: Encoder | None = None,
+    remade: Mapping[str, FieldEncoder] | None = None,
     ray: str | None = None,
-    max_side: int | None = None,
 ) -> None:
     """Copies the rows that `out` does not have yet, in bounded memory.
 
-    Encoded images keep their bytes, unless `encode` makes a new `image`. They are read and encoded
-    on this machine's threads, or on the Ray cluster at the address `ray`.
-    If `encode` shrinks images to `max_side`, what lies on them, such as masks, is shrunk too.
+    Encoded images keep their bytes, unless their field is `remade`. They are read and encoded on
+    this machine's threads, or on the Ray cluster at the address `ray`.
     """
-    mark_as_source(out, source.class_names)
+    storage.mark_as_source(out, source.class_names)
     if roles := roles_of(source):
         out.meta["roles"] = roles
     views = table_of(source).views
-    encoders: dict[str, Encoder] = {
-        field: Encoded.read for field, view in views.items() if isinstance(view.parts[0], Encoded)
-    }
-    encoders |= {"image": encode} if encode else {}
-    shrunk = shrinking.followers(source, max_side, encode) if encode else {}
-    encoders |= {field: mask.encode for field, mask in shrunk.items()}
+    files = {
+        field: FieldEncoder(first.kind, Encoded.read)
+        for field, view in views.items()
+        if isinstance(first := view.parts[0], Encoded)
+    } | dict(remade or {})
+    encoders = {field: file.encode for field, file in files.items()}
     todo = range(out.length(next(iter(views))), len(source))
     encoded = {field: views[field] for field in encoders}
     images = _made_images(encoded, encoders, todo, ray) if encoders else iter(())
@@ -105,9 +64,7 @@ def write_source(
             made = list(itertools.islice(images, len(rows)))
             for field, view in views.items():
                 if field in encoders:
-                    some = [row[field] for row in made]
-                    kind = getattr(shrunk.get(field, view.parts[0]), "kind", "image")
-                    storage.append_images(out, field, some, kind)
+                    storage.append_images(out, field, [x[field] for x in made], files[field].kind)
                 else:
                     storage.append_column(out, field, _copied(view, rows), checksums=True)
                     storage.declare_items(out, field, view.parts[0])

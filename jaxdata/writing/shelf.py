@@ -1,7 +1,6 @@
 """`Shelf`: sources and plain arrays, kept by name in one folder."""
 
 import builtins
-import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -15,9 +14,9 @@ from jaxdata.data.source import Source
 from jaxdata.errors import DataError, MissingFileError
 from jaxdata.io import urls
 from jaxdata.store import array_writer, manifest
-from jaxdata.store.manifest import LOCK, MANIFEST
+from jaxdata.store.manifest import MANIFEST
 from jaxdata.store.reader import open_store
-from jaxdata.writing.saving import write
+from jaxdata.writing.saving import write_source
 
 MAX_NAME_BYTES = 200
 _NAME = re.compile(r"\w[\w .,+=@-]*")
@@ -69,7 +68,8 @@ class Shelf:
         path = self._path(name)
         _refuse_foreign(path)
         if isinstance(value, Source):
-            write(value, path)
+            with array_writer.new_store(path) as out:
+                write_source(out, value)
             return
         several = isinstance(value, Mapping)
         given = value if several else {"values": value}
@@ -122,11 +122,7 @@ class Shelf:
             raise self._missing(name)
         with array_writer.locked(path):
             _refuse_foreign(path)
-            # The manifest goes first, so that a reader finds all of the save or none of it.
-            for file in sorted(os.listdir(path), key=lambda n: (n != MANIFEST, n == LOCK)):
-                (path / file).unlink()
-        with contextlib.suppress(OSError):  # Another process is saving under this name already.
-            path.rmdir()
+            array_writer.remove(path)
 
     def _path(self, name: str) -> Path:
         if not isinstance(name, str):

@@ -18,7 +18,7 @@ from support import arrays, assert_same
 
 import jaxdata as jd
 from jaxdata.cli.main import main
-from jaxdata.writing import saving
+from jaxdata.writing import packing
 
 OLD, NEW = arrays(50), arrays(50, seed=1)
 
@@ -261,9 +261,9 @@ def test_a_failed_upload_is_not_packed_again(s3, moto, pets, load, monkeypatch, 
     with pytest.raises(SystemExit, match="cannot be written"):
         main([*command, "--quality=80"])
     moto.hook = lambda method, key: None
-    monkeypatch.setattr(saving, "write_source", written := mock.Mock(wraps=saving.write_source))
+    monkeypatch.setattr(packing, "in_tiles", encoded := mock.Mock(wraps=packing.in_tiles))
     main([*command, f"--quality={quality}"])
-    assert written.call_count == packs and len(load("pack")) == 3
+    assert encoded.call_count == 3 * packs and len(load("pack")) == 3
 
 
 def test_a_large_file_goes_up_in_parts_and_a_failed_upload_leaves_none(s3, moto, load, monkeypatch):
