@@ -80,7 +80,7 @@ def test_training_and_testing_shards_stay_apart(tmp_path):
 
 
 def test_advice_about_a_remote_folder_names_its_url(tmp_path, caplog):
-    url = f"memory://{tmp_path.name}"
+    url = "memory://advice-about-a-folder"
     put(tmp_path, pets("most", "test_set"))
     for file in tmp_path.rglob("*.png"):
         with fsspec.open(f"{url}/{file.relative_to(tmp_path)}", "wb") as out:
