@@ -1,7 +1,7 @@
 """Loads TensorFlow and the C kernels, and lets the ops' arithmetic run in a TensorFlow graph."""
 
 import ctypes
-import importlib
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -71,11 +71,16 @@ def traced(function: Callable[..., Any], *, with_xla: bool = False) -> Callable[
 def one_branch(choice: Any, branches: Sequence[Callable[[], Any]]) -> Any:
     """Runs one of the branches, whose results may differ in shape.
 
-    `tf.switch_case` would inline them all, and each call would then visit the ops of every branch.
-    The function behind it is not public, but is the same in TensorFlow 2.20 and 2.22.
+    `tf.switch_case` inlines them all, and each call would then visit the ops of every branch. It
+    leaves them as functions only while it traces for the single-threaded executor.
     """
-    cases = importlib.import_module("tensorflow.python.ops.cond_v2")
-    return cases.indexed_case(choice, branches, lower_using_switch_merge=False)
+
+    def as_usual(branch: Callable[[], Any]) -> Any:
+        with tf.experimental.function_executor_type(""):
+            return branch()
+
+    with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+        return tf.switch_case(choice, [functools.partial(as_usual, x) for x in branches])
 
 
 def shaped(tensor: Any, shape: tuple) -> Any:

@@ -57,10 +57,6 @@ class Executor:
         self._drawing = drawing.steps_that_draw(work)
         self._decodes = [step for step in work.reads if isinstance(step, Decode)]
 
-    def with_tables(self, tables: Mapping[str, Any]) -> "Executor":
-        """Returns the executor for a batch that brings its own address tables for some fields."""
-        return Executor(self.work, {**self._handles, **tables}) if tables else self
-
     def draw(self, rows: Batch) -> tuple[Any, ...]:
         """Draws the tables `[..., K]` for rows `[...]`, which may span many batches."""
         source, index = rows["_source"], rows["_index"]
@@ -213,7 +209,8 @@ def _decode_images(
     results, count = step.results, rows["_index"].shape[0]
     shapes = np.array([(max(r.copies, 1), *r.spec.shape[:2]) for r in results], np.int32)
     fills = [[np.broadcast_to(op.kernel.fill, 3) for op in r.resizes] for r in results]
-    inputs = (table, rows["_source"], rows["_index"], boxes, shapes, np.array(fills, np.int32))
+    settings = tf.constant(shapes), tf.constant(np.array(fills, np.int32))
+    inputs = (table, rows["_source"], rows["_index"], boxes, *settings)
     seconds, left, made = kernels.jaxdata_decode(*inputs, results=len(results))
     if is_foreign:  # Hardly any piece has such an image, so the others skip all of those ops.
         patch = functools.partial(_patch, (*inputs[:2], left, *inputs[3:]), made, count)
@@ -227,6 +224,7 @@ def _decode_images(
     return fields, shaped(seconds, (3,))
 
 
+@traced  # The size of the results is an argument, so all shapes of a mix share one trace.
 def _patch(inputs: Sequence[Any], made: Sequence[Any], count: int) -> Any:
     """Has TensorFlow decode the images that the kernel has left, and returns the three times."""
     seconds = tf.zeros(3, tf.float64)

@@ -66,43 +66,15 @@ def batches(
 
     `seconds` is the time that it took to read, to decode and to augment the batch.
     """
-    works, choices = (work.works, work.choices) if isinstance(work, WorkBySource) else ((work,), ())
-    count = max(piece_count(one, math.prod(dims)) for one in works)
-    makers = [_Maker(Executor(one, handles), dims, count, draws=bool(choices)) for one in works]
-
-    def choice_of(plan: Planned) -> Any:
-        return tf.gather(choices, plan.rows["_source"][0]) if choices else tf.constant(0)
-
-    def chosen(choice: Any, method: Callable[..., Any], *arguments: Any) -> Any:
-        branches = [functools.partial(method, maker, *arguments) for maker in makers]
-        return one_branch(choice, branches) if choices else branches[0]()
-
-    @as_is
-    def whole(plan: Planned) -> tuple[Batch, Any]:
-        return chosen(choice_of(plan), _Maker.whole, plan)
-
-    @as_is
-    def hand_out(plan: Planned) -> tuple[Any, ...]:
-        handle = chosen(choice := choice_of(plan), _Maker.begin, plan)
-        return tf.fill([count], choice), tf.fill([count], handle), makers[0].firsts
-
-    @as_is
-    def fill(choice: Any, handle: Any, first: Any) -> tuple[Any, ...]:
-        return choice, handle, *chosen(choice, _Maker.fill, handle, first)
-
-    @as_is
-    def collect(choice: Any, handles: Any, filled: Any, seconds: Any) -> tuple[Batch, Any]:
-        # Unless it is fused with `map`, `batch` goes on from the piece after one that failed.
-        is_whole = tf.reduce_all(tf.equal(filled, makers[0].firsts))
-        tf.raw_ops.Assert(condition=is_whole, data=["An earlier row could not be read."])
-        return chosen(choice[0], _Maker.end, handles[0]), tf.reduce_sum(seconds, axis=0)
-
-    if count == 1:
-        return planned.map(whole, num_parallel_calls=work.threads + 1, deterministic=True)
+    maker = _Maker(work, handles, dims)
+    if (count := len(maker.firsts)) == 1:
+        calls = work.threads + 1
+        return planned.map(as_is(maker.whole), num_parallel_calls=calls, deterministic=True)
     # A second batch is under way, so that no thread waits for the last pieces of the first.
     calls = count + 2 * work.threads
-    done = planned.map(hand_out).unbatch().map(fill, num_parallel_calls=calls, deterministic=True)
-    return done.batch(count, drop_remainder=True).map(collect)
+    pieces = planned.map(as_is(maker.hand_out)).unbatch()
+    done = pieces.map(as_is(maker.fill), num_parallel_calls=calls, deterministic=True)
+    return done.batch(count, drop_remainder=True).map(as_is(maker.collect))
 
 
 def piece_count(work: Work, size: int) -> int:
@@ -126,67 +98,115 @@ def piece_count(work: Work, size: int) -> int:
 
 
 class _Maker:
-    """Adds the ops that make a batch of some work: whole, or in `count` pieces.
+    """Adds the ops that make a batch: whole, or in pieces that start at the rows `firsts`.
 
     Pieces are written straight into the batch's memory, since tf.data's own `batch` would copy them
     again. So each goes to its thread with a batch handle, which is a scalar that refers to the
-    whole batch, and the handles are batched. With `draws`, a `Planned` comes without its `drawn`.
+    whole batch, and the handles are batched.
+
+    Under `WorkBySource`, a `Planned` comes without its `drawn`. What `_chosen` runs is then traced
+    for each shape, so it is kept as small as can be.
     """
 
-    def __init__(self, executor: Executor, dims: tuple[int, ...], count: int, draws: bool) -> None:
-        self._executor, self._work, self._dims, self._draws = executor, executor.work, dims, draws
-        self._size = math.prod(dims)
+    def __init__(
+        self, work: Work | WorkBySource, handles: dict[str, Any], dims: tuple[int, ...]
+    ) -> None:
+        self._works, self._choices = (
+            (work.works, work.choices) if isinstance(work, WorkBySource) else ((work,), ())
+        )
+        self._handles, self._dims, self._size = handles, dims, math.prod(dims)
+        count = max(piece_count(one, self._size) for one in self._works)
         self._length = math.ceil(self._size / count)
         self.firsts = np.arange(count, dtype=np.int32) * self._length
+        self._specs: dict[Work | None, Any] = {}
 
     def whole(self, plan: Planned) -> tuple[Batch, Any]:
         """Returns the batch, and the seconds that it took."""
-        if self._work.idle:
-            batch, seconds = _blanks(self._work, self._size), tf.zeros(3, tf.float64)
-        else:
-            batch, seconds = self._executor.with_tables(plan.tables).run(*self._drawn(plan)[:3])
+
+        def make(executor: Executor) -> tuple[Batch, Any]:
+            if executor.work.idle:
+                return _blanks(executor.work, self._size), tf.zeros(3, tf.float64)
+            return executor.run(plan.rows, self._drawn(executor, plan), plan.ahead)
+
+        batch, seconds = self._chosen(plan, make)
         return self._finished(plan, batch), seconds
 
-    def begin(self, plan: Planned) -> Any:
-        """Allocates a batch, and returns its handle."""
-        contents = self._drawn(plan), _blanks(self._work, self._size)
-        self._contents = tf.nest.map_structure(tf.TensorSpec.from_tensor, contents)
-        return tf.raw_ops.OptionalFromValue(components=tf.nest.flatten(contents))
+    def hand_out(self, plan: Planned) -> tuple[Any, Any]:
+        """Allocates a batch, and returns its handle for each piece, with the piece's first row."""
 
-    def fill(self, handle: Any, first: Any) -> tuple[Any, Any]:
-        """Makes the piece that starts at the row `first`, and then returns that and the seconds."""
-        if self._work.idle:
-            return first, tf.zeros(3, tf.float64)
-        plan, batch = self._opened(handle)
+        def begin(executor: Executor) -> tuple[Any, Batch]:
+            drawn = self._packed(executor.work, self._drawn(executor, plan))
+            return drawn, _blanks(executor.work, self._size)
+
+        drawn, batch = self._chosen(plan, begin)
+        handle = self._packed(None, (plan._replace(drawn=drawn), batch))
+        return tf.fill(self.firsts.shape, handle), self.firsts
+
+    def fill(self, handle: Any, first: Any) -> tuple[Any, Any, Any]:
+        """Makes the piece that starts at the row `first`. It adds the seconds to its arguments."""
+        if self._works[0].idle:
+            return handle, first, tf.zeros(3, tf.float64)
+        plan, batch = self._opened(None, handle)
         # The last piece is made as long as the others by repeating the batch's last row.
         slots = tf.minimum(first + np.arange(self._length, dtype=np.int32), self._size - 1)
-        own = tf.nest.map_structure(lambda x: tf.gather(x, slots), plan[:3])
-        piece, seconds = self._executor.with_tables(plan.tables).run(*own)
+        own = functools.partial(tf.nest.map_structure, lambda x: tf.gather(x, slots))
+        rows, ahead = own((plan.rows, plan.ahead))
+
+        def make(executor: Executor) -> tuple[Batch, Any]:
+            return executor.run(rows, own(self._opened(executor.work, plan.drawn)), ahead)
+
+        piece, seconds = self._chosen(plan, make)
         with tf.control_dependencies(
             [kernels.jaxdata_place(batch[k], first, piece[k]) for k in batch]
         ):
-            return tf.identity(first), seconds
+            return handle, tf.identity(first), seconds
 
-    def end(self, handle: Any) -> Batch:
-        """Returns the batch, once all of its pieces have been filled."""
-        return self._finished(*self._opened(handle))
+    def collect(self, handles: Any, filled: Any, seconds: Any) -> tuple[Batch, Any]:
+        """Returns the batch and its seconds, from the results of `fill` for all of its pieces."""
+        # Unless it is fused with `map`, `batch` goes on from the piece after one that failed.
+        is_whole = tf.reduce_all(tf.equal(filled, self.firsts))
+        tf.raw_ops.Assert(condition=is_whole, data=["An earlier row could not be read."])
+        return self._finished(*self._opened(None, handles[0])), tf.reduce_sum(seconds, axis=0)
 
-    def _drawn(self, plan: Planned) -> Planned:
-        executor = self._executor.with_tables(plan.tables)
-        return plan._replace(drawn=executor.draw(plan.rows)) if self._draws else plan
+    def _chosen(self, plan: Planned, make: Callable[[Executor], Any]) -> Any:
+        """Runs `make` for the work of the batch's source."""
+        handles = self._handles | dict(plan.tables)
+        branches = [functools.partial(make, Executor(work, handles)) for work in self._works]
+        if not self._choices:
+            return branches[0]()
+        return one_branch(tf.gather(self._choices, plan.rows["_source"][0]), branches)
 
-    def _opened(self, handle: Any) -> tuple[Planned, Batch]:
-        specs = tf.nest.flatten(self._contents)
-        values = tf.raw_ops.OptionalGetValue(
+    def _drawn(self, executor: Executor, plan: Planned) -> tuple[Any, ...]:
+        return executor.draw(plan.rows) if self._choices else plan.drawn
+
+    def _packed(self, key: Work | None, contents: Any) -> Any:
+        """Returns a handle for a structure of tensors, which `_opened` takes with the same key."""
+        self._specs[key] = tf.nest.map_structure(tf.TensorSpec.from_tensor, contents)
+        if not (tensors := tf.nest.flatten(contents)):
+            return tf.raw_ops.OptionalNone()
+        return tf.raw_ops.OptionalFromValue(components=tensors)
+
+    def _opened(self, key: Work | None, handle: Any) -> Any:
+        specs = tf.nest.flatten(self._specs[key])
+        values = specs and tf.raw_ops.OptionalGetValue(
             optional=handle,
             output_types=[spec.dtype for spec in specs],
             output_shapes=[spec.shape for spec in specs],
         )
-        return tf.nest.pack_sequence_as(self._contents, values)
+        return tf.nest.pack_sequence_as(self._specs[key], values)
 
     def _finished(self, plan: Planned, batch: Batch) -> Batch:
+        """Adds the bookkeeping fields, and gives all fields their leading dimensions."""
         batch = batch | plan.rows
-        return {k: tf.reshape(x, self._dims + tuple(x.shape[1:])) for k, x in batch.items()}
+        if len(self._dims) == 1:
+            return batch
+        return {
+            name: shaped(
+                tf.reshape(x, tf.concat([self._dims, tf.shape(x)[1:]], 0)),
+                (*self._dims, *x.shape[1:]),
+            )
+            for name, x in batch.items()
+        }
 
 
 def _drawn_early(work: Work | WorkBySource, handles: dict[str, Any], rows: Batch) -> tuple:
