@@ -4,7 +4,6 @@ The steps read and decode fields, change images, move the fields that follow the
 TensorFlow functions.
 """
 
-import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -16,7 +15,7 @@ from jaxdata.data.columns import FieldSpec, RowSpec, is_number
 from jaxdata.data.source import Source
 from jaxdata.host.graph import drawing
 from jaxdata.host.graph.memory import AddressTables
-from jaxdata.host.runtime import TENSORFLOW, kernels, one_branch, shaped, tf, time_after, traced
+from jaxdata.host.runtime import TENSORFLOW, kernels, shaped, tf, time_after, traced
 from jaxdata.host.steps import (
     Change,
     ClipBoxes,
@@ -213,9 +212,17 @@ def _decode_images(
     inputs = (table, rows["_source"], rows["_index"], boxes, *settings)
     seconds, left, made = kernels.jaxdata_decode(*inputs, results=len(results))
     if is_foreign:  # Hardly any piece has such an image, so the others skip all of those ops.
-        patch = functools.partial(_patch, (*inputs[:2], left, *inputs[3:]), made, count)
-        choice = tf.cast(tf.reduce_max(left) >= 0, tf.int32)
-        seconds += one_branch(choice, [lambda: tf.zeros(3, tf.float64), patch])
+        arguments = (*inputs[:2], left, *inputs[3:]), made
+        # Unlike `tf.cond`, the raw op takes traced functions, so all shapes of a mix share those.
+        patch, skip = (x.get_concrete_function(*arguments) for x in (_patch, _no_patch))
+        is_needed = tf.reduce_max(left, 0) >= 0
+        seconds += tf.raw_ops.If(
+            cond=is_needed,
+            input=tf.nest.flatten(arguments),
+            Tout=[tf.float64],
+            then_branch=patch,
+            else_branch=skip,
+        )[0]
     with tf.control_dependencies([seconds]):
         fields = {
             result.field: tf.reshape(x, (count, *result.row.shape))
@@ -224,12 +231,17 @@ def _decode_images(
     return fields, shaped(seconds, (3,))
 
 
-@traced  # The size of the results is an argument, so all shapes of a mix share one trace.
-def _patch(inputs: Sequence[Any], made: Sequence[Any], count: int) -> Any:
+@tf.function(autograph=False)
+def _no_patch(inputs: Sequence[Any], made: Sequence[Any]) -> Any:
+    return tf.zeros(3, tf.float64)
+
+
+@tf.function(autograph=False)
+def _patch(inputs: Sequence[Any], made: Sequence[Any]) -> Any:
     """Has TensorFlow decode the images that the kernel has left, and returns the three times."""
     seconds = tf.zeros(3, tf.float64)
     # A piece that decodes has only a few rows, so this loop is unrolled.
-    for slot in range(count):
+    for slot in range(inputs[1].shape[0]):
         times = [time_after(seconds)]
         with tf.control_dependencies(times):
             data, decoder, box = kernels.jaxdata_open(*inputs, slot)

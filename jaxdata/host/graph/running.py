@@ -187,13 +187,10 @@ class _Maker:
         return tf.raw_ops.OptionalFromValue(components=tensors)
 
     def _opened(self, key: Work | None, handle: Any) -> Any:
-        specs = tf.nest.flatten(self._specs[key])
-        values = specs and tf.raw_ops.OptionalGetValue(
-            optional=handle,
-            output_types=[spec.dtype for spec in specs],
-            output_shapes=[spec.shape for spec in specs],
-        )
-        return tf.nest.pack_sequence_as(self._specs[key], values)
+        if not tf.nest.flatten(specs := self._specs[key]):
+            return specs
+        values = tf.raw_ops.OptionalGetValue(optional=handle, **_kinds(specs))
+        return tf.nest.pack_sequence_as(specs, values)
 
     def _finished(self, plan: Planned, batch: Batch) -> Batch:
         """Adds the bookkeeping fields, and gives all fields their leading dimensions."""
@@ -220,6 +217,12 @@ def _blanks(work: Work, size: int) -> Batch:
         name: shaped(kernels.jaxdata_blank((size, *row), dtype=dtype), (size, *row))
         for name, (row, dtype) in work.spec.items()
     }
+
+
+def _kinds(specs: Any) -> dict[str, list[Any]]:
+    """Describes the tensors of a structure as raw ops need it."""
+    flat = tf.nest.flatten(specs)
+    return {"output_types": [x.dtype for x in flat], "output_shapes": [x.shape for x in flat]}
 
 
 def _bytes(spec: FieldSpec) -> int:
@@ -309,9 +312,7 @@ def stream(
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
-    names = sorted(dataset.element_spec[0])
-    specs = tf.nest.flatten(dataset.element_spec)
-    kinds = {"output_types": [s.dtype for s in specs], "output_shapes": [s.shape for s in specs]}
+    names, kinds = sorted(dataset.element_spec[0]), _kinds(dataset.element_spec)
     # These raw ops are what `iter(dataset)` runs, less 170 us of Python for each batch.
     with tf.device("CPU"):
         iterator = tf.raw_ops.AnonymousIteratorV3(**kinds)
