@@ -17,6 +17,7 @@ from jaxdata import lazy, ops, stats
 from jaxdata.data.source import Source, name_of
 from jaxdata.errors import DataError, one_of, whole_number
 from jaxdata.formats.loading import load
+from jaxdata.host.allocation import reuse_freed_memory
 from jaxdata.io import remote
 from jaxdata.pipeline import Pipeline
 
@@ -228,6 +229,7 @@ def _dataset(
         if rest and not drop_remainder:
             for piece in _remainder(ordered.batch_at(whole), rest, dims):
                 dataset = dataset.concatenate(_tf.data.Dataset.from_tensors(piece))
+    reuse_freed_memory()  # The floats are TensorFlow's own, and not from the kernels' pool.
     return dataset.map(_scaled, num_parallel_calls=_tf.data.AUTOTUNE).prefetch(2)
 
 

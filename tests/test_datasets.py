@@ -1,8 +1,10 @@
+import platform
+
 import fsspec
 import jax
 import numpy as np
 import pytest
-from support import arrays
+from support import arrays, python
 from tfds_support import build_tfds, examples
 
 import jaxdata as jd
@@ -139,3 +141,15 @@ def test_normalizers():
         ),
     ]:
         np.testing.assert_allclose(jax.jit(function)(x), expected, atol=1e-6)
+
+
+@pytest.mark.programs
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is about glibc's malloc.")
+def test_batches_of_floats_use_the_same_memory_again(extra):
+    program = f"""
+import itertools, resource, numpy as np, jaxdata as jd
+batches = jd.datasets.load_extra([8, 128], {str(extra)!r}).as_numpy_iterator()
+faults = [resource.getrusage(0).ru_minflt for _ in itertools.islice(batches, 300)]
+print(np.median(np.diff(faults[::20])) / 20)
+"""
+    assert float(python("-c", program).stdout) < 100  # A single new batch has 3,072 pages.

@@ -18,6 +18,7 @@ from jaxdata.data.holding import fetch_now
 from jaxdata.data.source import Source, columns_of, name_of, replaced, table_of
 from jaxdata.data.views import mapped_files
 from jaxdata.errors import DataError
+from jaxdata.host.allocation import reuse_freed_memory, taken_over
 from jaxdata.host.compiler import compile_host
 from jaxdata.host.preparing import FetchStage, Held, Screen
 from jaxdata.host.python_stage import PythonStage
@@ -151,6 +152,7 @@ class HostProgram:
         return program
 
     def _read_in_numpy(self, rows: Batch) -> Batch:
+        reuse_freed_memory()
         batch: Batch = {}
         for place in range(len(self.sources)):
             here = rows["_mask"] & (rows["_source"] == place)
@@ -166,7 +168,10 @@ class HostProgram:
             given = {name: x for name, x in (batch | rows).items() if name in changed}
             with jax.transfer_guard("allow"):
                 made = self._ops_in_jax(given)
-                batch = {k: np.array(made[k]) if k in made else batch[k] for k in self.steps.spec}
+                batch = {
+                    name: taken_over(np.asarray(made[name])) if name in made else batch[name]
+                    for name in self.steps.spec
+                }
         return self.python(batch | rows)
 
     def read_fields(self, place: int, rows: np.ndarray | range) -> Batch:

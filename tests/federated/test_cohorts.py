@@ -139,3 +139,18 @@ def test_tensorflow_ops_run_on_the_host():
 def test_mistakes_are_refused_when_it_is_built(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         cohorts(**options)
+
+
+def test_a_large_cohort_is_writable_and_shares_memory_with_nothing():
+    data = support.arrays(256, (32, 32, 3))
+    original = data["image"].copy()
+    host = [ops.views(a=(1, []), b=(1, []), c=(1, [ops.flip()]))]
+    rounds = Cohorts([jd.from_arrays(**data)], clients_per_round=1, batch_size=64, host=host)
+    first = rounds.at(0)
+    expected = {name: x.copy() for name, x in first.items()}
+    for name in "abc":
+        np.testing.assert_array_equal(first[name], expected[name])
+        first[name][...] = 7
+    support.assert_same(rounds.at(0), expected)
+    assert all((first[name] == 7).all() for name in "abc")
+    np.testing.assert_array_equal(data["image"], original)

@@ -12,13 +12,13 @@ import numpy as np
 from jaxdata.codecs import records
 from jaxdata.data.columns import Column, Extent
 from jaxdata.data.source import Source, table_of
+from jaxdata.host.allocation import taken_over
 from jaxdata.host.runtime import kernels, tf
 from jaxdata.io.byte_stores import address_of
 from jaxdata.ops.instructions import Code
 from jaxdata.ops.kernels import AXES
 
 _ALIGNMENT = 64
-_COPIED_BYTES = 128 << 10
 
 
 class SourceEntry(NamedTuple):
@@ -172,15 +172,4 @@ def to_numpy(tensor: Any) -> np.ndarray:
     """Makes a writable array that takes over the memory of a batch's tensor."""
     if tensor.dtype is tf.bfloat16:  # Python's buffers have no code for this type.
         return to_numpy(tf.bitcast(tensor, tf.uint16)).view(ml_dtypes.bfloat16)
-    array = np.asarray(memoryview(tensor))
-    if array.nbytes < _COPIED_BYTES:  # Small ones can be constants that later batches share.
-        return array.copy()
-    return np.asarray(_Writable(array))
-
-
-class _Writable:
-    """Presents the memory of a read-only array to NumPy as writable, and keeps it alive."""
-
-    def __init__(self, array: np.ndarray) -> None:
-        self.array = array
-        self.__array_interface__ = {**array.__array_interface__, "data": (address_of(array), False)}
+    return taken_over(np.asarray(memoryview(tensor)))
