@@ -165,3 +165,13 @@ def test_a_failed_import_names_the_versions_and_the_fix(monkeypatch, installed, 
         lazy.tensorflow.__wrapped__()
     for words in (f"{installed[-1]} 2.22.1, numpy 2.6.0", "no attribute 'gone'", fix):
         assert words in str(caught.value)
+
+
+def test_a_call_runs_only_the_ops_of_its_own_branch():
+    from jaxdata.host.runtime import one_branch, tf
+
+    function = tf.function(lambda n: one_branch(n, [lambda: n + 5, lambda: n * 7]), autograph=False)
+    traced = function.get_concrete_function(tf.TensorSpec((), tf.int32))
+    assert [int(traced(tf.constant(n))) for n in range(2)] == [5, 7]
+    (case,) = (node for node in traced.graph.as_graph_def().node if node.op.endswith("Case"))
+    assert not case.attr["_lower_using_switch_merge"].b

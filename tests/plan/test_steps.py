@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import psutil
 import pytest
+from PIL import Image
 from support import ROOT, assert_same, needs_tensorflow, source
 
 import jaxdata as jd
@@ -212,6 +213,23 @@ def test_photos_get_their_own_sizes_and_the_pixels_of_a_plain_pipeline():
         plain = jd.Pipeline(jd.mix(sources, [1, 1, 1]), batch_size=8, host=same_size)
         assert_same(batches[step], plain._runner.host.read(rows))
     assert_same(pipeline.batch_at(5), batches[5])
+
+
+@pytest.mark.programs
+@needs_tensorflow
+def test_a_jpeg_that_tensorflow_decodes_gets_the_size_of_each_source(tmp_path):
+    with Image.open(next((ROOT / "tests/photos").glob("*.jpg"))) as photo:
+        photo.convert("RGB").resize((48, 40)).save(path := tmp_path / "rgb.jpg", keep_rgb=True)
+    with Image.open(path) as saved:
+        pixels = np.asarray(saved)
+    sizes = [(16, 32), (24, 12)]
+    host = [ops.only(n, ops.center_crop(size)) for n, size in enumerate(sizes)]
+    batches = taken(by_step([jd.from_files([path])] * 2, host=host).as_numpy(), 4)
+    assert {batch["_source"][0] for batch in batches} == {0, 1}
+    for batch in batches:
+        height, width = sizes[batch["_source"][0]]
+        expected = pixels[(40 - height) // 2 :, (48 - width) // 2 :][:height, :width]
+        np.testing.assert_array_equal(batch["image"], [expected] * 8)
 
 
 @needs_tensorflow
