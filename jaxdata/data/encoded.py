@@ -189,6 +189,8 @@ class Encoded(Column):
         index, store = self.index.values[rows], Scattered(contents)
         index[:, 0], index[:, 1] = store.offsets[: len(rows)], list(map(len, contents))
         blob = Dense.of_bytes(self.name, store, store.size)
-        held = dataclasses.replace(self, index=self.index.with_rows(rows, index), blob=blob)
+        # The rows were compared with their checksums when they were fetched.
+        index_column = self.index.with_rows(rows, index)
+        held = dataclasses.replace(self, index=index_column, blob=blob, checksums=None)
         vars(held).update({"verdicts": self._verdicts} if self.unchecked else {})
         return held

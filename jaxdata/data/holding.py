@@ -59,7 +59,10 @@ class Fetcher:
             )
             for column, own, _ in some:
                 rows[column].append(own)
-                contents[column] += [next(taken) for _ in range(len(own))]
+                for row, content in zip(own.tolist(), taken, strict=False):
+                    if content is None:
+                        raise column.damaged(row)
+                    contents[column].append(content)
         held: dict[Column, Column] = {}
         for column in sorted(rows, key=lambda column: _images_of(column) is not None):
             beside = [held[images]] if (images := _images_of(column)) is not None else []

@@ -104,7 +104,7 @@ class Lookahead:
 
         `checksums` has each row's CRC-32C, or -1. A row that does not match it, or that the store
         cannot unpack, is fetched again, whether the network or the disk did the damage. Only sound
-        rows are cached. One that stays damaged is handed on, so that its column can name it.
+        rows are cached. One that stays damaged is None, so that its column can name it.
         """
         count = bisect.bisect_right(self._held[:, 2], step)
         origins = dict(zip(_pairs(*self._held[:count, :2].T), self._origins[:count], strict=True))
@@ -126,9 +126,11 @@ class Lookahead:
                 try:
                     own = users[extent]
                     found = self._contents(extent, data, [rows[n] for n in own], step)
+                    is_sound = True
                     for n, content in zip(own, found, strict=True):
+                        if sums[n] >= 0 and _checksum(content) != sums[n]:
+                            content, is_sound = None, False
                         contents[n] = content
-                    is_sound = all(_is_sound(contents[n], sums[n]) for n in own)
                 except DataError:
                     if attempt == _SECOND_TRIES:
                         raise
@@ -232,8 +234,8 @@ def row_cache_of(store: FetchedBytes) -> Any:
     return getattr(store.files[0], "rows", None)
 
 
-def _is_sound(content: Any, checksum: int) -> bool:
-    return checksum < 0 or google_crc32c.value(np.frombuffer(content, np.uint8)) == checksum
+def _checksum(content: Any) -> int:
+    return google_crc32c.value(np.frombuffer(content, np.uint8))
 
 
 def _pairs(firsts: np.ndarray, seconds: np.ndarray) -> Iterator[tuple[int, int]]:
