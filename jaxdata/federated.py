@@ -29,9 +29,9 @@ from jaxdata.ops.base import Batch, Context
 from jaxdata.ops.custom import as_ops
 from jaxdata.pipeline import MAX_BATCH_SIZE
 from jaxdata.plan.backend import NUMPY
+from jaxdata.plan.dividing import random_state
 from jaxdata.plan.draws import row_keys
 from jaxdata.run.runner import compile_programs, pickled_as_call
-from jaxdata.splits import random_state
 
 __all__ = ["Clients", "Cohorts", "load_clients"]
 

@@ -14,10 +14,17 @@ import numpy as np
 
 from jaxdata.data.combining import concat
 from jaxdata.data.source import Source, as_sources, name_of
-from jaxdata.errors import DataError, checked_seed, number_between, whole_number
+from jaxdata.errors import DataError, number_between, whole_number
 from jaxdata.formats.arrays import pickles
 from jaxdata.io.tree import Node
-from jaxdata.plan.hashing import words
+from jaxdata.plan.dividing import (
+    class_rows,
+    consecutive_parts,
+    even_counts,
+    random_state,
+    rows_by_owner,
+    stratified,
+)
 
 __all__ = [
     "by_class",
@@ -94,7 +101,7 @@ def shards(source: Source, count: int, *, seed: int) -> list[Source]:
         raise ValueError(
             f"{name_of(source)} has {size} rows, too few for {count} shards. Use fewer."
         )
-    return _dealt(source, _even_counts(size, count), random_state("shards", seed))
+    return _dealt(source, even_counts(size, count), random_state("shards", seed))
 
 
 def shadow_masks(source: Source, count: int, *, seed: int) -> np.ndarray:
@@ -128,7 +135,7 @@ def shadow_masks(source: Source, count: int, *, seed: int) -> np.ndarray:
 
 def _dealt(source: Source, counts: Any, random: np.random.RandomState) -> list[Source]:
     """Shuffles a source's rows, and cuts them into sources of the given sizes."""
-    parts = _consecutive_parts(random.permutation(len(source)), counts)
+    parts = consecutive_parts(random.permutation(len(source)), counts)
     return [source.subset(rows) for rows in parts]
 
 
@@ -193,7 +200,7 @@ def kfold(source: Source, count: int, *, seed: int) -> list[Source]:
         raise ValueError(
             f"{name_of(source)} has {len(labels)} rows, too few for {count} folds. Use fewer."
         )
-    parts = stratified(labels, _even_counts(len(labels), count), random_state("kfold", seed))
+    parts = stratified(labels, even_counts(len(labels), count), random_state("kfold", seed))
     return [source.subset(rows) for rows in parts]
 
 
@@ -309,7 +316,7 @@ def iid(source: Source, num_clients: int, *, seed: int) -> list[Source]:
     >>> [len(client) for client in iid(jd.load("sample", "test"), 3, seed=0)]
     [334, 333, 333]
     """
-    counts = _even_counts(_size_of(source), whole_number("num_clients", num_clients, 1))
+    counts = even_counts(_size_of(source), whole_number("num_clients", num_clients, 1))
     return _dealt(source, counts, random_state("iid", seed))
 
 
@@ -349,13 +356,13 @@ def dirichlet(
         )
     random = random_state("dirichlet", seed)
     owners = np.empty(len(labels), np.int64)
-    for rows in _class_rows(labels):
+    for rows in class_rows(labels):
         ends = np.cumsum(_weights(random, alpha, num_clients))
         # Evenly spaced points from a random start round each share up or down without bias.
         points = (np.arange(len(rows)) + random.random_sample()) / len(rows) * ends[-1]
         owners[random.permutation(rows)] = np.searchsorted(ends[:-1], points, side="right")
     order = random.permutation(len(labels))
-    parts = [order[rows] for rows in _grouped(owners[order], num_clients)]
+    parts = [order[rows] for rows in rows_by_owner(owners[order], num_clients)]
     _top_up(parts, labels, min_size)
     return [source.subset(rows) for rows in parts]
 
@@ -391,10 +398,10 @@ def by_class(source: Source, num_clients: int, *, num_classes: int | None = None
             f"there are {classes} classes. Give num_classes={labels.max() + 1} or more."
         )
     owners = labels * num_clients // classes
-    for rows in _class_rows(labels) if num_clients > classes else ():
+    for rows in class_rows(labels) if num_clients > classes else ():
         sharing = (labels[rows[0]] + 1) * num_clients // classes - owners[rows[0]]
         owners[rows] += np.arange(len(rows)) % sharing
-    return [source.subset(rows) for rows in _grouped(owners, num_clients)]
+    return [source.subset(rows) for rows in rows_by_owner(owners, num_clients)]
 
 
 def by_field(source: Source, field: str) -> dict[int, Source]:
@@ -413,7 +420,7 @@ def by_field(source: Source, field: str) -> dict[int, Source]:
     {3: 1, 7: 2}
     """
     values = _integers(source, field)
-    return {int(values[rows[0]]): source.subset(rows) for rows in _class_rows(values)}
+    return {int(values[rows[0]]): source.subset(rows) for rows in class_rows(values)}
 
 
 def _weights(random: np.random.RandomState, alpha: float, count: int) -> np.ndarray:
@@ -440,14 +447,6 @@ def _top_up(parts: list[np.ndarray], labels: np.ndarray, min_size: int) -> None:
             parts[client] = np.concatenate([parts[client], rows[moved]])
             parts[donor] = np.delete(rows, moved)
             heapq.heappush(largest, (-len(parts[donor]), donor))
-
-
-def random_state(purpose: str, seed: int, *more: int) -> np.random.RandomState:
-    """Returns a generator whose numbers are unrelated to those for any other arguments.
-
-    It is a `RandomState` because NumPy promises never to change the numbers that one gives.
-    """
-    return np.random.RandomState(words(purpose, checked_seed(seed), *more))
 
 
 def _size_of(source: Source) -> int:
@@ -481,60 +480,3 @@ def _labels_of(source: Source) -> np.ndarray:
             f"{missing[0]}. Leave such rows out with source.subset(source['label'] >= 0)."
         )
     return labels
-
-
-def _consecutive_parts(rows: np.ndarray, counts: Sequence[int] | np.ndarray) -> list[np.ndarray]:
-    """Cuts `rows` into consecutive parts of the given lengths, and drops what is left over."""
-    return np.split(rows, np.cumsum(counts, dtype=np.int64))[:-1]
-
-
-def _grouped(owners: np.ndarray, count: int) -> list[np.ndarray]:
-    """Returns for each number below `count` the indices at which `owners` holds it, in order."""
-    return _consecutive_parts(
-        np.argsort(owners, kind="stable"), np.bincount(owners, minlength=count)
-    )
-
-
-def _class_rows(labels: np.ndarray) -> list[np.ndarray]:
-    """Returns the row numbers of each class that occurs, in ascending order of label."""
-    classes, ranks = np.unique(labels, return_inverse=True)
-    return _grouped(ranks, len(classes))
-
-
-def _even_counts(total: int, parts: int) -> np.ndarray:
-    """Returns `parts` counts that add up to `total` and differ by at most one, largest first."""
-    return total // parts + (np.arange(parts) < total % parts)
-
-
-def stratified(
-    labels: np.ndarray, counts: Sequence[int] | np.ndarray, random: np.random.RandomState
-) -> list[np.ndarray]:
-    """Returns the row numbers of shuffled parts that have exactly the sizes in `counts`.
-
-    Each part gets its proportional share of every class, to within one row.
-    """
-    order = random.permutation(len(labels))
-    classes = _class_rows(labels[order])
-    wanted = np.array([*counts, len(labels) - sum(counts)], np.int64)
-    quotas = _quotas(np.array([len(rows) for rows in classes], np.int64), wanted, random)
-    owners = np.empty(len(labels), np.int64)
-    for rows, quota in zip(classes, quotas, strict=True):
-        owners[rows] = random.permutation(np.repeat(np.arange(len(wanted)), quota))
-    return [order[rows] for rows in _grouped(owners, len(wanted))[:-1]]
-
-
-def _quotas(have: np.ndarray, wanted: np.ndarray, random: np.random.RandomState) -> np.ndarray:
-    """Returns how many rows of each class go to each part, as `[classes, parts]`.
-
-    The proportional shares are rounded so that the totals of each class, `have`, and those of each
-    part, `wanted`, both stay exact.
-    """
-    quotas, rest = np.divmod(np.outer(have, wanted), max(have.sum(), 1))
-    spare = have - quotas.sum(axis=1)
-    for part, short in enumerate(wanted - quotas.sum(axis=0)):
-        # Rounding up the classes with the most unassigned rows always leaves enough classes for
-        # the later parts. This is Ryser's construction of a 0-1 matrix with given sums.
-        chosen = np.lexsort((random.permutation(len(have)), -rest[:, part], -spare))[:short]
-        quotas[chosen, part] += 1
-        spare[chosen] -= 1
-    return quotas

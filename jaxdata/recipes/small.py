@@ -16,8 +16,8 @@ from jaxdata.federated import Cohorts, load_clients
 from jaxdata.formats.loading import load_for
 from jaxdata.formats.paths import PathSpec
 from jaxdata.pipeline import Pipeline
+from jaxdata.plan.dividing import random_state, stratified
 from jaxdata.recipes.assembly import Data, Following, only_following, pipeline
-from jaxdata.splits import random_state, stratified
 
 _CROP_AND_FLIP = (ops.pad_crop(4), ops.flip())
 _MOVED = (
