@@ -125,7 +125,9 @@ def median_rates(pipelines: list[jd.Pipeline]) -> np.ndarray:
     def rates(pipeline: jd.Pipeline) -> tuple[float, float]:
         # A stream that stayed open would prefetch during the others' turns.
         with pipeline.as_numpy() as stream:
-            next(stream)
+            # TensorFlow sets up a shape's ops at its first batch, which happens once in a stream.
+            for _ in range(BUCKETS):
+                next(stream)
             measure.rate(stream, pipeline.batch_size, FLAGS.seconds / 4)
             return measure.rate(stream, pipeline.batch_size, FLAGS.seconds)
 
