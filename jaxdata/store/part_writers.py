@@ -120,7 +120,10 @@ class FolderPartWriter(PartWriter):
         super().__init__(root if part is None else root / PARTS / part, None)
         self.root, self.name = root, str(self.path)
         if (root / logs.COMMIT_LOG).is_dir():
-            raise _copy_of_a_bucket(root)
+            raise DataError(
+                f"{root} is a copy of what jd.writer wrote to a bucket, so no rows can be added "
+                "here. Add them in the bucket, or load the copy and save it to another folder."
+            )
         # Adding rows deletes nothing of the user's, so a data set may have their files beside it.
         for folder in (root, self.path):
             if not reader.is_store(folder):
@@ -174,8 +177,13 @@ class FolderPartWriter(PartWriter):
             reader.open_store(self.path)  # This checks its files.
             saved = manifest.read(self.path / MANIFEST)
             require_source(self.name, saved)
-            if any(entry.pieces for entry in saved.arrays.values()):
-                raise _copy_of_a_bucket(self.path)
+            # Pieces, as copied from a bucket, cannot grow. The sweep removes them once joined.
+            for entry in (entry for entry in saved.arrays.values() if entry.pieces):
+                self._rewrite(entry)
+                entry.pieces = ()
+                manifest.write(self.path / MANIFEST, saved)
+                _sync_folder(self.path)
+                self._flushed = self._manifest_now()
             self._arrays, self.meta = saved.arrays, saved.meta
             (self.path / JOURNAL).unlink(missing_ok=True)
         elif has_journal or not any(map(manifest.DATA_FILE.fullmatch, os.listdir(self.path))):
@@ -191,19 +199,23 @@ class FolderPartWriter(PartWriter):
             file = self.path / entry.file
             # After `cp -al` or the like, another data set has the same file, and may add to it.
             if file.is_symlink() or file.stat().st_nlink > 1:
-                with array_writer.blamed(self.path), open(self.path / SCRATCH, "wb") as copy:
-                    shutil.copyfile(file, copy.name)
-                    os.fsync(copy.fileno())
-                os.replace(copy.name, file)
+                self._rewrite(entry)
             if file.stat().st_size > entry.nbytes:
                 os.truncate(file, entry.nbytes)
 
-
-def _copy_of_a_bucket(folder: Path) -> DataError:
-    return DataError(
-        f"{folder} is a copy of what was written to a bucket, so no rows can be added here. Add "
-        "them in the bucket, or load the copy and save it to another folder."
-    )
+    def _rewrite(self, entry: Entry) -> None:
+        """Copies an array into one new file, which nothing else shares."""
+        scratch = self.path / SCRATCH
+        try:
+            with array_writer.blamed(self.path), open(scratch, "wb") as copy:
+                for piece in entry.files:
+                    with open(self.path / piece.file, "rb") as file:
+                        shutil.copyfileobj(file, copy)
+                copy.flush()
+                os.fsync(copy.fileno())
+            os.replace(scratch, self.path / entry.file)
+        finally:
+            scratch.unlink(missing_ok=True)
 
 
 def require_source(name: str, saved: Manifest) -> None:

@@ -1,5 +1,6 @@
 """Large arrays go to a bucket in pieces, which have 64 KiB here. A local save is the reference."""
 
+import errno
 import json
 import pickle
 import shutil
@@ -167,15 +168,34 @@ def test_the_stored_sample_opens_and_is_written_in_that_form(bucket):
     assert b"pieces" not in body
 
 
-def test_a_copy_on_a_disk_survives_a_failed_save_and_takes_no_more_rows(copy):
+def test_a_copy_on_a_disk_survives_a_failed_save(copy):
     with pytest.raises(jd.DataError, match="0 rows"):
         jd.save([], copy)
-    with pytest.raises(jd.DataError, match="copy of what was written to a bucket"):
-        jd.writer(copy)
     assert_is_the_sample(source := jd.load(copy))
     jd.save(jd.from_arrays(**OLD), copy)
     assert_is_the_sample(source)
     assert not list(copy.glob("*.?.bin"))
+
+
+def test_a_writer_joins_the_pieces_of_a_copy(copy):
+    before, more = jd.load(copy), np.full((2, 1000), 9, np.uint8)
+    with jd.writer(copy) as out:
+        assert_is_the_sample(jd.load(copy))
+        out.append(row=more)
+    assert_is_the_sample(before)
+    assert_same(jd.load(copy)[:], {"row": np.concatenate([before["row"], more])})
+    assert not list(copy.glob("*.?.bin")) and main(["verify", f"--data={copy}"]) == 0
+
+
+def test_a_full_disk_leaves_the_pieces_of_a_copy_as_they_were(copy, monkeypatch):
+    def fail(*files):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(shutil, "copyfileobj", fail)
+    with pytest.raises(OSError, match=f"No space.*{copy.name}"):
+        jd.writer(copy)
+    assert_is_the_sample(jd.load(copy))
+    assert {x.name for x in copy.iterdir()} <= {x.name for x in STORED.iterdir()} | {"jaxdata.lock"}
 
 
 def test_verify_names_a_piece_that_is_too_large_to_check_on_opening(copy, monkeypatch):
