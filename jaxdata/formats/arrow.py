@@ -99,7 +99,8 @@ class _Arrow(reading.Selection):
 
     def batches(self, shard: Node) -> Iterator[tuple[Any, dict[str, Any]]]:
         with _opened(shard) as (file, schema, batches):
-            keys, types, chosen = self.keys, dict(reading.leaves(schema)), self.columns_in(schema)
+            keys, types = self.keys_in(shard), dict(reading.leaves(schema))
+            chosen = self.columns_in(shard, schema)
             for whole in (batch.select(chosen) for batch in batches):
                 whole.validate(full=True)  # Arrow follows a damaged offset without a check.
                 for at in range(0, len(whole), reading.BATCH_ROWS):

@@ -1,5 +1,6 @@
 """`load`: finds the files that a spec names, and has their formats read them."""
 
+import ast
 import contextlib
 import functools
 import itertools
@@ -114,10 +115,13 @@ def _spell_out(error: ChoiceError, spec: PathSpec, split: str | None, given: Key
     """Turns an error's choices into lines of its message, each with a whole call of `load`."""
     given = {k: x for k, x in given.items() if not isinstance(x, indexing.Sharing)}
     calls = dict[str, str]()
-    for meaning, changes in error.choices.items():
+    for meaning, asked in error.choices.items():
+        changes = {name: str(x) if isinstance(x, Node) else x for name, x in asked.items()}
+        if isinstance(spec, str) and changes.get("spec") == urls.shown(spec):
+            del changes["spec"]  # A signed URL works only with its signature.
         kept = _for_formats(spec, given) if "spec" in changes else given
         code = {k: _code_of(k, x) for k, x in {"spec": spec, "split": split, **kept}.items()}
-        code |= {name: repr(str(x) if isinstance(x, Node) else x) for name, x in changes.items()}
+        code |= {name: repr(x) for name, x in changes.items()}
         gone = {name for name, x in ({"split": split} | changes).items() if x is None}
         named = (f", {name}={x}" for name, x in code.items() if name not in {"spec", *gone})
         calls.setdefault(f"jd.load({code['spec']}{''.join(named)})", meaning)
@@ -126,11 +130,15 @@ def _spell_out(error: ChoiceError, spec: PathSpec, split: str | None, given: Key
 
 
 def _code_of(name: str, value: Any) -> str:
-    """An option's value as code; or its name, as a variable, if it is large or may be secret."""
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    is_secret = name == "storage_options" or (urls.is_url(value) and urls.shown(value) != value)
-    is_large = isinstance(value, np.ndarray) or len(repr(value)) > 500
-    return name if is_secret or is_large else repr(value)
+    """An option's value as code; or its name, as a variable, unless it is plain and no secret."""
+    code = repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    if name == "storage_options" or len(code) > 500 or urls.shown(code) != code:
+        return name
+    try:
+        ast.literal_eval(code)
+    except (ValueError, SyntaxError):  # It is an array or the like.
+        return name
+    return code
 
 
 def _refuse_moved_names(source: Source, names: Sequence[str], renumber: Callable[[], Any]) -> None:

@@ -389,3 +389,13 @@ def test_a_folder_that_is_named_for_labels_may_hold_images_too(tmp_path):
     np.save(folder / "X_train.npy", IMAGE)
     np.save(folder / "y_train.npy", LABEL)
     assert_same(jd.load(folder)[:], {"image": IMAGE, "label": LABEL})
+
+
+@pytest.mark.parametrize("options", [{}, {"label_key": None}])
+def test_a_named_label_file_replaces_the_labels_in_the_samples(path, tmp_path, options):
+    write_tree(path, {f"{n}.npz": {"image": IMAGE[n], "label": 7} for n in range(4)})
+    rows = "".join(f"{n}.npz,{name}\n" for n, name in enumerate(CLASSES))
+    (table := tmp_path / "labels.csv").write_text(f"file,label\n{rows}")
+    source = jd.load(path, labels=table, **options)
+    assert_same(source[:], {"image": IMAGE, "label": np.int32([0, 0, 1, 1])})
+    assert source.class_names == ("heron", "otter")

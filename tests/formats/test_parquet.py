@@ -421,3 +421,22 @@ def test_a_glance_agrees_with_the_full_check_or_gives_no_answer():
         assert expected is None or record[2:4] + record[5:6] == [*expected[2:4], expected[5]]
         compared += expected is not None
     assert compared > 100
+
+
+@pytest.mark.parametrize("where", ["parquet", "arrow", "bucket"])
+def test_files_may_have_different_usual_names_for_a_column(tmp_path, request, where):
+    (folder := tmp_path / "d").mkdir()
+    for n, (image, label) in enumerate([("image", "label"), ("img", "fine_label")]):
+        rows = pa.table({image: JPEGS[2 * n : 2 * n + 2], label: [n, 2]})
+        if where == "arrow":
+            with pa.ipc.new_stream(str(folder / f"a-{n}.arrow"), rows.schema) as out:
+                out.write_table(rows)
+        else:
+            pq.write_table(rows, folder / f"a-{n}.parquet")
+    options = {}
+    if where == "bucket":
+        (bucket := request.getfixturevalue("s3")).put_folder("d", folder)
+        folder, options = f"{bucket.url}/d", {"storage_options": bucket.options}
+    source = jd.load(folder, cache_bytes=ROOMY, **options)
+    assert source["label"].tolist() == [0, 2, 1, 2]
+    assert_rows(source["image"], [np.asarray(Image.open(io.BytesIO(x))) for x in JPEGS[:4]])

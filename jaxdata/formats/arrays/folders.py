@@ -186,7 +186,7 @@ class _ArrayTree:
         if fields and is_bare and request.image_key is None:
             fields = fields[not first.with_name(f"{first.stem}.{fields[0]}").exists() :]
         has_own = request.label_key is None or (request.label_key or "label") in keys
-        if has_own or company.labels or is_array(request.labels):
+        if (has_own and not self.has_table) or company.labels or is_array(request.labels):
             # A flat folder's own labels.npy needs no option, so suggested calls must keep it.
             is_beside = company.labels and request.labels is None and not self.folder.folders
             given["labels"] = None if is_beside else False

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import glob
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,7 @@ class Selection(indexing.KeyedReader):
 
     Attributes:
       images: The fields that are images or masks.
+      renamed: The `keys` of the files that have another usual name for the image or the label.
       has_status: Whether the files are img2dataset's, which mark the images that it failed to get.
       failed: How many rows were passed over for that reason.
       is_copied: Whether the first row's images have no place in their file.
@@ -45,6 +46,7 @@ class Selection(indexing.KeyedReader):
 
     why_copied = "holds raw pixels, or image files in a form that hides where they lie"
     images: Sequence[str] = ()
+    renamed: Mapping[str, dict[str, str]] = {}
     class_names: list[str] | None = None
     has_status = is_copied = False
     failed = 0
@@ -75,15 +77,19 @@ class Selection(indexing.KeyedReader):
 
     def choose(self, shards: Sequence[Node], schemas: Sequence[Any]) -> None:
         """Chooses the columns, and checks that all files agree on them before any row is read."""
+        self.renamed = renamed = {}
         for path, schema in zip(shards, schemas, strict=True):
             with reported(path):
                 types = dict(leaves(schema))
             keys = self._columns(path, types)
-            if self.keys and self.keys != keys:
+            self.keys = self.keys or keys
+            if self.keys.keys() != keys.keys():
                 raise DataError(
-                    f"{path} has the fields {keys}, but the files before it have {self.keys}. Name "
-                    "those that they share with fields=, or load each and join them with jd.concat."
+                    f"{path} has the fields {list(keys)}, but the files before it have "
+                    f"{list(self.keys)}. Name those that they share with fields=."
                 )
+            if keys != self.keys:
+                renamed[str(path.absolute())] = keys
             names = _class_names(path, schema, self.main.get("label"))
             if names and self.class_names not in (None, names):
                 every = list(dict.fromkeys([*(self.class_names or ()), *names]))
@@ -91,7 +97,7 @@ class Selection(indexing.KeyedReader):
                     f"{path} names its classes differently from the files before it. Load each "
                     f"with classes={every!r:.2000}, and join them with jd.concat."
                 )
-            self.keys, self.class_names = keys, names or self.class_names
+            self.class_names = names or self.class_names
             self.has_status |= {"url", "status"} <= types.keys() and "image" in self.main
         self.unread = protocol.unread(types, keys, self.asked.fields)
         named = {*self.masks, *self.main.keys() & {"image"}}
@@ -100,12 +106,16 @@ class Selection(indexing.KeyedReader):
         plain = [k for k in keys if k not in self.images and is_bytes(types[keys[k]])]
         with reported(shards[0]):
             if plain and "image" in self.main and (first := next(self.batches(shards[0]), None)):
-                starts = {k: next(filter(None, values_of(first[0], keys[k])), None) for k in plain}
-                self.images += [k for k in plain if maps.is_image_file(starts[k])]
+                values = {k: filter(None, values_of(first[0], self.keys[k])) for k in plain}
+                self.images += [k for k in plain if maps.is_image_file(next(values[k], None))]
 
-    def columns_in(self, schema: Any, without: Sequence[str] = ()) -> list[str]:
-        """The columns of a schema that the fields need, but for those `without`."""
-        keys = [key for k, key in self.keys.items() if k not in without]
+    def keys_in(self, shard: Node) -> dict[str, str]:
+        """The column that each field is read from, in one file."""
+        return self.renamed.get(str(shard.absolute()), self.keys)
+
+    def columns_in(self, shard: Node, schema: Any, without: Sequence[str] = ()) -> list[str]:
+        """The columns of a file that the fields need, but for those `without`."""
+        keys = [key for k, key in self.keys_in(shard).items() if k not in without]
         keys += ["status"] * self.has_status
         return [x for x in schema.names if any(f"{key}/".startswith(f"{x}/") for key in keys)]
 
@@ -116,18 +126,18 @@ class Selection(indexing.KeyedReader):
         return [str(state).startswith("failed_to_") for state in states]
 
     def examples(self, shard: Node) -> Iterator[indexing.Example]:
-        start, done = f"{shard}, row ", 0
+        start, done, keys = f"{shard}, row ", 0, self.keys_in(shard)
         with reported(shard):
             for batch, places in self.batches(shard):
                 # Filling the rows a column at a time is quicker than making each row on its own.
                 rows: list[Any] = [{} for _ in range(len(batch))]
-                for field, key in self.keys.items():
+                for field, key in keys.items():
                     for row, cell in zip(rows, values_of(batch, key), strict=True):
                         row[field] = cell
                 for n, (row, is_failed) in enumerate(zip(rows, self.failures(batch), strict=True)):
                     try:
                         for k, own in places.items():
-                            row[k] = _image(f"{start}{done + n}", self.keys[k], row[k], own[n])
+                            row[k] = _image(f"{start}{done + n}", keys[k], row[k], own[n])
                         yield row
                     except BadImageError as error:
                         self.failed += is_failed

@@ -157,8 +157,8 @@ class Parquet(reading.Selection):
 
     def batches(self, shard: Node) -> Iterator[tuple[Any, dict[str, Any]]]:
         file = _ParquetFile(shard)
-        leaves = file.leaves(self.columns_in(file.schema))
-        of_images = {field: file.files_in(self.keys[field]) for field in self.images}
+        leaves = file.leaves(self.columns_in(shard, file.schema))
+        of_images = {field: file.files_in(self.keys_in(shard)[field]) for field in self.images}
         for number, group in enumerate(file.groups):
             ranges = [group[leaf][:2] for leaf in leaves]
             held = file.fetch(ranges) if _size(ranges) <= _HELD_BYTES else []
@@ -172,9 +172,9 @@ class Parquet(reading.Selection):
         files = tree.each(_ParquetFile, shards)
         self.choose(shards, [file.schema for file in files])
         counts = [sum(group[0].rows for group in file.groups) for file in files]
-        if not any(counts) or (self.masks and "image" not in self.images):
+        if not any(counts) or self.renamed or (self.masks and "image" not in self.images):
             return None
-        others = {file: file.leaves(self.columns_in(file.schema, self.images)) for file in files}
+        others = {x: x.leaves(self.columns_in(x.shard, x.schema, self.images)) for x in files}
 
         def page_table(key: str, file: _ParquetFile) -> np.ndarray | None:
             with reading.reported(file.shard):
