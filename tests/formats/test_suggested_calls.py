@@ -44,3 +44,10 @@ def test_signed_urls_in_a_list_are_not_shown(tmp_path, web):
 def test_an_array_of_any_library_stays_a_variable(tmp_path):
     put(tmp_path, {f"{n}.png": n for n in (1, 2, 10)})
     assert first_call(tmp_path, labels=jnp.array([4, 5, 6]))[1]["label"].tolist() == [4, 5, 6]
+
+
+def test_a_split_in_the_names_of_samples_is_kept(tmp_path):
+    for n, name in enumerate(["train_0", "train_1", "test_0", "test_1"]):
+        np.save(tmp_path / name, np.full((4, 4, 3), n, np.uint8))
+    (tmp_path / "x.heic").write_bytes(b"x")
+    assert first_call(tmp_path, split="test")[1]["image"][:, 0, 0, 0].tolist() == [2, 3]

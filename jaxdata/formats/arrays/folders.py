@@ -40,7 +40,7 @@ from jaxdata.formats.folder.options import Options, some
 from jaxdata.formats.folder_tree import Folder
 from jaxdata.formats.meaning import Numbering
 from jaxdata.formats.options import is_array
-from jaxdata.formats.protocol import USUAL, checked_fields
+from jaxdata.formats.protocol import USUAL, ChoiceError, checked_fields
 from jaxdata.formats.split_names import split_role
 from jaxdata.formats.table import sheets
 from jaxdata.io import zip_tree
@@ -225,7 +225,12 @@ class _ArrayTree:
         root = Folder.of(root.node, _SUFFIXES, hidden=company.met) if company.met else root
         roles = {split_role(file.name) for file in company.data} - {None}
         by_name = len(roles) > 1 or (split is not None and not root.folders)
-        found = layout.of(root, options.using(split=None) if by_name else options)
+        try:
+            found = layout.of(root, options.using(split=None) if by_name else options)
+        except ChoiceError as error:
+            for changes in error.choices.values() if by_name else ():
+                changes["split"] = changes["split"] or split
+            raise
         if odd := [name for name in found.names if not name.lower().endswith(self.suffix)]:
             kinds = sorted({f"*{os.path.splitext(name)[1]}" for name in odd})
             raise options.error(
