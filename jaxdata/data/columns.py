@@ -169,7 +169,7 @@ class Column(abc.ABC):
 
     def damaged(self, row: int, cause: str = "its checksum does not match") -> DataError:
         """Makes the error for a row that is not as it was written."""
-        misread = " Shards that are sound were misread for their index, so run `jaxdata index`."
+        misread = " If it is in shards that are sound, their index is wrong: run `jaxdata index`."
         return DataError(
             f"{self.name}, row {row} is damaged ({cause}). "
             f"Restore the data, or save or pack it again.{misread * ('://' in self.name)}"

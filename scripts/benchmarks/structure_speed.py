@@ -33,8 +33,8 @@ flags.DEFINE_string("small", "sample", "Labelled images of one small size, such 
 flags.DEFINE_string("photos", None, "Class folders of JPEG photographs. Without them, no pack.")
 flags.DEFINE_integer("rows", 100_000, "How many rows to make of --small.", lower_bound=1000)
 flags.DEFINE_integer("files", 512, "How many files to make of --photos.", lower_bound=64)
-flags.DEFINE_float("seconds", 0.6, "How long each stream runs in each round.", lower_bound=0.01)
-flags.DEFINE_integer("rounds", 7, "Times to run each stream, in turn.", lower_bound=1)
+flags.DEFINE_float("seconds", 3.0, "How long each stream runs in each round.", lower_bound=0.01)
+flags.DEFINE_integer("rounds", 5, "Times to run each stream, in turn.", lower_bound=1)
 TARGET = 0.9
 BUCKETS = 30
 
