@@ -243,7 +243,7 @@ def test_inputs_past_a_limit_are_refused_under_a_memory_cap(tmp_path):
         "bytes/train": b"\x80\x04\x8e" + struct.pack("<Q", 2**40),
         "json/jaxdata.json": b"[" * 10**6,
     }
-    (tmp_path / "labels-idx1-ubyte").touch()
+    (tmp_path / "labels-idx1-ubyte").write_bytes(struct.pack(">2IB", 2049, 1, 0))
     for name, data in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(data)
