@@ -44,8 +44,8 @@ def run(folder: Path) -> None:
     write_table(path)
     loaders: dict[str, Callable[[], Any]] = {
         "np.loadtxt": lambda: np.loadtxt(path, FLAGS.loadtxt_dtype, delimiter=",", ndmin=2),
-        "jd.load, cold": lambda: jd.load(path),
-        "jd.load, warm": lambda: jd.load(path),
+        "jd.load, cold": lambda: jd.load(path, first_label=0),
+        "jd.load, warm": lambda: jd.load(path, first_label=0),
     }
     seconds: dict[str, list[float]] = {name: [] for name in loaders}
     for number in range(FLAGS.rounds):
