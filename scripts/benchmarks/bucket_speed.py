@@ -181,11 +181,10 @@ def check_host(bench: Bench) -> None:
         stream = labels.as_numpy(start=start, process_index=5, process_count=32)
         rows = np.concatenate([batch["_index"][batch["_mask"]] for batch in stream])
         own = columns_of(source)["image"][0].records.length[rows].sum()  # type: ignore[attr-defined]
-        index = _size(bench.cache.glob("*/copies/*/*"))
         print(
             f"Host 5 of 32, {name}, {shuffle} shuffle, from step {start}: "
-            f"{(remote['bytes'] - index) / own:.3f}x its {own / 1e6:.0f} MB beside an index of "
-            f"{index / 1e6:.1f} MB, in {remote['requests']} requests; the cache has "
+            f"{remote['bytes'] / own:.3f}x its {own / 1e6:.0f} MB, with the index, "
+            f"in {remote['requests']} requests; the cache has "
             f"{remote['cache']:,} of {bench.limit:,} bytes; first batch after "
             f"{remote['first_batch_seconds']:.1f} s against {local['first_batch_seconds']:.1f} s; "
             f"{_compared(remote, local)}"
