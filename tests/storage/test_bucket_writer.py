@@ -205,7 +205,7 @@ def test_a_writer_names_a_commit_that_is_missing(s3):
 def test_the_stored_sample_opens_and_damage_to_it_is_named(tmp_path):
     assert jd.load(STORED)["value"].tolist() == [2, 3, 0, 1, 4, 5]
     copy = shutil.copytree(STORED, tmp_path / "copy")
-    with pytest.raises(jd.DataError, match="copy of what was written to a bucket"):
+    with pytest.raises(jd.DataError, match="copy of what jd.writer wrote to a bucket"):
         jd.writer(copy)
     first, second, _ = sorted(copy.glob("jaxdata.parts/+log/*.json"))
     second.rename(tmp_path / "aside")
